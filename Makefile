@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with: make PYTHON=python3.12 test
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmark clean
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+benchmark: .venv/.demo
+	$(BIN)/python benchmarks/beside_triton.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+.venv/.package: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "inferfleet needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[cpu]'
+	touch $@
+
+.venv/.demo: .venv/.package examples/requirements.txt
+	$(BIN)/pip install --quiet --requirement examples/requirements.txt
+	touch $@
+
+.venv/.dev: .venv/.demo requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,1 @@
+"""The `inferfleet` command, and the fleet that `up` runs."""

@@ -1,0 +1,173 @@
+"""The command line. Each flag also has a variable: `--http-port` is INFERFLEET_HTTP_PORT."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..runtime.settings import Settings
+from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS
+from ..schemas.names import Names, is_reply_subject
+
+_DEFAULTS = Settings()
+
+
+def variable_for(flag: str) -> str:
+    return "INFERFLEET_" + flag.lstrip("-").replace("-", "_").upper()
+
+
+def _checked(convert: Callable[[str], Any], is_valid: Callable[[Any], Any], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := convert(text)):
+                return value
+        except (ValueError, KeyError):
+            pass
+        shown = re.sub(r"[^/,]*@", "", text)
+        raise argparse.ArgumentTypeError(f"{shown!r} is not {wanted}")
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    return _checked(str.lower, choices.__contains__, f"one of {', '.join(choices)}")
+
+
+def _are_urls(text: str, *schemes: str) -> bool:
+    urls = [urlsplit(url) for url in text.split(",")]
+    return all(url.scheme in schemes and (url.hostname or url.path) and url.port != 0 for url in urls)
+
+
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_boolean = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
+_port = _checked(int, lambda port: 0 < port < 65536, "a port from 1 to 65535")
+_port_or_off = _checked(int, lambda port: 0 <= port < 65536, "a port from 1 to 65535, or 0 for none")
+_count = _checked(int, lambda count: count > 0, "a whole number above 0")
+_replicas = _checked(int, lambda count: 1 <= count <= 5, "a number from 1 to 5")
+_seconds = _checked(float, lambda seconds: 0 < seconds < 1e9, "a number of seconds above 0")
+_namespace = _checked(str, Names, "1 to 32 letters, digits, '-' and '_'")
+_nats_url = _checked(str, lambda text: _are_urls(text, "nats", "tls"), "a URL such as nats://127.0.0.1:4222")
+_redis_url = _checked(
+    str, lambda text: _are_urls(text, "redis", "rediss", "unix"), "a URL such as redis://127.0.0.1:6379"
+)
+_reply_prefix = _checked(
+    str,
+    lambda text: text.endswith(".") and not text.startswith("$") and is_reply_subject(text + "x", ""),
+    "the start of a subject, with its last dot, such as _INBOX.",
+)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+class _Command:
+    def __init__(self, commands: Any, name: str, summary: str) -> None:
+        self._parser: argparse.ArgumentParser = commands.add_parser(
+            name, help=summary, description=summary, epilog=__doc__.partition(". ")[2] if __doc__ else None
+        )
+
+    def flag(self, flag: str, parse: Callable[[str], Any], default: Any, metavar: str, meaning: str) -> None:
+        """A default of `...` makes the flag required."""
+        from_environment = os.environ.get(variable_for(flag)) or None
+
+        def parse_naming_source(text: str) -> Any:
+            try:
+                return parse(text)
+            except argparse.ArgumentTypeError as error:
+                source = f" (from {variable_for(flag)})" if text is from_environment else ""
+                raise argparse.ArgumentTypeError(f"{error}{source}") from None
+
+        shown = str(default).lower() if parse is _boolean else default
+        self._parser.add_argument(
+            flag,
+            type=parse_naming_source,
+            default=from_environment or default,
+            required=default is ... and from_environment is None,
+            metavar=metavar,
+            help=meaning if default in (..., None, []) else f"{meaning} (default: {shown})",
+            **({"nargs": "?", "const": True} if parse is _boolean else {}),
+        )
+
+    def repository(self) -> None:
+        self.flag("--model-repository", _path, ..., "DIR", "a folder of models in Triton's layout")
+
+    def brokers(self) -> None:
+        self.flag("--nats-url", _nats_url, _DEFAULTS.nats_url, "URL", "NATS; separate a cluster's servers by commas")
+        self.flag("--redis-url", _redis_url, _DEFAULTS.redis_url, "URL", "Redis")
+
+    def gateway(self) -> None:
+        self.flag("--http-port", _port, 8000, "PORT", "the port for KServe v2 over HTTP")
+        self.flag("--strict-readiness", _boolean, False, "BOOL", "be ready only while every model is")
+
+    def scheduler(self) -> None:
+        meaning = "the deadline of a request that sets none"
+        self.flag("--default-timeout", _seconds, DEFAULT_TIMEOUT_SECONDS, "SECONDS", meaning)
+
+    def common(self, metrics_port: int) -> None:
+        self.flag("--host", str, _DEFAULTS.host, "ADDRESS", "the address that HTTP and metrics listen on")
+        self.flag("--metrics-port", _port_or_off, metrics_port, "PORT", "serves the whole fleet's metrics; 0 for none")
+        self.flag("--namespace", _namespace, _DEFAULTS.namespace, "NAME", "the first token of every subject")
+        self.flag("--reply-prefix", _reply_prefix, _DEFAULTS.reply_prefix, "PREFIX", "answers go only under this")
+        self.flag("--max-request-bytes", _count, _DEFAULTS.max_request_bytes, "BYTES", "the largest request")
+        self.flag("--shared-memory", _boolean, True, "BOOL", "pass large tensors within a host through memory")
+        self.flag(
+            "--log-level", _one_of("debug", "info", "warning", "error"), "info", "LEVEL", "debug logs each request"
+        )
+        self.flag(
+            "--log-format", _one_of("auto", "text", "json"), "auto", "FORMAT", "auto is text on a terminal, else json"
+        )
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # Slow to import, and every role starts through this module.
+
+        print(f"inferfleet {version('inferfleet')}")
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inferfleet", description="Serve a Triton model repository through NATS queues."
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    up = _Command(commands, "up", "Run a whole fleet, brokers included, on this machine.")
+    up.repository()
+    up.gateway()
+    up.flag("--nats-port", _port, 4222, "PORT", "the port for producers on NATS")
+    up.flag("--nats-host", str, _DEFAULTS.host, "ADDRESS", "the address that NATS listens on; it asks for no password")
+    up.flag("--data-dir", _path, None, "DIR", "keep queues on disk here, instead of in memory")
+    up.flag("--models", _names, [], "A,B", "run only these models")
+    up.scheduler()
+    up.common(metrics_port=8002)
+
+    gateway = _Command(commands, "gateway", "Serve HTTP callers and NATS calls from the fleet's queues.")
+    gateway.brokers()
+    gateway.gateway()
+    gateway.common(metrics_port=0)
+
+    worker = _Command(commands, "worker", "Run model instances that pull from the fleet's queues.")
+    worker.repository()
+    worker.brokers()
+    worker.flag("--models", _names, [], "A,B", "run only these models")
+    worker.flag("--cpu-fallback", _boolean, False, "BOOL", "run KIND_GPU models on the CPU where there is no GPU")
+    worker.common(metrics_port=0)
+
+    scheduler = _Command(commands, "scheduler", "Announce the repository, create its queues, and expire requests.")
+    scheduler.repository()
+    scheduler.brokers()
+    scheduler.flag("--queue-storage", _one_of("file", "memory"), "file", "KIND", "file or memory")
+    scheduler.flag("--queue-replicas", _replicas, 1, "N", "copies of each queue in a NATS cluster")
+    scheduler.scheduler()
+    scheduler.common(metrics_port=8002)
+    return parser

@@ -1,0 +1,211 @@
+"""`inferfleet up`: the same roles and real brokers that a cluster runs, as children of one process."""
+
+import argparse
+import asyncio
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ..runtime.logs import log
+from ..runtime.process import Child, StartError, describe_exit, require_free_port
+from ..schemas.catalog import NO_WORKER
+from .brokers import find_broker
+from .options import variable_for
+
+# Waits for this process to end, by whatever means, then kills the children's process group, itself included.
+_GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
+_STOP_SECONDS = 35.0
+_STEADY_SECONDS = 10.0
+
+
+@dataclass
+class _Part:
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+    # Brokers are chatty, so their output is kept and shown only if they fail.
+    output: Path | None = None
+    child: Child | None = None
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _reachable(host: str) -> str:
+    """The address at which this machine reaches a listener on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Fleet:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._check_ports()
+        self._data_lock = _lock_data_dir(options.data_dir) if options.data_dir else None
+        nats, redis = find_broker("nats-server"), find_broker("redis-server")
+        scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARDIAN, "inferfleet-guardian", str(scratch)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            process_group=0,
+        )
+        data = (options.data_dir or scratch).absolute()
+        (data / "redis").mkdir(exist_ok=True)
+        self._nats_url = f"nats://{_address(_reachable(options.nats_host), options.nats_port)}"
+        redis_port, monitor_port = free_port(), free_port()
+        self._redis_url = f"redis://127.0.0.1:{redis_port}"
+        self._monitor_url = f"http://127.0.0.1:{monitor_port}"
+        (scratch / "nats.conf").write_text(f"http: 127.0.0.1:{monitor_port}\n")
+        nats_flags = [
+            "-c",
+            f"{scratch}/nats.conf",
+            "-js",
+            "-sd",
+            f"{data}/nats",
+            "-a",
+            options.nats_host,
+            "-p",
+            str(options.nats_port),
+        ]
+        redis_flags = ["--bind", "127.0.0.1", "--port", str(redis_port), "--dir", f"{data}/redis", "--save", ""]
+        redis_flags += ["--appendonly", "yes" if options.data_dir else "no"]
+        self._brokers = [
+            _Part("nats-server", [nats.path, *nats_flags], nats.environment, scratch / "nats.log"),
+            _Part("redis-server", [redis.path, *redis_flags], redis.environment, scratch / "redis.log"),
+        ]
+        self._gateway = self._role("gateway", metrics_port=0)
+        self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
+        self._scheduler = self._role(
+            "scheduler", queue_storage="file" if options.data_dir else "memory", queue_replicas=1
+        )
+        self._has_started = False
+
+    def _check_ports(self) -> None:
+        options = self._options
+        listeners = [
+            (options.host, options.http_port, "--http-port"),
+            (options.nats_host, options.nats_port, "--nats-port"),
+        ]
+        listeners += [(options.host, options.metrics_port, "--metrics-port")] if options.metrics_port else []
+        if len({port for _, port, _ in listeners}) < len(listeners):
+            raise StartError("--http-port, --nats-port and --metrics-port must differ")
+        for listener in listeners:
+            require_free_port(*listener)
+
+    def _role(self, name: str, **overrides: Any) -> _Part:
+        values = {**vars(self._options), "nats_url": self._nats_url, "redis_url": self._redis_url, **overrides}
+        environment = {
+            variable_for(key): ",".join(value) if isinstance(value, list) else str(value)
+            for key, value in values.items()
+            if value is not None and key not in ("command", "version")
+        }
+        return _Part(name, [sys.executable, "-P", "-m", __package__ or "", name], environment)
+
+    async def run(self) -> None:
+        parts = [*self._brokers, self._scheduler, self._worker, self._gateway]
+        tasks = [asyncio.ensure_future(work) for work in (*map(self._keep, parts), self._announce_when_ready())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def stop(self) -> None:
+        # Callers get their answers before the workers go, and workers hand back before the brokers go.
+        for parts in ([self._gateway], [self._worker, self._scheduler], self._brokers):
+            await asyncio.gather(*(part.child.stop(_STOP_SECONDS) for part in parts if part.child))
+        self._guardian.communicate()
+
+    async def _keep(self, part: _Part) -> None:
+        pause = 0.1
+        while True:
+            started = time.monotonic()
+            with part.output.open("w") if part.output else contextlib.nullcontext() as output:
+                part.child = Child(
+                    part.command,
+                    env={**os.environ, **part.environment},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    process_group=self._guardian.pid,
+                )
+            cause = describe_exit(await part.child.wait())
+            said = "\n".join(part.output.read_text(errors="replace").splitlines()[-5:]) if part.output else ""
+            if not self._has_started:
+                raise StartError(f"{part.name} ended with {cause} while starting\n{said}".strip())
+            pause = 0.1 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause, _STEADY_SECONDS)
+            log.warning(f"{part.name} ended; restarting it", cause=cause, **({"output": said} if said else {}))
+            await asyncio.sleep(pause)
+
+    async def _announce_when_ready(self) -> None:
+        def is_settled(entry: dict[str, str]) -> bool:
+            is_expected = not self._options.models or entry["name"] in self._options.models
+            return entry["state"] != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
+
+        while (index := await self._read_index()) is None or not all(map(is_settled, index)):
+            self._has_started |= index is not None
+            await asyncio.sleep(0.025)
+        self._has_started = True
+        print(self._summary(index), flush=True)
+
+    async def _read_index(self) -> list[dict[str, str]] | None:
+        try:
+            reader, writer = await asyncio.open_connection(_reachable(self._options.host), self._options.http_port)
+            with contextlib.closing(writer):
+                writer.write(b"POST /v2/repository/index HTTP/1.0\r\n\r\n")
+                head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+        except OSError:
+            return None
+        return json.loads(body) if head.split()[1:2] == [b"200"] else None
+
+    def _summary(self, index: list[dict[str, str]]) -> str:
+        options = self._options
+        ready = sum(entry["state"] == "READY" for entry in index)
+        width = max((len(entry["name"]) for entry in index), default=0)
+        lines = [
+            f"inferfleet is ready: serving {ready} of {len(index)} model versions in {options.model_repository}",
+            "",
+        ]
+        for entry in index:
+            version = f"v{entry['version']}" if "version" in entry else ""
+            lines.append(f"  {entry['name']:{width}}  {version:4} {entry['state']}  {entry.get('reason', '')}".rstrip())
+        places = {
+            "HTTP": f"http://{_address(options.host, options.http_port)}",
+            "NATS": f"{self._nats_url}  (subjects {options.namespace}.infer.<model>; monitoring {self._monitor_url})",
+            "Metrics": f"http://{_address(options.host, options.metrics_port)}/metrics"
+            if options.metrics_port
+            else "off",
+            "Redis": self._redis_url,
+            "Queues": f"on disk, in {options.data_dir}"
+            if options.data_dir
+            else "in memory (--data-dir keeps them on disk)",
+        }
+        return "\n".join([*lines, "", *(f"  {name:8} {place}" for name, place in places.items()), ""])
+
+
+def _lock_data_dir(folder: Path) -> IO[str]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StartError(f"--data-dir: another fleet is using {folder}") from None
+    except OSError as error:
+        raise StartError(f"--data-dir: cannot use {folder}: {error.strerror}") from None
+    return lock

@@ -1,0 +1,19 @@
+"""Call a fleet's models over NATS, with numpy arrays. See docs/python-client.md."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..schemas.errors import InferenceError
+
+if TYPE_CHECKING:
+    from .api import AsyncClient, Client, Result
+
+__all__ = ["AsyncClient", "Client", "InferenceError", "Result"]
+
+
+def __getattr__(name: str) -> Any:
+    # A gateway uses this package too, and does without numpy.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import api
+
+    return getattr(api, name)

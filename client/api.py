@@ -1,0 +1,224 @@
+"""The clients that users call."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..runtime.bus import Bus
+from ..runtime.settings import DEFAULT_NATS_URL, Settings
+from ..schemas.arrays import Array, from_array, to_array
+from ..schemas.errors import Code, InferenceError, invalid, unknown_model
+from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, Request, parse_parameters
+from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, MAX_ESCAPED_NAME, Lane, escape
+from ..schemas.tensor import Tensor
+from .producer import Producer
+
+Parameter = bool | int | float | str
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Mapping[str, Array]):
+    """A model's outputs by name, and how they were served."""
+
+    outputs: dict[str, Array]
+    id: str
+    model_version: int
+    parameters: dict[str, Parameter]
+    instance: str
+    batch_size: int
+    # Seconds in "queue", "compute_input", "compute_infer" and "compute_output".
+    timings: dict[str, float]
+
+    def __getitem__(self, name: str) -> Array:
+        return self.outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outputs)
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+
+class AsyncClient:
+    """Connects on first use. Many `infer` calls may be in flight at once; cancelling one cancels its request."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_NATS_URL,
+        *,
+        namespace: str = DEFAULT_NAMESPACE,
+        reply_prefix: str = DEFAULT_REPLY_PREFIX,
+        connect_timeout: float = 5.0,
+        shared_memory: bool = True,
+    ) -> None:
+        self._settings = Settings(url, namespace=namespace, reply_prefix=reply_prefix, shared_memory=shared_memory)
+        self._names = self._settings.names
+        self._connect_timeout = connect_timeout
+        self._connecting = asyncio.Lock()
+        self._link: tuple[Bus, Producer] | None = None
+
+    async def __aenter__(self) -> Self:
+        await self._connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels whatever is still in flight."""
+        if self._link:
+            (bus, producer), self._link = self._link, None
+            producer.cancel_all()
+            await bus.close()
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        priority: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        parameters: Mapping[str, Parameter] | None = None,
+        request_id: str = "",
+    ) -> Result:
+        """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
+        if not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
+            raise unknown_model(model)
+        if not 0 < timeout < 1e9:
+            raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
+        lane = Lane(None if version is None else int(version), int(priority) if priority else None)
+        request = Request(
+            [_as_tensor(name, value) for name, value in inputs.items()],
+            request_id,
+            (outputs,) if isinstance(outputs, str) else tuple(outputs),
+            parse_parameters({"timeout": max(1, int(timeout * 1e6)), **(parameters or {})}),
+        )
+        producer = self._link[1] if self._link else await self._connect()
+        call = producer.submit(model, self._names.infer(model, lane), request, timeout)
+        try:
+            answer = await call.answer
+        finally:
+            producer.cancel(call)
+        return Result(
+            {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
+            request_id,
+            int(answer.model_version),
+            answer.parameters,
+            answer.served["instance"],
+            answer.served["batch_size"],
+            {key.removesuffix("_us"): value / 1e6 for key, value in answer.served.items() if key.endswith("_us")},
+        )
+
+    async def _connect(self) -> Producer:
+        async with self._connecting:
+            if self._link is None:
+                bus = Bus(self._settings, "inferfleet client", quiet=True)
+                try:
+                    await asyncio.wait_for(bus.connect(), self._connect_timeout)
+                except TimeoutError:
+                    reason = bus.last_error or "no answer"
+                    await bus.close()
+                    raise InferenceError(Code.UNAVAILABLE, f"cannot reach NATS at {bus.address}: {reason}") from None
+                producer = Producer(bus)
+                await producer.start()
+                self._link = (bus, producer)
+            return self._link[1]
+
+
+def _as_tensor(name: str, value: ArrayLike) -> Tensor:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+            # numpy's own string types drop trailing zero bytes.
+            array = np.array(value, dtype=object)
+        return from_array(name, array)
+    except (TypeError, ValueError) as error:
+        raise invalid(f"input {name!r}: {error}") from None
+
+
+class Client:
+    """The same as AsyncClient, for code without an event loop. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_NATS_URL,
+        *,
+        namespace: str = DEFAULT_NAMESPACE,
+        reply_prefix: str = DEFAULT_REPLY_PREFIX,
+        connect_timeout: float = 5.0,
+        shared_memory: bool = True,
+    ) -> None:
+        self._client = AsyncClient(
+            url,
+            namespace=namespace,
+            reply_prefix=reply_prefix,
+            connect_timeout=connect_timeout,
+            shared_memory=shared_memory,
+        )
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="inferfleet client", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        try:
+            self._wait(self._client.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels whatever is still in flight."""
+        if not self._loop.is_closed():
+            self._wait(self._client.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        priority: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        parameters: Mapping[str, Parameter] | None = None,
+        request_id: str = "",
+    ) -> Result:
+        """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
+        return self._wait(
+            self._client.infer(
+                model,
+                inputs,
+                outputs=outputs,
+                version=version,
+                priority=priority,
+                timeout=timeout,
+                parameters=parameters,
+                request_id=request_id,
+            )
+        )
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise RuntimeError("this client is closed")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            # Reached with work outstanding when the waiting thread is interrupted.
+            future.cancel()

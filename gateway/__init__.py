@@ -1,0 +1,1 @@
+"""Translates callers' protocols into queued requests and back."""

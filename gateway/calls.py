@@ -1,0 +1,54 @@
+"""Ordinary NATS request/reply. The request is queued with the caller's reply subject, so an instance answers it."""
+
+from nats import errors as nats_errors
+from nats.aio.msg import Msg
+
+from ..client.producer import refusal_in
+from ..runtime.bus import BROKER_ERRORS
+from ..runtime.envelope import Envelope
+from ..runtime.process import spawn
+from ..runtime.role import Role
+from ..schemas.errors import Code, InferenceError, invalid, quoted, unknown_model
+from ..schemas.messages import decode, encode, id_of, looks_like_json
+from ..schemas.names import is_reply_subject, split_subject
+
+
+class CallForwarder:
+    def __init__(self, role: Role) -> None:
+        self._bus, self._catalog = role.bus, role.catalog
+
+    async def start(self) -> None:
+        await self._bus.subscribe(self._bus.names.every("call"), self._hear, queue="gateways")
+
+    def _hear(self, message: Msg) -> None:
+        if is_reply_subject(message.reply, self._bus.settings.reply_prefix):
+            spawn(self._forward(message))
+
+    async def _forward(self, message: Msg) -> None:
+        envelope = Envelope(message.reply, "", looks_like_json(message.data))
+        try:
+            body, _ = decode(message.data)
+            envelope.id = id_of(body)
+            model, lane = split_subject(message.subject)
+            if lane is None:
+                raise invalid(f"subject {quoted(message.subject)} must end in <model>[.v<N>][.p<N>]")
+            self._catalog.view.resolve(model, lane)
+            try:
+                data = encode({**body, "reply": message.reply, "grouped": False}, envelope.is_json)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise invalid(f"the body cannot be queued: {error}") from None
+            await self._store(model, self._bus.names.infer(model, lane), data)
+        except InferenceError as error:
+            envelope.send_failure(self._bus, error)
+
+    async def _store(self, model: str, subject: str, data: bytes) -> None:
+        try:
+            refusal = refusal_in(await self._bus.request(subject, data), model)
+        except nats_errors.NoRespondersError:
+            refusal = unknown_model(model)
+        except nats_errors.MaxPayloadError:
+            refusal = invalid(f"with its reply subject the request is over NATS's limit, {self._bus.max_payload} bytes")
+        except BROKER_ERRORS:
+            refusal = InferenceError(Code.UNAVAILABLE, "NATS did not acknowledge the request")
+        if refusal:
+            raise refusal

@@ -1,0 +1,117 @@
+"""What the gateway does for a caller, whatever the protocol."""
+
+from typing import Any, NamedTuple
+
+from ..client.producer import Call, Producer
+from ..runtime.role import Role
+from ..runtime.stats import ModelStats
+from ..schemas.catalog import FleetView, ModelSpec, State
+from ..schemas.config import Config, metadata, priority_levels
+from ..schemas.errors import Code, InferenceError
+from ..schemas.messages import Request, timeout_of
+from ..schemas.names import Lane
+from ..schemas.signature import Signature
+
+
+class Target(NamedTuple):
+    """A model version that requests can be queued for."""
+
+    spec: ModelSpec
+    lane: Lane
+    subject: str
+    # None until an instance has loaded it. Instances check every request in any case.
+    signature: Signature | None
+    stats: ModelStats
+
+
+class Core:
+    def __init__(self, role: Role, strict_readiness: bool) -> None:
+        self.producer = Producer(role.bus)
+        self.is_accepting = False
+        self._role, self._strict_readiness = role, strict_readiness
+        self._targets: dict[tuple[str, int | None], Target] = {}
+        self._has_settled = False
+        role.catalog.on_change.append(self._follow_catalog)
+
+    @property
+    def _view(self) -> FleetView:
+        return self._role.catalog.view
+
+    def _follow_catalog(self) -> None:
+        self._targets.clear()
+        states = {status.state for _, _, status in self._view.statuses()}
+        self._has_settled |= State.READY in states and State.LOADING not in states
+
+    def _require_broker(self) -> None:
+        if not self._role.bus.is_connected:
+            raise InferenceError(Code.UNAVAILABLE, "the gateway is not connected to NATS")
+        if not self.is_accepting:
+            raise InferenceError(Code.UNAVAILABLE, "the gateway is starting or stopping")
+
+    def require_ready(self) -> None:
+        """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
+        self._require_broker()
+        statuses = list(self._view.statuses())
+        unready = [
+            f"{spec.name}: {status.reason or 'loading'}" for spec, _, status in statuses if status.state != State.READY
+        ]
+        if self._view.specs is None:
+            raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
+        if unready and (self._strict_readiness or not self._has_settled or len(unready) == len(statuses)):
+            raise InferenceError(Code.UNAVAILABLE, "; ".join(unready))
+
+    def require_model_ready(self, model: str, version: int | None) -> None:
+        self._require_broker()
+        state, reason = self._view.status(*self._view.resolve(model, Lane(version)))
+        if state is not State.READY:
+            raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: {reason or 'it is loading'}")
+
+    def config(self, model: str, version: int | None) -> Config:
+        spec, resolved = self._view.resolve(model, Lane(version))
+        config = self._view.configs.get((spec.name, resolved))
+        if config is None:
+            raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: no worker has loaded it yet")
+        return config
+
+    def metadata(self, model: str, version: int | None) -> dict[str, Any]:
+        versions = self._view.resolve(model, Lane(version))[0].versions if version is None else [version]
+        return metadata(self.config(model, version), versions)
+
+    def index(self) -> list[dict[str, str]]:
+        """Triton's repository index."""
+        if self._view.specs is None:
+            raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
+        return [
+            {
+                "name": spec.name,
+                **({} if version is None else {"version": str(version)}),
+                "state": state if state in (State.READY, State.LOADING) else "UNAVAILABLE",
+                **({"reason": reason} if reason else {}),
+            }
+            for spec, version, (state, reason) in self._view.statuses()
+        ]
+
+    def target(self, model: str, version: int | None) -> Target:
+        if not self.is_accepting:
+            self._require_broker()
+        target = self._targets.get((model, version))
+        if target is None:
+            lane = Lane(version)
+            spec, resolved = self._view.resolve(model, lane)
+            config = self._view.configs.get((model, resolved))
+            subject, stats = self._role.bus.names.infer(model, lane), self._role.stats[model, resolved]
+            target = Target(spec, lane, subject, Signature(config) if config else None, stats)
+            self._targets[model, version] = target
+        return target
+
+    def submit(self, target: Target, request: Request) -> Call:
+        spec, subject = target.spec, target.subject
+        if target.signature:
+            target.signature.check(request)
+        if not request.parameters:
+            return self.producer.submit(spec.name, subject, request, spec.default_timeout)
+        # As in Triton, a priority that the model does not have means its default one.
+        priority = int(request.parameters.pop("priority", 0))
+        if 1 <= priority <= priority_levels(spec.config):
+            subject = self._role.bus.names.infer(spec.name, Lane(target.lane.version, priority))
+        return self.producer.submit(spec.name, subject, request, timeout_of(request.parameters, spec.default_timeout))

@@ -1,0 +1,107 @@
+"""The bodies of KServe v2 inference over HTTP: JSON, optionally followed by binary tensors."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from ..schemas.config import Config, datatype_of
+from ..schemas.errors import invalid, quoted
+from ..schemas.messages import (
+    Answer,
+    Body,
+    Request,
+    dump_json,
+    load_json,
+    parse_request,
+    tensor_as_attached,
+    tensor_as_list,
+)
+from ..schemas.tensor import DATATYPES, Buffer, Tensor, join_strings
+
+JSON_LENGTH_HEADER = "inference-header-content-length"
+JSON_TYPE = ("content-type", "application/json")
+
+Headers = list[tuple[str, str]]
+
+
+class BinaryOutputs(NamedTuple):
+    """Which outputs the caller wants as bytes."""
+
+    by_default: bool
+    by_name: dict[str, bool]
+
+
+_NONE_BINARY = BinaryOutputs(False, {})
+
+
+def decode_request(content: bytes, json_length: str | None) -> tuple[Request, BinaryOutputs]:
+    attached: Buffer | None = None
+    if json_length is None:
+        body = load_json(content)
+    else:
+        if not (json_length.isascii() and json_length.isdecimal() and len(json_length) < 20):
+            raise invalid(f"Inference-Header-Content-Length must be a count of bytes, not {quoted(json_length)}")
+        if int(json_length) > len(content):
+            raise invalid(f"Inference-Header-Content-Length is {json_length}, but the body has {len(content)} bytes")
+        view = memoryview(content)
+        body, attached = load_json(view[: int(json_length)]), view[int(json_length) :]
+    if type(body) is not dict:
+        raise invalid(f"the body must be a JSON object, not {quoted(body)}")
+    request = parse_request(body, attached)
+    if not request.outputs and not request.parameters:
+        return request, _NONE_BINARY
+    options = {output["name"]: output.get("parameters") or {} for output in body.get("outputs") or ()}
+    by_name = {name: bool(given["binary_data"]) for name, given in options.items() if "binary_data" in given}
+    return request, BinaryOutputs(bool(request.parameters.pop("binary_data_output", False)), by_name)
+
+
+def decode_raw_request(content: bytes, config: Config) -> tuple[Request, BinaryOutputs]:
+    """With a JSON part of length 0, the body is one row of the model's only input."""
+    if len(config["input"]) != 1 or config["input"][0]["dims"].count(-1) > 1:
+        raise invalid("a raw binary request needs a model with one input, of at most one variable dimension")
+    entry = config["input"][0]
+    datatype, dims = datatype_of(entry["data_type"]), entry["dims"]
+    size = DATATYPES[datatype].size
+    count = len(content) // size if size else 1
+    shape = [count // max(1, -prod(dims)) if dim == -1 else dim for dim in dims]
+    if prod(shape) != count or (size and len(content) % size):
+        raise invalid(f"{len(content)} bytes do not make input '{entry['name']}', {datatype} of shape {dims}")
+    data = content if size else join_strings([content])
+    tensor = Tensor(entry["name"], datatype, (1, *shape) if config["max_batch_size"] else tuple(shape), data)
+    return Request([tensor]), BinaryOutputs(True, {})
+
+
+def encode_answer(model: str, request_id: str | int, answer: Answer, binary: BinaryOutputs) -> tuple[Headers, bytes]:
+    outputs: list[Body] = []
+    attached: list[Buffer] = []
+    for tensor in answer.outputs:
+        if binary.by_name.get(tensor.name, binary.by_default):
+            outputs.append(tensor_as_attached(tensor))
+            attached.append(tensor.data)
+        else:
+            outputs.append(tensor_as_list(tensor))
+    body: dict[str, Any] = {"model_name": model, "model_version": answer.model_version, "outputs": outputs}
+    if request_id != "":
+        body["id"] = request_id
+    if answer.parameters:
+        body["parameters"] = answer.parameters
+    content, headers = dump_json(body), served_headers(answer.served)
+    if not attached:
+        headers.append(JSON_TYPE)
+        return headers, content
+    headers += [("content-type", "application/octet-stream"), (JSON_LENGTH_HEADER, str(len(content)))]
+    return headers, b"".join([content, *attached])
+
+
+def served_headers(served: Body) -> Headers:
+    if "batch_size" not in served:
+        return [("inferfleet-instance", served["instance"])] if served else []
+    timing = (
+        f"queue;dur={served['queue_us'] / 1000}, compute_input;dur={served['compute_input_us'] / 1000}, "
+        f"compute_infer;dur={served['compute_infer_us'] / 1000}, "
+        f"compute_output;dur={served['compute_output_us'] / 1000}"
+    )
+    return [
+        ("inferfleet-instance", served["instance"]),
+        ("inferfleet-batch-size", str(served["batch_size"])),
+        ("server-timing", timing),
+    ]

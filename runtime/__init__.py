@@ -1,0 +1,1 @@
+"""What every role runs on: the broker connection, queues, the catalog, logs and metrics."""

@@ -1,0 +1,31 @@
+"""One timer for many deadlines: a timer for each request would cost more than a small model does."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from math import inf
+
+
+class Alarm:
+    """Rings at the earliest time that it was set to. It may ring early, so its owner checks and sets it again."""
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        self._when = inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, when: float) -> None:
+        """`when` is in `time.monotonic()`."""
+        if when < self._when:
+            self.clear()
+            self._when = when
+            self._timer = asyncio.get_running_loop().call_later(max(0.0, when - time.monotonic()), self._fire)
+
+    def clear(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._when, self._timer = inf, None
+
+    def _fire(self) -> None:
+        self._when, self._timer = inf, None
+        self._ring()

@@ -1,0 +1,156 @@
+"""One NATS connection that reconnects for ever."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from nats import errors as nats_errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from .logs import Throttle, log
+from .settings import Settings
+
+# What a request to the broker can raise when the broker, or the one asked, is away.
+BROKER_ERRORS = (nats_errors.Error, TimeoutError)
+
+
+class _TolerantClient(Client):
+    """nats-py stops reading for good at a subject that is not UTF-8, or at a cut-off header. Producers control both."""
+
+    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
+        return Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers, _sid=sid)
+
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        try:
+            return await super()._process_headers(headers) if headers else None
+        except (IndexError, UnicodeDecodeError):
+            return None
+
+
+class Bus:
+    def __init__(self, settings: Settings, name: str, *, quiet: bool = False) -> None:
+        self.settings = settings
+        self.names = settings.names
+        # Counts connections. What was delivered on an earlier one may come from a stream that no longer exists.
+        self.epoch = 0
+        self.on_reconnect: list[Callable[[], object]] = []
+        self.on_disconnect: list[Callable[[], None]] = []
+        self.last_error: Exception | None = None
+        self._name = name
+        self._quiet = quiet
+        self._client = _TolerantClient()
+        self._throttle = Throttle()
+        self._outage_is_logged = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client.is_connected
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload
+
+    @property
+    def address(self) -> str:
+        """The URL without its credentials."""
+        return re.sub(r"[^/,]*@", "", self.settings.nats_url)
+
+    async def connect(self) -> None:
+        """Returns once the broker answers, however long that takes."""
+        await self._client.connect(
+            [url if "://" in url else f"nats://{url}" for url in self.settings.nats_url.split(",")],
+            name=self._name,
+            inbox_prefix=self.settings.reply_prefix.rstrip("."),
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.2,  # pyright: ignore[reportArgumentType]
+            ping_interval=5,
+            max_outstanding_pings=3,
+            # With no buffer, publishing never waits and nothing stale is sent after an outage.
+            pending_size=0,
+            # Subjects are checked where they enter the fleet.
+            skip_subject_validation=True,
+            error_cb=self._report_error,
+            disconnected_cb=self._disconnected,
+            reconnected_cb=self._reconnected,
+        )
+        self._outage_is_logged = False
+
+    async def close(self) -> None:
+        self.on_disconnect.clear()
+        with contextlib.suppress(*BROKER_ERRORS, OSError):
+            if self.is_connected:
+                await self._client.flush(timeout=2)
+        with contextlib.suppress(*BROKER_ERRORS, OSError):
+            await self._client.close()
+
+    def new_inbox(self) -> str:
+        return self.settings.reply_prefix + secrets.token_hex(10)
+
+    def send(self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None) -> bool:
+        """Publish without waiting. Returns False while the broker is away."""
+        publishing = self._client.publish(subject, data, reply, headers)
+        try:
+            publishing.send(None)
+        except StopIteration:
+            return True
+        except (nats_errors.OutboundBufferLimitError, nats_errors.ConnectionClosedError):
+            return False
+        raise RuntimeError("nats-py waited in publish(), which it does not do with pending_size=0")
+
+    async def request(self, subject: str, data: bytes = b"", timeout: float = 5.0) -> Msg:
+        return await self._client.request(subject, data, timeout)
+
+    async def subscribe(
+        self, subject: str, handle: Callable[[Msg], None], *, queue: str = "", once: bool = False
+    ) -> Subscription:
+        async def deliver(message: Msg) -> None:
+            handle(message)
+
+        subscription = await self._client.subscribe(subject, queue=queue, cb=deliver)
+        if once:
+            await subscription.unsubscribe(limit=1)
+        return subscription
+
+    async def flush(self) -> None:
+        """Returns once the broker has seen everything sent so far."""
+        await self._client.flush()
+
+    async def _report_error(self, error: Exception) -> None:
+        self.last_error = error
+        if self.is_connected and not isinstance(error, OSError | nats_errors.StaleConnectionError):
+            if self._throttle.allows(type(error)):
+                log.error("NATS client error", exc_info=error)
+        elif not self._outage_is_logged and not self._quiet:
+            self._outage_is_logged = True
+            log.warning("waiting for NATS", url=self.address, reason=str(error) or type(error).__name__)
+
+    async def _disconnected(self) -> None:
+        self.epoch += 1
+        for callback in self.on_disconnect:
+            callback()
+
+    async def _reconnected(self) -> None:
+        self._outage_is_logged = False
+        if not self._quiet:
+            log.info("reconnected to NATS", url=self.address)
+        for callback in self.on_reconnect:
+            callback()
+
+
+async def retry(step: Callable[[], Awaitable[None]], what: str) -> None:
+    """Repeat a step until the broker lets it through. Its first lasting failure is logged, once."""
+    pause, is_logged = 0.05, False
+    while True:
+        try:
+            return await step()
+        except BROKER_ERRORS as error:
+            if pause > 1 and not is_logged:
+                is_logged = True
+                log.warning(f"cannot {what} yet; still trying", reason=str(error) or type(error).__name__)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 2.0)

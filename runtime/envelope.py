@@ -1,0 +1,39 @@
+"""The outside of a queued request, which is enough to answer it with a failure."""
+
+from dataclasses import dataclass
+
+from ..schemas.errors import InferenceError, invalid, quoted
+from ..schemas.messages import Body, decode, encode, failure_body, id_of
+from ..schemas.names import is_reply_subject
+from . import stats
+from .bus import Bus
+from .logs import Throttle, log
+from .stats import ModelStats
+
+_throttle = Throttle()
+
+
+@dataclass(slots=True)
+class Envelope:
+    reply: str
+    id: str | int
+    is_json: bool
+
+    def send_failure(self, bus: Bus, error: InferenceError, served: Body | None = None) -> bool:
+        body = failure_body(self.id, error)
+        return bus.send(self.reply, encode({**body, "served": served} if served else body, self.is_json))
+
+
+def open_envelope(data: bytes, reply_prefix: str) -> tuple[Envelope, Body]:
+    """Raises where there is nobody to answer."""
+    body, is_json = decode(data)
+    reply = body.get("reply")
+    if not is_reply_subject(reply, reply_prefix):
+        raise invalid(f"'reply' must be a literal subject under {reply_prefix}, not {quoted(reply)}")
+    return Envelope(body["reply"], id_of(body), is_json), body
+
+
+def count_rubbish(totals: ModelStats, model: str, error: InferenceError, request_id: str | int = "") -> None:
+    totals.row[stats.RUBBISH] += 1
+    if _throttle.allows(model):
+        log.warning("dropped an invalid message", model=model, request_id=request_id, reason=error.message)

@@ -1,0 +1,26 @@
+"""The layout of a model repository on disk."""
+
+import re
+from pathlib import Path
+
+from .process import StartError
+
+
+def version_folders(model_folder: Path) -> dict[int, Path]:
+    """As in Triton, a name with a leading zero is not a version."""
+    return {
+        int(path.name): path
+        for path in model_folder.iterdir()
+        if re.fullmatch(r"0|[1-9][0-9]{0,17}", path.name) and path.is_dir()
+    }
+
+
+def require_repository(root: Path) -> None:
+    if not root.is_dir():
+        raise StartError(f"--model-repository: {root} is not a folder")
+    try:
+        holds_files = any(any(folder.glob("model.*")) for folder in version_folders(root).values())
+    except OSError as error:
+        raise StartError(f"--model-repository: cannot read {root}: {error.strerror}") from None
+    if holds_files:
+        raise StartError(f"--model-repository: {root} is one model's folder; give the folder that holds it")

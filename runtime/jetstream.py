@@ -1,0 +1,103 @@
+"""The few JetStream calls that a fleet makes, in the forms that nats-server 2.9 has."""
+
+import base64
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import orjson
+from nats import errors as nats_errors
+
+from .bus import Bus
+
+_STREAM_NOT_FOUND = 10059
+_CONSUMER_NOT_FOUND = 10014
+_MESSAGE_NOT_FOUND = 10037
+
+
+class JetStreamError(nats_errors.Error):
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(error.get("description", "unknown JetStream error"))
+        self.code: int = error.get("err_code", 0)
+
+
+class Stored(NamedTuple):
+    subject: str
+    sequence: int
+    # Seconds since 1970 on the broker's clock.
+    stored_at: float
+    data: bytes
+
+
+class Delivery(NamedTuple):
+    """What a delivered message's acknowledgement subject says."""
+
+    attempt: int
+    sequence: int
+    stored_ns: int
+    # Messages behind it that have never been delivered.
+    pending: int
+
+    @classmethod
+    def parse(cls, ack_subject: str) -> "Delivery":
+        tokens = ack_subject.split(".")
+        # Later servers can put a domain and an account in front.
+        first = 4 if len(tokens) == 9 else 6
+        return cls(int(tokens[first]), int(tokens[first + 1]), int(tokens[first + 3]), int(tokens[first + 4]))
+
+    @property
+    def identity(self) -> str:
+        """The same on every delivery of one message, and different in a recreated stream."""
+        return f"{self.sequence}@{self.stored_ns}"
+
+
+def _checked(data: bytes) -> dict[str, Any]:
+    reply = orjson.loads(data)
+    if "error" in reply:
+        raise JetStreamError(reply["error"])
+    return reply
+
+
+async def call(bus: Bus, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
+    reply = await bus.request(f"$JS.API.{operation}", b"" if request is None else orjson.dumps(request))
+    return _checked(reply.data)
+
+
+async def find(bus: Bus, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """As `call`, but None where the stream or consumer does not exist."""
+    try:
+        return await call(bus, operation, request)
+    except JetStreamError as error:
+        if error.code in (_STREAM_NOT_FOUND, _CONSUMER_NOT_FOUND):
+            return None
+        raise
+
+
+async def store(bus: Bus, subject: str, data: bytes) -> None:
+    _checked((await bus.request(subject, data)).data)
+
+
+async def read(bus: Bus, stream: str, **selector: Any) -> Stored | None:
+    """Read one message and leave it where it is."""
+    # A direct get is cheaper, but a replica may answer it, and a producer's headers can pass for its status.
+    try:
+        message = (await call(bus, f"STREAM.MSG.GET.{stream}", selector))["message"]
+    except JetStreamError as error:
+        if error.code in (_MESSAGE_NOT_FOUND, _STREAM_NOT_FOUND):
+            return None
+        raise
+    stored_at = datetime.fromisoformat(message["time"]).timestamp()
+    return Stored(message["subject"], message["seq"], stored_at, base64.b64decode(message.get("data", "")))
+
+
+async def read_from(bus: Bus, stream: str, sequence: int) -> Stored | None:
+    """The first message at or after `sequence`."""
+    return await read(bus, stream, seq=sequence, next_by_subj=">")
+
+
+async def delete(bus: Bus, stream: str, sequence: int) -> bool:
+    """Returns whether this call removed it."""
+    try:
+        await call(bus, f"STREAM.MSG.DELETE.{stream}", {"seq": sequence, "no_erase": True})
+    except JetStreamError:
+        return False
+    return True

@@ -1,0 +1,63 @@
+"""Logs go to standard error: readable on a terminal, one JSON object a line otherwise."""
+
+import logging
+import sys
+import time
+from collections.abc import Hashable
+from typing import Any
+
+import structlog
+
+from .settings import Settings
+
+log: Any = structlog.get_logger()
+
+
+def configure_logs(settings: Settings, **context: Any) -> None:
+    def add_context(_logger: Any, _method: str, event: Any) -> Any:
+        return {**context, **event}
+
+    terminal = sys.stderr.isatty()
+    processors: list[Any] = [add_context, structlog.processors.add_log_level]
+    if settings.log_format == "text" or (settings.log_format == "auto" and terminal):
+        console = structlog.dev.ConsoleRenderer(
+            colors=terminal, repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
+        )
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), console]
+    else:
+        processors += [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
+
+
+class _Forward(logging.Handler):
+    """Puts libraries' records, asyncio's among them, into the same format."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        details = {"exc_info": record.exc_info} if record.exc_info else {}
+        log.log(level, record.getMessage(), logger=record.name, **details)
+
+
+class Throttle:
+    """Lets one event of each kind through per period, so that bad traffic cannot flood the log."""
+
+    def __init__(self, seconds: float = 10.0) -> None:
+        self._seconds = seconds
+        self._last: dict[Hashable, float] = {}
+
+    def allows(self, kind: Hashable) -> bool:
+        now = time.monotonic()
+        if now - self._last.get(kind, -self._seconds) < self._seconds:
+            return False
+        self._last[kind] = now
+        return True

@@ -1,0 +1,27 @@
+"""Settings that every role shares."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names
+
+DEFAULT_NATS_URL = "nats://127.0.0.1:4222"
+
+
+@dataclass(frozen=True)
+class Settings:
+    nats_url: str = DEFAULT_NATS_URL
+    redis_url: str = "redis://127.0.0.1:6379"
+    namespace: str = DEFAULT_NAMESPACE
+    reply_prefix: str = DEFAULT_REPLY_PREFIX
+    max_request_bytes: int = 1 << 30
+    shared_memory: bool = True
+    host: str = "127.0.0.1"
+    # 0 serves no metrics.
+    metrics_port: int = 0
+    log_level: str = "info"
+    log_format: str = "auto"
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.namespace)

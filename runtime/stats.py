@@ -1,0 +1,73 @@
+"""Counters for one version of one model, as a flat row of integers.
+
+A flat row can live in memory that a supervisor shares with its instance, so a killed instance loses no count.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from ..schemas.errors import Code
+
+_slots = count()
+_STAGE_BOUNDS_US = (
+    *(base * scale for scale in (100, 1_000, 10_000, 100_000, 1_000_000) for base in (1, 2.5, 5)),
+    10_000_000,
+    60_000_000,
+)
+
+
+class Histogram(NamedTuple):
+    bounds: Sequence[float]
+    # One slot for each bound, then one for what is above them all.
+    first: int
+    total: int
+
+    @classmethod
+    def allocate(cls, bounds: Sequence[float]) -> "Histogram":
+        slots = [next(_slots) for _ in range(len(bounds) + 2)]
+        return cls(bounds, slots[0], slots[-1])
+
+
+SUCCESSES, ROWS, EXECUTIONS, RUBBISH, HANDED_BACK, RESTARTS = (next(_slots) for _ in range(6))
+FAILURES = {reason: next(_slots) for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")}
+STAGES = {
+    stage: Histogram.allocate(_STAGE_BOUNDS_US)
+    for stage in ("queue", "compute_input", "compute_infer", "compute_output", "request", "gateway")
+}
+BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
+ROW_LENGTH = next(_slots)
+
+_REASONS = {
+    Code.DEADLINE_EXCEEDED: "REJECTED",
+    Code.RESOURCE_EXHAUSTED: "REJECTED",
+    Code.UNAVAILABLE: "REJECTED",
+    Code.CANCELLED: "CANCELED",
+}
+
+
+class ModelStats:
+    def __init__(self, row: "array[int] | memoryview[int] | None" = None) -> None:
+        self.row = array("q", bytes(8 * ROW_LENGTH)) if row is None else row
+
+    def observe(self, histogram: Histogram, value: int, times: int = 1) -> None:
+        bounds, first, total = histogram
+        self.row[first + bisect_left(bounds, value)] += times
+        self.row[total] += value * times
+
+    def count_failure(self, code: Code, *, from_model: bool = False) -> None:
+        self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
+
+    def add(self, row: Iterable[int]) -> None:
+        for slot, value in zip(range(ROW_LENGTH), row, strict=False):
+            self.row[slot] += value
+
+
+class StatsBook(dict[tuple[str, int], ModelStats]):
+    """By model and version."""
+
+    def __missing__(self, key: tuple[str, int]) -> ModelStats:
+        stats = self[key] = ModelStats()
+        return stats

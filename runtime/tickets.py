@@ -1,0 +1,205 @@
+"""Large tensors travel by ticket: the message names the bytes, and their holder keeps them.
+
+A reader on the same host maps the holder's anonymous file. Any other asks the holder for chunks over core NATS.
+The file has no name in any folder, so the kernel frees it when the holder dies.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import mmap
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nats import errors as nats_errors
+from nats.aio.msg import Msg
+
+from ..schemas.errors import Code, InferenceError, invalid
+from ..schemas.messages import Body, decode, pack
+from ..schemas.names import is_reply_subject
+from ..schemas.tensor import Buffer, Tensor
+from .bus import BROKER_ERRORS, Bus
+
+# Beyond this, mapping the bytes is cheaper than copying them through the broker.
+INLINE_LIMIT = 128 << 10
+_CHUNK_BYTES = 512 << 10
+_CHUNKS_IN_FLIGHT = 8
+_TICKET_ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
+
+
+def total_bytes(tensors: list[Tensor]) -> int:
+    return len(tensors[0].data) if len(tensors) == 1 else sum([len(tensor.data) for tensor in tensors])
+
+
+@dataclass(slots=True)
+class _Held:
+    size: int
+    # A descriptor, or the bytes themselves where there is no shared memory.
+    source: int | bytes
+    on_release: Callable[[], None] | None
+    read_at: float
+
+
+class TicketHolder:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._subject = bus.new_inbox()
+        self._held: dict[str, _Held] = {}
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    async def start(self) -> None:
+        await self._bus.subscribe(self._subject, self._serve)
+
+    def hold(self, parts: Sequence[Buffer], on_release: Callable[[], None] | None = None) -> Body:
+        """Copy the parts, end to end, and return their ticket."""
+        ticket_id, size = secrets.token_hex(16), sum(map(len, parts))
+        ticket: Body = {"id": ticket_id, "holder": self._subject, "size": size}
+        descriptor = _share(ticket_id, parts) if self._bus.settings.shared_memory else None
+        if descriptor is not None:
+            ticket["local"] = [os.getpid(), descriptor]
+        source = b"".join(parts) if descriptor is None else descriptor
+        self._held[ticket_id] = _Held(size, source, on_release, time.monotonic())
+        return ticket
+
+    def release(self, ticket_id: str) -> None:
+        held = self._held.pop(ticket_id, None)
+        if held is None:
+            return
+        if isinstance(held.source, int):
+            os.close(held.source)
+        if held.on_release:
+            held.on_release()
+
+    def release_when_unread(self, ticket_id: str, seconds: float) -> None:
+        if held := self._held.get(ticket_id):
+            left = held.read_at + seconds - time.monotonic()
+            if left > 0:
+                asyncio.get_running_loop().call_later(left + 0.001, self.release_when_unread, ticket_id, seconds)
+            else:
+                self.release(ticket_id)
+
+    def _serve(self, message: Msg) -> None:
+        chunk = b""
+        with contextlib.suppress(InferenceError):
+            chunk = self._read(decode(message.data)[0])
+        if is_reply_subject(message.reply, self._bus.settings.reply_prefix):
+            self._bus.send(message.reply, chunk)
+
+    def _read(self, ask: Body) -> bytes:
+        ticket_id, offset, size = ask.get("id"), ask.get("offset"), ask.get("size")
+        if type(ticket_id) is not str or (held := self._held.get(ticket_id)) is None:
+            return b""
+        if ask.get("release"):
+            self.release(ticket_id)
+            return b""
+        if type(offset) is not int or type(size) is not int or not 0 <= offset < held.size or size < 0:
+            return b""
+        held.read_at, size = time.monotonic(), min(size, self._bus.max_payload)
+        if isinstance(held.source, int):
+            return os.pread(held.source, size, offset)
+        return held.source[offset : offset + size]
+
+
+def _share(ticket_id: str, parts: Sequence[Buffer]) -> int | None:
+    if sys.platform != "linux":
+        return None
+    descriptor = None
+    try:
+        descriptor = os.memfd_create(f"inferfleet-{ticket_id}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        # A file that shrank under a reader's mapping would kill the reader.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except OSError:
+        if descriptor is not None:
+            os.close(descriptor)
+        return None
+    return descriptor
+
+
+def check_ticket(bus: Bus, ticket: Any, limit: int | None = None) -> Body:
+    if (
+        type(ticket) is not dict
+        or type(ticket.get("id")) is not str
+        or not _TICKET_ID.fullmatch(ticket["id"])
+        or type(ticket.get("size")) is not int
+        or ticket["size"] < 0
+        or not is_reply_subject(ticket.get("holder"), bus.settings.reply_prefix)
+    ):
+        raise invalid(
+            "a ticket needs an 'id' of 16 to 64 letters and digits, a 'size', "
+            f"and a 'holder' subject under {bus.settings.reply_prefix}"
+        )
+    if limit is not None and ticket["size"] > limit:
+        raise invalid(f"the ticket is for {ticket['size']} bytes, and the limit is {limit} (--max-request-bytes)")
+    return ticket
+
+
+def map_ticket(bus: Bus, ticket: Body) -> memoryview | None:
+    """The bytes, if their holder is a process that this one can see."""
+    local = ticket.get("local")
+    if not bus.settings.shared_memory or type(local) is not list or [type(part) for part in local] != [int, int]:
+        return None
+    path, expected = f"/proc/{local[0]}/fd/{local[1]}", f"/memfd:inferfleet-{ticket['id']} (deleted)"
+    try:
+        # The numbers are a stranger's, and mean something else on another host. Only the name proves the file:
+        # before opening, so that nothing else is ever opened, and after, in case the descriptor was reused.
+        if os.readlink(path) != expected:
+            return None
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            if os.readlink(f"/proc/self/fd/{descriptor}") != expected:
+                return None
+            if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                return None
+            return memoryview(
+                mmap.mmap(descriptor, ticket["size"], mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            )
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
+
+
+async def fetch_ticket(bus: Bus, ticket: Body, patience: float) -> memoryview:
+    """The bytes, in chunks from their holder, who may be silent for `patience` seconds."""
+    size = ticket["size"]
+    # Unlike a bytearray, this takes memory only as chunks arrive.
+    buffer = memoryview(mmap.mmap(-1, size or 1))[:size]
+    offsets = iter(range(0, size, _CHUNK_BYTES))
+
+    async def fetch_chunks() -> None:
+        for offset in offsets:
+            end = min(offset + _CHUNK_BYTES, size)
+            while offset < end:
+                ask = pack({"id": ticket["id"], "offset": offset, "size": end - offset})
+                chunk = (await bus.request(ticket["holder"], ask, patience)).data[: end - offset]
+                if not chunk:
+                    raise nats_errors.NoRespondersError
+                buffer[offset : offset + len(chunk)] = chunk
+                offset += len(chunk)
+
+    tasks = [asyncio.ensure_future(fetch_chunks()) for _ in range(min(_CHUNKS_IN_FLIGHT, size // _CHUNK_BYTES + 1))]
+    try:
+        await asyncio.gather(*tasks)
+    except BROKER_ERRORS as error:
+        why = "no longer has them" if isinstance(error, nats_errors.NoRespondersError) else "does not answer"
+        raise InferenceError(Code.UNAVAILABLE, f"cannot fetch the tensors: their ticket's holder {why}") from None
+    finally:
+        for task in tasks:
+            task.cancel()
+    return buffer
+
+
+def release_ticket(bus: Bus, ticket: Body) -> None:
+    bus.send(ticket["holder"], pack({"id": ticket["id"], "release": True}))

@@ -1,0 +1,76 @@
+"""Which waiting requests run next, and when. The rules are those of Triton's dynamic batcher."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from ..schemas.config import Config, window_seconds
+
+
+class Waiting(Protocol):
+    rows: int
+    # Only requests with equal keys can be joined.
+    key: Hashable
+    stored_at: float
+
+
+W = TypeVar("W", bound=Waiting)
+
+
+@dataclass(frozen=True)
+class BatchRule:
+    max_rows: int = 1
+    preferred: frozenset[int] = frozenset({1})
+    window: float = 0.0
+    # Without dynamic batching each request runs alone, and counts as one row whatever it holds.
+    joins: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "BatchRule":
+        if not config["max_batch_size"] or "dynamic_batching" not in config:
+            return cls()
+        preferred = frozenset(config["dynamic_batching"]["preferred_batch_size"])
+        return cls(config["max_batch_size"], preferred, window_seconds(config), joins=True)
+
+    def rows_to_preferred(self, rows: int) -> int:
+        """How many more rows would make a preferred size."""
+        return min((size - rows for size in self.preferred if size > rows), default=0)
+
+
+@dataclass(slots=True)
+class Run(Generic[W]):
+    batch: list[W]
+
+
+class Wait(NamedTuple):
+    until: float
+
+
+def plan(waiting: Sequence[W], rule: BatchRule, now: float) -> Run[W] | Wait:
+    """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves."""
+    first = waiting[0]
+    if not rule.joins:
+        return Run([first])
+    largest_preferred = max(rule.preferred)
+    batch: list[W] = []
+    rows = preferred_length = 0
+    for request in waiting:
+        if request.key != first.key:
+            continue
+        if rows + request.rows > largest_preferred and not preferred_length:
+            preferred_length = len(batch)
+        if rows + request.rows > rule.max_rows:
+            break
+        batch.append(request)
+        rows += request.rows
+        if rows in rule.preferred:
+            preferred_length = len(batch)
+    window_ends = min([request.stored_at for request in batch]) + rule.window
+    if rule.window and now >= window_ends:
+        return Run(batch)
+    if preferred_length:
+        return Run(batch[:preferred_length])
+    # A batch's worth is waiting even if other shapes make up part of it.
+    if not rule.window or sum([request.rows for request in waiting]) >= largest_preferred:
+        return Run(batch)
+    return Wait(window_ends)

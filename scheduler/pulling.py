@@ -1,0 +1,113 @@
+"""How much an instance asks its queue for, and when.
+
+The aim is a full batch ready the moment the last one ends, with nothing held that another instance could be running.
+
+- An instance that is alone, or whose batches are very quick, keeps a standing pull: it can hoard from nobody, or not
+  for long.
+- Any other waits for one request, then asks for the rest of a batch. While it runs it has no pull open, until just
+  before it expects to finish. If it turns out to be wrong about that, it hands back what it holds.
+"""
+
+from dataclasses import dataclass
+from math import ceil, inf
+from typing import NamedTuple
+
+from .batching import BatchRule, Wait
+
+# Shorter than the queue's acknowledgement wait, so a frozen instance cannot be sent the same request twice.
+STANDING_SECONDS = 2.0
+_GLANCE_SECONDS = 0.005
+_QUICK_BATCH_SECONDS = 0.002
+_MOST_REQUESTS_AHEAD = 256
+# The time to pull and decode a batch.
+_LEAD_SECONDS = 0.003
+_HOLD_SECONDS = 0.02
+
+
+class Pull(NamedTuple):
+    requests: int
+    seconds: float
+    # Ends as soon as the queue is empty.
+    is_glance: bool = False
+
+
+@dataclass(slots=True)
+class Pace:
+    """What an instance knows about its own work."""
+
+    rule: BatchRule
+    is_alone: bool = True
+    batch_seconds: float | None = None
+    rows_per_request: float = 1.0
+    running_since: float | None = None
+
+    def start(self, now: float, rows: int, requests: int) -> None:
+        self.running_since = now
+        self.rows_per_request = rows / requests
+
+    def finish(self, seconds: float) -> None:
+        self.running_since = None
+        # Falls at once and rises slowly: pulling early costs a hand-back, and pulling late an idle model.
+        known = self.batch_seconds
+        self.batch_seconds = seconds if known is None or seconds < known else known + (seconds - known) / 4
+
+    @property
+    def expected_end(self) -> float:
+        return inf if self.running_since is None else self.running_since + (self.batch_seconds or 0.0)
+
+    @property
+    def hold_seconds(self) -> float:
+        return max(_HOLD_SECONDS, (self.batch_seconds or 0.0) / 10)
+
+    @property
+    def is_quick(self) -> bool:
+        return self.batch_seconds is not None and self.batch_seconds < _QUICK_BATCH_SECONDS
+
+
+def hand_back_at(pace: Pace, now: float) -> float:
+    """When requests that wait behind the running batch must go back to the queue."""
+    if pace.is_alone or pace.running_since is None:
+        return inf
+    return now if now < pace.expected_end - pace.hold_seconds else pace.expected_end + pace.hold_seconds
+
+
+def patience(pace: Pace) -> float:
+    """How long a partial batch waits for requests that the broker said were behind it."""
+    # Beside other standing pulls, they may have gone to someone else.
+    return 0.001 if pace.is_quick and not pace.is_alone else 0.05
+
+
+def next_pull(
+    pace: Pace, now: float, *, held_rows: int, backlog: int, window_ends: float | None, has_glanced: bool
+) -> Pull | Wait | None:
+    """For a lane with no pull open.
+
+    `backlog` is what the broker last said was queued, `window_ends` is set while a partial batch waits out its
+    window, and `has_glanced` says whether the lane was already pulled during the running batch.
+    """
+    rule = pace.rule
+
+    def requests(rows: float) -> int:
+        return ceil(rows / pace.rows_per_request)
+
+    room = requests(rule.max_rows - held_rows)
+    if pace.is_alone or (pace.is_quick and now < hand_back_at(pace, now)):
+        if pace.is_quick:
+            batches = _QUICK_BATCH_SECONDS / max(pace.batch_seconds or 0.0, 1e-6)
+            ahead = requests(rule.max_rows * (1 + batches))
+            room = max(room, min(ahead, _MOST_REQUESTS_AHEAD) - requests(held_rows))
+        return Pull(room, STANDING_SECONDS) if room > 0 else None
+    if room <= 0:
+        return None
+    if pace.running_since is not None:
+        if has_glanced or pace.batch_seconds is None or now >= pace.expected_end + pace.hold_seconds:
+            return None
+        due = pace.expected_end - _LEAD_SECONDS
+        return Wait(due) if now < due else Pull(room, _GLANCE_SECONDS, is_glance=True)
+    if backlog:
+        return Pull(room, _GLANCE_SECONDS, is_glance=True)
+    if window_ends is not None:
+        # Credit beyond the next preferred size would still be open once the batch has started.
+        wanted = min(room, max(1, requests(rule.rows_to_preferred(held_rows))))
+        return Pull(wanted, min(max(window_ends - now, 0.001), STANDING_SECONDS))
+    return None if held_rows else Pull(1, STANDING_SECONDS)

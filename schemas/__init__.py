@@ -1,0 +1,1 @@
+"""Messages, tensors, model configuration, names and errors. Nothing here does I/O."""

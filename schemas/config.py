@@ -1,0 +1,92 @@
+"""A model's configuration, held as the JSON that Triton gives its clients and backends."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Config = dict[str, Any]
+
+
+class ModelFormat(NamedTuple):
+    backend: str
+    platform: str
+    filename: str
+
+
+# In the order in which Triton tries them on a model that names neither backend nor platform.
+FORMATS = (
+    ModelFormat("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    ModelFormat("tensorrt", "tensorrt_plan", "model.plan"),
+    ModelFormat("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    ModelFormat("openvino", "", "model.xml"),
+    ModelFormat("pytorch", "pytorch_libtorch", "model.pt"),
+    ModelFormat("python", "", "model.py"),
+)
+
+
+def datatype_of(data_type: str) -> str:
+    """`TYPE_FP32` in a configuration is `FP32` in a message."""
+    return "BYTES" if data_type == "TYPE_STRING" else data_type.removeprefix("TYPE_")
+
+
+def data_type_of(datatype: str) -> str:
+    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+
+
+def caller_dims(config: Config, tensor: Config) -> list[int]:
+    """The shape that callers see, with the batch dimension; -1 stands for any size."""
+    return [-1, *tensor["dims"]] if config["max_batch_size"] else list(tensor["dims"])
+
+
+def model_dims(config: Config, tensor: Config) -> list[int]:
+    """The shape that the model sees, which differs where there is a `reshape`."""
+    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+    return [-1, *dims] if config["max_batch_size"] else list(dims)
+
+
+def fits(shape: Sequence[int], dims: Sequence[int]) -> bool:
+    return len(shape) == len(dims) and all(dim in (-1, size) for size, dim in zip(shape, dims, strict=True))
+
+
+def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+    """Carry the variable sizes over, in order: (5, 7) seen as [-1, 7] is (5, 1, 7) in [-1, 1, 7]."""
+    variable = (size for size, dim in zip(shape, source, strict=True) if dim == -1)
+    return tuple(next(variable) if dim == -1 else dim for dim in target)
+
+
+def parameter(config: Config, name: str) -> str | None:
+    entry = config["parameters"].get(name)
+    return None if entry is None else entry["string_value"]
+
+
+def priority_levels(config: Config) -> int:
+    return config.get("dynamic_batching", {}).get("priority_levels", 0)
+
+
+def window_seconds(config: Config) -> float:
+    if not config["max_batch_size"]:
+        return 0.0
+    return config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0) / 1e6
+
+
+def fill_batching_defaults(config: Config) -> None:
+    if "dynamic_batching" in config and config["max_batch_size"]:
+        batching = config["dynamic_batching"]
+        batching["preferred_batch_size"] = batching.get("preferred_batch_size") or [config["max_batch_size"]]
+
+
+def metadata(config: Config, versions: Sequence[int]) -> dict[str, Any]:
+    """The KServe v2 description of a model."""
+
+    def describe(tensors: list[Config]) -> list[dict[str, Any]]:
+        return [
+            {"name": t["name"], "datatype": datatype_of(t["data_type"]), "shape": caller_dims(config, t)}
+            for t in tensors
+        ]
+
+    return {
+        "name": config["name"],
+        "versions": [str(version) for version in versions],
+        "platform": config["platform"] or config["backend"],
+        "inputs": describe(config["input"]),
+        "outputs": describe(config["output"]),
+    }

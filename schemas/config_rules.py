@@ -1,0 +1,131 @@
+"""What makes a parsed configuration wrong, and which of its fields have no effect here."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from .config import Config, datatype_of
+from .errors import ConfigError
+from .tensor import DATATYPES
+
+# Each level is a NATS consumer for each version.
+MAX_PRIORITY_LEVELS = 32
+
+_UNSUPPORTED = ("ensemble_scheduling", "sequence_batching", "batch_input", "batch_output", "model_repository_agents")
+_IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "response_cache", "model_metrics")
+_IGNORED_IN = {
+    "dynamic_batching": ("preserve_ordering", "default_queue_policy", "priority_queue_policy"),
+    "optimization": ("graph", "cuda", "execution_accelerators", "eager_batching"),
+    "input": ("is_shape_tensor", "allow_ragged_batch"),
+    "output": ("is_shape_tensor", "label_filename"),
+    "instance_group": ("rate_limiter", "secondary_devices", "profile", "host_policy"),
+}
+
+
+def check_config(config: Config) -> None:
+    if config["max_batch_size"] < 0:
+        raise ConfigError("max_batch_size", "must be 0 or more")
+    for field in _UNSUPPORTED:
+        if config.get(field) not in (None, []):
+            raise ConfigError(field, "is not supported")
+    if config.get("model_transaction_policy", {}).get("decoupled"):
+        raise ConfigError("model_transaction_policy.decoupled", "is not supported")
+    _check_inside_folder("default_model_filename", config["default_model_filename"])
+    for side in ("input", "output"):
+        _check_tensors(config, side)
+    if "dynamic_batching" in config:
+        _check_batching(config)
+    for index, group in enumerate(config["instance_group"]):
+        _check_group(f"instance_group[{index}]", group)
+    for index, sample in enumerate(config["model_warmup"]):
+        _check_warmup(f"model_warmup[{index}]", sample)
+
+
+def ignored_fields(config: Config) -> Iterator[str]:
+    yield from (field for field in _IGNORED if config.get(field))
+    for parent, fields in _IGNORED_IN.items():
+        value = config.get(parent, {})
+        members = {f"{parent}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list) else {parent: value}
+        yield from (f"{path}.{field}" for path, member in members.items() for field in fields if member.get(field))
+
+
+def _check_inside_folder(field: str, filename: str) -> None:
+    path = PurePosixPath(filename)
+    if path.is_absolute() or ".." in path.parts:
+        raise ConfigError(field, f"{filename!r} must stay inside the model's folder")
+
+
+def _check_tensors(config: Config, side: str) -> None:
+    names: set[str] = set()
+    for index, tensor in enumerate(config[side]):
+        path = f"{side}[{index}]"
+        if not tensor["name"]:
+            raise ConfigError(f"{path}.name", "is missing")
+        if tensor["name"] in names:
+            raise ConfigError(f"{path}.name", f"{tensor['name']!r} is used twice")
+        names.add(tensor["name"])
+        if datatype_of(str(tensor["data_type"])) not in (*DATATYPES, "INVALID"):
+            raise ConfigError(f"{path}.data_type", f"{tensor['data_type']} is not a data type")
+        if any(dim < -1 for dim in tensor["dims"]):
+            raise ConfigError(f"{path}.dims", "each size must be -1 (variable), or 0 or more")
+        if "reshape" in tensor and _fixed_runs(tensor["dims"]) != _fixed_runs(tensor["reshape"]["shape"]):
+            raise ConfigError(
+                f"{path}.reshape", f"{tensor['reshape']['shape']} does not hold the same elements as {tensor['dims']}"
+            )
+
+
+def _fixed_runs(dims: list[int]) -> list[int]:
+    """The element count between variable sizes: [2, 3, -1, 4] gives [6, 4]."""
+    runs = [1]
+    for dim in dims:
+        if dim == -1:
+            runs.append(1)
+        else:
+            runs[-1] *= dim
+    return runs
+
+
+def check_complete(config: Config) -> None:
+    """What a backend could not infer must have been written down."""
+    for side in ("input", "output"):
+        if not config[side]:
+            raise ConfigError(side, f"the model has no {side}, and none can be inferred")
+        for index, tensor in enumerate(config[side]):
+            if tensor["data_type"] == "TYPE_INVALID":
+                raise ConfigError(f"{side}[{index}].data_type", "is missing")
+    check_config(config)
+
+
+def _check_batching(config: Config) -> None:
+    batching, limit = config["dynamic_batching"], config["max_batch_size"]
+    # A backend may still infer max_batch_size where the tensors are left out.
+    limit_is_known = limit or (config["input"] and config["output"])
+    for size in batching.get("preferred_batch_size", ()):
+        if size < 1 or (limit_is_known and size > limit):
+            raise ConfigError(
+                "dynamic_batching.preferred_batch_size", f"{size} must be between 1 and max_batch_size ({limit})"
+            )
+    levels = batching.get("priority_levels", 0)
+    if levels > MAX_PRIORITY_LEVELS:
+        raise ConfigError("dynamic_batching.priority_levels", f"at most {MAX_PRIORITY_LEVELS} are supported")
+    if levels and not 1 <= batching["default_priority_level"] <= levels:
+        raise ConfigError("dynamic_batching.default_priority_level", f"must be between 1 and {levels}")
+
+
+def _check_group(path: str, group: Config) -> None:
+    if group["count"] < 0:
+        raise ConfigError(f"{path}.count", "must be 1 or more")
+    if group["gpus"] and group["kind"] in ("KIND_CPU", "KIND_MODEL"):
+        raise ConfigError(f"{path}.gpus", f"cannot be set for {group['kind']}")
+    if group["passive"]:
+        raise ConfigError(f"{path}.passive", "is not supported")
+
+
+def _check_warmup(path: str, sample: Config) -> None:
+    for name, source in sample["inputs"].items():
+        if datatype_of(str(source["data_type"])) not in DATATYPES:
+            raise ConfigError(f"{path}.inputs", f"{name!r} needs a data_type")
+        if any(dim < 0 for dim in source["dims"]):
+            raise ConfigError(f"{path}.inputs", f"{name!r} needs fixed dims, not {source['dims']}")
+        if not source.keys() & {"zero_data", "random_data", "input_data_file"}:
+            raise ConfigError(f"{path}.inputs", f"{name!r} needs zero_data, random_data or input_data_file")
+        _check_inside_folder(f"{path}.inputs", source.get("input_data_file", ""))

@@ -1,0 +1,96 @@
+"""Every subject, stream and consumer name that a fleet uses."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+DEFAULT_NAMESPACE = "inferfleet"
+DEFAULT_REPLY_PREFIX = "_INBOX."
+# NATS allows 255 bytes in a stream's name, and the namespace takes its share.
+MAX_ESCAPED_NAME = 150
+MAX_REPLY_LENGTH = 256
+
+_RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
+_ESCAPED = re.compile(rb"~([0-9A-F]{2})")
+_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?")
+_LITERAL_SUBJECT = re.compile(r"[!-)+-\-/-=?-~]+(?:\.[!-)+-\-/-=?-~]+)*")
+
+
+def escape(name: str) -> str:
+    """One subject token for any name: `resnet.v2` is `resnet~2Ev2`."""
+    return _RESERVED.sub(lambda byte: b"~%02X" % byte[0][0], name.encode(errors="surrogateescape")).decode()
+
+
+def unescape(token: str) -> str:
+    return _ESCAPED.sub(lambda pair: bytes([int(pair[1], 16)]), token.encode()).decode(errors="replace")
+
+
+def is_reply_subject(subject: object, prefix: str) -> bool:
+    """Whether the fleet may publish to a subject that a caller named: an empty publish can delete a stream."""
+    return (
+        type(subject) is str
+        and subject.startswith(prefix)
+        and len(subject) <= MAX_REPLY_LENGTH
+        and _LITERAL_SUBJECT.fullmatch(subject) is not None
+    )
+
+
+class Lane(NamedTuple):
+    """The part of a model's queue that one subject feeds and one consumer serves."""
+
+    version: int | None = None
+    priority: int | None = None
+
+    @property
+    def suffix(self) -> str:
+        version = "" if self.version is None else f".v{self.version}"
+        return version if self.priority is None else f"{version}.p{self.priority}"
+
+    @property
+    def consumer(self) -> str:
+        return self.suffix[1:].replace(".", "_") or "default"
+
+
+def split_subject(subject: str) -> tuple[str, Lane | None]:
+    """The model and lane of `<namespace>.<verb>.<model>[.v<N>][.p<N>]`; no lane if the rest is something else."""
+    token, dot, rest = subject.split(".", 2)[2].partition(".")
+    match = _LANE.fullmatch(dot + rest)
+    lane = Lane(*(None if number is None else int(number) for number in match.groups())) if match else None
+    return unescape(token), lane
+
+
+@dataclass(frozen=True)
+class Names:
+    namespace: str = DEFAULT_NAMESPACE
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}", self.namespace):
+            raise ValueError(f"a namespace is 1 to 32 letters, digits, '-' and '_', not {self.namespace!r}")
+
+    def infer(self, model: str, lane: Lane | None = None) -> str:
+        return f"{self.namespace}.infer.{escape(model)}{lane.suffix if lane else ''}"
+
+    def cancel(self, model: str) -> str:
+        return f"{self.namespace}.cancel.{escape(model)}"
+
+    def every(self, verb: str) -> str:
+        return f"{self.namespace}.{verb}.>"
+
+    def internal(self, *tokens: str) -> str:
+        """A subject that only the fleet's own roles use."""
+        return ".".join((self.namespace, "fleet", *tokens))
+
+    def turn(self, model: str, lane: Lane) -> str:
+        return self.internal("turn", escape(model), lane.consumer)
+
+    def stream(self, model: str) -> str:
+        return f"{self._stream_prefix}_{escape(model)}"
+
+    @property
+    def catalog_stream(self) -> str:
+        return f"{self._stream_prefix}-catalog"
+
+    @property
+    def _stream_prefix(self) -> str:
+        # The first underscore ends the namespace, so that two namespaces never share a stream.
+        return self.namespace.replace("_", "~5F")

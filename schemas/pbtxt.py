@@ -1,0 +1,107 @@
+"""Reads the text of a config.pbtxt against Triton's own schema."""
+
+import codecs
+import functools
+import importlib.util
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from .config import Config
+from .errors import LoadError
+
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w.+-]+|\S""")
+
+
+@functools.cache
+def _schema() -> Any:
+    # Importing it through its package would bring in grpc, which parsing does not need.
+    package = importlib.util.find_spec("tritonclient")
+    assert package and package.submodule_search_locations
+    path = Path(next(iter(package.submodule_search_locations)), "grpc", "model_config_pb2.py")
+    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ModelConfig
+
+
+def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
+    """The configuration, and the line on which each field path starts."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace"))
+    fields = list(_find_fields(text))
+    try:
+        message = text_format.Parse(text, _schema()())
+    except text_format.ParseError as error:
+        raise LoadError(_describe(error, fields, filename)) from None
+    lines: dict[str, int] = {}
+    for line, _, path in fields:
+        lines.setdefault(path, line)
+    return _as_json(message), lines
+
+
+def _describe(error: text_format.ParseError, fields: list[tuple[int, int, str]], filename: str) -> str:
+    line, column = error.GetLine(), error.GetColumn()
+    if line is None or column is None:
+        line, column = (*fields[-1][:2],) if fields else (1, 1)
+    # The parser sometimes quotes the whole line before it says what is wrong.
+    problem = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error))
+    field = next((path for *start, path in reversed(fields) if start <= [line, column]), None)
+    return f"{filename}:{line}: {f'{field}: ' if field else ''}{problem}"
+
+
+def _find_fields(text: str) -> Iterator[tuple[int, int, str]]:
+    """Line, column and path of each field. Members of `input` and its like are numbered: `input[1].dims`."""
+    # One frame for each open message: its path, its descriptor, and how often each of its fields has opened.
+    stack: list[tuple[str, Any, Counter[str]]] = [("", _schema().DESCRIPTOR, Counter())]
+    names, in_list, previous = [""], [False], ""
+    for line, source in enumerate(text.split("\n"), 1):
+        for match in _TOKEN.finditer(source):
+            token = match[0]
+            if token[0] == "#":
+                continue
+            prefix, descriptor, opened = stack[-1]
+            if token in ("{", "<"):
+                field = descriptor and descriptor.fields_by_name.get(names[-1])
+                path = prefix + names[-1] + (f"[{opened[names[-1]]}]" if field and field.is_repeated else "")
+                opened[names[-1]] += 1
+                yield line, match.start() + 1, path
+                stack.append((path + ".", field and field.message_type, Counter()))
+                names.append("")
+                in_list.append(False)
+            elif token in ("}", ">") and len(stack) > 1:
+                del stack[-1], names[-1], in_list[-1]
+            elif token in ("[", "]"):
+                in_list[-1] = token == "["
+            elif token.isidentifier() and previous != ":" and not in_list[-1]:
+                names[-1] = token
+                yield line, match.start() + 1, prefix + token
+            previous = token
+
+
+def _as_json(message: Any) -> Config:
+    """As Triton writes it: every scalar and list, 64-bit integers as numbers, and only the messages that are set."""
+
+    def convert(field: Any, value: Any) -> Any:
+        if field.message_type:
+            return _as_json(value)
+        if field.enum_type and value in field.enum_type.values_by_number:
+            return field.enum_type.values_by_number[value].name
+        return value
+
+    result: Config = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            value_field = field.message_type.fields_by_name["value"]
+            result[field.name] = {str(key): convert(value_field, value[key]) for key in sorted(value)}
+        elif field.is_repeated:
+            result[field.name] = [convert(field, item) for item in value]
+        elif not field.has_presence or message.HasField(field.name):
+            result[field.name] = convert(field, value)
+    return result

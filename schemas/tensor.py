@@ -1,0 +1,202 @@
+"""Tensors as they travel: a name, a datatype, a shape and little-endian row-major bytes.
+
+Lists are converted with `struct`, so that a gateway needs no numpy.
+"""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from .errors import invalid, quoted
+
+Buffer = bytes | bytearray | memoryview
+
+MAX_RANK = 32
+_MAX_ELEMENTS = 1 << 48
+_LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True, slots=True)
+class Datatype:
+    # Bytes in an element, or None where each element carries its own length.
+    size: int | None
+    struct_code: str
+    list_types: frozenset[type]
+
+
+_INTEGERS, _NUMBERS = frozenset({int}), frozenset({int, float})
+DATATYPES = {
+    "BOOL": Datatype(1, "?", frozenset({bool})),
+    "UINT8": Datatype(1, "B", _INTEGERS),
+    "UINT16": Datatype(2, "H", _INTEGERS),
+    "UINT32": Datatype(4, "I", _INTEGERS),
+    "UINT64": Datatype(8, "Q", _INTEGERS),
+    "INT8": Datatype(1, "b", _INTEGERS),
+    "INT16": Datatype(2, "h", _INTEGERS),
+    "INT32": Datatype(4, "i", _INTEGERS),
+    "INT64": Datatype(8, "q", _INTEGERS),
+    "FP16": Datatype(2, "e", _NUMBERS),
+    "FP32": Datatype(4, "f", _NUMBERS),
+    "FP64": Datatype(8, "d", _NUMBERS),
+    "BF16": Datatype(2, "", _NUMBERS),
+    "BYTES": Datatype(None, "", frozenset({str, bytes})),
+}
+
+
+@dataclass(slots=True)
+class Tensor:
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Buffer
+
+    def values(self) -> list[Any]:
+        """The elements as a flat list; BYTES elements are `bytes`."""
+        if self.datatype == "BYTES":
+            return split_strings(self.data)
+        if self.datatype == "BF16":
+            return _unpack_bfloat16(self.data)
+        return list(struct.unpack(f"<{prod(self.shape)}{DATATYPES[self.datatype].struct_code}", self.data))
+
+
+class Attachment:
+    """Bytes that travel beside a message. Tensors with a `binary_data_size` take theirs from it, in order."""
+
+    def __init__(self, data: Buffer) -> None:
+        self.rest = memoryview(data)
+
+    def take(self, name: str, size: Any) -> memoryview:
+        if type(size) is not int or size < 0:
+            raise invalid(f"tensor {quoted(name)}: binary_data_size must be a count of bytes, not {quoted(size)}")
+        if size > len(self.rest):
+            raise invalid(f"tensor {quoted(name)}: binary_data_size is {size}, but {len(self.rest)} bytes are left")
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken
+
+
+def parse_tensors(entries: Any, field: str, attached: Buffer | None) -> list[Tensor]:
+    if type(entries) is not list:
+        raise invalid(f"'{field}' must be a list of tensors, not {quoted(entries)}")
+    attachment = None if attached is None else Attachment(attached)
+    tensors = [_parse_tensor(entry, attachment) for entry in entries]
+    if attachment and len(attachment.rest):
+        raise invalid(f"{len(attachment.rest)} bytes of binary data belong to no tensor; check each binary_data_size")
+    return tensors
+
+
+def _parse_tensor(entry: Any, attachment: Attachment | None) -> Tensor:
+    if type(entry) is not dict:
+        raise invalid(f"a tensor must be a map of name, datatype, shape and data, not {quoted(entry)}")
+    name, datatype, shape, data = entry.get("name"), entry.get("datatype"), entry.get("shape"), entry.get("data")
+    if type(name) is not str:
+        raise invalid(f"a tensor's 'name' must be a string, not {quoted(name)}")
+    if type(datatype) is not str or datatype not in DATATYPES:
+        raise invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
+    if type(shape) is not list or len(shape) > MAX_RANK:
+        raise invalid(f"tensor {quoted(name)}: 'shape' must be a list of at most {MAX_RANK} sizes")
+    count = _count_elements(name, shape)
+    if type(data) is list:
+        return Tensor(name, datatype, tuple(shape), _pack_list(name, datatype, shape, count, data))
+    if type(data) is not bytes:
+        data = _attached_data(name, entry, attachment)
+    _check_length(name, datatype, shape, count, data)
+    return Tensor(name, datatype, tuple(shape), data)
+
+
+def _count_elements(name: str, shape: list[Any]) -> int:
+    # Zeros are left out of the span, because numpy refuses a huge shape even when it holds nothing.
+    span = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise invalid(f"tensor {quoted(name)}: sizes in 'shape' are whole numbers from 0, not {quoted(size)}")
+        span *= size or 1
+    if span > _MAX_ELEMENTS:
+        raise invalid(f"tensor {quoted(name)}: its shape is too large")
+    return 0 if 0 in shape else span
+
+
+def _attached_data(name: str, entry: dict[str, Any], attachment: Attachment | None) -> Buffer:
+    if entry.get("data") is not None:
+        raise invalid(f"tensor {quoted(name)}: 'data' must be a list or raw bytes, not {quoted(entry['data'])}")
+    parameters = entry.get("parameters")
+    if type(parameters) is dict and "shared_memory_region" in parameters:
+        raise invalid(f"tensor {quoted(name)}: the shared-memory extension is not supported")
+    if type(parameters) is not dict or "binary_data_size" not in parameters:
+        raise invalid(f"tensor {quoted(name)} has neither 'data' nor a binary_data_size")
+    return (attachment or Attachment(b"")).take(name, parameters["binary_data_size"])
+
+
+def _check_length(name: str, datatype: str, shape: list[int], count: int, data: Buffer) -> None:
+    size = DATATYPES[datatype].size
+    if size is None:
+        try:
+            found = len(split_strings(data, at_most=count))
+        except ValueError as error:
+            raise invalid(f"tensor {quoted(name)}: {error}") from None
+        if found != count:
+            raise invalid(f"tensor {quoted(name)}: shape {shape} needs {count} strings, got {found}")
+    elif len(data) != count * size:
+        raise invalid(f"tensor {quoted(name)}: {datatype} of shape {shape} needs {count * size} bytes, got {len(data)}")
+
+
+def _pack_list(name: str, datatype: str, shape: list[int], count: int, values: list[Any]) -> bytes:
+    kind = DATATYPES[datatype]
+    if not kind.list_types.issuperset(map(type, values)):
+        values = _flatten(name, values)
+        for value in values:
+            if type(value) not in kind.list_types:
+                raise invalid(f"tensor {quoted(name)}: {quoted(value)} is not a value of datatype {datatype}")
+    if len(values) != count:
+        raise invalid(f"tensor {quoted(name)}: shape {shape} needs {count} values, got {len(values)}")
+    try:
+        if kind.struct_code:
+            return struct.pack(f"<{count}{kind.struct_code}", *values)
+        return join_strings(values) if datatype == "BYTES" else _pack_bfloat16(values)
+    except (struct.error, OverflowError):
+        raise invalid(f"tensor {quoted(name)}: a value is out of range for datatype {datatype}") from None
+
+
+def _flatten(name: str, values: list[Any]) -> list[Any]:
+    for _ in range(MAX_RANK + 1):
+        if list not in map(type, values):
+            return values
+        values = [leaf for value in values for leaf in (value if type(value) is list else (value,))]
+    raise invalid(f"tensor {quoted(name)}: 'data' is nested more than {MAX_RANK} deep")
+
+
+def join_strings(values: Iterable[str | bytes]) -> bytes:
+    """BYTES framing: each element is a 4-byte length, then that many bytes."""
+    encoded = (value.encode() if isinstance(value, str) else value for value in values)
+    return b"".join(part for value in encoded for part in (_LENGTH.pack(len(value)), value))
+
+
+def split_strings(data: Buffer, at_most: int | None = None) -> list[bytes]:
+    strings: list[bytes] = []
+    position, end = 0, len(data)
+    while position < end:
+        if len(strings) == at_most:
+            raise ValueError(f"{end - position} bytes follow the {at_most} strings that its shape needs")
+        start = position + _LENGTH.size
+        if start > end or (position := start + _LENGTH.unpack_from(data, position)[0]) > end:
+            raise ValueError(f"string {len(strings)} runs past the end of the data; each needs a 4-byte length first")
+        strings.append(bytes(data[start:position]))
+    return strings
+
+
+def _pack_bfloat16(values: list[float]) -> bytes:
+    # BF16 is the upper half of an FP32, rounded to nearest even. Rounding must not turn a NaN into infinity.
+    count = len(values)
+    words = struct.unpack(f"<{count}I", struct.pack(f"<{count}f", *values))
+    halves = (
+        (word >> 16) | 0x40 if word & 0x7FFFFFFF > 0x7F800000 else (word + 0x7FFF + (word >> 16 & 1)) >> 16
+        for word in words
+    )
+    return struct.pack(f"<{count}H", *halves)
+
+
+def _unpack_bfloat16(data: Buffer) -> list[float]:
+    wide = bytearray(2 * len(data))
+    wide[2::4], wide[3::4] = data[0::2], data[1::2]
+    return list(struct.unpack(f"<{len(data) // 2}f", wide))

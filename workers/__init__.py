@@ -1,0 +1,1 @@
+"""The supervisor, and the process that it runs for each model instance."""

@@ -1,0 +1,57 @@
+"""What a backend is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...schemas.config import Config
+from ...schemas.errors import InferenceError
+from ...schemas.messages import Parameters, Request
+from ...schemas.tensor import Tensor
+from ..placement import Slot
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: Path
+    version: int
+    slot: Slot
+    threads: int
+
+    def model_file(self, config: Config) -> Path:
+        return self.folder / str(self.version) / config["default_model_filename"]
+
+
+class Result(NamedTuple):
+    outputs: list[Tensor]
+    parameters: Parameters | None = None
+
+
+Outcome = Result | InferenceError
+
+
+class Backend(ABC):
+    """A batch goes through `gather`, `run` and `scatter`, which are timed apart. All run on the loading thread.
+
+    Requests have been checked and reshaped, and name the outputs that they want. If any step raises, the batch is
+    split until the request at fault stands alone.
+    """
+
+    @abstractmethod
+    def __init__(self, config: Config, context: Context) -> None:
+        """Load the model, and complete `config` in place with what the model says about itself."""
+
+    @abstractmethod
+    def gather(self, requests: list[Request]) -> Any:
+        """Turn requests into the model's input."""
+
+    @abstractmethod
+    def run(self, batch: Any) -> Any: ...
+
+    @abstractmethod
+    def scatter(self, produced: Any, requests: list[Request]) -> list[Outcome]:
+        """One outcome for each request, in order."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, when the instance stops in good order."""

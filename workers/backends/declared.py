@@ -1,0 +1,81 @@
+"""Completes a configuration from the tensors that a model file declares, and checks it against them."""
+
+from typing import NamedTuple
+
+from ...schemas.config import Config, data_type_of, datatype_of, fill_batching_defaults, model_dims
+from ...schemas.errors import ConfigError, LoadError
+
+# Triton's default-max-batch-size.
+_INFERRED_MAX_BATCH_SIZE = 4
+
+
+class Declared(NamedTuple):
+    name: str
+    # None for a type that no tensor can carry.
+    datatype: str | None
+    # -1 is any size; None is an unknown rank.
+    dims: list[int] | None
+    is_optional: bool = False
+
+
+def complete_config(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
+    if not (config["input"] and config["output"]):
+        _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
+    for side, declared in (("input", inputs), ("output", outputs)):
+        if not config[side]:
+            config[side] = [
+                {"name": t.name, "data_type": "TYPE_INVALID", "dims": []} for t in declared if not t.is_optional
+            ]
+        by_name = {tensor.name: tensor for tensor in declared}
+        for index, entry in enumerate(config[side]):
+            if entry["name"] not in by_name:
+                raise ConfigError(f"{side}[{index}].name", f"the model has no {entry['name']!r}, only {list(by_name)}")
+            _complete_tensor(config, f"{side}[{index}]", entry, by_name[entry["name"]])
+    configured = {entry["name"] for entry in config["input"]}
+    if missing := [t.name for t in inputs if not t.is_optional and t.name not in configured]:
+        raise ConfigError("input", f"the model also needs {missing}")
+
+
+def _infer_batching(config: Config, tensors: list[Declared]) -> None:
+    if not all(tensor.dims and tensor.dims[0] == -1 for tensor in tensors):
+        return
+    # Dims that were written for a model without batching keep that meaning.
+    ranks = {tensor.name: len(tensor.dims or ()) for tensor in tensors}
+    written = [entry for entry in (*config["input"], *config["output"]) if entry["dims"] and "reshape" not in entry]
+    if not config["max_batch_size"] and any(len(entry["dims"]) == ranks.get(entry["name"]) for entry in written):
+        return
+    preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
+    config["max_batch_size"] = config["max_batch_size"] or max([_INFERRED_MAX_BATCH_SIZE, *preferred])
+    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+        config.setdefault("dynamic_batching", {})
+        fill_batching_defaults(config)
+
+
+def _complete_tensor(config: Config, path: str, entry: Config, declared: Declared) -> None:
+    if declared.datatype is None:
+        raise LoadError(f"{declared.name!r} is a sequence, a map or another type that no tensor can carry")
+    if entry["data_type"] == "TYPE_INVALID":
+        entry["data_type"] = data_type_of(declared.datatype)
+    elif datatype_of(entry["data_type"]) != declared.datatype:
+        raise ConfigError(
+            f"{path}.data_type", f"is {entry['data_type']}, but the model has {data_type_of(declared.datatype)}"
+        )
+    if entry.get("optional") and not declared.is_optional:
+        raise ConfigError(f"{path}.optional", f"the model cannot run without {declared.name!r}")
+    if declared.dims is None:
+        return
+    batches = bool(config["max_batch_size"])
+    if batches and declared.dims[:1] != [-1] and (declared.dims[:1], config["max_batch_size"]) != ([1], 1):
+        raise ConfigError(
+            "max_batch_size", f"must be 0: {declared.name!r} has no variable first dimension, {declared.dims}"
+        )
+    if not entry["dims"] and "reshape" not in entry:
+        entry["dims"] = declared.dims[batches:]
+        if batches and not entry["dims"]:
+            entry["dims"], entry["reshape"] = [1], {"shape": []}
+    dims = model_dims(config, entry)
+    if len(dims) != len(declared.dims) or any(
+        -1 not in pair and pair[0] != pair[1] for pair in zip(dims, declared.dims, strict=True)
+    ):
+        batch = " with the batch dimension" if batches else ""
+        raise ConfigError(f"{path}.dims", f"gives shape {dims}{batch}, but the model has {declared.dims}")

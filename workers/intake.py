@@ -1,0 +1,115 @@
+"""Turns delivered messages into checked jobs. What cannot run is answered and dropped here."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from nats.aio.msg import Msg
+
+from ..runtime import tickets
+from ..runtime.bus import Bus
+from ..runtime.clock import BrokerClock
+from ..runtime.envelope import count_rubbish, open_envelope
+from ..runtime.jetstream import Delivery
+from ..runtime.process import spawn
+from ..runtime.queues import ACK
+from ..runtime.stats import ModelStats
+from ..scheduler.cancellations import Cancellations
+from ..schemas.catalog import ModelSpec
+from ..schemas.errors import Code, InferenceError, cancelled, expired
+from ..schemas.messages import Body, Request, check_envelope, parse_request, timeout_of
+from ..schemas.tensor import Buffer
+from .feed import Feed
+from .job import Job
+from .model import Model
+from .responder import Responder
+
+_HOLDER_PATIENCE_SECONDS = 10.0
+# After this a fetch no longer keeps the instance from pulling, so a silent holder holds up nobody else.
+_SLOW_FETCH_SECONDS = 0.5
+_NOT_PARSED = Request([])
+
+
+class Intake:
+    def __init__(
+        self,
+        bus: Bus,
+        spec: ModelSpec,
+        model: Model,
+        responder: Responder,
+        totals: ModelStats,
+        on_job: Callable[[Job], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.clock = BrokerClock(bus)
+        self.cancellations = Cancellations()
+        # Requests that were running when an instance died. Each runs alone.
+        self.suspects: set[str] = set()
+        # Jobs whose tensors are on their way, and whether each still counts as held.
+        self.fetching: dict[Job, bool] = {}
+        self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
+        self._on_job, self._on_change = on_job, on_change
+
+    def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
+        try:
+            envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix)
+        except InferenceError as error:
+            self._bus.send(message.reply, ACK)
+            count_rubbish(self._totals, self._spec.name, error)
+            return
+        now = feed.heard_at
+        stored_at = self.clock.to_local(delivery.stored_ns / 1e9, now)
+        deadline = stored_at + timeout_of(body.get("parameters"), self._spec.default_timeout)
+        is_grouped = body.get("grouped") is True and not envelope.is_json
+        job = Job(envelope, message.reply, self._bus.epoch, feed.priority, stored_at, deadline, is_grouped, _NOT_PARSED)
+        if self.suspects and delivery.identity in self.suspects:
+            job.key = delivery.identity
+        try:
+            if deadline <= now:
+                raise expired()
+            if envelope.reply in self.cancellations:
+                raise cancelled()
+            check_envelope(body, self._spec.name, feed.lane)
+            if body.get("ticket") is None:
+                self._accept(job, body, None)
+            else:
+                self._redeem(job, body)
+        except InferenceError as error:
+            self._refuse(job, error)
+
+    def _redeem(self, job: Job, body: Body) -> None:
+        ticket = tickets.check_ticket(self._bus, body["ticket"], self._bus.settings.max_request_bytes)
+        if (attached := tickets.map_ticket(self._bus, ticket)) is not None:
+            self._accept(job, body, attached)
+        else:
+            self.fetching[job] = True
+            spawn(self._fetch(job, body, ticket))
+
+    async def _fetch(self, job: Job, body: Body, ticket: Body) -> None:
+        fetch = asyncio.ensure_future(tickets.fetch_ticket(self._bus, ticket, _HOLDER_PATIENCE_SECONDS))
+        try:
+            await asyncio.wait([fetch], timeout=_SLOW_FETCH_SECONDS)
+            self.fetching[job] = False
+            self._on_change()
+            attached = await fetch
+            if not job.is_ended:
+                self._accept(job, body, attached)
+        except InferenceError as error:
+            if not job.is_ended:
+                # A caller whose deadline has passed has let go of its ticket.
+                self._refuse(job, expired() if job.deadline <= time.monotonic() else error)
+        finally:
+            del self.fetching[job]
+            self._on_change()
+
+    def _accept(self, job: Job, body: Body, attached: Buffer | None) -> None:
+        job.request = parse_request(body, attached)
+        job.rows, key = self._model.signature.check(job.request)
+        job.key = job.key or key
+        self._model.prepare(job.request)
+        self._on_job(job)
+
+    def _refuse(self, job: Job, error: InferenceError) -> None:
+        if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):
+            count_rubbish(self._totals, self._spec.name, error, job.envelope.id)
+        self._responder.fail(job, error)

@@ -1,0 +1,26 @@
+"""A request that an instance has been delivered and has not acknowledged yet."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..runtime.envelope import Envelope
+from ..schemas.messages import Request
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    envelope: Envelope
+    ack_subject: str
+    # The connection that delivered it.
+    epoch: int
+    # 1 is served first.
+    priority: int
+    # Both in `time.monotonic()`.
+    stored_at: float
+    deadline: float
+    # Its producer is our own client, which takes grouped answers, and tickets for answers of any size.
+    is_grouped: bool
+    request: Request
+    rows: int = 1
+    key: Hashable = None
+    is_ended: bool = False

@@ -1,0 +1,29 @@
+"""What a supervisor tells a new instance. It travels on their socket, so no URL shows in a process list."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ..runtime.settings import Settings
+from ..schemas.catalog import ModelSpec
+from .placement import Slot
+
+
+@dataclass(frozen=True)
+class Launch:
+    settings: Settings
+    spec: ModelSpec
+    version: int
+    folder: str
+    slot: Slot
+    threads: int
+    # Its name in answers and logs, unique in the fleet.
+    name: str
+
+    def as_fields(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Launch":
+        nested = {"settings": Settings(**fields["settings"]), "spec": ModelSpec(**fields["spec"])}
+        return cls(**{**fields, **nested, "slot": Slot(*fields["slot"])})

@@ -1,0 +1,76 @@
+"""Memory that a supervisor shares with one instance: its counters, and the requests that it holds.
+
+The supervisor reads it without the instance's help. So it can vouch for requests while a model keeps the
+interpreter busy, and hand them back the moment the instance dies.
+"""
+
+import mmap
+import os
+import struct
+import tempfile
+import zlib
+from typing import NamedTuple
+
+import msgpack
+
+from ..runtime.stats import ROW_LENGTH, ModelStats
+from ..schemas.messages import pack
+
+# Only pages that are written take memory.
+_PAGE_BYTES = 4 << 20
+_HEADER = struct.Struct("=II")
+_CURRENT_PAGE = 8 * ROW_LENGTH
+_FIRST_PAGE = _CURRENT_PAGE + 8
+
+
+class Holdings(NamedTuple):
+    """Acknowledgement subjects."""
+
+    running: list[str]
+    waiting: list[str]
+    # Answered by a ticket that the caller has not released yet.
+    answered: list[str]
+
+    @property
+    def everything(self) -> list[str]:
+        return [*self.running, *self.waiting, *self.answered]
+
+
+class Ledger:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._memory = mmap.mmap(descriptor, 0)
+        self.stats = ModelStats(memoryview(self._memory)[:_CURRENT_PAGE].cast("q"))
+
+    @classmethod
+    def create(cls) -> "Ledger":
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("inferfleet-ledger")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, _FIRST_PAGE + 2 * _PAGE_BYTES)
+        ledger = cls(descriptor)
+        ledger.write(Holdings([], [], []))
+        return ledger
+
+    def write(self, holdings: Holdings) -> None:
+        """Into the spare page, so that death halfway leaves the last one whole."""
+        data, spare = pack(holdings), 1 - self._memory[_CURRENT_PAGE]
+        start = _FIRST_PAGE + spare * _PAGE_BYTES
+        if len(data) <= _PAGE_BYTES - _HEADER.size:
+            self._memory[start : start + _HEADER.size + len(data)] = _HEADER.pack(len(data), zlib.crc32(data)) + data
+            self._memory[_CURRENT_PAGE] = spare
+
+    def read(self) -> Holdings:
+        # A reader can be overtaken by two writes. An instance that writes so often holds nothing for long.
+        for _ in range(10):
+            start = _FIRST_PAGE + self._memory[_CURRENT_PAGE] * _PAGE_BYTES
+            length, checksum = _HEADER.unpack_from(self._memory, start)
+            data = self._memory[start + _HEADER.size : start + _HEADER.size + length]
+            if zlib.crc32(data) == checksum:
+                return Holdings(*msgpack.unpackb(data))
+        return Holdings([], [], [])
+
+    def close(self) -> None:
+        os.close(self.descriptor)

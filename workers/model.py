@@ -1,0 +1,121 @@
+"""A loaded model: runs batches on its backend, and keeps one request's fault from its neighbours."""
+
+import copy
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.logs import Throttle, log
+from ..schemas.config import Config, caller_dims, fits, model_dims, reshaped
+from ..schemas.config_rules import check_complete
+from ..schemas.errors import Code, ConfigError, InferenceError
+from ..schemas.messages import Request
+from ..schemas.signature import Signature
+from ..schemas.tensor import Tensor
+from .backends import backend_class
+from .backends.base import Context, Outcome, Result
+from .launch import Launch
+from .warmup import warmup_batch
+
+Reshapes = dict[str, tuple[list[int], list[int]]]
+
+
+class Execution(NamedTuple):
+    """One call of the model. Times are in `time.monotonic()`."""
+
+    outcomes: list[Outcome]
+    started: float
+    gathered: float
+    ran: float
+    scattered: float
+
+
+class Model:
+    def __init__(self, launch: Launch) -> None:
+        self.config: Config = copy.deepcopy(launch.spec.config)
+        config = self.config
+        for group in config["instance_group"]:
+            if group["kind"] == "KIND_AUTO":
+                group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
+        context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads)
+        self._backend = backend_class(config["backend"])(config, context)
+        check_complete(config)
+        self.signature = Signature(config)
+        self._input_reshapes: Reshapes = {
+            t["name"]: (caller_dims(config, t), model_dims(config, t)) for t in config["input"] if "reshape" in t
+        }
+        self._output_reshapes: Reshapes = {
+            t["name"]: (model_dims(config, t), caller_dims(config, t)) for t in config["output"] if "reshape" in t
+        }
+        self._throttle = Throttle()
+        self._warm_up(context.folder)
+
+    def execute(self, requests: list[Request]) -> list[Execution]:
+        """Their outcomes, joined, are in the order of the requests. There are several only after a failure."""
+        started = time.monotonic()
+        try:
+            return [self._execute_once(requests)]
+        except Exception as error:
+            if len(requests) == 1:
+                return [self._fail(requests[0], error, started)]
+        half = len(requests) // 2
+        return [_detached(e) for part in (requests[:half], requests[half:]) for e in self.execute(part)]
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _execute_once(self, requests: list[Request]) -> Execution:
+        started = time.monotonic()
+        batch = self._backend.gather(requests)
+        gathered = time.monotonic()
+        produced = self._backend.run(batch)
+        ran = time.monotonic()
+        outcomes = self._backend.scatter(produced, requests)
+        if self._output_reshapes:
+            for outcome in outcomes:
+                if isinstance(outcome, Result):
+                    _reshape(outcome.outputs, self._output_reshapes)
+        return Execution(outcomes, started, gathered, ran, time.monotonic())
+
+    def prepare(self, request: Request) -> None:
+        """Make a checked request what the backend expects."""
+        request.outputs = request.outputs or self.signature.outputs
+        if self._input_reshapes:
+            _reshape(request.inputs, self._input_reshapes)
+
+    def _fail(self, request: Request, error: Exception, started: float) -> Execution:
+        if self._throttle.allows(type(error)):
+            log.error("the model raised", request_id=request.id, exc_info=error)
+        failure = InferenceError(Code.INTERNAL, f"model '{self.config['name']}' raised {type(error).__name__}: {error}")
+        ended = time.monotonic()
+        return Execution([failure], started, started, ended, ended)
+
+    def _warm_up(self, folder: Path) -> None:
+        for index, sample in enumerate(self.config["model_warmup"]):
+            try:
+                requests = warmup_batch(self.config, sample, folder)
+                for request in requests:
+                    self.signature.check(request)
+                    self.prepare(request)
+                for _ in range(sample["count"] or 1):
+                    for outcome in self._execute_once(requests).outcomes:
+                        if isinstance(outcome, InferenceError):
+                            raise outcome
+            except Exception as error:
+                reason = error.message if isinstance(error, InferenceError) else f"{type(error).__name__}: {error}"
+                raise ConfigError(f"model_warmup[{index}]", f"sample {sample['name']!r} failed: {reason}") from None
+
+
+def _reshape(tensors: list[Tensor], reshapes: Reshapes) -> None:
+    for tensor in tensors:
+        if (pair := reshapes.get(tensor.name)) and fits(tensor.shape, pair[0]):
+            tensor.shape = reshaped(tensor.shape, *pair)
+
+
+def _detached(execution: Execution) -> Execution:
+    """Large outputs are views of the model's arrays, which its next call may overwrite."""
+    for outcome in execution.outcomes:
+        if isinstance(outcome, Result):
+            outcome.outputs[:] = [replace(tensor, data=bytes(tensor.data)) for tensor in outcome.outputs]
+    return execution
