@@ -102,19 +102,21 @@ class AsyncClient:
             parse_parameters({"timeout": max(1, int(timeout * 1e6)), **(parameters or {})}),
         )
         producer = self._link[1] if self._link else await self._connect()
-        call = producer.submit(model, self._names.infer(model, lane), request, timeout)
+        call = producer.open(model, self._names.infer(model, lane), request, timeout)
         try:
+            producer.send(call)
             answer = await call.answer
         finally:
             producer.cancel(call)
+        served = {"queue_us": answer.queue_us, **answer.served}
         return Result(
             {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
             request_id,
             int(answer.model_version),
             answer.parameters,
-            answer.served["instance"],
-            answer.served["batch_size"],
-            {key.removesuffix("_us"): value / 1e6 for key, value in answer.served.items() if key.endswith("_us")},
+            served["instance"],
+            served["batch_size"],
+            {key.removesuffix("_us"): value / 1e6 for key, value in served.items() if key.endswith("_us")},
         )
 
     async def _connect(self) -> Producer:

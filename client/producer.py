@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import msgpack
 import orjson
@@ -15,7 +16,7 @@ from ..runtime.bus import Bus
 from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, unknown_model
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
-from ..schemas.tensor import Buffer
+from ..schemas.tensor import Buffer, Tensor
 
 # Deadlines that fall this close together are found in one pass.
 _EXPIRY_GRAIN_SECONDS = 0.002
@@ -38,9 +39,13 @@ class Call:
     token: str
     model: str
     subject: str
-    body: Body
+    request: Request
     deadline: float
     answer: asyncio.Future[Answer]
+    # What was sent, once it has been sent alone.
+    body: Body | None = None
+    # The token of the pack that it was sent in.
+    packed_in: str | None = None
 
 
 class Producer:
@@ -57,31 +62,38 @@ class Producer:
         await self._tickets.start()
         await self._bus.subscribe(self._answers + "*", self._hear_answers)
         await self._bus.subscribe(self._acknowledgements + "*", self._hear_acknowledgement)
-        self._bus.on_reconnect.append(self._send_again)
+        # The outage may have taken a request or its answer. Running twice is allowed; answering twice is not.
+        self._bus.on_reconnect.append(lambda: self._send_again(list(self._calls.values())))
 
-    def submit(self, model: str, subject: str, request: Request, timeout: float) -> Call:
-        token = next(self._tokens)
-        # `grouped` lets an instance send one batch's answers for this producer in one message.
-        body: Body = {"id": request.id, "reply": self._answers + token, "grouped": True}
-        if request.outputs:
-            body["outputs"] = [{"name": name} for name in request.outputs]
-        if request.parameters:
-            body["parameters"] = request.parameters
-        if tickets.total_bytes(request.inputs) > tickets.INLINE_LIMIT:
-            body["ticket"] = self._tickets.hold([tensor.data for tensor in request.inputs])
-            body["inputs"] = [tensor_as_attached(tensor) for tensor in request.inputs]
-        else:
-            body["inputs"] = tensors_as_bytes(request.inputs)
-        call = Call(token, model, subject, body, time.monotonic() + timeout, self._loop.create_future())
-        self._calls[token] = call
+    def open(self, model: str, subject: str, request: Request, timeout: float) -> Call:
+        """The call still has to be sent."""
+        call = Call(next(self._tokens), model, subject, request, time.monotonic() + timeout, self._loop.create_future())
+        self._calls[call.token] = call
         self._expiry.set(call.deadline)
-        self._send(call)
         return call
+
+    def send(self, call: Call) -> None:
+        call.body = call.body or self._body(call)
+        if error := self._publish(call.subject, call.body, call.token):
+            self._end(call, error)
+
+    def send_pack(self, calls: list[Call]) -> None:
+        first, token = calls[0], "p" + next(self._tokens)
+        if len(calls) > 1:
+            members = [(call.token, call.request.id, [tensor.data for tensor in call.request.inputs]) for call in calls]
+            if not self._publish(
+                first.subject, {**self._body(first), "reply": self._answers + token, "pack": members}, token
+            ):
+                for call in calls:
+                    call.packed_in = token
+                return
+        for call in calls:
+            self.send(call)
 
     def cancel(self, call: Call) -> None:
         """Does nothing once the call has ended."""
         if call.token in self._calls:
-            self._bus.send(self._bus.names.cancel(call.model), pack({"reply": call.body["reply"]}))
+            self._bus.send(self._bus.names.cancel(call.model), pack({"reply": self._answers + call.token}))
             self._end(call, cancelled())
 
     def cancel_all(self) -> None:
@@ -89,25 +101,48 @@ class Producer:
             self.cancel(call)
         self._expiry.clear()
 
-    def _send(self, call: Call) -> None:
-        data = pack(call.body)
-        if len(data) > self._bus.max_payload:
-            self._end(call, invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes"))
-        elif not self._bus.send(call.subject, data, self._acknowledgements + call.token):
-            self._end(call, InferenceError(Code.UNAVAILABLE, "the connection to NATS is down"))
+    def _body(self, call: Call) -> Body:
+        request = call.request
+        # `grouped` lets an instance send one batch's answers for this producer in one message.
+        body: Body = {"id": request.id, "reply": self._answers + call.token, "grouped": True}
+        if request.outputs:
+            body["outputs"] = [{"name": name} for name in request.outputs]
+        if request.parameters:
+            body["parameters"] = request.parameters
+        if tickets.total_bytes(request.inputs) > tickets.INLINE_LIMIT:
+            body["ticket"] = self._tickets.hold([tensor.data for tensor in request.inputs])
+            body["inputs"] = [tensor_as_attached(tensor) for tensor in request.inputs]
+            # The ticket has its own copy.
+            request.inputs = []
+        else:
+            body["inputs"] = tensors_as_bytes(request.inputs)
+        return body
 
-    def _send_again(self) -> None:
-        """The outage may have taken the request or its answer. Running twice is allowed; answering twice is not."""
+    def _publish(self, subject: str, body: Body, token: str) -> InferenceError | None:
+        data = pack(body)
+        if len(data) > self._bus.max_payload:
+            return invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes")
+        if not self._bus.send(subject, data, self._acknowledgements + token):
+            return InferenceError(Code.UNAVAILABLE, "the connection to NATS is down")
+        return None
+
+    def _send_again(self, calls: list[Call]) -> None:
         now = time.monotonic()
-        for call in list(self._calls.values()):
-            remaining = max(1, int((call.deadline - now) * 1e6))
-            call.body["parameters"] = {**call.body.get("parameters", {}), "timeout": remaining}
-            self._send(call)
+        for call in calls:
+            call.body, call.packed_in = call.body or self._body(call), None
+            call.body["parameters"] = {**call.request.parameters, "timeout": max(1, int((call.deadline - now) * 1e6))}
+            self.send(call)
+
+    def _unpack(self, token: str) -> None:
+        """`token` is a pack's, or that of one request in a pack."""
+        self._send_again(
+            [call for call in self._calls.values() if call.packed_in and token in (call.packed_in, call.token)]
+        )
 
     def _end(self, call: Call, outcome: Answer | InferenceError) -> None:
         if self._calls.pop(call.token, None) is None:
             return
-        if "ticket" in call.body:
+        if call.body and "ticket" in call.body:
             self._tickets.release(call.body["ticket"]["id"])
         if call.answer.done():
             return
@@ -126,18 +161,33 @@ class Producer:
     def _hear_acknowledgement(self, message: Msg) -> None:
         if message.data.startswith(b'{"stream"'):
             return
-        call = self._calls.get(message.subject.rpartition(".")[2])
-        if call and (refusal := refusal_in(message, call.model)):
-            self._end(call, refusal)
+        token = message.subject.rpartition(".")[2]
+        call = self._calls.get(token)
+        if refusal := refusal_in(message, call.model if call else ""):
+            if call:
+                self._end(call, refusal)
+            else:
+                self._unpack(token)
 
     def _hear_answers(self, message: Msg) -> None:
-        content = msgpack.unpackb(message.data)
-        for token, body in content if type(content) is list else [(message.subject.rpartition(".")[2], content)]:
-            call = self._calls.get(token)
-            if "ticket" in body:
-                spawn(self._redeem(call, body))
-            elif call:
-                self._deliver(call, body, None)
+        body = msgpack.unpackb(message.data)
+        if "group" in body:
+            self._hear_group(body["group"], body["model_version"], body["served"])
+            return
+        token = message.subject.rpartition(".")[2]
+        call = self._calls.get(token)
+        if "unpack" in body or token.startswith("p"):
+            self._unpack(token)
+        elif "ticket" in body:
+            spawn(self._redeem(call, body))
+        elif call:
+            self._deliver(call, body, None)
+
+    def _hear_group(self, group: list[Any], version: str, served: Body) -> None:
+        for token, queue_us, outputs in group:
+            if call := self._calls.get(token):
+                tensors = [Tensor(name, datatype, tuple(shape), data) for name, datatype, shape, data in outputs]
+                self._end(call, Answer(version, tensors, {}, served, queue_us))
 
     async def _redeem(self, call: Call | None, body: Body) -> None:
         ticket = tickets.check_ticket(self._bus, body["ticket"])

@@ -1,16 +1,20 @@
 """What the gateway does for a caller, whatever the protocol."""
 
+import time
 from typing import Any, NamedTuple
 
+from ..client.packing import MOST_BYTES_EACH, Packer
 from ..client.producer import Call, Producer
 from ..runtime.role import Role
-from ..runtime.stats import ModelStats
+from ..runtime.stats import STAGES, ModelStats
 from ..schemas.catalog import FleetView, ModelSpec, State
 from ..schemas.config import Config, metadata, priority_levels
 from ..schemas.errors import Code, InferenceError
-from ..schemas.messages import Request, timeout_of
+from ..schemas.messages import Answer, Request, timeout_of
 from ..schemas.names import Lane
 from ..schemas.signature import Signature
+
+_GATEWAY_STAGE = STAGES["gateway"]
 
 
 class Target(NamedTuple):
@@ -22,6 +26,7 @@ class Target(NamedTuple):
     # None until an instance has loaded it. Instances check every request in any case.
     signature: Signature | None
     stats: ModelStats
+    packer: Packer
 
 
 class Core:
@@ -100,18 +105,28 @@ class Core:
             spec, resolved = self._view.resolve(model, lane)
             config = self._view.configs.get((model, resolved))
             subject, stats = self._role.bus.names.infer(model, lane), self._role.stats[model, resolved]
-            target = Target(spec, lane, subject, Signature(config) if config else None, stats)
+            target = Target(spec, lane, subject, Signature(config) if config else None, stats, Packer(self.producer))
             self._targets[model, version] = target
         return target
 
     def submit(self, target: Target, request: Request) -> Call:
-        spec, subject = target.spec, target.subject
-        if target.signature:
-            target.signature.check(request)
-        if not request.parameters:
-            return self.producer.submit(spec.name, subject, request, spec.default_timeout)
-        # As in Triton, a priority that the model does not have means its default one.
-        priority = int(request.parameters.pop("priority", 0))
-        if 1 <= priority <= priority_levels(spec.config):
-            subject = self._role.bus.names.infer(spec.name, Lane(target.lane.version, priority))
-        return self.producer.submit(spec.name, subject, request, timeout_of(request.parameters, spec.default_timeout))
+        spec, subject, timeout = target.spec, target.subject, target.spec.default_timeout
+        fit = target.signature.check(request) if target.signature else None
+        if request.parameters:
+            timeout = timeout_of(request.parameters, timeout)
+            # As in Triton, a priority that the model does not have means its default one.
+            priority = int(request.parameters.pop("priority", 0))
+            if 1 <= priority <= priority_levels(spec.config):
+                subject = self._role.bus.names.infer(spec.name, Lane(target.lane.version, priority))
+        call = self.producer.open(spec.name, subject, request, timeout)
+        is_plain = subject is target.subject and not request.parameters
+        if fit and is_plain and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
+            target.packer.send(call, (fit, request.outputs))
+        else:
+            self.producer.send(call)
+        return call
+
+    def note_answer(self, target: Target, answer: Answer, started: float) -> None:
+        now = time.monotonic()
+        target.packer.note(answer, now)
+        target.stats.observe(_GATEWAY_STAGE, int((now - started) * 1e6))

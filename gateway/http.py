@@ -6,7 +6,6 @@ import time
 from importlib.metadata import version as installed_version
 from typing import Any, NamedTuple
 
-from ..runtime import stats
 from ..runtime.logs import Throttle, log
 from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError, quoted
@@ -35,7 +34,6 @@ _STATUSES = {
     Code.RESOURCE_EXHAUSTED: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
-_GATEWAY_STAGE = stats.STAGES["gateway"]
 
 Response = tuple[int, Headers, bytes]
 
@@ -84,7 +82,8 @@ class HttpApp:
             else:
                 response = _failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))])
         except InferenceError as error:
-            response = _failure(_STATUSES.get(error.code, 500), error.message, http_codec.served_headers(error.served))
+            headers = http_codec.served_headers(error.served, error.served.get("queue_us", 0))
+            response = _failure(_STATUSES.get(error.code, 500), error.message, headers)
         except BodyTooLarge:
             response = _failure(413, f"the body is over the limit of {self._limit} bytes (--max-request-bytes)")
         except Exception as error:
@@ -109,18 +108,17 @@ class HttpApp:
         except InferenceError as error:
             target.stats.count_failure(error.code)
             raise
-        request_id = request.id
         # A large body has been copied into its ticket by now.
-        del content, request
+        del content
         self._departures.watch(call, protocol.client_disconnect)
-        response_headers, content = http_codec.encode_answer(route.model, request_id, await call.answer, binary)
+        answer = await call.answer
+        response_headers, content = http_codec.encode_answer(route.model, request.id, answer, binary)
         if (accepted := headers.get("accept-encoding")) and (encoding := compression.choose_encoding(accepted)):
             content = await compression.compress(content, encoding)
             response_headers.append(("content-encoding", encoding))
-        microseconds = int((time.monotonic() - started) * 1e6)
-        target.stats.observe(_GATEWAY_STAGE, microseconds)
+        self._core.note_answer(target, answer, started)
         if self._logs_requests:
-            log.debug("answered", model=route.model, request_id=request_id, gateway_us=microseconds)
+            log.debug("answered", model=route.model, request_id=request.id, instance=answer.served["instance"])
         return 200, response_headers, content
 
     async def _read_body(self, headers: Any, protocol: Any) -> bytes:

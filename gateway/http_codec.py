@@ -84,7 +84,7 @@ def encode_answer(model: str, request_id: str | int, answer: Answer, binary: Bin
         body["id"] = request_id
     if answer.parameters:
         body["parameters"] = answer.parameters
-    content, headers = dump_json(body), served_headers(answer.served)
+    content, headers = dump_json(body), served_headers(answer.served, answer.queue_us)
     if not attached:
         headers.append(JSON_TYPE)
         return headers, content
@@ -92,16 +92,16 @@ def encode_answer(model: str, request_id: str | int, answer: Answer, binary: Bin
     return headers, b"".join([content, *attached])
 
 
-def served_headers(served: Body) -> Headers:
+def served_headers(served: Body, queue_us: int) -> Headers:
     if "batch_size" not in served:
         return [("inferfleet-instance", served["instance"])] if served else []
-    timing = (
-        f"queue;dur={served['queue_us'] / 1000}, compute_input;dur={served['compute_input_us'] / 1000}, "
-        f"compute_infer;dur={served['compute_infer_us'] / 1000}, "
-        f"compute_output;dur={served['compute_output_us'] / 1000}"
-    )
-    return [
-        ("inferfleet-instance", served["instance"]),
-        ("inferfleet-batch-size", str(served["batch_size"])),
-        ("server-timing", timing),
-    ]
+    # A batch's answers share `served`, so its part of the headers is formatted once and kept there.
+    if "headers" not in served:
+        stages = ("compute_input", "compute_infer", "compute_output")
+        served["headers"] = (
+            ("inferfleet-instance", served["instance"]),
+            ("inferfleet-batch-size", str(served["batch_size"])),
+            ", ".join([f"{stage};dur={served[stage + '_us'] / 1000}" for stage in stages]),
+        )
+    instance, batch_size, timings = served["headers"]
+    return [instance, batch_size, ("server-timing", f"queue;dur={queue_us / 1000}, {timings}")]

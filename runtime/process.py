@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -114,6 +115,8 @@ def prepare_role(nats_url: str) -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    # Requests make little cyclic garbage, and the default looks for it several times in each batch.
+    gc.set_threshold(20_000)
     # nats-py imports aiohttp for websockets wherever it is installed: 13 MB and 0.2 s in each process.
     if not nats_url.startswith("ws") and "aiohttp" not in sys.modules:
         sys.modules["aiohttp"] = None  # pyright: ignore[reportArgumentType]

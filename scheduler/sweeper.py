@@ -16,6 +16,7 @@ from ..runtime.envelope import Envelope, count_rubbish, open_envelope
 from ..runtime.jetstream import Stored
 from ..runtime.role import Role
 from ..runtime.stats import ModelStats
+from ..schemas.catalog import State
 from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, quoted
 from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, timeout_of
 from ..schemas.names import Lane, split_subject
@@ -23,6 +24,8 @@ from .cancellations import Cancellations
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
 _PASS_SECONDS = 0.05
+# Most requests of a served model are gone by this age, and reading those too would double the broker's work.
+_READ_AGE_SECONDS = 0.2
 _READS_PER_PASS = 200
 
 
@@ -40,6 +43,7 @@ class Sweeper:
         self._role, self._bus, self._clock, self._model = role, role.bus, clock, model
         self._stream = role.bus.names.stream(model)
         self._cancellations = Cancellations()
+        self._cancelled_at = 0.0
         self._arrival = asyncio.Event()
         self._listening: set[str] = set()
         self._start_over()
@@ -55,7 +59,7 @@ class Sweeper:
         self._arrival.set()
 
     def cancel(self, reply: str) -> None:
-        now = time.monotonic()
+        self._cancelled_at = now = time.monotonic()
         self._cancellations.add(reply, now)
         if (sequence := self._by_reply.get(reply)) in self._entries:
             self._condemn(sequence, cancelled(), now + _PASS_SECONDS)
@@ -82,8 +86,11 @@ class Sweeper:
             self._arrival.set()
 
     async def sweep_until_empty(self) -> None:
+        read_at = 0.0
         while True:
             await asyncio.sleep(_PASS_SECONDS)
+            if not self._due and not self._is_urgent() and time.monotonic() < read_at:
+                continue
             if self._epoch != self._bus.epoch:
                 self._start_over()
             oldest = await jetstream.read_from(self._bus, self._stream, 1)
@@ -91,12 +98,19 @@ class Sweeper:
                 self._start_over()
                 return
             self._forget_before(oldest.sequence)
-            await self._read_on(oldest)
+            read_at = await self._read_on(oldest)
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
                 for sequence in self._entries:
                     self._condemn_if_unservable(sequence)
             await self._end_what_is_due()
+
+    def _is_urgent(self) -> bool:
+        """Whether even young requests are worth reading."""
+        view = self._role.catalog.view
+        spec = (view.specs or {}).get(self._model)
+        is_served = spec and view.status(spec, spec.version_for(None)).state is State.READY
+        return not is_served or time.monotonic() - self._cancelled_at < _READ_AGE_SECONDS
 
     def _forget_before(self, sequence: int) -> None:
         if self._entries and next(iter(self._entries)) < sequence:
@@ -105,19 +119,21 @@ class Sweeper:
                 self._by_reply = {entry.envelope.reply: number for number, entry in self._entries.items()}
                 self._due = sorted(item for item in self._due if item[1] in self._entries)
 
-    async def _read_on(self, oldest: Stored) -> None:
+    async def _read_on(self, oldest: Stored) -> float:
+        """Returns when the first unread request will be old enough to read."""
+        age = 0.0 if self._is_urgent() else _READ_AGE_SECONDS
         for _ in range(_READS_PER_PASS):
             if oldest.sequence >= self._next_sequence:
                 stored = oldest
             elif (stored := await jetstream.read_from(self._bus, self._stream, self._next_sequence)) is None:
-                return
+                break
             now = time.monotonic()
             stored_at = self._clock.to_local(stored.stored_at, now)
-            # Most requests are gone within a pass, and reading those would double the broker's work.
-            if now - stored_at < _PASS_SECONDS / 2:
-                return
+            if now < stored_at + age:
+                return stored_at + age
             await self._note(stored, stored_at)
             self._next_sequence = stored.sequence + 1
+        return 0.0
 
     async def _note(self, stored: Stored, stored_at: float) -> None:
         try:
@@ -127,6 +143,8 @@ class Sweeper:
                 count_rubbish(self._stats(Lane()), self._model, error)
             return
         lane, sequence = split_subject(stored.subject)[1], stored.sequence
+        if lane and "pack" in body and body.get("grouped") is True:
+            await self._break_up(stored, envelope, lane)
         spec = (self._role.catalog.view.specs or {}).get(self._model)
         timeout = timeout_of(body.get("parameters"), spec.default_timeout if spec else DEFAULT_TIMEOUT_SECONDS)
         self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at)
@@ -138,6 +156,13 @@ class Sweeper:
             self._condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
         else:
             self._condemn_if_unservable(sequence)
+
+    async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
+        """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
+        consumer = await jetstream.find(self._bus, f"CONSUMER.INFO.{self._stream}.{lane.consumer}")
+        if consumer and pack.sequence > consumer["delivered"]["stream_seq"]:
+            envelope.send_failure(self._bus, InferenceError(Code.ABORTED, "send these requests one by one"))
+            await jetstream.delete(self._bus, self._stream, pack.sequence)
 
     def _condemn_if_unservable(self, sequence: int) -> None:
         view = self._role.catalog.view

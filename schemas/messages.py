@@ -1,6 +1,8 @@
 """Requests and answers, as docs/nats-protocol.md describes them."""
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,8 @@ FORMAT = 1
 DEFAULT_TIMEOUT_SECONDS = 300.0
 _MAX_ID_LENGTH = 1024
 _MAX_ERROR_LENGTH = 8192
+_MAX_PACK = 256
+_PACK_TOKEN = re.compile(r"[0-9]{1,20}")
 _JSON_STARTS = frozenset(b"{ \t\r\n\xef")
 
 Body = dict[str, Any]
@@ -38,12 +42,13 @@ class Answer:
     model_version: str
     outputs: list[Tensor]
     parameters: Parameters
-    # Which instance served it, in what batch, and the microseconds of each stage.
+    # The instance, the batch's size and its microseconds by stage. One batch's answers may share it.
     served: dict[str, Any]
+    queue_us: int
 
 
-def pack(value: Any) -> bytes:
-    return msgpack.packb(value)  # pyright: ignore[reportReturnType]
+# One packer for all, because making one costs more than packing a small message. It never releases the interpreter.
+pack: Callable[[Any], bytes] = msgpack.Packer().pack
 
 
 def load_json(data: Buffer) -> Any:
@@ -114,6 +119,26 @@ def parse_request(body: Body, attached: Buffer | None = None) -> Request:
         () if outputs is None else _parse_output_names(outputs),
         {} if parameters is None else parse_parameters(parameters),
     )
+
+
+def parse_pack(members: Any, first: Request) -> list[tuple[str, Request]] | None:
+    """Each member is a reply token, an id, and data for tensors like those of `first`. None if it is not so."""
+    sizes = [len(tensor.data) for tensor in first.inputs]
+    if type(members) is not list or len(members) > _MAX_PACK or any(t.datatype == "BYTES" for t in first.inputs):
+        return None
+    requests = []
+    for member in members:
+        match member:
+            case [str(token), str() | int() as request_id, list(parts)] if _PACK_TOKEN.fullmatch(token):
+                if [type(part) is bytes and len(part) for part in parts] != sizes or 0 in sizes:
+                    return None
+                inputs = [
+                    Tensor(t.name, t.datatype, t.shape, data) for t, data in zip(first.inputs, parts, strict=True)
+                ]
+                requests.append((token, Request(inputs, request_id, first.outputs)))
+            case _:
+                return None
+    return requests
 
 
 def _parse_output_names(outputs: Any) -> tuple[str, ...]:
@@ -190,12 +215,8 @@ def parse_answer(body: Body, attached: Buffer | None = None) -> Answer:
         failure = InferenceError(Code.__members__.get(error["code"], Code.UNKNOWN), error["message"])
         failure.served = body.get("served", {})
         raise failure
-    if attached is None:
-        # An instance has checked these already.
-        outputs = [Tensor(t["name"], t["datatype"], tuple(t["shape"]), t["data"]) for t in body["outputs"]]
-    else:
-        outputs = parse_tensors(body["outputs"], "outputs", attached)
-    return Answer(body["model_version"], outputs, body.get("parameters") or {}, body["served"])
+    outputs, served = parse_tensors(body["outputs"], "outputs", attached), body["served"]
+    return Answer(body["model_version"], outputs, body.get("parameters") or {}, served, served["queue_us"])
 
 
 def cancelled_reply(data: bytes) -> str | None:

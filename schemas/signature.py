@@ -1,7 +1,7 @@
 """Checks a request against a model's inputs and outputs."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .config import Config, caller_dims, datatype_of, fits
 from .errors import invalid, quoted
@@ -11,11 +11,15 @@ from .tensor import Tensor
 _REMEMBERED_FORMS = 1024
 
 
-class Fit(NamedTuple):
-    """How a request goes into a batch: the rows that it takes, and a key shared by those it can be joined with."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Fit:
+    """How requests of one form (names, datatypes and shapes) go into a batch."""
 
     rows: int
+    # Shared by the forms that it can be joined with.
     key: Hashable
+    # None where the size depends on the content.
+    input_bytes: int | None
 
 
 class Signature:
@@ -54,7 +58,8 @@ class Signature:
         if missing := [name for name in self._required if name not in given]:
             raise invalid(f"missing required input(s) {missing} for model '{self._model}'")
         key = frozenset((tensor.name, tensor.shape[1:]) for tensor in inputs)
-        return Fit(self._count_rows(inputs) if self._max_rows and inputs else 1, key)
+        size = None if any(t.datatype == "BYTES" for t in inputs) else sum(len(t.data) for t in inputs)
+        return Fit(self._count_rows(inputs) if self._max_rows and inputs else 1, key, size)
 
     def _check_input(self, tensor: Tensor) -> None:
         if tensor.name not in self._inputs:

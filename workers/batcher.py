@@ -115,8 +115,8 @@ class Batcher:
             self._pull(now, window_ends)
         self._ledger.write(
             Holdings(
-                [job.ack_subject for job in self._running if not job.is_ended],
-                [job.ack_subject for job in (*self._waiting, *self._intake.fetching)],
+                list({job.ack_subject for job in self._running if not job.is_ended}),
+                list({job.ack_subject for job in (*self._waiting, *self._intake.fetching)}),
                 [job.ack_subject for job in self._responder.answered_by_ticket],
             )
         )

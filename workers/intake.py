@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 from ..runtime import tickets
 from ..runtime.bus import Bus
 from ..runtime.clock import BrokerClock
-from ..runtime.envelope import count_rubbish, open_envelope
+from ..runtime.envelope import Envelope, count_rubbish, open_envelope
 from ..runtime.jetstream import Delivery
 from ..runtime.process import spawn
 from ..runtime.queues import ACK
@@ -17,10 +17,10 @@ from ..runtime.stats import ModelStats
 from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import Code, InferenceError, cancelled, expired
-from ..schemas.messages import Body, Request, check_envelope, parse_request, timeout_of
+from ..schemas.messages import Body, Request, check_envelope, parse_pack, parse_request, timeout_of
 from ..schemas.tensor import Buffer
 from .feed import Feed
-from .job import Job
+from .job import Job, Pack
 from .model import Model
 from .responder import Responder
 
@@ -62,6 +62,9 @@ class Intake:
         deadline = stored_at + timeout_of(body.get("parameters"), self._spec.default_timeout)
         is_grouped = body.get("grouped") is True and not envelope.is_json
         job = Job(envelope, message.reply, self._bus.epoch, feed.priority, stored_at, deadline, is_grouped, _NOT_PARSED)
+        if is_grouped and "pack" in body:
+            self._unpack(job, body, delivery)
+            return
         if self.suspects and delivery.identity in self.suspects:
             job.key = delivery.identity
         try:
@@ -76,6 +79,29 @@ class Intake:
                 self._redeem(job, body)
         except InferenceError as error:
             self._refuse(job, error)
+
+    def _unpack(self, whole: Job, body: Body, delivery: Delivery) -> None:
+        """The body is the pack's first request, and the others differ only in reply, id and data."""
+        try:
+            first = parse_request(body)
+            fit = self._model.signature.check(first)
+            self._model.prepare(first)
+            members = parse_pack(body["pack"], first)
+        except InferenceError:
+            members = None
+        # One that comes again may have killed an instance, and the culprit has to be found.
+        if not members or delivery.attempt > 1:
+            whole.pack = Pack(1)
+            self._responder.hand_back(whole)
+            return
+        inbox, pack = whole.envelope.reply.rpartition(".")[0] + ".", Pack(len(members))
+        shared = (whole.ack_subject, whole.epoch, whole.priority, whole.stored_at, whole.deadline, True)
+        for token, request in members:
+            job = Job(Envelope(inbox + token, request.id, False), *shared, request, fit.rows, fit.key, pack)
+            if job.envelope.reply in self.cancellations:
+                self._responder.fail(job, cancelled())
+            else:
+                self._on_job(job)
 
     def _redeem(self, job: Job, body: Body) -> None:
         ticket = tickets.check_ticket(self._bus, body["ticket"], self._bus.settings.max_request_bytes)
@@ -104,8 +130,8 @@ class Intake:
 
     def _accept(self, job: Job, body: Body, attached: Buffer | None) -> None:
         job.request = parse_request(body, attached)
-        job.rows, key = self._model.signature.check(job.request)
-        job.key = job.key or key
+        fit = self._model.signature.check(job.request)
+        job.rows, job.key = fit.rows, job.key or fit.key
         self._model.prepare(job.request)
         self._on_job(job)
 

@@ -7,6 +7,13 @@ from ..runtime.envelope import Envelope
 from ..schemas.messages import Request
 
 
+@dataclass(slots=True)
+class Pack:
+    """A message that holds several requests. It is acknowledged when the last of them ends."""
+
+    unended: int
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     envelope: Envelope
@@ -23,4 +30,5 @@ class Job:
     request: Request
     rows: int = 1
     key: Hashable = None
+    pack: Pack | None = None
     is_ended: bool = False

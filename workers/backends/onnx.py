@@ -24,7 +24,11 @@ _DATATYPES = {
         name: name.upper()
         for name in ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
     },
-    "float16": "FP16", "float": "FP32", "double": "FP64", "bfloat16": "BF16", "string": "BYTES",
+    "float16": "FP16",
+    "float": "FP32",
+    "double": "FP64",
+    "bfloat16": "BF16",
+    "string": "BYTES",
 }
 _ONNX_BFLOAT16 = 16
 _CUDA = "CUDAExecutionProvider"
