@@ -1,0 +1,1 @@
+"""What the tests share: real brokers and roles, small models, and callers."""

@@ -1,0 +1,129 @@
+"""Real brokers and roles, as child processes on free loopback ports."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+
+from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.up import free_port
+from support.callers import Endpoints
+from support.waiting import wait_until
+
+INFERFLEET = [sys.executable, "-m", "inferfleet.cli"]
+_numbers = itertools.count()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    def __init__(self, command, folder, environment=None, port=None):
+        """With a `port`, starting waits until it listens."""
+        self.command, self.port = list(map(str, command)), port
+        self.log_file = folder / f"process-{next(_numbers)}.log"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
+        self._environment, self._folder = {**inherited, **(environment or {})}, folder
+        self.start()
+
+    def start(self):
+        with self.log_file.open("a") as log:
+            self.popen = subprocess.Popen(self.command, env=self._environment, cwd=self._folder, stdout=log, stderr=log)
+        self.pid = self.popen.pid
+        if self.port:
+            wait_until(lambda: is_listening(self.port) or self.popen.poll() is not None)
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def events(self, event=None):
+        lines = [json.loads(line) for line in self.log.splitlines() if line.startswith("{") and line.endswith("}")]
+        return [line for line in lines if event in (None, line["event"])]
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def stop(self):
+        self.popen.terminate()
+        return self.popen.wait(60)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Cluster(Endpoints):
+    """Brokers and roles that a test starts and kills one by one. It ends them all on leaving its `with`."""
+
+    def __init__(self, folder):
+        super().__init__(free_port(), free_port(), free_port())
+        self.folder, self.repository = folder, folder / "models"
+        self.repository.mkdir(exist_ok=True)
+        self.redis_port = free_port()
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self.processes):
+            family = []
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = process.descendants() if process.popen.poll() is None else []
+            process.kill()
+            wait_until(lambda family=family: not any(map(is_alive, family)))
+            # pytest shows it if the test failed.
+            print(f"--- {' '.join(process.command[:5])}\n{process.log[-6000:]}")
+
+    @property
+    def redis_url(self):
+        return f"redis://127.0.0.1:{self.redis_port}"
+
+    def run(self, command, environment=None, port=None):
+        self.processes.append(Process(command, self.folder, environment, port))
+        return self.processes[-1]
+
+    def nats(self, *flags):
+        program = find_broker("nats-server")
+        flags = ["-js", "-sd", self.folder / "nats", "-a", "127.0.0.1", "-p", self.nats_port, *flags]
+        return self.run([program.path, *flags], program.environment, self.nats_port)
+
+    def redis(self):
+        program = find_broker("redis-server")
+        flags = ["--bind", "127.0.0.1", "--port", self.redis_port, "--dir", self.folder, "--save", ""]
+        return self.run([program.path, *flags], program.environment, self.redis_port)
+
+    def role(self, name, *flags, environment=None):
+        brokers = ["--nats-url", self.nats_url, "--redis-url", self.redis_url]
+        return self.run([*INFERFLEET, name, *brokers, *flags], environment)
+
+    def gateway(self, *flags):
+        return self.role("gateway", "--http-port", self.http_port, "--metrics-port", self.metrics_port, *flags)
+
+    def scheduler(self, *flags):
+        return self.role("scheduler", "--model-repository", self.repository, "--metrics-port", 0, *flags)
+
+    def worker(self, *flags, environment=None):
+        return self.role("worker", "--model-repository", self.repository, *flags, environment=environment)
+
+    def up(self, *flags, program=INFERFLEET, environment=None):
+        ports = ["--http-port", self.http_port, "--metrics-port", self.metrics_port, "--nats-port", self.nats_port]
+        process = self.run([*program, "up", "--model-repository", self.repository, *ports, *flags], environment)
+        wait_until(lambda: "inferfleet is ready" in process.log or process.popen.poll() is not None, 120)
+        assert process.popen.poll() is None, process.log
+        return process
