@@ -98,10 +98,10 @@ class Cluster(Endpoints):
         self.processes.append(Process(command, self.folder, environment, port))
         return self.processes[-1]
 
-    def nats(self, *flags):
-        program = find_broker("nats-server")
-        flags = ["-js", "-sd", self.folder / "nats", "-a", "127.0.0.1", "-p", self.nats_port, *flags]
-        return self.run([program.path, *flags], program.environment, self.nats_port)
+    def nats(self, *flags, port=None):
+        program, port = find_broker("nats-server"), port or self.nats_port
+        flags = ["-js", "-sd", self.folder / f"nats-{port}", "-a", "127.0.0.1", "-p", port, *flags]
+        return self.run([program.path, *flags], program.environment, port)
 
     def redis(self):
         program = find_broker("redis-server")

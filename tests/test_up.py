@@ -1,0 +1,123 @@
+"""`inferfleet up` and the command line."""
+
+import os
+import pty
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from inferfleet.cli.options import build_parser, variable_for
+from support.callers import body_of, floats_in
+from support.models import X_TO_Y, Puppet, python_model
+from support.processes import INFERFLEET, Cluster, is_alive
+from support.waiting import until, wait_until
+
+FORKS = """
+    import subprocess
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.helper = subprocess.Popen(["sleep", "1000"])
+
+        def execute(self, requests): ...
+"""
+
+
+def test_it_says_what_is_ready_listens_on_loopback_and_stops_cleanly(cluster):
+    puppet = Puppet(cluster.repository)
+    Puppet(cluster.repository, "broken", "max_batch_sise: 8")
+    up = cluster.up()
+    for text in ("serving 1 of 2", "config.pbtxt:5: max_batch_sise", f"http://127.0.0.1:{cluster.http_port}", "memory"):
+        assert text in up.log
+    family = up.descendants()
+    assert {"nats-server", "redis-server"} <= {process.name() for process in family}
+    listeners = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
+    assert set(listeners) == {"127.0.0.1"}
+    assert cluster.is_ready() and cluster.infer("broken", body_of()).status == 503
+    assert up.stop() == 0
+    assert puppet.has("finalized") and not any(map(is_alive, family))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP, signal.SIGINT])
+def test_nothing_outlives_it_not_even_what_a_model_started(cluster, number):
+    python_model(cluster.repository, "forks", X_TO_Y, FORKS)
+    (scratch := cluster.folder / "scratch").mkdir()
+    up = cluster.up(environment={"TMPDIR": str(scratch)})
+    family = up.descendants()
+    assert "sleep" in {process.name() for process in family}
+    os.kill(up.pid, number)
+    wait_until(lambda: not any(map(is_alive, family)))
+    assert not list(scratch.iterdir())
+
+
+def test_two_run_side_by_side(cluster, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("other")) as other:
+        Puppet(cluster.repository), Puppet(other.repository, versions=(2,))
+        cluster.up(), other.up()
+        assert [floats_in(fleet.infer("puppet", body_of(0)).json) for fleet in (cluster, other)] == [[1], [2]]
+
+
+async def test_with_a_data_dir_queued_requests_outlive_the_fleet(cluster):
+    puppet = Puppet(cluster.repository)
+    Puppet(cluster.repository, "other")
+    up = cluster.up("--data-dir", "data", "--models", "other")
+    async with cluster.producer() as producer:
+        await producer.send("puppet", {**body_of(), "id": "kept"})
+    up.stop()
+    cluster.up("--data-dir", "data")
+    await until(lambda: puppet.started == ["kept"])
+
+
+@pytest.mark.parametrize("victim", ["nats-server", "gateway", "worker", "scheduler"])
+def test_a_child_that_dies_is_restarted(cluster, victim):
+    Puppet(cluster.repository)
+    up = cluster.up()
+    (child,) = [p for p in psutil.Process(up.pid).children() if victim in (p.name(), p.cmdline()[-1])]
+    child.kill()
+    wait_until(lambda: up.events(f"{victim} ended; restarting it"))
+    wait_until(lambda: cluster.is_ready("puppet") and cluster.infer("puppet", body_of()).status == 200)
+
+
+def refusal(*arguments, **environment):
+    ended = subprocess.run(
+        [*INFERFLEET, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **environment}
+    )
+    assert ended.returncode and "Traceback" not in ended.stderr, ended.stderr
+    return ended.stderr
+
+
+def test_a_mistake_gets_one_line_that_names_it(cluster):
+    folder = Puppet(cluster.repository).folder
+    assert "is not a folder" in refusal("up", "--model-repository", cluster.folder / "absent")
+    assert "is one model's folder" in refusal("up", "--model-repository", folder)
+    assert "(from INFERFLEET_HTTP_PORT)" in refusal("gateway", INFERFLEET_HTTP_PORT="eighty")
+    assert "secret" not in refusal("gateway", "--nats-url", "http://me:secret@127.0.0.1")
+    with socket.create_server(("127.0.0.1", cluster.http_port)):
+        said = refusal("up", "--model-repository", cluster.repository, "--http-port", cluster.http_port)
+    assert f"cannot listen on 127.0.0.1:{cluster.http_port}" in said and "--http-port" in said
+
+
+def test_every_flag_has_a_variable(monkeypatch):
+    values = {"DIR": "/here", "PORT": "7", "BOOL": "yes", "N": "3", "SECONDS": "9", "BYTES": "5", "A,B": "a,b"}
+    values |= {"ADDRESS": "::1", "NAME": "n", "PREFIX": "p.", "LEVEL": "error", "FORMAT": "text", "KIND": "memory"}
+    for command in ("up", "gateway", "worker", "scheduler"):
+        flags = build_parser()._subparsers._group_actions[0].choices[command]._actions[1:]
+        given = {f.option_strings[0]: values.get(f.metavar) or f"{f.dest[:-4]}://127.0.0.1:7" for f in flags}
+        by_flags = build_parser().parse_args([command, *(f"{flag}={value}" for flag, value in given.items())])
+        with monkeypatch.context() as patch:
+            for flag, value in given.items():
+                patch.setenv(variable_for(flag), value)
+            assert build_parser().parse_args([command]) == by_flags
+
+
+def test_logs_are_readable_on_a_terminal(cluster):
+    ours, theirs = pty.openpty()
+    command = [*INFERFLEET, "worker", "--model-repository", cluster.repository, "--nats-url", cluster.nats_url]
+    with subprocess.Popen(command, stderr=theirs) as worker, open(ours, "rb") as terminal:
+        line = terminal.readline()
+        worker.terminate()
+    os.close(theirs)
+    assert b"waiting for NATS" in line and b"\x1b[" in line and not line.startswith(b"{")
