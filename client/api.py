@@ -137,11 +137,11 @@ class AsyncClient:
 
 def _as_tensor(name: str, value: ArrayLike) -> Tensor:
     try:
-        array = np.asarray(value)
-        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
-            # numpy's own string types drop trailing zero bytes.
-            array = np.array(value, dtype=object)
-        return from_array(name, array)
+        first: Any = value
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        # numpy's own string types drop trailing zero bytes.
+        return from_array(name, np.asarray(value, dtype=object if isinstance(first, str | bytes) else None))
     except (TypeError, ValueError) as error:
         raise invalid(f"input {name!r}: {error}") from None
 
