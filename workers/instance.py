@@ -58,7 +58,7 @@ class Instance:
         # The supervisor answers with the state of the fleet, which must be known before the first pull.
         writer.write(_line({"config": self._model.config}))
         self._batcher.hear_from_supervisor(**json.loads(await reader.readline()))
-        spawn(self._follow_supervisor(reader))
+        spawn(self._follow_supervisor(reader, writer))
 
         async def start() -> None:
             await bus.connect()
@@ -70,7 +70,8 @@ class Instance:
             await self._batcher.drain()
         await bus.close()
 
-    async def _follow_supervisor(self, reader: asyncio.StreamReader) -> None:
+    async def _follow_supervisor(self, reader: asyncio.StreamReader, _writer: asyncio.StreamWriter) -> None:
+        """Keeps the writer, since dropping it would close the socket before the model is finalized."""
         while line := await reader.readline():
             self._batcher.hear_from_supervisor(**json.loads(line))
         # Without a supervisor, nobody vouches for this instance or would stop it.
