@@ -35,7 +35,8 @@ def find_broker(name: str) -> Program:
     if path := shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", os.defpath), *_SBIN])):
         return Program(path, {})
     system = _system()
-    families = [system.get("ID", ""), *system.get("ID_LIKE", "").split()]
+    # Fedora's descendants, such as RHEL and Amazon Linux, do not share its package list.
+    families = [system.get("ID", ""), *(like for like in system.get("ID_LIKE", "").split() if like != "fedora")]
     install = next((_INSTALL_LINES[family] for family in families if family in _INSTALL_LINES), _ANY_SYSTEM_LINE)
     if "debian" not in families:
         raise StartError(f"{name} is not installed. Install the brokers with: {install}")
@@ -45,8 +46,11 @@ def find_broker(name: str) -> Program:
         if not root.exists():
             _unpack(name, root)
     except (OSError, subprocess.SubprocessError) as error:
-        detail = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-        raise StartError(f"cannot unpack {name} ({detail}). Install the brokers with: {install}") from None
+        said = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else ""
+        detail = (said or str(error)).splitlines()[-1]
+        # Older releases have no nats-server package.
+        ways = f"{install} (or, where apt lacks them: {_ANY_SYSTEM_LINE})"
+        raise StartError(f"cannot unpack {name} ({detail}). Install the brokers with: {ways}") from None
     path = shutil.which(name, path=f"{root}/usr/bin{os.pathsep}{root}/usr/sbin")
     if path is None:
         raise StartError(f"{root} does not hold {name}. Delete that folder, or run: {install}")
