@@ -1,0 +1,106 @@
+"""The examples, run as their users run them."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.processes import is_alive
+from support.waiting import wait_until
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+DEMO = [sys.executable, EXAMPLES / "demo.py"]
+
+
+def run(*command, **environment):
+    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=150)
+
+
+@pytest.fixture(scope="module")
+def fleet(shared_cluster):
+    shutil.copytree(EXAMPLES / "models", shared_cluster.repository, dirs_exist_ok=True)
+    shared_cluster.up()
+    return shared_cluster
+
+
+@pytest.fixture(scope="module")
+def fetched_model():
+    """Fetched apart from the demo, so that a fault in the demo's own fetching fails instead of skipping."""
+    script = (
+        "from huggingface_hub import hf_hub_download\n"
+        "for name in ('onnx/model.onnx', 'tokenizer.json'): hf_hub_download('Xenova/all-MiniLM-L6-v2', name)"
+    )
+    fetching = run(sys.executable, "-c", script, HF_HUB_DISABLE_TELEMETRY="1")
+    assert "ImportError" not in fetching.stderr and "ModuleNotFoundError" not in fetching.stderr
+    if fetching.returncode:
+        pytest.skip(f"cannot fetch Xenova/all-MiniLM-L6-v2: {fetching.stderr.strip().splitlines()[-1]}")
+
+
+def test_the_python_client_example(fleet):
+    done = run(sys.executable, EXAMPLES / "python_client.py", fleet.nats_url)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("y = [[2.0, 3.0, 4.0]], from ")
+
+
+def test_the_nats_producer_needs_neither_inferfleet_nor_numpy(fleet):
+    without = "import runpy, sys; sys.modules.update(inferfleet=None, numpy=None); del sys.argv[0]; "
+    launcher = without + "runpy.run_path(sys.argv[0], run_name='__main__')"
+    done = run(sys.executable, "-c", launcher, EXAMPLES / "nats_producer.py", fleet.nats_url)
+    assert (done.returncode, done.stderr) == (0, "")
+    answers = [line.partition("  (message ")[0] for line in done.stdout.splitlines()]
+    assert answers == ["[1.0, 1.5] -> [2.0, 2.5]", "[2.0, 2.5] -> [3.0, 3.5]", "[3.0, 3.5] -> [4.0, 4.5]"]
+
+
+def test_the_nats_producer_hears_that_there_is_no_queue(cluster):
+    cluster.nats()
+    done = run(sys.executable, EXAMPLES / "nats_producer.py", cluster.nats_url)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("nats_producer: no queue listens on inferfleet.infer.add_one")
+
+
+def start_demo(cluster):
+    """Returns the demo, its fleet's processes, and the folder that its temporary files go to."""
+    scratch = cluster.folder / "scratch"
+    scratch.mkdir()
+    demo = cluster.run(DEMO, {"TMPDIR": str(scratch)})
+    wait_until(lambda: "Embedding" in demo.log or demo.popen.poll() is not None, 120)
+    assert demo.popen.poll() is None, demo.log
+    return demo, demo.descendants(), scratch
+
+
+def assert_nothing_is_left(family, scratch):
+    assert family and not any(map(is_alive, family))
+    assert not list(scratch.glob("inferfleet*"))
+
+
+def test_the_demo_batches_over_both_protocols_and_finds_paraphrases(fetched_model, cluster):
+    demo, family, scratch = start_demo(cluster)
+    assert demo.popen.wait(120) == 0, demo.log
+    rows = re.findall(r"^  (HTTP|NATS) +(\d+) +\d+ +(\d+) +[\d.]+ ms", demo.log, re.MULTILINE)
+    is_batched = {(protocol, int(callers) > 1): int(largest) > 1 for protocol, callers, largest in rows}
+    assert is_batched == {(protocol, many): many for protocol in ("HTTP", "NATS") for many in (False, True)}
+    # The file holds its sentences in pairs of like meaning.
+    sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
+    neighbours = re.findall(r"^  (\S.*)\n    0\.\d\d  (.*)$", demo.log, re.MULTILINE)
+    assert len(neighbours) == 5 and set(neighbours) <= set(zip(sentences[::2], sentences[1::2], strict=True))
+    assert_nothing_is_left(family, scratch)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_an_interrupted_demo_exits_clean(fetched_model, cluster, number):
+    demo, family, scratch = start_demo(cluster)
+    demo.popen.send_signal(number)
+    assert demo.popen.wait(120) == 130
+    assert demo.log.endswith("Interrupted.\n") and "Traceback" not in demo.log
+    assert_nothing_is_left(family, scratch)
+
+
+def test_the_demo_says_in_one_line_that_it_cannot_fetch_the_model(tmp_path):
+    done = run(*DEMO, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert done.returncode == 1
+    assert re.fullmatch(r"demo: cannot fetch onnx/model.onnx of Xenova/all-MiniLM-L6-v2 .+\n", done.stderr)
