@@ -1,0 +1,23 @@
+FROM python:3.12-slim AS build
+# "cpu" or "gpu"; several go with commas, as in "cpu,torch".
+ARG EXTRA=cpu
+RUN python -m venv /opt/inferfleet
+COPY . /source
+RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[${EXTRA}]"
+# The container runtime brings only the driver. CUDA and cuDNN come as wheels.
+RUN case ",${EXTRA}," in *,gpu,*) /opt/inferfleet/bin/pip install --no-cache-dir "onnxruntime-gpu[cuda,cudnn]" ;; esac
+
+FROM python:3.12-slim
+COPY --from=build /opt/inferfleet /opt/inferfleet
+# NVIDIA's wheels keep their libraries where the loader does not look.
+RUN find /opt/inferfleet -type d -path "*/site-packages/nvidia/*" -name lib > /etc/ld.so.conf.d/inferfleet.conf \
+    && ldconfig \
+    && useradd --create-home --uid 10001 inferfleet
+USER 10001
+WORKDIR /home/inferfleet
+ENV PATH=/opt/inferfleet/bin:$PATH
+ENV PYTHONUNBUFFERED=1
+ENV INFERFLEET_HOST=0.0.0.0
+EXPOSE 8000 8002
+ENTRYPOINT ["inferfleet"]
+CMD ["--help"]

@@ -1,0 +1,108 @@
+# docker compose up --wait --scale worker=3
+# docs/deploy.md lists the variables and the GPU profile.
+name: inferfleet
+
+x-service: &service
+  init: true
+  restart: unless-stopped
+
+x-health: &health
+  interval: 10s
+  timeout: 5s
+  retries: 3
+  start_period: 120s
+
+# Takes a port, a path, and a text that the page must hold. The image has no curl.
+x-probe: &probe |
+  import http.client, sys
+  port, path, text = sys.argv[1:]
+  connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=4)
+  connection.request("GET", path)
+  response = connection.getresponse()
+  page = response.read().decode()
+  if response.status != 200 or text not in page:
+      sys.exit(f"{path}: status {response.status}; wanted 200 and {text!r} in: {page[:200]}")
+
+x-role: &role
+  <<: *service
+  build: .
+  # A role drains for up to 30 s.
+  stop_grace_period: 40s
+  environment:
+    INFERFLEET_NATS_URL: nats://nats:4222
+    INFERFLEET_REDIS_URL: redis://redis:6379
+    INFERFLEET_METRICS_PORT: "8002"
+  depends_on: &brokers
+    nats: { condition: service_healthy }
+    redis: { condition: service_healthy }
+
+x-role-with-models: &role-with-models
+  <<: *role
+  volumes:
+    - type: bind
+      source: ${INFERFLEET_MODEL_REPOSITORY:-./examples/models}
+      target: /models
+      read_only: true
+      bind: { create_host_path: false }
+  healthcheck:
+    <<: *health
+    # A role reports a queue's depth only while its event loop runs and it reaches NATS.
+    test: [CMD, python, -c, *probe, "8002", /metrics, "nv_inference_pending_request_count{"]
+
+services:
+  nats:
+    <<: *service
+    # The default variant has no wget for the health check.
+    image: nats:2.12-alpine
+    command: [nats-server, --jetstream, --store_dir, /data, --addr, 0.0.0.0, --port, "4222", --http_port, "8222"]
+    ports: ["127.0.0.1:${INFERFLEET_NATS_PORT:-4222}:4222"]
+    volumes: ["nats:/data"]
+    healthcheck:
+      <<: *health
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+
+  redis:
+    <<: *service
+    image: redis:7-alpine
+    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --dir, /data, --appendonly, "yes"]
+    volumes: ["redis:/data"]
+    healthcheck:
+      <<: *health
+      test: [CMD, redis-cli, -e, -p, "6379", ping]
+
+  gateway:
+    <<: *role
+    command: [gateway, --http-port, "8000"]
+    ports: ["127.0.0.1:${INFERFLEET_HTTP_PORT:-8000}:8000"]
+    depends_on:
+      <<: *brokers
+      # For the order of stopping: callers get their answers before the workers go.
+      worker: { condition: service_started }
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, *probe, "8000", /v2/health/ready, ""]
+
+  scheduler:
+    <<: *role-with-models
+    command: [scheduler, --model-repository, /models]
+    ports: ["127.0.0.1:${INFERFLEET_METRICS_PORT:-8002}:8002"]
+
+  worker:
+    <<: *role-with-models
+    command: [worker, --model-repository, /models]
+
+  gpu-worker:
+    <<: *role-with-models
+    profiles: [gpu]
+    build:
+      context: .
+      args: { EXTRA: gpu }
+    command: [worker, --model-repository, /models]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+volumes:
+  nats:
+  redis:

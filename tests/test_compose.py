@@ -1,0 +1,180 @@
+"""docker-compose.yml without an engine: Compose reads the file, and its services run as local processes."""
+
+import graphlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.up import free_port
+from inferfleet.gateway.service import DRAIN_SECONDS as GATEWAY_DRAIN_SECONDS
+from inferfleet.workers.keeper import DRAIN_SECONDS as WORKER_DRAIN_SECONDS
+from support.callers import body_of, floats_in
+from support.waiting import wait_until
+
+ROOT = Path(__file__).parent.parent
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+# What the image gives to each container.
+IMAGE = DOCKERFILE[DOCKERFILE.rindex("\nFROM ") :]
+ENTRYPOINT = json.loads(re.findall(r"^ENTRYPOINT (.*)", IMAGE, re.MULTILINE)[0])
+IMAGE_ENVIRONMENT = dict(re.findall(r"^ENV (INFERFLEET_\w+)=(.*)", IMAGE, re.MULTILINE))
+
+
+@pytest.fixture(scope="module")
+def read_services():
+    for command in (["docker-compose"], ["docker", "compose"]):
+        if shutil.which(command[0]) and subprocess.run([*command, "version"], capture_output=True).returncode == 0:
+            break
+    else:
+        pytest.skip("neither docker-compose nor `docker compose` is installed; conda-forge's needs no engine")
+
+    def read(*flags, **variables):
+        environment = {n: v for n, v in os.environ.items() if not n.startswith(("INFERFLEET_", "COMPOSE_"))}
+        files = ["--file", ROOT / "docker-compose.yml", "--env-file", os.devnull]
+        arguments = [*command, *files, *flags, "config", "--format", "json"]
+        return json.loads(subprocess.check_output(arguments, env={**environment, **variables}))["services"]
+
+    return read
+
+
+def test_every_service_is_watched_and_published_on_loopback_only(read_services):
+    services = read_services("--profile", "gpu")
+    for service in services.values():
+        assert service["init"] and service["healthcheck"]["test"][0] == "CMD"
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+    for broker in ("nats", "redis"):
+        assert services[broker]["image"].startswith(f"{broker}:")
+        assert [volume["type"] for volume in services[broker]["volumes"]] == ["volume"]
+
+
+def test_roles_run_without_root_and_have_time_to_drain(read_services):
+    assert int(re.findall(r"^USER (.*)", IMAGE, re.MULTILINE)[-1]) > 0
+    roles = {name: service for name, service in read_services("--profile", "gpu").items() if "build" in service}
+    assert roles.keys() == {"gateway", "scheduler", "worker", "gpu-worker"}
+    for role in roles.values():
+        assert "user" not in role
+        assert int(role["stop_grace_period"].removesuffix("s")) > max(GATEWAY_DRAIN_SECONDS, WORKER_DRAIN_SECONDS)
+
+
+def test_workers_can_be_scaled_and_only_the_profile_asks_for_a_gpu(read_services):
+    assert "gpu-worker" not in read_services()
+    services = read_services("--profile", "gpu")
+    worker, gpu_worker = services["worker"], services["gpu-worker"]
+    assert not {"container_name", "hostname", "ports"} & {*worker, *gpu_worker}
+    assert gpu_worker["build"]["args"] == {"EXTRA": "gpu"} and "\nARG EXTRA=cpu\n" in DOCKERFILE
+    assert gpu_worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert all(gpu_worker[key] == worker[key] for key in ("command", "environment", "volumes", "healthcheck"))
+
+
+def test_variables_choose_the_repository_and_the_ports(read_services, tmp_path):
+    ports = {"INFERFLEET_HTTP_PORT": "9000", "INFERFLEET_METRICS_PORT": "9002", "INFERFLEET_NATS_PORT": "9222"}
+    services = read_services(INFERFLEET_MODEL_REPOSITORY=str(tmp_path), **ports)
+    for name in ("scheduler", "worker"):
+        assert [(mount["source"], mount["read_only"]) for mount in services[name]["volumes"]] == [(str(tmp_path), True)]
+    published = {name: port["published"] for name, service in services.items() for port in service.get("ports", ())}
+    assert published == {"gateway": "9000", "scheduler": "9002", "nats": "9222"}
+
+
+class Container:
+    """A service's own command, environment and health check, with its ports, peers and mounts moved to this host."""
+
+    def __init__(self, cluster, service, peers):
+        self._cluster, self._service, self._peers = cluster, service, peers
+        self._ports, self._mounts = {}, {}
+        for mount in service.get("volumes", ()):
+            folder = self._mounts[mount["target"]] = cluster.folder / "mounts" / Path(mount["source"]).name
+            if mount["type"] == "bind" and not folder.exists():
+                shutil.copytree(mount["source"], folder)
+            folder.mkdir(parents=True, exist_ok=True)
+        if "build" in service:
+            self._command = [*ENTRYPOINT, *service["command"]]
+            variables = {**IMAGE_ENVIRONMENT, **service["environment"]}
+            self._environment = {name: self._localise(value) for name, value in variables.items()}
+            programs = Path(sys.executable).parent
+        else:
+            self._command = service["command"]
+            broker = find_broker(self._command[0])
+            self._environment, programs = dict(broker.environment), Path(broker.path).parent
+        self._environment["PATH"] = f"{programs}{os.pathsep}{os.environ['PATH']}"
+
+    def port(self, inside):
+        return self._ports.setdefault(int(inside), free_port())
+
+    @property
+    def published_port(self):
+        (port,) = self._service["ports"]
+        return self.port(port["target"])
+
+    def _localise(self, text):
+        if re.fullmatch(r"\d{4}", text):
+            return str(self.port(text))
+        if url := re.fullmatch(r"(\w+)://([\w.-]+):(\d+)(.*)", text):
+            host = self if url[2] == "127.0.0.1" else self._peers[url[2]][0]
+            return f"{url[1]}://127.0.0.1:{host.port(url[3])}{url[4]}"
+        return str({**self._mounts, "0.0.0.0": "127.0.0.1"}.get(text, text))
+
+    def start(self):
+        self.process = self._cluster.run(list(map(self._localise, self._command)), self._environment)
+
+    def is_healthy(self):
+        command = list(map(self._localise, self._service["healthcheck"]["test"][1:]))
+        return subprocess.run(command, env={**os.environ, **self._environment}, capture_output=True).returncode == 0
+
+    def listeners(self):
+        return {c.laddr for c in psutil.Process(self.process.pid).net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="the health check of NATS needs wget")
+async def test_the_services_own_commands_serve_with_three_workers(read_services, cluster):
+    services = read_services()
+    order = graphlib.TopologicalSorter({name: service.get("depends_on", {}) for name, service in services.items()})
+    containers = {}
+    for name in order.static_order():
+        for other, dependency in services[name].get("depends_on", {}).items():
+            if dependency["condition"] == "service_healthy":
+                wait_until(containers[other][0].is_healthy)
+        containers[name] = [Container(cluster, services[name], containers) for _ in range(3 if name == "worker" else 1)]
+        for container in containers[name]:
+            assert not container.is_healthy()
+            container.start()
+    for replicas in containers.values():
+        for container in replicas:
+            wait_until(container.is_healthy, 60)
+            assert {address.ip for address in container.listeners()} == {"127.0.0.1"}
+
+    (gateway,), (scheduler,), (nats,) = containers["gateway"], containers["scheduler"], containers["nats"]
+    cluster.http_port, cluster.metrics_port = gateway.published_port, scheduler.published_port
+    cluster.nats_port = nats.published_port
+    cluster.wait_for("add_one", instances=3)
+    workers_heard = set()
+
+    def every_worker_has_answered():
+        with ThreadPoolExecutor(8) as pool:
+            for x, response in enumerate(pool.map(lambda x: cluster.infer("add_one", body_of(x)), range(32))):
+                assert floats_in(response.json) == [x + 1]
+                workers_heard.add(response.headers["inferfleet-instance"])
+        return len(workers_heard) == 3
+
+    wait_until(every_worker_has_answered)
+    async with cluster.producer() as producer:
+        assert floats_in(await producer.ask("add_one", body_of(41.0))) == [42.0]
+    assert list(cluster.folder.glob("mounts/nats/jetstream/*/streams/*add_one"))
+    assert list(cluster.folder.glob("mounts/redis/append*"))
+
+    # Health follows the broker, both ways.
+    roles = [gateway, scheduler, *containers["worker"]]
+    nats.process.stop()
+    wait_until(lambda: not any(role.is_healthy() for role in roles))
+    nats.start()
+    wait_until(lambda: all(role.is_healthy() for role in roles))
+    assert floats_in(cluster.infer("add_one", body_of(1.0)).json) == [2.0]
+
+    assert [role.process.stop() for role in roles] == [0] * len(roles)
