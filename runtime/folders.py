@@ -16,11 +16,13 @@ def version_folders(model_folder: Path) -> dict[int, Path]:
 
 
 def require_repository(root: Path) -> None:
-    if not root.is_dir():
-        raise StartError(f"--model-repository: {root} is not a folder")
     try:
-        holds_files = any(any(folder.glob("model.*")) for folder in version_folders(root).values())
+        if not root.is_dir():
+            raise StartError(f"--model-repository: {root} is not a folder")
+        is_a_model = any(
+            (root / "config.pbtxt").exists() or any(folder.glob("model.*")) for folder in version_folders(root).values()
+        )
     except OSError as error:
         raise StartError(f"--model-repository: cannot read {root}: {error.strerror}") from None
-    if holds_files:
+    if is_a_model:
         raise StartError(f"--model-repository: {root} is one model's folder; give the folder that holds it")

@@ -1,5 +1,6 @@
 """Reads a Triton model repository into the wanted set of models."""
 
+import os
 from pathlib import Path
 
 from ..runtime.folders import version_folders
@@ -31,7 +32,9 @@ def _read_model(folder: Path, default_timeout: float) -> ModelSpec:
     config_file = folder / "config.pbtxt"
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(config_file))
     try:
-        config, spec.lines = parse_config(config_file.read_bytes() if config_file.exists() else b"", str(config_file))
+        # A link that leads nowhere is an error, not a model without a configuration.
+        data = config_file.read_bytes() if os.path.lexists(config_file) else b""
+        config, spec.lines = parse_config(data, str(config_file))
         if config["name"] not in ("", folder.name):
             raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {folder.name!r}")
         check_config(config)

@@ -58,15 +58,21 @@ def to_array(tensor: Tensor, *, writable: bool = False) -> Array:
     return array if array.flags.aligned else array.copy()
 
 
+def join_elements(array: Array) -> bytes:
+    """BYTES data. As in Triton, an element that is not bytes is sent as its text."""
+    values = np.asarray(array).ravel().tolist()
+    return join_strings(bytes(value) if isinstance(value, Buffer) else str(value) for value in values)
+
+
 def from_array(name: str, array: Array) -> Tensor:
     """A large array is not copied, so it must not change while the tensor is in use."""
     datatype = datatype_of(array.dtype)
     data: Buffer
     if datatype == "BYTES":
-        data = join_strings(value if isinstance(value, bytes) else str(value) for value in array.ravel().tolist())
+        data = join_elements(array)
     else:
         if array.dtype.byteorder == ">":
             array = array.astype(array.dtype.newbyteorder("<"))
         small = array.nbytes < _COPY_BELOW_BYTES
-        data = array.tobytes() if small else array.ravel().view(np.uint8).data
+        data = array.tobytes() if small else np.asarray(array).ravel().view(np.uint8).data
     return Tensor(name, datatype, array.shape, data)

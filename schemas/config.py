@@ -68,6 +68,27 @@ def window_seconds(config: Config) -> float:
     return config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0) / 1e6
 
 
+def blank_tensor(side: str, name: str) -> Config:
+    """An `input` or `output` with only its name written. Clients expect every field, also of an inferred one."""
+    tensor = {"name": name, "data_type": "TYPE_INVALID", "dims": []}
+    tensor |= {"is_shape_tensor": False, "is_non_linear_format_io": False}
+    if side == "output":
+        return tensor | {"label_filename": ""}
+    return tensor | {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False}
+
+
+def blank_batching() -> Config:
+    """What `dynamic_batching {}` parses to."""
+    return {
+        "preferred_batch_size": [],
+        "max_queue_delay_microseconds": 0,
+        "preserve_ordering": False,
+        "priority_levels": 0,
+        "default_priority_level": 0,
+        "priority_queue_policy": {},
+    }
+
+
 def fill_batching_defaults(config: Config) -> None:
     if "dynamic_batching" in config and config["max_batch_size"]:
         batching = config["dynamic_batching"]

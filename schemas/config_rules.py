@@ -11,8 +11,9 @@ from .tensor import DATATYPES
 MAX_PRIORITY_LEVELS = 32
 
 _UNSUPPORTED = ("ensemble_scheduling", "sequence_batching", "batch_input", "batch_output", "model_repository_agents")
-_IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "response_cache", "model_metrics")
+_IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics")
 _IGNORED_IN = {
+    "response_cache": ("enable",),
     "dynamic_batching": ("preserve_ordering", "default_queue_policy", "priority_queue_policy"),
     "optimization": ("graph", "cuda", "execution_accelerators", "eager_batching"),
     "input": ("is_shape_tensor", "allow_ragged_batch"),
@@ -65,8 +66,9 @@ def _check_tensors(config: Config, side: str) -> None:
         names.add(tensor["name"])
         if datatype_of(str(tensor["data_type"])) not in (*DATATYPES, "INVALID"):
             raise ConfigError(f"{path}.data_type", f"{tensor['data_type']} is not a data type")
-        if any(dim < -1 for dim in tensor["dims"]):
-            raise ConfigError(f"{path}.dims", "each size must be -1 (variable), or 0 or more")
+        for field, dims in (("dims", tensor["dims"]), ("reshape.shape", tensor.get("reshape", {}).get("shape", ()))):
+            if any(type(dim) is not int or dim < -1 for dim in dims):
+                raise ConfigError(f"{path}.{field}", "each size must be -1 (variable), or 0 or more")
         if "reshape" in tensor and _fixed_runs(tensor["dims"]) != _fixed_runs(tensor["reshape"]["shape"]):
             raise ConfigError(
                 f"{path}.reshape", f"{tensor['reshape']['shape']} does not hold the same elements as {tensor['dims']}"
@@ -116,6 +118,8 @@ def _check_group(path: str, group: Config) -> None:
         raise ConfigError(f"{path}.count", "must be 1 or more")
     if group["gpus"] and group["kind"] in ("KIND_CPU", "KIND_MODEL"):
         raise ConfigError(f"{path}.gpus", f"cannot be set for {group['kind']}")
+    if any(device < 0 for device in group["gpus"]):
+        raise ConfigError(f"{path}.gpus", "devices are numbered from 0")
     if group["passive"]:
         raise ConfigError(f"{path}.passive", "is not supported")
 

@@ -1,6 +1,7 @@
 """Reads the text of a config.pbtxt against Triton's own schema."""
 
 import codecs
+import contextlib
 import functools
 import importlib.util
 import re
@@ -32,9 +33,8 @@ def _schema() -> Any:
 
 def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     """The configuration, and the line on which each field path starts."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace"))
-    fields = list(_find_fields(text))
+    text = re.sub(r"\r\n?", "\n", data.decode(_encoding_of(data), errors="replace"))
+    fields = list(_find_fields(text, filename))
     try:
         message = text_format.Parse(text, _schema()())
     except text_format.ParseError as error:
@@ -45,17 +45,27 @@ def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     return _as_json(message), lines
 
 
+def _encoding_of(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # The first character of a configuration is ASCII, so a zero byte beside it means UTF-16 without a mark.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
+
+
 def _describe(error: text_format.ParseError, fields: list[tuple[int, int, str]], filename: str) -> str:
     line, column = error.GetLine(), error.GetColumn()
     if line is None or column is None:
         line, column = (*fields[-1][:2],) if fields else (1, 1)
     # The parser sometimes quotes the whole line before it says what is wrong.
     problem = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error))
-    field = next((path for *start, path in reversed(fields) if start <= [line, column]), None)
+    field = next((path for *start, path in reversed(fields) if start <= [line, column]), "")
+    if problem.startswith(("Expected identifier", 'Expected "}"', 'Expected ">"')):
+        # The field before it is complete, so the fault belongs to the message around them.
+        field = field.rpartition(".")[0]
     return f"{filename}:{line}: {f'{field}: ' if field else ''}{problem}"
 
 
-def _find_fields(text: str) -> Iterator[tuple[int, int, str]]:
+def _find_fields(text: str, filename: str) -> Iterator[tuple[int, int, str]]:
     """Line, column and path of each field. Members of `input` and its like are numbered: `input[1].dims`."""
     # One frame for each open message: its path, its descriptor, and how often each of its fields has opened.
     stack: list[tuple[str, Any, Counter[str]]] = [("", _schema().DESCRIPTOR, Counter())]
@@ -66,8 +76,10 @@ def _find_fields(text: str) -> Iterator[tuple[int, int, str]]:
             if token[0] == "#":
                 continue
             prefix, descriptor, opened = stack[-1]
+            field = descriptor and descriptor.fields_by_name.get(names[-1])
+            if problem := _fault_in_value(token, field if previous == ":" else None):
+                raise LoadError(f"{filename}:{line}: {prefix}{names[-1]}: {problem}")
             if token in ("{", "<"):
-                field = descriptor and descriptor.fields_by_name.get(names[-1])
                 path = prefix + names[-1] + (f"[{opened[names[-1]]}]" if field and field.is_repeated else "")
                 opened[names[-1]] += 1
                 yield line, match.start() + 1, path
@@ -75,6 +87,7 @@ def _find_fields(text: str) -> Iterator[tuple[int, int, str]]:
                 names.append("")
                 in_list.append(False)
             elif token in ("}", ">") and len(stack) > 1:
+                yield line, match.end() + 1, prefix[:-1]
                 del stack[-1], names[-1], in_list[-1]
             elif token in ("[", "]"):
                 in_list[-1] = token == "["
@@ -84,15 +97,24 @@ def _find_fields(text: str) -> Iterator[tuple[int, int, str]]:
             previous = token
 
 
+def _fault_in_value(token: str, field: Any) -> str | None:
+    """What the parser would let through, or report without a position."""
+    if token[0] in "\"'" and "\N{REPLACEMENT CHARACTER}" in token:
+        return "is not valid UTF-8; save the file as UTF-8"
+    if field and field.enum_type:
+        with contextlib.suppress(ValueError):
+            if text_format.ParseEnum(field, token) not in field.enum_type.values_by_number:
+                return f"{token} is not one of {', '.join(field.enum_type.values_by_name)}"
+    return None
+
+
 def _as_json(message: Any) -> Config:
     """As Triton writes it: every scalar and list, 64-bit integers as numbers, and only the messages that are set."""
 
     def convert(field: Any, value: Any) -> Any:
         if field.message_type:
             return _as_json(value)
-        if field.enum_type and value in field.enum_type.values_by_number:
-            return field.enum_type.values_by_number[value].name
-        return value
+        return field.enum_type.values_by_number[value].name if field.enum_type else value
 
     result: Config = {}
     for field in message.DESCRIPTOR.fields:

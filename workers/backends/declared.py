@@ -2,7 +2,15 @@
 
 from typing import NamedTuple
 
-from ...schemas.config import Config, data_type_of, datatype_of, fill_batching_defaults, model_dims
+from ...schemas.config import (
+    Config,
+    blank_batching,
+    blank_tensor,
+    data_type_of,
+    datatype_of,
+    fill_batching_defaults,
+    model_dims,
+)
 from ...schemas.errors import ConfigError, LoadError
 
 # Triton's default-max-batch-size.
@@ -23,9 +31,7 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
         _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
     for side, declared in (("input", inputs), ("output", outputs)):
         if not config[side]:
-            config[side] = [
-                {"name": t.name, "data_type": "TYPE_INVALID", "dims": []} for t in declared if not t.is_optional
-            ]
+            config[side] = [blank_tensor(side, t.name) for t in declared if not t.is_optional]
         by_name = {tensor.name: tensor for tensor in declared}
         for index, entry in enumerate(config[side]):
             if entry["name"] not in by_name:
@@ -47,7 +53,7 @@ def _infer_batching(config: Config, tensors: list[Declared]) -> None:
     preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
     config["max_batch_size"] = config["max_batch_size"] or max([_INFERRED_MAX_BATCH_SIZE, *preferred])
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
-        config.setdefault("dynamic_batching", {})
+        config.setdefault("dynamic_batching", blank_batching())
         fill_batching_defaults(config)
 
 
@@ -79,3 +85,7 @@ def _complete_tensor(config: Config, path: str, entry: Config, declared: Declare
     ):
         batch = " with the batch dimension" if batches else ""
         raise ConfigError(f"{path}.dims", f"gives shape {dims}{batch}, but the model has {declared.dims}")
+    if "reshape" not in entry:
+        # A size that the model fixes is checked at the door, where a wrong one is the caller's error.
+        sizes = zip(entry["dims"], declared.dims[batches:], strict=True)
+        entry["dims"] = [max(written, fixed) for written, fixed in sizes]

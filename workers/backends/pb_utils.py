@@ -9,8 +9,8 @@ import numpy as np
 
 from ...runtime.logs import log
 from ...schemas import tensor as wire
-from ...schemas.arrays import Array, datatype_of, dtype_of, to_array
-from ...schemas.config import Config, data_type_of
+from ...schemas.arrays import Array, datatype_of, dtype_of, join_elements, to_array
+from ...schemas.config import Config, blank_batching, blank_tensor, data_type_of
 from ...schemas.messages import Request
 
 # In the order of Triton's DataType enumeration, which starts at 1.
@@ -185,7 +185,7 @@ class ModelConfig:
     def set_dynamic_batching(self) -> None:
         if "sequence_batching" in self._config:
             raise ValueError("config.pbtxt has sequence_batching, but the model asks for dynamic batching")
-        self._config.setdefault("dynamic_batching", {})
+        self._config.setdefault("dynamic_batching", blank_batching())
 
     def set_model_transaction_policy(self, transaction_policy_dict: Config) -> None:
         self._config["model_transaction_policy"] = transaction_policy_dict
@@ -202,7 +202,7 @@ class ModelConfig:
         tensor = {**tensor, "dims": list(tensor["dims"])}
         written = _named(self._config[side], tensor["name"])
         if written is None:
-            self._config[side].append(tensor)
+            self._config[side].append(blank_tensor(side, tensor["name"]) | tensor)
             return
         for field, unset in (("data_type", "TYPE_INVALID"), ("dims", [])):
             if written[field] not in (unset, tensor[field]):
@@ -250,7 +250,7 @@ def numpy_to_triton_type(data_type: Any) -> int:
 
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    return wire.join_strings(v if isinstance(v, bytes) else str(v) for v in input_tensor.ravel().tolist())
+    return join_elements(input_tensor)
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
