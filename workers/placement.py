@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from itertools import takewhile
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +58,13 @@ def count_cores() -> int:
 def count_gpus() -> int:
     present = len(list(Path("/dev").glob("nvidia[0-9]*")))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not present:
-        return present
-    return sum(1 for entry in visible.split(",") if entry.strip() and not entry.strip().startswith("-"))
+    return present if visible is None else count_visible(visible, present)
+
+
+def count_visible(visible: str, present: int) -> int:
+    """CUDA reads CUDA_VISIBLE_DEVICES up to the first entry that names no device."""
+
+    def names_device(entry: str) -> bool:
+        return int(entry) < present if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
+
+    return min(present, len(list(takewhile(names_device, map(str.strip, visible.split(","))))))
