@@ -38,7 +38,8 @@ class JoinedBackend(Backend):
             if np.shape(array)[:1] != (sum(counts),):
                 raise ValueError(
                     f"output '{name}' has shape {list(array.shape)} for a batch of {sum(counts)}; "
-                    "a model whose first dimension is not the batch needs max_batch_size: 0"
+                    "a model whose first dimension is not the batch needs max_batch_size: 0, "
+                    "with its inputs and outputs listed"
                 )
         outcomes: list[Outcome] = []
         start = 0

@@ -9,7 +9,7 @@ import numpy as np
 from ...runtime.logs import log
 from ...schemas.arrays import Array, dtype_of
 from ...schemas.config import Config, parameter
-from ...schemas.errors import ConfigError, LoadError, missing_extra
+from ...schemas.errors import ConfigError, LoadError, invalid, missing_extra
 from .base import Context
 from .declared import Declared, complete_config
 from .joined import Arrays, JoinedBackend
@@ -41,15 +41,22 @@ class OnnxBackend(JoinedBackend):
         inputs = [_declared(node) for node in session.get_inputs()]
         inputs += [_declared(node)._replace(is_optional=True) for node in session.get_overridable_initializers()]
         complete_config(config, inputs, [_declared(node) for node in session.get_outputs()])
-        data_types = {tensor["data_type"] for tensor in (*config["input"], *config["output"])}
-        self._has_bfloat16 = "TYPE_BF16" in data_types
+        takes, gives = ({tensor["data_type"] for tensor in config[side]} for side in ("input", "output"))
+        # The runtime passes BF16 only as its own values, and cannot make such a value of strings.
+        self._takes_bfloat16, self._gives_bfloat16 = "TYPE_BF16" in takes, "TYPE_BF16" in gives
+        if self._gives_bfloat16 and "TYPE_STRING" in takes:
+            raise ConfigError("output", "ONNX Runtime cannot return BF16 from a model that takes strings")
 
     def run(self, batch: Arrays) -> dict[str, Array]:
-        feeds = {name: _as_text(array) if array.dtype == object else array for name, array in batch.inputs.items()}
-        if self._has_bfloat16:
+        feeds = {
+            name: _as_text(name, array) if array.dtype == object else array for name, array in batch.inputs.items()
+        }
+        if self._gives_bfloat16:
             values = self._session.run_with_ort_values(batch.output_names, {n: _as_value(a) for n, a in feeds.items()})
             arrays = [_as_array(value) for value in values]
         else:
+            if self._takes_bfloat16:
+                feeds = {name: array if array.dtype == object else _as_value(array) for name, array in feeds.items()}
             arrays: Any = self._session.run(batch.output_names, feeds)
         return dict(zip(batch.output_names, arrays, strict=True))
 
@@ -91,9 +98,12 @@ def _declared(node: Any) -> Declared:
     return Declared(node.name, _DATATYPES.get(match[2]) if match else None, dims or None, bool(match and match[1]))
 
 
-def _as_text(array: Array) -> Array:
+def _as_text(name: str, array: Array) -> Array:
     """The runtime takes strings only as `str`."""
-    return np.array([value.decode() for value in array.ravel()], dtype=object).reshape(array.shape)
+    try:
+        return np.array([value.decode() for value in array.ravel()], dtype=object).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise invalid(f"input '{name}' is not UTF-8, which an ONNX string must be") from None
 
 
 def _as_value(array: Array) -> Any:

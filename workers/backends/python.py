@@ -12,7 +12,7 @@ from ...schemas.arrays import from_array
 from ...schemas.config import Config, fill_batching_defaults, parameter
 from ...schemas.config_rules import check_complete
 from ...schemas.errors import Code, ConfigError, InferenceError, LoadError, missing_extra
-from ...schemas.messages import Request, parse_parameters
+from ...schemas.messages import Parameters, Request, pack
 from . import pb_utils
 from .base import Backend, Context, Outcome, Result
 
@@ -84,7 +84,13 @@ def _import_model_class(path: Path, model_folder: Path) -> Any:
     sys.path[:0] = [str(path.parent), str(model_folder)]
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(spec.name, module)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        # It has no frame in the file at fault, so its traceback would not say where.
+        if not error.filename:
+            raise
+        raise LoadError(f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}") from None
     if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
         raise LoadError(f"{path} needs a class TritonPythonModel with an execute method")
     return module.TritonPythonModel
@@ -100,9 +106,19 @@ def _outcome(response: Any, request: Request) -> Outcome:
         wanted = request.outputs
         outputs = [from_array(t.name(), t.as_numpy()) for t in response.output_tensors() if t.name() in wanted]
         parameters = response._parameters
-        return Result(outputs, parse_parameters(parameters) if parameters else None)
-    except (TypeError, AttributeError, ValueError, InferenceError) as problem:
+        return Result(outputs, _sendable(parameters) if parameters else None)
+    except (TypeError, AttributeError, ValueError, OverflowError) as problem:
         return InferenceError(Code.INTERNAL, f"execute returned a response that cannot be sent: {problem}")
+
+
+def _sendable(parameters: Any) -> Parameters:
+    if not isinstance(parameters, dict):
+        raise TypeError(f"parameters must be a dict, not {type(parameters).__name__}")
+    for name, value in parameters.items():
+        if type(name) is not str or type(value) not in (str, bool, int, float):
+            raise TypeError(f"parameter {name!r} must be a str, int, float or bool, not {type(value).__name__}")
+    pack(parameters)  # Raises here, for this request alone, on a huge number or half of a surrogate pair.
+    return dict(parameters)
 
 
 BACKEND = PythonBackend
