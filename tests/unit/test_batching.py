@@ -1,0 +1,140 @@
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
+from inferfleet.schemas.config import fill_batching_defaults
+from inferfleet.schemas.pbtxt import parse_config
+
+
+@dataclass(eq=False)
+class Queued:
+    rows: int = 1
+    key: str = "a"
+    stored_at: float = 0.0
+
+
+def rule_of(text):
+    config, _ = parse_config(text.encode(), "config.pbtxt")
+    fill_batching_defaults(config)
+    return BatchRule.of(config)
+
+
+def rule(max_rows=8, preferred=(), window=0.0):
+    return BatchRule(max_rows, frozenset(preferred or [max_rows]), window, joins=True)
+
+
+def taken(waiting, rule, now=0.0):
+    """The positions in the queue of the requests that run."""
+    decision = plan(waiting, rule, now)
+    assert isinstance(decision, Run)
+    return [waiting.index(request) for request in decision.batch]
+
+
+def test_a_rule_is_read_from_the_configuration():
+    text = "max_batch_size: 8 dynamic_batching { preferred_batch_size: [2, 4] max_queue_delay_microseconds: 1500 }"
+    assert rule_of(text) == rule(8, [2, 4], 0.0015)
+
+
+def test_the_preferred_size_defaults_to_max_batch_size():
+    assert rule_of("max_batch_size: 8 dynamic_batching {}") == rule(8, [8])
+
+
+@pytest.mark.parametrize("text", ["max_batch_size: 8", "dynamic_batching { max_queue_delay_microseconds: 9 }"])
+def test_requests_run_alone_without_both_max_batch_size_and_dynamic_batching(text):
+    assert taken([Queued(), Queued()], rule_of(text)) == [0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "preferred", "requests"),
+    [
+        pytest.param([1], [], 1, id="a lone request runs at once"),
+        pytest.param([1] * 3, [], 3, id="a partial batch runs whole"),
+        pytest.param([1] * 20, [], 8, id="a backlog runs as a full batch"),
+        pytest.param([3, 3, 3, 1], [], 2, id="a request is neither split nor overtaken"),
+        pytest.param([1] * 7, [2, 4, 8], 4, id="the largest preferred size that can be made"),
+        pytest.param([1] * 8, [4], 4, id="the preferred size, although more would fit"),
+        pytest.param([1] * 3, [4], 3, id="less than any preferred size"),
+        pytest.param([2, 1, 3], [2, 4], 1, id="an exact preferred size beats a larger batch"),
+        pytest.param([3, 3], [4], 1, id="stops short of overshooting every preferred size"),
+        pytest.param([6, 1], [4], 1, id="a request above every preferred size runs alone"),
+    ],
+)
+def test_without_a_delay_a_batch_is_formed_from_what_is_there(rows, preferred, requests):
+    assert taken([Queued(count) for count in rows], rule(8, preferred)) == list(range(requests))
+
+
+def test_a_partial_batch_waits_for_the_window_of_its_oldest_request():
+    waiting = [Queued(stored_at=10), Queued(stored_at=14)]
+    assert plan(waiting, rule(window=5), now=14.9) == Wait(15)
+    assert taken(waiting, rule(window=5), now=15) == [0, 1]
+
+
+def test_the_window_counts_from_the_oldest_request_when_an_urgent_one_is_ahead_of_it():
+    assert plan([Queued(stored_at=14), Queued(stored_at=10)], rule(window=5), now=14) == Wait(15)
+
+
+@pytest.mark.parametrize(
+    ("rows", "preferred", "requests"),
+    [
+        pytest.param([4, 4], [], 2, id="a full batch"),
+        pytest.param([1, 1, 1], [2, 8], 2, id="a preferred size"),
+        pytest.param([5, 5], [], 1, id="a batch that the next request does not fit in"),
+        pytest.param([6], [4], 1, id="a request above every preferred size"),
+    ],
+)
+def test_the_window_is_cut_short_by(rows, preferred, requests):
+    assert taken([Queued(count) for count in rows], rule(8, preferred, window=5)) == list(range(requests))
+
+
+def test_once_the_window_has_passed_all_that_fits_runs_whatever_is_preferred():
+    waiting = [Queued() for _ in range(10)]
+    assert len(taken(waiting, rule(8, [4], window=5), now=4)) == 4
+    assert len(taken(waiting, rule(8, [4], window=5), now=5)) == 8
+
+
+def test_a_request_of_another_shape_is_passed_over_and_does_not_end_the_batch():
+    assert taken([Queued(key=key) for key in "abab"], rule()) == [0, 2]
+
+
+def test_other_shapes_cut_the_window_short_only_once_a_batch_of_rows_is_waiting():
+    assert plan([Queued(key=key) for key in "abb"], rule(4, window=5), now=0) == Wait(5)
+    assert taken([Queued(key=key) for key in "abbb"], rule(4, window=5)) == [0]
+
+
+def test_rows_to_preferred_counts_to_the_next_size():
+    assert [rule(8, [2, 6]).rows_to_preferred(rows) for rows in (0, 1, 2, 5, 6, 7)] == [2, 1, 4, 1, 0, 0]
+
+
+@st.composite
+def situations(draw):
+    limit = draw(st.integers(1, 8))
+    sizes, times = st.integers(1, limit), st.integers(0, 10)
+    waiting = draw(st.lists(st.builds(Queued, sizes, st.sampled_from("aab"), times), min_size=1, max_size=12))
+    return waiting, rule(limit, draw(st.sets(sizes)), draw(st.sampled_from([0, 3, 20])))
+
+
+@given(situations(), st.integers(10, 40))
+def test_a_batch_is_the_front_of_one_shape_and_never_over_max_batch_size(situation, now):
+    waiting, rule = situation
+    decision = plan(waiting, rule, now)
+    batch = (plan(waiting, rule, decision.until) if isinstance(decision, Wait) else decision).batch
+    assert batch[0] is waiting[0]
+    assert batch == [request for request in waiting if request.key == waiting[0].key][: len(batch)]
+    assert sum(request.rows for request in batch) <= rule.max_rows
+
+
+@given(situations())
+def test_every_wait_ends_and_every_request_runs_within_its_window(situation):
+    waiting, rule = situation
+    now = 10
+    while waiting:
+        decision = plan(waiting, rule, now)
+        if isinstance(decision, Wait):
+            assert now < decision.until <= waiting[0].stored_at + rule.window
+            now = decision.until
+            decision = plan(waiting, rule, now)
+        assert waiting[0] in decision.batch
+        waiting = [request for request in waiting if request not in decision.batch]
