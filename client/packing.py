@@ -1,4 +1,4 @@
-"""Sends the requests of one turn of the event loop as one queued message. Private to gateways and instances.
+"""Sends the requests that a gateway has at hand as one queued message. Private to gateways and instances.
 
 Storing, delivering and acknowledging a message costs more than a small model does. Packing is only for such models,
 and only while they are answering at once. If anything unusual happens to a pack, its requests are sent again one by
@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Hashable
 
-from ..schemas.messages import Answer
+from ..schemas.messages import Answer, Body
 from .producer import Call, Producer
 
 _QUICK_REQUEST_US = 200
@@ -17,23 +17,32 @@ _QUICK_BATCH_US = 2_000
 _SHORT_QUEUE_US = 10_000
 # An answer older than this says nothing about the queue.
 _FRESH_SECONDS = 0.01
+_HOLD_SECONDS = 0.001
 _MOST_REQUESTS = 64
 MOST_BYTES_EACH = 4096
 
 
 class Packer:
-    """For one subject."""
+    """For one subject. While a pack is out the next one fills, since the instance is busy with the first."""
 
     def __init__(self, producer: Producer) -> None:
         self._producer = producer
         self._open_until = 0.0
         self._calls: dict[Hashable, list[Call]] = {}
+        self._last_sent: Call | None = None
+        self._last_served: Body | None = None
+        self._holding: asyncio.TimerHandle | None = None
 
     def note(self, answer: Answer, now: float) -> None:
         served = answer.served
+        if served is self._last_served:
+            return
+        self._last_served = served
         limit = min(_QUICK_BATCH_US, _QUICK_REQUEST_US * (served["batch_size"] + 1))
         if served["compute_infer_us"] < limit and answer.queue_us < _SHORT_QUEUE_US:
             self._open_until = now + _FRESH_SECONDS
+        if self._holding:
+            self._flush()
 
     def send(self, call: Call, form: Hashable) -> None:
         """Requests of one `form` differ only in their id and the content of their tensors."""
@@ -41,11 +50,17 @@ class Packer:
             if time.monotonic() > self._open_until:
                 self._producer.send(call)
                 return
-            asyncio.get_running_loop().call_soon(self._flush)
+            if self._last_sent and not self._last_sent.answer.done():
+                self._holding = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._flush)
+            else:
+                asyncio.get_running_loop().call_soon(self._flush)
         self._calls.setdefault(form, []).append(call)
 
     def _flush(self) -> None:
-        by_form, self._calls = self._calls, {}
+        if self._holding:
+            self._holding.cancel()
+        by_form, self._calls, self._holding = self._calls, {}, None
         for calls in by_form.values():
+            self._last_sent = calls[0]
             for start in range(0, len(calls), _MOST_REQUESTS):
                 self._producer.send_pack(calls[start : start + _MOST_REQUESTS])

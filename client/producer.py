@@ -16,6 +16,7 @@ from ..runtime.bus import Bus
 from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, unknown_model
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
+from ..schemas.packs import pack_members
 from ..schemas.tensor import Buffer, Tensor
 
 # Deadlines that fall this close together are found in one pass.
@@ -80,7 +81,7 @@ class Producer:
     def send_pack(self, calls: list[Call]) -> None:
         first, token = calls[0], "p" + next(self._tokens)
         if len(calls) > 1:
-            members = [(call.token, call.request.id, [tensor.data for tensor in call.request.inputs]) for call in calls]
+            members = pack_members([call.token for call in calls], [call.request for call in calls])
             if not self._publish(
                 first.subject, {**self._body(first), "reply": self._answers + token, "pack": members}, token
             ):

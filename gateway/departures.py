@@ -1,7 +1,7 @@
 """Cancels the requests of HTTP callers who have left."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from typing import Any
 
 from ..client.producer import Call, Producer
 
@@ -12,29 +12,32 @@ _WATCH_AFTER_SECONDS = 0.02
 class Departures:
     def __init__(self, producer: Producer) -> None:
         self._producer = producer
-        self._new: list[tuple[Call, Callable[[], Awaitable[None]]]] = []
-        self._older: list[tuple[Call, Callable[[], Awaitable[None]]]] = []
+        # Each call's RSGI protocol object.
+        self._new: dict[Call, Any] = {}
+        self._older: dict[Call, Any] = {}
+        self._watchers: dict[Call, asyncio.Task[None]] = {}
+        self._is_scheduled = False
 
-    def watch(self, call: Call, disconnected: Callable[[], Awaitable[None]]) -> None:
-        if not self._new and not self._older:
+    def watch(self, call: Call, protocol: Any) -> None:
+        self._new[call] = protocol
+        if not self._is_scheduled:
             self._schedule()
-        self._new.append((call, disconnected))
+
+    def forget(self, call: Call) -> None:
+        if self._new.pop(call, None) is None and self._older.pop(call, None) is None:
+            self._watchers.pop(call).cancel()
 
     def _schedule(self) -> None:
+        self._is_scheduled = True
         asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS / 2, self._start_watching)
 
     def _start_watching(self) -> None:
-        for call, disconnected in self._older:
-            if not call.answer.done():
-                self._watch_now(call, disconnected)
-        self._older, self._new = self._new, []
+        for call, protocol in self._older.items():
+            self._watchers[call] = asyncio.ensure_future(self._cancel_on_disconnect(call, protocol))
+        self._older, self._new, self._is_scheduled = self._new, {}, False
         if self._older:
             self._schedule()
 
-    def _watch_now(self, call: Call, disconnected: Callable[[], Awaitable[None]]) -> None:
-        async def cancel_on_disconnect() -> None:
-            await disconnected()
-            self._producer.cancel(call)
-
-        watcher = asyncio.ensure_future(cancel_on_disconnect())
-        call.answer.add_done_callback(lambda _: watcher.cancel())
+    async def _cancel_on_disconnect(self, call: Call, protocol: Any) -> None:
+        await protocol.client_disconnect()
+        self._producer.cancel(call)

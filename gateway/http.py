@@ -95,7 +95,15 @@ class HttpApp:
         protocol.response_bytes(*response)
 
     async def _infer(self, route: Route, headers: Any, protocol: Any) -> Response:
-        content = await self._read_body(headers, protocol)
+        length = headers.get("content-length")
+        if length is not None and int(length) > self._limit:
+            raise BodyTooLarge
+        try:
+            content = await (protocol() if length is not None else self._read_chunks(protocol))
+        except RuntimeError:
+            raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
+        if encoding := headers.get("content-encoding"):
+            content = await compression.decompress(content, encoding, self._limit)
         started = time.monotonic()
         target = self._core.target(route.model, route.version)
         try:
@@ -110,8 +118,11 @@ class HttpApp:
             raise
         # A large body has been copied into its ticket by now.
         del content
-        self._departures.watch(call, protocol.client_disconnect)
-        answer = await call.answer
+        self._departures.watch(call, protocol)
+        try:
+            answer = await call.answer
+        finally:
+            self._departures.forget(call)
         response_headers, content = http_codec.encode_answer(route.model, request.id, answer, binary)
         if (accepted := headers.get("accept-encoding")) and (encoding := compression.choose_encoding(accepted)):
             content = await compression.compress(content, encoding)
@@ -120,17 +131,6 @@ class HttpApp:
         if self._logs_requests:
             log.debug("answered", model=route.model, request_id=request.id, instance=answer.served["instance"])
         return 200, response_headers, content
-
-    async def _read_body(self, headers: Any, protocol: Any) -> bytes:
-        length = headers.get("content-length")
-        if length is not None and int(length) > self._limit:
-            raise BodyTooLarge
-        try:
-            content = await (protocol() if length is not None else self._read_chunks(protocol))
-        except RuntimeError:
-            raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
-        encoding = headers.get("content-encoding")
-        return await compression.decompress(content, encoding, self._limit) if encoding else content
 
     async def _read_chunks(self, protocol: Any) -> bytes:
         chunks, size = [], 0

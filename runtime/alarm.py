@@ -11,21 +11,21 @@ class Alarm:
 
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
-        self._when = inf
+        self.when = inf
         self._timer: asyncio.TimerHandle | None = None
 
     def set(self, when: float) -> None:
         """`when` is in `time.monotonic()`."""
-        if when < self._when:
+        if when < self.when:
             self.clear()
-            self._when = when
+            self.when = when
             self._timer = asyncio.get_running_loop().call_later(max(0.0, when - time.monotonic()), self._fire)
 
     def clear(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._when, self._timer = inf, None
+        self.when, self._timer = inf, None
 
     def _fire(self) -> None:
-        self._when, self._timer = inf, None
+        self.when, self._timer = inf, None
         self._ring()

@@ -117,6 +117,10 @@ def prepare_role(nats_url: str) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # Requests make little cyclic garbage, and the default looks for it several times in each batch.
     gc.set_threshold(20_000)
+    # A woken thread then waits for a free core instead of taking its waker's, so each wake finds more work.
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # nats-py imports aiohttp for websockets wherever it is installed: 13 MB and 0.2 s in each process.
     if not nats_url.startswith("ws") and "aiohttp" not in sys.modules:
         sys.modules["aiohttp"] = None  # pyright: ignore[reportArgumentType]

@@ -11,6 +11,9 @@ class Cancellations:
     def __contains__(self, reply: str) -> bool:
         return reply in self._since
 
+    def __bool__(self) -> bool:
+        return bool(self._since)
+
     def add(self, reply: str, now: float) -> None:
         self._since.setdefault(reply, now)
         if len(self._since) > _MOST_REMEMBERED or now - next(iter(self._since.values())) > 2 * _REMEMBER_SECONDS:

@@ -1,7 +1,6 @@
 """Requests and answers, as docs/nats-protocol.md describes them."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +17,6 @@ FORMAT = 1
 DEFAULT_TIMEOUT_SECONDS = 300.0
 _MAX_ID_LENGTH = 1024
 _MAX_ERROR_LENGTH = 8192
-_MAX_PACK = 256
-_PACK_TOKEN = re.compile(r"[0-9]{1,20}")
 _JSON_STARTS = frozenset(b"{ \t\r\n\xef")
 
 Body = dict[str, Any]
@@ -109,8 +106,9 @@ def timeout_of(parameters: Any, default_seconds: float) -> float:
 
 
 def parse_request(body: Body, attached: Buffer | None = None) -> Request:
-    request_id = id_of(body)
-    if request_id != body.get("id", "") and body["id"] is not None:
+    given_id = body.get("id")
+    request_id = "" if given_id is None else id_of(body)
+    if given_id is not None and request_id != given_id:
         raise invalid(f"'id' must be an integer or a string of at most {_MAX_ID_LENGTH} characters")
     parameters, outputs = body.get("parameters"), body.get("outputs")
     return Request(
@@ -119,26 +117,6 @@ def parse_request(body: Body, attached: Buffer | None = None) -> Request:
         () if outputs is None else _parse_output_names(outputs),
         {} if parameters is None else parse_parameters(parameters),
     )
-
-
-def parse_pack(members: Any, first: Request) -> list[tuple[str, Request]] | None:
-    """Each member is a reply token, an id, and data for tensors like those of `first`. None if it is not so."""
-    sizes = [len(tensor.data) for tensor in first.inputs]
-    if type(members) is not list or len(members) > _MAX_PACK or any(t.datatype == "BYTES" for t in first.inputs):
-        return None
-    requests = []
-    for member in members:
-        match member:
-            case [str(token), str() | int() as request_id, list(parts)] if _PACK_TOKEN.fullmatch(token):
-                if [type(part) is bytes and len(part) for part in parts] != sizes or 0 in sizes:
-                    return None
-                inputs = [
-                    Tensor(t.name, t.datatype, t.shape, data) for t, data in zip(first.inputs, parts, strict=True)
-                ]
-                requests.append((token, Request(inputs, request_id, first.outputs)))
-            case _:
-                return None
-    return requests
 
 
 def _parse_output_names(outputs: Any) -> tuple[str, ...]:

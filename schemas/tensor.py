@@ -3,13 +3,14 @@
 Lists are converted with `struct`, so that a gateway needs no numpy.
 """
 
+import functools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from .errors import invalid, quoted
+from .errors import InferenceError, invalid, quoted
 
 Buffer = bytes | bytearray | memoryview
 
@@ -54,11 +55,9 @@ class Tensor:
 
     def values(self) -> list[Any]:
         """The elements as a flat list; BYTES elements are `bytes`."""
-        if self.datatype == "BYTES":
-            return split_strings(self.data)
-        if self.datatype == "BF16":
-            return _unpack_bfloat16(self.data)
-        return list(struct.unpack(f"<{prod(self.shape)}{DATATYPES[self.datatype].struct_code}", self.data))
+        if packer := _layout(self.datatype, *self.shape).packer:
+            return list(packer.unpack(self.data))
+        return split_strings(self.data) if self.datatype == "BYTES" else _unpack_bfloat16(self.data)
 
 
 class Attachment:
@@ -79,9 +78,11 @@ class Attachment:
 def parse_tensors(entries: Any, field: str, attached: Buffer | None) -> list[Tensor]:
     if type(entries) is not list:
         raise invalid(f"'{field}' must be a list of tensors, not {quoted(entries)}")
+    if attached is None and len(entries) == 1:
+        return [_parse_tensor(entries[0], None)]
     attachment = None if attached is None else Attachment(attached)
     tensors = [_parse_tensor(entry, attachment) for entry in entries]
-    if attachment and len(attachment.rest):
+    if attachment is not None and len(attachment.rest):
         raise invalid(f"{len(attachment.rest)} bytes of binary data belong to no tensor; check each binary_data_size")
     return tensors
 
@@ -92,29 +93,57 @@ def _parse_tensor(entry: Any, attachment: Attachment | None) -> Tensor:
     name, datatype, shape, data = entry.get("name"), entry.get("datatype"), entry.get("shape"), entry.get("data")
     if type(name) is not str:
         raise invalid(f"a tensor's 'name' must be a string, not {quoted(name)}")
-    if type(datatype) is not str or datatype not in DATATYPES:
-        raise invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
     if type(shape) is not list or len(shape) > MAX_RANK:
         raise invalid(f"tensor {quoted(name)}: 'shape' must be a list of at most {MAX_RANK} sizes")
-    count = _count_elements(name, shape)
+    try:
+        sizes, count, packer, list_types = _layout(datatype, *shape)
+    except (TypeError, KeyError):
+        raise _bad_layout(name, datatype, shape) from None
     if type(data) is list:
-        return Tensor(name, datatype, tuple(shape), _pack_list(name, datatype, shape, count, data))
+        if packer and list_types.issuperset(map(type, data)):
+            try:
+                return Tensor(name, datatype, sizes, packer.pack(*data))
+            except (struct.error, OverflowError):
+                pass  # The slower way names the cause.
+        return Tensor(name, datatype, sizes, _pack_list(name, datatype, shape, count, data))
     if type(data) is not bytes:
         data = _attached_data(name, entry, attachment)
     _check_length(name, datatype, shape, count, data)
-    return Tensor(name, datatype, tuple(shape), data)
+    return Tensor(name, datatype, sizes, data)
 
 
-def _count_elements(name: str, shape: list[Any]) -> int:
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    elements: int
+    packer: struct.Struct | None
+    list_types: frozenset[type]
+
+
+# Most traffic has few distinct shapes. `typed` keeps 1.0 and true from passing for 1.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _layout(datatype: Any, *shape: Any) -> _Layout:
+    """Raises TypeError or KeyError where there is none."""
+    kind = DATATYPES[datatype]
     # Zeros are left out of the span, because numpy refuses a huge shape even when it holds nothing.
-    span = 1
+    if not all(map(_is_size, shape)) or prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise TypeError
+    count = prod(shape)
+    return _Layout(
+        shape, count, struct.Struct(f"<{count}{kind.struct_code}") if kind.struct_code else None, kind.list_types
+    )
+
+
+def _is_size(size: Any) -> bool:
+    return type(size) is int and size >= 0
+
+
+def _bad_layout(name: str, datatype: Any, shape: list[Any]) -> InferenceError:
+    if type(datatype) is not str or datatype not in DATATYPES:
+        return invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
     for size in shape:
-        if type(size) is not int or size < 0:
-            raise invalid(f"tensor {quoted(name)}: sizes in 'shape' are whole numbers from 0, not {quoted(size)}")
-        span *= size or 1
-    if span > _MAX_ELEMENTS:
-        raise invalid(f"tensor {quoted(name)}: its shape is too large")
-    return 0 if 0 in shape else span
+        if not _is_size(size):
+            return invalid(f"tensor {quoted(name)}: sizes in 'shape' are whole numbers from 0, not {quoted(size)}")
+    return invalid(f"tensor {quoted(name)}: its shape is too large")
 
 
 def _attached_data(name: str, entry: dict[str, Any], attachment: Attachment | None) -> Buffer:

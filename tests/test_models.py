@@ -162,7 +162,7 @@ async def test_an_onnx_string_that_is_not_utf8_is_refused_by_name(fleet):
         answer = await producer.ask(
             "texts", {"inputs": [tensor("s", "BYTES", [[b"\xff"]]), tensor("b", "BF16", [[1]])]}
         )
-    assert "input 's' is not UTF-8" in answer["error"]["message"]
+    assert "input 's' is not UTF-8" in answer["error"]["message"] and answer["error"]["code"] == "INVALID_ARGUMENT"
 
 
 @pytest.mark.parametrize("values", [[[1.5, -2.0], [0.25, np.inf]], [[]]], ids=["values", "empty"])

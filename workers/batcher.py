@@ -8,6 +8,7 @@ import bisect
 import time
 from collections.abc import Callable
 from math import inf
+from operator import attrgetter
 
 from nats.aio.msg import Msg
 
@@ -27,6 +28,7 @@ from .model import Execution, Model
 from .responder import Responder
 
 _TICKET_GRACE_SECONDS = 5.0
+_rank = attrgetter("priority", "stored_at")
 
 
 class Batcher:
@@ -86,13 +88,14 @@ class Batcher:
             self._responder.answer(answered, execution)
         self._step()
 
-    def _enqueue(self, job: Job) -> None:
-        waiting = self._waiting
-        if waiting and (waiting[-1].priority > job.priority or waiting[-1].stored_at > job.stored_at):
-            bisect.insort(waiting, job, key=lambda job: (job.priority, job.stored_at))
-        else:
-            waiting.append(job)
-        self._next_expiry.set(job.deadline)
+    def _enqueue(self, jobs: list[Job]) -> None:
+        """The jobs come from one message."""
+        waiting, first = self._waiting, jobs[0]
+        place = len(waiting)
+        if waiting and _rank(waiting[-1]) > _rank(first):
+            place = bisect.bisect(waiting, _rank(first), key=_rank)
+        waiting[place:place] = jobs
+        self._next_expiry.set(first.deadline)
 
     def _wake(self) -> None:
         if not self._step_is_due:
@@ -123,9 +126,10 @@ class Batcher:
 
     def _start_batch(self, now: float) -> float | None:
         """Returns the end of the delay window, if the requests are to wait for it."""
-        self._end_where(lambda job: job.deadline <= now, expired)
-        if not self._waiting:
-            return None
+        if now >= self._next_expiry.when:
+            self._end_where(lambda job: job.deadline <= now, expired)
+            if not self._waiting:
+                return None
         if self._held_rows(self._waiting) < self._rule.max_rows:
             announced = [feed.heard_at + pulling.patience(self._pace) for feed in self._feeds if feed.backlog]
             if (until := max(announced, default=now)) > now:

@@ -17,7 +17,8 @@ from ..runtime.stats import ModelStats
 from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import Code, InferenceError, cancelled, expired
-from ..schemas.messages import Body, Request, check_envelope, parse_pack, parse_request, timeout_of
+from ..schemas.messages import Body, Request, check_envelope, parse_request, timeout_of
+from ..schemas.packs import parse_pack
 from ..schemas.tensor import Buffer
 from .feed import Feed
 from .job import Job, Pack
@@ -38,7 +39,7 @@ class Intake:
         model: Model,
         responder: Responder,
         totals: ModelStats,
-        on_job: Callable[[Job], None],
+        on_jobs: Callable[[list[Job]], None],
         on_change: Callable[[], None],
     ) -> None:
         self.clock = BrokerClock(bus)
@@ -48,7 +49,7 @@ class Intake:
         # Jobs whose tensors are on their way, and whether each still counts as held.
         self.fetching: dict[Job, bool] = {}
         self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
-        self._on_job, self._on_change = on_job, on_change
+        self._on_jobs, self._on_change = on_jobs, on_change
 
     def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
         try:
@@ -96,12 +97,17 @@ class Intake:
             return
         inbox, pack = whole.envelope.reply.rpartition(".")[0] + ".", Pack(len(members))
         shared = (whole.ack_subject, whole.epoch, whole.priority, whole.stored_at, whole.deadline, True)
-        for token, request in members:
-            job = Job(Envelope(inbox + token, request.id, False), *shared, request, fit.rows, fit.key, pack)
-            if job.envelope.reply in self.cancellations:
-                self._responder.fail(job, cancelled())
-            else:
-                self._on_job(job)
+        jobs = [
+            Job(Envelope(inbox + token, request.id, False), *shared, request, fit.rows, fit.key, pack)
+            for token, request in members
+        ]
+        if self.cancellations:
+            for job in jobs:
+                if job.envelope.reply in self.cancellations:
+                    self._responder.fail(job, cancelled())
+            jobs = [job for job in jobs if not job.is_ended]
+        if jobs:
+            self._on_jobs(jobs)
 
     def _redeem(self, job: Job, body: Body) -> None:
         ticket = tickets.check_ticket(self._bus, body["ticket"], self._bus.settings.max_request_bytes)
@@ -133,7 +139,7 @@ class Intake:
         fit = self._model.signature.check(job.request)
         job.rows, job.key = fit.rows, job.key or fit.key
         self._model.prepare(job.request)
-        self._on_job(job)
+        self._on_jobs([job])
 
     def _refuse(self, job: Job, error: InferenceError) -> None:
         if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):

@@ -85,9 +85,13 @@ class Model:
             _reshape(request.inputs, self._input_reshapes)
 
     def _fail(self, request: Request, error: Exception, started: float) -> Execution:
-        if self._throttle.allows(type(error)):
-            log.error("the model raised", request_id=request.id, exc_info=error)
-        failure = InferenceError(Code.INTERNAL, f"model '{self.config['name']}' raised {type(error).__name__}: {error}")
+        if isinstance(error, InferenceError):
+            failure = error
+        else:
+            if self._throttle.allows(type(error)):
+                log.error("the model raised", request_id=request.id, exc_info=error)
+            message = f"model '{self.config['name']}' raised {type(error).__name__}: {error}"
+            failure = InferenceError(Code.INTERNAL, message)
         ended = time.monotonic()
         return Execution([failure], started, started, ended, ended)
 

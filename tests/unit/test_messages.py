@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from inferfleet.schemas import messages
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.messages import check_envelope, decode, encode, parse_answer, parse_pack, parse_request
+from inferfleet.schemas.messages import check_envelope, decode, encode, parse_answer, parse_request
 from inferfleet.schemas.names import Lane
+from inferfleet.schemas.packs import pack_members, parse_pack
 from inferfleet.schemas.tensor import DATATYPES, Tensor
 
 X = {"name": "x", "datatype": "UINT8", "shape": [2], "data": [1, 2]}
@@ -134,13 +135,17 @@ def test_a_body_may_repeat_its_subject_but_not_contradict_it(field, agrees, disa
 
 
 def test_the_members_of_a_pack_share_the_form_of_its_first_request():
-    [(token, request)] = parse_pack([["7", "b", [b"\3\4"]]], parse_request({"inputs": [X], "outputs": [{"name": "y"}]}))
-    assert (token, request) == ("7", messages.Request([Tensor("x", "UINT8", (2,), b"\3\4")], "b", ("y",)))
+    requests = [messages.Request([Tensor("x", "UINT8", (2,), bytes([n, n]))], n, ("y",)) for n in range(3)]
+    members = msgpack.unpackb(msgpack.packb(pack_members(["7", "8", "9"], requests)))
+    assert parse_pack(members, requests[0]) == list(zip("789", requests, strict=True))
 
 
-@pytest.mark.parametrize("member", [["7", "b", [b"\3"]], ["7", "b", []], ["7.>", "b", [b"\3\4"]], ["7", "b"], None])
-def test_a_pack_with_a_member_of_another_form_is_no_pack(member):
-    assert parse_pack([member], parse_request({"inputs": [X]})) is None
+@pytest.mark.parametrize(
+    "members",
+    [["7", ["b"], [b"3"]], ["7", ["b"], []], ["7.>", ["b"], [b"34"]], ["7 8", ["b"], [b"34"]], ["7", [[]], [b"34"]], 7],
+)
+def test_a_pack_with_a_member_of_another_form_is_no_pack(members):
+    assert parse_pack(members, parse_request({"inputs": [X]})) is None
 
 
 def test_a_cancel_names_a_reply_or_nothing():
