@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. Choose the interpreter with: make PYTHON=python3.12 test
 PYTHON ?= python3
 BIN := .venv/bin
+# Which file in benchmarks/ `make benchmark` runs.
+NAME := beside_triton
 
 .PHONY: demo test lint benchmark clean
 
@@ -15,8 +17,8 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-benchmark: .venv/.demo
-	$(BIN)/python benchmarks/beside_triton.py $(ARGS)
+benchmark: .venv/.benchmark
+	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info
@@ -33,4 +35,8 @@ clean:
 
 .venv/.dev: .venv/.demo requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/.benchmark: .venv/.demo benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	touch $@

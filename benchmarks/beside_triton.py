@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import servers
-from load import requests_per_second
+from load import describe, requests_per_second
 
 MODELS = Path(__file__).parent / "models"
 
@@ -35,6 +35,10 @@ def minilm():
 WORK = {"small": (small, 64), "one-caller": (small, 1), "minilm": (minilm, 32)}
 
 
+def body_of(tensor):
+    return json.dumps({"inputs": [tensor]}).encode()
+
+
 def measure(server, model, body, expected, connections, seconds):
     url = f"{server.url}/v2/models/{model}/infer"
     rate = requests_per_second(url, body, connections, seconds)
@@ -46,7 +50,7 @@ def measure(server, model, body, expected, connections, seconds):
 def compare(name, rounds, seconds, flags):
     prepare, connections = WORK[name]
     model, tensor, expected = prepare()
-    work = (model, json.dumps({"inputs": [tensor]}).encode(), expected, connections)
+    work = (model, body_of(tensor), expected, connections)
     with tempfile.TemporaryDirectory() as repository:
         shutil.copytree(MODELS / model, Path(repository, model))
         with servers.triton(repository) as triton, servers.inferfleet(repository, *flags) as ours:
@@ -60,7 +64,7 @@ def compare(name, rounds, seconds, flags):
                 sides.reverse()
     ratios = [a / b for a, b in zip(rates["ours"], rates["triton"], strict=True)]
     print(
-        f"{name:12} {statistics.median(ratios):.2f}x Triton ({min(ratios):.2f} to {max(ratios):.2f})   "
+        f"{name:12} {describe(ratios)} of Triton   "
         f"inferfleet {statistics.median(rates['ours']):,.0f}/s   Triton {statistics.median(rates['triton']):,.0f}/s",
         flush=True,
     )
@@ -69,8 +73,8 @@ def compare(name, rounds, seconds, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; all by default")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--on-disk", action="store_true", help="keep inferfleet's queues on disk")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data:

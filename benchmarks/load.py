@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,3 +21,8 @@ def requests_per_second(url, body, connections, seconds):
     if "Non-2xx" in report or "Socket errors" in report:
         sys.exit(f"requests failed:\n{report}")
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
+
+
+def describe(ratios):
+    low, median, high = statistics.quantiles(ratios, n=4)
+    return f"{median:.2f}x (quartiles {low:.2f} and {high:.2f})"

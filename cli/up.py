@@ -18,6 +18,7 @@ from typing import IO, Any
 from ..runtime.logs import log
 from ..runtime.process import Child, StartError, describe_exit, require_free_port
 from ..schemas.catalog import NO_WORKER
+from ..workers.placement import count_cores
 from .brokers import find_broker
 from .options import variable_for
 
@@ -72,21 +73,17 @@ class Fleet:
         self._redis_url = f"redis://127.0.0.1:{redis_port}"
         self._monitor_url = f"http://127.0.0.1:{monitor_port}"
         (scratch / "nats.conf").write_text(f"http: 127.0.0.1:{monitor_port}\n")
-        nats_flags = [
-            "-c",
-            f"{scratch}/nats.conf",
-            "-js",
-            "-sd",
-            f"{data}/nats",
-            "-a",
-            options.nats_host,
-            "-p",
-            str(options.nats_port),
-        ]
+        nats_flags = ["-c", f"{scratch}/nats.conf", "-js", "-sd", f"{data}/nats"]
+        nats_flags += ["-a", options.nats_host, "-p", str(options.nats_port)]
         redis_flags = ["--bind", "127.0.0.1", "--port", str(redis_port), "--dir", f"{data}/redis", "--save", ""]
         redis_flags += ["--appendonly", "yes" if options.data_dir else "no"]
+        # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
+        nats_environment = {
+            "GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2)),
+            **nats.environment,
+        }
         self._brokers = [
-            _Part("nats-server", [nats.path, *nats_flags], nats.environment, scratch / "nats.log"),
+            _Part("nats-server", [nats.path, *nats_flags], nats_environment, scratch / "nats.log"),
             _Part("redis-server", [redis.path, *redis_flags], redis.environment, scratch / "redis.log"),
         ]
         self._gateway = self._role("gateway", metrics_port=0)
