@@ -4,8 +4,6 @@ ARG EXTRA=cpu
 RUN python -m venv /opt/inferfleet
 COPY . /source
 RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[${EXTRA}]"
-# The container runtime brings only the driver. CUDA and cuDNN come as wheels.
-RUN case ",${EXTRA}," in *,gpu,*) /opt/inferfleet/bin/pip install --no-cache-dir "onnxruntime-gpu[cuda,cudnn]" ;; esac
 
 FROM python:3.12-slim
 COPY --from=build /opt/inferfleet /opt/inferfleet

@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import os
+import signal
 import sys
 from typing import Protocol
 
@@ -30,11 +32,13 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if options.command == "gateway":
         from ..gateway.service import Gateway
 
-        return Gateway(settings, options.http_port, options.strict_readiness)
+        return Gateway(settings, options.http_port, options.strict_readiness, options.drain_timeout)
     if options.command == "worker":
         from ..workers.supervisor import Supervisor
 
-        return Supervisor(settings, options.model_repository, options.models, options.cpu_fallback)
+        return Supervisor(
+            settings, options.model_repository, options.models, options.cpu_fallback, options.drain_timeout
+        )
     from ..runtime.queues import Storage
     from ..scheduler.service import Scheduler
 
@@ -49,6 +53,8 @@ async def _serve(options: argparse.Namespace, settings: Settings) -> None:
         await unless_stopped(service.run(), stop)
         await stop.wait()
     finally:
+        # A second Ctrl-C does not wait for the drain.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, os._exit, 130)
         await service.stop()
 
 
@@ -60,6 +66,11 @@ def main() -> None:
     configure_logs(settings, role=options.command)
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            runner.run(_serve(options, settings))
+            if options.command == "sequences":
+                from .sequences import show_or_end
+
+                runner.run(show_or_end(options, settings))
+            else:
+                runner.run(_serve(options, settings))
     except StartError as error:
         sys.exit(f"inferfleet {options.command}: {error}")

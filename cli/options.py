@@ -12,6 +12,7 @@ from ..runtime.settings import Settings
 from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS
 from ..schemas.names import Names, is_reply_subject
 
+DRAIN_SECONDS = 30.0
 _DEFAULTS = Settings()
 
 
@@ -46,6 +47,7 @@ _boolean = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or 
 _port = _checked(int, lambda port: 0 < port < 65536, "a port from 1 to 65535")
 _port_or_off = _checked(int, lambda port: 0 <= port < 65536, "a port from 1 to 65535, or 0 for none")
 _count = _checked(int, lambda count: count > 0, "a whole number above 0")
+_version = _checked(int, lambda version: 0 <= version < 10**18, "a version number")
 _replicas = _checked(int, lambda count: 1 <= count <= 5, "a number from 1 to 5")
 _seconds = _checked(float, lambda seconds: 0 < seconds < 1e9, "a number of seconds above 0")
 _namespace = _checked(str, Names, "1 to 32 letters, digits, '-' and '_'")
@@ -96,12 +98,26 @@ class _Command:
             **({"nargs": "?", "const": True} if parse is _boolean else {}),
         )
 
+    def argument(self, name: str, metavar: str, meaning: str) -> None:
+        self._parser.add_argument(name, metavar=metavar, help=meaning)
+
     def repository(self) -> None:
         self.flag("--model-repository", _path, ..., "DIR", "a folder of models in Triton's layout")
 
-    def brokers(self) -> None:
+    def fleet_address(self) -> None:
+        self.nats()
+        self.subjects()
+
+    def nats(self) -> None:
         self.flag("--nats-url", _nats_url, _DEFAULTS.nats_url, "URL", "NATS; separate a cluster's servers by commas")
-        self.flag("--redis-url", _redis_url, _DEFAULTS.redis_url, "URL", "Redis")
+
+    def brokers(self) -> None:
+        self.nats()
+        self.flag("--redis-url", _redis_url, _DEFAULTS.redis_url, "URL", "Redis, which only sequence models use")
+
+    def subjects(self) -> None:
+        self.flag("--namespace", _namespace, _DEFAULTS.namespace, "NAME", "the first token of every subject")
+        self.flag("--reply-prefix", _reply_prefix, _DEFAULTS.reply_prefix, "PREFIX", "answers go only under this")
 
     def gateway(self) -> None:
         self.flag("--http-port", _port, 8000, "PORT", "the port for KServe v2 over HTTP")
@@ -111,11 +127,13 @@ class _Command:
         meaning = "the deadline of a request that sets none"
         self.flag("--default-timeout", _seconds, DEFAULT_TIMEOUT_SECONDS, "SECONDS", meaning)
 
+    def draining(self) -> None:
+        self.flag("--drain-timeout", _seconds, DRAIN_SECONDS, "SECONDS", "how long started work may take at a stop")
+
     def common(self, metrics_port: int) -> None:
         self.flag("--host", str, _DEFAULTS.host, "ADDRESS", "the address that HTTP and metrics listen on")
         self.flag("--metrics-port", _port_or_off, metrics_port, "PORT", "serves the whole fleet's metrics; 0 for none")
-        self.flag("--namespace", _namespace, _DEFAULTS.namespace, "NAME", "the first token of every subject")
-        self.flag("--reply-prefix", _reply_prefix, _DEFAULTS.reply_prefix, "PREFIX", "answers go only under this")
+        self.subjects()
         self.flag("--max-request-bytes", _count, _DEFAULTS.max_request_bytes, "BYTES", "the largest request")
         self.flag("--shared-memory", _boolean, True, "BOOL", "pass large tensors within a host through memory")
         self.flag(
@@ -149,11 +167,13 @@ def build_parser() -> argparse.ArgumentParser:
     up.flag("--data-dir", _path, None, "DIR", "keep queues on disk here, instead of in memory")
     up.flag("--models", _names, [], "A,B", "run only these models")
     up.scheduler()
+    up.draining()
     up.common(metrics_port=8002)
 
     gateway = _Command(commands, "gateway", "Serve HTTP callers and NATS calls from the fleet's queues.")
     gateway.brokers()
     gateway.gateway()
+    gateway.draining()
     gateway.common(metrics_port=0)
 
     worker = _Command(commands, "worker", "Run model instances that pull from the fleet's queues.")
@@ -161,13 +181,23 @@ def build_parser() -> argparse.ArgumentParser:
     worker.brokers()
     worker.flag("--models", _names, [], "A,B", "run only these models")
     worker.flag("--cpu-fallback", _boolean, False, "BOOL", "run KIND_GPU models on the CPU where there is no GPU")
+    worker.draining()
     worker.common(metrics_port=0)
 
-    scheduler = _Command(commands, "scheduler", "Announce the repository, create its queues, and expire requests.")
+    scheduler = _Command(
+        commands, "scheduler", "Announce the repository, create its queues, expire requests and route sequences."
+    )
     scheduler.repository()
     scheduler.brokers()
     scheduler.flag("--queue-storage", _one_of("file", "memory"), "file", "KIND", "file or memory")
     scheduler.flag("--queue-replicas", _replicas, 1, "N", "copies of each queue in a NATS cluster")
     scheduler.scheduler()
     scheduler.common(metrics_port=8002)
+
+    sequences = _Command(commands, "sequences", "List a model's live sequences, or end one.")
+    sequences.argument("model", "MODEL", "a model with sequence_batching")
+    sequences.flag("--model-version", _version, None, "N", "the model's version; all of them by default")
+    sequences.flag("--end", str, None, "ID", "end this sequence; digits mean an integer id first, then a string")
+    sequences.flag("--json", _boolean, False, "BOOL", "print a JSON list")
+    sequences.fleet_address()
     return parser

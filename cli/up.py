@@ -24,7 +24,7 @@ from .options import variable_for
 
 # Waits for this process to end, by whatever means, then kills the children's process group, itself included.
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
-_STOP_SECONDS = 35.0
+_STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 
 
@@ -125,8 +125,10 @@ class Fleet:
 
     async def stop(self) -> None:
         # Callers get their answers before the workers go, and workers hand back before the brokers go.
-        for parts in ([self._gateway], [self._worker, self._scheduler], self._brokers):
-            await asyncio.gather(*(part.child.stop(_STOP_SECONDS) for part in parts if part.child))
+        for parts in ([self._gateway], [self._worker], [self._scheduler], self._brokers):
+            await asyncio.gather(
+                *(part.child.stop(self._options.drain_timeout + _STOP_GRACE_SECONDS) for part in parts if part.child)
+            )
         self._guardian.communicate()
 
     async def _keep(self, part: _Part) -> None:

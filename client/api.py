@@ -88,6 +88,9 @@ class AsyncClient:
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
+        sequence_id: int | str = 0,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
     ) -> Result:
         """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
         if not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
@@ -95,13 +98,17 @@ class AsyncClient:
         if not 0 < timeout < 1e9:
             raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
         lane = Lane(None if version is None else int(version), int(priority) if priority else None)
+        step = {"sequence_id": sequence_id, "sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
         request = Request(
             [_as_tensor(name, value) for name, value in inputs.items()],
             request_id,
             (outputs,) if isinstance(outputs, str) else tuple(outputs),
-            parse_parameters({"timeout": max(1, int(timeout * 1e6)), **(parameters or {})}),
+            parse_parameters(
+                {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
+            ),
         )
-        producer = self._link[1] if self._link else await self._connect()
+        # The lock is fair, so requests are sent in the order of the calls.
+        producer = await self._connect()
         call = producer.open(model, self._names.infer(model, lane), request, timeout)
         try:
             producer.send(call)
@@ -123,12 +130,10 @@ class AsyncClient:
         async with self._connecting:
             if self._link is None:
                 bus = Bus(self._settings, "inferfleet client", quiet=True)
-                try:
-                    await asyncio.wait_for(bus.connect(), self._connect_timeout)
-                except TimeoutError:
-                    reason = bus.last_error or "no answer"
+                if not await bus.connect_within(self._connect_timeout):
+                    error = InferenceError(Code.UNAVAILABLE, bus.why_unreachable)
                     await bus.close()
-                    raise InferenceError(Code.UNAVAILABLE, f"cannot reach NATS at {bus.address}: {reason}") from None
+                    raise error
                 producer = Producer(bus)
                 await producer.start()
                 self._link = (bus, producer)
@@ -199,6 +204,9 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
+        sequence_id: int | str = 0,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
     ) -> Result:
         """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
         return self._wait(
@@ -211,6 +219,9 @@ class Client:
                 timeout=timeout,
                 parameters=parameters,
                 request_id=request_id,
+                sequence_id=sequence_id,
+                sequence_start=sequence_start,
+                sequence_end=sequence_end,
             )
         )
 

@@ -94,8 +94,15 @@ class Producer:
     def cancel(self, call: Call) -> None:
         """Does nothing once the call has ended."""
         if call.token in self._calls:
-            self._bus.send(self._bus.names.cancel(call.model), pack({"reply": self._answers + call.token}))
+            self._say_given_up(call, "reply")
             self._end(call, cancelled())
+
+    def _say_given_up(self, call: Call, field: str) -> None:
+        body: Body = {field: self._answers + call.token}
+        if sequence_id := call.request.parameters.get("sequence_id"):
+            # The step may have been applied by now, and its router then needs to know which sequence to end.
+            body["sequence_id"] = sequence_id
+        self._bus.send(self._bus.names.cancel(call.model), pack(body))
 
     def cancel_all(self) -> None:
         for call in list(self._calls.values()):
@@ -131,6 +138,8 @@ class Producer:
         now = time.monotonic()
         for call in calls:
             call.body, call.packed_in = call.body or self._body(call), None
+            # A router then makes sure that a sequence's step is not applied twice.
+            call.body["again"] = True
             call.body["parameters"] = {**call.request.parameters, "timeout": max(1, int((call.deadline - now) * 1e6))}
             self.send(call)
 
@@ -155,6 +164,8 @@ class Producer:
     def _expire(self) -> None:
         now = time.monotonic()
         for call in [call for call in self._calls.values() if call.deadline <= now]:
+            if call.request.parameters.get("sequence_id"):
+                self._say_given_up(call, "expired")
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))

@@ -144,7 +144,7 @@ class HttpApp:
         core = self._core
         match route.action:
             case "server":
-                extensions = ["model_configuration", "binary_tensor_data", "parameters"]
+                extensions = ["model_configuration", "binary_tensor_data", "parameters", "sequence"]
                 found = {"name": "inferfleet", "version": installed_version("inferfleet"), "extensions": extensions}
             case "metadata":
                 found = core.metadata(route.model, route.version)

@@ -17,12 +17,11 @@ from .calls import CallForwarder
 from .core import Core
 from .http import HttpApp
 
-DRAIN_SECONDS = 30.0
 _MOST_CONNECTIONS = 16_384
 
 
 class Gateway:
-    def __init__(self, settings: Settings, http_port: int, strict_readiness: bool) -> None:
+    def __init__(self, settings: Settings, http_port: int, strict_readiness: bool, drain_seconds: float) -> None:
         # Granian shares a port with whoever else allows it, which would mix two fleets without a word.
         require_free_port(settings.host, http_port, "--http-port")
         self._role = Role(settings, "gateway")
@@ -41,6 +40,7 @@ class Gateway:
             log_level=LogLevels.error,
         )
         self._serving: asyncio.Task[None] | None = None
+        self._drain_seconds = drain_seconds
         self._address = f"{settings.host}:{http_port}"
 
     async def run(self) -> None:
@@ -56,7 +56,7 @@ class Gateway:
 
     async def stop(self) -> None:
         self._core.is_accepting = False
-        deadline = time.monotonic() + DRAIN_SECONDS
+        deadline = time.monotonic() + self._drain_seconds
         while self._app.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self._core.producer.cancel_all()

@@ -80,6 +80,17 @@ class Bus:
         )
         self._outage_is_logged = False
 
+    async def connect_within(self, seconds: float) -> bool:
+        try:
+            await asyncio.wait_for(self.connect(), seconds)
+        except TimeoutError:
+            return False
+        return True
+
+    @property
+    def why_unreachable(self) -> str:
+        return f"cannot reach NATS at {self.address}: {self.last_error or 'no answer'}"
+
     async def close(self) -> None:
         self.on_disconnect.clear()
         with contextlib.suppress(*BROKER_ERRORS, OSError):
@@ -115,6 +126,10 @@ class Bus:
         if once:
             await subscription.unsubscribe(limit=1)
         return subscription
+
+    async def unsubscribe(self, subscription: Subscription) -> None:
+        with contextlib.suppress(*BROKER_ERRORS):
+            await subscription.unsubscribe()
 
     async def flush(self) -> None:
         """Returns once the broker has seen everything sent so far."""

@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,11 +27,21 @@ from .queues import Storage, ensure_stream
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
-_MISSED_HEARTBEATS = 4
+_MISSED_HEARTBEATS = 3
 
 
 def new_member(role: str) -> Member:
-    return Member(f"{escape(socket.gethostname())[:40]}-{secrets.token_hex(3)}", role)
+    return Member(f"{escape(socket.gethostname())[:40]}-{secrets.token_hex(3)}", role, time.time())
+
+
+async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
+    """For a command that looks at the fleet without joining it."""
+    records = []
+    for key in (("index",), ("model", escape(model) or "~")):
+        stored = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", *key))
+        records.append(stored and msgpack.unpackb(stored.data))
+    index, record = records
+    return from_fields(ModelSpec, record["spec"]) if index and record and model in index["models"] else None
 
 
 class Catalog:
@@ -39,7 +50,9 @@ class Catalog:
         self.me = me
         self.on_change: list[Callable[[], None]] = []
         self.on_heartbeat: list[Callable[[], None]] = []
+        self.heard_at: dict[str, float] = {}
         self._bus = bus
+        self._beats = 0
         self._records: dict[str, dict[str, Any]] = {}
         self._heard_while_loading: set[str] = set()
         self._announcements: dict[str, bytes] = {}
@@ -58,6 +71,11 @@ class Catalog:
         self._tasks.append(spawn(self._beat()))
         await self._load()
 
+    @property
+    def has_heard_everyone(self) -> bool:
+        """Until then, a member that is not in the view may only be slow to answer."""
+        return self._beats > 2
+
     def leave(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -68,7 +86,7 @@ class Catalog:
 
     async def store_models(self, storage: Storage, specs: Iterable[ModelSpec]) -> None:
         names = self._bus.names
-        subjects = [names.internal("catalog", ">"), names.internal("clock")]
+        subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
         await ensure_stream(
             self._bus, storage, {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1}
         )
@@ -86,6 +104,7 @@ class Catalog:
         await jetstream.store(self._bus, self._bus.names.internal("catalog", *key), pack({"format": FORMAT, **record}))
 
     async def _load(self) -> None:
+        self.heard_at = dict.fromkeys(self.heard_at, time.monotonic())
         self._bus.send(self._bus.names.internal("hello"))
         await retry(self._read_stream, "read the catalog")
 
@@ -124,20 +143,21 @@ class Catalog:
             self._members[member_id] = Member.parse(msgpack.unpackb(message.data))
             self._announcements[member_id] = message.data
             self._rebuild_soon()
-        self._silent_beats[member_id] = 0
+        self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
 
     def _forget(self, member_id: str) -> None:
-        for table in (self._members, self._announcements, self._silent_beats):
+        for table in (self._members, self._announcements, self._silent_beats, self.heard_at):
             table.pop(member_id, None)
         self._rebuild_soon()
 
     async def _beat(self) -> None:
         while True:
+            self._beats += self._bus.is_connected
             self.announce()
             for callback in self.on_heartbeat:
                 callback()
             # Beats are counted, not seconds, so that a process that was paused does not take its peers for dead.
-            for member_id in list(self._silent_beats):
+            for member_id in list(self._silent_beats) if self._bus.is_connected else ():
                 self._silent_beats[member_id] += 1
                 if self._silent_beats[member_id] > _MISSED_HEARTBEATS:
                     self._forget(member_id)

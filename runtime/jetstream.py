@@ -36,13 +36,16 @@ class Delivery(NamedTuple):
     stored_ns: int
     # Messages behind it that have never been delivered.
     pending: int
+    # How many deliveries its consumer has made, this one included.
+    position: int = 0
 
     @classmethod
     def parse(cls, ack_subject: str) -> "Delivery":
         tokens = ack_subject.split(".")
         # Later servers can put a domain and an account in front.
         first = 4 if len(tokens) == 9 else 6
-        return cls(int(tokens[first]), int(tokens[first + 1]), int(tokens[first + 3]), int(tokens[first + 4]))
+        attempt, sequence, position, stored_ns, pending = map(int, tokens[first : first + 5])
+        return cls(attempt, sequence, stored_ns, pending, position)
 
     @property
     def identity(self) -> str:

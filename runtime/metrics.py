@@ -15,6 +15,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ..schemas.catalog import FleetView, State
+from ..schemas.sequences import has_sequences
 from . import queues, stats
 from .bus import BROKER_ERRORS, Bus
 from .catalog import Catalog
@@ -38,6 +39,11 @@ _COUNTERS: dict[str, tuple[int, str]] = {
     "inferfleet_handed_back_total": (stats.HANDED_BACK, "Requests returned to the queue before they finished"),
     "inferfleet_instance_restarts_total": (stats.RESTARTS, "Instances that died"),
 }
+_SEQUENCE_COUNTERS = {
+    "reaped": (stats.REAPED, "Sequences that were idle for too long"),
+    "lost": (stats.LOST, "Sequences whose state was lost"),
+    "moved": (stats.MOVED, "Sequences that left one instance to go on with another"),
+}
 
 
 @dataclass
@@ -45,6 +51,8 @@ class Snapshot:
     view: FleetView
     totals: StatsBook = field(default_factory=StatsBook)
     depths: dict[tuple[str, int], int] = field(default_factory=dict)
+    # By model, version and name, from the members that answered.
+    gauges: Counter[tuple[str, int, str]] = field(default_factory=Counter)
 
 
 class MetricsServer:
@@ -93,14 +101,15 @@ class MetricsServer:
 
     async def _snapshot(self) -> Snapshot:
         live = await self._ask_members()
-        snapshot, running = Snapshot(self._catalog.view), Counter[tuple[str, int]]()
+        snapshot = Snapshot(self._catalog.view)
         for key, totals in self._of_the_gone.items():
             snapshot.totals[key].add(totals.row)
         for member, (heard_at, rows) in list(self._reports.items()):
             is_gone = member not in snapshot.view.members and time.monotonic() - heard_at > _GONE_SECONDS
-            for model, version, in_flight, row in rows:
+            for model, version, gauges, row in rows:
                 snapshot.totals[model, version].add(row)
-                running[model, version] += in_flight if member in live else 0
+                if member in live:
+                    snapshot.gauges.update({(model, version, name): value for name, value in gauges.items()})
                 if is_gone:
                     self._of_the_gone[model, version].add(row)
             if is_gone:
@@ -111,7 +120,9 @@ class MetricsServer:
                 by_lane = await queues.stored_by_lane(self._bus, spec.name)
                 for version in spec.versions:
                     stored = sum(n for lane, n in by_lane.items() if spec.version_for(lane.version) == version)
-                    snapshot.depths[spec.name, version] = max(0, stored - running[spec.name, version])
+                    snapshot.depths[spec.name, version] = max(
+                        0, stored - snapshot.gauges[spec.name, version, "running"]
+                    )
         return snapshot
 
 
@@ -142,6 +153,21 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
         for stage, histogram in stats.STAGES.items():
             _add_histogram(stages, [*key, stage], totals, histogram, 1e6)
     yield from (depth, ready, stages, batches)
+    yield from _sequence_families(snapshot)
+
+
+def _sequence_families(snapshot: Snapshot) -> Iterator[Metric]:
+    specs = [spec for spec in (snapshot.view.specs or {}).values() if has_sequences(spec.config)]
+    served = [(spec.name, version) for spec in specs for version in spec.versions]
+    for name, (slot, meaning) in _SEQUENCE_COUNTERS.items():
+        counts = [({"model": m, "version": str(v)}, snapshot.totals[m, v].row[slot]) for m, v in served]
+        yield _counter(f"inferfleet_sequences_{name}_total", meaning, counts)
+    for name, meaning in (("active", "Sequences that hold a slot"), ("waiting", "Sequences that wait for a slot")):
+        family = GaugeMetricFamily(f"inferfleet_sequences_{name}", meaning, labels=["model", "version"])
+        for model, version in served:
+            if (model, version, name) in snapshot.gauges:
+                family.add_metric([model, str(version)], snapshot.gauges[model, version, name])
+        yield family
 
 
 def _counter(name: str, meaning: str, samples: list[tuple[dict[str, str], int]]) -> Metric:

@@ -6,6 +6,7 @@ from typing import Any
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import window_seconds
 from ..schemas.names import Lane, split_subject
+from ..schemas.sequences import has_sequences
 from . import jetstream
 from .bus import Bus
 from .logs import log
@@ -14,6 +15,9 @@ from .logs import log
 ACK_WAIT_SECONDS = 4
 # A backstop against unbounded memory, not an admission policy.
 MAX_QUEUED = 1_000_000
+
+# A sequence model's only consumer, which its router makes.
+SEQUENCE_CONSUMER = "sequences"
 
 ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
 
@@ -52,12 +56,12 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec) -> None:
     await ensure_stream(bus, storage, config)
     if spec.error:
         return
-    wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes}
+    wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes if not has_sequences(spec.config)}
     for consumer in (await jetstream.call(bus, f"CONSUMER.LIST.{stream}"))["consumers"] or []:
         name = consumer["name"]
         if name in wanted and all(consumer["config"].get(key) == value for key, value in wanted[name].items()):
             del wanted[name]
-        else:
+        elif name != SEQUENCE_CONSUMER or not has_sequences(spec.config):
             # Some fields cannot be updated. The stream keeps the messages meanwhile.
             await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
     for name, config in wanted.items():

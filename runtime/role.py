@@ -11,8 +11,8 @@ from .process import require_free_port
 from .settings import Settings
 from .stats import ModelStats, StatsBook
 
-# Model, version, requests being run, and counters.
-LiveStats = tuple[str, int, int, ModelStats]
+# Model, version, gauges by name, and counters.
+LiveStats = tuple[str, int, dict[str, int], ModelStats]
 
 
 class Role:
@@ -21,7 +21,7 @@ class Role:
         self.bus = Bus(settings, f"inferfleet {name}")
         self.catalog = Catalog(self.bus, new_member(name))
         self.stats = StatsBook()
-        self.live_stats: Callable[[], Iterable[LiveStats]] = tuple
+        self.live_stats: list[Callable[[], Iterable[LiveStats]]] = []
         self._metrics = None
         if settings.metrics_port:
             from .metrics import MetricsServer  # Most processes serve none, and save the import.
@@ -47,8 +47,9 @@ class Role:
         await self.bus.close()
 
     def _report(self, token: str) -> None:
-        own = [(model, version, 0, stats) for (model, version), stats in self.stats.items()]
-        rows = [(*head, stats.row.tolist()) for *head, stats in (*own, *self.live_stats())]
+        own = [(model, version, {}, stats) for (model, version), stats in self.stats.items()]
+        live = [row for source in self.live_stats for row in source()]
+        rows = [(*head, stats.row.tolist()) for *head, stats in (*own, *live)]
         self.bus.send(
             self.bus.names.internal("report"), pack({"member": self.catalog.me.id, "token": token, "rows": rows})
         )

@@ -38,6 +38,7 @@ STAGES = {
     for stage in ("queue", "compute_input", "compute_infer", "compute_output", "request", "gateway")
 }
 BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
+REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
 ROW_LENGTH = next(_slots)
 
 _REASONS = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ..schemas.config import Config, window_seconds
@@ -27,10 +28,23 @@ class BatchRule:
 
     @classmethod
     def of(cls, config: Config) -> "BatchRule":
+        if config["max_batch_size"] and "sequence_batching" in config:
+            return cls._of_sequences(config["max_batch_size"], config["sequence_batching"])
         if not config["max_batch_size"] or "dynamic_batching" not in config:
             return cls()
         preferred = frozenset(config["dynamic_batching"]["preferred_batch_size"])
         return cls(config["max_batch_size"], preferred, window_seconds(config), joins=True)
+
+    @classmethod
+    def _of_sequences(cls, max_rows: int, batching: Config) -> "BatchRule":
+        if oldest := batching.get("oldest"):
+            window = oldest["max_queue_delay_microseconds"] / 1e6
+            return cls(max_rows, frozenset(oldest["preferred_batch_size"]), window, joins=True)
+        # `direct` waits only while too few slots have a step. The share is an FP32, so 0.1 is a little more.
+        direct = batching.get("direct", {})
+        enough = max(1, ceil(max_rows * direct.get("minimum_slot_utilization", 0) - 1e-4))
+        window = direct.get("max_queue_delay_microseconds", 0) / 1e6
+        return cls(max_rows, frozenset(range(enough, max_rows + 1)), window, joins=True)
 
     def rows_to_preferred(self, rows: int) -> int:
         """How many more rows would make a preferred size."""

@@ -1,4 +1,4 @@
-"""The scheduler: makes the queues and the catalog match the repository, and sweeps the queues."""
+"""The scheduler: makes the queues and the catalog match the repository, sweeps the queues, and routes sequences."""
 
 import asyncio
 from pathlib import Path
@@ -15,7 +15,9 @@ from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..schemas.messages import cancelled_reply
 from ..schemas.names import split_subject
+from ..schemas.sequences import has_sequences
 from .repository import read_repository
+from .sequences.service import Sequencer
 from .sweeper import Sweeper
 
 
@@ -26,7 +28,12 @@ class Scheduler:
         self._storage = storage
         self._specs = read_repository(repository, default_timeout)
         self._clock = BrokerClock(self._bus)
-        self._sweepers = {spec.name: Sweeper(self._role, self._clock, spec.name) for spec in self._specs}
+        self._sweepers = {
+            spec.name: Sweeper(self._role, self._clock, spec.name)
+            for spec in self._specs
+            if not has_sequences(spec.config)
+        }
+        self._sequencer = Sequencer(self._role)
         self._reconnected = asyncio.Event()
 
     async def run(self) -> None:
@@ -48,6 +55,7 @@ class Scheduler:
                     sweeper.wake()
 
     async def stop(self) -> None:
+        self._sequencer.stop()
         await self._role.leave()
 
     async def _declare(self) -> None:
@@ -58,7 +66,7 @@ class Scheduler:
 
     async def _retire_queues(self) -> None:
         """What is still queued for a model that has left the repository is told so."""
-        for model in await queues.queued_models(self._bus) - self._sweepers.keys():
+        for model in await queues.queued_models(self._bus) - {spec.name for spec in self._specs}:
             await Sweeper(self._role, self._clock, model).sweep_until_empty()
             await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
             log.info("removed the queue of a model that is not in the repository", model=model)

@@ -15,6 +15,7 @@ from .messages import DEFAULT_TIMEOUT_SECONDS, pack
 from .names import Lane
 
 NO_WORKER = "no worker runs this model"
+CRASHES_ALLOWED = 3
 
 Record = TypeVar("Record")
 
@@ -64,6 +65,8 @@ class State(StrEnum):
     READY = "READY"
     LOADING = "LOADING"
     FAILED = "FAILED"
+    # It finishes what it has, and takes nothing new.
+    DRAINING = "DRAINING"
     # Nothing runs it, and its requests wait in the queue.
     ABSENT = "ABSENT"
 
@@ -80,6 +83,9 @@ class InstanceReport:
     version: int
     state: str
     error: str = ""
+    # For a sequence model: where its process takes orders, which changes with each start, and how many it can hold.
+    address: str = ""
+    slots: int = 0
 
 
 @dataclass
@@ -88,6 +94,8 @@ class Member:
 
     id: str
     role: str
+    # By its own clock. It only decides who routes sequences.
+    started_at: float = 0.0
     instances: list[InstanceReport] = field(default_factory=list)
     # Requests that were running when an instance died, and how often.
     suspects: dict[str, int] = field(default_factory=dict)

@@ -90,8 +90,11 @@ def blank_batching() -> Config:
 
 
 def fill_batching_defaults(config: Config) -> None:
-    if "dynamic_batching" in config and config["max_batch_size"]:
-        batching = config["dynamic_batching"]
+    sequences = config.get("sequence_batching")
+    if sequences is not None:
+        sequences["max_sequence_idle_microseconds"] = sequences["max_sequence_idle_microseconds"] or 1_000_000
+    batching = config.get("dynamic_batching", sequences and sequences.get("oldest"))
+    if batching is not None and config["max_batch_size"]:
         batching["preferred_batch_size"] = batching.get("preferred_batch_size") or [config["max_batch_size"]]
 
 

@@ -5,12 +5,13 @@ from pathlib import PurePosixPath
 
 from .config import Config, datatype_of
 from .errors import ConfigError
+from .sequence_rules import check_sequence_batching
 from .tensor import DATATYPES
 
 # Each level is a NATS consumer for each version.
 MAX_PRIORITY_LEVELS = 32
 
-_UNSUPPORTED = ("ensemble_scheduling", "sequence_batching", "batch_input", "batch_output", "model_repository_agents")
+_UNSUPPORTED = ("ensemble_scheduling", "batch_input", "batch_output", "model_repository_agents")
 _IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics")
 _IGNORED_IN = {
     "response_cache": ("enable",),
@@ -35,6 +36,8 @@ def check_config(config: Config) -> None:
         _check_tensors(config, side)
     if "dynamic_batching" in config:
         _check_batching(config)
+    if "sequence_batching" in config:
+        _check_sequences(config)
     for index, group in enumerate(config["instance_group"]):
         _check_group(f"instance_group[{index}]", group)
     for index, sample in enumerate(config["model_warmup"]):
@@ -43,6 +46,12 @@ def check_config(config: Config) -> None:
 
 def ignored_fields(config: Config) -> Iterator[str]:
     yield from (field for field in _IGNORED if config.get(field))
+    sequences = config.get("sequence_batching", {})
+    if sequences.get("oldest", {}).get("preserve_ordering"):
+        yield "sequence_batching.oldest.preserve_ordering"
+    for index, state in enumerate(sequences.get("state", ())):
+        buffers = ("use_same_buffer_for_input_output", "use_growable_memory")
+        yield from (f"sequence_batching.state[{index}].{field}" for field in buffers if state[field])
     for parent, fields in _IGNORED_IN.items():
         value = config.get(parent, {})
         members = {f"{parent}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list) else {parent: value}
@@ -97,15 +106,27 @@ def check_complete(config: Config) -> None:
     check_config(config)
 
 
-def _check_batching(config: Config) -> None:
-    batching, limit = config["dynamic_batching"], config["max_batch_size"]
+def _check_preferred_sizes(config: Config, path: str, batching: Config) -> None:
+    limit = config["max_batch_size"]
     # A backend may still infer max_batch_size where the tensors are left out.
     limit_is_known = limit or (config["input"] and config["output"])
     for size in batching.get("preferred_batch_size", ()):
         if size < 1 or (limit_is_known and size > limit):
-            raise ConfigError(
-                "dynamic_batching.preferred_batch_size", f"{size} must be between 1 and max_batch_size ({limit})"
-            )
+            raise ConfigError(f"{path}.preferred_batch_size", f"{size} must be between 1 and max_batch_size ({limit})")
+
+
+def _check_sequences(config: Config) -> None:
+    check_sequence_batching(config)
+    batching = config["sequence_batching"]
+    _check_preferred_sizes(config, "sequence_batching.oldest", batching.get("oldest", {}))
+    for index, state in enumerate(batching["state"]):
+        for initial in state["initial_state"]:
+            _check_inside_folder(f"sequence_batching.state[{index}].initial_state[0]", initial.get("data_file", ""))
+
+
+def _check_batching(config: Config) -> None:
+    batching = config["dynamic_batching"]
+    _check_preferred_sizes(config, "dynamic_batching", batching)
     levels = batching.get("priority_levels", 0)
     if levels > MAX_PRIORITY_LEVELS:
         raise ConfigError("dynamic_batching.priority_levels", f"at most {MAX_PRIORITY_LEVELS} are supported")

@@ -83,6 +83,22 @@ class Names:
     def turn(self, model: str, lane: Lane) -> str:
         return self.internal("turn", escape(model), lane.consumer)
 
+    def router(self, model: str) -> str:
+        return self.internal("router", escape(model))
+
+    def inquiries(self, model: str) -> str:
+        return self.internal("sequences", escape(model))
+
+    def orders(self, address: str) -> str:
+        return self.internal("orders", address)
+
+    def witness(self, model: str, version: int) -> str:
+        return self.internal("witness", escape(model), str(version))
+
+    def sequence_table(self, model: str, version: int) -> str:
+        """A key in Redis."""
+        return f"{self.namespace}:sequences:{escape(model)}:{version}"
+
     def stream(self, model: str) -> str:
         return f"{self._stream_prefix}_{escape(model)}"
 

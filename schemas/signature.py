@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .config import Config, caller_dims, datatype_of, fits
 from .errors import invalid, quoted
 from .messages import Request
+from .sequences import SequenceRule, has_sequences
 from .tensor import Tensor
 
 _REMEMBERED_FORMS = 1024
@@ -29,9 +30,12 @@ class Signature:
         self._inputs = {t["name"]: (datatype_of(t["data_type"]), caller_dims(config, t)) for t in config["input"]}
         self._required = [t["name"] for t in config["input"] if not t.get("optional")]
         self.outputs: tuple[str, ...] = tuple(t["name"] for t in config["output"])
+        self._sequences = SequenceRule.of(config) if has_sequences(config) else None
         self._fits: dict[Hashable, Fit] = {}
 
     def check(self, request: Request) -> Fit:
+        if self._sequences:
+            self._sequences.mark(request.parameters)
         for name in request.outputs:
             if name not in self.outputs:
                 raise invalid(
@@ -87,6 +91,11 @@ class Signature:
                 raise invalid(
                     f"input '{tensor.name}' has batch size {tensor.shape[0]}, but '{inputs[0].name}' has {rows}"
                 )
+        if self._sequences and rows != 1:
+            raise invalid(
+                f"inference request to model '{self._model}' must specify batch-size 1 due to requirements of "
+                f"sequence batcher, got {rows}"
+            )
         if rows > self._max_rows:
             raise invalid(f"inference request batch-size must be <= {self._max_rows} for '{self._model}', got {rows}")
         # A request with no rows still takes a place, or a batch could grow without bound.

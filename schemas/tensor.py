@@ -93,12 +93,14 @@ def _parse_tensor(entry: Any, attachment: Attachment | None) -> Tensor:
     name, datatype, shape, data = entry.get("name"), entry.get("datatype"), entry.get("shape"), entry.get("data")
     if type(name) is not str:
         raise invalid(f"a tensor's 'name' must be a string, not {quoted(name)}")
+    if type(datatype) is not str or datatype not in DATATYPES:
+        raise invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
     if type(shape) is not list or len(shape) > MAX_RANK:
         raise invalid(f"tensor {quoted(name)}: 'shape' must be a list of at most {MAX_RANK} sizes")
     try:
         sizes, count, packer, list_types = _layout(datatype, *shape)
-    except (TypeError, KeyError):
-        raise _bad_layout(name, datatype, shape) from None
+    except TypeError:
+        raise _bad_shape(name, shape) from None
     if type(data) is list:
         if packer and list_types.issuperset(map(type, data)):
             try:
@@ -121,8 +123,8 @@ class _Layout(NamedTuple):
 
 # Most traffic has few distinct shapes. `typed` keeps 1.0 and true from passing for 1.
 @functools.lru_cache(maxsize=1024, typed=True)
-def _layout(datatype: Any, *shape: Any) -> _Layout:
-    """Raises TypeError or KeyError where there is none."""
+def _layout(datatype: str, *shape: Any) -> _Layout:
+    """Raises TypeError where the shape is not one."""
     kind = DATATYPES[datatype]
     # Zeros are left out of the span, because numpy refuses a huge shape even when it holds nothing.
     if not all(map(_is_size, shape)) or prod(filter(None, shape)) > _MAX_ELEMENTS:
@@ -137,9 +139,7 @@ def _is_size(size: Any) -> bool:
     return type(size) is int and size >= 0
 
 
-def _bad_layout(name: str, datatype: Any, shape: list[Any]) -> InferenceError:
-    if type(datatype) is not str or datatype not in DATATYPES:
-        return invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
+def _bad_shape(name: str, shape: list[Any]) -> InferenceError:
     for size in shape:
         if not _is_size(size):
             return invalid(f"tensor {quoted(name)}: sizes in 'shape' are whole numbers from 0, not {quoted(size)}")

@@ -14,9 +14,8 @@ import psutil
 import pytest
 
 from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.options import DRAIN_SECONDS
 from inferfleet.cli.up import free_port
-from inferfleet.gateway.service import DRAIN_SECONDS as GATEWAY_DRAIN_SECONDS
-from inferfleet.workers.keeper import DRAIN_SECONDS as WORKER_DRAIN_SECONDS
 from support.callers import body_of, floats_in
 from support.waiting import wait_until
 
@@ -61,7 +60,7 @@ def test_roles_run_without_root_and_have_time_to_drain(read_services):
     assert roles.keys() == {"gateway", "scheduler", "worker", "gpu-worker"}
     for role in roles.values():
         assert "user" not in role
-        assert int(role["stop_grace_period"].removesuffix("s")) > max(GATEWAY_DRAIN_SECONDS, WORKER_DRAIN_SECONDS)
+        assert int(role["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
 
 
 def test_workers_can_be_scaled_and_only_the_profile_asks_for_a_gpu(read_services):

@@ -18,17 +18,18 @@ from ..runtime.bus import Bus
 from ..runtime.logs import configure_logs, log
 from ..runtime.process import spawn, unless_stopped
 from ..schemas.errors import ConfigError, LoadError
-from ..schemas.messages import Request
-from .batcher import Batcher
+from ..schemas.sequences import has_sequences
+from .batcher import Batcher, Work
 from .launch import Launch
 from .ledger import Ledger
 from .model import Model
+from .queue_batcher import QueueBatcher
 
 
 class Instance:
     def __init__(self, launch: Launch, model: Model, ledger: Ledger, control: socket.socket) -> None:
         self._launch, self._model, self._ledger, self._control = launch, model, ledger, control
-        self._batches: SimpleQueue[list[Request] | None] = SimpleQueue()
+        self._batches: SimpleQueue[Work | None] = SimpleQueue()
         self._loop = uvloop.new_event_loop()
         self._loop.set_exception_handler(_die)
         self._stop = asyncio.Event()
@@ -39,9 +40,12 @@ class Instance:
         sys.setswitchinterval(0.001)
         gc.freeze()
         threading.Thread(target=self._run_loop, name="nats", daemon=True).start()
-        while (requests := self._batches.get()) is not None:
-            self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(requests))
-            del requests  # Or the last batch's tensors would stay until the next one.
+        while (work := self._batches.get()) is not None:
+            if isinstance(work, list):
+                self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(work))
+            else:
+                work()
+            del work  # Or the last batch's tensors would stay until the next one.
         self._model.close()
 
     def _run_loop(self) -> None:
@@ -53,7 +57,7 @@ class Instance:
 
     async def _serve(self) -> None:
         bus = Bus(self._launch.settings, f"inferfleet instance {self._launch.name}", quiet=True)
-        self._batcher = Batcher(bus, self._launch, self._model, self._ledger, self._batches.put)
+        self._batcher = self._make_batcher(bus)
         reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
         # The supervisor answers with the state of the fleet, which must be known before the first pull.
         writer.write(_line({"config": self._model.config}))
@@ -62,13 +66,20 @@ class Instance:
 
         async def start() -> None:
             await bus.connect()
-            await self._batcher.start()
-            writer.write(_line({"ready": True}))
+            writer.write(_line({"ready": await self._batcher.start()}))
 
         if await unless_stopped(start(), self._stop):
             await self._stop.wait()
             await self._batcher.drain()
         await bus.close()
+
+    def _make_batcher(self, bus: Bus) -> Batcher:
+        arguments = (bus, self._launch, self._model, self._ledger, self._batches.put)
+        if not has_sequences(self._model.config):
+            return QueueBatcher(*arguments)
+        from .sequences.batcher import SequenceBatcher  # Brings in the Redis client.
+
+        return SequenceBatcher(*arguments)
 
     async def _follow_supervisor(self, reader: asyncio.StreamReader, _writer: asyncio.StreamWriter) -> None:
         """Keeps the writer, since dropping it would close the socket before the model is finalized."""

@@ -18,12 +18,14 @@ from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Body, Request, check_envelope, parse_request, timeout_of
+from ..schemas.names import Lane
 from ..schemas.packs import parse_pack
 from ..schemas.tensor import Buffer
 from .feed import Feed
 from .job import Job, Pack
 from .model import Model
 from .responder import Responder
+from .sequences.owned import OrderedStep
 
 _HOLDER_PATIENCE_SECONDS = 10.0
 # After this a fetch no longer keeps the instance from pulling, so a silent holder holds up nobody else.
@@ -58,22 +60,37 @@ class Intake:
             self._bus.send(message.reply, ACK)
             count_rubbish(self._totals, self._spec.name, error)
             return
-        now = feed.heard_at
+        job = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority)
+        if job.is_grouped and "pack" in body:
+            self._unpack(job, body, delivery)
+        else:
+            self._admit(job, body, delivery, feed.heard_at, feed.lane)
+
+    def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
+        """Its router has checked its envelope."""
+        envelope, body = open_envelope(data, "")
+        job = self._new_job(envelope, body, ack_subject, delivery, now, 0)
+        job.step = step
+        self._admit(job, body, delivery, now, None)
+
+    def _new_job(
+        self, envelope: Envelope, body: Body, ack_subject: str, delivery: Delivery, now: float, priority: int
+    ) -> Job:
         stored_at = self.clock.to_local(delivery.stored_ns / 1e9, now)
         deadline = stored_at + timeout_of(body.get("parameters"), self._spec.default_timeout)
         is_grouped = body.get("grouped") is True and not envelope.is_json
-        job = Job(envelope, message.reply, self._bus.epoch, feed.priority, stored_at, deadline, is_grouped, _NOT_PARSED)
-        if is_grouped and "pack" in body:
-            self._unpack(job, body, delivery)
-            return
+        return Job(envelope, ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, _NOT_PARSED)
+
+    def _admit(self, job: Job, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
         if self.suspects and delivery.identity in self.suspects:
             job.key = delivery.identity
         try:
-            if deadline <= now:
+            if job.deadline <= now:
                 raise expired()
-            if envelope.reply in self.cancellations:
+            if job.envelope.reply in self.cancellations:
                 raise cancelled()
-            check_envelope(body, self._spec.name, feed.lane)
+            if lane is not None:
+                check_envelope(body, self._spec.name, lane)
             if body.get("ticket") is None:
                 self._accept(job, body, None)
             else:
@@ -89,9 +106,9 @@ class Intake:
             self._model.prepare(first)
             members = parse_pack(body["pack"], first)
         except InferenceError:
-            members = None
+            members = fit = None
         # One that comes again may have killed an instance, and the culprit has to be found.
-        if not members or delivery.attempt > 1:
+        if not members or not fit or delivery.attempt > 1:
             whole.pack = Pack(1)
             self._responder.hand_back(whole)
             return

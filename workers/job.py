@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..runtime.envelope import Envelope
 from ..schemas.messages import Request
+from .sequences.owned import OrderedStep
 
 
 @dataclass(slots=True)
@@ -31,4 +32,5 @@ class Job:
     rows: int = 1
     key: Hashable = None
     pack: Pack | None = None
+    step: OrderedStep | None = None
     is_ended: bool = False

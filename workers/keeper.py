@@ -18,7 +18,6 @@ from ..schemas.config import Config
 from .launch import Launch
 from .ledger import Holdings, Ledger
 
-DRAIN_SECONDS = 30.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 _STEADY_SECONDS = 10.0
 _TRIES_TO_FIRST_LOAD = 3
@@ -52,10 +51,10 @@ class Keeper:
             self._briefed = briefing
             self._writer.write(json.dumps(briefing).encode() + b"\n")
 
-    async def stop(self) -> None:
+    async def stop(self, patience: float) -> None:
         self._stopping.set()
         if self._child:
-            await self._child.stop(DRAIN_SECONDS)
+            await self._child.stop(patience)
         await self._task
         self.ledger.close()
 
@@ -68,6 +67,7 @@ class Keeper:
             holdings = self.ledger.read()
             self.ledger.write(Holdings([], [], []))
             if self._stopping.is_set():
+                self.report.state = State.ABSENT
                 self._owner.instance_ended(self, Holdings([], holdings.everything, []), cause)
                 return
             if not self._has_served and (load_error or tries == _TRIES_TO_FIRST_LOAD):
@@ -75,7 +75,8 @@ class Keeper:
                 self._log.error("model failed to load", reason=self.report.error)
                 return
             # A model that has served may fail to load for a passing reason, so its requests keep waiting.
-            self._set_state(State.LOADING, load_error or f"restarting after {cause}")
+            # Announced together with the suspects, so that no router moves one before it is known.
+            self.report.state, self.report.error = State.LOADING, load_error or f"restarting after {cause}"
             self.ledger.stats.row[stats.RESTARTS] += 1
             self._owner.instance_ended(self, holdings, cause)
             made_progress = self.ledger.stats.row[stats.SUCCESSES] > served_before or holdings.running
@@ -120,6 +121,10 @@ class Keeper:
                     await self._owner.instance_loaded(self.launch, message["config"])
                 else:
                     self._has_served = True
+                    self.report.address, self.report.slots = (
+                        message["ready"].get("address", ""),
+                        message["ready"].get("slots", 0),
+                    )
                     self._set_state(State.READY)
                     self._log.info(
                         "instance is ready", pid=self._child and self._child.pid, threads=self.launch.threads

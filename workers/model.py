@@ -11,11 +11,13 @@ from ..schemas.config import Config, caller_dims, fits, model_dims, reshaped
 from ..schemas.config_rules import check_complete
 from ..schemas.errors import Code, ConfigError, InferenceError
 from ..schemas.messages import Request
+from ..schemas.sequences import SequenceId, SequenceRule, has_sequences
 from ..schemas.signature import Signature
 from ..schemas.tensor import Tensor
 from .backends import backend_class
 from .backends.base import Context, Outcome, Result
 from .launch import Launch
+from .sequences.tensors import SequenceTensors
 from .warmup import warmup_batch
 
 Reshapes = dict[str, tuple[list[int], list[int]]]
@@ -29,6 +31,7 @@ class Execution(NamedTuple):
     gathered: float
     ran: float
     scattered: float
+    has_raised: bool = False
 
 
 class Model:
@@ -48,6 +51,11 @@ class Model:
         self._output_reshapes: Reshapes = {
             t["name"]: (model_dims(config, t), caller_dims(config, t)) for t in config["output"] if "reshape" in t
         }
+        self.sequence_tensors = SequenceTensors(config, context.folder) if has_sequences(config) else None
+        # Running a step twice would apply it twice to whatever state the model keeps for itself.
+        self.may_run_again = not (
+            has_sequences(config) and self._backend.may_keep_state and not SequenceRule.of(config).saves_state
+        )
         self._throttle = Throttle()
         self._warm_up(context.folder)
 
@@ -57,10 +65,17 @@ class Model:
         try:
             return [self._execute_once(requests)]
         except Exception as error:
-            if len(requests) == 1:
-                return [self._fail(requests[0], error, started)]
+            if len(requests) == 1 or not self.may_run_again:
+                return [self._fail(requests, error, started)]
         half = len(requests) // 2
         return [_detached(e) for part in (requests[:half], requests[half:]) for e in self.execute(part)]
+
+    def end_sequence(self, sequence_id: SequenceId, reason: str) -> None:
+        try:
+            self._backend.end_sequence(sequence_id, reason)
+        except Exception as error:
+            if self._throttle.allows(type(error)):
+                log.error("the model raised in sequence_ended", sequence_id=sequence_id, exc_info=error)
 
     def close(self) -> None:
         self._backend.close()
@@ -84,24 +99,23 @@ class Model:
         if self._input_reshapes:
             _reshape(request.inputs, self._input_reshapes)
 
-    def _fail(self, request: Request, error: Exception, started: float) -> Execution:
+    def _fail(self, requests: list[Request], error: Exception, started: float) -> Execution:
         if isinstance(error, InferenceError):
             failure = error
         else:
             if self._throttle.allows(type(error)):
-                log.error("the model raised", request_id=request.id, exc_info=error)
+                log.error("the model raised", request_id=requests[0].id, exc_info=error)
             message = f"model '{self.config['name']}' raised {type(error).__name__}: {error}"
             failure = InferenceError(Code.INTERNAL, message)
         ended = time.monotonic()
-        return Execution([failure], started, started, ended, ended)
+        return Execution([failure] * len(requests), started, started, ended, ended, has_raised=True)
 
     def _warm_up(self, folder: Path) -> None:
         for index, sample in enumerate(self.config["model_warmup"]):
             try:
                 requests = warmup_batch(self.config, sample, folder)
-                for request in requests:
-                    self.signature.check(request)
-                    self.prepare(request)
+                for number, request in enumerate(requests, 1):
+                    self._prepare_sample(request, number)
                 for _ in range(sample["count"] or 1):
                     for outcome in self._execute_once(requests).outcomes:
                         if isinstance(outcome, InferenceError):
@@ -109,6 +123,21 @@ class Model:
             except Exception as error:
                 reason = error.message if isinstance(error, InferenceError) else f"{type(error).__name__}: {error}"
                 raise ConfigError(f"model_warmup[{index}]", f"sample {sample['name']!r} failed: {reason}") from None
+
+    def _prepare_sample(self, request: Request, number: int) -> None:
+        """A sequence model's sample is a whole sequence. It may give its own control inputs and state."""
+        tensors = self.sequence_tensors
+        own = {t.name: t for t in request.inputs if tensors and t.name in tensors.input_names}
+        request.inputs = [tensor for tensor in request.inputs if tensor.name not in own]
+        if tensors:
+            sequence_id = str(number) if SequenceRule.of(self.config).id_datatype == "BYTES" else number
+            request.parameters = {"sequence_id": sequence_id, "sequence_start": True, "sequence_end": True}
+        self.signature.check(request)
+        self.prepare(request)
+        if tensors:
+            mark = SequenceRule.of(self.config).mark(request.parameters)
+            tensors.dress(request, mark, tensors.id_tensors(mark.key), tensors.initial_state)
+            request.inputs = [own.get(tensor.name, tensor) for tensor in request.inputs]
 
 
 def _reshape(tensors: list[Tensor], reshapes: Reshapes) -> None:

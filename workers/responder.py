@@ -4,23 +4,30 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..runtime import stats, tickets
+from ..runtime.answers import send_answer
 from ..runtime.bus import Bus
 from ..runtime.logs import log
 from ..runtime.queues import ACK, HAND_BACK
 from ..runtime.stats import ModelStats
-from ..schemas.errors import Code, InferenceError
-from ..schemas.messages import Body, encode, pack, tensor_as_attached, tensor_as_list, tensors_as_bytes
-from ..schemas.tensor import Tensor
+from ..schemas.errors import InferenceError
+from ..schemas.messages import Body, pack
 from .backends.base import Result
 from .job import Job
 from .launch import Launch
 from .model import Execution
 
-_UNREAD_TICKET_SECONDS = 30.0
-_TICKET_BYTES = 1024
-
 # With its microseconds in the queue.
 _Success = tuple[Job, Result, int]
+
+
+def served_by(instance: str, jobs: list[Job], execution: Execution) -> Body:
+    return {
+        "instance": instance,
+        "batch_size": sum([job.rows for job in jobs]),
+        "compute_input_us": int((execution.gathered - execution.started) * 1e6),
+        "compute_infer_us": int((execution.ran - execution.gathered) * 1e6),
+        "compute_output_us": int((execution.scattered - execution.ran) * 1e6),
+    }
 
 
 class Responder:
@@ -33,19 +40,7 @@ class Responder:
         self.answered_by_ticket: set[Job] = set()
 
     def answer(self, jobs: list[Job], execution: Execution) -> None:
-        outcomes, started, gathered, ran, scattered = execution
-        stages = {
-            "compute_input": gathered - started,
-            "compute_infer": ran - gathered,
-            "compute_output": scattered - ran,
-        }
-        stages_us = {stage: int(seconds * 1e6) for stage, seconds in stages.items()}
-        batch_size = sum([job.rows for job in jobs])
-        served = {
-            "instance": self._instance,
-            "batch_size": batch_size,
-            **{f"{s}_us": us for s, us in stages_us.items()},
-        }
+        outcomes, started, served = execution.outcomes, execution.started, served_by(self._instance, jobs, execution)
         groups: dict[str, list[_Success]] = {}
         successes: list[Job] = []
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -65,19 +60,19 @@ class Responder:
                 successes.append(job)
         for inbox, members in groups.items():
             self._send_group(inbox, members, served)
-        self._count(successes, execution, batch_size, stages_us)
+        self._count(successes, execution, served)
         if self._logs_requests:
             for job in successes:
                 log.debug("answered", request_id=job.envelope.id, **served)
 
-    def _count(self, successes: list[Job], execution: Execution, batch_size: int, stages_us: dict[str, int]) -> None:
+    def _count(self, successes: list[Job], execution: Execution, served: Body) -> None:
         totals = self._totals
         totals.row[stats.SUCCESSES] += len(successes)
         totals.row[stats.ROWS] += sum([job.rows for job in successes])
         totals.row[stats.EXECUTIONS] += 1
-        totals.observe(stats.BATCH_SIZE, batch_size)
-        for stage, microseconds in stages_us.items():
-            totals.observe(stats.STAGES[stage], microseconds, len(successes))
+        totals.observe(stats.BATCH_SIZE, served["batch_size"])
+        for stage in ("compute_input", "compute_infer", "compute_output"):
+            totals.observe(stats.STAGES[stage], served[f"{stage}_us"], len(successes))
         for stored_at, times in Counter([job.stored_at for job in successes]).items():
             totals.observe(stats.STAGES["queue"], int((execution.started - stored_at) * 1e6), times)
             totals.observe(stats.STAGES["request"], int((execution.scattered - stored_at) * 1e6), times)
@@ -122,48 +117,30 @@ class Responder:
         for job, _, _ in members:
             self._acknowledge(job)
 
+    def answer_body(self, result: Result, served: Body) -> Body:
+        """All but the id and the outputs."""
+        body = {"model_name": self._model, "model_version": self._version, "served": served}
+        return {**body, "parameters": result.parameters} if result.parameters else body
+
     def _send_alone(self, job: Job, result: Result, served: Body) -> bool:
         """Returns False where the result cannot be sent, and the caller was told so instead."""
-        body = {"id": job.envelope.id, "model_name": self._model, "model_version": self._version, "served": served}
-        if result.parameters:
-            body["parameters"] = result.parameters
-        try:
-            if not self._send_inline(job, body, result.outputs):
-                self._send_by_ticket(job, body, result.outputs)
-        except InferenceError as error:
-            self.fail(job, error, served)
-            return False
-        return True
 
-    def _send_inline(self, job: Job, body: Body, outputs: list[Tensor]) -> bool:
-        if tickets.total_bytes(outputs) > (tickets.INLINE_LIMIT if job.is_grouped else self._bus.max_payload):
-            return False
-        body["outputs"] = list(map(tensor_as_list, outputs)) if job.envelope.is_json else tensors_as_bytes(outputs)
-        data = _encode(job, body)
-        if len(data) > self._bus.max_payload:
-            return False
-        self._bus.send(job.envelope.reply, data)
-        self._acknowledge(job)
-        return True
-
-    def _send_by_ticket(self, job: Job, body: Body, outputs: list[Tensor]) -> None:
         def released() -> None:
             self.answered_by_ticket.discard(job)
             self._acknowledge(job)
             self._on_release()
 
-        body["outputs"] = [tensor_as_attached(tensor) for tensor in outputs]
-        if len(_encode(job, body)) > self._bus.max_payload - _TICKET_BYTES:
-            raise InferenceError(Code.INTERNAL, "the answer's parameters do not fit in a NATS message")
-        body["ticket"] = self.tickets.hold([tensor.data for tensor in outputs], released)
-        job.request.inputs = []
-        self.answered_by_ticket.add(job)
-        self.tickets.release_when_unread(body["ticket"]["id"], _UNREAD_TICKET_SECONDS)
-        self._bus.send(job.envelope.reply, _encode(job, body))
-
-
-def _encode(job: Job, body: Body) -> bytes:
-    try:
-        return encode(body, job.envelope.is_json)
-    except (TypeError, ValueError) as error:
-        raise InferenceError(Code.INTERNAL, f"the model's answer cannot be encoded: {error}") from None
+        body = self.answer_body(result, served)
+        try:
+            by_ticket = send_answer(
+                self._bus, self.tickets, job.envelope, job.is_grouped, body, result.outputs, released
+            )
+        except InferenceError as error:
+            self.fail(job, error, served)
+            return False
+        if by_ticket:
+            job.request.inputs = []
+            self.answered_by_ticket.add(job)
+        else:
+            self._acknowledge(job)
+        return True

@@ -15,21 +15,24 @@ from ..runtime.process import spawn
 from ..runtime.queues import HAND_BACK, STILL_WORKING, takes_turns
 from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
-from ..schemas.catalog import ModelSpec, State
+from ..scheduler.sequences.service import Sequencer
+from ..schemas.catalog import CRASHES_ALLOWED, ModelSpec, State
 from ..schemas.config import Config
 from ..schemas.errors import Code, InferenceError
 from ..schemas.names import escape
+from ..schemas.sequences import has_sequences
 from .keeper import Keeper
 from .launch import Launch
 from .ledger import Holdings
 from .placement import count_cores, count_gpus, place, threads_each
 
-_CRASHES_ALLOWED = 3
 _MOST_SUSPECTS = 1024
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, repository: Path, models: list[str], cpu_fallback: bool) -> None:
+    def __init__(
+        self, settings: Settings, repository: Path, models: list[str], cpu_fallback: bool, drain_seconds: float
+    ) -> None:
         self._role = Role(settings, "worker")
         self._bus, self._catalog = self._role.bus, self._role.catalog
         self._repository, self._models, self._cpu_fallback = repository.absolute(), models, cpu_fallback
@@ -38,7 +41,9 @@ class Supervisor:
         self._leaving: dict[Keeper, asyncio.Task[None]] = {}
         self._configs: dict[tuple[str, int], tuple[ModelSpec, Config]] = {}
         self._is_stopping = False
-        self._role.live_stats = self._live_stats
+        self._drain_seconds = drain_seconds
+        self._sequencer = Sequencer(self._role)
+        self._role.live_stats.append(self._live_stats)
         self._catalog.on_change.append(self._follow_catalog)
         self._catalog.on_heartbeat.append(self._vouch)
 
@@ -52,6 +57,7 @@ class Supervisor:
             self._retire(model)
         self.instance_changed()
         await asyncio.gather(*self._leaving.values())
+        self._sequencer.stop()
         await self._role.leave()
 
     def _serving(self) -> list[Keeper]:
@@ -97,16 +103,18 @@ class Supervisor:
 
     def _retire(self, model: str) -> None:
         async def stop(keeper: Keeper) -> None:
-            await keeper.stop()
+            await keeper.stop(self._drain_seconds)
             self._role.stats[model, keeper.launch.version].add(keeper.ledger.stats.row)
             del self._leaving[keeper]
+            self.instance_changed()
 
         for keeper in self._keepers.pop(model):
             self._configs.pop((model, keeper.launch.version), None)
+            keeper.report.state = State.DRAINING if keeper.report.state == State.READY else State.ABSENT
             self._leaving[keeper] = spawn(stop(keeper))
 
     def instance_changed(self) -> None:
-        self._catalog.me.instances = [keeper.report for keeper in self._serving()]
+        self._catalog.me.instances = [keeper.report for keeper in (*self._serving(), *self._leaving)]
         self._catalog.announce()
 
     async def instance_loaded(self, launch: Launch, config: Config) -> None:
@@ -124,7 +132,8 @@ class Supervisor:
         peers = {
             report.name
             for report in reports
-            if (report.model, report.version) == (launch.spec.name, launch.version) and report.state != State.FAILED
+            if (report.model, report.version) == (launch.spec.name, launch.version)
+            and report.state in (State.READY, State.LOADING)
         }
         suspects = {key for member in (*view.members.values(), self._catalog.me) for key in member.suspects}
         return {"is_alone": peers <= {launch.name}, "suspects": sorted(suspects)}
@@ -132,11 +141,12 @@ class Supervisor:
     def instance_ended(self, keeper: Keeper, holdings: Holdings, cause: str) -> None:
         """Hand back what it held. What it was running will run alone, until a request that kills is found out."""
         suspects, members = self._catalog.me.suspects, self._catalog.view.members.values()
-        unfinished = holdings.everything
+        # Steps stay with their router, which moves them or ends their sequences.
+        unfinished = [] if has_sequences(keeper.launch.spec.config) else holdings.everything
         for subject in holdings.running:
             key = Delivery.parse(subject).identity
             crashes = suspects[key] = 1 + max(member.suspects.get(key, 0) for member in (*members, self._catalog.me))
-            if crashes >= _CRASHES_ALLOWED and len(holdings.running) == 1:
+            if crashes >= CRASHES_ALLOWED and len(holdings.running) == 1 and unfinished:
                 unfinished.remove(subject)
                 spawn(self._give_up_on(keeper, Delivery.parse(subject), cause))
         for key in list(suspects)[:-_MOST_SUSPECTS]:
@@ -157,7 +167,7 @@ class Supervisor:
         with contextlib.suppress(*BROKER_ERRORS):
             if stored := await jetstream.read(self._bus, stream, seq=delivery.sequence):
                 envelope, _ = open_envelope(stored.data, self._role.settings.reply_prefix)
-                message = f"model '{model}' died {_CRASHES_ALLOWED} times while running this request, last with {cause}"
+                message = f"model '{model}' died {CRASHES_ALLOWED} times while running this request, last with {cause}"
                 envelope.send_failure(self._bus, InferenceError(Code.INTERNAL, message))
                 await jetstream.delete(self._bus, stream, delivery.sequence)
                 self._role.stats[model, keeper.launch.version].count_failure(Code.INTERNAL, from_model=True)
@@ -165,11 +175,11 @@ class Supervisor:
 
     def _vouch(self) -> None:
         for keeper in (*self._serving(), *self._leaving):
-            for subject in keeper.ledger.read().everything:
+            for subject in () if has_sequences(keeper.launch.spec.config) else keeper.ledger.read().everything:
                 self._bus.send(subject, STILL_WORKING)
 
     def _live_stats(self) -> Iterator[LiveStats]:
         for keeper in (*self._serving(), *self._leaving):
             holdings = keeper.ledger.read()
-            in_flight = len(holdings.running) + len(holdings.answered)
-            yield keeper.launch.spec.name, keeper.launch.version, in_flight, keeper.ledger.stats
+            gauges = {"running": len(holdings.running) + len(holdings.answered)}
+            yield keeper.launch.spec.name, keeper.launch.version, gauges, keeper.ledger.stats

@@ -38,6 +38,9 @@ class Backend(ABC):
     split until the request at fault stands alone.
     """
 
+    # Whether a model can keep state of its own from one run to the next.
+    may_keep_state = True
+
     @abstractmethod
     def __init__(self, config: Config, context: Context) -> None:
         """Load the model, and complete `config` in place with what the model says about itself."""
@@ -52,6 +55,9 @@ class Backend(ABC):
     @abstractmethod
     def scatter(self, produced: Any, requests: list[Request]) -> list[Outcome]:
         """One outcome for each request, in order."""
+
+    def end_sequence(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
+        """Called once for each sequence that started here, between batches."""
 
     def close(self) -> None:  # noqa: B027
         """Called once, when the instance stops in good order."""

@@ -12,6 +12,7 @@ from ...schemas.config import (
     model_dims,
 )
 from ...schemas.errors import ConfigError, LoadError
+from ...schemas.sequences import server_tensors
 
 # Triton's default-max-batch-size.
 _INFERRED_MAX_BATCH_SIZE = 4
@@ -30,14 +31,17 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
     if not (config["input"] and config["output"]):
         _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
     for side, declared in (("input", inputs), ("output", outputs)):
+        from_server = server_tensors(config, side)
         if not config[side]:
-            config[side] = [blank_tensor(side, t.name) for t in declared if not t.is_optional]
+            hidden = {entry["name"] for entry in from_server.values()}
+            config[side] = [blank_tensor(side, t.name) for t in declared if not t.is_optional and t.name not in hidden]
         by_name = {tensor.name: tensor for tensor in declared}
-        for index, entry in enumerate(config[side]):
+        entries = {f"{side}[{index}]": entry for index, entry in enumerate(config[side])} | from_server
+        for path, entry in entries.items():
             if entry["name"] not in by_name:
-                raise ConfigError(f"{side}[{index}].name", f"the model has no {entry['name']!r}, only {list(by_name)}")
-            _complete_tensor(config, f"{side}[{index}]", entry, by_name[entry["name"]])
-    configured = {entry["name"] for entry in config["input"]}
+                raise ConfigError(f"{path}.name", f"the model has no {entry['name']!r}, only {list(by_name)}")
+            _complete_tensor(config, path, entry, by_name[entry["name"]])
+    configured = {entry["name"] for entry in (*config["input"], *server_tensors(config, "input").values())}
     if missing := [t.name for t in inputs if not t.is_optional and t.name not in configured]:
         raise ConfigError("input", f"the model also needs {missing}")
 
@@ -47,14 +51,18 @@ def _infer_batching(config: Config, tensors: list[Declared]) -> None:
         return
     # Dims that were written for a model without batching keep that meaning.
     ranks = {tensor.name: len(tensor.dims or ()) for tensor in tensors}
-    written = [entry for entry in (*config["input"], *config["output"]) if entry["dims"] and "reshape" not in entry]
+    written = [
+        entry
+        for entry in (*config["input"], *config["output"], *server_tensors(config, "input").values())
+        if entry["dims"] and "reshape" not in entry
+    ]
     if not config["max_batch_size"] and any(len(entry["dims"]) == ranks.get(entry["name"]) for entry in written):
         return
     preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
     config["max_batch_size"] = config["max_batch_size"] or max([_INFERRED_MAX_BATCH_SIZE, *preferred])
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", blank_batching())
-        fill_batching_defaults(config)
+    fill_batching_defaults(config)
 
 
 def _complete_tensor(config: Config, path: str, entry: Config, declared: Declared) -> None:

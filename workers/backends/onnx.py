@@ -10,6 +10,7 @@ from ...runtime.logs import log
 from ...schemas.arrays import Array, dtype_of
 from ...schemas.config import Config, parameter
 from ...schemas.errors import ConfigError, LoadError, invalid, missing_extra
+from ...schemas.sequences import server_tensors
 from .base import Context
 from .declared import Declared, complete_config
 from .joined import Arrays, JoinedBackend
@@ -35,13 +36,18 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxBackend(JoinedBackend):
+    may_keep_state = False
+
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self._session = session = _open_session(config, context)
         inputs = [_declared(node) for node in session.get_inputs()]
         inputs += [_declared(node)._replace(is_optional=True) for node in session.get_overridable_initializers()]
         complete_config(config, inputs, [_declared(node) for node in session.get_outputs()])
-        takes, gives = ({tensor["data_type"] for tensor in config[side]} for side in ("input", "output"))
+        takes, gives = (
+            {tensor["data_type"] for tensor in (*config[side], *server_tensors(config, side).values())}
+            for side in ("input", "output")
+        )
         # The runtime passes BF16 only as its own values, and cannot make such a value of strings.
         self._takes_bfloat16, self._gives_bfloat16 = "TYPE_BF16" in takes, "TYPE_BF16" in gives
         if self._gives_bfloat16 and "TYPE_STRING" in takes:
@@ -79,6 +85,8 @@ def _open_session(config: Config, context: Context) -> Any:
     options.log_severity_level = 4
     providers: list[Any] = ["CPUExecutionProvider"]
     if context.slot.kind == "GPU" and _CUDA in ort.get_available_providers():
+        # The gpu extra brings CUDA and cuDNN as wheels, where the loader does not look.
+        ort.preload_dlls()
         providers.insert(0, (_CUDA, {"device_id": context.slot.device}))
     try:
         session = ort.InferenceSession(str(path), options, providers=providers)

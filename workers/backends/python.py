@@ -48,6 +48,10 @@ class PythonBackend(Backend):
             raise TypeError(f"execute must return a list of {len(requests)} responses, one for each request, not {got}")
         return [_outcome(response, request) for response, request in zip(produced, requests, strict=True)]
 
+    def end_sequence(self, sequence_id: int | str, reason: str) -> None:
+        if hasattr(self._model, "sequence_ended"):
+            self._model.sequence_ended(sequence_id, reason)
+
     def close(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()

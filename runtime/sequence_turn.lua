@@ -1,0 +1,264 @@
+-- One turn of a model version's router: every change to who holds which slot, applied atomically.
+--
+-- The rules:
+--   * A sequence is live exactly while it is in DUE, so every live sequence has a deadline.
+--   * A live sequence is in BACKLOG or in one owner's slots. Free slots are not stored, so none can leak.
+--   * Only `close` ends a sequence, and it removes all three entries. Nothing is visited twice.
+--   * A sequence gets a new generation whenever it starts or changes owner. Commits must name the current one.
+--
+-- KEYS[1] is the table's own hash and the start of every other key. Times are milliseconds.
+local FORMAT = 1
+local MOST_REAPED = 500
+
+local TABLE = KEYS[1]
+local DUE, BACKLOG, OWNERS = TABLE .. ':due', TABLE .. ':backlog', TABLE .. ':owners'
+local turn = cmsgpack.unpack(ARGV[1])
+local now = turn.now
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+local events, generations = {}, 0
+
+local function record_of(id) return TABLE .. ':id:' .. id end
+local function slots_of(owner) return TABLE .. ':slots:' .. owner end
+local function emit(...) events[#events + 1] = { ... } end
+
+local function new_generation()
+  generations = generations + 1
+  return turn.token .. generations
+end
+
+-- The key outlasts the deadline so that the reaper gets there first. It expires by itself only if no router runs.
+local function set_due(id, when)
+  redis.call('ZADD', DUE, when, id)
+  redis.call('PEXPIRE', record_of(id), when - now + turn.grace)
+end
+
+local function vacate(id, owner)
+  if redis.call('ZREM', slots_of(owner), id) == 0 then return false end
+  if redis.call('EXISTS', slots_of(owner)) == 0 then redis.call('SREM', OWNERS, owner) end
+  return true
+end
+
+-- A tombstone keeps the reason, the last answer, and what has been applied.
+local function bury(id, reason)
+  redis.call('HDEL', record_of(id), 'generation', 'owner', 'slot', 'state', 'ending', 'opened_by')
+  redis.call('HSET', record_of(id), 'format', FORMAT, 'reason', reason)
+  redis.call('PEXPIRE', record_of(id), turn.tombstone)
+end
+
+local function close(id, reason)
+  if redis.call('ZREM', DUE, id) == 0 then return false end
+  local generation, owner, ending = unpack(redis.call('HMGET', record_of(id), 'generation', 'owner', 'ending'))
+  if redis.call('ZREM', BACKLOG, id) == 0 then
+    -- Without its record, a sequence's owner has to be looked for.
+    for _, candidate in ipairs(owner and { owner } or redis.call('SMEMBERS', OWNERS)) do
+      if vacate(id, candidate) then owner = candidate end
+    end
+  end
+  bury(id, ending or reason)
+  emit('ended', id, ending or reason, owner or '', generation or '')
+  return true
+end
+
+-- Slots 0, 1 and 3 have ranks 0, 1 and 2: the first rank that differs from its slot is free.
+local function lowest_free_slot(key, held)
+  local low, high = 0, held
+  local middle = held - 1
+  while low < high do
+    if tonumber(redis.call('ZRANGE', key, middle, middle, 'WITHSCORES')[2]) == middle then
+      low = middle + 1
+    else
+      high = middle
+    end
+    middle = math.floor((low + high) / 2)
+  end
+  return low
+end
+
+local function least_loaded()
+  local best, fewest
+  for _, instance in ipairs(turn.instances) do
+    local held = redis.call('ZCARD', slots_of(instance[1]))
+    if held < instance[2] and (not best or held < fewest) then best, fewest = instance[1], held end
+  end
+  return best, fewest
+end
+
+local function place(id)
+  local owner, held = least_loaded()
+  if not owner then return end
+  local slot = lowest_free_slot(slots_of(owner), held)
+  redis.call('ZADD', slots_of(owner), slot, id)
+  redis.call('SADD', OWNERS, owner)
+  redis.call('HSET', record_of(id), 'owner', owner, 'slot', slot)
+  return owner, slot
+end
+
+local function promote()
+  while true do
+    local id = redis.call('ZRANGE', BACKLOG, 0, 0)[1]
+    if not id then return end
+    if redis.call('HEXISTS', record_of(id), 'generation') == 0 then
+      close(id, 'lost')
+    elseif place(id) then
+      redis.call('ZREM', BACKLOG, id)
+      -- Its idle time starts now.
+      set_due(id, now + turn.idle)
+      emit('placed', id)
+    else
+      return
+    end
+  end
+end
+
+local function evict(owner)
+  for _, id in ipairs(redis.call('ZRANGE', slots_of(owner), 0, -1)) do
+    local generation, ending = unpack(redis.call('HMGET', record_of(id), 'generation', 'ending'))
+    if turn.saves_state and generation and not ending then
+      vacate(id, owner)
+      redis.call('HDEL', record_of(id), 'owner', 'slot')
+      redis.call('HSET', record_of(id), 'generation', new_generation())
+      -- It has begun, so it goes before those that have not, and the backlog's bound does not apply.
+      redis.call('ZADD', BACKLOG, 0, id)
+      emit('ended', id, 'moved', owner, generation)
+    else
+      close(id, 'lost')
+    end
+  end
+end
+
+local function evict_the_absent()
+  local present = {}
+  for _, instance in ipairs(turn.instances) do present[instance[1]] = true end
+  for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do
+    if not present[owner] then evict(owner) end
+  end
+end
+
+local function begin(id, number)
+  local generation = new_generation()
+  redis.call('HDEL', record_of(id), 'state', 'reason', 'ending')
+  redis.call('HSET', record_of(id), 'format', FORMAT, 'generation', generation, 'opened_by', number, 'steps', 0)
+  return generation
+end
+
+-- Returns whether there was room for it, and its owner and slot if it got them.
+local function admit(id)
+  promote()
+  local owner, slot = place(id)
+  if owner then return true, owner, slot end
+  if redis.call('ZCARD', BACKLOG) >= turn.backlog_size then return false end
+  local last = redis.call('ZRANGE', BACKLOG, -1, -1, 'WITHSCORES')[2]
+  redis.call('ZADD', BACKLOG, (last or 0) + 1, id)
+  return true
+end
+
+-- Says what becomes of the first step in a sequence's line. Returns whether that step has left the line.
+local function decide(id, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer, token)
+  local key = record_of(id)
+  local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason = unpack(redis.call(
+    'HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by', 'reason'))
+
+  if (queue == turn.queue and number <= tonumber(applied))
+      or (producer ~= '' and token <= tonumber(redis.call('HGET', key, 'by:' .. producer) or -1)) then
+    local is_last = reply == last_reply
+    local answer = wants_answer and is_last and redis.call('HGET', key, 'answer')
+    if generation and (ending or (is_disowned and is_last and steps ~= '0')) then
+      close(id, doom)
+    elseif generation then
+      set_due(id, now + turn.idle)
+    end
+    emit('applied', id, answer or '')
+    return true
+  end
+
+  if doom ~= '' then
+    if not close(id, doom) and is_start then bury(id, doom) end
+    emit('dropped', id)
+    return true
+  end
+
+  local opener = turn.queue .. '/' .. string.format('%d', number)
+  if is_start and not generation then
+    close(id, 'lost')
+    local has_room
+    has_room, owner, slot = admit(id)
+    if not has_room then
+      bury(id, 'refused')
+      emit('full', id)
+      return true
+    end
+    generation = begin(id, opener)
+  elseif is_start and (opened_by ~= opener or was_tried) then
+    emit('ended', id, 'restarted', owner or '', generation)
+    generation = begin(id, opener)
+  elseif not generation or (was_tried and not turn.saves_state) then
+    -- In the second case the model may have applied the step, and nobody knows.
+    emit('unknown', id, close(id, 'lost') and 'lost' or reason or '')
+    return true
+  elseif was_tried then
+    -- Its owner must forget the state that it could not save.
+    generation = new_generation()
+    redis.call('HSET', key, 'generation', generation)
+  end
+
+  -- With a step under way it is not idle. This deadline counts only if the step itself goes missing.
+  set_due(id, now + left + turn.idle)
+  if owner then emit('run', id, owner, tonumber(slot), generation) else emit('wait', id) end
+  return false
+end
+
+-- With a `reply`, only a sequence whose last applied step had that reply is ended: never a newer one with its id.
+local function finish(id, reason, reply)
+  if reply ~= '' then
+    local last_reply, steps = unpack(redis.call('HMGET', record_of(id), 'reply', 'steps'))
+    if last_reply ~= reply or steps == '0' then return end
+  end
+  close(id, reason)
+end
+
+-- Nothing stays in Redis for ever, even if the model is never served again.
+local function expire_the_table()
+  local last = redis.call('ZRANGE', DUE, -1, -1, 'WITHSCORES')[2]
+  local lifetime = last and math.max(last - now, 0) + turn.grace or turn.tombstone
+  for _, key in ipairs({ TABLE, DUE, BACKLOG, OWNERS }) do redis.call('PEXPIRE', key, lifetime) end
+  for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do redis.call('PEXPIRE', slots_of(owner), lifetime) end
+end
+
+local format, leader, last_turn = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn'))
+if format and tonumber(format) > FORMAT then
+  return redis.error_reply('a later release wrote these sequences, in format ' .. format)
+end
+if leader and leader ~= turn.leader and not turn.takes_over then return false end
+
+-- A Redis that lacks a turn which the router saw has lost writes, and any record may be stale.
+last_turn = tonumber(last_turn or 0)
+local has_lost_data = last_turn < turn.witnessed
+local this_turn = math.max(last_turn + 1, turn.witnessed + 1, now * 1000)
+redis.call('HSET', TABLE, 'format', FORMAT, 'leader', turn.leader, 'turn', this_turn)
+if has_lost_data or turn.loses_all then
+  for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do close(id, 'lost') end
+end
+
+for _, ending in ipairs(turn.endings) do finish(unpack(ending)) end
+if turn.evicts then evict_the_absent() end
+promote()
+for _, line in ipairs(turn.lines) do
+  for index = 2, #line do
+    if not decide(line[1], unpack(line[index])) then break end
+  end
+end
+if turn.reaps_behind then
+  local limit = string.format('(%.0f', now - turn.reaps_behind)
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', DUE, '-inf', limit, 'LIMIT', 0, MOST_REAPED)) do
+    close(id, 'expired')
+  end
+end
+promote()
+expire_the_table()
+
+local next_due = redis.call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
+local live, waiting = redis.call('ZCARD', DUE), redis.call('ZCARD', BACKLOG)
+return cmsgpack.pack({ this_turn, has_lost_data, live, waiting, next_due and next_due - now or false, events })

@@ -1,0 +1,53 @@
+"""A router's answers to `inferfleet sequences`."""
+
+from typing import Any
+
+import msgpack
+from nats.aio.msg import Msg
+
+from ...runtime.role import Role
+from ...runtime.sequence_table import RedisAway
+from ...schemas.messages import pack
+from ...schemas.names import is_reply_subject
+from ...schemas.sequences import id_in
+from .desk import Desk
+
+
+async def answer_inquiry(role: Role, desks: dict[int, Desk], message: Msg) -> None:
+    bus = role.bus
+    if not is_reply_subject(message.reply, bus.settings.reply_prefix):
+        return
+    inquiry = msgpack.unpackb(message.data)
+    desk = desks.get(inquiry["version"])
+    try:
+        if desk is None:
+            answer = {"error": f"version {inquiry['version']} is not served"}
+        elif "end" in inquiry:
+            answer = {"was_live": await desk.stop_sequence(inquiry["end"])}
+        else:
+            members = role.catalog.view.members.values()
+            names = {report.address.encode(): report.name for member in members for report in member.instances}
+            answer = await _page(desk, inquiry["cursor"], names)
+    except RedisAway as error:
+        answer = {"error": f"Redis is unavailable: {error}"}
+    bus.send(message.reply, pack(answer))
+
+
+async def _page(desk: Desk, cursor: int, names: dict[bytes, str]) -> dict[str, Any]:
+    cursor, seconds_left = await desk.table.page(cursor)
+    records = await desk.table.read(list(seconds_left), "owner", "slot", "steps")
+    sequences = []
+    for (key, left), (owner, slot, steps) in zip(seconds_left.items(), records, strict=True):
+        queued = len(desk.lines.line(key))
+        sequences.append(
+            {
+                "id": id_in(key),
+                "state": "waiting" if owner is None else "running" if queued else "idle",
+                "instance": owner and names.get(owner),
+                "slot": slot and int(slot),
+                "steps": int(steps or 0),
+                "queued": queued,
+                "expires_in": None if queued else round(max(left, 0), 3),
+            }
+        )
+    return {"cursor": cursor, "sequences": sequences}

@@ -1,0 +1,180 @@
+"""One term as the router of one model: from making its consumer until anything puts the order of steps in doubt."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+from nats.aio.msg import Msg
+from redis.asyncio import Redis
+
+from ...runtime.bus import BROKER_ERRORS
+from ...runtime.clock import BrokerClock
+from ...runtime.envelope import count_rubbish, open_envelope
+from ...runtime.jetstream import Delivery
+from ...runtime.process import spawn
+from ...runtime.queues import ACK
+from ...runtime.role import Role
+from ...runtime.sequence_table import Deposed, SequenceTable
+from ...runtime.tickets import TicketHolder
+from ...schemas.catalog import CRASHES_ALLOWED, ModelSpec
+from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ...schemas.messages import check_envelope, pack, timeout_of
+from ...schemas.names import Lane, split_subject
+from ...schemas.sequences import Reason, SequenceRule, origin_of
+from ..cancellations import Cancellations
+from .courier import Courier, Parcel
+from .desk import Desk
+from .inquiries import answer_inquiry
+from .lines import Step
+from .reader import Reader
+from .witness import Witness
+
+
+class Router:
+    def __init__(
+        self,
+        role: Role,
+        spec: ModelSpec,
+        redis: Redis,
+        clock: BrokerClock,
+        holder: TicketHolder,
+        cancellations: Cancellations,
+    ) -> None:
+        self.desks: dict[int, Desk] = {}
+        self._role, self._bus, self._spec, self._rule = role, role.bus, spec, SequenceRule.of(spec.config)
+        self._redis, self._clock, self._holder, self._cancellations = redis, clock, holder, cancellations
+        self._term = secrets.token_hex(8)
+        self._is_over = asyncio.Event()
+        self._reader = Reader(role.bus, spec.name, self._hear_step, self._is_over.set)
+        self._desk_by_subject: dict[str, tuple[Desk, Lane]] = {}
+
+    async def run(self, witnesses: dict[int, Witness]) -> None:
+        """`witnesses` are kept from term to term, in case NATS forgets them."""
+        names, model = self._bus.names, self._spec.name
+        async with contextlib.AsyncExitStack() as stack:
+
+            async def listen(subject: str, handle: Callable[[Msg], None]) -> None:
+                subscription = await self._bus.subscribe(subject, handle)
+                stack.push_async_callback(self._bus.unsubscribe, subscription)
+
+            queue = await self._reader.queue_identity()
+            for version in self._spec.versions:
+                stored = await Witness.read(self._bus, names.witness(model, version))
+                if version not in witnesses or stored.turn >= witnesses[version].turn:
+                    witnesses[version] = stored
+                self.desks[version] = self._open_desk(version, witnesses[version], queue)
+            await listen(self._reader.inbox, self._reader.hear)
+            await listen(names.router(model), self._hear_report)
+            await listen(names.inquiries(model), self._hear_inquiry)
+            self._bus.send(names.router(model), pack({"term": self._term}))
+            await self._reader.start()
+            await self._serve()
+
+    def _open_desk(self, version: int, witness: Witness, queue: str) -> Desk:
+        table = SequenceTable(self._redis, self._bus.names, self._rule, version)
+        courier = Courier(self._bus, self._holder, self._role.stats[self._spec.name, version], queue)
+        return Desk(self._role, self._rule, version, table, courier, witness, {"queue": queue, "leader": self._term})
+
+    async def _serve(self) -> None:
+        with contextlib.ExitStack() as stack:
+            tasks: list[asyncio.Task[Any]] = [asyncio.ensure_future(self._is_over.wait())]
+            for desk in self.desks.values():
+                tasks += map(asyncio.ensure_future, (desk.run(), desk.reap(self._reader.catch_up)))
+            for task in tasks:
+                stack.callback(task.cancel)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                with contextlib.suppress(Deposed, *BROKER_ERRORS):
+                    task.result()
+
+    def beat(self) -> None:
+        self._reader.check_alive()
+
+    def follow_catalog(self) -> None:
+        self._desk_by_subject.clear()
+        for version, desk in self.desks.items():
+            desk.follow_catalog()
+            try:
+                self._role.catalog.view.resolve(self._spec.name, Lane(version))
+            except InferenceError as error:
+                for step in desk.lines.steps():
+                    desk.lines.doom(step, Reason.FAILED, error)
+                    desk.wake()
+            self._stop_killers(desk)
+
+    def _stop_killers(self, desk: Desk) -> None:
+        """A step that kills its instance would otherwise move on to the next."""
+        members = self._role.catalog.view.members.values()
+        killers = {key for member in members for key, crashes in member.suspects.items() if crashes >= CRASHES_ALLOWED}
+        for step in desk.lines.steps() if killers else ():
+            if Delivery.parse(step.parcel.ack_subject).identity in killers:
+                message = f"model '{self._spec.name}' died {CRASHES_ALLOWED} times while running this request"
+                desk.lines.doom(step, Reason.FAILED, InferenceError(Code.INTERNAL, message))
+                desk.wake()
+
+    def hear_cancel(self, body: dict[str, Any]) -> None:
+        """The fleet's own producers also say when they give up at a deadline, and name the sequence."""
+        reply, reason = body.get("reply"), Reason.CANCELLED
+        if reply is None:
+            reply, reason = body.get("expired"), Reason.TIMED_OUT
+        if type(reply) is not str or not reply:
+            return
+        for desk in self.desks.values():
+            if desk.lines.disown(reply, reason):
+                desk.wake()
+            # Its answer may have been on the way, and its caller does not know that it was applied.
+            with contextlib.suppress(InferenceError):
+                desk.end_later(self._rule.mark(body).key, reason, reply)
+
+    def _hear_inquiry(self, message: Msg) -> None:
+        spawn(answer_inquiry(self._role, self.desks, message))
+
+    def _hear_report(self, message: Msg) -> None:
+        report = msgpack.unpackb(message.data)
+        if report.get("term", self._term) != self._term:
+            self._is_over.set()
+        elif desk := self.desks.get(report.get("version")):
+            for done in report["done"]:
+                desk.lines.hear_done(*done)
+            desk.wake()
+
+    def _hear_step(self, message: Msg, delivery: Delivery) -> None:
+        if self._is_over.is_set():
+            return
+        envelope = None
+        try:
+            envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix)
+            parameters = body.get("parameters")
+            desk, lane = self._desk_for(message.subject)
+            check_envelope(body, self._spec.name, lane)
+            mark = self._rule.mark(parameters)
+        except InferenceError as error:
+            totals = self._role.stats[self._spec.name, self._spec.versions[-1]]
+            if envelope and envelope.send_failure(self._bus, error):
+                totals.count_failure(error.code)
+            self._bus.send(message.reply, ACK)
+            count_rubbish(totals, self._spec.name, error, envelope.id if envelope else "")
+            return
+        stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
+        deadline = stored_at + timeout_of(parameters, self._spec.default_timeout)
+        is_grouped = body.get("grouped") is True and not envelope.is_json
+        parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
+        step = Step(delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel)
+        if is_grouped and body.get("again") is True:
+            step.origin = origin_of(envelope.reply)
+        desk.add(step)
+        if envelope.reply in self._cancellations:
+            desk.lines.disown(envelope.reply, Reason.CANCELLED)
+
+    def _desk_for(self, subject: str) -> tuple[Desk, Lane]:
+        if subject not in self._desk_by_subject:
+            lane = split_subject(subject)[1]
+            if lane is None:
+                raise invalid(f"subject {quoted(subject)} must end in <model>[.v<N>][.p<N>]")
+            version = self._role.catalog.view.resolve(self._spec.name, lane)[1]
+            self._desk_by_subject[subject] = (self.desks[version], lane)
+        return self._desk_by_subject[subject]

@@ -1,0 +1,345 @@
+"""The router's lines and the real Lua scripts, on a real Redis, through any order of events. Time is passed in."""
+
+import asyncio
+import itertools
+import json
+from dataclasses import dataclass, field
+
+import pytest
+import redis
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from inferfleet.runtime.sequence_table import Commit, Deposed, SequenceTable, connect
+from inferfleet.scheduler.sequences.lines import Lines, Step
+from inferfleet.schemas.names import Names
+from inferfleet.schemas.sequences import Reason, SequenceRule
+
+SLOTS, BACKLOG, IDLE, TIMEOUT = 2, 2, 5, 20
+ids = st.sampled_from(["i1", "i2", "i3", "s1", "s:id:1", "i6"])
+picks = st.integers(0, 20)
+
+
+@pytest.fixture(scope="module")
+def server(shared_cluster):
+    shared_cluster.redis()
+    with asyncio.Runner() as runner, redis.Redis(port=shared_cluster.redis_port, decode_responses=True) as plain:
+        connection = connect(shared_cluster.redis_url, 30)
+        yield runner.run, connection, plain
+        runner.run(connection.aclose())
+
+
+@dataclass
+class Sent:
+    key: str
+    number: int
+    is_start: bool
+    is_end: bool
+    stored_at: float
+    # The steps of its id since the last START: the only right answer.
+    history: list[int]
+    is_cancelled: bool = False
+    is_queued: bool = True
+    answers: list = field(default_factory=list)
+
+
+@dataclass
+class Instance:
+    """Its model's state is the list of steps that it has applied. Once dead to the router, it may still run."""
+
+    is_listed: bool = True
+    orders: list = field(default_factory=list)
+    # By key: the generation, the state, and the last step that it took.
+    memory: dict = field(default_factory=dict)
+
+
+class Fleet:
+    def __init__(self, server, saves_state):
+        self.wait, connection, self.redis = server
+        self.redis.flushall()
+        self.rule = SequenceRule("m", IDLE, BACKLOG, 1e9, 600, saves_state)
+        self.table = SequenceTable(connection, Names(), self.rule, 1)
+        self.now, self.witnessed, self.terms = 1000.0, 0, itertools.count()
+        self.sent, self.instances, self.ended, self.failovers = [], {"a": Instance()}, [], 0
+        self.take_over()
+
+    def take_over(self):
+        self.lines, self.term, self.is_new = Lines(self.rule), str(next(self.terms)), True
+        self.endings = []
+        for sent in self.sent:
+            if sent.is_queued:
+                self.deliver(sent)
+
+    def deliver(self, sent):
+        step = Step(
+            sent.number, sent.key, sent.is_start, str(sent.number), sent.stored_at, sent.stored_at + TIMEOUT, sent
+        )
+        self.lines.add(step)
+        if sent.is_cancelled:
+            self.lines.disown(step.reply, Reason.CANCELLED)
+
+    def send(self, key, is_start=False, is_end=False):
+        number = len(self.sent) + 1
+        before = next((sent for sent in reversed(self.sent) if sent.key == key), None)
+        history = [] if is_start else before.history if before and not before.is_end else [None]
+        self.sent.append(Sent(key, number, is_start, is_end, self.now, [*history, number]))
+        self.deliver(self.sent[-1])
+        return self.sent[-1]
+
+    def fields(self, **changes):
+        listed = [(name, SLOTS) for name, instance in self.instances.items() if instance.is_listed]
+        fields = {"now": round(self.now * 1000), "queue": "q", "leader": self.term, "takes_over": self.is_new}
+        fields |= {"witnessed": self.witnessed, "endings": self.endings, "instances": listed, "evicts": True}
+        return {**fields, "lines": [], "reaps_behind": 0, **changes}
+
+    def turn(self):
+        self.lines.tick(self.now)
+        self.result = self.wait(self.table.turn(self.fields(lines=self.lines.questions(self.now))))
+        self.witnessed, self.is_new, self.endings = self.result.number, False, []
+        self.ended += [tuple(event[1:]) for event in self.result.events if event[0] == "ended"]
+        self.lines.apply(self.result.events, self.now)
+        effects = self.lines.take_effects()
+        for step, error in effects.failures:
+            step.parcel.answers.append(error)
+        for step, answer in effects.repeats:
+            step.parcel.answers.append(json.loads(answer) if answer else "applied, and not kept")
+        for step in effects.finished:
+            step.parcel.is_queued = False
+        for owner, orders in effects.orders.items():
+            self.instances[owner].orders += [(o.parcel, o.seat) for o in orders if isinstance(o, Step) and o.seat]
+
+    def run(self, name, dies_before_answering=False):
+        instance = self.instances[name]
+        sent, seat = instance.orders.pop(0)
+        generation, state, last = instance.memory.get(sent.key, (None, None, 0))
+        if generation == seat.generation and sent.number <= last:
+            return self.lines.hear_done(sent.key, last, generation, False, "")
+        if sent.is_start:
+            state = []
+        elif generation != seat.generation:
+            ((current, saved),) = self.wait(self.table.read([sent.key], "generation", "state"))
+            if current != seat.generation.encode() or not saved:
+                return self.lines.hear_done(sent.key, sent.number, seat.generation, False, "no state")
+            state = json.loads(saved)
+        state = [*state, sent.number]
+        instance.memory[sent.key] = (seat.generation, state, sent.number)
+        data = json.dumps(state).encode()
+        place = (sent.key, seat.generation, "q", sent.number, str(sent.number), "", 0)
+        commit = Commit(*place, data, data if self.rule.saves_state else b"", "ended" if sent.is_end else "")
+        (counts,) = self.wait(self.table.commit([commit]))
+        if dies_before_answering:
+            instance.is_listed, instance.orders = False, []
+            return None
+        if counts:
+            sent.answers.append(state)
+        return self.lines.hear_done(sent.key, sent.number, seat.generation, bool(counts), "")
+
+    def settle(self):
+        self.turn()
+        while (
+            busy := [name for name, instance in self.instances.items() if instance.orders]
+        ) or self.lines.has_questions:
+            for name in busy:
+                self.run(name)
+            self.turn()
+
+    def members(self, suffix):
+        return self.redis.zrange(f"{self.table.key}:{suffix}", 0, -1, withscores=True)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, server):
+        super().__init__()
+        self.server, self.fleet = server, None
+
+    @initialize(saves_state=st.booleans())
+    def open(self, saves_state):
+        self.fleet = Fleet(self.server, saves_state)
+        self.fleet.turn()
+
+    @rule(key=ids, more=st.integers(0, 2), is_end=st.booleans())
+    def start(self, key, more, is_end):
+        for index in range(more + 1):
+            self.fleet.send(key, is_start=not index, is_end=is_end and index == more)
+
+    @rule(pick=picks, is_end=st.booleans())
+    def step(self, pick, is_end):
+        self.fleet.send(
+            self.fleet.sent[-1 - pick % len(self.fleet.sent)].key if self.fleet.sent else "i1", is_end=is_end
+        )
+
+    @rule(pick=picks)
+    def cancel(self, pick):
+        if queued := [sent for sent in self.fleet.sent if sent.is_queued]:
+            (sent := queued[pick % len(queued)]).is_cancelled = True
+            self.fleet.lines.disown(str(sent.number), Reason.CANCELLED)
+
+    @rule(seconds=st.sampled_from([1, IDLE - 1, IDLE + 1, TIMEOUT + 1]))
+    def abandon_everything_for(self, seconds):
+        self.fleet.now += seconds
+
+    @rule(pick=picks, dies=st.sampled_from([False, False, False, True]))
+    def run_a_step(self, pick, dies):
+        if busy := [name for name, instance in self.fleet.instances.items() if instance.orders]:
+            self.fleet.run(busy[pick % len(busy)], dies)
+
+    @rule()
+    def run_everything(self):
+        self.fleet.settle()
+
+    @rule(pick=picks)
+    def lose_or_regain_an_owner(self, pick):
+        instance = list(self.fleet.instances.values())[pick % len(self.fleet.instances)]
+        instance.is_listed = not instance.is_listed
+
+    @rule()
+    def add_an_instance(self):
+        if sum(instance.is_listed for instance in self.fleet.instances.values()) < 2:
+            self.fleet.instances[f"n{len(self.fleet.instances)}"] = Instance()
+
+    @rule()
+    def replace_the_router(self):
+        stale = self.fleet.fields(takes_over=False, now=10**12)
+        self.fleet.failovers += 1
+        self.fleet.take_over()
+        self.fleet.turn()
+        with pytest.raises(Deposed):
+            self.fleet.wait(self.fleet.table.turn(stale))
+
+    @invariant()
+    def slots_are_conserved(self):
+        fleet = self.fleet
+        fleet.turn()
+        live, waiting = ({key for key, _ in fleet.members(name)} for name in ("due", "backlog"))
+        owned, free = [], 0
+        for name, instance in fleet.instances.items():
+            held = fleet.members(f"slots:{name}")
+            slots = set(range(SLOTS if instance.is_listed else 0))
+            free += len(slots - {slot for _, slot in held})
+            owned += [key for key, _ in held]
+            for key, slot in held:
+                assert fleet.redis.hmget(f"{fleet.table.key}:id:{key}", "owner", "slot") == [name, str(int(slot))]
+        assert free + len(owned) == SLOTS * sum(instance.is_listed for instance in fleet.instances.values())
+        assert sorted([*owned, *waiting]) == sorted(live)
+        assert not (free and waiting)
+        assert (fleet.result.live, fleet.result.waiting) == (len(live), len(waiting))
+
+    @invariant()
+    def no_answer_is_wrong_and_no_sequence_ends_twice(self):
+        for sent in self.fleet.sent:
+            assert all(answer == sent.history for answer in sent.answers if isinstance(answer, list)), sent
+        generations = [generation for *_, generation in self.fleet.ended]
+        assert len(generations) == len(set(generations))
+
+    @invariant()
+    def only_an_idle_sequence_is_reaped(self):
+        reaped = {event[1] for event in self.fleet.result.events if event[0] == "ended" and event[2] == "expired"}
+        assert not [sent for sent in self.fleet.sent if sent.is_queued and sent.key in reaped]
+
+    def teardown(self):
+        if not (fleet := self.fleet):
+            return
+        for _ in range(2):
+            fleet.settle()
+            fleet.now += TIMEOUT + IDLE + 1
+        fleet.settle()
+        for sent in fleet.sent:
+            assert sent.answers and not sent.is_queued, sent
+            # The same result may come twice. Only a new router, which cannot know what was said, may say otherwise.
+            assert len(sent.answers) == 1 or sent.answers == [sent.history] * 2 or fleet.failovers, sent
+        assert fleet.result.live == 0 and fleet.result.seconds_to_next_due is None
+        for key in fleet.redis.scan_iter():
+            assert 0 < fleet.redis.ttl(key) <= 600 and (key == fleet.table.key or fleet.redis.hget(key, "reason")), key
+
+
+def test_any_order_of_events_conserves_slots_answers_rightly_and_ends_every_wait(server):
+    run_state_machine_as_test(lambda: Machine(server), settings=settings(max_examples=120, stateful_step_count=40))
+
+
+@pytest.fixture
+def fleet(server):
+    return Fleet(server, saves_state=True)
+
+
+def test_a_step_is_answered_exactly_once_when_nothing_fails(fleet):
+    steps = [fleet.send(key, is_start=not n, is_end=n == 2) for n in range(3) for key in ("i1", "i2", "i3")]
+    fleet.settle()
+    assert [sent.answers for sent in steps] == [[sent.history] for sent in steps]
+
+
+def test_the_backlog_is_first_come_and_bounded_and_idle_time_starts_with_the_slot(fleet):
+    starts = [fleet.send(f"i{n}", is_start=True) for n in range(5)]
+    fleet.settle()
+    assert [len(sent.answers) for sent in starts] == [1, 1, 0, 0, 1]
+    assert starts[4].answers[0].code == "RESOURCE_EXHAUSTED"
+    fleet.now += IDLE - 1
+    fleet.send("i0", is_end=True)
+    fleet.settle()
+    assert [len(sent.answers) for sent in starts[2:4]] == [1, 0]
+    fleet.now += IDLE - 1
+    fleet.settle()
+    assert [(key, reason) for key, reason, *_ in fleet.ended] == [("i0", "ended"), ("i1", "expired")]
+
+
+def test_a_new_sequence_goes_to_the_least_loaded_instance_and_its_lowest_free_slot(fleet):
+    fleet.instances["b"] = Instance()
+    for n in range(4):
+        fleet.send(f"i{n}", is_start=True)
+    fleet.send("i0", is_end=True)
+    fleet.settle()
+    fleet.send("i4", is_start=True)
+    fleet.settle()
+    assert [fleet.members(f"slots:{name}") for name in "ab"] == [[("i4", 0), ("i2", 1)], [("i1", 0), ("i3", 1)]]
+
+
+def test_a_paused_former_owner_cannot_touch_a_newer_sequence_with_the_same_id(fleet):
+    fleet.send("i1", is_start=True)
+    fleet.settle()
+    old = fleet.send("i1", is_end=True)
+    fleet.turn()
+    paused, fleet.instances["a"].orders = fleet.instances["a"].orders, []
+    fleet.instances["a"].is_listed, fleet.instances["b"] = False, Instance()
+    fleet.send("i1", is_start=True)
+    fleet.settle()
+    fleet.instances["a"].orders = paused
+    fleet.settle()
+    newer = fleet.send("i1")
+    fleet.settle()
+    assert (old.answers, newer.answers) == ([[1, 2]], [[3, 4]])
+
+
+def test_a_late_cancel_ends_its_own_sequence_and_never_a_newer_one(fleet):
+    for key in ("i1", "i2", "i2"):
+        fleet.send(key, is_start=True)
+    fleet.settle()
+    fleet.endings = [("i1", "cancelled", "1"), ("i2", "cancelled", "2")]
+    steps = [fleet.send("i1"), fleet.send("i2")]
+    fleet.settle()
+    assert "was cancelled" in steps[0].answers[0].message and steps[1].answers == [[3, 5]]
+
+
+def test_a_step_that_was_saved_and_not_answered_gets_its_first_answer(fleet):
+    sent = fleet.send("i1", is_start=True, is_end=True)
+    fleet.turn()
+    fleet.run("a", dies_before_answering=True)
+    fleet.take_over()
+    fleet.settle()
+    assert sent.answers == [[1]] and fleet.ended[0][1] == "ended"
+
+
+def test_a_step_that_its_producer_sends_again_is_not_applied_again(fleet):
+    fleet.send("i1", is_start=True)
+    fleet.settle()
+    fleet.redis.hset(f"{fleet.table.key}:id:i1", "by:gateway", 7)
+    steps = [fleet.send("i1") for _ in range(2)]
+    for step, token in zip(fleet.lines.steps(), (7, 8), strict=True):
+        step.origin = ("gateway", token)
+    fleet.settle()
+    assert [sent.answers for sent in steps] == [["applied, and not kept"], [[1, 3]]]
+
+
+def test_a_table_of_a_later_format_is_left_alone(fleet):
+    fleet.redis.hset(fleet.table.key, "format", 2)
+    with pytest.raises(Exception, match="a later release wrote these sequences"):
+        fleet.turn()

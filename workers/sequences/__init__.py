@@ -1,0 +1,1 @@
+"""An instance's side of sequences. See docs/sequences.md."""
