@@ -48,6 +48,18 @@ async def unless_stopped(work: Awaitable[Any], stop: asyncio.Event) -> bool:
     return True
 
 
+async def first_of(*work: Awaitable[Any]) -> None:
+    """Ends, or raises, as the first of them does, and cancels the others."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -123,7 +123,7 @@ class Desk:
         waiters, self._waiting_for_turn = self._waiting_for_turn, []
         endings, self._endings = self._endings, []
         try:
-            result = await self.table.turn(self._fields(endings))
+            result = await self._ask_redis(endings)
         except RedisAway as error:
             self._go_without_redis(error, [key for key, _, _ in endings])
             for waiter in waiters:
@@ -133,6 +133,17 @@ class Desk:
             for waiter in waiters:
                 waiter.set_result(result)
         self._flush()
+
+    async def _ask_redis(self, endings: list[tuple[str, str, str]]) -> TurnResult:
+        try:
+            return await self.table.turn(self._fields(endings))
+        except RedisAway:
+            if self._is_in_doubt:
+                raise
+        # It may be this process that was paused, and then perhaps replaced.
+        self.lines.ask_again()
+        self._to_check |= dict(self._instances).keys()
+        return await self.table.turn(self._fields(endings))
 
     def _fields(self, endings: list[tuple[str, str, str]]) -> dict[str, Any]:
         now, witness = time.monotonic(), self._witness

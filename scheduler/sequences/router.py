@@ -15,7 +15,7 @@ from ...runtime.bus import BROKER_ERRORS
 from ...runtime.clock import BrokerClock
 from ...runtime.envelope import count_rubbish, open_envelope
 from ...runtime.jetstream import Delivery
-from ...runtime.process import spawn
+from ...runtime.process import first_of, spawn
 from ...runtime.queues import ACK
 from ...runtime.role import Role
 from ...runtime.sequence_table import Deposed, SequenceTable
@@ -80,16 +80,9 @@ class Router:
         return Desk(self._role, self._rule, version, table, courier, witness, {"queue": queue, "leader": self._term})
 
     async def _serve(self) -> None:
-        with contextlib.ExitStack() as stack:
-            tasks: list[asyncio.Task[Any]] = [asyncio.ensure_future(self._is_over.wait())]
-            for desk in self.desks.values():
-                tasks += map(asyncio.ensure_future, (desk.run(), desk.reap(self._reader.catch_up)))
-            for task in tasks:
-                stack.callback(task.cancel)
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                with contextlib.suppress(Deposed, *BROKER_ERRORS):
-                    task.result()
+        with contextlib.suppress(Deposed, *BROKER_ERRORS):
+            work = [job for desk in self.desks.values() for job in (desk.run(), desk.reap(self._reader.catch_up))]
+            await first_of(self._is_over.wait(), *work)
 
     def beat(self) -> None:
         self._reader.check_alive()

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Long enough to hear from the others, after joining or after this process was paused.
 _LISTEN_SECONDS = 0.1
-_REDIS_PATIENCE_SECONDS = 2.0
+_REDIS_PATIENCE_SECONDS = 1.0
 
 
 class Sequencer:

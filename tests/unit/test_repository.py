@@ -113,7 +113,7 @@ WARMUP = 'model_warmup {{\n inputs {{ key: "x" value {{ {} }} }} }}'
         ('default_model_filename: "../model.onnx"', "1: default_model_filename: .* must stay inside"),
         ('backend: "python"\nplatform: "onnxruntime_onnx"', "2: platform: .* does not go with"),
         ('platform: "onnx"', "1: platform: 'onnx' is not a known platform"),
-        ("\nsequence_batching {}", "2: sequence_batching: is not supported"),
+        ("\nensemble_scheduling {}", "2: ensemble_scheduling: is not supported"),
         ("model_transaction_policy {\ndecoupled: true }", "2: model_transaction_policy.decoupled: is not supported"),
         (WARMUP.format("data_type: TYPE_FP32 dims: -1 zero_data: true"), r"2: model_warmup\[0\].inputs: .* fixed dims"),
         (WARMUP.format('data_type: TYPE_FP32 input_data_file: "/x"'), r"2: model_warmup\[0\].inputs: .* stay inside"),
