@@ -8,12 +8,12 @@ import sys
 import tempfile
 
 
-def requests_per_second(url, body, connections, seconds):
+def requests_per_second(url, body, connections, seconds, more_lua=""):
     if not shutil.which("wrk"):
         sys.exit("the benchmarks need wrk: sudo apt-get install wrk")
     with tempfile.NamedTemporaryFile() as payload, tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         payload.write(body)
-        script.write(f'wrk.method = "POST"\nwrk.body = io.open("{payload.name}", "rb"):read("*a")\n')
+        script.write(f'wrk.method = "POST"\nwrk.body = io.open("{payload.name}", "rb"):read("*a")\n{more_lua}')
         payload.flush()
         script.flush()
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", "-s", script.name, url]

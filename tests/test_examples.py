@@ -63,6 +63,19 @@ def test_the_nats_producer_hears_that_there_is_no_queue(cluster):
     assert done.stderr.startswith("nats_producer: no queue listens on inferfleet.infer.add_one")
 
 
+def test_streamed_dial_tones_are_heard_rightly_while_an_instance_is_killed(cluster):
+    assert run(sys.executable, EXAMPLES / "dial_tones/build.py", cluster.repository).returncode == 0
+    up = cluster.up()
+    cluster.wait_for("dial_tones", 2)
+    numbers = ["123A456B789C*0#D", "5550100555010055"]
+    caller = cluster.run([sys.executable, EXAMPLES / "dial_tones/call.py", "--nats-url", cluster.nats_url, *numbers])
+    wait_until(lambda: cluster.metric("nv_inference_request_success", "dial_tones") > 20)
+    os.kill(up.events("instance is ready")[0]["pid"], signal.SIGKILL)
+    assert caller.popen.wait(60) == 0, caller.log
+    assert sorted(re.findall(r"dialled (\S+), heard (\S+):", caller.log)) == [(n, n) for n in numbers]
+    assert cluster.metric("inferfleet_sequences_moved_total", "dial_tones") == 1
+
+
 def start_demo(cluster):
     """Returns the demo, its fleet's processes, and the folder that its temporary files go to."""
     scratch = cluster.folder / "scratch"
