@@ -69,8 +69,14 @@ def repository_of(model):
 
 
 def beside_triton(model, options):
-    with repository_of(model) as repository, servers.inferfleet(repository) as a, servers.triton(repository) as b:
-        ours, theirs = alternate(Side(a, model, 64), Side(b, model, 64), 64, options)
+    # Triton's Python backend does not keep implicit state, so there the model always keeps its own.
+    with (
+        repository_of(model) as for_us,
+        repository_of("own_state") as for_triton,
+        servers.inferfleet(for_us) as a,
+        servers.triton(for_triton) as b,
+    ):
+        ours, theirs = alternate(Side(a, model, 64), Side(b, "own_state", 64), 64, options)
     print(
         f"{model}, 64 sequences: {describe([x / y for x, y in zip(ours, theirs, strict=True)])} of Triton   "
         f"inferfleet {statistics.median(ours):,.0f}/s   Triton {statistics.median(theirs):,.0f}/s",

@@ -52,7 +52,7 @@ def _is_ready(url):
 
 def inferfleet(repository, *flags):
     port = free_port()
-    ports = ["--http-port", port, "--metrics-port", free_port(), "--nats-port", free_port()]
+    ports = ["--http-port", port, "--metrics-port", free_port(), "--nats-port", free_port(), "--drain-timeout", 1]
     return running(
         [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", repository, *ports, *flags], port
     )
@@ -66,7 +66,7 @@ def triton(repository):
         server / "bin/tritonserver",
         f"--backend-directory={server}/backends",
         f"--model-repository={repository}",
-        *("--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false"),
+        *("--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--exit-timeout-secs=1"),
         *("--metrics-address=127.0.0.1", f"--metrics-port={free_port()}"),
     ]
     # Its Python stub finds packages through the interpreter on PATH.

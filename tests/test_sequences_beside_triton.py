@@ -1,4 +1,7 @@
-"""The same sequence traffic, to real Triton and to inferfleet. WITH_TRITON=1 allows the 330 MB install."""
+"""The same sequence traffic, to real Triton and to inferfleet. WITH_TRITON=1 allows the 330 MB install.
+
+Implicit state is not compared: that Triton has only the Python backend, which does not keep it.
+"""
 
 import json
 import os
@@ -13,21 +16,19 @@ import pytest
 import servers
 
 from support.callers import Endpoints
-from support.sequences import PATIENT, STATE, Tally, controls, output, step
+from support.sequences import PATIENT, Tally, controls, output, step
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("WITH_TRITON")
     or (sys.version_info[:2], sys.platform, platform.machine()) != ((3, 11), "linux", "x86_64"),
     reason="needs WITH_TRITON=1, and Python 3.11 on x86-64 Linux",
 )
-ZEROED = STATE[:-1] + 'initial_state { name: "zero" data_type: TYPE_INT32 dims: [ 1 ] zero_data: true } }'
 FORGETFUL = (
     "max_sequence_idle_microseconds: 500000 oldest { max_candidate_sequences: 3 max_queue_delay_microseconds: 10000 }"
 )
 MODELS = {
     "oldest": f"{PATIENT} oldest {{ max_candidate_sequences: 8 }} {controls()}",
     "direct": f"{PATIENT} direct {{}} {controls('fp32_false_true: [ 0, 1 ]', 'bool_false_true: [ false, true ]')}",
-    "implicit": f"{PATIENT} oldest {{}} {ZEROED} {controls()}",
     "forgetful": f"{FORGETFUL} {controls()}",
 }
 
@@ -49,7 +50,7 @@ def outcome(server, model, body):
     )
 
 
-@pytest.mark.parametrize("model", ["oldest", "direct", "implicit"])
+@pytest.mark.parametrize("model", ["oldest", "direct"])
 def test_random_steps_get_the_same_answers_and_the_model_sees_the_same_batches(sides, model):
     dice = random.Random(model)
     traffic = [step(dice.randint(1, 5), n, dice.random() < 0.25, dice.random() < 0.15) for n in range(300)]
@@ -65,11 +66,9 @@ def test_random_steps_get_the_same_answers_and_the_model_sees_the_same_batches(s
 
 
 def test_ten_times_more_sequences_than_slots_and_none_ended_get_the_same_answers(sides):
+    # One step each: Triton counts a wait for a slot as idle time, and may reap a sequence before its second step.
     def run(server):
-        def sequence(i):
-            return [outcome(server, "forgetful", step(i, i, start=not n)) for n in range(2)]
-
         with ThreadPoolExecutor(30) as threads:
-            return list(threads.map(sequence, range(1, 31)))
+            return list(threads.map(lambda i: outcome(server, "forgetful", step(i, i, start=True)), range(1, 31)))
 
-    assert run(sides[0][0]) == run(sides[1][0]) == [[i, 2 * i] for i in range(1, 31)]
+    assert run(sides[0][0]) == run(sides[1][0]) == list(range(1, 31))
