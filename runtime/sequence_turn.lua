@@ -156,7 +156,7 @@ local function admit(id)
 end
 
 -- Says what becomes of the first step in a sequence's line. Returns whether that step has left the line.
-local function decide(id, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer, token)
+local function decide(id, has_next, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer, token)
   local key = record_of(id)
   local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason = unpack(redis.call(
     'HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by', 'reason'))
@@ -167,7 +167,7 @@ local function decide(id, number, is_start, left, doom, was_tried, reply, is_dis
     local answer = wants_answer and is_last and redis.call('HGET', key, 'answer')
     if generation and (ending or (is_disowned and is_last and steps ~= '0')) then
       close(id, doom)
-    elseif generation then
+    elseif generation and not has_next then
       set_due(id, now + turn.idle)
     end
     emit('applied', id, answer or '')
@@ -247,7 +247,7 @@ if turn.evicts then evict_the_absent() end
 promote()
 for _, line in ipairs(turn.lines) do
   for index = 2, #line do
-    if not decide(line[1], unpack(line[index])) then break end
+    if not decide(line[1], index < #line, unpack(line[index])) then break end
   end
 end
 if turn.reaps_behind then

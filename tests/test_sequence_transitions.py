@@ -94,6 +94,7 @@ class Fleet:
         return {**fields, "lines": [], "reaps_behind": 0, **changes}
 
     def turn(self):
+        self.lines.stop_deferring()
         self.lines.tick(self.now)
         self.result = self.wait(self.table.turn(self.fields(lines=self.lines.questions(self.now))))
         self.witnessed, self.is_new, self.endings = self.result.number, False, []

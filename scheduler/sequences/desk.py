@@ -19,7 +19,7 @@ from .courier import Courier
 from .lines import Lines, Step
 from .witness import Witness
 
-_REAP_GRAIN_SECONDS = 0.01
+_REAP_GRAIN_SECONDS = _SETTLE_SECONDS = 0.01
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 2.0
 _COUNTED: dict[str, int] = {Reason.EXPIRED: stats.REAPED, Reason.LOST: stats.LOST, Reason.MOVED: stats.MOVED}
 
@@ -44,6 +44,7 @@ class Desk:
         self._log = log.bind(model=rule.model, version=version)
         self._work, self._reap_is_due = asyncio.Event(), asyncio.Event()
         self._next_tick, self._next_reap = Alarm(self._tick), Alarm(self._reap_is_due.set)
+        self._next_settling = Alarm(self._settle)
         self._endings: list[tuple[str, str, str]] = []
         self._waiting_for_turn: list[asyncio.Future[TurnResult]] = []
         self._instances: list[tuple[str, int]] = []
@@ -63,8 +64,8 @@ class Desk:
                 await self._turn()
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if self._is_in_doubt else _FIRST_RETRY_SECONDS
         finally:
-            self._next_tick.clear()
-            self._next_reap.clear()
+            for alarm in (self._next_tick, self._next_reap, self._next_settling):
+                alarm.clear()
 
     async def reap(self, catch_up: Callable[[], Awaitable[None]]) -> None:
         """A sequence whose step is still in the queue is not idle, so the queue is read to its end first."""
@@ -79,7 +80,18 @@ class Desk:
     def add(self, step: Step) -> None:
         self.lines.add(step)
         self._next_tick.set(step.deadline)
-        self.wake()
+        if self.lines.has_questions:
+            self.wake()
+
+    def hear_done(self, reports: list[list[Any]]) -> None:
+        for report in reports:
+            self.lines.hear_done(*report)
+        self._next_settling.set(time.monotonic() + _SETTLE_SECONDS)
+        self._flush()
+
+    def _settle(self) -> None:
+        self.lines.stop_deferring()
+        self._flush()
 
     def wake(self) -> None:
         self._work.set()

@@ -39,6 +39,7 @@ class Step:
     deadline: float
     # Whatever the router needs to deliver, answer and acknowledge it.
     parcel: Any = None
+    is_end: bool = False
     # Set where its producer has sent it a second time.
     origin: tuple[str, int] = ("", 0)
     seat: Seat | None = None
@@ -78,6 +79,8 @@ class Lines:
         self._by_reply: dict[str, Step] = {}
         # In the order of marking, which is the order of the backlog.
         self._marked: dict[str, None] = {}
+        # Lines whose only step is done. Their next step is usually near, and one turn then deals with both.
+        self._deferred: dict[str, None] = {}
 
     @property
     def has_questions(self) -> bool:
@@ -100,6 +103,8 @@ class Lines:
         self._by_reply.setdefault(step.reply, step)
         if line := self._lines.get(step.key):
             line.append(step)
+            if step.key in self._deferred:
+                self._marked[step.key] = self._deferred.pop(step.key)
         else:
             self._lines[step.key] = deque([step])
             self._marked[step.key] = None
@@ -111,9 +116,14 @@ class Lines:
         step.is_answered |= is_answered
         if step.seat and step.seat.generation == generation:
             step.seat, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
-            self._marked[key] = None
+            can_wait = is_answered and len(line) == 1 and not step.is_end
+            (self._deferred if can_wait else self._marked)[key] = None
             if problem and (step.tries >= _MOST_TRIES or not self._rule.saves_state):
                 self.doom(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
+
+    def stop_deferring(self) -> None:
+        self._marked |= self._deferred
+        self._deferred = {}
 
     def doom(self, step: Step, reason: Reason, error: InferenceError) -> None:
         if step.doom:
@@ -149,7 +159,7 @@ class Lines:
 
     def ask_again(self) -> None:
         """After a turn whose outcome is unknown."""
-        self._marked = dict.fromkeys(self._lines)
+        self._marked, self._deferred = dict.fromkeys(self._lines), {}
 
     def questions(self, now: float) -> list[list[Any]]:
         """The `lines` of the next turn. Its events must go to `apply` before this is called again."""

@@ -131,9 +131,7 @@ class Router:
         if report.get("term", self._term) != self._term:
             self._is_over.set()
         elif desk := self.desks.get(report.get("version")):
-            for done in report["done"]:
-                desk.lines.hear_done(*done)
-            desk.wake()
+            desk.hear_done(report["done"])
 
     def _hear_step(self, message: Msg, delivery: Delivery) -> None:
         if self._is_over.is_set():
@@ -156,12 +154,13 @@ class Router:
         deadline = stored_at + timeout_of(parameters, self._spec.default_timeout)
         is_grouped = body.get("grouped") is True and not envelope.is_json
         parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
-        step = Step(delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel)
+        step = Step(delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end)
         if is_grouped and body.get("again") is True:
             step.origin = origin_of(envelope.reply)
         desk.add(step)
         if envelope.reply in self._cancellations:
             desk.lines.disown(envelope.reply, Reason.CANCELLED)
+            desk.wake()
 
     def _desk_for(self, subject: str) -> tuple[Desk, Lane]:
         if subject not in self._desk_by_subject:
