@@ -154,7 +154,9 @@ class Router:
         deadline = stored_at + timeout_of(parameters, self._spec.default_timeout)
         is_grouped = body.get("grouped") is True and not envelope.is_json
         parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
-        step = Step(delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end)
+        step = Step(
+            delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end
+        )
         if is_grouped and body.get("again") is True:
             step.origin = origin_of(envelope.reply)
         desk.add(step)
