@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import importlib
 import os
 import signal
 import sys
@@ -13,7 +14,11 @@ from ..runtime.folders import require_repository
 from ..runtime.logs import configure_logs
 from ..runtime.process import StartError, prepare_role, stop_signal, unless_stopped
 from ..runtime.settings import Settings
+from ..schemas.catalog import from_fields
 from .options import build_parser
+
+_INQUIRIES = {"sequences": ".sequences", "dead-letters": ".dead_letters"}
+_CONNECT_SECONDS = 3.0
 
 
 class Service(Protocol):
@@ -24,6 +29,8 @@ class Service(Protocol):
 def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if "model_repository" in options:
         require_repository(options.model_repository)
+    if getattr(options, "min_instances", 0) > (getattr(options, "max_instances", None) or 0):
+        raise StartError("--min-instances needs a --max-instances that is at least as large")
     if options.command == "up":
         from .up import Fleet
 
@@ -32,17 +39,18 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if options.command == "gateway":
         from ..gateway.service import Gateway
 
-        return Gateway(settings, options.http_port, options.strict_readiness, options.drain_timeout)
+        return Gateway(
+            settings, options.http_port, options.strict_readiness, options.drain_timeout, options.stall_timeout
+        )
     if options.command == "worker":
+        from ..workers.crew import WorkerOptions
         from ..workers.supervisor import Supervisor
 
-        return Supervisor(
-            settings, options.model_repository, options.models, options.cpu_fallback, options.drain_timeout
-        )
+        return Supervisor(settings, from_fields(WorkerOptions, vars(options)))
     from ..runtime.queues import Storage
     from ..scheduler.service import Scheduler
 
-    storage = Storage(options.queue_storage, options.queue_replicas)
+    storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
     return Scheduler(settings, options.model_repository, storage, options.default_timeout)
 
 
@@ -58,6 +66,22 @@ async def _serve(options: argparse.Namespace, settings: Settings) -> None:
         await service.stop()
 
 
+async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
+    """A command that talks to a fleet without joining it."""
+    from ..runtime.bus import BROKER_ERRORS, Bus
+
+    command = importlib.import_module(_INQUIRIES[options.command], __package__)
+    bus = Bus(settings, f"inferfleet {options.command}", quiet=True)
+    try:
+        if not await bus.connect_within(_CONNECT_SECONDS):
+            raise StartError(bus.why_unreachable)
+        await command.run(bus, options)
+    except BROKER_ERRORS as error:
+        raise StartError(f"NATS does not answer: {error}") from None
+    finally:
+        await bus.close()
+
+
 def main() -> None:
     options = build_parser().parse_args()
     settings = Settings(
@@ -66,11 +90,8 @@ def main() -> None:
     configure_logs(settings, role=options.command)
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            if options.command == "sequences":
-                from .sequences import show_or_end
-
-                runner.run(show_or_end(options, settings))
-            else:
-                runner.run(_serve(options, settings))
+            runner.run((_inquire if options.command in _INQUIRIES else _serve)(options, settings))
+    except KeyboardInterrupt:
+        sys.exit(130)
     except StartError as error:
         sys.exit(f"inferfleet {options.command}: {error}")

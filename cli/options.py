@@ -47,6 +47,7 @@ _boolean = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or 
 _port = _checked(int, lambda port: 0 < port < 65536, "a port from 1 to 65535")
 _port_or_off = _checked(int, lambda port: 0 <= port < 65536, "a port from 1 to 65535, or 0 for none")
 _count = _checked(int, lambda count: count > 0, "a whole number above 0")
+_count_or_none = _checked(int, lambda count: count >= 0, "a whole number from 0")
 _version = _checked(int, lambda version: 0 <= version < 10**18, "a version number")
 _replicas = _checked(int, lambda count: 1 <= count <= 5, "a number from 1 to 5")
 _seconds = _checked(float, lambda seconds: 0 < seconds < 1e9, "a number of seconds above 0")
@@ -98,8 +99,8 @@ class _Command:
             **({"nargs": "?", "const": True} if parse is _boolean else {}),
         )
 
-    def argument(self, name: str, metavar: str, meaning: str) -> None:
-        self._parser.add_argument(name, metavar=metavar, help=meaning)
+    def argument(self, name: str, meaning: str, **details: Any) -> None:
+        self._parser.add_argument(name, help=meaning, **details)
 
     def repository(self) -> None:
         self.flag("--model-repository", _path, ..., "DIR", "a folder of models in Triton's layout")
@@ -122,10 +123,19 @@ class _Command:
     def gateway(self) -> None:
         self.flag("--http-port", _port, 8000, "PORT", "the port for KServe v2 over HTTP")
         self.flag("--strict-readiness", _boolean, False, "BOOL", "be ready only while every model is")
+        self.flag("--stall-timeout", _seconds, 30.0, "SECONDS", "close a connection whose caller stops reading")
+
+    def worker(self) -> None:
+        self.flag("--models", _names, [], "A,B", "run only these models")
+        self.flag("--hang-timeout", _seconds, 600.0, "SECONDS", "kill an instance whose batch takes longer")
+        self.flag("--max-instances", _count, None, "N", "scale each model by its load, up to this many instances")
+        self.flag("--min-instances", _count_or_none, 0, "N", "the fewest instances when scaling; 0 loads on demand")
+        self.flag("--scale-down-delay", _seconds, 60.0, "SECONDS", "keep an instance this long after it was needed")
 
     def scheduler(self) -> None:
         meaning = "the deadline of a request that sets none"
         self.flag("--default-timeout", _seconds, DEFAULT_TIMEOUT_SECONDS, "SECONDS", meaning)
+        self.flag("--max-queue-bytes", _count, 256 << 20, "BYTES", "the most that one model's queue holds")
 
     def draining(self) -> None:
         self.flag("--drain-timeout", _seconds, DRAIN_SECONDS, "SECONDS", "how long started work may take at a stop")
@@ -135,6 +145,8 @@ class _Command:
         self.flag("--metrics-port", _port_or_off, metrics_port, "PORT", "serves the whole fleet's metrics; 0 for none")
         self.subjects()
         self.flag("--max-request-bytes", _count, _DEFAULTS.max_request_bytes, "BYTES", "the largest request")
+        meaning = "the most that a gateway holds of requests, or an instance of unfetched answers"
+        self.flag("--max-buffered-bytes", _count, _DEFAULTS.max_buffered_bytes, "BYTES", meaning)
         self.flag("--shared-memory", _boolean, True, "BOOL", "pass large tensors within a host through memory")
         self.flag(
             "--log-level", _one_of("debug", "info", "warning", "error"), "info", "LEVEL", "debug logs each request"
@@ -165,7 +177,7 @@ def build_parser() -> argparse.ArgumentParser:
     up.flag("--nats-port", _port, 4222, "PORT", "the port for producers on NATS")
     up.flag("--nats-host", str, _DEFAULTS.host, "ADDRESS", "the address that NATS listens on; it asks for no password")
     up.flag("--data-dir", _path, None, "DIR", "keep queues on disk here, instead of in memory")
-    up.flag("--models", _names, [], "A,B", "run only these models")
+    up.worker()
     up.scheduler()
     up.draining()
     up.common(metrics_port=8002)
@@ -179,7 +191,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker = _Command(commands, "worker", "Run model instances that pull from the fleet's queues.")
     worker.repository()
     worker.brokers()
-    worker.flag("--models", _names, [], "A,B", "run only these models")
+    worker.worker()
     worker.flag("--cpu-fallback", _boolean, False, "BOOL", "run KIND_GPU models on the CPU where there is no GPU")
     worker.draining()
     worker.common(metrics_port=0)
@@ -195,9 +207,22 @@ def build_parser() -> argparse.ArgumentParser:
     scheduler.common(metrics_port=8002)
 
     sequences = _Command(commands, "sequences", "List a model's live sequences, or end one.")
-    sequences.argument("model", "MODEL", "a model with sequence_batching")
-    sequences.flag("--model-version", _version, None, "N", "the model's version; all of them by default")
+    sequences.argument("model", "a model with sequence_batching", metavar="MODEL")
+    sequences.flag(
+        "--model-version",
+        _version,
+        None,
+        "N",
+        "the model's version; without it, all are listed and the newest match is ended",
+    )
     sequences.flag("--end", str, None, "ID", "end this sequence; digits mean an integer id first, then a string")
     sequences.flag("--json", _boolean, False, "BOOL", "print a JSON list")
     sequences.fleet_address()
+
+    letters = _Command(commands, "dead-letters", "List the requests that killed their instances, or send them again.")
+    letters.argument("action", "list by default", nargs="?", choices=("list", "replay"), default="list")
+    letters.argument("numbers", "the letters to replay; all by default", nargs="*", type=int, metavar="NUMBER")
+    letters.flag("--model", str, None, "NAME", "only this model's")
+    letters.flag("--json", _boolean, False, "BOOL", "print a JSON list")
+    letters.fleet_address()
     return parser

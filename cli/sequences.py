@@ -10,29 +10,22 @@ import msgpack
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import read_spec
 from ..runtime.process import StartError
-from ..runtime.settings import Settings
 from ..schemas.errors import quoted
 from ..schemas.messages import pack
 from ..schemas.sequences import has_sequences, key_of
-
-_CONNECT_SECONDS = 3.0
-_COLUMNS = ("id", "version", "state", "instance", "slot", "steps", "queued", "expires_in")
+from .tables import print_table
 
 
-async def show_or_end(options: argparse.Namespace, settings: Settings) -> None:
-    bus = Bus(settings, "inferfleet sequences", quiet=True)
+async def run(bus: Bus, options: argparse.Namespace) -> None:
+    versions = await _versions(bus, options.model, options.model_version)
     try:
-        if not await bus.connect_within(_CONNECT_SECONDS):
-            raise StartError(bus.why_unreachable)
-        versions = await _versions(bus, options.model, options.model_version)
-        if options.end is None:
-            _print([row for version in versions for row in await _list(bus, options.model, version)], options.json)
-        else:
+        if options.end is not None:
             await _end(bus, options.model, versions, options.end)
+            return
+        rows = [row for version in versions for row in await _list(bus, options.model, version)]
     except BROKER_ERRORS:
         raise StartError(f"no scheduler or worker answers for model {quoted(options.model)}") from None
-    finally:
-        await bus.close()
+    print(json.dumps(rows, indent=2)) if options.json else print_table(rows, "no live sequences")
 
 
 async def _versions(bus: Bus, model: str, version: int | None) -> list[int]:
@@ -61,7 +54,7 @@ async def _list(bus: Bus, model: str, version: int) -> list[dict[str, Any]]:
     rows, cursor = {}, None
     while cursor != 0:
         page = await _ask(bus, model, version=version, cursor=cursor or 0)
-        rows |= {row["id"]: {"version": version, **row} for row in page["sequences"]}
+        rows |= {row["id"]: {"id": row["id"], "version": version, **row} for row in page["sequences"]}
         cursor = page["cursor"]
     return sorted(rows.values(), key=lambda row: (isinstance(row["id"], str), row["id"]))
 
@@ -75,18 +68,3 @@ async def _end(bus: Bus, model: str, versions: list[int], text: str) -> None:
                 print(f"ended sequence {quoted(sequence_id)} of version {version}")
                 return
     raise StartError(f"model {quoted(model)} has no live sequence {quoted(text)}")
-
-
-def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-
-    def cell(row: dict[str, Any], column: str) -> str:
-        # repr keeps a caller's id from moving the cursor, and tells 7 from '7'.
-        return repr(row[column]) if column == "id" else "-" if row[column] is None else str(row[column])
-
-    table = [[column.upper() for column in _COLUMNS], *([cell(row, column) for column in _COLUMNS] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table if rows else [["no live sequences"]]:
-        print("  ".join(text.ljust(width) for text, width in zip(line, widths, strict=False)).rstrip())

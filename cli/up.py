@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +27,7 @@ from .options import variable_for
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
+_QUIET_SECONDS = 5.0
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self._check_ports()
+        if unknown := [name for name in options.models if not (options.model_repository / name).is_dir()]:
+            raise StartError(f"--models: {options.model_repository} has no model {unknown[0]!r}")
         self._data_lock = _lock_data_dir(options.data_dir) if options.data_dir else None
         nats, redis = find_broker("nats-server"), find_broker("redis-server")
         scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
@@ -157,8 +161,14 @@ class Fleet:
             is_expected = not self._options.models or entry["name"] in self._options.models
             return entry["state"] != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
 
+        speak_at = time.monotonic() + _QUIET_SECONDS
         while (index := await self._read_index()) is None or not all(map(is_settled, index)):
             self._has_started |= index is not None
+            if index and time.monotonic() > speak_at:
+                speak_at = inf
+                log.info(
+                    "still loading; the other models serve", models=[e["name"] for e in index if not is_settled(e)]
+                )
             await asyncio.sleep(0.025)
         self._has_started = True
         print(self._summary(index), flush=True)

@@ -1,6 +1,7 @@
 """The clients that users call."""
 
 import asyncio
+import re
 import threading
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -83,9 +84,9 @@ class AsyncClient:
         inputs: Mapping[str, ArrayLike],
         *,
         outputs: Sequence[str] = (),
-        version: int | None = None,
+        version: int | str | None = None,
         priority: int | None = None,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        timeout: float | None = None,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
         sequence_id: int | str = 0,
@@ -93,18 +94,20 @@ class AsyncClient:
         sequence_end: bool = False,
     ) -> Result:
         """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
-        if not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
+        if not isinstance(model, str) or not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
             raise unknown_model(model)
-        if not 0 < timeout < 1e9:
+        timeout = DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout
+        if not isinstance(timeout, int | float | np.number) or not 0 < timeout < 1e9:
             raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
-        lane = Lane(None if version is None else int(version), int(priority) if priority else None)
+        lane = Lane(_number("version", version), _number("priority", priority) or None)
         step = {"sequence_id": sequence_id, "sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
+        given = {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
         request = Request(
             [_as_tensor(name, value) for name, value in inputs.items()],
-            request_id,
-            (outputs,) if isinstance(outputs, str) else tuple(outputs),
+            str(request_id),
+            (outputs,) if isinstance(outputs, str) else tuple(map(str, outputs)),
             parse_parameters(
-                {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
+                {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
             ),
         )
         # The lock is fair, so requests are sent in the order of the calls.
@@ -118,7 +121,7 @@ class AsyncClient:
         served = {"queue_us": answer.queue_us, **answer.served}
         return Result(
             {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
-            request_id,
+            str(request_id),
             int(answer.model_version),
             answer.parameters,
             served["instance"],
@@ -140,13 +143,22 @@ class AsyncClient:
             return self._link[1]
 
 
+def _number(name: str, value: object) -> int | None:
+    """tritonclient writes a version as a string, and none as an empty one."""
+    if value is None or value == "":
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", str(value)):
+        raise invalid(f"{name} must be a whole number from 0, not {value!r}")
+    return int(str(value))
+
+
 def _as_tensor(name: str, value: ArrayLike) -> Tensor:
     try:
         first: Any = value
         while isinstance(first, list | tuple) and first:
             first = first[0]
         # numpy's own string types drop trailing zero bytes.
-        return from_array(name, np.asarray(value, dtype=object if isinstance(first, str | bytes) else None))
+        return from_array(str(name), np.asarray(value, dtype=object if isinstance(first, str | bytes) else None))
     except (TypeError, ValueError) as error:
         raise invalid(f"input {name!r}: {error}") from None
 
@@ -199,9 +211,9 @@ class Client:
         inputs: Mapping[str, ArrayLike],
         *,
         outputs: Sequence[str] = (),
-        version: int | None = None,
+        version: int | str | None = None,
         priority: int | None = None,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        timeout: float | None = None,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
         sequence_id: int | str = 0,

@@ -8,9 +8,12 @@ one, so that depth, hand-backs and crash isolation deal in single requests.
 import asyncio
 import time
 from collections.abc import Hashable
+from math import ceil
 
+from ..runtime.stats import ARRIVALS, ModelStats
 from ..schemas.messages import Answer, Body
-from .producer import Call, Producer
+from .call import Call
+from .producer import Producer
 
 _QUICK_REQUEST_US = 200
 _QUICK_BATCH_US = 2_000
@@ -25,8 +28,8 @@ MOST_BYTES_EACH = 4096
 class Packer:
     """For one subject. While a pack is out the next one fills, since the instance is busy with the first."""
 
-    def __init__(self, producer: Producer) -> None:
-        self._producer = producer
+    def __init__(self, producer: Producer, totals: ModelStats) -> None:
+        self._producer, self._totals = producer, totals
         self._open_until = 0.0
         self._calls: dict[Hashable, list[Call]] = {}
         self._last_sent: Call | None = None
@@ -62,5 +65,7 @@ class Packer:
         by_form, self._calls, self._holding = self._calls, {}, None
         for calls in by_form.values():
             self._last_sent = calls[0]
+            # The queue counts a pack as one.
+            self._totals.row[ARRIVALS] += len(calls) - ceil(len(calls) / _MOST_REQUESTS)
             for start in range(0, len(calls), _MOST_REQUESTS):
                 self._producer.send_pack(calls[start : start + _MOST_REQUESTS])

@@ -3,58 +3,35 @@
 import asyncio
 import itertools
 import time
-from dataclasses import dataclass
+from collections import deque
 from typing import Any
 
 import msgpack
-import orjson
 from nats.aio.msg import Msg
 
 from ..runtime import tickets
 from ..runtime.alarm import Alarm
 from ..runtime.bus import Bus
 from ..runtime.process import spawn
-from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, unknown_model
+from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
 from ..schemas.packs import pack_members
 from ..schemas.tensor import Buffer, Tensor
+from .call import Call
+from .outbox import Outbox
 
 # Deadlines that fall this close together are found in one pass.
 _EXPIRY_GRAIN_SECONDS = 0.002
 
 
-def refusal_in(acknowledgement: Msg, model: str) -> InferenceError | None:
-    """Why JetStream did not store a request, if it did not."""
-    if not acknowledgement.data:
-        return unknown_model(model)
-    if b'"error"' not in acknowledgement.data:
-        return None
-    reason = orjson.loads(acknowledgement.data)["error"].get("description")
-    return InferenceError(Code.RESOURCE_EXHAUSTED, f"the queue of model '{model}' refused the request: {reason}")
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """A request in flight. `answer` ends in an Answer or an InferenceError, by `deadline`."""
-
-    token: str
-    model: str
-    subject: str
-    request: Request
-    deadline: float
-    answer: asyncio.Future[Answer]
-    # What was sent, once it has been sent alone.
-    body: Body | None = None
-    # The token of the pack that it was sent in.
-    packed_in: str | None = None
-
-
 class Producer:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._answers, self._acknowledgements = bus.new_inbox() + ".", bus.new_inbox() + "."
+        self.outbox = Outbox(bus, self._give_up, self._unpack)
+        self._answers = bus.new_inbox() + "."
         self._tokens = map(str, itertools.count())
         self._calls: dict[str, Call] = {}
+        self._unsent_cancels: deque[tuple[str, bytes]] = deque(maxlen=100_000)
         self._tickets = tickets.TicketHolder(bus)
         self._expiry = Alarm(self._expire)
         self._loop = asyncio.get_running_loop()
@@ -62,9 +39,8 @@ class Producer:
     async def start(self) -> None:
         await self._tickets.start()
         await self._bus.subscribe(self._answers + "*", self._hear_answers)
-        await self._bus.subscribe(self._acknowledgements + "*", self._hear_acknowledgement)
-        # The outage may have taken a request or its answer. Running twice is allowed; answering twice is not.
-        self._bus.on_reconnect.append(lambda: self._send_again(list(self._calls.values())))
+        await self.outbox.start()
+        self._bus.on_reconnect.append(self._send_all_again)
 
     def open(self, model: str, subject: str, request: Request, timeout: float) -> Call:
         """The call still has to be sent."""
@@ -75,18 +51,16 @@ class Producer:
 
     def send(self, call: Call) -> None:
         call.body = call.body or self._body(call)
-        if error := self._publish(call.subject, call.body, call.token):
-            self._end(call, error)
+        self.outbox.send(call)
 
     def send_pack(self, calls: list[Call]) -> None:
-        first, token = calls[0], "p" + next(self._tokens)
+        token = "p" + next(self._tokens)
         if len(calls) > 1:
             members = pack_members([call.token for call in calls], [call.request for call in calls])
-            if not self._publish(
-                first.subject, {**self._body(first), "reply": self._answers + token, "pack": members}, token
-            ):
+            body = {**self._body(calls[0]), "reply": self._answers + token, "pack": members}
+            if self.outbox.send_pack(token, calls, body):
                 for call in calls:
-                    call.packed_in = token
+                    call.packed_in, call.was_published = token, True
                 return
         for call in calls:
             self.send(call)
@@ -97,17 +71,26 @@ class Producer:
             self._say_given_up(call, "reply")
             self._end(call, cancelled())
 
+    def _give_up(self, call: Call, error: InferenceError) -> None:
+        if call.token in self._calls and call.was_published and error.code is Code.UNAVAILABLE:
+            # It may have been stored after all.
+            self._say_given_up(call, "reply")
+        self._end(call, error)
+
     def _say_given_up(self, call: Call, field: str) -> None:
         body: Body = {field: self._answers + call.token}
         if sequence_id := call.request.parameters.get("sequence_id"):
             # The step may have been applied by now, and its router then needs to know which sequence to end.
             body["sequence_id"] = sequence_id
-        self._bus.send(self._bus.names.cancel(call.model), pack(body))
+        message = (self._bus.names.cancel(call.model), pack(body))
+        if not self._bus.send(*message):
+            self._unsent_cancels.append(message)
 
     def cancel_all(self) -> None:
         for call in list(self._calls.values()):
             self.cancel(call)
         self._expiry.clear()
+        self.outbox.clear()
 
     def _body(self, call: Call) -> Body:
         request = call.request
@@ -126,21 +109,18 @@ class Producer:
             body["inputs"] = tensors_as_bytes(request.inputs)
         return body
 
-    def _publish(self, subject: str, body: Body, token: str) -> InferenceError | None:
-        data = pack(body)
-        if len(data) > self._bus.max_payload:
-            return invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes")
-        if not self._bus.send(subject, data, self._acknowledgements + token):
-            return InferenceError(Code.UNAVAILABLE, "the connection to NATS is down")
-        return None
+    def _send_all_again(self) -> None:
+        """The outage may have taken a request or its answer. Running twice is allowed; answering twice is not."""
+        calls = {*self._calls.values(), *self.outbox.unstored_steps()}
+        self.outbox.clear()
+        for subject, data in self._unsent_cancels:
+            self._bus.send(subject, data)
+        self._unsent_cancels.clear()
+        self._send_again(sorted(calls, key=lambda call: int(call.token)))
 
     def _send_again(self, calls: list[Call]) -> None:
-        now = time.monotonic()
         for call in calls:
-            call.body, call.packed_in = call.body or self._body(call), None
-            # A router then makes sure that a sequence's step is not applied twice.
-            call.body["again"] = True
-            call.body["parameters"] = {**call.request.parameters, "timeout": max(1, int((call.deadline - now) * 1e6))}
+            call.packed_in = None
             self.send(call)
 
     def _unpack(self, token: str) -> None:
@@ -169,17 +149,6 @@ class Producer:
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))
-
-    def _hear_acknowledgement(self, message: Msg) -> None:
-        if message.data.startswith(b'{"stream"'):
-            return
-        token = message.subject.rpartition(".")[2]
-        call = self._calls.get(token)
-        if refusal := refusal_in(message, call.model if call else ""):
-            if call:
-                self._end(call, refusal)
-            else:
-                self._unpack(token)
 
     def _hear_answers(self, message: Msg) -> None:
         body = msgpack.unpackb(message.data)

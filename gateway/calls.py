@@ -1,14 +1,18 @@
 """Ordinary NATS request/reply. The request is queued with the caller's reply subject, so an instance answers it."""
 
+import asyncio
+import contextlib
+
 from nats import errors as nats_errors
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
-from ..client.producer import refusal_in
+from ..client.outbox import refusal_in
 from ..runtime.bus import BROKER_ERRORS
 from ..runtime.envelope import Envelope
 from ..runtime.process import spawn
 from ..runtime.role import Role
-from ..schemas.errors import Code, InferenceError, invalid, quoted, unknown_model
+from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.messages import decode, encode, id_of, looks_like_json
 from ..schemas.names import is_reply_subject, split_subject
 
@@ -16,13 +20,23 @@ from ..schemas.names import is_reply_subject, split_subject
 class CallForwarder:
     def __init__(self, role: Role) -> None:
         self._bus, self._catalog = role.bus, role.catalog
+        self._subscription: Subscription | None = None
+        self._forwarding: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        await self._bus.subscribe(self._bus.names.every("call"), self._hear, queue="gateways")
+        self._subscription = await self._bus.subscribe(self._bus.names.every("call"), self._hear, queue="gateways")
+
+    async def stop(self) -> None:
+        """Calls that have reached this gateway are still forwarded."""
+        with contextlib.suppress(*BROKER_ERRORS):
+            if self._subscription and self._bus.is_connected:
+                await self._subscription.drain()
+        await asyncio.gather(*self._forwarding)
 
     def _hear(self, message: Msg) -> None:
         if is_reply_subject(message.reply, self._bus.settings.reply_prefix):
-            spawn(self._forward(message))
+            self._forwarding.add(task := spawn(self._forward(message)))
+            task.add_done_callback(self._forwarding.discard)
 
     async def _forward(self, message: Msg) -> None:
         envelope = Envelope(message.reply, "", looks_like_json(message.data))
@@ -45,7 +59,7 @@ class CallForwarder:
         try:
             refusal = refusal_in(await self._bus.request(subject, data), model)
         except nats_errors.NoRespondersError:
-            refusal = unknown_model(model)
+            refusal = InferenceError(Code.UNAVAILABLE, f"the queue of model '{model}' does not answer")
         except nats_errors.MaxPayloadError:
             refusal = invalid(f"with its reply subject the request is over NATS's limit, {self._bus.max_payload} bytes")
         except BROKER_ERRORS:

@@ -1,18 +1,24 @@
 """What the gateway does for a caller, whatever the protocol."""
 
+import dataclasses
 import time
 from typing import Any, NamedTuple
 
+from ..client.call import Call
 from ..client.packing import MOST_BYTES_EACH, Packer
-from ..client.producer import Call, Producer
+from ..client.producer import Producer
 from ..runtime.role import Role
-from ..runtime.stats import STAGES, ModelStats
+from ..runtime.stats import ARRIVALS, STAGES, ModelStats
+from ..scheduler.admission import Supply
 from ..schemas.catalog import FleetView, ModelSpec, State
 from ..schemas.config import Config, metadata, priority_levels
-from ..schemas.errors import Code, InferenceError
-from ..schemas.messages import Answer, Request, timeout_of
+from ..schemas.errors import Code, InferenceError, expired
+from ..schemas.messages import Answer, Request
 from ..schemas.names import Lane
+from ..schemas.queue_policy import Limits, QueuePolicy
+from ..schemas.sequences import has_sequences
 from ..schemas.signature import Signature
+from .door import Budget, Door, Doors
 
 _GATEWAY_STAGE = STAGES["gateway"]
 
@@ -27,14 +33,21 @@ class Target(NamedTuple):
     signature: Signature | None
     stats: ModelStats
     packer: Packer
+    door: Door
+    # Of a request with no parameters.
+    level: int
+    policy: QueuePolicy
+    limits: Limits
 
 
 class Core:
     def __init__(self, role: Role, strict_readiness: bool) -> None:
         self.producer = Producer(role.bus)
         self.is_accepting = False
+        self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
+        self._packers: dict[str, Packer] = {}
         self._has_settled = False
         role.catalog.on_change.append(self._follow_catalog)
 
@@ -44,14 +57,15 @@ class Core:
 
     def _follow_catalog(self) -> None:
         self._targets.clear()
+        self.producer.outbox.known_models = set(self._view.specs or ())
         states = {status.state for _, _, status in self._view.statuses()}
         self._has_settled |= State.READY in states and State.LOADING not in states
 
     def _require_broker(self) -> None:
-        if not self._role.bus.is_connected:
+        if not self._role.bus.is_connected or not self._role.catalog.is_heard:
             raise InferenceError(Code.UNAVAILABLE, "the gateway is not connected to NATS")
         if not self.is_accepting:
-            raise InferenceError(Code.UNAVAILABLE, "the gateway is starting or stopping")
+            raise InferenceError(Code.UNAVAILABLE, "the gateway is stopping, or is starting and waits for JetStream")
 
     def require_ready(self) -> None:
         """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
@@ -74,6 +88,9 @@ class Core:
     def config(self, model: str, version: int | None) -> Config:
         spec, resolved = self._view.resolve(model, Lane(version))
         config = self._view.configs.get((spec.name, resolved))
+        if config is None and spec.config["input"] and spec.config["output"]:
+            # It may be waiting for its first request to be loaded.
+            return spec.config
         if config is None:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: no worker has loaded it yet")
         return config
@@ -105,26 +122,51 @@ class Core:
             spec, resolved = self._view.resolve(model, lane)
             config = self._view.configs.get((model, resolved))
             subject, stats = self._role.bus.names.infer(model, lane), self._role.stats[model, resolved]
-            target = Target(spec, lane, subject, Signature(config) if config else None, stats, Packer(self.producer))
+            door, policy = self.doors[model, resolved], spec.policy_of(lane)
+            # A sequence's step is never refused for load: that would end the sequence.
+            door.supply = Supply() if has_sequences(spec.config) else Supply.of(self._view, model, resolved)
+            usual = (spec.rank_of(lane).level, policy, policy.limits(None, spec.default_timeout))
+            packer = self._packers.setdefault(subject, Packer(self.producer, stats))
+            target = Target(spec, lane, subject, Signature(config) if config else None, stats, packer, door, *usual)
             self._targets[model, version] = target
         return target
 
-    def submit(self, target: Target, request: Request) -> Call:
-        spec, subject, timeout = target.spec, target.subject, target.spec.default_timeout
+    def submit(self, target: Target, request: Request) -> tuple[Call, int]:
+        """Also returns its priority level. The caller takes it off `target.door.own` when the call ends."""
+        spec, subject, level, policy, limits = target.spec, target.subject, target.level, target.policy, target.limits
         fit = target.signature.check(request) if target.signature else None
         if request.parameters:
-            timeout = timeout_of(request.parameters, timeout)
             # As in Triton, a priority that the model does not have means its default one.
             priority = int(request.parameters.pop("priority", 0))
             if 1 <= priority <= priority_levels(spec.config):
                 subject = self._role.bus.names.infer(spec.name, Lane(target.lane.version, priority))
-        call = self.producer.open(spec.name, subject, request, timeout)
-        is_plain = subject is target.subject and not request.parameters
+                level, policy = priority, spec.policy_at(priority)
+            limits = policy.limits(request.parameters, spec.default_timeout)
+        try:
+            target.door.check(level, limits, policy)
+        except InferenceError:
+            target.stats.row[ARRIVALS] += 1
+            raise
+        call = self.producer.open(spec.name, subject, request, limits.total)
+        target.door.own[level] += 1
+        is_plain = subject is target.subject and not request.parameters and not spec.has_queue_policy
         if fit and is_plain and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
             target.packer.send(call, (fit, request.outputs))
         else:
             self.producer.send(call)
-        return call
+        return call, level
+
+    def explain(self, target: Target, error: InferenceError) -> InferenceError:
+        if error.code is Code.DEADLINE_EXCEEDED and error.message == expired().message:
+            return self._view.expiry(target.spec, target.lane, error)
+        return error
+
+    async def queues(self) -> dict[str, Any]:
+        """What autoscalers read."""
+        snapshot = await self._role.survey.take()
+        if len(snapshot.signals) < sum(bool(spec.versions) for spec in (snapshot.view.specs or {}).values()):
+            raise InferenceError(Code.UNAVAILABLE, "NATS does not answer")
+        return {"queues": [dataclasses.asdict(signal) for signal in snapshot.signals]}
 
     def note_answer(self, target: Target, answer: Answer, started: float) -> None:
         now = time.monotonic()

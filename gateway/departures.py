@@ -3,7 +3,8 @@
 import asyncio
 from typing import Any
 
-from ..client.producer import Call, Producer
+from ..client.call import Call
+from ..client.producer import Producer
 
 # Watching a connection costs a task, so it starts only for requests that have lasted about this long.
 _WATCH_AFTER_SECONDS = 0.02

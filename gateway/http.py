@@ -1,5 +1,6 @@
 """KServe v2 over HTTP, as an RSGI application."""
 
+import contextlib
 import functools
 import re
 import time
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 from ..runtime.logs import Throttle, log
 from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError, quoted
-from ..schemas.messages import dump_json
+from ..schemas.messages import Request, dump_json
 from . import compression, http_codec
 from .compression import BodyTooLarge
 from .core import Core
 from .departures import Departures
-from .http_codec import JSON_LENGTH_HEADER, JSON_TYPE, Headers
+from .http_codec import JSON_LENGTH_HEADER, JSON_TYPE, TIMEOUT_HEADER, BinaryOutputs, Headers
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?(?:/(infer|ready|config))?/?")
 _SERVER_PATHS = {
@@ -22,6 +23,7 @@ _SERVER_PATHS = {
     "/v2/health/live": "live",
     "/v2/health/ready": "server_ready",
     "/v2/repository/index": "index",
+    "/v2/fleet/queues": "queues",
 }
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
@@ -78,12 +80,14 @@ class HttpApp:
             elif route.action == "infer" and scope.method == "POST":
                 response = await self._infer(route, scope.headers, protocol)
             elif scope.method in route.methods:
-                response = self._describe(route)
+                response = await self._describe(route)
             else:
                 response = _failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))])
         except InferenceError as error:
             headers = http_codec.served_headers(error.served, error.served.get("queue_us", 0))
-            response = _failure(_STATUSES.get(error.code, 500), error.message, headers)
+            if (status := _STATUSES.get(error.code, 500)) == 503:
+                headers.append(("retry-after", str(max(1, round(error.retry_after)))))
+            response = _failure(status, error.message, headers)
         except BodyTooLarge:
             response = _failure(413, f"the body is over the limit of {self._limit} bytes (--max-request-bytes)")
         except Exception as error:
@@ -95,42 +99,68 @@ class HttpApp:
         protocol.response_bytes(*response)
 
     async def _infer(self, route: Route, headers: Any, protocol: Any) -> Response:
-        length = headers.get("content-length")
-        if length is not None and int(length) > self._limit:
+        core, length = self._core, headers.get("content-length")
+        size = 0 if length is None else int(length)
+        if size > self._limit:
             raise BodyTooLarge
+        target = None
         try:
-            content = await (protocol() if length is not None else self._read_chunks(protocol))
-        except RuntimeError:
-            raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
-        if encoding := headers.get("content-encoding"):
-            content = await compression.decompress(content, encoding, self._limit)
-        started = time.monotonic()
-        target = self._core.target(route.model, route.version)
-        try:
-            json_length = headers.get(JSON_LENGTH_HEADER)
-            if json_length == "0":
-                request, binary = http_codec.decode_raw_request(content, self._core.config(route.model, route.version))
-            else:
-                request, binary = http_codec.decode_request(content, json_length)
-            call = self._core.submit(target, request)
+            target = core.target(route.model, route.version)
+            core.budget.take(route.model, size)
         except InferenceError as error:
-            target.stats.count_failure(error.code)
+            if target:
+                target.stats.count_failure(error.code)
+            # A caller who is still sending would see a reset connection, and not the cause.
+            with contextlib.suppress(RuntimeError):
+                async for _ in protocol:
+                    pass
             raise
-        # A large body has been copied into its ticket by now.
-        del content
-        self._departures.watch(call, protocol)
         try:
-            answer = await call.answer
+            try:
+                content = await (protocol() if length is not None else self._read_chunks(protocol))
+            except RuntimeError:
+                raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
+            if encoding := headers.get("content-encoding"):
+                content = await compression.decompress(content, encoding, self._limit)
+            if len(content) != size:
+                size = core.budget.correct(route.model, size, len(content))
+            started = time.monotonic()
+            try:
+                request, binary = self._decode(route, headers, content)
+                call, level = core.submit(target, request)
+            except InferenceError as error:
+                target.stats.count_failure(error.code)
+                raise
+            # A large body has been copied into its ticket by now.
+            del content
+            self._departures.watch(call, protocol)
+            try:
+                answer = await call.answer
+            except InferenceError as error:
+                raise core.explain(target, error) from None
+            finally:
+                self._departures.forget(call)
+                target.door.own[level] -= 1
         finally:
-            self._departures.forget(call)
+            core.budget.give_back(route.model, size)
         response_headers, content = http_codec.encode_answer(route.model, request.id, answer, binary)
         if (accepted := headers.get("accept-encoding")) and (encoding := compression.choose_encoding(accepted)):
             content = await compression.compress(content, encoding)
             response_headers.append(("content-encoding", encoding))
-        self._core.note_answer(target, answer, started)
+        core.note_answer(target, answer, started)
         if self._logs_requests:
             log.debug("answered", model=route.model, request_id=request.id, instance=answer.served["instance"])
         return 200, response_headers, content
+
+    def _decode(self, route: Route, headers: Any, content: bytes) -> tuple[Request, BinaryOutputs]:
+        json_length = headers.get(JSON_LENGTH_HEADER)
+        if json_length == "0":
+            request, binary = http_codec.decode_raw_request(content, self._core.config(route.model, route.version))
+        else:
+            request, binary = http_codec.decode_request(content, json_length)
+        if (timeout := headers.get(TIMEOUT_HEADER)) is not None and not request.parameters.get("timeout"):
+            request.parameters["timeout"] = http_codec.parse_timeout(timeout)
+        return request, binary
 
     async def _read_chunks(self, protocol: Any) -> bytes:
         chunks, size = [], 0
@@ -140,7 +170,7 @@ class HttpApp:
                 raise BodyTooLarge
         return b"".join(chunks)
 
-    def _describe(self, route: Route) -> Response:
+    async def _describe(self, route: Route) -> Response:
         core = self._core
         match route.action:
             case "server":
@@ -152,6 +182,8 @@ class HttpApp:
                 found = core.config(route.model, route.version)
             case "index":
                 found = core.index()
+            case "queues":
+                found = await core.queues()
             case _:
                 return self._health(route)
         return 200, [JSON_TYPE], dump_json(found)

@@ -1,6 +1,7 @@
 """The bodies of KServe v2 inference over HTTP: JSON, optionally followed by binary tensors."""
 
-from math import prod
+import re
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from ..schemas.config import Config, datatype_of
@@ -18,6 +19,7 @@ from ..schemas.messages import (
 from ..schemas.tensor import DATATYPES, Buffer, Tensor, join_strings
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
+TIMEOUT_HEADER = "inferfleet-timeout-ms"
 JSON_TYPE = ("content-type", "application/json")
 
 Headers = list[tuple[str, str]]
@@ -52,6 +54,13 @@ def decode_request(content: bytes, json_length: str | None) -> tuple[Request, Bi
     options = {output["name"]: output.get("parameters") or {} for output in body.get("outputs") or ()}
     by_name = {name: bool(given["binary_data"]) for name, given in options.items() if "binary_data" in given}
     return request, BinaryOutputs(bool(request.parameters.pop("binary_data_output", False)), by_name)
+
+
+def parse_timeout(milliseconds: str) -> int:
+    """In microseconds."""
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{1,12})?", milliseconds):
+        raise invalid(f"Inferfleet-Timeout-Ms must be a number of milliseconds, not {quoted(milliseconds)}")
+    return ceil(float(milliseconds) * 1000)
 
 
 def decode_raw_request(content: bytes, config: Config) -> tuple[Request, BinaryOutputs]:

@@ -1,31 +1,53 @@
 """The gateway: an HTTP server and a forwarder of NATS calls, on one connection to the fleet."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import socket
+import sys
 import time
 
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 from granian.server.embed import Server
+from nats.aio.msg import Msg
 
 from ..runtime.logs import log
-from ..runtime.process import require_free_port
+from ..runtime.process import require_free_port, spawn
 from ..runtime.role import Role
 from ..runtime.settings import Settings
+from ..schemas.errors import InferenceError
+from ..schemas.messages import dump_json, failure_body
+from ..schemas.names import is_reply_subject
 from .calls import CallForwarder
 from .core import Core
 from .http import HttpApp
 
-_MOST_CONNECTIONS = 16_384
+_MOST_CONNECTIONS = 32_768
+
+
+def _listener_on(port: int) -> socket.socket | None:
+    """A copy of this process's own."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                found = socket.socket(fileno=os.dup(int(name)))
+                if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and found.getsockname()[1:2] == (port,):
+                    return found
+                found.close()
+    return None
 
 
 class Gateway:
-    def __init__(self, settings: Settings, http_port: int, strict_readiness: bool, drain_seconds: float) -> None:
+    def __init__(
+        self, settings: Settings, http_port: int, strict_readiness: bool, drain_seconds: float, stall_seconds: float
+    ) -> None:
         # Granian shares a port with whoever else allows it, which would mix two fleets without a word.
         require_free_port(settings.host, http_port, "--http-port")
         self._role = Role(settings, "gateway")
         self._core = Core(self._role, strict_readiness)
+        self._calls = CallForwarder(self._role)
         self._app = HttpApp(self._core, settings)
         self._server = Server(
             self._app,
@@ -40,22 +62,48 @@ class Gateway:
             log_level=LogLevels.error,
         )
         self._serving: asyncio.Task[None] | None = None
-        self._drain_seconds = drain_seconds
-        self._address = f"{settings.host}:{http_port}"
+        self._drain_seconds, self._stall_seconds = drain_seconds, stall_seconds
+        self._port, self._address = http_port, f"{settings.host}:{http_port}"
 
     async def run(self) -> None:
         # Listening comes first, so that health checks can say what the gateway is waiting for.
         self._serving = asyncio.ensure_future(self._server.serve())
+        if sys.platform == "linux":
+            spawn(self._drop_stalled_readers())
         await self._role.join()
         await self._core.producer.start()
-        await CallForwarder(self._role).start()
+        await self._core.doors.start(self._role.bus)
+        await self._calls.start()
+        await self._role.bus.subscribe(self._role.bus.names.queues, self._hear_question, queue="gateways")
         self._core.is_accepting = True
         log.info("gateway is ready", http=self._address)
         await asyncio.shield(self._serving)
         raise RuntimeError("the HTTP server stopped")
 
+    async def _drop_stalled_readers(self) -> None:
+        """A response stays in memory until it is read. Granian has no setting for this, nor shows its socket."""
+        while not (listener := _listener_on(self._port)):
+            await asyncio.sleep(0.01)
+        with listener:
+            # Connections inherit it.
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(self._stall_seconds * 1000), 1 << 30)
+            )
+
+    def _hear_question(self, message: Msg) -> None:
+        async def answer() -> None:
+            try:
+                body = await self._core.queues()
+            except InferenceError as error:
+                body = failure_body("", error)
+            self._role.bus.send(message.reply, dump_json(body))
+
+        if is_reply_subject(message.reply, self._role.settings.reply_prefix):
+            spawn(answer())
+
     async def stop(self) -> None:
         self._core.is_accepting = False
+        await self._calls.stop()
         deadline = time.monotonic() + self._drain_seconds
         while self._app.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.01)

@@ -33,6 +33,7 @@ def send_answer(
     if len(_encode(envelope, body)) > bus.max_payload - _TICKET_BYTES:
         raise InferenceError(Code.INTERNAL, "the answer's parameters do not fit in a NATS message")
     body["ticket"] = holder.hold([tensor.data for tensor in outputs], on_release)
+    holder.trim(bus.settings.max_buffered_bytes)
     holder.release_when_unread(body["ticket"]["id"], _UNREAD_TICKET_SECONDS)
     bus.send(envelope.reply, _encode(envelope, body))
     return True

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any
 
 from nats import errors as nats_errors
@@ -40,6 +42,7 @@ class Bus:
         self.epoch = 0
         self.on_reconnect: list[Callable[[], object]] = []
         self.on_disconnect: list[Callable[[], None]] = []
+        self.down_since = -inf
         self.last_error: Exception | None = None
         self._name = name
         self._quiet = quiet
@@ -68,7 +71,7 @@ class Bus:
             inbox_prefix=self.settings.reply_prefix.rstrip("."),
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.2,  # pyright: ignore[reportArgumentType]
-            ping_interval=5,
+            ping_interval=2,
             max_outstanding_pings=3,
             # With no buffer, publishing never waits and nothing stale is sent after an outage.
             pending_size=0,
@@ -145,7 +148,7 @@ class Bus:
             log.warning("waiting for NATS", url=self.address, reason=str(error) or type(error).__name__)
 
     async def _disconnected(self) -> None:
-        self.epoch += 1
+        self.epoch, self.down_since = self.epoch + 1, time.monotonic()
         for callback in self.on_disconnect:
             callback()
 
@@ -153,7 +156,7 @@ class Bus:
         self._outage_is_logged = False
         if not self._quiet:
             log.info("reconnected to NATS", url=self.address)
-        for callback in self.on_reconnect:
+        for callback in list(self.on_reconnect):
             callback()
 
 

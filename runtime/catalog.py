@@ -52,7 +52,7 @@ class Catalog:
         self.on_heartbeat: list[Callable[[], None]] = []
         self.heard_at: dict[str, float] = {}
         self._bus = bus
-        self._beats = 0
+        self._beats = self._unheard_beats = 0
         self._records: dict[str, dict[str, Any]] = {}
         self._heard_while_loading: set[str] = set()
         self._announcements: dict[str, bytes] = {}
@@ -76,6 +76,15 @@ class Catalog:
         """Until then, a member that is not in the view may only be slow to answer."""
         return self._beats > 2
 
+    @property
+    def is_heard(self) -> bool:
+        """False where the connection looks up, and the broker passes nothing on."""
+        return self._unheard_beats <= _MISSED_HEARTBEATS
+
+    @property
+    def storage(self) -> Storage:
+        return from_fields(Storage, self._records["index"]["storage"])
+
     def leave(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -95,10 +104,13 @@ class Catalog:
             digests[spec.name] = spec.digest
             await self._store({"spec": dataclasses.asdict(spec), "digest": spec.digest}, "model", escape(spec.name))
         # Written last, so that readers see a whole repository or none.
-        await self._store({"models": digests}, "index")
+        await self._store({"models": digests, "storage": dataclasses.asdict(storage)}, "index")
 
     async def store_config(self, spec: ModelSpec, version: int, config: Config) -> None:
         await self._store({"digest": spec.digest, "config": config}, "config", escape(spec.name), str(version))
+
+    async def store_capacity(self, spec: ModelSpec, per_second: float) -> None:
+        await self._store({"digest": spec.digest, "per_second": per_second}, "capacity", escape(spec.name))
 
     async def _store(self, record: dict[str, Any], *key: str) -> None:
         await jetstream.store(self._bus, self._bus.names.internal("catalog", *key), pack({"format": FORMAT, **record}))
@@ -143,6 +155,8 @@ class Catalog:
             self._members[member_id] = Member.parse(msgpack.unpackb(message.data))
             self._announcements[member_id] = message.data
             self._rebuild_soon()
+        if member_id == self.me.id:
+            self._unheard_beats = 0
         self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
 
     def _forget(self, member_id: str) -> None:
@@ -152,12 +166,15 @@ class Catalog:
 
     async def _beat(self) -> None:
         while True:
-            self._beats += self._bus.is_connected
+            # Beats count only while this member hears its own, and seconds not at all, so that neither a paused
+            # broker nor a pause of this process makes its peers look dead.
+            hears_itself = not self._unheard_beats
+            self._beats += hears_itself
+            self._unheard_beats += 1
             self.announce()
             for callback in self.on_heartbeat:
                 callback()
-            # Beats are counted, not seconds, so that a process that was paused does not take its peers for dead.
-            for member_id in list(self._silent_beats) if self._bus.is_connected else ():
+            for member_id in list(self._silent_beats) if hears_itself else ():
                 self._silent_beats[member_id] += 1
                 if self._silent_beats[member_id] > _MISSED_HEARTBEATS:
                     self._forget(member_id)
@@ -172,12 +189,16 @@ class Catalog:
         self._rebuild_is_due = False
         specs = self._indexed_specs()
         configs: dict[tuple[str, int], Config] = {}
+        capacities: dict[str, float] = {}
         for spec in (specs or {}).values():
+            record = self._records.get(f"capacity.{escape(spec.name)}")
+            if record and record["digest"] == spec.digest:
+                capacities[spec.name] = record["per_second"]
             for version in spec.versions:
                 record = self._records.get(f"config.{escape(spec.name)}.{version}")
                 if record and record["digest"] == spec.digest:
                     configs[spec.name, version] = record["config"]
-        self.view = FleetView(specs, configs, dict(self._members))
+        self.view = FleetView(specs, configs, dict(self._members), capacities)
         for callback in self.on_change:
             callback()
 

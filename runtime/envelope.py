@@ -36,4 +36,4 @@ def open_envelope(data: bytes, reply_prefix: str) -> tuple[Envelope, Body]:
 def count_rubbish(totals: ModelStats, model: str, error: InferenceError, request_id: str | int = "") -> None:
     totals.row[stats.RUBBISH] += 1
     if _throttle.allows(model):
-        log.warning("dropped an invalid message", model=model, request_id=request_id, reason=error.message)
+        log.warning("refused an invalid message", model=model, request_id=request_id, reason=error.message)

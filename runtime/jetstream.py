@@ -9,6 +9,8 @@ from nats import errors as nats_errors
 
 from .bus import Bus
 
+# A cluster that is electing a leader leaves calls unanswered.
+_ANSWER_SECONDS = 2.0
 _STREAM_NOT_FOUND = 10059
 _CONSUMER_NOT_FOUND = 10014
 _MESSAGE_NOT_FOUND = 10037
@@ -61,7 +63,14 @@ def _checked(data: bytes) -> dict[str, Any]:
 
 
 async def call(bus: Bus, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
-    reply = await bus.request(f"$JS.API.{operation}", b"" if request is None else orjson.dumps(request))
+    try:
+        reply = await bus.request(
+            f"$JS.API.{operation}", b"" if request is None else orjson.dumps(request), _ANSWER_SECONDS
+        )
+    except nats_errors.NoRespondersError:
+        raise JetStreamError(
+            {"description": "JetStream does not answer; does nats-server run with --jetstream?"}
+        ) from None
     return _checked(reply.data)
 
 

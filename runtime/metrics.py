@@ -1,30 +1,16 @@
 """Gathers the whole fleet's counters when Prometheus asks, and serves them."""
 
 import asyncio
-import contextlib
-import secrets
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
 
-import msgpack
-from nats.aio.msg import Msg
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ..schemas.catalog import FleetView, State
+from ..schemas.catalog import State
 from ..schemas.sequences import has_sequences
-from . import queues, stats
-from .bus import BROKER_ERRORS, Bus
-from .catalog import Catalog
-from .process import wait_for_event
-from .stats import Histogram, ModelStats, StatsBook
-
-_ANSWER_SECONDS = 1.0
-# A member that is silent for this long is not coming back with the same counters.
-_GONE_SECONDS = 3600.0
+from . import stats
+from .stats import Histogram, ModelStats
+from .survey import Snapshot, Survey
 
 _COUNTERS: dict[str, tuple[int, str]] = {
     "nv_inference_request_success": (stats.SUCCESSES, "Requests that succeeded"),
@@ -38,6 +24,7 @@ _COUNTERS: dict[str, tuple[int, str]] = {
     "inferfleet_rubbish_total": (stats.RUBBISH, "Queued messages that were not valid requests"),
     "inferfleet_handed_back_total": (stats.HANDED_BACK, "Requests returned to the queue before they finished"),
     "inferfleet_instance_restarts_total": (stats.RESTARTS, "Instances that died"),
+    "inferfleet_dead_letters_total": (stats.DEAD_LETTERS, "Requests given up on for killing their instances"),
 }
 _SEQUENCE_COUNTERS = {
     "reaped": (stats.REAPED, "Sequences that were idle for too long"),
@@ -46,84 +33,28 @@ _SEQUENCE_COUNTERS = {
 }
 
 
-@dataclass
-class Snapshot:
-    view: FleetView
-    totals: StatsBook = field(default_factory=StatsBook)
-    depths: dict[tuple[str, int], int] = field(default_factory=dict)
-    # By model, version and name, from the members that answered.
-    gauges: Counter[tuple[str, int, str]] = field(default_factory=Counter)
+_SIGNALS = {
+    "depth": "Requests waiting in the queue",
+    "in_flight": "Requests being run",
+    "oldest_age_seconds": "The age of the oldest unanswered request, while any waits",
+    "arrivals_per_second": "Requests offered, refused ones included, over the last five seconds",
+    "capacity_per_instance": "Requests a second that one instance can serve",
+    "wanted_instances": "Instances that the load needs",
+}
 
 
 class MetricsServer:
-    """Keeps the last report of members that have left, so that no counter goes down."""
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._loop = survey, asyncio.get_running_loop()
 
-    def __init__(self, bus: Bus, catalog: Catalog) -> None:
-        self._bus = bus
-        self._catalog = catalog
-        self._loop = asyncio.get_running_loop()
-        self._reports: dict[str, tuple[float, list[Any]]] = {}
-        self._of_the_gone = StatsBook()
-        self._listeners: dict[str, Callable[[str], None]] = {}
-
-    def listen(self) -> None:
+    def listen(self, host: str, port: int) -> None:
         registry = CollectorRegistry(auto_describe=False)
         registry.register(self)  # pyright: ignore[reportArgumentType]
-        start_http_server(self._bus.settings.metrics_port, self._bus.settings.host, registry)
-
-    async def start(self) -> None:
-        await self._bus.subscribe(self._bus.names.internal("report"), self._hear_report)
+        start_http_server(port, host, registry)
 
     def collect(self) -> Iterator[Metric]:
         """Called on the HTTP server's thread."""
-        return _families(asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop).result())
-
-    def _hear_report(self, message: Msg) -> None:
-        report = msgpack.unpackb(message.data)
-        self._reports[report["member"]] = (time.monotonic(), report["rows"])
-        if listener := self._listeners.get(report["token"]):
-            listener(report["member"])
-
-    async def _ask_members(self) -> set[str]:
-        token, heard, done = secrets.token_hex(8), set[str](), asyncio.Event()
-        expected = set(self._catalog.view.members)
-
-        def note(member: str) -> None:
-            heard.add(member)
-            if heard >= expected:
-                done.set()
-
-        self._listeners[token] = note
-        if self._bus.send(self._bus.names.internal("ask"), token.encode()):
-            await wait_for_event(done, _ANSWER_SECONDS)
-        del self._listeners[token]
-        return heard
-
-    async def _snapshot(self) -> Snapshot:
-        live = await self._ask_members()
-        snapshot = Snapshot(self._catalog.view)
-        for key, totals in self._of_the_gone.items():
-            snapshot.totals[key].add(totals.row)
-        for member, (heard_at, rows) in list(self._reports.items()):
-            is_gone = member not in snapshot.view.members and time.monotonic() - heard_at > _GONE_SECONDS
-            for model, version, gauges, row in rows:
-                snapshot.totals[model, version].add(row)
-                if member in live:
-                    snapshot.gauges.update({(model, version, name): value for name, value in gauges.items()})
-                if is_gone:
-                    self._of_the_gone[model, version].add(row)
-            if is_gone:
-                del self._reports[member]
-        # Without the broker the depth is unknown, and a missing series says so.
-        with contextlib.suppress(*BROKER_ERRORS):
-            for spec in (snapshot.view.specs or {}).values():
-                by_lane = await queues.stored_by_lane(self._bus, spec.name)
-                for version in spec.versions:
-                    stored = sum(n for lane, n in by_lane.items() if spec.version_for(lane.version) == version)
-                    snapshot.depths[spec.name, version] = max(
-                        0, stored - snapshot.gauges[spec.name, version, "running"]
-                    )
-        return snapshot
+        return _families(asyncio.run_coroutine_threadsafe(self._survey.take(), self._loop).result())
 
 
 def _families(snapshot: Snapshot) -> Iterator[Metric]:
@@ -154,6 +85,12 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
             _add_histogram(stages, [*key, stage], totals, histogram, 1e6)
     yield from (depth, ready, stages, batches)
     yield from _sequence_families(snapshot)
+    for name, meaning in _SIGNALS.items():
+        family = GaugeMetricFamily(f"inferfleet_queue_{name}", meaning, labels=["model"])
+        for signal in snapshot.signals:
+            if (value := getattr(signal, name)) is not None:
+                family.add_metric([signal.model], value)
+        yield family
 
 
 def _sequence_families(snapshot: Snapshot) -> Iterator[Metric]:

@@ -101,6 +101,12 @@ class Child:
         await self._ended.wait()
         return self._process.returncode
 
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+
     async def stop(self, patience: float) -> None:
         self._process.terminate()
         if not await wait_for_event(self._ended, patience):

@@ -1,7 +1,9 @@
 """A model's queue: one work-queue stream, with one pull consumer for each lane."""
 
+import secrets
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import window_seconds
@@ -12,9 +14,11 @@ from .bus import Bus
 from .logs import log
 
 # A worker vouches for what its instances hold every second, so this only passes when a machine is lost.
-ACK_WAIT_SECONDS = 4
+ACK_WAIT_SECONDS = 3
 # A backstop against unbounded memory, not an admission policy.
-MAX_QUEUED = 1_000_000
+MAX_QUEUED = 250_000
+_FEWEST_BYTES = 4 << 20
+_OUT_OF_ROOM = (10023, 10028, 10047)
 
 # A sequence model's only consumer, which its router makes.
 SEQUENCE_CONSUMER = "sequences"
@@ -26,6 +30,7 @@ ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
 class Storage:
     kind: str = "file"
     replicas: int = 1
+    queue_bytes: int = 256 << 20
 
 
 async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any]) -> None:
@@ -33,17 +38,40 @@ async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any]) -> N
     wanted = {**config, "storage": storage.kind, "num_replicas": storage.replicas}
     found = await jetstream.find(bus, f"STREAM.INFO.{name}")
     if found is None:
-        await jetstream.call(bus, f"STREAM.CREATE.{name}", wanted)
+        # The description tells it from an earlier stream of the same name.
+        await jetstream.call(bus, f"STREAM.CREATE.{name}", {**wanted, "description": secrets.token_hex(8)})
         return
     if found["config"]["storage"] != storage.kind:
         # NATS cannot change this in place, and making the stream again would lose what it holds.
         wanted["storage"] = found["config"]["storage"]
         log.warning("a stream keeps the storage it was made with", stream=name, storage=wanted["storage"])
+    if "max_bytes" in wanted:
+        # A limit below what it holds would delete the difference.
+        wanted["max_bytes"] = max(
+            wanted["max_bytes"],
+            2 * found["state"]["bytes"] if wanted["max_bytes"] != found["config"]["max_bytes"] else 0,
+        )
     if any(found["config"].get(key) != value for key, value in wanted.items()):
         await jetstream.call(bus, f"STREAM.UPDATE.{name}", {**found["config"], **wanted})
 
 
-async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec) -> None:
+async def ensure_queues(bus: Bus, storage: Storage, specs: list[ModelSpec]) -> None:
+    """The broker reserves each queue's bytes. Where it has too few for all, each gets the same smaller share."""
+    max_bytes = storage.queue_bytes
+    while True:
+        try:
+            for spec in specs:
+                await _ensure_queue(bus, storage, spec, max_bytes)
+            break
+        except jetstream.JetStreamError as error:
+            if error.code not in _OUT_OF_ROOM or max_bytes <= _FEWEST_BYTES:
+                raise
+            max_bytes //= 2
+    if max_bytes < storage.queue_bytes:
+        log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
+
+
+async def _ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
     stream, subject = bus.names.stream(spec.name), bus.names.infer(spec.name)
     config = {
         "name": stream,
@@ -52,6 +80,7 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec) -> None:
         "retention": "workqueue",
         "discard": "new",
         "max_msgs": MAX_QUEUED,
+        "max_bytes": max_bytes,
     }
     await ensure_stream(bus, storage, config)
     if spec.error:
@@ -102,9 +131,23 @@ async def queued_models(bus: Bus) -> set[str]:
             return models
 
 
-async def stored_by_lane(bus: Bus, model: str) -> dict[Lane, int]:
-    """Requests in the queue, those being run included."""
+class QueueState(NamedTuple):
+    """Counts include requests that are being run."""
+
+    messages: int = 0
+    first: int = 0
+    last: int = 0
+    # On the broker's clock.
+    oldest_stored_at: float = 0.0
+    by_lane: dict[Lane, int] = {}  # noqa: RUF012
+
+
+async def state_of(bus: Bus, model: str) -> QueueState:
     info = await jetstream.find(bus, f"STREAM.INFO.{bus.names.stream(model)}", {"subjects_filter": ">"})
-    counts: dict[str, int] = (info["state"].get("subjects") or {}) if info else {}
-    lanes = {subject: split_subject(subject)[1] for subject in counts}
-    return {lane: counts[subject] for subject, lane in lanes.items() if lane is not None}
+    if info is None:
+        return QueueState()
+    state = info["state"]
+    lanes = [(split_subject(subject)[1], count) for subject, count in (state.get("subjects") or {}).items()]
+    oldest = datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else 0.0
+    by_lane = {lane: count for lane, count in lanes if lane is not None}
+    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane)

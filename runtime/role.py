@@ -1,7 +1,9 @@
 """What a gateway, a worker and a scheduler have in common: they join the fleet, report, and leave."""
 
 import gc
-from collections.abc import Callable, Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 
 from ..schemas.messages import pack
 from .bus import Bus
@@ -9,10 +11,14 @@ from .catalog import Catalog, new_member
 from .logs import log
 from .process import require_free_port
 from .settings import Settings
-from .stats import ModelStats, StatsBook
+from .stats import ARRIVALS, ModelStats, StatsBook
+from .survey import Survey
 
 # Model, version, gauges by name, and counters.
-LiveStats = tuple[str, int, dict[str, int], ModelStats]
+LiveStats = tuple[str, int, Mapping[str, float], ModelStats]
+
+# The arrival rate is taken over this many heartbeats.
+_RATE_BEATS = 5
 
 
 class Role:
@@ -22,18 +28,19 @@ class Role:
         self.catalog = Catalog(self.bus, new_member(name))
         self.stats = StatsBook()
         self.live_stats: list[Callable[[], Iterable[LiveStats]]] = []
-        self._metrics = None
+        self.survey = Survey(self.bus, self.catalog)
+        self._arrivals: deque[tuple[float, dict[tuple[str, int], int]]] = deque([(time.monotonic(), {})], _RATE_BEATS)
+        self.catalog.on_heartbeat.append(self._sample_arrivals)
         if settings.metrics_port:
             from .metrics import MetricsServer  # Most processes serve none, and save the import.
 
             require_free_port(settings.host, settings.metrics_port, "--metrics-port")
-            self._metrics = MetricsServer(self.bus, self.catalog)
-            self._metrics.listen()
+            MetricsServer(self.survey).listen(settings.host, settings.metrics_port)
 
     async def join(self) -> None:
         await self.bus.connect()
-        if self._metrics:
-            await self._metrics.start()
+        if self.settings.metrics_port:
+            await self.survey.listen()
         await self.bus.subscribe(self.bus.names.internal("ask"), lambda message: self._report(message.data.decode()))
         await self.catalog.start()
         # What exists by now lives as long as the process, so collections need not visit it.
@@ -46,8 +53,16 @@ class Role:
             self.catalog.leave()
         await self.bus.close()
 
+    def _sample_arrivals(self) -> None:
+        self._arrivals.append((time.monotonic(), {key: stats.row[ARRIVALS] for key, stats in self.stats.items()}))
+
     def _report(self, token: str) -> None:
-        own = [(model, version, {}, stats) for (model, version), stats in self.stats.items()]
+        since, before = self._arrivals[0]
+        seconds = max(time.monotonic() - since, 1.0)
+        own = [
+            (*key, {"arrivals_per_second": (stats.row[ARRIVALS] - before.get(key, 0)) / seconds}, stats)
+            for key, stats in self.stats.items()
+        ]
         live = [row for source in self.live_stats for row in source()]
         rows = [(*head, stats.row.tolist()) for *head, stats in (*own, *live)]
         self.bus.send(

@@ -158,8 +158,9 @@ end
 -- Says what becomes of the first step in a sequence's line. Returns whether that step has left the line.
 local function decide(id, has_next, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer, token)
   local key = record_of(id)
-  local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason = unpack(redis.call(
-    'HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by', 'reason'))
+  local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason, noted_doom = unpack(
+    redis.call('HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by',
+      'reason', 'doom:' .. reply))
 
   if (queue == turn.queue and number <= tonumber(applied))
       or (producer ~= '' and token <= tonumber(redis.call('HGET', key, 'by:' .. producer) or -1)) then
@@ -174,9 +175,11 @@ local function decide(id, has_next, number, is_start, left, doom, was_tried, rep
     return true
   end
 
+  doom = noted_doom or doom
   if doom ~= '' then
+    redis.call('HDEL', key, 'doom:' .. reply)
     if not close(id, doom) and is_start then bury(id, doom) end
-    emit('dropped', id)
+    emit('dropped', id, doom)
     return true
   end
 
@@ -216,7 +219,12 @@ local function finish(id, reason, reply)
     local last_reply, steps = unpack(redis.call('HMGET', record_of(id), 'reply', 'steps'))
     if last_reply ~= reply or steps == '0' then return end
   end
-  close(id, reason)
+  if not close(id, reason) and reason == 'lost' then bury(id, reason) end
+end
+
+-- A step that was answered as cancelled before its turn must not run, whichever router gets to it.
+local function note_doom(id, reply, reason)
+  if redis.call('EXISTS', record_of(id)) == 1 then redis.call('HSET', record_of(id), 'doom:' .. reply, reason) end
 end
 
 -- Nothing stays in Redis for ever, even if the model is never served again.
@@ -227,7 +235,7 @@ local function expire_the_table()
   for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do redis.call('PEXPIRE', slots_of(owner), lifetime) end
 end
 
-local format, leader, last_turn = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn'))
+local format, leader, last_turn, last_queue = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn', 'queue'))
 if format and tonumber(format) > FORMAT then
   return redis.error_reply('a later release wrote these sequences, in format ' .. format)
 end
@@ -237,8 +245,9 @@ if leader and leader ~= turn.leader and not turn.takes_over then return false en
 last_turn = tonumber(last_turn or 0)
 local has_lost_data = last_turn < turn.witnessed
 local this_turn = math.max(last_turn + 1, turn.witnessed + 1, now * 1000)
-redis.call('HSET', TABLE, 'format', FORMAT, 'leader', turn.leader, 'turn', this_turn)
-if has_lost_data or turn.loses_all then
+redis.call('HSET', TABLE, 'format', FORMAT, 'leader', turn.leader, 'turn', this_turn, 'queue', turn.queue)
+-- A queue that the broker forgot may have held a step of any sequence.
+if has_lost_data or turn.loses_all or last_queue ~= turn.queue then
   for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do close(id, 'lost') end
 end
 
@@ -250,6 +259,7 @@ for _, line in ipairs(turn.lines) do
     if not decide(line[1], index < #line, unpack(line[index])) then break end
   end
 end
+for _, doom in ipairs(turn.dooms) do note_doom(unpack(doom)) end
 if turn.reaps_behind then
   local limit = string.format('(%.0f', now - turn.reaps_behind)
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', DUE, '-inf', limit, 'LIMIT', 0, MOST_REAPED)) do

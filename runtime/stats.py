@@ -39,6 +39,8 @@ STAGES = {
 }
 BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
 REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
+# RAISED counts requests for which the model raised, and ARRIVALS every request, refused or not.
+RAISED, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
 ROW_LENGTH = next(_slots)
 
 _REASONS = {

@@ -78,6 +78,15 @@ class TicketHolder:
         if held.on_release:
             held.on_release()
 
+    def trim(self, most_bytes: int) -> None:
+        """Drops the oldest, but never the only one, so that callers who do not fetch their answers cost little."""
+        total = sum(held.size for held in self._held.values())
+        for ticket_id, held in list(self._held.items())[:-1]:
+            if total <= most_bytes:
+                return
+            total -= held.size
+            self.release(ticket_id)
+
     def release_when_unread(self, ticket_id: str, seconds: float) -> None:
         if held := self._held.get(ticket_id):
             left = held.read_at + seconds - time.monotonic()

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ..schemas.config import Config, window_seconds
@@ -46,6 +46,10 @@ class BatchRule:
         window = direct.get("max_queue_delay_microseconds", 0) / 1e6
         return cls(max_rows, frozenset(range(enough, max_rows + 1)), window, joins=True)
 
+    def within(self, max_rows: int) -> "BatchRule":
+        preferred = frozenset({size for size in self.preferred if size < max_rows} | {max_rows})
+        return self if max_rows >= self.max_rows else BatchRule(max_rows, preferred, self.window, self.joins)
+
     def rows_to_preferred(self, rows: int) -> int:
         """How many more rows would make a preferred size."""
         return min((size - rows for size in self.preferred if size > rows), default=0)
@@ -60,8 +64,11 @@ class Wait(NamedTuple):
     until: float
 
 
-def plan(waiting: Sequence[W], rule: BatchRule, now: float) -> Run[W] | Wait:
-    """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves."""
+def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = inf) -> Run[W] | Wait:
+    """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves.
+
+    The delay window ends by `closes_at`, whatever the rule says.
+    """
     first = waiting[0]
     if not rule.joins:
         return Run([first])
@@ -73,13 +80,13 @@ def plan(waiting: Sequence[W], rule: BatchRule, now: float) -> Run[W] | Wait:
             continue
         if rows + request.rows > largest_preferred and not preferred_length:
             preferred_length = len(batch)
-        if rows + request.rows > rule.max_rows:
+        if rows + request.rows > rule.max_rows and batch:
             break
         batch.append(request)
         rows += request.rows
         if rows in rule.preferred:
             preferred_length = len(batch)
-    window_ends = min([request.stored_at for request in batch]) + rule.window
+    window_ends = min(min([request.stored_at for request in batch]) + rule.window, closes_at)
     if rule.window and now >= window_ends:
         return Run(batch)
     if preferred_length:

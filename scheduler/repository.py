@@ -32,6 +32,8 @@ def _read_model(folder: Path, default_timeout: float) -> ModelSpec:
     config_file = folder / "config.pbtxt"
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(config_file))
     try:
+        if not config_file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
+            raise LoadError(f"{misnamed} must be named config.pbtxt")
         # A link that leads nowhere is an error, not a model without a configuration.
         data = config_file.read_bytes() if os.path.lexists(config_file) else b""
         config, spec.lines = parse_config(data, str(config_file))

@@ -1,9 +1,8 @@
-"""The scheduler: makes the queues and the catalog match the repository, sweeps the queues, and routes sequences."""
+"""The scheduler: makes the queues and the catalog match the repository, and tends the queues while it leads."""
 
 import asyncio
+import hashlib
 from pathlib import Path
-
-from nats.aio.msg import Msg
 
 from ..runtime import jetstream, queues
 from ..runtime.bus import retry
@@ -13,65 +12,71 @@ from ..runtime.process import spawn
 from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..runtime.settings import Settings
-from ..schemas.messages import cancelled_reply
-from ..schemas.names import split_subject
-from ..schemas.sequences import has_sequences
+from ..schemas.catalog import ModelSpec
+from ..schemas.messages import pack
+from .cancellations import Cancellations
+from .declaring import declare
+from .leadership import Leadership
 from .repository import read_repository
-from .sequences.service import Sequencer
 from .sweeper import Sweeper
 
 
 class Scheduler:
+    """Where schedulers' repositories differ, the newest scheduler's counts, for as long as it runs."""
+
     def __init__(self, settings: Settings, repository: Path, storage: Storage, default_timeout: float) -> None:
         self._role = Role(settings, "scheduler")
-        self._bus = self._role.bus
+        self._bus, self._catalog = self._role.bus, self._role.catalog
         self._storage = storage
         self._specs = read_repository(repository, default_timeout)
-        self._clock = BrokerClock(self._bus)
-        self._sweepers = {
-            spec.name: Sweeper(self._role, self._clock, spec.name)
-            for spec in self._specs
-            if not has_sequences(spec.config)
-        }
-        self._sequencer = Sequencer(self._role)
-        self._reconnected = asyncio.Event()
+        self._digests = {spec.name: spec.digest for spec in self._specs}
+        self._catalog.me.repository = hashlib.sha256(pack(self._digests)).hexdigest()[:16]
+        self._leadership = Leadership(self._role)
+        self._must_declare = asyncio.Event()
+        self._retiring: asyncio.Task[None] | None = None
+        self._has_warned = False
 
     async def run(self) -> None:
         await self._role.join()
-        self._bus.on_reconnect.append(self._reconnected.set)
-        await self._bus.subscribe(self._bus.names.every("cancel"), self._hear_cancel)
-        await retry(self._declare, "create the queues")
+        # The broker may have come back empty.
+        self._bus.on_reconnect.append(lambda: self._is_newest() and self._must_declare.set())
+        await self._leadership.start()
+        await self._declare()
         log.info("scheduler is ready", models=len(self._specs))
-        async with asyncio.TaskGroup() as tasks:
-            for sweeper in self._sweepers.values():
-                tasks.create_task(sweeper.run())
-            spawn(retry(self._retire_queues, "remove unused queues"))
-            while True:
-                await self._reconnected.wait()
-                self._reconnected.clear()
-                # The broker may have come back empty.
-                await retry(self._declare, "create the queues")
-                for sweeper in self._sweepers.values():
-                    sweeper.wake()
+        self._catalog.on_heartbeat.append(self._compare_repositories)
+        while True:
+            await self._must_declare.wait()
+            await self._declare()
 
     async def stop(self) -> None:
-        self._sequencer.stop()
+        self._leadership.stop()
         await self._role.leave()
 
     async def _declare(self) -> None:
-        for spec in self._specs:
-            await queues.ensure_queue(self._bus, self._storage, spec)
-        await self._role.catalog.store_models(self._storage, self._specs)
-        await self._clock.measure()
+        self._must_declare.clear()
+        await retry(lambda: declare(self._role, self._storage, self._specs), "create the queues")
+
+    def _is_newest(self) -> bool:
+        me, members = self._catalog.me, self._catalog.view.members.values()
+        return all((other.started_at, other.id) <= (me.started_at, me.id) for other in members if other.repository)
+
+    def _compare_repositories(self) -> None:
+        view, mine = self._catalog.view, self._catalog.me.repository
+        if {name: spec.digest for name, spec in (view.specs or {}).items()} != self._digests:
+            self._retiring = None
+            if self._is_newest():
+                self._must_declare.set()
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning("a newer scheduler has announced a different repository, which counts while it runs")
+        elif self._catalog.has_heard_everyone and all(m.repository in ("", mine) for m in view.members.values()):
+            self._has_warned = False
+            self._retiring = self._retiring or spawn(retry(self._retire_queues, "remove unused queues"))
 
     async def _retire_queues(self) -> None:
         """What is still queued for a model that has left the repository is told so."""
-        for model in await queues.queued_models(self._bus) - {spec.name for spec in self._specs}:
-            await Sweeper(self._role, self._clock, model).sweep_until_empty()
-            await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
-            log.info("removed the queue of a model that is not in the repository", model=model)
-
-    def _hear_cancel(self, message: Msg) -> None:
-        sweeper, reply = self._sweepers.get(split_subject(message.subject)[0]), cancelled_reply(message.data)
-        if sweeper and reply:
-            sweeper.cancel(reply)
+        for model in await queues.queued_models(self._bus) - self._digests.keys():
+            if model not in (self._catalog.view.specs or {}):
+                await Sweeper(self._role, BrokerClock(self._bus), ModelSpec(model), Cancellations()).sweep_until_empty()
+                await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
+                log.info("removed the queue of a model that is not in the repository", model=model)

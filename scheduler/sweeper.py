@@ -1,25 +1,31 @@
-"""Ends queued requests that no instance will: expired, cancelled, invalid, or for something that cannot be served.
+"""Ends queued requests that no instance will run in time: expired, cancelled, invalid, unservable or too many.
 
-It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does
-nothing: a subscription that fires once tells it of the next arrival.
+It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
 """
 
 import asyncio
 import heapq
 import time
+from collections import Counter
 from dataclasses import dataclass
+from math import inf
 
-from ..runtime import jetstream
+from ..runtime import jetstream, queues, stats
+from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
 from ..runtime.clock import BrokerClock
 from ..runtime.envelope import Envelope, count_rubbish, open_envelope
+from ..runtime.holdings import running_numbers
 from ..runtime.jetstream import Stored
+from ..runtime.queues import QueueState
 from ..runtime.role import Role
 from ..runtime.stats import ModelStats
-from ..schemas.catalog import State
+from ..schemas.catalog import ModelSpec, Rank, State
 from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, quoted
-from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, timeout_of
+from ..schemas.messages import pack
 from ..schemas.names import Lane, split_subject
+from ..schemas.queue_policy import Limits
+from .admission import Supply, queue_is_full
 from .cancellations import Cancellations
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
@@ -27,6 +33,8 @@ _PASS_SECONDS = 0.05
 # Most requests of a served model are gone by this age, and reading those too would double the broker's work.
 _READ_AGE_SECONDS = 0.2
 _READS_PER_PASS = 200
+# For this long after a refusal, requests are read as they come.
+_ALERT_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -39,78 +47,75 @@ class _Entry:
 
 
 class Sweeper:
-    def __init__(self, role: Role, clock: BrokerClock, model: str) -> None:
-        self._role, self._bus, self._clock, self._model = role, role.bus, clock, model
-        self._stream = role.bus.names.stream(model)
-        self._cancellations = Cancellations()
-        self._cancelled_at = 0.0
-        self._arrival = asyncio.Event()
-        self._listening: set[str] = set()
+    def __init__(self, role: Role, clock: BrokerClock, spec: ModelSpec, cancellations: Cancellations) -> None:
+        self._role, self._bus, self._clock, self._spec = role, role.bus, clock, spec
+        self._stream, self._cancellations = role.bus.names.stream(spec.name), cancellations
+        self._alert_until = 0.0
+        self._last_counted: int | None = None
+        self._announced: Counter[Rank] = Counter()
         self._start_over()
 
     def _start_over(self) -> None:
-        self._epoch, self._view = self._bus.epoch, self._role.catalog.view
+        self._view = self._role.catalog.view
         self._next_sequence = 1
         self._entries: dict[int, _Entry] = {}
         self._by_reply: dict[str, int] = {}
+        # When each request ends, and when it must have started.
         self._due: list[tuple[float, int]] = []
-
-    def wake(self) -> None:
-        self._arrival.set()
+        self._due_to_start: list[tuple[float, int]] = []
 
     def cancel(self, reply: str) -> None:
-        self._cancelled_at = now = time.monotonic()
-        self._cancellations.add(reply, now)
+        now = time.monotonic()
+        self._alert_until = max(self._alert_until, now + _READ_AGE_SECONDS)
         if (sequence := self._by_reply.get(reply)) in self._entries:
             self._condemn(sequence, cancelled(), now + _PASS_SECONDS)
 
     async def run(self) -> None:
         while True:
-            await retry(self.sweep_until_empty, f"sweep the queue of {self._model}")
-            self._arrival.clear()
-            await retry(self._listen, f"watch the queue of {self._model}")
-            await self._arrival.wait()
-
-    async def _listen(self) -> None:
-        subject = self._bus.names.infer(self._model)
-        for pattern in {subject, f"{subject}.>"} - self._listening:
-
-            def ring(_: object, pattern: str = pattern) -> None:
-                self._listening.discard(pattern)
-                self._arrival.set()
-
-            self._listening.add(pattern)
-            await self._bus.subscribe(pattern, ring, once=True)
-        # Something may have come between the last pass and the subscription.
-        if await jetstream.read_from(self._bus, self._stream, 1):
-            self._arrival.set()
+            await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
+            await next_arrival(self._bus, self._spec.name)
+            await asyncio.sleep(_PASS_SECONDS)
 
     async def sweep_until_empty(self) -> None:
-        read_at = 0.0
         while True:
-            await asyncio.sleep(_PASS_SECONDS)
-            if not self._due and not self._is_urgent() and time.monotonic() < read_at:
-                continue
-            if self._epoch != self._bus.epoch:
-                self._start_over()
-            oldest = await jetstream.read_from(self._bus, self._stream, 1)
-            if oldest is None:
+            state = await self._look()
+            if not state.messages:
                 self._start_over()
                 return
-            self._forget_before(oldest.sequence)
-            read_at = await self._read_on(oldest)
+            self._forget_before(state.first)
+            read_at = await self._read_on(state)
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
-                for sequence in self._entries:
-                    self._condemn_if_unservable(sequence)
+                self._condemn_the_unservable()
+            await self._apply_policies(state)
             await self._end_what_is_due()
+            while read_at > 0:
+                await asyncio.sleep(_PASS_SECONDS)
+                if self._due or self._is_urgent() or time.monotonic() >= read_at:
+                    break
+
+    async def _look(self) -> QueueState:
+        state = await queues.state_of(self._bus, self._spec.name)
+        if self._last_counted is not None:
+            self._stats(Lane()).row[stats.ARRIVALS] += max(0, state.last - self._last_counted)
+        self._last_counted = state.last
+        lengths = self._lengths(state)
+        if lengths or self._announced:
+            # Tells each gateway what the others, and producers on NATS, have queued.
+            self._bus.send(self._bus.names.length(self._spec.name), pack([(*rank, n) for rank, n in lengths.items()]))
+        self._announced = lengths
+        return state
+
+    def _lengths(self, state: QueueState) -> Counter[Rank]:
+        lengths = Counter[Rank]()
+        for lane, count in state.by_lane.items():
+            lengths[self._spec.rank_of(lane)] += count
+        return lengths
 
     def _is_urgent(self) -> bool:
         """Whether even young requests are worth reading."""
-        view = self._role.catalog.view
-        spec = (view.specs or {}).get(self._model)
-        is_served = spec and view.status(spec, spec.version_for(None)).state is State.READY
-        return not is_served or time.monotonic() - self._cancelled_at < _READ_AGE_SECONDS
+        is_served = self._role.catalog.view.status(self._spec, self._spec.version_for(None)).state is State.READY
+        return not is_served or self._spec.has_queue_policy or time.monotonic() < self._alert_until
 
     def _forget_before(self, sequence: int) -> None:
         if self._entries and next(iter(self._entries)) < sequence:
@@ -119,43 +124,54 @@ class Sweeper:
                 self._by_reply = {entry.envelope.reply: number for number, entry in self._entries.items()}
                 self._due = sorted(item for item in self._due if item[1] in self._entries)
 
-    async def _read_on(self, oldest: Stored) -> float:
-        """Returns when the first unread request will be old enough to read."""
-        age = 0.0 if self._is_urgent() else _READ_AGE_SECONDS
+    async def _read_on(self, state: QueueState) -> float:
+        """Returns when the first unread request will be old enough to read; 0 if it is so now."""
+        age, now = 0.0 if self._is_urgent() else _READ_AGE_SECONDS, time.monotonic()
+        if now < (ripe_at := self._clock.to_local(state.oldest_stored_at, now) + age):
+            return ripe_at
+        lengths = self._lengths(state)
         for _ in range(_READS_PER_PASS):
-            if oldest.sequence >= self._next_sequence:
-                stored = oldest
-            elif (stored := await jetstream.read_from(self._bus, self._stream, self._next_sequence)) is None:
-                break
+            is_unread = self._next_sequence <= state.last
+            stored = await jetstream.read_from(self._bus, self._stream, self._next_sequence) if is_unread else None
+            if stored is None or stored.sequence > state.last:
+                return now
             now = time.monotonic()
             stored_at = self._clock.to_local(stored.stored_at, now)
             if now < stored_at + age:
                 return stored_at + age
-            await self._note(stored, stored_at)
+            if limits := await self._note(stored, stored_at):
+                left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
+                self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
             self._next_sequence = stored.sequence + 1
         return 0.0
 
-    async def _note(self, stored: Stored, stored_at: float) -> None:
+    async def _note(self, stored: Stored, stored_at: float) -> Limits | None:
+        """Returns its limits if it is a request that can be served."""
         try:
             envelope, body = open_envelope(stored.data, self._bus.settings.reply_prefix)
         except InferenceError as error:
             if await jetstream.delete(self._bus, self._stream, stored.sequence):
-                count_rubbish(self._stats(Lane()), self._model, error)
-            return
+                count_rubbish(self._stats(Lane()), self._spec.name, error)
+            return None
         lane, sequence = split_subject(stored.subject)[1], stored.sequence
         if lane and "pack" in body and body.get("grouped") is True:
             await self._break_up(stored, envelope, lane)
-        spec = (self._role.catalog.view.specs or {}).get(self._model)
-        timeout = timeout_of(body.get("parameters"), spec.default_timeout if spec else DEFAULT_TIMEOUT_SECONDS)
-        self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at)
+        entry = self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at)
+        policy = self._spec.policy_of(entry.lane)
+        limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
         self._by_reply[envelope.reply] = sequence
-        heapq.heappush(self._due, (stored_at + timeout + _PASS_SECONDS, sequence))
+        heapq.heappush(self._due, (stored_at + limits.total + _PASS_SECONDS, sequence))
+        if policy.delays:
+            limits = Limits(limits.total)
+        elif limits.in_queue < limits.total:
+            heapq.heappush(self._due_to_start, (stored_at + limits.in_queue + _PASS_SECONDS, sequence))
         if lane is None:
             self._condemn(sequence, invalid(f"subject {quoted(stored.subject)} must end in <model>[.v<N>][.p<N>]"))
         elif envelope.reply in self._cancellations:
             self._condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
-        else:
-            self._condemn_if_unservable(sequence)
+        elif error := self._why_unservable(lane):
+            self._condemn(sequence, error)
+        return None if entry.error else limits
 
     async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
         """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
@@ -164,13 +180,56 @@ class Sweeper:
             envelope.send_failure(self._bus, InferenceError(Code.ABORTED, "send these requests one by one"))
             await jetstream.delete(self._bus, self._stream, pack.sequence)
 
-    def _condemn_if_unservable(self, sequence: int) -> None:
-        view = self._role.catalog.view
-        try:
-            if view.specs is not None:
-                view.resolve(self._model, self._entries[sequence].lane)
-        except InferenceError as error:
+    def _refuse_if_hopeless(self, sequence: int, left: Limits, lengths: Counter[Rank], behind: int) -> None:
+        """The door, for producers that pass no gateway. One whose time is up is left to expire."""
+        version, level = rank = self._spec.rank_of(self._entries[sequence].lane)
+        ahead = sum(n for (v, other), n in lengths.items() if v == version and other <= level) - behind - 1
+        supply = Supply.of(self._role.catalog.view, self._spec.name, version)
+        if min(left) > 0 and (error := supply.refusal(self._spec.name, ahead, left)):
             self._condemn(sequence, error)
+            self._alert_until = time.monotonic() + _ALERT_SECONDS
+            lengths[rank] -= 1
+
+    async def _apply_policies(self, state: QueueState) -> None:
+        """These limit only the wait, so they need to know what is running."""
+        now = time.monotonic()
+        is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in self._lengths(state).items())
+        if not is_over and not (self._due_to_start and self._due_to_start[0][0] <= now):
+            return
+        running = await running_numbers(self._role, self._spec.name)
+        if running is None:
+            return
+        while self._due_to_start and self._due_to_start[0][0] <= now:
+            sequence = heapq.heappop(self._due_to_start)[1]
+            if sequence in self._entries and sequence not in running:
+                self._condemn(sequence, expired())
+        if is_over:
+            self._refuse_the_excess(await self._look(), running)
+
+    def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
+        unread = max(0, state.last - self._next_sequence + 1)
+        for rank, stored in self._lengths(state).items():
+            max_size = self._spec.policy_at(rank.level).max_size
+            numbers = [
+                n for n, entry in self._entries.items() if n >= state.first and self._spec.rank_of(entry.lane) == rank
+            ]
+            waiting = [n for n in numbers if n not in running and not self._entries[n].error]
+            excess = stored - unread - (len(numbers) - len(waiting)) - (max_size or inf)
+            for sequence in waiting[-int(excess) :] if excess > 0 else ():
+                self._condemn(sequence, queue_is_full(self._spec.name, max_size))
+
+    def _why_unservable(self, lane: Lane) -> InferenceError | None:
+        try:
+            self._role.catalog.view.resolve(self._spec.name, lane)
+        except InferenceError as error:
+            return error
+        return None
+
+    def _condemn_the_unservable(self) -> None:
+        errors = {lane: self._why_unservable(lane) for lane in self._spec.lanes}
+        for sequence, entry in self._entries.items() if any(errors.values()) else ():
+            if error := errors.get(entry.lane):
+                self._condemn(sequence, error)
 
     def _condemn(self, sequence: int, error: InferenceError, when: float = 0.0) -> None:
         if self._entries[sequence].error is None:
@@ -193,15 +252,18 @@ class Sweeper:
         if stored is None or stored.stored_at != entry.stored_at:
             return
         # Answer first: a crash in between repeats an answer, where the other order would lose it.
-        error = entry.error or expired()
+        error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
         entry.envelope.send_failure(self._bus, error)
+        if error.code is Code.RESOURCE_EXHAUSTED:
+            # An instance that holds it cannot know.
+            self._bus.send(self._bus.names.drop(self._spec.name), entry.envelope.reply.encode())
         if await jetstream.delete(self._bus, self._stream, sequence):
             self._stats(entry.lane).count_failure(error.code)
             if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
-                count_rubbish(self._stats(entry.lane), self._model, error, entry.envelope.id)
+                count_rubbish(self._stats(entry.lane), self._spec.name, error, entry.envelope.id)
 
     def _stats(self, lane: Lane) -> ModelStats:
-        spec = (self._role.catalog.view.specs or {}).get(self._model)
-        if spec is None or not spec.versions:
+        versions = self._spec.versions
+        if not versions:
             return ModelStats()
-        return self._role.stats[self._model, lane.version if lane.version in spec.versions else spec.versions[-1]]
+        return self._role.stats[self._spec.name, lane.version if lane.version in versions else versions[-1]]

@@ -13,6 +13,7 @@ from .config import Config, priority_levels
 from .errors import Code, ConfigError, InferenceError, invalid, unknown_model
 from .messages import DEFAULT_TIMEOUT_SECONDS, pack
 from .names import Lane
+from .queue_policy import NO_POLICY, QueuePolicy
 
 NO_WORKER = "no worker runs this model"
 CRASHES_ALLOWED = 3
@@ -24,6 +25,14 @@ def from_fields(kind: type[Record], fields: dict[str, Any]) -> Record:
     """Unknown fields are ignored, so that roles of two releases can share a fleet."""
     known = getattr(kind, "__dataclass_fields__")  # noqa: B009
     return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+class Rank(NamedTuple):
+    """Requests that wait as one queue, whichever subjects they came by."""
+
+    version: int
+    # 1 is served first; 0 where the model has no levels.
+    level: int
 
 
 @dataclass
@@ -47,7 +56,28 @@ class ModelSpec:
     @cached_property
     def lanes(self) -> list[Lane]:
         levels = range(1, priority_levels(self.config) + 1)
-        return [Lane(version, priority) for version in (None, *self.versions) for priority in (None, *levels)]
+        lanes = [Lane(version, priority) for version in (None, *self.versions) for priority in (None, *levels)]
+        return lanes + [lane._replace(is_late=True) for lane in lanes if self.policy_of(lane).delays]
+
+    @cached_property
+    def _policies(self) -> dict[int, QueuePolicy]:
+        levels = range(1, priority_levels(self.config) + 1)
+        return {level: QueuePolicy.of(self.config, level) for level in levels or [0]}
+
+    @cached_property
+    def has_queue_policy(self) -> bool:
+        return any(policy != NO_POLICY for policy in self._policies.values())
+
+    def policy_at(self, level: int) -> QueuePolicy:
+        return self._policies.get(level, NO_POLICY)
+
+    def policy_of(self, lane: Lane) -> QueuePolicy:
+        """One that has been delayed once is only limited by its deadline."""
+        return NO_POLICY if lane.is_late else self.policy_at(self.rank_of(lane).level)
+
+    def rank_of(self, lane: Lane) -> Rank:
+        usual = self.config["dynamic_batching"]["default_priority_level"] if priority_levels(self.config) else 0
+        return Rank(self.version_for(lane.version) or 0, lane.priority or usual)
 
     def version_for(self, pinned: int | None) -> int | None:
         """The newest version serves requests that name none."""
@@ -65,6 +95,10 @@ class State(StrEnum):
     READY = "READY"
     LOADING = "LOADING"
     FAILED = "FAILED"
+    # Its breaker is open.
+    TRIPPED = "TRIPPED"
+    # No process runs, and the first request starts one.
+    ASLEEP = "ASLEEP"
     # It finishes what it has, and takes nothing new.
     DRAINING = "DRAINING"
     # Nothing runs it, and its requests wait in the queue.
@@ -86,6 +120,8 @@ class InstanceReport:
     # For a sequence model: where its process takes orders, which changes with each start, and how many it can hold.
     address: str = ""
     slots: int = 0
+    # Requests a second; 0 until it has run.
+    capacity: float = 0.0
 
 
 @dataclass
@@ -94,11 +130,15 @@ class Member:
 
     id: str
     role: str
-    # By its own clock. It only decides who routes sequences.
+    # By its own clock. It only decides who tends the queues.
     started_at: float = 0.0
     instances: list[InstanceReport] = field(default_factory=list)
     # Requests that were running when an instance died, and how often.
     suspects: dict[str, int] = field(default_factory=dict)
+    # A scheduler's digest of its models.
+    repository: str = ""
+    # The fewest and most instances of each model that it scales.
+    bounds: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Member":
@@ -118,6 +158,8 @@ class FleetView:
     specs: dict[str, ModelSpec] | None = None
     configs: dict[tuple[str, int], Config] = field(default_factory=dict)
     members: dict[str, Member] = field(default_factory=dict)
+    # What an instance of each model could last do, kept for when none runs.
+    capacities: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:
@@ -134,11 +176,16 @@ class FleetView:
         if spec.error or version is None:
             return Status(State.FAILED, spec.error)
         reports = self.instances(spec.name, version)
-        for state in (State.READY, State.LOADING, State.FAILED):
+        for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
             for report in reports:
                 if report.state == state:
-                    return Status(state, report.error)
+                    return Status(State.READY if state is State.ASLEEP else state, report.error)
         return Status(State.ABSENT, NO_WORKER)
+
+    def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
+        """A timeout, with the cause where nothing was serving."""
+        state, reason = self.status(spec, spec.version_for(lane.version))
+        return error if state is State.READY else InferenceError(error.code, f"{error.message}: {reason or 'loading'}")
 
     def statuses(self) -> Iterator[tuple[ModelSpec, int | None, Status]]:
         for spec in (self.specs or {}).values():
@@ -158,6 +205,8 @@ class FleetView:
         state, reason = self.status(spec, version)
         if state is State.FAILED or version is None:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' failed to load: {reason}")
+        if state is State.TRIPPED:
+            raise InferenceError(Code.UNAVAILABLE, f"model '{model}' keeps failing, and is being retried: {reason}")
         if lane not in spec.lanes:
             levels = priority_levels(spec.config)
             raise invalid(f"model '{model}' has no priority level {lane.priority}: its priority_levels is {levels}")

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 Config = dict[str, Any]
 
+# An entry in `parameters`.
+HANG_LIMIT = "inferfleet_hang_microseconds"
+
 
 class ModelFormat(NamedTuple):
     backend: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from .config import Config, datatype_of
+from .config import HANG_LIMIT, Config, datatype_of, parameter
 from .errors import ConfigError
 from .sequence_rules import check_sequence_batching
 from .tensor import DATATYPES
@@ -15,7 +15,7 @@ _UNSUPPORTED = ("ensemble_scheduling", "batch_input", "batch_output", "model_rep
 _IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics")
 _IGNORED_IN = {
     "response_cache": ("enable",),
-    "dynamic_batching": ("preserve_ordering", "default_queue_policy", "priority_queue_policy"),
+    "dynamic_batching": ("preserve_ordering",),
     "optimization": ("graph", "cuda", "execution_accelerators", "eager_batching"),
     "input": ("is_shape_tensor", "allow_ragged_batch"),
     "output": ("is_shape_tensor", "label_filename"),
@@ -32,6 +32,10 @@ def check_config(config: Config) -> None:
     if config.get("model_transaction_policy", {}).get("decoupled"):
         raise ConfigError("model_transaction_policy.decoupled", "is not supported")
     _check_inside_folder("default_model_filename", config["default_model_filename"])
+    if (text := parameter(config, HANG_LIMIT)) is not None and not (
+        text.isdecimal() and 0 < len(text.lstrip("0")) < 16
+    ):
+        raise ConfigError("parameters", f"{HANG_LIMIT} must be a whole number above 0, not {text!r}")
     for side in ("input", "output"):
         _check_tensors(config, side)
     if "dynamic_batching" in config:
@@ -132,6 +136,9 @@ def _check_batching(config: Config) -> None:
         raise ConfigError("dynamic_batching.priority_levels", f"at most {MAX_PRIORITY_LEVELS} are supported")
     if levels and not 1 <= batching["default_priority_level"] <= levels:
         raise ConfigError("dynamic_batching.default_priority_level", f"must be between 1 and {levels}")
+    for level in batching.get("priority_queue_policy", ()):
+        if not 1 <= int(level) <= levels:
+            raise ConfigError("dynamic_batching.priority_queue_policy", f"there is no priority level {level}")
 
 
 def _check_group(path: str, group: Config) -> None:

@@ -23,8 +23,9 @@ class Code(StrEnum):
 class InferenceError(Exception):
     """A request failed. `code` is a gRPC status name and `message` names the cause."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, *, retry_after: float = 0.0) -> None:
         super().__init__(code, message)
+        self.retry_after = retry_after
         self.code = code
         self.message = message
         # Which instance failed it, and its timings, where one did.

@@ -99,12 +99,6 @@ def id_of(body: Body) -> str | int:
     return value if type(value) is int and _fits_64_bits(value) else ""
 
 
-def timeout_of(parameters: Any, default_seconds: float) -> float:
-    """Seconds from the storing of a request to its deadline. Zero means the default, as in Triton."""
-    microseconds = parameters.get("timeout") if type(parameters) is dict else None
-    return microseconds / 1e6 if type(microseconds) is int and 0 < microseconds < 1 << 64 else default_seconds
-
-
 def parse_request(body: Body, attached: Buffer | None = None) -> Request:
     given_id = body.get("id")
     request_id = "" if given_id is None else id_of(body)

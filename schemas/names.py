@@ -12,7 +12,7 @@ MAX_REPLY_LENGTH = 256
 
 _RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
-_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?")
+_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?(\.late)?")
 _LITERAL_SUBJECT = re.compile(r"[!-)+-\-/-=?-~]+(?:\.[!-)+-\-/-=?-~]+)*")
 
 
@@ -40,11 +40,14 @@ class Lane(NamedTuple):
 
     version: int | None = None
     priority: int | None = None
+    # Where instances put requests that a queue policy delays.
+    is_late: bool = False
 
     @property
     def suffix(self) -> str:
         version = "" if self.version is None else f".v{self.version}"
-        return version if self.priority is None else f"{version}.p{self.priority}"
+        priority = "" if self.priority is None else f".p{self.priority}"
+        return version + priority + (".late" if self.is_late else "")
 
     @property
     def consumer(self) -> str:
@@ -55,8 +58,10 @@ def split_subject(subject: str) -> tuple[str, Lane | None]:
     """The model and lane of `<namespace>.<verb>.<model>[.v<N>][.p<N>]`; no lane if the rest is something else."""
     token, dot, rest = subject.split(".", 2)[2].partition(".")
     match = _LANE.fullmatch(dot + rest)
-    lane = Lane(*(None if number is None else int(number) for number in match.groups())) if match else None
-    return unescape(token), lane
+    if match is None:
+        return unescape(token), None
+    version, priority = (None if number is None else int(number) for number in match.group(1, 2))
+    return unescape(token), Lane(version, priority, bool(match[3]))
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,19 @@ class Names:
     def turn(self, model: str, lane: Lane) -> str:
         return self.internal("turn", escape(model), lane.consumer)
 
+    @property
+    def queues(self) -> str:
+        return f"{self.namespace}.queues"
+
+    def length(self, model: str) -> str:
+        return self.internal("length", escape(model))
+
+    def drop(self, model: str) -> str:
+        return self.internal("drop", escape(model))
+
+    def running(self, worker: str) -> str:
+        return self.internal("running", worker)
+
     def router(self, model: str) -> str:
         return self.internal("router", escape(model))
 
@@ -107,6 +125,10 @@ class Names:
         return f"{self._stream_prefix}-catalog"
 
     @property
+    def dead_letter_stream(self) -> str:
+        return f"{self._stream_prefix}-dead-letters"
+
+    @property
     def _stream_prefix(self) -> str:
-        # The first underscore ends the namespace, so that two namespaces never share a stream.
+        # The first underscore ends the namespace, so that two namespaces never share a queue.
         return self.namespace.replace("_", "~5F")

@@ -45,7 +45,7 @@ _EXPLANATIONS: dict[str, str] = {
     Reason.FAILED: "sequence ended, because one of its steps failed",
     Reason.REFUSED: "sequence refused, because the backlog was full",
     Reason.STOPPED: "sequence ended, by an operator",
-    Reason.LOST: "sequence lost, because its instance died or Redis failed",
+    Reason.LOST: "sequence lost, because its instance died or a broker failed",
 }
 
 

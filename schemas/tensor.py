@@ -173,7 +173,7 @@ def _check_length(name: str, datatype: str, shape: list[int], count: int, data: 
 def _pack_list(name: str, datatype: str, shape: list[int], count: int, values: list[Any]) -> bytes:
     kind = DATATYPES[datatype]
     if not kind.list_types.issuperset(map(type, values)):
-        values = _flatten(name, values)
+        values = _flatten(name, values, shape)
         for value in values:
             if type(value) not in kind.list_types:
                 raise invalid(f"tensor {quoted(name)}: {quoted(value)} is not a value of datatype {datatype}")
@@ -187,12 +187,19 @@ def _pack_list(name: str, datatype: str, shape: list[int], count: int, values: l
         raise invalid(f"tensor {quoted(name)}: a value is out of range for datatype {datatype}") from None
 
 
-def _flatten(name: str, values: list[Any]) -> list[Any]:
-    for _ in range(MAX_RANK + 1):
-        if list not in map(type, values):
-            return values
-        values = [leaf for value in values for leaf in (value if type(value) is list else (value,))]
-    raise invalid(f"tensor {quoted(name)}: 'data' is nested more than {MAX_RANK} deep")
+def _flatten(name: str, values: list[Any], shape: list[int]) -> list[Any]:
+    sizes = [len(values)]
+    while list in map(type, values):
+        lengths = {len(value) if type(value) is list else -1 for value in values}
+        if len(lengths) > 1:
+            raise invalid(f"tensor {quoted(name)}: the nested lists in 'data' are not all of one length")
+        if len(sizes) > MAX_RANK:
+            raise invalid(f"tensor {quoted(name)}: 'data' is nested more than {MAX_RANK} deep")
+        sizes.append(lengths.pop())
+        values = [leaf for value in values for leaf in value]
+    if 1 < len(sizes) == len(shape) and sizes != shape and len(values) == prod(shape):
+        raise invalid(f"tensor {quoted(name)}: 'data' is nested as {sizes}, but its shape is {shape}")
+    return values
 
 
 def join_strings(values: Iterable[str | bytes]) -> bytes:

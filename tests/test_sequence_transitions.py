@@ -91,12 +91,14 @@ class Fleet:
         listed = [(name, SLOTS) for name, instance in self.instances.items() if instance.is_listed]
         fields = {"now": round(self.now * 1000), "queue": "q", "leader": self.term, "takes_over": self.is_new}
         fields |= {"witnessed": self.witnessed, "endings": self.endings, "instances": listed, "evicts": True}
-        return {**fields, "lines": [], "reaps_behind": 0, **changes}
+        return {**fields, "lines": [], "dooms": [], "reaps_behind": 0, **changes}
 
     def turn(self):
         self.lines.stop_deferring()
         self.lines.tick(self.now)
-        self.result = self.wait(self.table.turn(self.fields(lines=self.lines.questions(self.now))))
+        self.result = self.wait(
+            self.table.turn(self.fields(lines=self.lines.questions(self.now), dooms=self.lines.dooms()))
+        )
         self.witnessed, self.is_new, self.endings = self.result.number, False, []
         self.ended += [tuple(event[1:]) for event in self.result.events if event[0] == "ended"]
         self.lines.apply(self.result.events, self.now)

@@ -14,13 +14,15 @@ from typing import Any
 from ..runtime.alarm import Alarm
 from ..runtime.bus import Bus, retry
 from ..runtime.process import wait_for_event
+from ..scheduler.admission import latest_start
 from ..scheduler.batching import BatchRule, Wait, plan
+from ..scheduler.costs import Costs
 from ..schemas.errors import InferenceError, expired
 from ..schemas.messages import Request
 from .intake import Intake
 from .job import Job
 from .launch import Launch
-from .ledger import Holdings, Ledger
+from .ledger import CAPACITY, Holdings, Ledger
 from .model import Execution, Model
 from .responder import Responder
 
@@ -28,6 +30,7 @@ from .responder import Responder
 Work = list[Request] | Callable[[], None]
 
 _TICKET_GRACE_SECONDS = 5.0
+_CAPACITY_SECONDS = 0.1
 _rank = attrgetter("priority", "stored_at")
 
 
@@ -47,6 +50,8 @@ class Batcher:
         self._bus, self._launch, self._ledger, self._execute = bus, launch, ledger, execute
         self._loop = asyncio.get_running_loop()
         self._rule = BatchRule.of(model.config)
+        self._costs = Costs(self._rule.max_rows)
+        self._told_capacity_at = 0.0
         self._responder = responder
         self._intake = Intake(bus, launch.spec, model, responder, ledger.stats, self._enqueue, self._wake)
         self._waiting: list[Job] = []
@@ -62,7 +67,7 @@ class Batcher:
         self._wake()
         return {}
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str]) -> None:
+    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool) -> None:
         self._intake.suspects = set(suspects)
 
     async def drain(self) -> None:
@@ -81,10 +86,24 @@ class Batcher:
 
     def finish(self, executions: list[Execution]) -> None:
         jobs, self._running = self._running, []
+        if len(executions) == 1 and not executions[0].has_raised:
+            self._learn(jobs, executions[0])
         for execution in executions:
             answered, jobs = jobs[: len(execution.outcomes)], jobs[len(execution.outcomes) :]
             self._responder.answer(answered, execution)
         self._step()
+
+    def _learn(self, batch: list[Job], execution: Execution) -> None:
+        if any(job.is_ended for job in batch):
+            # A model may have cut its work short.
+            return
+        now = execution.scattered
+        self._costs.learn(self._held_rows(batch), len(batch), now - execution.started, now)
+        if now - self._told_capacity_at > _CAPACITY_SECONDS or not self._waiting:
+            self._ledger.vitals[CAPACITY], self._told_capacity_at = self._costs.requests_per_second, now
+
+    def _held_rows(self, jobs: list[Job]) -> int:
+        return sum([job.rows for job in jobs]) if self._rule.joins else len(jobs)
 
     def _enqueue(self, jobs: list[Job]) -> None:
         """The jobs come from one message."""
@@ -93,7 +112,7 @@ class Batcher:
         if waiting and _rank(waiting[-1]) > _rank(first):
             place = bisect.bisect(waiting, _rank(first), key=_rank)
         waiting[place:place] = jobs
-        self._next_expiry.set(first.deadline)
+        self._next_expiry.set(min(first.deadline, first.start_by))
 
     def _wake(self) -> None:
         if not self._step_is_due:
@@ -102,10 +121,12 @@ class Batcher:
 
     def _step(self) -> None:
         self._step_is_due = False
+        if (now := time.monotonic()) >= self._next_expiry.when:
+            self._expire()
         if self._is_draining:
             self._hand_back_waiting()
         else:
-            self._advance(time.monotonic())
+            self._advance(now)
         self._changed.set()
         self._ledger.write(
             Holdings(
@@ -117,15 +138,17 @@ class Batcher:
 
     def _advance(self, now: float) -> None:
         if self._waiting and not self._running:
-            self._start_batch(now)
+            self._start_batch(now, self._rule)
 
-    def _start_batch(self, now: float) -> float | None:
+    def _start_batch(self, now: float, rule: BatchRule) -> float | None:
         """Returns the end of the delay window, if the requests are to wait for it."""
-        if now >= self._next_expiry.when:
-            self._end_where(lambda job: job.deadline <= now, expired)
-            if not self._waiting:
-                return None
-        decision = plan(self._waiting, self._rule, now)
+        closes_at = inf
+        if rule.window:
+            rows = self._held_rows(self._waiting)
+            closes_at = latest_start(self._costs, rows, min(self._waiting, key=attrgetter("deadline")))
+            # A queue policy must not refuse a request that only the window is keeping.
+            closes_at = min(closes_at, *[job.start_by / 2 + job.stored_at / 2 for job in self._waiting])
+        decision = plan(self._waiting, rule, now, closes_at)
         if isinstance(decision, Wait):
             self._next_step.set(decision.until)
             return decision.until
@@ -154,15 +177,29 @@ class Batcher:
     def _expire(self) -> None:
         now = time.monotonic()
         self._end_where(lambda job: job.deadline <= now, expired)
-        self._next_expiry.set(min((job.deadline for job in self._open_jobs()), default=inf))
+        if overdue := [job for job in self._waiting if job.start_by <= now]:
+            self._waiting = [job for job in self._waiting if job.start_by > now]
+            for job in overdue:
+                self._has_waited_too_long(job)
+            self._wake()
+        self._next_expiry.clear()
+        self._next_expiry.set(
+            min([inf, *[job.deadline for job in self._open_jobs()], *[job.start_by for job in self._waiting]])
+        )
+
+    def _has_waited_too_long(self, job: Job) -> None:
+        self._responder.fail(job, expired())
 
     def _open_jobs(self) -> list[Job]:
         return [job for job in (*self._waiting, *self._running, *self._intake.fetching) if not job.is_ended]
 
-    def _end_where(self, applies: Callable[[Job], bool], error: Callable[[], InferenceError]) -> None:
-        """A running request is answered at once too; the model is told, and its result is dropped."""
+    def _end_where(self, applies: Callable[[Job], bool], error: Callable[[], InferenceError] | None) -> None:
+        """A running request is answered at once too; the model is told, and its result is dropped.
+
+        With no `error`, the requests have been answered by someone else.
+        """
         if ended := list(filter(applies, self._open_jobs())):
             for job in ended:
-                self._responder.fail(job, error())
+                self._responder.fail(job, error()) if error else self._responder.drop(job)
             self._waiting = [job for job in self._waiting if not job.is_ended]
             self._wake()

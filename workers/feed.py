@@ -36,7 +36,8 @@ class Feed:
         on_change: Callable[[], None],
     ) -> None:
         self.lane = lane
-        self.priority: int = lane.priority or spec.config.get("dynamic_batching", {}).get("default_priority_level", 0)
+        self.priority = spec.rank_of(lane).level + lane.is_late / 2
+        self.policy = spec.policy_of(lane)
         # What the broker last said was queued, and when.
         self.backlog = 0
         self.heard_at = 0.0

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from queue import SimpleQueue
 from typing import Any
@@ -21,7 +22,7 @@ from ..schemas.errors import ConfigError, LoadError
 from ..schemas.sequences import has_sequences
 from .batcher import Batcher, Work
 from .launch import Launch
-from .ledger import Ledger
+from .ledger import BUSY_SINCE, Ledger
 from .model import Model
 from .queue_batcher import QueueBatcher
 
@@ -41,10 +42,12 @@ class Instance:
         gc.freeze()
         threading.Thread(target=self._run_loop, name="nats", daemon=True).start()
         while (work := self._batches.get()) is not None:
+            self._ledger.vitals[BUSY_SINCE] = time.monotonic()
             if isinstance(work, list):
                 self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(work))
             else:
                 work()
+            self._ledger.vitals[BUSY_SINCE] = 0
             del work  # Or the last batch's tensors would stay until the next one.
         self._model.close()
 
@@ -99,7 +102,7 @@ def _line(message: dict[str, Any]) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def _explain(error: Exception, launch: Launch) -> str:
+def _explain(error: BaseException, launch: Launch) -> str:
     if isinstance(error, ConfigError):
         return launch.spec.locate(error)
     if isinstance(error, LoadError):
@@ -116,7 +119,7 @@ def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
     configure_logs(launch.settings, role="instance", model=launch.spec.name, instance=launch.name)
     try:
         model = Model(launch)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         control.sendall(_line({"error": _explain(error, launch)}))
         return
     Instance(launch, model, ledger, control).run()

@@ -17,9 +17,10 @@ from ..runtime.stats import ModelStats
 from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import Code, InferenceError, cancelled, expired
-from ..schemas.messages import Body, Request, check_envelope, parse_request, timeout_of
+from ..schemas.messages import Body, Request, check_envelope, parse_request
 from ..schemas.names import Lane
 from ..schemas.packs import parse_pack
+from ..schemas.queue_policy import NO_POLICY, QueuePolicy
 from ..schemas.tensor import Buffer
 from .feed import Feed
 from .job import Job, Pack
@@ -60,7 +61,9 @@ class Intake:
             self._bus.send(message.reply, ACK)
             count_rubbish(self._totals, self._spec.name, error)
             return
-        job = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority)
+        job = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority, feed.policy)
+        if feed.policy.delays:
+            job.delayed = (feed.lane._replace(is_late=True), body)
         if job.is_grouped and "pack" in body:
             self._unpack(job, body, delivery)
         else:
@@ -69,17 +72,35 @@ class Intake:
     def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
         """Its router has checked its envelope."""
         envelope, body = open_envelope(data, "")
-        job = self._new_job(envelope, body, ack_subject, delivery, now, 0)
+        job = self._new_job(envelope, body, ack_subject, delivery, now, 0, NO_POLICY)
         job.step = step
         self._admit(job, body, delivery, now, None)
 
     def _new_job(
-        self, envelope: Envelope, body: Body, ack_subject: str, delivery: Delivery, now: float, priority: int
+        self,
+        envelope: Envelope,
+        body: Body,
+        ack_subject: str,
+        delivery: Delivery,
+        now: float,
+        priority: float,
+        policy: QueuePolicy,
     ) -> Job:
         stored_at = self.clock.to_local(delivery.stored_ns / 1e9, now)
-        deadline = stored_at + timeout_of(body.get("parameters"), self._spec.default_timeout)
+        total, in_queue = policy.limits(body.get("parameters"), self._spec.default_timeout)
+        deadline = stored_at + total
         is_grouped = body.get("grouped") is True and not envelope.is_json
-        return Job(envelope, ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, _NOT_PARSED)
+        return Job(
+            envelope,
+            ack_subject,
+            self._bus.epoch,
+            priority,
+            stored_at,
+            deadline,
+            is_grouped,
+            _NOT_PARSED,
+            start_by=stored_at + in_queue,
+        )
 
     def _admit(self, job: Job, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
         if self.suspects and delivery.identity in self.suspects:

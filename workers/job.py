@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from math import inf
 
 from ..runtime.envelope import Envelope
-from ..schemas.messages import Request
+from ..schemas.messages import Body, Request
+from ..schemas.names import Lane
 from .sequences.owned import OrderedStep
 
 
@@ -22,7 +24,7 @@ class Job:
     # The connection that delivered it.
     epoch: int
     # 1 is served first.
-    priority: int
+    priority: float
     # Both in `time.monotonic()`.
     stored_at: float
     deadline: float
@@ -32,5 +34,8 @@ class Job:
     rows: int = 1
     key: Hashable = None
     pack: Pack | None = None
+    # When its queue policy acts, if it has not started; and, if that delays it, the lane and body to queue it with.
+    start_by: float = inf
+    delayed: tuple[Lane, Body] | None = None
     step: OrderedStep | None = None
     is_ended: bool = False

@@ -15,8 +15,10 @@ from ..runtime.logs import log
 from ..runtime.process import Child, describe_exit, spawn, wait_for_event
 from ..schemas.catalog import InstanceReport, State
 from ..schemas.config import Config
+from ..schemas.sequences import has_sequences
+from .health import Health
 from .launch import Launch
-from .ledger import Holdings, Ledger
+from .ledger import BUSY_SINCE, CAPACITY, Holdings, Ledger
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 _STEADY_SECONDS = 10.0
@@ -32,55 +34,103 @@ class Owner(Protocol):
 
 
 class Keeper:
-    def __init__(self, launch: Launch, owner: Owner) -> None:
+    def __init__(self, launch: Launch, owner: Owner, hang_seconds: float) -> None:
         self.launch = launch
         self.ledger = Ledger.create()
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING)
         self._owner = owner
         self._log = log.bind(model=launch.spec.name, instance=launch.name)
+        self._health = Health(self.ledger, hang_seconds)
         self._child: Child | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._briefed: dict[str, Any] | None = None
-        self._has_served = False
+        self._has_served = self._is_loaded = False
+        self._last_trouble = self._killed_for = ""
         self._stopping = asyncio.Event()
         self._task = spawn(self._keep())
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
-        if self._writer and (briefing := self._owner.briefing(self.launch)) != self._briefed:
+        briefing = self._writer and {
+            **self._owner.briefing(self.launch),
+            "is_paused": self.report.state == State.TRIPPED,
+        }
+        if self._writer and briefing != self._briefed:
             self._briefed = briefing
             self._writer.write(json.dumps(briefing).encode() + b"\n")
 
-    async def stop(self, patience: float) -> None:
+    def drain(self) -> None:
         self._stopping.set()
+        self.report.state = State.DRAINING if self.report.state == State.READY else State.ABSENT
         if self._child:
-            await self._child.stop(patience)
+            self._child.terminate()
+
+    def kill_after(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, lambda: self._child and self._child.kill())
+
+    async def wait(self) -> None:
         await self._task
-        self.ledger.close()
+
+    def check(self, now: float) -> None:
+        """Called each second."""
+        if self._child and (problem := self._health.reason_to_kill(self._child.pid, now)):
+            self._killed_for = problem
+            self._child.kill()
+        if self._stopping.is_set() or not self._has_served:
+            return
+        self._health.count(now)
+        before = (self.report.state, self.report.capacity)
+        capacity = self.ledger.vitals[CAPACITY]
+        if abs(capacity - self.report.capacity) > capacity / 10:
+            self.report.capacity = capacity
+        self._update_state()
+        if (self.report.state, self.report.capacity) != before:
+            self._owner.instance_changed()
+
+    def _update_state(self) -> None:
+        breaker, was_tripped = self._health.breaker, self.report.state == State.TRIPPED
+        # An instance that holds sequences would lose them by pausing.
+        is_paused = breaker.is_open(time.monotonic()) and not has_sequences(self.launch.spec.config)
+        if is_paused if self._is_loaded else breaker.has_tripped:
+            self.report.state, self.report.error = State.TRIPPED, self._last_trouble or "it raises for every request"
+            if not was_tripped and self._health.throttle.allows("tripped"):
+                self._log.error("the model keeps failing, so its breaker is open", reason=self.report.error)
+        else:
+            self.report.state = State.READY if self._is_loaded else State.LOADING
+            self.report.error = "" if self._is_loaded else self._last_trouble
+        if self._is_loaded and not breaker.is_failing:
+            self._last_trouble = ""
+        self.brief()
 
     async def _keep(self) -> None:
         pause, tries = _FIRST_PAUSE_SECONDS, 0
         while not self._stopping.is_set():
             started, served_before = time.monotonic(), self.ledger.stats.row[stats.SUCCESSES]
             load_error, cause = await self._run_once()
-            was_ready, tries = self.report.state == State.READY, tries + 1
+            was_loaded, self._is_loaded, self._child, tries = self._is_loaded, False, None, tries + 1
+            cause, self._killed_for = self._killed_for or cause, ""
             holdings = self.ledger.read()
             self.ledger.write(Holdings([], [], []))
+            self.ledger.vitals[BUSY_SINCE] = 0
             if self._stopping.is_set():
                 self.report.state = State.ABSENT
                 self._owner.instance_ended(self, Holdings([], holdings.everything, []), cause)
                 return
             if not self._has_served and (load_error or tries == _TRIES_TO_FIRST_LOAD):
-                self._set_state(State.FAILED, load_error or f"its process ended with {cause} while loading")
+                self.report.state = State.FAILED
+                self.report.error = load_error or f"its process ended with {cause} while loading"
+                self._owner.instance_changed()
                 self._log.error("model failed to load", reason=self.report.error)
                 return
             # A model that has served may fail to load for a passing reason, so its requests keep waiting.
-            # Announced together with the suspects, so that no router moves one before it is known.
-            self.report.state, self.report.error = State.LOADING, load_error or f"restarting after {cause}"
+            self._last_trouble = load_error or f"restarting after {cause}"
+            self._health.note_death(was_loaded)
             self.ledger.stats.row[stats.RESTARTS] += 1
+            # Announced together with the suspects, so that no router moves one before it is known.
+            self._update_state()
             self._owner.instance_ended(self, holdings, cause)
             made_progress = self.ledger.stats.row[stats.SUCCESSES] > served_before or holdings.running
-            if was_ready and (made_progress or time.monotonic() - started > _STEADY_SECONDS):
+            if was_loaded and (made_progress or time.monotonic() - started > _STEADY_SECONDS):
                 pause = _FIRST_PAUSE_SECONDS
             self._log.warning("instance died", reason=load_error or cause, restart_in_seconds=pause)
             await wait_for_event(self._stopping, pause)
@@ -120,17 +170,13 @@ class Keeper:
                     self.brief()
                     await self._owner.instance_loaded(self.launch, message["config"])
                 else:
-                    self._has_served = True
-                    self.report.address, self.report.slots = (
-                        message["ready"].get("address", ""),
-                        message["ready"].get("slots", 0),
-                    )
-                    self._set_state(State.READY)
-                    self._log.info(
-                        "instance is ready", pid=self._child and self._child.pid, threads=self.launch.threads
-                    )
+                    self._hear_ready(**message["ready"])
         return ""
 
-    def _set_state(self, state: State, error: str = "") -> None:
-        self.report.state, self.report.error = state, error
-        self._owner.instance_changed()
+    def _hear_ready(self, address: str = "", slots: int = 0) -> None:
+        self._has_served = self._is_loaded = True
+        self.report.address, self.report.slots = address, slots
+        if not self._stopping.is_set():
+            self._update_state()
+            self._owner.instance_changed()
+            self._log.info("instance is ready", pid=self._child and self._child.pid, threads=self.launch.threads)

@@ -19,7 +19,10 @@ from ..schemas.messages import pack
 # Only pages that are written take memory.
 _PAGE_BYTES = 4 << 20
 _HEADER = struct.Struct("=II")
-_CURRENT_PAGE = 8 * ROW_LENGTH
+# When the model's current call began, in `time.monotonic()`, or 0; and the requests a second that it can serve.
+BUSY_SINCE, CAPACITY = range(2)
+_VITALS = 8 * ROW_LENGTH
+_CURRENT_PAGE = _VITALS + 16
 _FIRST_PAGE = _CURRENT_PAGE + 8
 
 
@@ -40,7 +43,8 @@ class Ledger:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._memory = mmap.mmap(descriptor, 0)
-        self.stats = ModelStats(memoryview(self._memory)[:_CURRENT_PAGE].cast("q"))
+        self.stats = ModelStats(memoryview(self._memory)[:_VITALS].cast("q"))
+        self.vitals = memoryview(self._memory)[_VITALS:_CURRENT_PAGE].cast("d")
 
     @classmethod
     def create(cls) -> "Ledger":

@@ -64,7 +64,7 @@ class Model:
         started = time.monotonic()
         try:
             return [self._execute_once(requests)]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if len(requests) == 1 or not self.may_run_again:
                 return [self._fail(requests, error, started)]
         half = len(requests) // 2
@@ -99,7 +99,7 @@ class Model:
         if self._input_reshapes:
             _reshape(request.inputs, self._input_reshapes)
 
-    def _fail(self, requests: list[Request], error: Exception, started: float) -> Execution:
+    def _fail(self, requests: list[Request], error: BaseException, started: float) -> Execution:
         if isinstance(error, InferenceError):
             failure = error
         else:
@@ -108,7 +108,7 @@ class Model:
             message = f"model '{self.config['name']}' raised {type(error).__name__}: {error}"
             failure = InferenceError(Code.INTERNAL, message)
         ended = time.monotonic()
-        return Execution([failure] * len(requests), started, started, ended, ended, has_raised=True)
+        return Execution([failure] * len(requests), started, started, ended, ended, has_raised=failure is not error)
 
     def _warm_up(self, folder: Path) -> None:
         for index, sample in enumerate(self.config["model_warmup"]):

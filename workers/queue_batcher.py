@@ -7,10 +7,14 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
-from ..runtime.bus import Bus
+from ..runtime import jetstream
+from ..runtime.bus import BROKER_ERRORS, Bus
+from ..runtime.process import spawn
 from ..scheduler import pulling
-from ..schemas.errors import cancelled
-from ..schemas.messages import Request, cancelled_reply
+from ..scheduler.admission import time_needed, too_late, triage
+from ..scheduler.batching import BatchRule
+from ..schemas.errors import cancelled, expired
+from ..schemas.messages import Request, cancelled_reply, encode
 from .batcher import Batcher, Work
 from .feed import Feed
 from .job import Job
@@ -24,6 +28,7 @@ class QueueBatcher(Batcher):
     def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
         super().__init__(bus, launch, model, ledger, execute, Responder(bus, launch, ledger.stats, self._wake))
         self._pace = pulling.Pace(self._rule)
+        self._is_paused = False
         self._feeds = [
             Feed(bus, launch.spec, lane, self._intake.receive, self._wake)
             for lane in launch.spec.lanes
@@ -32,15 +37,18 @@ class QueueBatcher(Batcher):
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._launch.spec.name), self._hear_cancel)
+        await self._bus.subscribe(self._bus.names.drop(self._launch.spec.name), self._hear_drop)
         for feed in self._feeds:
             await feed.start()
         self._bus.on_disconnect.append(self._forget_deliveries)
         self._bus.on_reconnect.append(self._wake)
         return await super().start()
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str]) -> None:
-        super().hear_from_supervisor(is_alone, suspects)
-        self._pace.is_alone = is_alone
+    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool) -> None:
+        super().hear_from_supervisor(is_alone, suspects, is_paused)
+        self._pace.is_alone, was_paused, self._is_paused = is_alone, self._is_paused, is_paused
+        if was_paused != is_paused:
+            self._wake()
 
     async def drain(self) -> None:
         self._is_draining = True
@@ -53,9 +61,16 @@ class QueueBatcher(Batcher):
         super().finish(executions)
 
     def _advance(self, now: float) -> None:
+        if self._is_paused:
+            self._hand_back_waiting()
+            for feed in self._feeds:
+                feed.pass_turn()
+            return
         window_ends = None
-        if self._waiting and not self._running and not self._expects_more(now):
-            window_ends = self._start_batch(now)
+        if self._waiting and not self._running:
+            rule = self._triage(now)
+            if self._waiting and not self._expects_more(now, rule):
+                window_ends = self._start_batch(now, rule)
         if self._waiting and self._running:
             if (limit := pulling.hand_back_at(self._pace, now)) <= now:
                 self._hand_back_waiting()
@@ -63,11 +78,43 @@ class QueueBatcher(Batcher):
                 self._next_step.set(limit)
         self._pull(now, window_ends)
 
-    def _expects_more(self, now: float) -> bool:
-        """Whether the rest of a batch is on its way from the broker."""
-        if self._held_rows(self._waiting) >= self._rule.max_rows:
-            return False
-        announced = [feed.heard_at + pulling.patience(self._pace) for feed in self._feeds if feed.backlog]
+    def _triage(self, now: float) -> BatchRule:
+        """Refuses what can no longer be run in time, and returns the rule that lets the rest be."""
+        if self._next_expiry.when > now + 2 * time_needed(self._costs, self._rule.max_rows):
+            return self._rule
+        refused, max_rows = triage(
+            self._waiting, self._rule, self._costs, sum(feed.backlog for feed in self._feeds), now
+        )
+        for job in refused:
+            self._responder.fail(job, too_late(self._launch.spec.name))
+        self._waiting = [job for job in self._waiting if not job.is_ended]
+        return self._rule.within(max_rows)
+
+    def _has_waited_too_long(self, job: Job) -> None:
+        if job.delayed is None:
+            super()._has_waited_too_long(job)
+            return
+        lane, body = job.delayed
+        parameters = {**job.request.parameters, "timeout": max(1, int((job.deadline - time.monotonic()) * 1e6))}
+
+        async def queue_behind_the_others() -> None:
+            try:
+                data = encode({**body, "parameters": parameters}, job.envelope.is_json)
+                await jetstream.store(self._bus, self._bus.names.infer(self._launch.spec.name, lane), data)
+            except (*BROKER_ERRORS, TypeError, ValueError):
+                self._responder.fail(job, expired())
+            else:
+                self._responder.drop(job)
+
+        spawn(queue_behind_the_others())
+
+    def _expects_more(self, now: float, rule: BatchRule) -> bool:
+        """Whether the rest of a batch, or something more urgent, is on its way from the broker."""
+        announced = [
+            feed.heard_at + pulling.patience(self._pace)
+            for feed in self._feeds
+            if feed.backlog and self._held_rows(self._ahead_of(feed)) < rule.max_rows
+        ]
         if (until := max(announced, default=now)) > now:
             self._next_step.set(until)
         return until > now
@@ -81,13 +128,11 @@ class QueueBatcher(Batcher):
     def _pull(self, now: float, window_ends: float | None) -> None:
         for feed in self._feeds:
             if now >= feed.free_at():
-                # Less urgent requests must not keep urgent ones in the queue.
-                ahead = [job for job in self._waiting if job.priority <= feed.priority]
                 fetching = sum(self._intake.fetching.values()) * self._pace.rows_per_request
                 decision = pulling.next_pull(
                     self._pace,
                     now,
-                    held_rows=self._held_rows(ahead) + round(fetching),
+                    held_rows=self._held_rows(self._ahead_of(feed)) + round(fetching),
                     backlog=feed.backlog,
                     window_ends=window_ends,
                     has_glanced=feed.has_glanced,
@@ -101,8 +146,12 @@ class QueueBatcher(Batcher):
                 feed.has_glanced = bool(self._running)
             self._next_step.set(feed.free_at())
 
-    def _held_rows(self, jobs: list[Job]) -> int:
-        return sum([job.rows for job in jobs]) if self._rule.joins else len(jobs)
+    def _ahead_of(self, feed: Feed) -> list[Job]:
+        """Less urgent requests must not keep urgent ones in the queue."""
+        return [job for job in self._waiting if job.priority <= feed.priority]
+
+    def _hear_drop(self, message: Msg) -> None:
+        self._end_where(lambda job: job.envelope.reply.encode() == message.data, None)
 
     def _forget_deliveries(self) -> None:
         """The broker delivers them again, if it still has them."""

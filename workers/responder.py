@@ -70,6 +70,7 @@ class Responder:
         totals.row[stats.SUCCESSES] += len(successes)
         totals.row[stats.ROWS] += sum([job.rows for job in successes])
         totals.row[stats.EXECUTIONS] += 1
+        totals.row[stats.RAISED] += execution.has_raised
         totals.observe(stats.BATCH_SIZE, served["batch_size"])
         for stage in ("compute_input", "compute_infer", "compute_output"):
             totals.observe(stats.STAGES[stage], served[f"{stage}_us"], len(successes))
@@ -84,6 +85,11 @@ class Responder:
         self._acknowledge(job)
         if self._logs_requests:
             log.debug("failed", request_id=job.envelope.id, code=error.code.value, reason=error.message)
+
+    def drop(self, job: Job) -> None:
+        """Someone else has answered it, or will."""
+        job.request.is_abandoned = True
+        self._acknowledge(job)
 
     def hand_back(self, job: Job) -> None:
         self._totals.row[stats.HANDED_BACK] += 1

@@ -79,6 +79,7 @@ class Desk:
 
     def add(self, step: Step) -> None:
         self.lines.add(step)
+        self._totals.row[stats.ARRIVALS] += 1
         self._next_tick.set(step.deadline)
         if self.lines.has_questions:
             self.wake()
@@ -172,6 +173,7 @@ class Desk:
             "instances": self._instances,
             "evicts": self._role.catalog.has_heard_everyone,
             "lines": self.lines.questions(now),
+            "dooms": self.lines.dooms(),
         }
         if self._caught_up_at is not None:
             fields["reaps_behind"], self._caught_up_at = milliseconds(now - self._caught_up_at), None

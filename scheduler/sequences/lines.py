@@ -81,10 +81,11 @@ class Lines:
         self._marked: dict[str, None] = {}
         # Lines whose only step is done. Their next step is usually near, and one turn then deals with both.
         self._deferred: dict[str, None] = {}
+        self._unnoted: list[Step] = []
 
     @property
     def has_questions(self) -> bool:
-        return bool(self._marked)
+        return bool(self._marked or self._unnoted)
 
     def __len__(self) -> int:
         return len(self._by_reply)
@@ -135,6 +136,7 @@ class Lines:
         else:
             step.is_disowned = True
             self._fail(step, error)
+            self._unnoted.append(step)
 
     def disown(self, reply: str, reason: Reason) -> bool:
         """Its caller has given up on it. Returns whether it is here."""
@@ -169,6 +171,11 @@ class Lines:
             for key in marked
             if (line := self._lines.get(key))
         ]
+
+    def dooms(self) -> list[tuple[str, str, str]]:
+        """The `dooms` of the next turn: steps that have failed before theirs."""
+        steps, self._unnoted = self._unnoted, []
+        return [(step.key, step.reply, str(step.doom)) for step in steps if self._by_reply.get(step.reply) is step]
 
     def _question(self, step: Step, now: float) -> tuple[Any, ...]:
         if step.deadline <= now and not step.is_answered:
@@ -219,6 +226,8 @@ class Lines:
         elif kind == "full":
             message = f"every slot of model '{self._rule.model}' is taken, and {self._rule.backlog_size} sequences wait"
             self._fail(step, InferenceError(Code.RESOURCE_EXHAUSTED, message))
+        elif kind == "dropped":
+            self._fail(step, step.error or (cancelled() if details[0] == Reason.CANCELLED else expired()))
         else:
             self._fail(step, step.error or self._rule.not_started(step.key, details[0] or self.likely_reason))
 

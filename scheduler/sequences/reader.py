@@ -33,7 +33,7 @@ class Reader:
 
     async def queue_identity(self) -> str:
         """Tells this queue's numbers from those of one that the broker has forgotten."""
-        return (await jetstream.call(self._bus, f"STREAM.INFO.{self._stream}"))["created"]
+        return (await jetstream.call(self._bus, f"STREAM.INFO.{self._stream}"))["config"].get("description", "")
 
     async def start(self) -> None:
         """`hear` must be subscribed to `inbox` by now."""

@@ -22,8 +22,9 @@ from ...runtime.sequence_table import Deposed, SequenceTable
 from ...runtime.tickets import TicketHolder
 from ...schemas.catalog import CRASHES_ALLOWED, ModelSpec
 from ...schemas.errors import Code, InferenceError, invalid, quoted
-from ...schemas.messages import check_envelope, pack, timeout_of
+from ...schemas.messages import check_envelope, pack
 from ...schemas.names import Lane, split_subject
+from ...schemas.queue_policy import NO_POLICY
 from ...schemas.sequences import Reason, SequenceRule, origin_of
 from ..cancellations import Cancellations
 from .courier import Courier, Parcel
@@ -151,7 +152,7 @@ class Router:
             count_rubbish(totals, self._spec.name, error, envelope.id if envelope else "")
             return
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
-        deadline = stored_at + timeout_of(parameters, self._spec.default_timeout)
+        deadline = stored_at + NO_POLICY.limits(parameters, self._spec.default_timeout).total
         is_grouped = body.get("grouped") is True and not envelope.is_json
         parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
         step = Step(

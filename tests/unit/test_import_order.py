@@ -9,7 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ORDER = ["schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli"]
 POLICIES = {"scheduler.batching", "scheduler.pulling", "scheduler.cancellations"}
-POLICIES |= {"scheduler.sequences.lines", "scheduler.sequences.election"}
+POLICIES |= {"scheduler.sequences.lines", "scheduler.election", "scheduler.admission", "scheduler.costs"}
+POLICIES |= {"scheduler.breaker", "scheduler.scaling"}
 # What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
 WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),

@@ -12,6 +12,7 @@ from inferfleet.schemas.errors import Code, InferenceError
 from inferfleet.schemas.messages import check_envelope, decode, encode, parse_answer, parse_request
 from inferfleet.schemas.names import Lane
 from inferfleet.schemas.packs import pack_members, parse_pack
+from inferfleet.schemas.queue_policy import NO_POLICY
 from inferfleet.schemas.tensor import DATATYPES, Tensor
 
 X = {"name": "x", "datatype": "UINT8", "shape": [2], "data": [1, 2]}
@@ -115,7 +116,7 @@ def test_a_wrong_field_is_named(fields, cause):
 
 @pytest.mark.parametrize(("timeout", "seconds"), [(1_500_000, 1.5), (0, 9), (-1, 9), ("5", 9), (True, 9)])
 def test_a_timeout_is_in_microseconds_and_anything_else_means_the_default(timeout, seconds):
-    assert messages.timeout_of({"timeout": timeout}, 9) == seconds
+    assert NO_POLICY.limits({"timeout": timeout}, 9).total == seconds
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,7 @@ def read_or_refuse(data):
     body, is_json = {}, False
     try:
         body, is_json = decode(data)
-        assert messages.timeout_of(body.get("parameters"), 1) > 0
+        assert NO_POLICY.limits(body.get("parameters"), 1).total > 0
         request = parse_request(body)
         check_envelope(body, "m", Lane())
         parse_pack(body.get("pack"), request)

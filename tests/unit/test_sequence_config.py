@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
+from inferfleet.scheduler.election import leads_from
 from inferfleet.scheduler.repository import read_repository
-from inferfleet.scheduler.sequences.election import leads_from
 from inferfleet.schemas.catalog import Member
 from inferfleet.schemas.errors import ConfigError
 from inferfleet.schemas.sequences import Mark, SequenceRule, slots_of

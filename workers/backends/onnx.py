@@ -72,7 +72,12 @@ def _open_session(config: Config, context: Context) -> Any:
     # A model with external weights is a folder.
     path = path / "model.onnx" if path.is_dir() else path
     if not path.is_file():
-        raise LoadError(f"{path} does not exist")
+        others = sorted(file.name for file in path.parent.glob("*.onnx"))
+        raise LoadError(
+            f"{path} does not exist" + (f"; default_model_filename can name one of {others}" if others else "")
+        )
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     threads = parameter(config, "intra_op_thread_count") or "0"

@@ -13,6 +13,7 @@ from ...schemas.config import Config, fill_batching_defaults, parameter
 from ...schemas.config_rules import check_complete
 from ...schemas.errors import Code, ConfigError, InferenceError, LoadError, missing_extra
 from ...schemas.messages import Parameters, Request, pack
+from ...schemas.sequences import server_tensors
 from . import pb_utils
 from .base import Backend, Context, Outcome, Result
 
@@ -33,6 +34,7 @@ class PythonBackend(Backend):
             if error.name in _EXTRAS:
                 raise missing_extra(error.name, _EXTRAS[error.name]) from None
             raise
+        self._outputs = {t["name"] for t in (*config["output"], *server_tensors(config, "output").values())}
         self._is_async = inspect.iscoroutinefunction(self._model.execute)
 
     def gather(self, requests: list[Request]) -> list[pb_utils.ReceivedRequest]:
@@ -46,7 +48,9 @@ class PythonBackend(Backend):
         if not isinstance(produced, list | tuple) or len(produced) != len(requests):
             got = f"{len(produced)}" if isinstance(produced, list | tuple) else type(produced).__name__
             raise TypeError(f"execute must return a list of {len(requests)} responses, one for each request, not {got}")
-        return [_outcome(response, request) for response, request in zip(produced, requests, strict=True)]
+        return [
+            _outcome(response, request, self._outputs) for response, request in zip(produced, requests, strict=True)
+        ]
 
     def end_sequence(self, sequence_id: int | str, reason: str) -> None:
         if hasattr(self._model, "sequence_ended"):
@@ -100,7 +104,7 @@ def _import_model_class(path: Path, model_folder: Path) -> Any:
     return module.TritonPythonModel
 
 
-def _outcome(response: Any, request: Request) -> Outcome:
+def _outcome(response: Any, request: Request, known: set[str]) -> Outcome:
     if not isinstance(response, pb_utils.InferenceResponse):
         return InferenceError(Code.INTERNAL, f"execute returned {type(response).__name__}, not an InferenceResponse")
     if (error := response.error()) is not None:
@@ -109,6 +113,8 @@ def _outcome(response: Any, request: Request) -> Outcome:
     try:
         wanted = request.outputs
         outputs = [from_array(t.name(), t.as_numpy()) for t in response.output_tensors() if t.name() in wanted]
+        if len(outputs) < len(wanted) and (strays := {t.name() for t in response.output_tensors()} - known):
+            raise ValueError(f"it has {sorted(strays)}, and the model's outputs are {sorted(known)}")
         parameters = response._parameters
         return Result(outputs, _sendable(parameters) if parameters else None)
     except (TypeError, AttributeError, ValueError, OverflowError) as problem:

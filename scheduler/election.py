@@ -1,15 +1,15 @@
-"""Which member routes sequences. Each decides for itself from what it has heard, so there is nothing to agree on."""
+"""Which member tends the queues. Each decides for itself from what it has heard, so there is nothing to agree on."""
 
 from collections.abc import Iterable, Mapping
 
-from ...schemas.catalog import Member
+from ..schemas.catalog import Member
 
 # Two missed heartbeats, which leaves time to take over within three seconds.
 SILENT_SECONDS = 2.2
 
 
 def _rank(member: Member) -> tuple[bool, float, str]:
-    """Schedulers first, then workers, so that steps are answered while either runs. A newcomer displaces no equal."""
+    """Schedulers first, then workers, so that requests end on time while either runs. A newcomer displaces no equal."""
     return member.role != "scheduler", member.started_at, member.id
 
 

@@ -1,0 +1,165 @@
+"""Gets requests into their queues, through broker restarts and elections, and a sequence's steps in their order."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import orjson
+from nats.aio.msg import Msg
+
+from ..runtime.alarm import Alarm
+from ..runtime.bus import Bus
+from ..schemas.errors import Code, InferenceError, invalid, unknown_model
+from ..schemas.messages import Body, pack
+from .call import Call
+
+# How long JetStream may be silent about a message before it is sent again, and how soon after "not now".
+_SILENCE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
+# A cluster may take this long to elect a queue's leader.
+_PATIENCE_SECONDS = 20.0
+# Without a connection, new requests wait this long for one.
+_RECONNECT_SECONDS = 2.0
+_NOT_NOW = 10008
+_MOST_BROKEN = 100_000
+
+
+def refusal_in(acknowledgement: Msg, model: str) -> InferenceError | None:
+    """Why JetStream did not store a request, if it did not."""
+    if not acknowledgement.data:
+        return unknown_model(model)
+    if b'"error"' not in acknowledgement.data:
+        return None
+    error = orjson.loads(acknowledgement.data)["error"]
+    code = Code.UNAVAILABLE if error.get("err_code") == _NOT_NOW else Code.RESOURCE_EXHAUSTED
+    return InferenceError(code, f"the queue of model '{model}' refused the request: {error.get('description')}")
+
+
+@dataclass(slots=True)
+class _Unstored:
+    calls: list[Call]
+    first_sent_at: float
+    retry_at: float
+
+
+class Outbox:
+    def __init__(self, bus: Bus, fail: Callable[[Call, InferenceError], None], unpack: Callable[[str], None]) -> None:
+        # Models whose queue is known to exist, so that "no responders" means it is away for a moment.
+        self.known_models: set[str] = set()
+        self._bus, self._fail, self._unpack = bus, fail, unpack
+        self._acknowledgements = bus.new_inbox() + "."
+        self._unstored: dict[str, _Unstored] = {}
+        # A step is published once the one before it is stored, or a lost one could be overtaken.
+        self._steps: dict[object, deque[Call]] = {}
+        self._broken: dict[object, str] = {}
+        self._next_retry = Alarm(self._retry)
+
+    async def start(self) -> None:
+        await self._bus.subscribe(self._acknowledgements + "*", self._hear_acknowledgement)
+
+    def clear(self) -> None:
+        self._unstored.clear()
+        self._steps.clear()
+        self._next_retry.clear()
+
+    def unstored_steps(self) -> list[Call]:
+        """Those that have ended are queued all the same, so that each ends its sequence in its turn."""
+        return [call for line in self._steps.values() for call in line]
+
+    def send(self, call: Call) -> None:
+        if call.request.parameters and (sequence := call.sequence):
+            if call.request.parameters.get("sequence_start"):
+                self._broken.pop(sequence, None)
+            elif sequence in self._broken and not call.was_published:
+                self._fail(
+                    call, invalid(f"sequence lost, because one of its steps was not queued: {self._broken[sequence]}")
+                )
+                return
+            line = self._steps.setdefault(sequence, deque())
+            line.append(call)
+            if len(line) > 1:
+                return
+        self._publish(call, time.monotonic())
+
+    def send_pack(self, token: str, calls: list[Call], body: Body) -> bool:
+        data, now = pack(body), time.monotonic()
+        if len(data) > self._bus.max_payload or not self._bus.send(
+            calls[0].subject, data, self._acknowledgements + token
+        ):
+            return False
+        self._unstored[token] = _Unstored(calls, now, now + _SILENCE_SECONDS)
+        self._next_retry.set(now + _SILENCE_SECONDS)
+        return True
+
+    def _publish(self, call: Call, first_sent_at: float, *, is_late: bool = False) -> None:
+        assert call.body is not None
+        now = time.monotonic()
+        if is_late or call.was_published or call.answer.done():
+            left = 0 if call.answer.done() else call.deadline - now
+            call.body["parameters"] = {**call.request.parameters, "timeout": max(1, int(left * 1e6))}
+        if call.was_published:
+            # A router then makes sure that a sequence's step is not applied twice.
+            call.body["again"] = True
+        data = pack(call.body)
+        if len(data) > self._bus.max_payload:
+            self._give_up(call, invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes"))
+            return
+        is_sent = self._bus.send(call.subject, data, self._acknowledgements + call.token)
+        if not is_sent and not call.was_published and now - self._bus.down_since > _RECONNECT_SECONDS:
+            self._give_up(call, InferenceError(Code.UNAVAILABLE, "the connection to NATS is down"))
+            return
+        call.was_published |= is_sent
+        retry_at = now + (_SILENCE_SECONDS if is_sent else _RETRY_SECONDS)
+        self._unstored[call.token] = _Unstored([call], first_sent_at, retry_at)
+        self._next_retry.set(retry_at)
+
+    def _give_up(self, call: Call, error: InferenceError) -> None:
+        """The steps behind it fail too, since they must not apply without it."""
+        if call.sequence and error.code in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
+            self._broken[call.sequence] = error.message
+            if len(self._broken) > _MOST_BROKEN:
+                del self._broken[next(iter(self._broken))]
+        for failed in self._steps.pop(call.sequence, None) or [call]:
+            self._fail(failed, error)
+
+    def _hear_acknowledgement(self, message: Msg) -> None:
+        token = message.subject.rpartition(".")[2]
+        if (unstored := self._unstored.pop(token, None)) is None:
+            return
+        call = unstored.calls[0]
+        refusal = (
+            None
+            if message.data.startswith(b'{"stream"') and b'"error"' not in message.data
+            else refusal_in(message, call.model)
+        )
+        if refusal is None:
+            self.known_models.add(call.model)
+            if self._steps and (line := self._steps.get(call.sequence)):
+                line.popleft()
+                if line:
+                    self._publish(line[0], time.monotonic(), is_late=True)
+                else:
+                    del self._steps[call.sequence]
+        elif token != call.token:
+            self._unpack(token)
+        elif refusal.code is Code.UNAVAILABLE or (refusal.code is Code.NOT_FOUND and call.model in self.known_models):
+            self._unstored[token], unstored.retry_at = unstored, time.monotonic() + _RETRY_SECONDS
+            self._next_retry.set(unstored.retry_at)
+        else:
+            self._give_up(call, refusal)
+
+    def _retry(self) -> None:
+        now = time.monotonic()
+        for token, unstored in [item for item in self._unstored.items() if item[1].retry_at <= now]:
+            call = self._unstored.pop(token).calls[0]
+            if token != call.token:
+                self._unpack(token)
+            elif call.answer.done() and not call.sequence:
+                continue
+            elif now - unstored.first_sent_at > _PATIENCE_SECONDS and self._bus.is_connected:
+                self._give_up(
+                    call, InferenceError(Code.UNAVAILABLE, f"the queue of model '{call.model}' does not answer")
+                )
+            else:
+                self._publish(call, unstored.first_sent_at, is_late=True)
+        self._next_retry.set(min((unstored.retry_at for unstored in self._unstored.values()), default=float("inf")))

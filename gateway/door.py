@@ -1,0 +1,85 @@
+"""What a gateway refuses before it is queued: what cannot be served in time, and what it has no memory for."""
+
+import time
+from collections import Counter
+
+import msgpack
+from nats.aio.msg import Msg
+
+from ..runtime.bus import Bus
+from ..scheduler.admission import Supply, queue_is_full
+from ..schemas.errors import Code, InferenceError, quoted
+from ..schemas.names import unescape
+from ..schemas.queue_policy import Limits, QueuePolicy
+
+# What others have queued is believed for this long, in case whoever reports it has died.
+_FRESH_SECONDS = 0.5
+# A connection, a task and their buffers. It also keeps one model from taking every connection.
+_BYTES_EACH = 128 << 10
+
+
+class Door:
+    """For one model version. Counts are by priority level, and include requests that are running."""
+
+    def __init__(self, model: str) -> None:
+        self.supply = Supply()
+        self.own: Counter[int] = Counter()
+        self._model = model
+        self._others: dict[int, int] = {}
+        self._stale_at = 0.0
+
+    def hear_lengths(self, stored: dict[int, int]) -> None:
+        self._others = {level: count - self.own[level] for level, count in stored.items() if count > self.own[level]}
+        self._stale_at = time.monotonic() + _FRESH_SECONDS
+
+    def check(self, level: int, limits: Limits, policy: QueuePolicy) -> None:
+        if self._others and time.monotonic() > self._stale_at:
+            self._others = {}
+        here = ahead = self.own[level] + self._others.get(level, 0)
+        if level > 1:
+            ahead += sum(n for counts in (self.own, self._others) for other, n in counts.items() if other < level)
+        # How many are running is not known here, so this is sure but late. The sweeper is exact.
+        if policy.max_size and here >= policy.max_size + self.supply.most_running:
+            raise queue_is_full(self._model, policy.max_size)
+        if error := self.supply.refusal(self._model, ahead, Limits(limits.total) if policy.delays else limits):
+            raise error
+
+
+class Doors(dict[tuple[str, int], Door]):
+    def __missing__(self, key: tuple[str, int]) -> Door:
+        door = self[key] = Door(key[0])
+        return door
+
+    async def start(self, bus: Bus) -> None:
+        await bus.subscribe(bus.names.internal("length", "*"), self._hear_lengths)
+
+    def _hear_lengths(self, message: Msg) -> None:
+        model, lengths = unescape(message.subject.rpartition(".")[2]), msgpack.unpackb(message.data)
+        for version in {version for name, version in self if name == model} | {version for version, *_ in lengths}:
+            self[model, version].hear_lengths({level: count for v, level, count in lengths if v == version})
+
+
+class Budget:
+    """The bytes of requests in flight. A model may hold as much as is left free, so a flood leaves room for others."""
+
+    def __init__(self, limit: int) -> None:
+        self._free = limit
+        self._held: Counter[str] = Counter()
+
+    def take(self, model: str, size: int) -> None:
+        held, size = self._held[model], size + _BYTES_EACH
+        # A model's first request always fits, however large.
+        if held and held + size > self._free - size:
+            message = f"the gateway holds too many requests for model {quoted(model)} (--max-buffered-bytes)"
+            raise InferenceError(Code.RESOURCE_EXHAUSTED, message)
+        self._held[model], self._free = held + size, self._free - size
+
+    def correct(self, model: str, taken: int, size: int) -> int:
+        """For a body that came in chunks or compressed. Returns its size."""
+        self._held[model] += size - taken
+        self._free -= size - taken
+        return size
+
+    def give_back(self, model: str, size: int) -> None:
+        self._held[model] -= size + _BYTES_EACH
+        self._free += size + _BYTES_EACH

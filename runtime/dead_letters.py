@@ -1,0 +1,73 @@
+"""Requests that kill their instance, kept so that they can be looked at and sent again."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import msgpack
+
+from ..schemas.errors import InferenceError
+from ..schemas.messages import Body, decode, id_of, pack, tensors_as_bytes
+from ..schemas.names import split_subject
+from ..schemas.tensor import parse_tensors
+from . import jetstream, tickets
+from .bus import BROKER_ERRORS, Bus
+from .logs import log
+from .queues import Storage, ensure_stream
+
+FORMAT = 1
+_MOST_LETTERS, _MOST_BYTES = 1000, 64 << 20
+_FETCH_SECONDS = 1.0
+
+
+class DeadLetter(NamedTuple):
+    number: int
+    stored_at: float
+    # Where it was queued.
+    subject: str
+    request_id: str | int
+    reason: str
+    # None where it was too large to keep.
+    request: Body | None
+
+    @property
+    def model(self) -> str:
+        return split_subject(self.subject)[0]
+
+
+async def ensure(bus: Bus, storage: Storage) -> None:
+    config = {"name": bus.names.dead_letter_stream, "subjects": [bus.names.internal("dead")], "discard": "old"}
+    await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS, "max_bytes": _MOST_BYTES})
+
+
+async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
+    """Call it before the caller is told, while it still holds its ticket. A failure here is only logged."""
+    body = decode(stored.data)[0]
+    record = {"format": FORMAT, "subject": stored.subject, "id": id_of(body), "reason": reason, "request": None}
+    data = pack(record)
+    with contextlib.suppress(InferenceError):
+        if len(whole := pack({**record, "request": await _self_contained(bus, body)})) <= bus.max_payload:
+            data = whole
+    try:
+        await jetstream.store(bus, bus.names.internal("dead"), data)
+    except BROKER_ERRORS as error:
+        log.error("cannot keep a dead letter", request_id=record["id"], reason=str(error))
+
+
+async def _self_contained(bus: Bus, body: Body) -> Body:
+    attached = None
+    if body.get("ticket") is not None:
+        attached = await tickets.fetch_ticket(
+            bus, tickets.check_ticket(bus, body["ticket"], bus.max_payload), _FETCH_SECONDS
+        )
+    outputs = [{"name": output["name"]} for output in body.get("outputs") or ()]
+    inputs = tensors_as_bytes(parse_tensors(body["inputs"], "inputs", attached))
+    return {"id": id_of(body), "inputs": inputs, "outputs": outputs, "parameters": body.get("parameters") or {}}
+
+
+async def read_all(bus: Bus) -> AsyncIterator[DeadLetter]:
+    number = 1
+    while stored := await jetstream.read_from(bus, bus.names.dead_letter_stream, number):
+        number, record = stored.sequence + 1, msgpack.unpackb(stored.data)
+        request = record.get("request") if record["format"] <= FORMAT else None
+        yield DeadLetter(stored.sequence, stored.stored_at, record["subject"], record["id"], record["reason"], request)

@@ -1,0 +1,63 @@
+"""What an instance has learned about the time that its model takes for each batch size."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+# A size that has not run for this long, while others have, is no longer believed.
+_MEMORY_SECONDS = 30.0
+
+
+@dataclass(slots=True)
+class _Point:
+    rows: float
+    seconds: float
+    seen_at: float
+
+
+class Costs:
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._rows_per_request = 1.0
+        # One for each power of two, in order.
+        self._points: dict[int, _Point] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def learn(self, rows: int, requests: int, seconds: float, now: float) -> None:
+        self._rows_per_request += (rows / requests - self._rows_per_request) / (4 if self._points else 1)
+        bucket = (rows - 1).bit_length()
+        point = self._points.get(bucket)
+        # One slow batch, such as a cold start, must not refuse later requests: costs fall at once and rise slowly.
+        if point is None or seconds < point.seconds / 2:
+            self._points = dict(sorted({**self._points, bucket: _Point(rows, seconds, now)}.items()))
+        else:
+            point.rows += (rows - point.rows) / 4
+            point.seconds += (min(seconds, 2 * point.seconds) - point.seconds) / 4
+            point.seen_at = now
+        if len(self._points) > 1:
+            self._points = {b: p for b, p in self._points.items() if now - p.seen_at < _MEMORY_SECONDS}
+
+    def seconds(self, rows: float) -> float:
+        """Sizes beyond those seen are taken to cost no more, until they have been tried."""
+        points = list(self._points.values())
+        if not points or rows <= points[0].rows:
+            return points[0].seconds if points else 0.0
+        for low, high in pairwise(points):
+            if rows <= high.rows:
+                return low.seconds + (high.seconds - low.seconds) * (rows - low.rows) / (high.rows - low.rows)
+        return points[-1].seconds
+
+    def rows_within(self, seconds: float) -> int:
+        """The largest batch that takes no longer; at least 1."""
+        low, high = 1, self._max_rows
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.seconds(middle) <= seconds else (low, middle - 1)
+        return low
+
+    @property
+    def requests_per_second(self) -> float:
+        """At the best batch size; 0 while nothing is known."""
+        sizes = [*(point.rows for point in self._points.values()), self._max_rows] if self._points else []
+        return max((rows / max(self.seconds(rows), 1e-6) for rows in sizes), default=0.0) / self._rows_per_request

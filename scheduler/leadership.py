@@ -1,0 +1,156 @@
+"""While this member leads, it tends every model's queue: with a router for a sequence model, else with a sweeper."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nats.aio.msg import Msg
+
+from ..runtime.alarm import Alarm
+from ..runtime.bus import retry
+from ..runtime.clock import BrokerClock
+from ..runtime.logs import log
+from ..runtime.process import spawn
+from ..runtime.role import LiveStats, Role
+from ..runtime.stats import ModelStats
+from ..runtime.tickets import TicketHolder
+from ..schemas.catalog import ModelSpec
+from ..schemas.errors import InferenceError
+from ..schemas.messages import cancelled_reply, decode
+from ..schemas.names import split_subject
+from ..schemas.sequences import has_sequences
+from .cancellations import Cancellations
+from .declaring import restore
+from .election import leads_from
+from .sequences.witness import Witness
+from .sweeper import Sweeper
+
+if TYPE_CHECKING:
+    from .sequences.router import Router
+
+# Long enough to hear from the others, after joining or after this process was paused.
+_LISTEN_SECONDS = 0.1
+_REDIS_PATIENCE_SECONDS = 1.0
+
+
+class Leadership:
+    def __init__(self, role: Role) -> None:
+        self._role, self._bus, self._catalog = role, role.bus, role.catalog
+        self._clock, self._holder = BrokerClock(role.bus), TicketHolder(role.bus)
+        # Remembered while standing by too, so that they hold after a takeover.
+        self._cancellations = Cancellations()
+        self._tasks: dict[str, tuple[str, asyncio.Task[None]]] = {}
+        self._routers: dict[str, Router] = {}
+        self._sweepers: dict[str, Sweeper] = {}
+        self._witnesses: dict[str, dict[int, Witness]] = {}
+        self._next_review = Alarm(self._review)
+        self._unopposed_since: float | None = None
+        self._restoring: asyncio.Task[None] | None = None
+        self._has_heard_everyone = self._is_running = False
+        role.catalog.on_change.append(self._follow_catalog)
+        role.catalog.on_heartbeat.append(self._beat)
+        role.bus.on_disconnect.append(self._step_down)
+        role.bus.on_reconnect.append(self._review)
+        role.live_stats.append(self._live_stats)
+
+    async def start(self) -> None:
+        await self._holder.start()
+        await self._bus.subscribe(self._bus.names.every("cancel"), self._hear_cancel)
+        self._is_running = True
+        self._review()
+
+    def stop(self) -> None:
+        self._is_running = False
+        self._step_down()
+
+    def _follow_catalog(self) -> None:
+        self._review()
+        for router in self._routers.values():
+            router.follow_catalog()
+
+    def _beat(self) -> None:
+        self._review()
+        is_news, self._has_heard_everyone = not self._has_heard_everyone, self._catalog.has_heard_everyone
+        for router in self._routers.values():
+            router.beat()
+            for desk in router.desks.values() if is_news else ():
+                desk.wake()
+
+    def _review(self) -> None:
+        now, catalog = time.monotonic(), self._catalog
+        if not self._is_running or not self._bus.is_connected:
+            self._step_down()
+        elif now < (my_time := leads_from(catalog.me, catalog.view.members.values(), catalog.heard_at)):
+            self._step_down()
+            self._next_review.set(my_time)
+        else:
+            self._unopposed_since = self._unopposed_since or now
+            if now < self._unopposed_since + _LISTEN_SECONDS:
+                self._next_review.set(self._unopposed_since + _LISTEN_SECONDS)
+            else:
+                if catalog.me.role == "worker" and not self._restoring:
+                    self._restoring = spawn(retry(lambda: restore(self._role), "restore the queues"))
+                self._tend(catalog.view.specs or {})
+
+    def _step_down(self) -> None:
+        if self._restoring:
+            self._restoring.cancel()
+        self._unopposed_since = self._restoring = None
+        self._tend({})
+
+    def _tend(self, specs: dict[str, ModelSpec]) -> None:
+        for name, (digest, task) in list(self._tasks.items()):
+            if name not in specs or specs[name].digest != digest:
+                task.cancel()
+                for table in (self._tasks, self._routers, self._sweepers):
+                    table.pop(name, None)
+        for name in specs.keys() - self._tasks.keys():
+            self._tasks[name] = (specs[name].digest, spawn(self._keep_tending(specs[name])))
+
+    async def _keep_tending(self, spec: ModelSpec) -> None:
+        while True:
+            try:
+                await (self._route(spec) if has_sequences(spec.config) else self._sweep(spec))
+            except Exception:
+                log.exception("tending a queue failed; starting again", model=spec.name)
+                await asyncio.sleep(1)
+
+    async def _sweep(self, spec: ModelSpec) -> None:
+        sweeper = self._sweepers[spec.name] = Sweeper(self._role, self._clock, spec, self._cancellations)
+        await retry(self._clock.measure, "read the broker's clock")
+        await sweeper.run()
+
+    async def _route(self, spec: ModelSpec) -> None:
+        # A fleet with no sequence model does without the Redis client's start-up time and memory.
+        from ..runtime.sequence_table import connect
+        from .sequences.router import Router
+
+        async def serve_a_term() -> None:
+            await self._clock.measure()
+            router = Router(self._role, spec, redis, self._clock, self._holder, self._cancellations)
+            self._routers[spec.name] = router
+            await router.run(self._witnesses.setdefault(spec.name, {}))
+
+        log.info("routing sequences", model=spec.name)
+        async with connect(self._role.settings.redis_url, _REDIS_PATIENCE_SECONDS) as redis:
+            while True:
+                await retry(serve_a_term, f"route the sequences of {spec.name}")
+                await asyncio.sleep(_LISTEN_SECONDS)
+                self._review()
+
+    def _hear_cancel(self, message: Msg) -> None:
+        model = split_subject(message.subject)[0]
+        if reply := cancelled_reply(message.data):
+            self._cancellations.add(reply, time.monotonic())
+            if sweeper := self._sweepers.get(model):
+                sweeper.cancel(reply)
+        if router := self._routers.get(model):
+            with contextlib.suppress(InferenceError):
+                router.hear_cancel(decode(message.data)[0])
+
+    def _live_stats(self) -> Iterator[LiveStats]:
+        for model, router in self._routers.items():
+            for version, desk in router.desks.items():
+                yield model, version, desk.gauges, ModelStats()

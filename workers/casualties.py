@@ -1,0 +1,59 @@
+"""What a worker does about the requests that an instance held when it ended."""
+
+from ..runtime import dead_letters, jetstream, stats
+from ..runtime.bus import retry
+from ..runtime.envelope import open_envelope
+from ..runtime.jetstream import Delivery
+from ..runtime.logs import log
+from ..runtime.process import spawn
+from ..runtime.queues import HAND_BACK, takes_turns
+from ..runtime.role import Role
+from ..schemas.catalog import CRASHES_ALLOWED
+from ..schemas.errors import Code, InferenceError
+from ..schemas.sequences import has_sequences
+from .launch import Launch
+from .ledger import Holdings
+
+_MOST_SUSPECTS = 1024
+
+
+def note_suspects(role: Role, holdings: Holdings) -> str | None:
+    """What it was running will run alone, until a request that kills is found out. Returns that one, once it is."""
+    me, crashes = role.catalog.me, 0
+    for subject in holdings.running:
+        key = Delivery.parse(subject).identity
+        before = max(member.suspects.get(key, 0) for member in (*role.catalog.view.members.values(), me))
+        crashes = me.suspects[key] = before + 1
+    for key in list(me.suspects)[:-_MOST_SUSPECTS]:
+        del me.suspects[key]
+    return holdings.running[0] if crashes >= CRASHES_ALLOWED and len(holdings.running) == 1 else None
+
+
+def hand_back(role: Role, launch: Launch, holdings: Holdings, killer: str | None, cause: str) -> None:
+    spec, bus = launch.spec, role.bus
+    if has_sequences(spec.config):
+        # Steps stay with their router, which moves them or ends their sequences.
+        return
+    for subject in holdings.everything:
+        if subject == killer:
+            spawn(retry(lambda s=subject: _give_up_on(role, launch, Delivery.parse(s), cause), "end a request"))
+        elif bus.send(subject, HAND_BACK):
+            role.stats[spec.name, launch.version].row[stats.HANDED_BACK] += 1
+    for lane in spec.lanes if takes_turns(spec) else ():
+        bus.send(bus.names.turn(spec.name, lane))
+
+
+async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str) -> None:
+    model, bus = launch.spec.name, role.bus
+    stored = await jetstream.read(bus, bus.names.stream(model), seq=delivery.sequence)
+    if stored is None or abs(stored.stored_at - delivery.stored_ns / 1e9) > 1e-3:
+        return
+    envelope, _ = open_envelope(stored.data, role.settings.reply_prefix)
+    message = f"model '{model}' died {CRASHES_ALLOWED} times while running this request, last with {cause}"
+    await dead_letters.keep(bus, stored, message)
+    envelope.send_failure(bus, InferenceError(Code.INTERNAL, message))
+    totals = role.stats[model, launch.version]
+    totals.count_failure(Code.INTERNAL, from_model=True)
+    totals.row[stats.DEAD_LETTERS] += 1
+    log.error("gave up on a request that kills its instance", model=model, request_id=envelope.id)
+    await jetstream.delete(bus, bus.names.stream(model), delivery.sequence)

@@ -1,0 +1,147 @@
+"""One worker's instances of one model: a fixed number, or as many as the fleet's load asks of it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime.bell import next_arrival
+from ..runtime.bus import retry
+from ..runtime.logs import log
+from ..runtime.process import spawn
+from ..runtime.role import Role
+from ..scheduler.scaling import Damper, share_of
+from ..schemas.catalog import InstanceReport, ModelSpec, State
+from ..schemas.config import HANG_LIMIT, Config, parameter
+from ..schemas.names import escape
+from .keeper import Keeper, Owner
+from .launch import Launch
+from .placement import Slot
+
+_SURVEY_SECONDS = 0.5
+_NOTABLE_CHANGE = 1.25
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    model_repository: Path
+    models: list[str]
+    cpu_fallback: bool
+    drain_timeout: float
+    hang_timeout: float
+    min_instances: int
+    # None runs what `instance_group` says.
+    max_instances: int | None
+    scale_down_delay: float
+
+
+class Crew:
+    def __init__(
+        self,
+        role: Role,
+        options: WorkerOptions,
+        spec: ModelSpec,
+        slots: list[Slot],
+        threads: int,
+        owner: Owner,
+        dismiss: Callable[[Keeper], None],
+    ) -> None:
+        self.spec = spec
+        self.configs: dict[int, Config] = {}
+        self._role, self._options, self._slots, self._threads = role, options, slots, threads
+        self._owner, self._dismiss = owner, dismiss
+        self._by_version: dict[int, list[Keeper]] = {version: [] for version in spec.versions}
+        self._numbers = {version: itertools.count() for version in spec.versions}
+        self._stored_capacity = 0.0
+        self.bounds = [options.min_instances, options.max_instances] if options.max_instances and slots else None
+        self._scaling = spawn(self._scale(*self.bounds)) if self.bounds else None
+        self._resize(self._first_size(self.bounds[0]) if self.bounds else len(slots))
+
+    @property
+    def keepers(self) -> list[Keeper]:
+        return [keeper for keepers in self._by_version.values() for keeper in keepers]
+
+    @property
+    def reports(self) -> list[InstanceReport]:
+        if self.bounds and not self.keepers:
+            return [InstanceReport("", self.spec.name, version, State.ASLEEP) for version in self.spec.versions]
+        return [keeper.report for keeper in self.keepers]
+
+    def disband(self) -> None:
+        if self._scaling:
+            self._scaling.cancel()
+        self._resize(0)
+
+    def _first_size(self, least: int) -> int:
+        """Callers ask for a model's inputs before they call it, so one that does not write them down loads once."""
+        is_described = all(
+            (self.spec.name, version) in self._role.catalog.view.configs for version in self.spec.versions
+        )
+        return max(least, 0 if is_described or (self.spec.config["input"] and self.spec.config["output"]) else 1)
+
+    def _resize(self, size: int) -> None:
+        for version, keepers in self._by_version.items():
+            while len(keepers) > size:
+                self._dismiss(keepers.pop())
+            while len(keepers) < size:
+                keepers.append(self._start(version, self._slots[len(keepers) % len(self._slots)]))
+
+    def _start(self, version: int, slot: Slot) -> Keeper:
+        spec, own_limit = self.spec, parameter(self.spec.config, HANG_LIMIT)
+        name = f"{self._role.catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[version])}"
+        folder = str(self._options.model_repository.absolute() / spec.name)
+        launch = Launch(self._role.settings, spec, version, folder, slot, self._threads, name)
+        return Keeper(launch, self._owner, int(own_limit) / 1e6 if own_limit else self._options.hang_timeout)
+
+    async def _scale(self, least: int, most: int) -> None:
+        damper, keepers = Damper(self._options.scale_down_delay), self._by_version[self.spec.versions[-1]]
+        while True:
+            wanted, is_loading = await self._wanted(), any(k.report.state == State.LOADING for k in keepers)
+            # Until the last new instance serves, the queue says nothing about whether it is enough.
+            share = len(keepers) if is_loading or wanted is None else self._share_of(wanted)
+            size = damper.follow(min(max(share, least), most), time.monotonic())
+            if size != len(keepers):
+                log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
+                self._resize(size)
+                self._owner.instance_changed()
+            if wanted == 0 and size == least:
+                await next_arrival(self._role.bus, self.spec.name)
+            else:
+                await asyncio.sleep(_SURVEY_SECONDS)
+
+    async def _wanted(self) -> int | None:
+        signals = (await self._role.survey.take([self.spec.name])).signals
+        return signals[0].wanted_instances if signals else None
+
+    def _share_of(self, wanted: int) -> int:
+        catalog, name, version = self._role.catalog, self.spec.name, self.spec.versions[-1]
+        bounds = {}
+        for member in {**catalog.view.members, catalog.me.id: catalog.me}.values():
+            reports = [report for report in member.instances if (report.model, report.version) == (name, version)]
+            is_able = member is catalog.me or not any(r.state in (State.FAILED, State.TRIPPED) for r in reports)
+            if name not in member.bounds:
+                wanted -= sum(report.state == State.READY for report in reports)
+            elif is_able:
+                bounds[member.id] = tuple(member.bounds[name])
+        return share_of(wanted, catalog.me.id, bounds)
+
+    def note_capacity(self) -> None:
+        """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
+        known = [
+            keeper.report.capacity for keeper in self._by_version[self.spec.versions[-1]] if keeper.report.capacity
+        ]
+        if (
+            known
+            and not 1 / _NOTABLE_CHANGE
+            < self._stored_capacity / (capacity := sum(known) / len(known))
+            < _NOTABLE_CHANGE
+        ):
+            self._stored_capacity = capacity
+            spawn(retry(lambda: self._role.catalog.store_capacity(self.spec, capacity), "write the catalog"))
+
+    async def store_again(self) -> None:
+        self._stored_capacity = 0.0
+        for version, config in list(self.configs.items()):
+            await self._role.catalog.store_config(self.spec, version, config)
