@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_CANCEL_AGAIN_SECONDS = 0.05
 # The event loop keeps only weak references to its tasks.
 _background: set[asyncio.Task[Any]] = set()
 
@@ -30,6 +31,13 @@ def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     return task
 
 
+def cancel(task: asyncio.Future[Any]) -> bool:
+    """Until it ends: Python 3.11's `wait_for`, and nats-py, can each swallow one cancellation."""
+    if is_running := task.cancel():
+        asyncio.get_running_loop().call_later(_CANCEL_AGAIN_SECONDS, cancel, task)
+    return is_running
+
+
 def stop_signal() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -42,7 +50,7 @@ async def unless_stopped(work: Awaitable[Any], stop: asyncio.Event) -> bool:
     task, stopped = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
     await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
     stopped.cancel()
-    if task.cancel():
+    if cancel(task):
         return False
     task.result()
     return True
@@ -56,7 +64,7 @@ async def first_of(*work: Awaitable[Any]) -> None:
         done.pop().result()
     finally:
         for task in tasks:
-            task.cancel()
+            cancel(task)
         await asyncio.gather(*tasks, return_exceptions=True)
 
 

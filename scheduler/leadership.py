@@ -12,7 +12,7 @@ from ..runtime.alarm import Alarm
 from ..runtime.bus import retry
 from ..runtime.clock import BrokerClock
 from ..runtime.logs import log
-from ..runtime.process import spawn
+from ..runtime.process import cancel, spawn
 from ..runtime.role import LiveStats, Role
 from ..runtime.stats import ModelStats
 from ..runtime.tickets import TicketHolder
@@ -80,7 +80,9 @@ class Leadership:
 
     def _review(self) -> None:
         now, catalog = time.monotonic(), self._catalog
-        if not self._is_running or not self._bus.is_connected:
+        # A new worker gives the schedulers time to be heard.
+        is_candidate = catalog.me.role == "scheduler" or catalog.has_heard_everyone
+        if not (self._is_running and is_candidate and self._bus.is_connected):
             self._step_down()
         elif now < (my_time := leads_from(catalog.me, catalog.view.members.values(), catalog.heard_at)):
             self._step_down()
@@ -96,14 +98,14 @@ class Leadership:
 
     def _step_down(self) -> None:
         if self._restoring:
-            self._restoring.cancel()
+            cancel(self._restoring)
         self._unopposed_since = self._restoring = None
         self._tend({})
 
     def _tend(self, specs: dict[str, ModelSpec]) -> None:
         for name, (digest, task) in list(self._tasks.items()):
             if name not in specs or specs[name].digest != digest:
-                task.cancel()
+                cancel(task)
                 for table in (self._tasks, self._routers, self._sweepers):
                     table.pop(name, None)
         for name in specs.keys() - self._tasks.keys():

@@ -194,25 +194,72 @@ async def test_a_redis_that_has_lost_writes_loses_sequences_and_never_answers_wr
     assert await sums_of_both(producer) == [6, 6]
 
 
-@pytest.mark.parametrize("is_emptied", [False, True])
-async def test_steps_in_flight_across_a_broker_restart_apply_once(fleet, is_emptied):
+async def test_steps_in_flight_across_a_broker_restart_apply_once(fleet):
     async with fleet.client() as client:
 
         def send(model, x, **options):
             return asyncio.ensure_future(client.infer(model, {"x": np.int32([[x]])}, sequence_id=1, **options))
 
         await asyncio.gather(*(send(model, 5, sequence_start=True) for model in ("saved", "own")))
-        steps = [[send(model, 70, parameters={"gate": "go"}), send(model, 1)] for model in ("saved", "own")]
+        lines = {model: [send(model, 70, parameters={"gate": "go"}), send(model, 1)] for model in ("saved", "own")}
         await until(lambda: fleet.saved.runs_of(70) and fleet.own.runs_of(70))
-        fleet.broker.kill()
-        if is_emptied:
-            shutil.rmtree(fleet.folder / f"nats-{fleet.nats_port}")
+        # One step is published and never stored, and another is sent while the broker is away.
+        for act in (lambda: os.kill(fleet.broker.pid, signal.SIGSTOP), fleet.broker.kill):
+            act()
+            for model, steps in lines.items():
+                steps.append(send(model, 1))
+            await asyncio.sleep(0)
+        await asyncio.to_thread(fleet.broker.start)
         fleet.saved.open("go"), fleet.own.open("go")
-        fleet.broker.start()
-        for pair in steps:
-            assert [result["sum"].item() for result in await asyncio.gather(*pair)] == [75, 76]
-        for model in ("saved", "own"):
-            assert (await send(model, 1))["sum"].item() == 77
+        for steps in lines.values():
+            assert [result["sum"].item() for result in await asyncio.gather(*steps)] == [75, 76, 77, 78]
+
+
+async def test_a_queue_that_the_broker_forgot_loses_its_sequences(fleet, producer):
+    await start_both(producer)
+    fleet.broker.kill()
+    shutil.rmtree(fleet.folder / f"nats-{fleet.nats_port}")
+    fleet.broker.start()
+    for model in ("saved", "own"):
+        await until(lambda model=model: "sequence lost" in fleet.infer(model, step(1)).json["error"])
+
+
+async def test_a_step_that_could_not_be_queued_ends_its_sequence(fleet):
+    fleet.infer("saved", step(1, 5, start=True))
+    fleet.broker.kill()
+    assert fleet.infer("saved", step(1)).status == 503
+    fleet.broker.start()
+    fleet.wait_for("saved")
+    assert "sequence lost" in fleet.infer("saved", step(1)).json["error"]
+    assert output(fleet.infer("saved", step(1, 9, start=True)).json) == 9
+
+
+async def test_a_paused_broker_loses_nothing(fleet, producer):
+    await start_both(producer)
+    os.kill(fleet.broker.pid, signal.SIGSTOP)
+    await until(lambda: "not connected" in (fleet.get("/v2/health/ready").content.decode()))
+    os.kill(fleet.broker.pid, signal.SIGCONT)
+    assert await sums_of_both(producer) == [6, 6]
+
+
+async def test_a_cancel_outlives_every_router_that_heard_it(fleet, producer):
+    steps = [step(1, 5, start=True, gate="go"), step(1, 70), step(1)]
+    first, unwanted, later = [await producer.send("own", body) for body in steps]
+    await producer.cancel("own", unwanted)
+    assert cause(await unwanted).startswith("CANCELLED")
+    with redis.Redis(port=fleet.redis_port) as store:
+        await until(lambda: store.hexists("inferfleet:sequences:own:1:id:i1", f"doom:{unwanted.reply}"))
+    fleet.planner.kill()
+    heir = fleet.scheduler()
+    await until(lambda: heir.events("routing sequences"))
+    fleet.own.open("go")
+    assert output(await first) == 5 and "was cancelled" in cause(await later)
+    assert fleet.own.runs_of(70) == 0
+
+
+async def test_an_owner_that_is_frozen_alone_is_replaced(fleet, producer):
+    os.kill(output((await start_both(producer))[0], "pid"), signal.SIGSTOP)
+    assert output(await producer.ask("saved", step(1))) == 6
 
 
 def test_with_a_data_dir_saved_sequences_outlive_the_whole_fleet(cluster):

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
 from ..runtime.logs import log
-from ..runtime.process import spawn
+from ..runtime.process import cancel, spawn
 from ..runtime.role import Role
 from ..scheduler.scaling import Damper, share_of
 from ..schemas.catalog import InstanceReport, ModelSpec, State
@@ -71,7 +71,7 @@ class Crew:
 
     def disband(self) -> None:
         if self._scaling:
-            self._scaling.cancel()
+            cancel(self._scaling)
         self._resize(0)
 
     def _first_size(self, least: int) -> int:
