@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Which file in benchmarks/ `make benchmark` runs.
 NAME := beside_triton
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint chaos benchmark clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+chaos: .venv/.dev
+	cd tests && ../$(BIN)/python -m chaos.run $(ARGS)
 
 benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/$(NAME).py $(ARGS)

@@ -103,9 +103,9 @@ class Cluster(Endpoints):
         flags = ["-js", "-sd", self.folder / f"nats-{port}", "-a", "127.0.0.1", "-p", port, *flags]
         return self.run([program.path, *flags], program.environment, port)
 
-    def redis(self):
+    def redis(self, *flags):
         program = find_broker("redis-server")
-        flags = ["--bind", "127.0.0.1", "--port", self.redis_port, "--dir", self.folder, "--save", ""]
+        flags = ["--bind", "127.0.0.1", "--port", self.redis_port, "--dir", self.folder, "--save", "", *flags]
         return self.run([program.path, *flags], program.environment, self.redis_port)
 
     def role(self, name, *flags, environment=None):

@@ -1,0 +1,172 @@
+"""Callers of every kind. Each request has a value of its own, so a crossed answer is a wrong one."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import time
+from dataclasses import dataclass
+
+import msgpack
+import nats.errors
+import numpy as np
+
+from inferfleet.client import InferenceError
+from support.callers import body_of, floats_in
+from support.sequences import output, step
+
+
+@dataclass(slots=True)
+class Outcome:
+    way: str
+    model: str
+    expected: float
+    sent_at: float
+    ended_at: float = 0.0
+    got: float | None = None
+    # "NOT_ACCEPTED", "SILENCE", or what the fleet said.
+    error: str = ""
+
+
+class Callers:
+    def __init__(self, fleet, dice, timeout):
+        self.outcomes, self.is_running = [], False
+        self._fleet, self._dice, self._timeout = fleet, dice, timeout
+        self._numbers = itertools.count(1)
+
+    @contextlib.asynccontextmanager
+    async def calling(self, ways=("http", "nats", "client")):
+        cluster = self._fleet.cluster
+        async with cluster.client() as client, cluster.producer() as producer:
+            loops = {
+                "http": [*[(self._over_http, n) for n in range(24)], *[(self._steps_over_http, n) for n in range(4)]],
+                "nats": [(self._over_nats, producer.connection)] * 8,
+                "client": [(self._large, client), *[(self._steps_ahead, client, m) for m in ("saved", "own") * 2]],
+            }
+            self.is_running = True
+            tasks = [asyncio.ensure_future(loop(*arguments)) for way in ways for loop, *arguments in loops[way]]
+            try:
+                yield
+            finally:
+                self.is_running = False
+                await asyncio.gather(*tasks)
+
+    async def _record(self, way, model, expected, call):
+        self.outcomes.append(outcome := Outcome(way, model, expected, time.monotonic()))
+        try:
+            async with asyncio.timeout(self._timeout + 3):
+                outcome.got = await call
+        except InferenceError as error:
+            outcome.error = f"{error.code}: {error.message}"
+        except TimeoutError:
+            outcome.error = "SILENCE"
+        outcome.ended_at = time.monotonic()
+        if outcome.error:
+            await asyncio.sleep(0.1)
+        return not outcome.error
+
+    def _value(self):
+        # Exact as an FP32.
+        return next(self._numbers) % (1 << 23)
+
+    async def _post(self, link, number, model, body):
+        body["parameters"] = (
+            {**body.get("parameters", {}), "timeout": self._timeout * 10**6} if model != "quick" else {}
+        )
+        data = json.dumps(body).encode()
+        try:
+            link[:] = link or await asyncio.open_connection("127.0.0.1", self._fleet.ports[number % 2])
+            reader, writer = link
+            writer.write(
+                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b"
+                % (model.encode(), len(data), data)
+            )
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            answer = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))
+        except BaseException as error:
+            if link:
+                link[1].close()
+                link.clear()
+            if isinstance(error, OSError | EOFError):
+                raise InferenceError("NOT_ACCEPTED", "the connection closed") from None
+            raise
+        if "error" in answer:
+            raise InferenceError(head.split()[1].decode(), answer["error"])
+        return floats_in(answer)[0] if model == "quick" else output(answer)
+
+    async def _over_http(self, number):
+        link = []
+        while self.is_running:
+            value = self._value()
+            await self._record("http", "quick", value + 1, self._post(link, number, "quick", body_of(value)))
+
+    async def _steps_over_http(self, number):
+        link, model = [], ("saved", "own")[number // 2]
+        while self.is_running:
+            sequence_id, total, length = self._value(), 0, self._dice.randint(1, 200)
+            for index in range(length):
+                total += (x := self._dice.randint(1, 1000))
+                is_last = index == length - 1 or not self.is_running
+                call = self._post(link, number, model, step(sequence_id, x, start=not index, end=is_last))
+                if not await self._record("http", model, total, call) or is_last:
+                    break
+
+    async def _steps_ahead(self, client, model):
+        """Four steps at a time, sent without waiting."""
+
+        async def send(sequence_id, x, **marks):
+            options = {"sequence_id": sequence_id, "timeout": self._timeout, **marks}
+            return (await client.infer(model, {"x": np.int32([[x]])}, **options))["sum"].item()
+
+        while self.is_running:
+            sequence_id, total, rounds = f"s{self._value()}", 0, self._dice.randint(1, 50)
+            for turn in range(rounds):
+                calls, is_last = [], turn == rounds - 1 or not self.is_running
+                for index in range(4):
+                    total += (x := self._dice.randint(1, 1000))
+                    call = send(sequence_id, x, sequence_start=turn == index == 0, sequence_end=is_last and index == 3)
+                    calls.append(self._record("client", model, total, call))
+                if not all(await asyncio.gather(*calls)) or is_last:
+                    break
+
+    async def _large(self, client):
+        """These go by ticket both ways."""
+
+        async def send(value):
+            y = (await client.infer("quick", {"x": np.full((1, 50_000), value, np.float32)}, timeout=self._timeout))[
+                "y"
+            ]
+            return y[0, 0].item() if (y == y[0, 0]).all() else -1
+
+        while self.is_running:
+            value = self._value()
+            await self._record("client", "quick", value + 1, send(value))
+            await asyncio.sleep(0.02)
+
+    async def _over_nats(self, connection):
+        inbox, answers = connection.new_inbox(), {}
+
+        async def hear(message):
+            if (future := answers.pop(message.subject, None)) and not future.done():
+                future.set_result(msgpack.unpackb(message.data))
+
+        async def send(value):
+            reply = f"{inbox}.{value}"
+            future = answers[reply] = asyncio.get_running_loop().create_future()
+            data, connected = msgpack.packb({**body_of(value, timeout=self._timeout * 10**6), "reply": reply}), None
+            while not future.done():
+                # As docs/nats-protocol.md says: an answer that comes while its producer is disconnected is gone.
+                if connected != (connected := connection.stats["reconnects"]):
+                    try:
+                        assert b"error" not in (await connection.request("inferfleet.infer.quick", data, 3)).data
+                    except nats.errors.Error as error:
+                        raise InferenceError("NOT_ACCEPTED", str(error)) from None
+                await asyncio.wait([future], timeout=0.5)
+            if error := future.result().get("error"):
+                raise InferenceError(error["code"], error["message"])
+            return floats_in(future.result())[0]
+
+        await connection.subscribe(f"{inbox}.*", cb=hear)
+        while self.is_running:
+            value = self._value()
+            await self._record("nats", "quick", value + 1, send(value))

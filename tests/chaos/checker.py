@@ -1,0 +1,110 @@
+"""What must be true after a run. Each check yields what is not."""
+
+import contextlib
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+import psutil
+import redis
+
+from chaos.fleet import MODELS
+from support.processes import is_alive
+from support.waiting import wait_until
+
+# Requests that the callers can have in flight at once.
+IN_FLIGHT = 24 + 4 + 8 + 1 + 16
+# How long after a fault a sequence may still learn that it was lost.
+_ECHO_SECONDS = 1.0
+
+
+@dataclass
+class Episode:
+    fault: str
+    began: float
+    ended: float
+
+    def touches(self, outcome):
+        return outcome.sent_at <= self.ended + _ECHO_SECONDS and outcome.ended_at >= self.began
+
+
+def _may_cause(fault, outcome):
+    """The errors of docs/faults.md."""
+    part, code = fault.split()[1], outcome.error.partition(":")[0]
+    is_lost = "sequence lost" in outcome.error
+    return {
+        "instance": outcome.model == "own" and is_lost,
+        "worker": outcome.model == "own" and is_lost,
+        "gateway": fault == "kill gateway" and outcome.way == "http" and code == "NOT_ACCEPTED",
+        "scheduler": False,
+        "nats": code == "NOT_ACCEPTED" or "NATS" in outcome.error,
+        "redis": outcome.model != "quick" and (is_lost or "Redis" in outcome.error),
+    }[part]
+
+
+def check_answers(outcomes, episodes):
+    for outcome in outcomes:
+        if outcome.error == "SILENCE" or "timeout expired" in outcome.error:
+            yield f"unanswered: {outcome}"
+        elif not outcome.error and outcome.got != outcome.expected:
+            yield f"wrong: {outcome}"
+        elif outcome.error and not any(e.touches(outcome) and _may_cause(e.fault, outcome) for e in episodes):
+            yield f"failed without cause: {outcome} near {[e.fault for e in episodes if e.touches(outcome)]}"
+
+
+def successes(cluster):
+    return Counter({model: int(cluster.metric("nv_inference_request_success", model)) for model in MODELS})
+
+
+def check_counters(counted, outcomes, faults):
+    """Exact without faults. A fault may run what was in flight twice, or take its latest counts with it."""
+    for model, count in counted.items():
+        seen = sum(outcome.model == model and not outcome.error for outcome in outcomes)
+        if abs(count - seen) > faults * IN_FLIGHT:
+            yield f"miscounted: callers saw {seen} successes of {model}, and the fleet counted {count}"
+
+
+def _tickets(processes):
+    paths = []
+    for process in processes:
+        with contextlib.suppress(FileNotFoundError):
+            paths += [os.path.realpath(entry) for entry in os.scandir(f"/proc/{process.pid}/fd")]
+    return [path for path in paths if "memfd:inferfleet-" in path and "ledger" not in path]
+
+
+def check_leaks(fleet, patience):
+    """Stops the fleet's roles."""
+    cluster, roles = fleet.cluster, fleet.roles
+
+    def family():
+        return [*(psutil.Process(role.pid) for role in roles), *(p for role in roles for p in role.descendants())]
+
+    with redis.Redis(port=cluster.redis_port) as store:
+        leftovers = {
+            "messages": lambda: [
+                s for s in cluster.get("/v2/fleet/queues").json["queues"] if s["depth"] or s["in_flight"]
+            ],
+            "keys": lambda: list(store.scan_iter()),
+            "shared memory": lambda: _tickets([psutil.Process(), *family()]),
+            "instances": lambda: family() if len(family()) != len(roles) + 2 * len(MODELS) else [],
+        }
+        for kind, find in leftovers.items():
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda find=find: not find(), patience)
+            if found := find():
+                yield f"leaked {kind}: {found[:5]}"
+    everyone = family()
+    for role in roles:
+        if status := role.stop():
+            yield f"{role.command[3]} ended with status {status}"
+        if "Traceback" in role.log:
+            yield f"{role.command[3]} logged an exception: {role.log[role.log.index('Traceback') :][:2000]}"
+    if strays := [p for p in (*everyone, *_started_in(cluster.folder)) if is_alive(p)]:
+        yield f"leaked processes: {strays}"
+
+
+def _started_in(folder):
+    """Also finds the instances of workers that were killed."""
+    for process in psutil.process_iter(["cwd", "cmdline"]):
+        if process.info["cwd"] == str(folder) and "inferfleet.workers" in (process.info["cmdline"] or ()):
+            yield process
