@@ -44,6 +44,12 @@ def _describe(letter: DeadLetter) -> dict[str, Any]:
     }
 
 
+def _is_same(one: DeadLetter, other: DeadLetter) -> bool:
+    """Parameters are left out, since each sending has its own timeout."""
+    first, second = ((letter.model, {**(letter.request or {}), "parameters": None}) for letter in (one, other))
+    return first == second
+
+
 async def _replay(bus: Bus, producer: Producer, letter: DeadLetter) -> bool:
     """Its first caller has had an answer, so this one's goes to the terminal."""
     name = f"{letter.number} ({quoted(letter.request_id)})"
@@ -51,10 +57,8 @@ async def _replay(bus: Bus, producer: Producer, letter: DeadLetter) -> bool:
         print(f"{name}: its tensors were too large to keep")
         return False
     request = parse_request(letter.request)
-    letter.request["parameters"] = request.parameters = {
-        **request.parameters,
-        "timeout": int(DEFAULT_TIMEOUT_SECONDS * 1e6),
-    }
+    request.parameters = {**request.parameters, "timeout": int(DEFAULT_TIMEOUT_SECONDS * 1e6)}
+    newest = await dead_letters.newest_number(bus)
     call = producer.open(letter.model, letter.subject.removesuffix(".late"), request, DEFAULT_TIMEOUT_SECONDS)
     try:
         producer.send(call)
@@ -62,12 +66,7 @@ async def _replay(bus: Bus, producer: Producer, letter: DeadLetter) -> bool:
     except InferenceError as error:
         print(f"{name}: {error.code}: {error.message!r}")
         # One that killed again has a newer letter.
-        if any(
-            [
-                other.number > letter.number and other.request == letter.request
-                async for other in dead_letters.read_all(bus)
-            ]
-        ):
+        if any([_is_same(letter, other) async for other in dead_letters.read_all(bus, newest + 1)]):
             await jetstream.delete(bus, bus.names.dead_letter_stream, letter.number)
         return False
     finally:

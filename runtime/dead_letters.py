@@ -35,9 +35,11 @@ class DeadLetter(NamedTuple):
         return split_subject(self.subject)[0]
 
 
-async def ensure(bus: Bus, storage: Storage) -> None:
+async def ensure(bus: Bus, storage: Storage, share: float) -> None:
+    """`share` is below 1 on a broker that is short of room."""
     config = {"name": bus.names.dead_letter_stream, "subjects": [bus.names.internal("dead")], "discard": "old"}
-    await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS, "max_bytes": _MOST_BYTES})
+    max_bytes = max(int(_MOST_BYTES * share), 2 * bus.max_payload)
+    await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS, "max_bytes": max_bytes})
 
 
 async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
@@ -65,8 +67,11 @@ async def _self_contained(bus: Bus, body: Body) -> Body:
     return {"id": id_of(body), "inputs": inputs, "outputs": outputs, "parameters": body.get("parameters") or {}}
 
 
-async def read_all(bus: Bus) -> AsyncIterator[DeadLetter]:
-    number = 1
+async def newest_number(bus: Bus) -> int:
+    return (await jetstream.call(bus, f"STREAM.INFO.{bus.names.dead_letter_stream}"))["state"]["last_seq"]
+
+
+async def read_all(bus: Bus, number: int = 1) -> AsyncIterator[DeadLetter]:
     while stored := await jetstream.read_from(bus, bus.names.dead_letter_stream, number):
         number, record = stored.sequence + 1, msgpack.unpackb(stored.data)
         request = record.get("request") if record["format"] <= FORMAT else None

@@ -17,8 +17,8 @@ from .logs import log
 ACK_WAIT_SECONDS = 3
 # A backstop against unbounded memory, not an admission policy.
 MAX_QUEUED = 250_000
-_FEWEST_BYTES = 4 << 20
 _OUT_OF_ROOM = (10023, 10028, 10047)
+_NO_PLACE = 10005
 
 # A sequence model's only consumer, which its router makes.
 SEQUENCE_CONSUMER = "sequences"
@@ -55,23 +55,12 @@ async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any]) -> N
         await jetstream.call(bus, f"STREAM.UPDATE.{name}", {**found["config"], **wanted})
 
 
-async def ensure_queues(bus: Bus, storage: Storage, specs: list[ModelSpec]) -> None:
-    """The broker reserves each queue's bytes. Where it has too few for all, each gets the same smaller share."""
-    max_bytes = storage.queue_bytes
-    while True:
-        try:
-            for spec in specs:
-                await _ensure_queue(bus, storage, spec, max_bytes)
-            break
-        except jetstream.JetStreamError as error:
-            if error.code not in _OUT_OF_ROOM or max_bytes <= _FEWEST_BYTES:
-                raise
-            max_bytes //= 2
-    if max_bytes < storage.queue_bytes:
-        log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
+def is_out_of_room(error: jetstream.JetStreamError) -> bool:
+    # A cluster has one code for every reason not to place a stream, a missing node included.
+    return error.code in _OUT_OF_ROOM or (error.code == _NO_PLACE and "insufficient" in str(error))
 
 
-async def _ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
+async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
     stream, subject = bus.names.stream(spec.name), bus.names.infer(spec.name)
     config = {
         "name": stream,

@@ -1,15 +1,31 @@
 """Makes the streams that a set of models needs, and announces the models."""
 
 from ..runtime import dead_letters, jetstream, queues
+from ..runtime.logs import log
 from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..schemas.catalog import ModelSpec
 
+_FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
+
 
 async def declare(role: Role, storage: Storage, specs: list[ModelSpec]) -> None:
-    await dead_letters.ensure(role.bus, storage)
-    await queues.ensure_queues(role.bus, storage, specs)
-    await role.catalog.store_models(storage, specs)
+    """The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share."""
+    share = 1.0
+    while True:
+        max_bytes = max(int(storage.queue_bytes * share), min(storage.queue_bytes, _FEWEST_BYTES))
+        try:
+            await dead_letters.ensure(role.bus, storage, share)
+            for spec in specs:
+                await queues.ensure_queue(role.bus, storage, spec, max_bytes)
+            await role.catalog.store_models(storage, specs)
+            break
+        except jetstream.JetStreamError as error:
+            if not queues.is_out_of_room(error) or share < _LEAST_SHARE:
+                raise
+            share /= 2
+    if share < 1:
+        log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
 
 
 async def restore(role: Role) -> None:

@@ -8,7 +8,7 @@ from ..runtime import jetstream, queues
 from ..runtime.bus import retry
 from ..runtime.clock import BrokerClock
 from ..runtime.logs import log
-from ..runtime.process import spawn
+from ..runtime.process import cancel, spawn
 from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..runtime.settings import Settings
@@ -63,7 +63,7 @@ class Scheduler:
     def _compare_repositories(self) -> None:
         view, mine = self._catalog.view, self._catalog.me.repository
         if {name: spec.digest for name, spec in (view.specs or {}).items()} != self._digests:
-            self._retiring = None
+            self._stop_retiring()
             if self._is_newest():
                 self._must_declare.set()
             elif not self._has_warned:
@@ -72,11 +72,21 @@ class Scheduler:
         elif self._catalog.has_heard_everyone and all(m.repository in ("", mine) for m in view.members.values()):
             self._has_warned = False
             self._retiring = self._retiring or spawn(retry(self._retire_queues, "remove unused queues"))
+        else:
+            self._stop_retiring()
+
+    def _stop_retiring(self) -> None:
+        """Another scheduler may want the very queue that is being removed."""
+        if self._retiring:
+            cancel(self._retiring)
+        self._retiring = None
 
     async def _retire_queues(self) -> None:
         """What is still queued for a model that has left the repository is told so."""
         for model in await queues.queued_models(self._bus) - self._digests.keys():
             if model not in (self._catalog.view.specs or {}):
                 await Sweeper(self._role, BrokerClock(self._bus), ModelSpec(model), Cancellations()).sweep_until_empty()
+            # It may have come back meanwhile.
+            if model not in (self._catalog.view.specs or {}):
                 await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
                 log.info("removed the queue of a model that is not in the repository", model=model)

@@ -81,6 +81,18 @@ def test_a_child_that_dies_is_restarted(cluster, victim):
     wait_until(lambda: cluster.is_ready("puppet") and cluster.infer("puppet", body_of()).status == 200)
 
 
+def test_a_slow_load_is_named_while_the_others_serve(cluster):
+    slow, _ = Puppet(cluster.repository, "slow"), Puppet(cluster.repository)
+    slow.open("hold-loading")
+    ports = ["--http-port", cluster.http_port, "--nats-port", cluster.nats_port, "--metrics-port", cluster.metrics_port]
+    up = cluster.run([*INFERFLEET, "up", "--model-repository", cluster.repository, *ports])
+    (said,) = wait_until(lambda: up.events("still loading; the other models serve"))
+    assert "slow" in said["models"] and "inferfleet is ready" not in up.log
+    assert floats_in(cluster.infer("puppet", body_of()).json) == [2]
+    (slow.folder / "hold-loading").unlink()
+    wait_until(lambda: "serving 2 of 2" in up.log)
+
+
 def refusal(*arguments, **environment):
     ended = subprocess.run(
         [*INFERFLEET, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **environment}
@@ -93,6 +105,8 @@ def test_a_mistake_gets_one_line_that_names_it(cluster):
     folder = Puppet(cluster.repository).folder
     assert "is not a folder" in refusal("up", "--model-repository", cluster.folder / "absent")
     assert "is one model's folder" in refusal("up", "--model-repository", folder)
+    ports = ["--http-port", cluster.http_port, "--nats-port", cluster.nats_port, "--metrics-port", 0]
+    assert "has no model 'pupet'" in refusal("up", "--model-repository", folder.parent, "--models", "pupet", *ports)
     assert "(from INFERFLEET_HTTP_PORT)" in refusal("gateway", INFERFLEET_HTTP_PORT="eighty")
     assert "secret" not in refusal("gateway", "--nats-url", "http://me:secret@127.0.0.1")
     with socket.create_server(("127.0.0.1", cluster.http_port)):

@@ -45,8 +45,7 @@ def hand_back(role: Role, launch: Launch, holdings: Holdings, killer: str | None
 
 async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str) -> None:
     model, bus = launch.spec.name, role.bus
-    stored = await jetstream.read(bus, bus.names.stream(model), seq=delivery.sequence)
-    if stored is None or abs(stored.stored_at - delivery.stored_ns / 1e9) > 1e-3:
+    if (stored := await _read(role, model, delivery)) is None:
         return
     envelope, _ = open_envelope(stored.data, role.settings.reply_prefix)
     message = f"model '{model}' died {CRASHES_ALLOWED} times while running this request, last with {cause}"
@@ -56,4 +55,16 @@ async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str
     totals.count_failure(Code.INTERNAL, from_model=True)
     totals.row[stats.DEAD_LETTERS] += 1
     log.error("gave up on a request that kills its instance", model=model, request_id=envelope.id)
-    await jetstream.delete(bus, bus.names.stream(model), delivery.sequence)
+
+    async def delete() -> None:
+        if await _read(role, model, delivery):
+            await jetstream.delete(bus, bus.names.stream(model), delivery.sequence)
+
+    # Retried by itself, or a silent broker would have the letter kept and counted twice.
+    await retry(delete, "end a request")
+
+
+async def _read(role: Role, model: str, delivery: Delivery) -> jetstream.Stored | None:
+    """In a recreated stream, the same number is someone else's request."""
+    stored = await jetstream.read(role.bus, role.bus.names.stream(model), seq=delivery.sequence)
+    return stored if stored and abs(stored.stored_at - delivery.stored_ns / 1e9) <= 1e-3 else None

@@ -1,0 +1,198 @@
+"""Brokers that die, forget or have too little room, and schedulers that disagree."""
+
+import asyncio
+import collections
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.up import free_port
+from inferfleet.client import AsyncClient
+from inferfleet.schemas.names import escape
+from support.callers import body_of, floats_in
+from support.models import Puppet
+from support.sequences import PATIENT, STATE, Tally, cause
+from support.waiting import PATIENCE, until, wait_until
+
+
+def announced(cluster):
+    index = cluster.index()
+    return {entry["name"] for entry in index} if isinstance(index, list) else set()
+
+
+def start_scheduler(cluster, *flags):
+    scheduler = cluster.scheduler(*flags)
+    wait_until(lambda: scheduler.events("scheduler is ready"))
+    return scheduler
+
+
+def start_nodes(cluster, *flags):
+    ports, routes = [cluster.nats_port, free_port(), free_port()], [f"nats://127.0.0.1:{free_port()}" for _ in range(3)]
+    flags = [*flags, "--cluster_name", "c", "--routes", ",".join(routes)]
+    return [cluster.nats("--name", p, "--cluster", r, *flags, port=p) for p, r in zip(ports, routes, strict=True)]
+
+
+async def streams(producer):
+    return {info.config.name: info for info in await producer.connection.jetstream().streams_info()}
+
+
+async def test_acknowledged_requests_on_disk_survive_a_killed_broker(cluster):
+    Puppet(cluster.repository)
+    broker, _ = cluster.nats(), start_scheduler(cluster)
+    async with cluster.producer() as producer:
+        sent = [await producer.send("puppet", body_of(number)) for number in range(50)]
+        broker.kill()
+        await until(lambda: not producer.connection.is_connected)
+        broker.start()
+        await until(lambda: producer.connection.is_connected)
+        cluster.worker()
+        assert list(map(floats_in, await asyncio.gather(*sent))) == [[number + 1] for number in range(50)]
+
+
+async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cluster):
+    Puppet(cluster.repository), Tally(cluster.repository, "tally", f"{PATIENT} {STATE}")
+    nodes = start_nodes(cluster)
+    urls = ",".join(f"nats://127.0.0.1:{node.port}" for node in nodes)
+    cluster.redis(), cluster.scheduler("--nats-url", urls, "--queue-replicas", 3)
+    cluster.gateway("--nats-url", urls), cluster.worker("--nats-url", urls)
+    cluster.wait_for("puppet"), cluster.wait_for("tally")
+
+    async with AsyncClient(urls) as client:
+
+        async def over_http(number):
+            assert floats_in((await asyncio.to_thread(cluster.infer, "puppet", body_of(number))).json) == [number + 1]
+
+        async def by_client(number):
+            assert (await client.infer("puppet", {"x": np.float32([[number]])}))["y"].item() == number + 1
+
+        async def in_sequence(number):
+            result = await client.infer("tally", {"x": np.int32([[1]])}, sequence_id=1, sequence_start=number == 0)
+            assert result["sum"].item() == number + 1
+
+        answered, stop = dict.fromkeys((over_http, by_client, in_sequence), 0), asyncio.Event()
+
+        async def keep_calling(call):
+            for answered[call] in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+                await call(answered[call])
+
+        async def go_on():
+            before = dict(answered)
+            await until(lambda: all(answered[call] > before[call] + 10 for call in before), 2 * PATIENCE)
+
+        async with asyncio.TaskGroup() as callers:
+            for call in answered:
+                callers.create_task(keep_calling(call))
+            await go_on()
+            for node in nodes:
+                node.kill()
+                await go_on()
+                await asyncio.to_thread(node.start)
+                cluster.nats_port = node.port
+                await until_every_replica_is_current(cluster)
+            await go_on()
+            stop.set()
+
+
+async def until_every_replica_is_current(cluster):
+    """Losing a second node before then is more than three can bear."""
+
+    async def is_current(connection, subject):
+        try:
+            group = json.loads((await connection.request(f"$JS.API.{subject}", timeout=1)).data).get("cluster", {})
+        except Exception:
+            return False
+        return "leader" in group and [replica["current"] for replica in group.get("replicas", ())] == [True, True]
+
+    subjects = [f"STREAM.INFO.inferfleet{name}" for name in ("_puppet", "_tally", "-catalog")]
+    async with cluster.producer() as producer, asyncio.timeout(2 * PATIENCE):
+        while not all([await is_current(producer.connection, subject) for subject in subjects]):
+            await asyncio.sleep(0.1)
+
+
+async def test_with_no_scheduler_a_worker_rebuilds_an_emptied_broker_and_expires_requests(cluster):
+    Puppet(cluster.repository), Puppet(cluster.repository, "unserved")
+    broker, scheduler, gateway, _ = (
+        cluster.nats(),
+        cluster.scheduler(),
+        cluster.gateway(),
+        cluster.worker("--models", "puppet"),
+    )
+    cluster.wait_for("puppet")
+    scheduler.stop(), gateway.kill(), broker.kill()
+    shutil.rmtree(cluster.folder / f"nats-{cluster.nats_port}")
+    broker.start(), cluster.gateway()
+    cluster.wait_for("puppet")
+    assert floats_in(cluster.infer("puppet", body_of()).json) == [2]
+    async with cluster.producer() as producer:
+        answer = await producer.ask("unserved", body_of(timeout=100_000))
+        assert cause(answer).startswith("DEADLINE_EXCEEDED") and "no worker runs this model" in cause(answer)
+        assert "inferfleet-dead-letters" in await streams(producer)
+
+
+async def test_a_second_repository_counts_only_while_its_scheduler_runs(cluster):
+    Puppet(cluster.repository), Puppet(cluster.folder / "others", "other")
+    cluster.nats(), cluster.gateway()
+    first = start_scheduler(cluster)
+    async with cluster.producer() as producer:
+        sent = await producer.send("puppet", body_of())
+        second = start_scheduler(cluster, "--model-repository", cluster.folder / "others")
+        await until(lambda: "a newer scheduler" in first.log and announced(cluster) == {"other"})
+        orphan = await producer.send("other", body_of())
+        # Long enough for it to have heard everyone, after which a scheduler removes unused queues.
+        beats = collections.Counter()
+        members = await producer.connection.subscribe("inferfleet.fleet.member.*")
+        while max(beats.values(), default=0) < 4:
+            beats[(await members.next_msg(PATIENCE)).subject] += 1
+        second.kill()
+        await until(lambda: announced(cluster) == {"puppet"})
+        cluster.worker()
+        assert floats_in(await sent) == [2]
+        assert cause(await orphan).startswith("NOT_FOUND")
+
+
+async def test_a_model_that_left_the_repository_has_its_requests_told_and_its_queue_removed(cluster):
+    Puppet(cluster.repository)
+    gone = Puppet(cluster.repository, "gone.v2")
+    cluster.nats()
+    first = start_scheduler(cluster)
+    async with cluster.producer() as producer:
+        before = set(await streams(producer))
+        sent = [await producer.send(escape("gone.v2") + lane, body_of()) for lane in ("", ".v1")]
+        kept = await producer.send("puppet", body_of())
+        first.stop(), shutil.rmtree(gone.folder)
+        second = cluster.scheduler()
+        for answer in await asyncio.gather(*sent):
+            assert cause(answer).startswith("NOT_FOUND") and "gone.v2" in cause(answer)
+        await until(lambda: second.events("removed the queue of a model that is not in the repository"))
+        assert len(before - set(await streams(producer))) == 1
+        assert await producer.stored("puppet") == 1 and not kept.has_answer
+
+
+# Round shares fill 128 and 576 to the last byte. 48 is less than the dead letters alone ask for.
+@pytest.mark.parametrize(
+    ("storage", "megabytes", "nodes"), [("file", 128, 1), ("memory", 48, 1), ("file", 576, 1), ("file", 600, 3)]
+)
+async def test_a_broker_with_too_little_room_serves_every_model(cluster, storage, megabytes, nodes):
+    models = [Puppet(cluster.repository, name).folder.name for name in "abcd"]
+    (cluster.folder / "small.conf").write_text(f"jetstream {{ max_mem: {megabytes}MB, max_file: {megabytes}MB }}")
+    cluster.nats("-c", "small.conf") if nodes == 1 else start_nodes(cluster, "-c", "small.conf")
+    flags = ["--queue-storage", storage, "--queue-replicas", nodes]
+    scheduler = start_scheduler(cluster, *flags)
+    assert scheduler.events("NATS has no room for --max-queue-bytes for every model")
+    async with cluster.producer() as producer:
+        sent = [await producer.send(model, body_of()) for model in models]
+        scheduler.kill(), start_scheduler(cluster, *flags), cluster.worker()
+        assert list(map(floats_in, await asyncio.gather(*sent))) == [[2]] * 4
+
+
+def test_nats_without_jetstream_is_named_in_the_log(cluster):
+    Puppet(cluster.repository)
+    program = find_broker("nats-server")
+    cluster.run([program.path, "-a", "127.0.0.1", "-p", cluster.nats_port], program.environment, cluster.nats_port)
+    roles = [cluster.scheduler(), cluster.gateway(), cluster.worker()]
+    wait_until(lambda: all("does nats-server run with --jetstream?" in role.log for role in roles))
+    assert "JetStream" in cluster.get("/v2/health/ready").json["error"]
