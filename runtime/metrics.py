@@ -37,7 +37,7 @@ _SIGNALS = {
     "depth": "Requests waiting in the queue",
     "in_flight": "Requests being run",
     "oldest_age_seconds": "The age of the oldest unanswered request, while any waits",
-    "arrivals_per_second": "Requests offered, refused ones included, over the last five seconds",
+    "arrivals_per_second": "Requests offered, refused ones included, over the last four to five seconds",
     "capacity_per_instance": "Requests a second that one instance can serve",
     "wanted_instances": "Instances that the load needs",
 }

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 from ..schemas.messages import pack
+from ..schemas.signals import RATE_SECONDS
 from .bus import Bus
-from .catalog import Catalog, new_member
+from .catalog import HEARTBEAT_SECONDS, Catalog, new_member
 from .logs import log
 from .process import require_free_port
 from .settings import Settings
@@ -17,8 +18,7 @@ from .survey import Survey
 # Model, version, gauges by name, and counters.
 LiveStats = tuple[str, int, Mapping[str, float], ModelStats]
 
-# The arrival rate is taken over this many heartbeats.
-_RATE_BEATS = 5
+_RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
 
 class Role:
@@ -58,7 +58,7 @@ class Role:
 
     def _report(self, token: str) -> None:
         since, before = self._arrivals[0]
-        seconds = max(time.monotonic() - since, 1.0)
+        seconds = max(time.monotonic() - since, RATE_SECONDS)
         own = [
             (*key, {"arrivals_per_second": (stats.row[ARRIVALS] - before.get(key, 0)) / seconds}, stats)
             for key, stats in self.stats.items()

@@ -6,6 +6,8 @@ from math import ceil
 # Instances are wanted for this share of their capacity, and for clearing the queue in this time.
 _TARGET_USE = 0.8
 _CLEARING_SECONDS = 5.0
+# The arrival rate is taken over this long, and up to a second more.
+RATE_SECONDS = 4
 
 
 @dataclass
@@ -28,4 +30,6 @@ def wanted_instances(
     if not (depth or in_flight or arrivals_per_second or for_sequences):
         return 0
     needed = (arrivals_per_second / _TARGET_USE + depth / _CLEARING_SECONDS) / capacity if capacity else 1
-    return max(1, ceil(needed), for_sequences)
+    # One request to a slow model is far beyond an instance's capacity, and still only one instance can run it.
+    requests = max(depth + in_flight, round(arrivals_per_second * RATE_SECONDS))
+    return max(1, min(ceil(needed), requests), for_sequences)

@@ -1,6 +1,7 @@
 """One worker's instances of one model: a fixed number, or as many as the fleet's load asks of it."""
 
 import asyncio
+import hashlib
 import itertools
 import time
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Crew:
         self._by_version: dict[int, list[Keeper]] = {version: [] for version in spec.versions}
         self._numbers = {version: itertools.count() for version in spec.versions}
         self._stored_capacity = 0.0
+        self._has_slept = False
         self.bounds = [options.min_instances, options.max_instances] if options.max_instances and slots else None
         self._scaling = spawn(self._scale(*self.bounds)) if self.bounds else None
         self._resize(self._first_size(self.bounds[0]) if self.bounds else len(slots))
@@ -65,13 +67,18 @@ class Crew:
 
     @property
     def reports(self) -> list[InstanceReport]:
-        if self.bounds and not self.keepers:
-            return [InstanceReport("", self.spec.name, version, State.ASLEEP) for version in self.spec.versions]
-        return [keeper.report for keeper in self.keepers]
+        """A version reads as asleep until it has woken, or its first request would make a ready model unready."""
+        asleep = [
+            InstanceReport("", self.spec.name, version, State.ASLEEP)
+            for version, keepers in self._by_version.items()
+            if self._has_slept and all(k.report.state == State.LOADING and not k.report.error for k in keepers)
+        ]
+        return [*asleep, *(keeper.report for keeper in self.keepers)]
 
     def disband(self) -> None:
         if self._scaling:
             cancel(self._scaling)
+        self.bounds = None
         self._resize(0)
 
     def _first_size(self, least: int) -> int:
@@ -82,6 +89,7 @@ class Crew:
         return max(least, 0 if is_described or (self.spec.config["input"] and self.spec.config["output"]) else 1)
 
     def _resize(self, size: int) -> None:
+        self._has_slept |= bool(self.bounds) and not size
         for version, keepers in self._by_version.items():
             while len(keepers) > size:
                 self._dismiss(keepers.pop())
@@ -97,19 +105,32 @@ class Crew:
 
     async def _scale(self, least: int, most: int) -> None:
         damper, keepers = Damper(self._options.scale_down_delay), self._by_version[self.spec.versions[-1]]
+        was_quiet = False
         while True:
-            wanted, is_loading = await self._wanted(), any(k.report.state == State.LOADING for k in keepers)
+            wanted = await self._wanted()
+            # The survey can swallow the cancellation of a crew that is disbanded.
+            if not self.bounds or self._cannot_load():
+                return
             # Until the last new instance serves, the queue says nothing about whether it is enough.
+            is_loading = any(keeper.report.state == State.LOADING for keeper in keepers)
             share = len(keepers) if is_loading or wanted is None else self._share_of(wanted)
             size = damper.follow(min(max(share, least), most), time.monotonic())
             if size != len(keepers):
                 log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
                 self._resize(size)
                 self._owner.instance_changed()
-            if wanted == 0 and size == least:
+            is_quiet = wanted == 0 and size == least
+            # Twice, since a request is heard before it is stored or counted.
+            if is_quiet and was_quiet:
                 await next_arrival(self._role.bus, self.spec.name)
+                was_quiet = False
             else:
                 await asyncio.sleep(_SURVEY_SECONDS)
+                was_quiet = is_quiet
+
+    def _cannot_load(self) -> bool:
+        """Putting it to sleep would call it ready. One that has loaded before is tried again after its next sleep."""
+        return not self.configs and {keeper.report.state for keeper in self.keepers} == {State.FAILED}
 
     async def _wanted(self) -> int | None:
         signals = (await self._role.survey.take([self.spec.name])).signals
@@ -124,24 +145,26 @@ class Crew:
             if name not in member.bounds:
                 wanted -= sum(report.state == State.READY for report in reports)
             elif is_able:
-                bounds[member.id] = tuple(member.bounds[name])
-        return share_of(wanted, catalog.me.id, bounds)
+                bounds[self._turn_of(member.id)] = tuple(member.bounds[name])
+        return share_of(wanted, self._turn_of(catalog.me.id), bounds)
+
+    def _turn_of(self, worker: str) -> str:
+        """Orders the workers differently for each model, so that the first instances of all do not land on one."""
+        return hashlib.sha256(f"{worker}/{escape(self.spec.name)}".encode()).hexdigest()
 
     def note_capacity(self) -> None:
         """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
-        known = [
-            keeper.report.capacity for keeper in self._by_version[self.spec.versions[-1]] if keeper.report.capacity
-        ]
-        if (
-            known
-            and not 1 / _NOTABLE_CHANGE
-            < self._stored_capacity / (capacity := sum(known) / len(known))
-            < _NOTABLE_CHANGE
-        ):
+        known = [k.report.capacity for k in self._by_version[self.spec.versions[-1]] if k.report.capacity]
+        capacity = sum(known) / len(known) if known else 0.0
+        if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
             self._stored_capacity = capacity
-            spawn(retry(lambda: self._role.catalog.store_capacity(self.spec, capacity), "write the catalog"))
+            spawn(retry(self._store_capacity, "write the catalog"))
+
+    async def _store_capacity(self) -> None:
+        await self._role.catalog.store_capacity(self.spec, self._stored_capacity)
 
     async def store_again(self) -> None:
-        self._stored_capacity = 0.0
+        if self._stored_capacity:
+            await self._store_capacity()
         for version, config in list(self.configs.items()):
             await self._role.catalog.store_config(self.spec, version, config)
