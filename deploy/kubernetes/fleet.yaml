@@ -1,0 +1,15 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: inferfleet
+---
+# Every role's environment.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: fleet
+data:
+  INFERFLEET_NATS_URL: nats://nats:4222
+  INFERFLEET_REDIS_URL: redis://redis:6379
+  INFERFLEET_HOST: 0.0.0.0
+  INFERFLEET_DRAIN_TIMEOUT: "30"

@@ -1,0 +1,52 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: gateway
+spec:
+  selector: { app: gateway }
+  ports:
+    - { name: http, port: 8000, targetPort: http }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: gateway }
+  template:
+    metadata:
+      labels: { app: gateway }
+    spec:
+      # A Service's variables can have the names of flags' variables.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext: { runAsNonRoot: true }
+      # Above the pause and the drain together.
+      terminationGracePeriodSeconds: 45
+      containers:
+        - name: gateway
+          image: inferfleet
+          args: [gateway, --http-port, "8000"]
+          envFrom:
+            - configMapRef: { name: fleet }
+          ports:
+            - { name: http, containerPort: 8000 }
+          # Not /v2/health/ready: that fails while there is no worker, and only a request brings one.
+          readinessProbe:
+            httpGet: { path: /v2/health/live, port: http }
+            # It listens before it has joined the fleet.
+            initialDelaySeconds: 5
+            periodSeconds: 5
+          livenessProbe:
+            httpGet: { path: /v2/health/live, port: http }
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+          lifecycle:
+            # It serves on until the Service has stopped sending to it.
+            preStop:
+              exec:
+                command: [sleep, "5"]
+          resources:
+            requests: { cpu: 500m, memory: 256Mi }
