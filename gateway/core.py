@@ -74,8 +74,7 @@ class Core:
         unready = [
             f"{spec.name}: {status.reason or 'loading'}" for spec, _, status in statuses if status.state != State.READY
         ]
-        if self._view.specs is None:
-            raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
+        self._view.require_specs()
         if unready and (self._strict_readiness or not self._has_settled or len(unready) == len(statuses)):
             raise InferenceError(Code.UNAVAILABLE, "; ".join(unready))
 
@@ -101,8 +100,7 @@ class Core:
 
     def index(self) -> list[dict[str, str]]:
         """Triton's repository index."""
-        if self._view.specs is None:
-            raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
+        self._view.require_specs()
         return [
             {
                 "name": spec.name,
@@ -163,6 +161,9 @@ class Core:
 
     async def queues(self) -> dict[str, Any]:
         """What autoscalers read."""
+        # An empty list would read as no load.
+        self._require_broker()
+        self._view.require_specs()
         snapshot = await self._role.survey.take()
         if len(snapshot.signals) < sum(bool(spec.versions) for spec in (snapshot.view.specs or {}).values()):
             raise InferenceError(Code.UNAVAILABLE, "NATS does not answer")

@@ -2,8 +2,8 @@
 
 from math import inf
 
-# What each failure counts. A request that kills its instance three times must not trip it alone.
-RAISED, DIED, DID_NOT_LOAD = 1, 2, 3
+# What each failure counts. A request that kills counts three, and a few of those must not trip it.
+RAISED, DIED, DID_NOT_LOAD = 1, 1, 3
 _TRIPS_AT = 10
 _FOR_AT_LEAST_SECONDS = 5.0
 _OPEN_SECONDS = 2.0

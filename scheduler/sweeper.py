@@ -15,7 +15,7 @@ from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
 from ..runtime.clock import BrokerClock
 from ..runtime.envelope import Envelope, count_rubbish, open_envelope
-from ..runtime.holdings import running_numbers
+from ..runtime.holdings import ask_workers
 from ..runtime.jetstream import Stored
 from ..runtime.queues import QueueState
 from ..runtime.role import Role
@@ -196,15 +196,14 @@ class Sweeper:
         is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in self._lengths(state).items())
         if not is_over and not (self._due_to_start and self._due_to_start[0][0] <= now):
             return
-        running = await running_numbers(self._role, self._spec.name)
-        if running is None:
+        if (held := await ask_workers(self._role, self._spec.name)) is None:
             return
         while self._due_to_start and self._due_to_start[0][0] <= now:
             sequence = heapq.heappop(self._due_to_start)[1]
-            if sequence in self._entries and sequence not in running:
+            if sequence in self._entries and sequence not in held.running:
                 self._condemn(sequence, expired())
         if is_over:
-            self._refuse_the_excess(await self._look(), running)
+            self._refuse_the_excess(await self._look(), held.running)
 
     def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
         unread = max(0, state.last - self._next_sequence + 1)

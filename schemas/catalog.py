@@ -192,11 +192,14 @@ class FleetView:
             for version in spec.versions or [None]:
                 yield spec, version, self.status(spec, version)
 
-    def resolve(self, model: str, lane: Lane) -> tuple[ModelSpec, int]:
-        """The model and version that would serve a request on this lane. Raises why none would."""
+    def require_specs(self) -> dict[str, ModelSpec]:
         if self.specs is None:
             raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
-        spec = self.specs.get(model)
+        return self.specs
+
+    def resolve(self, model: str, lane: Lane) -> tuple[ModelSpec, int]:
+        """The model and version that would serve a request on this lane. Raises why none would."""
+        spec = self.require_specs().get(model)
         if spec is None:
             raise unknown_model(model)
         version = spec.version_for(lane.version)

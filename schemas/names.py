@@ -98,8 +98,8 @@ class Names:
     def drop(self, model: str) -> str:
         return self.internal("drop", escape(model))
 
-    def running(self, worker: str) -> str:
-        return self.internal("running", worker)
+    def holdings(self, worker: str) -> str:
+        return self.internal("holdings", worker)
 
     def router(self, model: str) -> str:
         return self.internal("router", escape(model))

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 import redis
-
 from chaos import checker
 from chaos.callers import Callers
 from chaos.fleet import Fleet, send_signal
 from chaos.run import run, settled_counts
+
 from support.waiting import until
 
 

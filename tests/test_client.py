@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -61,6 +62,8 @@ def test_threads_share_a_synchronous_client(fleet):
     [
         ("nobody", ONE, {}, "NOT_FOUND"),
         ("puppet", ONE, {"version": 2}, "NOT_FOUND"),
+        ("puppet", ONE, {"version": "newest"}, "INVALID_ARGUMENT"),
+        ("puppet", ONE, {"timeout": "1s"}, "INVALID_ARGUMENT"),
         ("puppet", {"x": [[1.0]]}, {}, "INVALID_ARGUMENT"),
         ("puppet", {"x": np.ones((1, 1), complex)}, {}, "INVALID_ARGUMENT"),
         ("puppet", ONE, {"parameters": {"gate": "never"}, "timeout": 0.05}, "DEADLINE_EXCEEDED"),
@@ -72,6 +75,13 @@ async def test_a_failure_is_raised_with_its_code(fleet, model, inputs, options, 
         with pytest.raises(InferenceError) as raised:
             await client.infer(model, inputs, **options)
     assert raised.value.code == code
+
+
+async def test_arguments_may_be_given_as_tritonclient_and_numpy_give_them(fleet):
+    async with fleet.client() as client:
+        options = {"version": "", "timeout": None, "request_id": uuid.UUID(int=1), "parameters": {"k": np.int64(1)}}
+        result = await client.infer("puppet", ONE, **options)
+    assert (result.parameters["k"], result.parameters["saw_id"]) == (1, str(uuid.UUID(int=1)))
 
 
 async def test_an_absent_broker_is_named():

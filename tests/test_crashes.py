@@ -234,3 +234,21 @@ async def test_a_stopping_gateway_is_unready_first_and_finishes_what_it_has(clus
         assert floats_in((await over_http).json) == [2]
         assert floats_in(json.loads((await over_nats).data)) == [3]
     assert cluster.front.popen.wait(PATIENCE) == 0
+
+
+async def test_a_request_that_was_on_its_way_to_a_killed_instance_is_handed_back(cluster):
+    Puppet(cluster.repository)
+    cluster.nats(), cluster.scheduler(), cluster.gateway(), cluster.worker()
+    cluster.wait_for("puppet")
+    async with cluster.producer() as producer:
+        pid = (await producer.ask("puppet", body_of()))["parameters"]["pid"]
+        stream = producer.connection.jetstream()
+        os.kill(pid, signal.SIGSTOP)
+        handed_back = await producer.connection.subscribe("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>")
+        sent = await producer.send("puppet", body_of())
+        if not (await stream.consumer_info("inferfleet_puppet", "default")).num_ack_pending:
+            # The instance's own pull has just run out, so this one stands in for it.
+            await producer.connection.request("$JS.API.CONSUMER.MSG.NEXT.inferfleet_puppet.default", b"1", 10)
+        os.kill(pid, signal.SIGKILL)
+        assert json.loads((await handed_back.next_msg(30)).data)["stream_seq"] == 2
+        assert floats_in(await sent) == [2]

@@ -144,6 +144,8 @@ def with_tensor(**changes):
         (with_tensor(datatype="float"), {}, "'float' is not one of"),
         (with_tensor(shape=[1]), {}, "Expected [-1, -1]"),
         (with_tensor(shape=[1, 2]), {}, "needs 2 values, got 1"),
+        (with_tensor(shape=[2, 2], data=[[1, 2, 3], [4]]), {}, "not all of one length"),
+        (with_tensor(shape=[3, 2], data=[[1, 2, 3], [4, 5, 6]]), {}, "nested as [2, 3], but its shape is [3, 2]"),
         (with_tensor(shape=[1, -1]), {}, "whole numbers from 0"),
         (with_tensor(shape=[1 << 40, 1 << 40]), {}, "too large"),
         (with_tensor(data=["one"]), {}, "'one' is not a value of datatype FP32"),

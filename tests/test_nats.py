@@ -96,7 +96,7 @@ async def test_the_subject_decides_the_priority(fleet, producer):
         ("puppet.v9", body_of(), "NOT_FOUND", "version 9"),
         ("puppet.p1", body_of(), "INVALID_ARGUMENT", "no priority level 1"),
         ("puppet.what.ever", body_of(), "INVALID_ARGUMENT", "must end in"),
-        ("unstaffed", body_of(timeout=1000), "DEADLINE_EXCEEDED", "timeout expired"),
+        ("unstaffed", body_of(timeout=1000), "DEADLINE_EXCEEDED", "timeout expired: no worker runs this model"),
     ],
 )
 async def test_a_request_that_cannot_run_is_told_why_and_leaves_the_queue(producer, model, body, code, cause):

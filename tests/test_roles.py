@@ -38,6 +38,7 @@ def test_health_says_what_the_gateway_is_waiting_for(cluster):
     wait_until(lambda: gateway.events("waiting for NATS"))
     waits_for("not connected to NATS")
     cluster.nats(), waits_for("no scheduler")
+    assert cluster.get("/v2/fleet/queues").status == 503
     cluster.scheduler(), waits_for("no worker")
     worker = cluster.worker()
     waits_for("loading")

@@ -44,7 +44,7 @@ class Supervisor:
     async def run(self) -> None:
         await self._role.join()
         self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
-        await self._bus.subscribe(self._bus.names.running(self._catalog.me.id), self._say_what_runs)
+        await self._bus.subscribe(self._bus.names.holdings(self._catalog.me.id), self._say_what_is_held)
         await self._leadership.start()
 
     async def stop(self) -> None:
@@ -154,13 +154,14 @@ class Supervisor:
         for crew in self._crews.values():
             crew.note_capacity()
 
-    def _say_what_runs(self, message: Msg) -> None:
+    def _say_what_is_held(self, message: Msg) -> None:
         ledgers = [
             keeper.ledger.read() for keeper in self._keepers() if keeper.launch.spec.name.encode() == message.data
         ]
-        numbers = [Delivery.parse(subject).sequence for held in ledgers for subject in (*held.running, *held.answered)]
+        running = [Delivery.parse(subject).sequence for held in ledgers for subject in (*held.running, *held.answered)]
+        waiting = [Delivery.parse(subject).sequence for held in ledgers for subject in held.waiting]
         if is_reply_subject(message.reply, self._role.settings.reply_prefix):
-            self._bus.send(message.reply, pack(numbers))
+            self._bus.send(message.reply, pack([running, waiting]))
 
     def _live_stats(self) -> Iterator[LiveStats]:
         for keeper in self._keepers():

@@ -35,7 +35,7 @@ def _may_cause(fault, outcome):
     return {
         "instance": outcome.model == "own" and is_lost,
         "worker": outcome.model == "own" and is_lost,
-        "gateway": fault == "kill gateway" and outcome.way == "http" and code == "NOT_ACCEPTED",
+        "gateway": fault == "kill gateway" and outcome.way == "http" and code in ("NOT_ACCEPTED", "503"),
         "scheduler": False,
         "nats": code == "NOT_ACCEPTED" or "NATS" in outcome.error,
         "redis": outcome.model != "quick" and (is_lost or "Redis" in outcome.error),

@@ -53,7 +53,7 @@ async def settled_counts(cluster):
 def report(outcomes, episodes, counted):
     seen = sum(not outcome.error for outcome in outcomes)
     lines = [
-        f"{len(outcomes):,} requests and steps; callers saw {seen:,} successes, and the fleet counted {counted.total():,}"
+        f"{len(outcomes):,} requests and steps; callers saw {seen:,} succeed, the fleet counted {counted.total():,}"
     ]
     notable = [outcome for outcome in outcomes if outcome.error or outcome.ended_at - outcome.sent_at > 0.01]
     for fault in FAULTS:

@@ -15,7 +15,7 @@ def tripped_at_5():
     return after(dict.fromkeys(range(6), 2 * RAISED))
 
 
-@pytest.mark.parametrize("failures", [2 * RAISED, DIED, DID_NOT_LOAD])
+@pytest.mark.parametrize("failures", [2 * RAISED, 2 * DIED, DID_NOT_LOAD])
 def test_it_trips_after_five_seconds_of_nothing_but_failure(failures):
     breaker = after(dict.fromkeys(range(5), failures))
     assert breaker.is_failing and not breaker.is_open(4)
@@ -27,8 +27,8 @@ def test_a_burst_does_not_trip_it():
     assert not after({0: 1000 * RAISED, 1: 1000 * RAISED, 6: 0}).has_tripped
 
 
-def test_one_poison_request_does_not_trip_it():
-    assert not after({10 * n: DIED for n in range(CRASHES_ALLOWED)}).has_tripped
+def test_three_poison_requests_do_not_trip_it():
+    assert not after({10 * n: DIED for n in range(3 * CRASHES_ALLOWED)}).has_tripped
 
 
 def test_a_model_that_serves_some_is_not_failing():
