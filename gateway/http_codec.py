@@ -21,6 +21,7 @@ from ..schemas.tensor import DATATYPES, Buffer, Tensor, join_strings
 JSON_LENGTH_HEADER = "inference-header-content-length"
 TIMEOUT_HEADER = "inferfleet-timeout-ms"
 JSON_TYPE = ("content-type", "application/json")
+_COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 
 Headers = list[tuple[str, str]]
 
@@ -101,16 +102,16 @@ def encode_answer(model: str, request_id: str | int, answer: Answer, binary: Bin
     return headers, b"".join([content, *attached])
 
 
-def served_headers(served: Body, queue_us: int) -> Headers:
+def served_headers(served: dict[Any, Any], queue_us: int) -> Headers:
     if "batch_size" not in served:
         return [("inferfleet-instance", served["instance"])] if served else []
-    # A batch's answers share `served`, so its part of the headers is formatted once and kept there.
-    if "headers" not in served:
-        stages = ("compute_input", "compute_infer", "compute_output")
-        served["headers"] = (
+    # A batch's answers share `served`, and a pack's their time in the queue, so the headers are kept there.
+    headers = served.get(queue_us)
+    if headers is None:
+        stages = [f"{stage};dur={served[stage + '_us'] / 1000}" for stage in _COMPUTE_STAGES]
+        headers = served[queue_us] = [
             ("inferfleet-instance", served["instance"]),
             ("inferfleet-batch-size", str(served["batch_size"])),
-            ", ".join([f"{stage};dur={served[stage + '_us'] / 1000}" for stage in stages]),
-        )
-    instance, batch_size, timings = served["headers"]
-    return [instance, batch_size, ("server-timing", f"queue;dur={queue_us / 1000}, {timings}")]
+            ("server-timing", ", ".join([f"queue;dur={queue_us / 1000}", *stages])),
+        ]
+    return headers.copy()

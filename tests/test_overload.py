@@ -22,7 +22,8 @@ CONFIGS = {
     "bounded": "default_queue_policy { max_queue_size: 3 }",
     "tiered": LEVELS + " priority_queue_policy { key: 2 value { max_queue_size: 1 } }",
     "impatient": "default_queue_policy { default_timeout_microseconds: 100000 }",
-    "lenient": "default_queue_policy { default_timeout_microseconds: 100000 timeout_action: DELAY allow_timeout_override: true }",
+    "lenient": "default_queue_policy { default_timeout_microseconds: 100000 timeout_action: DELAY "
+    "allow_timeout_override: true }",
 }
 
 
