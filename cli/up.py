@@ -28,6 +28,7 @@ _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 _QUIET_SECONDS = 5.0
+_ports_given: set[int] = set()
 
 
 @dataclass
@@ -41,8 +42,13 @@ class _Part:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same one twice, since whoever asked first may not be listening yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
 
 
 def _reachable(host: str) -> str:
@@ -108,6 +114,7 @@ class Fleet:
             raise StartError("--http-port, --nats-port and --metrics-port must differ")
         for listener in listeners:
             require_free_port(*listener)
+        _ports_given.update(port for _, port, _ in listeners)
 
     def _role(self, name: str, **overrides: Any) -> _Part:
         values = {**vars(self._options), "nats_url": self._nats_url, "redis_url": self._redis_url, **overrides}
