@@ -162,4 +162,6 @@ class Outbox:
                 )
             else:
                 self._publish(call, unstored.first_sent_at, is_late=True)
-        self._next_retry.set(min((unstored.retry_at for unstored in self._unstored.values()), default=float("inf")))
+        earliest = min((unstored.retry_at for unstored in self._unstored.values()), default=float("inf"))
+        # Each pass visits them all.
+        self._next_retry.set(max(earliest, now + _RETRY_SECONDS / 4))

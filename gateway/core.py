@@ -18,7 +18,8 @@ from ..schemas.names import Lane
 from ..schemas.queue_policy import Limits, QueuePolicy
 from ..schemas.sequences import has_sequences
 from ..schemas.signature import Signature
-from .door import Budget, Door, Doors
+from .budget import Budget
+from .door import Door, Doors
 
 _GATEWAY_STAGE = STAGES["gateway"]
 

@@ -1,4 +1,4 @@
-"""What a gateway refuses before it is queued: what cannot be served in time, and what it has no memory for."""
+"""What a gateway refuses before it is queued, because it cannot be served in time."""
 
 import time
 from collections import Counter
@@ -8,14 +8,11 @@ from nats.aio.msg import Msg
 
 from ..runtime.bus import Bus
 from ..scheduler.admission import Supply, queue_is_full
-from ..schemas.errors import Code, InferenceError, quoted
 from ..schemas.names import unescape
 from ..schemas.queue_policy import Limits, QueuePolicy
 
 # What others have queued is believed for this long, in case whoever reports it has died.
 _FRESH_SECONDS = 0.5
-# A connection, a task and their buffers. It also keeps one model from taking every connection.
-_BYTES_EACH = 128 << 10
 
 
 class Door:
@@ -57,29 +54,3 @@ class Doors(dict[tuple[str, int], Door]):
         model, lengths = unescape(message.subject.rpartition(".")[2]), msgpack.unpackb(message.data)
         for version in {version for name, version in self if name == model} | {version for version, *_ in lengths}:
             self[model, version].hear_lengths({level: count for v, level, count in lengths if v == version})
-
-
-class Budget:
-    """The bytes of requests in flight. A model may hold as much as is left free, so a flood leaves room for others."""
-
-    def __init__(self, limit: int) -> None:
-        self._free = limit
-        self._held: Counter[str] = Counter()
-
-    def take(self, model: str, size: int) -> None:
-        held, size = self._held[model], size + _BYTES_EACH
-        # A model's first request always fits, however large.
-        if held and held + size > self._free - size:
-            message = f"the gateway holds too many requests for model {quoted(model)} (--max-buffered-bytes)"
-            raise InferenceError(Code.RESOURCE_EXHAUSTED, message)
-        self._held[model], self._free = held + size, self._free - size
-
-    def correct(self, model: str, taken: int, size: int) -> int:
-        """For a body that came in chunks or compressed. Returns its size."""
-        self._held[model] += size - taken
-        self._free -= size - taken
-        return size
-
-    def give_back(self, model: str, size: int) -> None:
-        self._held[model] -= size + _BYTES_EACH
-        self._free += size + _BYTES_EACH

@@ -12,6 +12,7 @@ from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError, quoted
 from ..schemas.messages import Request, dump_json
 from . import compression, http_codec
+from .budget import BYTES_EACH, Claim
 from .compression import BodyTooLarge
 from .core import Core
 from .departures import Departures
@@ -36,6 +37,7 @@ _STATUSES = {
     Code.RESOURCE_EXHAUSTED: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
+_READ_AT_ONCE_BYTES = 1 << 20
 
 Response = tuple[int, Headers, bytes]
 
@@ -60,6 +62,17 @@ def _find_route(path: str) -> Route | None:
 
 def _failure(status: int, message: str, headers: Headers | None = None) -> Response:
     return status, [JSON_TYPE, *(headers or ())], dump_json({"error": message})
+
+
+def _cut_short() -> InferenceError:
+    return InferenceError(Code.CANCELLED, "the connection closed before the body ended")
+
+
+async def _discard_body(protocol: Any) -> None:
+    """A caller who is still sending would otherwise see a reset connection, and not the cause."""
+    with contextlib.suppress(RuntimeError):
+        async for _ in protocol:
+            pass
 
 
 class HttpApp:
@@ -103,46 +116,40 @@ class HttpApp:
         size = 0 if length is None else int(length)
         if size > self._limit:
             raise BodyTooLarge
-        target = None
         try:
             target = core.target(route.model, route.version)
-            core.budget.take(route.model, size)
-        except InferenceError as error:
-            if target:
-                target.stats.count_failure(error.code)
-            # A caller who is still sending would see a reset connection, and not the cause.
-            with contextlib.suppress(RuntimeError):
-                async for _ in protocol:
-                    pass
+        except InferenceError:
+            await _discard_body(protocol)
             raise
+        claim, call, level = Claim(route.model), None, 0
         try:
-            try:
-                content = await (protocol() if length is not None else self._read_chunks(protocol))
-            except RuntimeError:
-                raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
+            if length is None or size > _READ_AT_ONCE_BYTES:
+                content = await self._read_chunks(protocol, claim)
+            else:
+                try:
+                    content = await protocol()
+                except RuntimeError:
+                    raise _cut_short() from None
+                core.budget.grow(claim, BYTES_EACH + size)
             if encoding := headers.get("content-encoding"):
                 content = await compression.decompress(content, encoding, self._limit)
-            if len(content) != size:
-                size = core.budget.correct(route.model, size, len(content))
+                core.budget.grow(claim, len(content))
             started = time.monotonic()
-            try:
-                request, binary = self._decode(route, headers, content)
-                call, level = core.submit(target, request)
-            except InferenceError as error:
-                target.stats.count_failure(error.code)
-                raise
+            request, binary = self._decode(route, headers, content)
+            call, level = core.submit(target, request)
             # A large body has been copied into its ticket by now.
             del content
             self._departures.watch(call, protocol)
-            try:
-                answer = await call.answer
-            except InferenceError as error:
-                raise core.explain(target, error) from None
-            finally:
+            answer = await call.answer
+        except InferenceError as error:
+            if call is None:
+                target.stats.count_failure(error.code)
+            raise core.explain(target, error) from None
+        finally:
+            core.budget.release(claim)
+            if call is not None:
                 self._departures.forget(call)
                 target.door.own[level] -= 1
-        finally:
-            core.budget.give_back(route.model, size)
         response_headers, content = http_codec.encode_answer(route.model, request.id, answer, binary)
         if (accepted := headers.get("accept-encoding")) and (encoding := compression.choose_encoding(accepted)):
             content = await compression.compress(content, encoding)
@@ -162,12 +169,23 @@ class HttpApp:
             request.parameters["timeout"] = http_codec.parse_timeout(timeout)
         return request, binary
 
-    async def _read_chunks(self, protocol: Any) -> bytes:
-        chunks, size = [], 0
-        async for chunk in protocol:
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > self._limit:
-                raise BodyTooLarge
+    async def _read_chunks(self, protocol: Any, claim: Claim) -> bytes:
+        """Only what has arrived is claimed, so a caller who stalls keeps nobody out."""
+        chunks, budget = [], self._core.budget
+        try:
+            budget.grow(claim, BYTES_EACH)
+            async for chunk in protocol:
+                budget.grow(claim, len(chunk))
+                chunks.append(chunk)
+                if claim.size - BYTES_EACH > self._limit:
+                    raise BodyTooLarge
+        except RuntimeError:
+            raise _cut_short() from None
+        except InferenceError:
+            chunks.clear()
+            budget.release(claim)
+            await _discard_body(protocol)
+            raise
         return b"".join(chunks)
 
     async def _describe(self, route: Route) -> Response:

@@ -15,7 +15,7 @@ class Settings:
     namespace: str = DEFAULT_NAMESPACE
     reply_prefix: str = DEFAULT_REPLY_PREFIX
     max_request_bytes: int = 1 << 30
-    max_buffered_bytes: int = 2 << 30
+    max_buffered_bytes: int = 4 << 30
     shared_memory: bool = True
     host: str = "127.0.0.1"
     # 0 serves no metrics.

@@ -31,6 +31,10 @@ class Pull(NamedTuple):
     is_glance: bool = False
 
 
+def glance(requests: int) -> Pull:
+    return Pull(requests, _GLANCE_SECONDS, is_glance=True)
+
+
 @dataclass(slots=True)
 class Pace:
     """What an instance knows about its own work."""
@@ -103,9 +107,9 @@ def next_pull(
         if has_glanced or pace.batch_seconds is None or now >= pace.expected_end + pace.hold_seconds:
             return None
         due = pace.expected_end - _LEAD_SECONDS
-        return Wait(due) if now < due else Pull(room, _GLANCE_SECONDS, is_glance=True)
+        return Wait(due) if now < due else glance(room)
     if backlog:
-        return Pull(room, _GLANCE_SECONDS, is_glance=True)
+        return glance(room)
     if window_ends is not None:
         # Credit beyond the next preferred size would still be open once the batch has started.
         wanted = min(room, max(1, requests(rule.rows_to_preferred(held_rows))))

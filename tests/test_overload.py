@@ -19,6 +19,7 @@ LEVELS = "priority_levels: 2 default_priority_level: 2"
 CONFIGS = {
     "plain": "",
     "busy": "",
+    "ranked": "priority_levels: 3 default_priority_level: 2",
     "bounded": "default_queue_policy { max_queue_size: 3 }",
     "tiered": LEVELS + " priority_queue_policy { key: 2 value { max_queue_size: 1 } }",
     "impatient": "default_queue_policy { default_timeout_microseconds: 100000 }",
@@ -125,6 +126,16 @@ async def test_each_priority_level_has_its_own_policy_and_place(fleet, producer)
     assert fleet.tiered.started[1:] == ["high"] * 5 + ["low"]
 
 
+async def test_a_backlog_of_urgent_requests_all_runs_before_any_other(fleet, producer):
+    free = await occupy(fleet, producer, "ranked")
+    sent = [
+        await producer.send(f"ranked.p{level}", {**body_of(), "id": level}) for level in (3, 2, 1) for _ in range(300)
+    ]
+    await free()
+    await asyncio.gather(*sent)
+    assert fleet.ranked.started[1:] == sorted(fleet.ranked.started[1:])
+
+
 async def test_a_queue_timeout_ends_what_waits_and_spares_what_runs(fleet, producer):
     free = await occupy(fleet, producer, "impatient")
     answers = await producer.ask_all("impatient", [body_of()] * 5)
@@ -180,6 +191,12 @@ async def test_a_flood_of_one_queue_is_bounded_in_the_broker_and_leaves_room_for
     assert [b"maximum bytes" in message.data for message in acknowledgements] == [False] * 9 + [True] * 3
     assert code_of(await producer.ask("tiered", body_of())) == "OK"
     await free()
+
+
+def test_a_caller_who_announces_a_huge_body_and_stalls_keeps_nobody_out(fleet):
+    with socket.create_connection(("127.0.0.1", fleet.http_port)) as link:
+        link.sendall(b"POST /v2/models/plain/infer HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000000\r\n\r\n{")
+        assert [fleet.infer("plain", body_of()).status for _ in range(5)] == [200] * 5
 
 
 def test_a_caller_who_stops_reading_is_dropped(fleet):

@@ -24,6 +24,7 @@ from ..schemas.names import Lane
 # The broker drops an expired pull without a word if a message arrives at the wrong moment.
 _SILENT_EXPIRY_SECONDS = 0.05
 _FIRST_RETRY_SECONDS = 0.002
+_JUST_NOW_SECONDS = 0.01
 
 
 class Feed:
@@ -49,6 +50,7 @@ class Feed:
         self._subscription: Subscription | None = None
         self._standby: asyncio.Task[Subscription] | None = None
         self._pulls = 0
+        self._is_glancing, self._empty_at = False, 0.0
         self._credit = 0
         self._closed_until = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
@@ -72,9 +74,16 @@ class Feed:
         """When the next pull may be sent: once the open one has ended, or a refusal has been waited out."""
         return self._closed_until if self._bus.is_connected else inf
 
+    def was_just_empty(self, now: float) -> bool:
+        return now - self._empty_at < _JUST_NOW_SECONDS
+
+    def may_hide_requests(self, now: float) -> bool:
+        """Whether requests could be queued that this instance has not heard of."""
+        return not self.was_just_empty(now) and (self._is_glancing or now >= self._closed_until)
+
     def pull(self, pull: Pull, now: float) -> None:
         self._pulls += 1
-        self._credit, self._has_turn = pull.requests, True
+        self._credit, self._has_turn, self._is_glancing = pull.requests, True, pull.is_glance
         self._closed_until = now + pull.seconds + _SILENT_EXPIRY_SECONDS
         no_wait = b"true" if pull.is_glance else b"false"
         request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (pull.requests, pull.seconds * 1e9, no_wait)
@@ -104,6 +113,7 @@ class Feed:
 
     def _hear_status(self, status: str | None) -> None:
         self._credit = self.backlog = 0
+        self._is_glancing, self._empty_at = False, time.monotonic()
         if status in ("404", "408"):
             self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
             return

@@ -34,6 +34,7 @@ class QueueBatcher(Batcher):
             for lane in launch.spec.lanes
             if launch.spec.version_for(lane.version) == launch.version
         ]
+        self._last_priority = max(feed.priority for feed in self._feeds)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._launch.spec.name), self._hear_cancel)
@@ -110,6 +111,10 @@ class QueueBatcher(Batcher):
 
     def _expects_more(self, now: float, rule: BatchRule) -> bool:
         """Whether the rest of a batch, or something more urgent, is on its way from the broker."""
+        first = self._waiting[0].priority
+        if any(feed.priority < first and feed.may_hide_requests(now) for feed in self._feeds):
+            # The glance that follows ends in a status or a request, and either causes another step.
+            return True
         announced = [
             feed.heard_at + pulling.patience(self._pace)
             for feed in self._feeds
@@ -142,6 +147,9 @@ class QueueBatcher(Batcher):
                     if not self._pace.is_alone:
                         feed.pass_turn()
                     continue
+                if feed.priority < self._last_priority and not feed.was_just_empty(now):
+                    # Only a glance says that an urgent lane is empty.
+                    decision = pulling.glance(decision.requests)
                 feed.pull(decision, now)
                 feed.has_glanced = bool(self._running)
             self._next_step.set(feed.free_at())

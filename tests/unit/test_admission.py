@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferfleet.gateway.door import Budget, Door
+from inferfleet.gateway.budget import Budget, Claim
+from inferfleet.gateway.door import Door
 from inferfleet.scheduler.admission import Supply, latest_start, triage
 from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
 from inferfleet.scheduler.costs import Costs
@@ -82,12 +83,12 @@ def test_a_flooded_model_takes_at_most_half_of_a_gateways_memory():
     budget, taken = Budget(100 << 20), 0
     with pytest.raises(InferenceError, match="max-buffered-bytes"):
         while True:
-            budget.take("flooded", 1 << 20)
+            budget.grow(Claim("flooded"), 1 << 20)
             taken += 1
     assert 40 < taken <= 50
     for _ in range(15):
-        budget.take("other", 1 << 20)
-    budget.take("huge", 1 << 30)
+        budget.grow(Claim("other"), 1 << 20)
+    budget.grow(Claim("huge"), 1 << 30)
 
 
 def test_a_window_closes_in_time_for_a_deadline():
