@@ -18,7 +18,7 @@ class Costs:
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
         self._rows_per_request = 1.0
-        # One for each power of two, in order.
+        # Two for each power of two, in order. With one, a size that is far too slow hides among those that fit.
         self._points: dict[int, _Point] = {}
 
     def __bool__(self) -> bool:
@@ -26,7 +26,7 @@ class Costs:
 
     def learn(self, rows: int, requests: int, seconds: float, now: float) -> None:
         self._rows_per_request += (rows / requests - self._rows_per_request) / (4 if self._points else 1)
-        bucket = (rows - 1).bit_length()
+        bucket = (rows * rows - 1).bit_length()
         point = self._points.get(bucket)
         # One slow batch, such as a cold start, must not refuse later requests: costs fall at once and rise slowly.
         if point is None or seconds < point.seconds / 2:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from inferfleet.gateway.budget import Budget, Claim
@@ -116,6 +116,7 @@ def test_the_only_request_runs_whatever_was_learned():
 
 
 @settings(max_examples=40)
+@example(64, 0.0023, 0.0035, 11)
 @given(st.sampled_from([8, 64]), st.floats(0.002, 0.03), st.floats(0.0005, 0.005), st.integers(0, 100))
 def test_at_three_times_capacity_triage_alone_keeps_the_model_usefully_busy(max_rows, fixed, each, seed):
     rule, costs, dice = BatchRule(max_rows, frozenset({max_rows}), joins=True), Costs(max_rows), random.Random(seed)
@@ -134,7 +135,7 @@ def test_at_three_times_capacity_triage_alone_keeps_the_model_usefully_busy(max_
             batch, queue = queue[:limit], queue[limit:]
             costs.learn(len(batch), len(batch), seconds := fixed + each * len(batch), now := now + seconds)
             in_time += sum(now <= request.deadline for request in batch)
-    assert in_time >= 0.85 * capacity * now
+    assert in_time >= 0.9 * capacity * now
 
 
 @pytest.mark.parametrize(
