@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import window_seconds
+from ..schemas.errors import Code, InferenceError
+from ..schemas.messages import Body, encode
 from ..schemas.names import Lane, split_subject
 from ..schemas.sequences import has_sequences
 from . import jetstream
-from .bus import Bus
+from .bus import BROKER_ERRORS, Bus
 from .logs import log
 
 # A worker vouches for what its instances hold every second, so this only passes when a machine is lost.
@@ -140,3 +142,12 @@ async def state_of(bus: Bus, model: str) -> QueueState:
     oldest = datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else 0.0
     by_lane = {lane: count for lane, count in lanes if lane is not None}
     return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane)
+
+
+async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, seconds_left: float) -> None:
+    """Stores a copy of a request at the end of a lane, with the deadline that it has now."""
+    try:
+        parameters = {**(body.get("parameters") or {}), "timeout": max(1, int(seconds_left * 1e6))}
+        await jetstream.store(bus, subject, encode({**body, "parameters": parameters}, is_json))
+    except (*BROKER_ERRORS, TypeError, ValueError) as error:
+        raise InferenceError(Code.UNAVAILABLE, f"the request had to be queued again, which failed: {error}") from None

@@ -6,7 +6,7 @@ It reads, answers and deletes, and never pulls, so it is not in a request's way.
 import asyncio
 import heapq
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import inf
 
@@ -27,6 +27,7 @@ from ..schemas.names import Lane, split_subject
 from ..schemas.queue_policy import Limits
 from .admission import Supply, queue_is_full
 from .cancellations import Cancellations
+from .skipped import LOOK_SECONDS, Skipped
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
 _PASS_SECONDS = 0.05
@@ -43,6 +44,7 @@ class _Entry:
     lane: Lane
     # The broker's time, which tells this message from one with the same number in a recreated stream.
     stored_at: float
+    deadline: float
     error: InferenceError | None = None
 
 
@@ -57,6 +59,7 @@ class Sweeper:
 
     def _start_over(self) -> None:
         self._view = self._role.catalog.view
+        self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
         self._next_sequence = 1
         self._entries: dict[int, _Entry] = {}
         self._by_reply: dict[str, int] = {}
@@ -89,6 +92,7 @@ class Sweeper:
                 self._condemn_the_unservable()
             await self._apply_policies(state)
             await self._end_what_is_due()
+            await self._rescue_the_skipped()
             while read_at > 0:
                 await asyncio.sleep(_PASS_SECONDS)
                 if self._due or self._is_urgent() or time.monotonic() >= read_at:
@@ -156,11 +160,11 @@ class Sweeper:
         lane, sequence = split_subject(stored.subject)[1], stored.sequence
         if lane and "pack" in body and body.get("grouped") is True:
             await self._break_up(stored, envelope, lane)
-        entry = self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at)
-        policy = self._spec.policy_of(entry.lane)
+        policy = self._spec.policy_of(lane or Lane())
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
+        entry = self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total)
         self._by_reply[envelope.reply] = sequence
-        heapq.heappush(self._due, (stored_at + limits.total + _PASS_SECONDS, sequence))
+        heapq.heappush(self._due, (entry.deadline + _PASS_SECONDS, sequence))
         if policy.delays:
             limits = Limits(limits.total)
         elif limits.in_queue < limits.total:
@@ -245,6 +249,22 @@ class Sweeper:
             except BaseException:
                 heapq.heappush(self._due, item)
                 raise
+
+    async def _rescue_the_skipped(self) -> None:
+        if time.monotonic() < self._next_rescue:
+            return
+        by_lane: dict[Lane, list[int]] = defaultdict(list)
+        for sequence, entry in self._entries.items():
+            by_lane[entry.lane].append(sequence)
+        skipped, gone = await self._skipped.look(by_lane)
+        for stored in skipped:
+            entry = self._entries[stored.sequence]
+            if not entry.error and stored.stored_at == entry.stored_at:
+                await self._skipped.queue_again(stored, entry.deadline - time.monotonic())
+                gone.append(stored.sequence)
+        for sequence in gone:
+            del self._entries[sequence]
+        self._next_rescue = time.monotonic() + LOOK_SECONDS
 
     async def _end(self, sequence: int, entry: _Entry) -> None:
         stored = await jetstream.read(self._bus, self._stream, seq=sequence)

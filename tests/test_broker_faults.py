@@ -189,6 +189,30 @@ async def test_a_broker_with_too_little_room_serves_every_model(cluster, storage
         assert list(map(floats_in, await asyncio.gather(*sent))) == [[2]] * 4
 
 
+@pytest.mark.parametrize("storage", ["memory", "file"])
+@pytest.mark.parametrize("oldest", ["is cancelled", "runs"])
+async def test_a_request_between_two_that_were_removed_is_still_served(cluster, storage, oldest):
+    puppet = Puppet(cluster.repository, "m", "max_batch_size: 1")
+    cluster.nats()
+    gateway, scheduler = cluster.gateway(), cluster.scheduler("--queue-storage", storage)
+    await until(lambda: gateway.events("gateway is ready") and scheduler.events("scheduler is ready"))
+    async with cluster.producer() as producer:
+
+        async def cancel(sent, depth):
+            await producer.cancel("m", sent)
+            await until(lambda: cluster.metric("nv_inference_pending_request_count", "m") == depth)
+
+        first, middle, last = [await producer.send("m", {**body_of(), "id": name}) for name in "abc"]
+        pinned = await producer.send("m.v1", {**body_of(), "id": "d"})
+        await cancel(last, 3)
+        if oldest == "is cancelled":
+            await cancel(first, 2)
+        cluster.worker()
+        assert floats_in(await middle) == floats_in(await pinned) == [2]
+        await until(lambda: cluster.metric("nv_inference_pending_request_count", "m") == 0)
+        assert sorted(puppet.started) == (["a", "b", "d"] if oldest == "runs" else ["b", "d"])
+
+
 def test_nats_without_jetstream_is_named_in_the_log(cluster):
     Puppet(cluster.repository)
     program = find_broker("nats-server")

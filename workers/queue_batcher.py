@@ -7,14 +7,14 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
-from ..runtime import jetstream
-from ..runtime.bus import BROKER_ERRORS, Bus
+from ..runtime.bus import Bus
 from ..runtime.process import spawn
+from ..runtime.queues import queue_again
 from ..scheduler import pulling
 from ..scheduler.admission import time_needed, too_late, triage
 from ..scheduler.batching import BatchRule
-from ..schemas.errors import cancelled, expired
-from ..schemas.messages import Request, cancelled_reply, encode
+from ..schemas.errors import InferenceError, cancelled
+from ..schemas.messages import Request, cancelled_reply
 from .batcher import Batcher, Work
 from .feed import Feed
 from .job import Job
@@ -96,14 +96,13 @@ class QueueBatcher(Batcher):
             super()._has_waited_too_long(job)
             return
         lane, body = job.delayed
-        parameters = {**job.request.parameters, "timeout": max(1, int((job.deadline - time.monotonic()) * 1e6))}
+        subject = self._bus.names.infer(self._launch.spec.name, lane)
 
         async def queue_behind_the_others() -> None:
             try:
-                data = encode({**body, "parameters": parameters}, job.envelope.is_json)
-                await jetstream.store(self._bus, self._bus.names.infer(self._launch.spec.name, lane), data)
-            except (*BROKER_ERRORS, TypeError, ValueError):
-                self._responder.fail(job, expired())
+                await queue_again(self._bus, subject, body, job.envelope.is_json, job.deadline - time.monotonic())
+            except InferenceError as error:
+                self._responder.fail(job, error)
             else:
                 self._responder.drop(job)
 
