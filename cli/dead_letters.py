@@ -66,7 +66,8 @@ async def _replay(bus: Bus, producer: Producer, letter: DeadLetter) -> bool:
     except InferenceError as error:
         print(f"{name}: {error.code}: {error.message!r}")
         # One that killed again has a newer letter.
-        if any([_is_same(letter, other) async for other in dead_letters.read_all(bus, newest + 1)]):
+        if newer := [other async for other in dead_letters.read_all(bus, newest + 1) if _is_same(letter, other)]:
+            print(f"{name}: it is now number {newer[0].number}")
             await jetstream.delete(bus, bus.names.dead_letter_stream, letter.number)
         return False
     finally:

@@ -65,11 +65,11 @@ class Producer:
         for call in calls:
             self.send(call)
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: Call, error: InferenceError | None = None) -> None:
         """Does nothing once the call has ended."""
         if call.token in self._calls:
             self._say_given_up(call, "reply")
-            self._end(call, cancelled())
+            self._end(call, error or cancelled())
 
     def _give_up(self, call: Call, error: InferenceError) -> None:
         if call.token in self._calls and call.was_published and error.code is Code.UNAVAILABLE:
@@ -86,9 +86,9 @@ class Producer:
         if not self._bus.send(*message):
             self._unsent_cancels.append(message)
 
-    def cancel_all(self) -> None:
+    def cancel_all(self, error: InferenceError | None = None) -> None:
         for call in list(self._calls.values()):
-            self.cancel(call)
+            self.cancel(call, error)
         self._expiry.clear()
         self.outbox.clear()
 

@@ -44,7 +44,7 @@ class Target(NamedTuple):
 class Core:
     def __init__(self, role: Role, strict_readiness: bool) -> None:
         self.producer = Producer(role.bus)
-        self.is_accepting = False
+        self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
@@ -65,8 +65,8 @@ class Core:
     def _require_broker(self) -> None:
         if not self._role.bus.is_connected or not self._role.catalog.is_heard:
             raise InferenceError(Code.UNAVAILABLE, "the gateway is not connected to NATS")
-        if not self.is_accepting:
-            raise InferenceError(Code.UNAVAILABLE, "the gateway is stopping, or is starting and waits for JetStream")
+        if self.refusal:
+            raise InferenceError(Code.UNAVAILABLE, self.refusal)
 
     def require_ready(self) -> None:
         """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
@@ -113,7 +113,7 @@ class Core:
         ]
 
     def target(self, model: str, version: int | None) -> Target:
-        if not self.is_accepting:
+        if self.refusal:
             self._require_broker()
         target = self._targets.get((model, version))
         if target is None:

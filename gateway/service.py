@@ -17,7 +17,7 @@ from ..runtime.logs import log
 from ..runtime.process import require_free_port, spawn
 from ..runtime.role import Role
 from ..runtime.settings import Settings
-from ..schemas.errors import InferenceError
+from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import dump_json, failure_body
 from ..schemas.names import is_reply_subject
 from .calls import CallForwarder
@@ -75,7 +75,7 @@ class Gateway:
         await self._core.doors.start(self._role.bus)
         await self._calls.start()
         await self._role.bus.subscribe(self._role.bus.names.queues, self._hear_question, queue="gateways")
-        self._core.is_accepting = True
+        self._core.refusal = None
         log.info("gateway is ready", http=self._address)
         await asyncio.shield(self._serving)
         raise RuntimeError("the HTTP server stopped")
@@ -102,12 +102,12 @@ class Gateway:
             spawn(answer())
 
     async def stop(self) -> None:
-        self._core.is_accepting = False
+        self._core.refusal = "the gateway is stopping"
         await self._calls.stop()
         deadline = time.monotonic() + self._drain_seconds
         while self._app.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        self._core.producer.cancel_all()
+        self._core.producer.cancel_all(InferenceError(Code.UNAVAILABLE, "the gateway stopped before the answer came"))
         self._server.stop()
         if self._serving:
             await asyncio.wait([self._serving], timeout=2)

@@ -182,6 +182,7 @@ async def test_requests_that_kill_are_kept_listed_and_replayed(cluster):
     again = dead_letters(cluster, "replay")
     assert again.returncode and again.stdout.count("died 3 times") == 2 and "too large to keep" in again.stdout
     assert sorted(letter["id"] for letter in letters(cluster)) == sorted(kept)
+    assert all(f"is now number {row['number']}" in again.stdout for row in letters(cluster) if row["can_replay"])
     assert "no dead letter 99" in dead_letters(cluster, "replay", 99).stderr
 
     for folder in folders:
@@ -234,6 +235,19 @@ async def test_a_stopping_gateway_is_unready_first_and_finishes_what_it_has(clus
         assert floats_in((await over_http).json) == [2]
         assert floats_in(json.loads((await over_nats).data)) == [3]
     assert cluster.front.popen.wait(PATIENCE) == 0
+
+
+async def test_a_gateway_that_runs_out_of_drain_time_tells_its_callers_to_retry(cluster):
+    puppet = Puppet(cluster.repository)
+    cluster.nats(), cluster.scheduler(), cluster.worker()
+    gateway = cluster.gateway("--drain-timeout", 0.1)
+    cluster.wait_for("puppet")
+    waiting = asyncio.ensure_future(asyncio.to_thread(cluster.infer, "puppet", body_of(gate="never")))
+    await until(lambda: puppet.started)
+    assert gateway.stop() == 0
+    answer = await waiting
+    assert (answer.status, answer.json) == (503, {"error": "the gateway stopped before the answer came"})
+    assert answer.headers["Retry-After"]
 
 
 async def test_a_request_that_was_on_its_way_to_a_killed_instance_is_handed_back(cluster):
