@@ -17,7 +17,7 @@ from .call import Call
 # How long JetStream may be silent about a message before it is sent again, and how soon after "not now".
 _SILENCE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
 # A cluster may take this long to elect a queue's leader.
-_PATIENCE_SECONDS = 20.0
+_PATIENCE_SECONDS = 60.0
 # Without a connection, new requests wait this long for one.
 _RECONNECT_SECONDS = 2.0
 _NOT_NOW = 10008

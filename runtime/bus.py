@@ -42,7 +42,8 @@ class Bus:
         self.epoch = 0
         self.on_reconnect: list[Callable[[], object]] = []
         self.on_disconnect: list[Callable[[], None]] = []
-        self.down_since = -inf
+        # nats-py refuses to publish a moment before it reports an outage, so this must not be left from the last one.
+        self.down_since = inf
         self.last_error: Exception | None = None
         self._name = name
         self._quiet = quiet
@@ -153,7 +154,7 @@ class Bus:
             callback()
 
     async def _reconnected(self) -> None:
-        self._outage_is_logged = False
+        self._outage_is_logged, self.down_since = False, inf
         if not self._quiet:
             log.info("reconnected to NATS", url=self.address)
         for callback in list(self.on_reconnect):

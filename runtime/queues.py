@@ -1,6 +1,7 @@
 """A model's queue: one work-queue stream, with one pull consumer for each lane."""
 
 import secrets
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -144,10 +145,10 @@ async def state_of(bus: Bus, model: str) -> QueueState:
     return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane)
 
 
-async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, seconds_left: float) -> None:
+async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, deadline: float) -> None:
     """Stores a copy of a request at the end of a lane, with the deadline that it has now."""
     try:
-        parameters = {**(body.get("parameters") or {}), "timeout": max(1, int(seconds_left * 1e6))}
+        parameters = {**(body.get("parameters") or {}), "timeout": max(1, int((deadline - time.monotonic()) * 1e6))}
         await jetstream.store(bus, subject, encode({**body, "parameters": parameters}, is_json))
     except (*BROKER_ERRORS, TypeError, ValueError) as error:
         raise InferenceError(Code.UNAVAILABLE, f"the request had to be queued again, which failed: {error}") from None

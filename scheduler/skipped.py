@@ -1,55 +1,53 @@
-"""Finds queued requests that the broker has passed over, and queues them again.
+"""Deals with stored requests that their lane's consumer will neither deliver nor wait for.
 
 Before 2.10.25, nats-server keeps a wrong first number for a subject whose newest and oldest messages are removed from
-around a third. That subject's consumer then never delivers the third. Two cancels are enough.
+around a third, and never delivers the third. Two cancels are enough. That leaves one request, the lane's oldest, which
+is queued again. Any others were answered while a replica was away and came back with it, so they must not run again.
 """
-
-from collections.abc import Iterable
 
 from ..runtime import jetstream, queues
 from ..runtime.bus import Bus
 from ..runtime.envelope import open_envelope
 from ..runtime.jetstream import Stored
-from ..schemas.errors import InferenceError
+from ..schemas.errors import Code, InferenceError
 from ..schemas.names import Lane
 
-# An acknowledged message leaves its stream a little later, so a request has to be seen twice.
 LOOK_SECONDS = 0.2
-_READS_PER_LOOK = 100
+_READS_PER_LOOK = 200
 
 
 class Skipped:
     def __init__(self, bus: Bus, model: str) -> None:
         self._bus, self._stream = bus, bus.names.stream(model)
-        self._suspects: set[int] = set()
+        # An acknowledged message leaves its stream a little later, so a request has to be seen twice.
+        self._suspects: set[tuple[int, float]] = set()
 
-    async def look(self, numbers_by_lane: dict[Lane, list[int]]) -> tuple[list[Stored], list[int]]:
-        """Returns the skipped requests among these, and the numbers of those that turned out to be gone."""
+    async def clear(self, deadlines_by_lane: dict[Lane, dict[int, float]]) -> list[int]:
+        """Takes requests by number, oldest first, and returns the numbers that are no longer stored."""
         earlier, self._suspects = self._suspects, set()
-        skipped: list[Stored] = []
         gone: list[int] = []
-        for lane, numbers in numbers_by_lane.items():
-            for number in (await self._passed(lane, numbers))[:_READS_PER_LOOK]:
-                if (stored := await jetstream.read(self._bus, self._stream, seq=number)) is None:
-                    gone.append(number)
-                elif number in earlier:
-                    skipped.append(stored)
-                else:
-                    self._suspects.add(number)
-        return skipped, gone
+        for lane, deadlines in deadlines_by_lane.items():
+            passed, is_oldest = await self._passed(lane), True
+            for number in [number for number in deadlines if number <= passed][:_READS_PER_LOOK]:
+                if stored := await jetstream.read(self._bus, self._stream, seq=number):
+                    if (number, stored.stored_at) not in earlier:
+                        self._suspects.add((number, stored.stored_at))
+                        continue
+                    await self._remove(stored, deadlines[number] if is_oldest else None)
+                    is_oldest = False
+                gone.append(number)
+        return gone
 
-    async def _passed(self, lane: Lane, numbers: Iterable[int]) -> list[int]:
-        """Those that the lane's consumer will neither deliver nor wait for."""
+    async def _passed(self, lane: Lane) -> int:
         consumer = await jetstream.find(self._bus, f"CONSUMER.INFO.{self._stream}.{lane.consumer}")
-        if consumer is None:
-            return []
-        done = consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"]
-        return [number for number in numbers if number <= done]
+        return consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"] if consumer else 0
 
-    async def queue_again(self, stored: Stored, seconds_left: float) -> None:
+    async def _remove(self, stored: Stored, runs_by: float | None) -> None:
         envelope, body = open_envelope(stored.data, "")
         try:
-            await queues.queue_again(self._bus, stored.subject, body, envelope.is_json, seconds_left)
+            if runs_by is None:
+                raise InferenceError(Code.ABORTED, "the broker counts this request as answered")
+            await queues.queue_again(self._bus, stored.subject, body, envelope.is_json, runs_by)
         except InferenceError as error:
             envelope.send_failure(self._bus, error)
         await jetstream.delete(self._bus, self._stream, stored.sequence)

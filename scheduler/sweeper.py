@@ -253,16 +253,11 @@ class Sweeper:
     async def _rescue_the_skipped(self) -> None:
         if time.monotonic() < self._next_rescue:
             return
-        by_lane: dict[Lane, list[int]] = defaultdict(list)
+        deadlines: dict[Lane, dict[int, float]] = defaultdict(dict)
         for sequence, entry in self._entries.items():
-            by_lane[entry.lane].append(sequence)
-        skipped, gone = await self._skipped.look(by_lane)
-        for stored in skipped:
-            entry = self._entries[stored.sequence]
-            if not entry.error and stored.stored_at == entry.stored_at:
-                await self._skipped.queue_again(stored, entry.deadline - time.monotonic())
-                gone.append(stored.sequence)
-        for sequence in gone:
+            if not entry.error:
+                deadlines[entry.lane][sequence] = entry.deadline
+        for sequence in await self._skipped.clear(deadlines):
             del self._entries[sequence]
         self._next_rescue = time.monotonic() + LOOK_SECONDS
 

@@ -5,6 +5,7 @@ import collections
 import itertools
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -12,11 +13,15 @@ import pytest
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.up import free_port
 from inferfleet.client import AsyncClient
+from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.sequences import PATIENT, STATE, Tally, cause
 from support.waiting import PATIENCE, until, wait_until
+
+ELECTION_SECONDS = 90
 
 
 def announced(cluster):
@@ -53,6 +58,7 @@ async def test_acknowledged_requests_on_disk_survive_a_killed_broker(cluster):
         assert list(map(floats_in, await asyncio.gather(*sent))) == [[number + 1] for number in range(50)]
 
 
+@pytest.mark.timeout(300)
 async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cluster):
     Puppet(cluster.repository), Tally(cluster.repository, "tally", f"{PATIENT} {STATE}")
     nodes = start_nodes(cluster)
@@ -64,7 +70,8 @@ async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cl
     async with AsyncClient(urls) as client:
 
         async def over_http(number):
-            assert floats_in((await asyncio.to_thread(cluster.infer, "puppet", body_of(number))).json) == [number + 1]
+            answer = await asyncio.to_thread(cluster.infer, "puppet", body_of(number), patience=ELECTION_SECONDS)
+            assert floats_in(answer.json) == [number + 1]
 
         async def by_client(number):
             assert (await client.infer("puppet", {"x": np.float32([[number]])}))["y"].item() == number + 1
@@ -81,7 +88,7 @@ async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cl
 
         async def go_on():
             before = dict(answered)
-            await until(lambda: all(answered[call] > before[call] + 10 for call in before), 2 * PATIENCE)
+            await until(lambda: all(answered[call] > before[call] + 10 for call in before), ELECTION_SECONDS)
 
         async with asyncio.TaskGroup() as callers:
             for call in answered:
@@ -95,6 +102,7 @@ async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cl
                 await until_every_replica_is_current(cluster)
             await go_on()
             stop.set()
+    await until(lambda: cluster.depth("puppet") == 0, ELECTION_SECONDS)
 
 
 async def until_every_replica_is_current(cluster):
@@ -108,6 +116,7 @@ async def until_every_replica_is_current(cluster):
         return "leader" in group and [replica["current"] for replica in group.get("replicas", ())] == [True, True]
 
     subjects = [f"STREAM.INFO.inferfleet{name}" for name in ("_puppet", "_tally", "-catalog")]
+    subjects += ["CONSUMER.INFO.inferfleet_puppet.default", "CONSUMER.INFO.inferfleet_tally.sequences"]
     async with cluster.producer() as producer, asyncio.timeout(2 * PATIENCE):
         while not all([await is_current(producer.connection, subject) for subject in subjects]):
             await asyncio.sleep(0.1)
@@ -211,6 +220,21 @@ async def test_a_request_between_two_that_were_removed_is_still_served(cluster, 
         assert floats_in(await middle) == floats_in(await pinned) == [2]
         await until(lambda: cluster.metric("nv_inference_pending_request_count", "m") == 0)
         assert sorted(puppet.started) == (["a", "b", "d"] if oldest == "runs" else ["b", "d"])
+
+
+async def test_an_outage_is_never_older_than_its_start(cluster):
+    broker, bus = cluster.nats(), Bus(Settings(cluster.nats_url), "test", quiet=True)
+    await bus.connect()
+    for _ in range(2):
+        before, is_back = time.monotonic(), asyncio.Event()
+        bus.on_reconnect.append(is_back.set)
+        broker.kill()
+        while bus.send("anything"):
+            await asyncio.sleep(0)
+        assert bus.down_since >= before
+        await asyncio.to_thread(broker.start)
+        await is_back.wait()
+    await bus.close()
 
 
 def test_nats_without_jetstream_is_named_in_the_log(cluster):

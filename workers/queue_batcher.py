@@ -100,7 +100,7 @@ class QueueBatcher(Batcher):
 
         async def queue_behind_the_others() -> None:
             try:
-                await queue_again(self._bus, subject, body, job.envelope.is_json, job.deadline - time.monotonic())
+                await queue_again(self._bus, subject, body, job.envelope.is_json, job.deadline)
             except InferenceError as error:
                 self._responder.fail(job, error)
             else:

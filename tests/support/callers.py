@@ -50,8 +50,8 @@ class Endpoints:
     def nats_url(self):
         return f"nats://127.0.0.1:{self.nats_port}"
 
-    def request(self, method, path, body=None, headers=None, port=None):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port or self.http_port, PATIENCE)) as link:
+    def request(self, method, path, body=None, headers=None, port=None, patience=PATIENCE):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port or self.http_port, patience)) as link:
             link.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
             response = link.getresponse()
             return Response(response.status, response.headers, response.read())
@@ -59,8 +59,8 @@ class Endpoints:
     def get(self, path):
         return self.request("GET", path)
 
-    def infer(self, model, body, headers=None, port=None):
-        return self.request("POST", f"/v2/models/{quote(model)}/infer", body, headers, port)
+    def infer(self, model, body, headers=None, port=None, patience=PATIENCE):
+        return self.request("POST", f"/v2/models/{quote(model)}/infer", body, headers, port, patience)
 
     def is_ready(self, model=None):
         with contextlib.suppress(OSError):
