@@ -134,12 +134,8 @@ class Outbox:
         )
         if refusal is None:
             self.known_models.add(call.model)
-            if self._steps and (line := self._steps.get(call.sequence)):
-                line.popleft()
-                if line:
-                    self._publish(line[0], time.monotonic(), is_late=True)
-                else:
-                    del self._steps[call.sequence]
+            if self._steps:
+                self._send_next_step(call)
         elif token != call.token:
             self._unpack(token)
         elif refusal.code is Code.UNAVAILABLE or (refusal.code is Code.NOT_FOUND and call.model in self.known_models):
@@ -147,6 +143,19 @@ class Outbox:
             self._next_retry.set(unstored.retry_at)
         else:
             self._give_up(call, refusal)
+
+    def note_answer(self, call: Call) -> None:
+        """An answer stands for an acknowledgement that was lost."""
+        if self._steps and self._unstored.pop(call.token, None):
+            self._send_next_step(call)
+
+    def _send_next_step(self, stored: Call) -> None:
+        if line := self._steps.get(stored.sequence):
+            line.popleft()
+            if line:
+                self._publish(line[0], time.monotonic(), is_late=True)
+            else:
+                del self._steps[stored.sequence]
 
     def _retry(self) -> None:
         now = time.monotonic()

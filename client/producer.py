@@ -168,6 +168,7 @@ class Producer:
         for token, queue_us, outputs in group:
             if call := self._calls.get(token):
                 tensors = [Tensor(name, datatype, tuple(shape), data) for name, datatype, shape, data in outputs]
+                self.outbox.note_answer(call)
                 self._end(call, Answer(version, tensors, {}, served, queue_us))
 
     async def _redeem(self, call: Call | None, body: Body) -> None:
@@ -184,6 +185,7 @@ class Producer:
         tickets.release_ticket(self._bus, ticket)
 
     def _deliver(self, call: Call, body: Body, attached: Buffer | None) -> None:
+        self.outbox.note_answer(call)
         try:
             self._end(call, parse_answer(body, attached))
         except InferenceError as error:

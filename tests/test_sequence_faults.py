@@ -10,6 +10,7 @@ import pytest
 import redis
 
 from inferfleet.cli.up import free_port
+from inferfleet.client import AsyncClient
 from support.processes import is_listening
 from support.sequences import PATIENT, STATE, Tally, cause, controls, output, step
 from support.waiting import until, wait_until
@@ -213,6 +214,15 @@ async def test_steps_in_flight_across_a_broker_restart_apply_once(fleet):
         fleet.saved.open("go"), fleet.own.open("go")
         for steps in lines.values():
             assert [result["sum"].item() for result in await asyncio.gather(*steps)] == [75, 76, 77, 78]
+
+
+async def test_a_step_that_was_answered_needs_no_acknowledgement(fleet):
+    async with AsyncClient(fleet.nats_url) as client:
+        # The broker's acknowledgements now go where nobody listens.
+        client._link[1].outbox._acknowledgements = "_INBOX.nobody."
+        x = {"x": np.int32([[1]])}
+        steps = [client.infer("saved", x, sequence_id=1, sequence_start=n == 0, timeout=20) for n in range(3)]
+        assert [result["sum"].item() for result in await asyncio.gather(*steps)] == [1, 2, 3]
 
 
 async def test_a_queue_that_the_broker_forgot_loses_its_sequences(fleet, producer):

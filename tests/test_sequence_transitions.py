@@ -342,6 +342,17 @@ def test_a_step_that_its_producer_sends_again_is_not_applied_again(fleet):
     assert [sent.answers for sent in steps] == [["applied, and not kept"], [[1, 3]]]
 
 
+def test_late_copies_of_an_answered_step_leave_its_sequence_alone(fleet):
+    fleet.send("i1", is_start=True)
+    fleet.settle()
+    fleet.redis.hset(f"{fleet.table.key}:id:i1", mapping={"by:gateway": 7, "reply": "3"})
+    copies = [fleet.send("i1") for _ in range(2)]
+    for step in fleet.lines.steps():
+        step.origin, step.deadline = ("gateway", 7), fleet.now
+    fleet.settle()
+    assert not fleet.ended and not any(isinstance(answer, Exception) for sent in copies for answer in sent.answers)
+
+
 def test_a_table_of_a_later_format_is_left_alone(fleet):
     fleet.redis.hset(fleet.table.key, "format", 2)
     with pytest.raises(Exception, match="a later release wrote these sequences"):

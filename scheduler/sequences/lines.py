@@ -133,7 +133,8 @@ class Lines:
         if self._lines[step.key][0] is step:
             # It may be running, and only Redis knows whether its result came first.
             self._marked[step.key] = None
-        else:
+        elif step.is_disowned or reason is not Reason.TIMED_OUT or not step.origin[0]:
+            # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
             step.is_disowned = True
             self._fail(step, error)
             self._unnoted.append(step)
