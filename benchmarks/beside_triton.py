@@ -3,16 +3,12 @@
 import argparse
 import json
 import os
-import shutil
 import statistics
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import servers
 from load import describe, requests_per_second
-
-MODELS = Path(__file__).parent / "models"
 
 
 def small():
@@ -51,17 +47,19 @@ def compare(name, rounds, seconds, flags):
     prepare, connections = WORK[name]
     model, tensor, expected = prepare()
     work = (model, body_of(tensor), expected, connections)
-    with tempfile.TemporaryDirectory() as repository:
-        shutil.copytree(MODELS / model, Path(repository, model))
-        with servers.triton(repository) as triton, servers.inferfleet(repository, *flags) as ours:
-            rates = {"ours": [], "triton": []}
-            sides = [("ours", ours), ("triton", triton)]
-            for _, server in sides:
-                measure(server, *work, 1)
-            for _ in range(rounds):
-                for side, server in sides:
-                    rates[side].append(measure(server, *work, seconds))
-                sides.reverse()
+    with (
+        servers.repository_of(model) as repository,
+        servers.triton(repository) as triton,
+        servers.inferfleet(repository, *flags) as ours,
+    ):
+        rates = {"ours": [], "triton": []}
+        sides = [("ours", ours), ("triton", triton)]
+        for _, server in sides:
+            measure(server, *work, 1)
+        for _ in range(rounds):
+            for side, server in sides:
+                rates[side].append(measure(server, *work, seconds))
+            sides.reverse()
     ratios = [a / b for a, b in zip(rates["ours"], rates["triton"], strict=True)]
     print(
         f"{name:12} {describe(ratios)} of Triton   "

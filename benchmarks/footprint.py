@@ -1,14 +1,12 @@
 """`inferfleet up` with one small model: time to ready, memory after load, and CPU while idle."""
 
-import shutil
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import servers
-from beside_triton import MODELS, body_of, small
+from beside_triton import body_of, small
 from load import requests_per_second
 
 RUNS, IDLE_SECONDS = 3, 10
@@ -33,8 +31,7 @@ def measure(repository):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as repository:
-        shutil.copytree(MODELS / "small", Path(repository, "small"))
+    with servers.repository_of("small") as repository:
         ready, memory, idle = map(statistics.median, zip(*(measure(repository) for _ in range(RUNS)), strict=True))
     print(f"ready in {ready:.2f} s   {memory:.0f} MB resident in all   idle at {idle:.2%} of a core")
 

@@ -5,9 +5,7 @@ import asyncio
 import contextlib
 import json
 import random
-import shutil
 import statistics
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,7 +13,6 @@ from urllib.parse import urlsplit
 
 import servers
 import uvloop
-from beside_triton import MODELS
 
 CAPACITY, DEADLINE = 200, 0.25
 # Triton ignores a request's timeout unless a policy allows it. This one suits this model and deadline.
@@ -60,8 +57,8 @@ async def offer(port, rate, seconds, seed):
 
 @contextlib.contextmanager
 def serving(start, policy):
-    with tempfile.TemporaryDirectory() as repository:
-        config = shutil.copytree(MODELS / "steady", Path(repository, "steady")) / "config.pbtxt"
+    with servers.repository_of("steady") as repository:
+        config = Path(repository, "steady", "config.pbtxt")
         config.write_text(config.read_text().replace("dynamic_batching { }", f"dynamic_batching {{ {policy} }}"))
         with start(repository) as server:
             yield urlsplit(server.url).port

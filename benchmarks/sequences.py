@@ -1,17 +1,13 @@
 """Sequences: steps per second beside real Triton, and step latency with few and many live, in alternating runs."""
 
 import argparse
-import contextlib
 import json
-import shutil
 import statistics
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import servers
-from beside_triton import MODELS
 from load import describe, requests_per_second
+from servers import repository_of
 
 # Each connection takes the sequence that has waited longest, and puts it back with its answer.
 CALLERS = """
@@ -59,13 +55,6 @@ def alternate(first, second, connections, options):
         for side in list(rates)[:: 1 if number % 2 else -1]:
             rates[side].append(side.rate(connections, options.seconds))
     return [side_rates[1:] for side_rates in rates.values()]
-
-
-@contextlib.contextmanager
-def repository_of(model):
-    with tempfile.TemporaryDirectory() as repository:
-        shutil.copytree(MODELS / model, Path(repository, model))
-        yield repository
 
 
 def beside_triton(model, options):

@@ -26,6 +26,13 @@ class Server:
 
 
 @contextlib.contextmanager
+def repository_of(model):
+    with tempfile.TemporaryDirectory() as repository:
+        shutil.copytree(Path(__file__).parent / "models" / model, Path(repository, model))
+        yield repository
+
+
+@contextlib.contextmanager
 def running(command, port, environment=None):
     url, started = f"http://127.0.0.1:{port}", time.monotonic()
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
