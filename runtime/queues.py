@@ -106,6 +106,10 @@ def _consumer_config(bus: Bus, spec: ModelSpec, lane: Lane) -> dict[str, Any]:
     }
 
 
+async def consumer_of(bus: Bus, model: str, lane: Lane) -> dict[str, Any] | None:
+    return await jetstream.find(bus, f"CONSUMER.INFO.{bus.names.stream(model)}.{lane.consumer}")
+
+
 async def queued_models(bus: Bus) -> set[str]:
     """Every model that has a queue in this namespace."""
     models: set[str] = set()

@@ -5,6 +5,8 @@ around a third, and never delivers the third. Two cancels are enough. That leave
 is queued again. Any others were answered while a replica was away and came back with it, so they must not run again.
 """
 
+from itertools import islice
+
 from ..runtime import jetstream, queues
 from ..runtime.bus import Bus
 from ..runtime.envelope import open_envelope
@@ -18,17 +20,22 @@ _READS_PER_LOOK = 200
 
 class Skipped:
     def __init__(self, bus: Bus, model: str) -> None:
-        self._bus, self._stream = bus, bus.names.stream(model)
+        self._bus, self._model, self._stream = bus, model, bus.names.stream(model)
         # An acknowledged message leaves its stream a little later, so a request has to be seen twice.
         self._suspects: set[tuple[int, float]] = set()
 
-    async def clear(self, deadlines_by_lane: dict[Lane, dict[int, float]]) -> list[int]:
-        """Takes requests by number, oldest first, and returns the numbers that are no longer stored."""
+    async def passed(self, lane: Lane) -> int:
+        """The number up to which the lane's consumer has finished."""
+        consumer = await queues.consumer_of(self._bus, self._model, lane)
+        return consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"] if consumer else 0
+
+    async def clear(self, lanes: list[dict[int, float]]) -> list[int]:
+        """Takes each lane's passed numbers, oldest first, with their deadlines. Returns those no longer stored."""
         earlier, self._suspects = self._suspects, set()
         gone: list[int] = []
-        for lane, deadlines in deadlines_by_lane.items():
-            passed, is_oldest = await self._passed(lane), True
-            for number in [number for number in deadlines if number <= passed][:_READS_PER_LOOK]:
+        for deadlines in lanes:
+            is_oldest = True
+            for number in islice(deadlines, _READS_PER_LOOK):
                 if stored := await jetstream.read(self._bus, self._stream, seq=number):
                     if (number, stored.stored_at) not in earlier:
                         self._suspects.add((number, stored.stored_at))
@@ -37,10 +44,6 @@ class Skipped:
                     is_oldest = False
                 gone.append(number)
         return gone
-
-    async def _passed(self, lane: Lane) -> int:
-        consumer = await jetstream.find(self._bus, f"CONSUMER.INFO.{self._stream}.{lane.consumer}")
-        return consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"] if consumer else 0
 
     async def _remove(self, stored: Stored, runs_by: float | None) -> None:
         envelope, body = open_envelope(stored.data, "")

@@ -6,8 +6,9 @@ It reads, answers and deletes, and never pulls, so it is not in a request's way.
 import asyncio
 import heapq
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
 
 from ..runtime import jetstream, queues, stats
@@ -92,7 +93,7 @@ class Sweeper:
                 self._condemn_the_unservable()
             await self._apply_policies(state)
             await self._end_what_is_due()
-            await self._rescue_the_skipped()
+            await self._rescue_the_skipped(state)
             while read_at > 0:
                 await asyncio.sleep(_PASS_SECONDS)
                 if self._due or self._is_urgent() or time.monotonic() >= read_at:
@@ -179,7 +180,7 @@ class Sweeper:
 
     async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
         """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
-        consumer = await jetstream.find(self._bus, f"CONSUMER.INFO.{self._stream}.{lane.consumer}")
+        consumer = await queues.consumer_of(self._bus, self._spec.name, lane)
         if consumer and pack.sequence > consumer["delivered"]["stream_seq"]:
             envelope.send_failure(self._bus, InferenceError(Code.ABORTED, "send these requests one by one"))
             await jetstream.delete(self._bus, self._stream, pack.sequence)
@@ -250,16 +251,18 @@ class Sweeper:
                 heapq.heappush(self._due, item)
                 raise
 
-    async def _rescue_the_skipped(self) -> None:
-        if time.monotonic() < self._next_rescue:
+    async def _rescue_the_skipped(self, state: QueueState) -> None:
+        if not self._entries or time.monotonic() < self._next_rescue:
             return
-        deadlines: dict[Lane, dict[int, float]] = defaultdict(dict)
-        for sequence, entry in self._entries.items():
-            if not entry.error:
-                deadlines[entry.lane][sequence] = entry.deadline
+        deadlines = [self._deadlines_up_to(await self._skipped.passed(lane), lane) for lane in state.by_lane]
         for sequence in await self._skipped.clear(deadlines):
             del self._entries[sequence]
         self._next_rescue = time.monotonic() + LOOK_SECONDS
+
+    def _deadlines_up_to(self, last: int, lane: Lane) -> dict[int, float]:
+        """Entries are in the queue's order, so the backlog behind `last` is not visited."""
+        oldest = takewhile(lambda item: item[0] <= last, self._entries.items())
+        return {number: entry.deadline for number, entry in oldest if entry.lane == lane and not entry.error}
 
     async def _end(self, sequence: int, entry: _Entry) -> None:
         stored = await jetstream.read(self._bus, self._stream, seq=sequence)

@@ -6,7 +6,7 @@ import contextlib
 from ..runtime import jetstream
 from ..runtime.bus import BROKER_ERRORS
 from ..runtime.holdings import ask_workers
-from ..runtime.queues import HAND_BACK
+from ..runtime.queues import HAND_BACK, consumer_of
 from ..runtime.role import Role
 from ..schemas.catalog import ModelSpec
 from ..schemas.names import Lane
@@ -32,7 +32,7 @@ async def hand_back_strays(role: Role, spec: ModelSpec, spared: set[int]) -> Non
 async def _delivered(role: Role, model: str, lane: Lane) -> dict[int, str]:
     """What a lane has delivered and nobody has acknowledged, each with a subject that the broker takes as its own."""
     bus, stream = role.bus, role.bus.names.stream(model)
-    consumer = await jetstream.find(bus, f"CONSUMER.INFO.{stream}.{lane.consumer}")
+    consumer = await consumer_of(bus, model, lane)
     if consumer is None:
         return {}
     last, position = consumer["delivered"]["stream_seq"], consumer["delivered"]["consumer_seq"]

@@ -130,11 +130,12 @@ class Lines:
         if step.doom:
             return
         step.doom, step.error = reason, error
+        # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
+        is_late_copy = reason is Reason.TIMED_OUT and step.origin[0] and not step.is_disowned
         if self._lines[step.key][0] is step:
             # It may be running, and only Redis knows whether its result came first.
             self._marked[step.key] = None
-        elif step.is_disowned or reason is not Reason.TIMED_OUT or not step.origin[0]:
-            # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
+        elif not is_late_copy:
             step.is_disowned = True
             self._fail(step, error)
             self._unnoted.append(step)
