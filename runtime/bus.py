@@ -40,6 +40,8 @@ class Bus:
         self.names = settings.names
         # Counts connections. What was delivered on an earlier one may come from a stream that no longer exists.
         self.epoch = 0
+        # Streams that are known to have stored something, and on which connection that was seen.
+        self.used_streams: dict[str, int] = {}
         self.on_reconnect: list[Callable[[], object]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         # nats-py refuses to publish a moment before it reports an outage, so this must not be left from the last one.

@@ -88,15 +88,33 @@ async def store(bus: Bus, subject: str, data: bytes) -> None:
     _checked((await bus.request(subject, data)).data)
 
 
+async def look_into(bus: Bus, stream: str, operation: str, request: dict[str, Any]) -> dict[str, Any] | None:
+    """As `find`, and None too for a stream that has never stored anything.
+
+    nats-server 2.9.10 crashes if a stream's contents are asked for while someone else is creating it.
+    """
+    if bus.used_streams.get(stream) != (epoch := bus.epoch):
+        info = await find(bus, f"STREAM.INFO.{stream}")
+        if info is None or not info["state"]["last_seq"]:
+            return None
+        bus.used_streams[stream] = epoch
+    if (reply := await find(bus, f"{operation}.{stream}", request)) is None:
+        bus.used_streams.pop(stream, None)
+    return reply
+
+
 async def read(bus: Bus, stream: str, **selector: Any) -> Stored | None:
     """Read one message and leave it where it is."""
     # A direct get is cheaper, but a replica may answer it, and a producer's headers can pass for its status.
     try:
-        message = (await call(bus, f"STREAM.MSG.GET.{stream}", selector))["message"]
+        reply = await look_into(bus, stream, "STREAM.MSG.GET", selector)
     except JetStreamError as error:
-        if error.code in (_MESSAGE_NOT_FOUND, _STREAM_NOT_FOUND):
+        if error.code == _MESSAGE_NOT_FOUND:
             return None
         raise
+    if reply is None:
+        return None
+    message = reply["message"]
     stored_at = datetime.fromisoformat(message["time"]).timestamp()
     return Stored(message["subject"], message["seq"], stored_at, base64.b64decode(message.get("data", "")))
 

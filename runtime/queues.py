@@ -139,7 +139,7 @@ class QueueState(NamedTuple):
 
 
 async def state_of(bus: Bus, model: str) -> QueueState:
-    info = await jetstream.find(bus, f"STREAM.INFO.{bus.names.stream(model)}", {"subjects_filter": ">"})
+    info = await jetstream.look_into(bus, bus.names.stream(model), "STREAM.INFO", {"subjects_filter": ">"})
     if info is None:
         return QueueState()
     state = info["state"]

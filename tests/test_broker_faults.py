@@ -13,6 +13,7 @@ import pytest
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.up import free_port
 from inferfleet.client import AsyncClient
+from inferfleet.runtime import jetstream, queues
 from inferfleet.runtime.bus import Bus
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.names import escape
@@ -235,6 +236,24 @@ async def test_an_outage_is_never_older_than_its_start(cluster):
         await asyncio.to_thread(broker.start)
         await is_back.wait()
     await bus.close()
+
+
+async def test_reading_a_queue_while_it_is_being_made_does_not_crash_the_broker(cluster):
+    broker = cluster.nats()
+    maker, reader = (Bus(Settings(cluster.nats_url), name, quiet=True) for name in ("maker", "reader"))
+    await maker.connect(), await reader.connect()
+    for model in map(str, range(100)):
+        stream = maker.names.stream(model)
+        config = {"name": stream, "subjects": [maker.names.infer(model)]}
+        making = asyncio.ensure_future(queues.ensure_stream(maker, queues.Storage(), config))
+        while not making.done():
+            assert await asyncio.gather(*[jetstream.read_from(reader, stream, 1) for _ in range(8)]) == [None] * 8
+            assert await queues.state_of(reader, model) == queues.QueueState()
+        await making
+        await jetstream.store(maker, maker.names.infer(model), b"first")
+        assert (await jetstream.read_from(reader, stream, 1)).data == b"first"
+    assert broker.popen.poll() is None
+    await maker.close(), await reader.close()
 
 
 def test_nats_without_jetstream_is_named_in_the_log(cluster):
