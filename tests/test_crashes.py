@@ -6,13 +6,16 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import uvloop
 
+from inferfleet.workers.keeper import tell
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
 from support.processes import INFERFLEET
@@ -248,6 +251,20 @@ async def test_a_gateway_that_runs_out_of_drain_time_tells_its_callers_to_retry(
     answer = await waiting
     assert (answer.status, answer.json) == (503, {"error": "the gateway stopped before the answer came"})
     assert answer.headers["Retry-After"]
+
+
+def test_a_worker_may_write_to_an_instance_that_has_just_died():
+    async def write_after_its_death():
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        tell(writer, {"unread": True})
+        assert await asyncio.to_thread(theirs.recv, 1) == b"{"
+        theirs.close()
+        with pytest.raises(ConnectionResetError):
+            await reader.readline()
+        tell(writer, {})
+
+    uvloop.run(write_after_its_death())
 
 
 async def test_a_request_that_was_on_its_way_to_a_killed_instance_is_handed_back(cluster):

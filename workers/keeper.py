@@ -33,6 +33,12 @@ class Owner(Protocol):
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
 
 
+def tell(writer: asyncio.StreamWriter, message: dict[str, Any]) -> None:
+    """A dead instance's socket can close before its exit is heard, and uvloop then raises on a write."""
+    if not writer.is_closing():
+        writer.write(json.dumps(message).encode() + b"\n")
+
+
 class Keeper:
     def __init__(self, launch: Launch, owner: Owner, hang_seconds: float) -> None:
         self.launch = launch
@@ -48,6 +54,12 @@ class Keeper:
         self._last_trouble = self._killed_for = ""
         self._stopping = asyncio.Event()
         self._task = spawn(self._keep())
+        self._task.add_done_callback(self._report_failure)
+
+    def _report_failure(self, task: asyncio.Task[None]) -> None:
+        # asyncio would say nothing for as long as the task is referred to.
+        if not task.cancelled() and (error := task.exception()):
+            self._log.error("this instance will not be restarted", exc_info=error)
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
@@ -55,9 +67,9 @@ class Keeper:
             **self._owner.briefing(self.launch),
             "is_paused": self.report.state == State.TRIPPED,
         }
-        if self._writer and briefing != self._briefed:
+        if self._writer and briefing and briefing != self._briefed:
             self._briefed = briefing
-            self._writer.write(json.dumps(briefing).encode() + b"\n")
+            tell(self._writer, briefing)
 
     def drain(self) -> None:
         self._stopping.set()
@@ -149,7 +161,7 @@ class Keeper:
                 stdin=subprocess.DEVNULL,
             )
         reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
-        writer.write(json.dumps(self.launch.as_fields()).encode() + b"\n")
+        tell(writer, self.launch.as_fields())
         listening = asyncio.ensure_future(self._listen(reader, writer))
         status = await child.wait()
         self._writer = self._briefed = None
