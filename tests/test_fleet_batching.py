@@ -108,7 +108,7 @@ async def test_a_partial_batch_waits_out_the_window_of_its_oldest_request(produc
 
 
 async def test_idle_instances_do_not_split_a_batch_between_them(producer):
-    for _ in range(5):
+    for _ in range(100):
         assert sizes_of(await producer.ask_all("patient_trio", [body_of()] * 4)) == [4] * 4
 
 

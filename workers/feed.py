@@ -43,6 +43,8 @@ class Feed:
         self.backlog = 0
         self.heard_at = 0.0
         self.has_glanced = False
+        # Another instance's pull got in between two of this one's, so the rest of its batch goes there.
+        self.was_overtaken = self._is_filling = False
         self._bus, self._on_message, self._on_change = bus, on_message, on_change
         self._request_subject = f"$JS.API.CONSUMER.MSG.NEXT.{bus.names.stream(spec.name)}.{lane.consumer}"
         self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) else None
@@ -90,6 +92,7 @@ class Feed:
         self._bus.send(self._request_subject, request, f"{self._inbox}.{self._pulls}")
 
     def pass_turn(self) -> None:
+        self._is_filling = False
         if self._turn_subject and (self._has_turn or self._standby):
             self._has_turn = False
             self._leave_standby()
@@ -102,6 +105,7 @@ class Feed:
             # Requests that were handed back are not counted as pending, and seldom come alone.
             self.backlog, self.heard_at = delivery.pending or int(delivery.attempt > 1), time.monotonic()
             self._credit -= 1
+            self._is_filling = True
             if self._credit == 0:
                 self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
             if self._standby:
@@ -119,6 +123,7 @@ class Feed:
             return
         # Someone else has the turn, or the consumer does not exist yet.
         self._has_turn = False
+        self.was_overtaken, self._is_filling = self._is_filling, False
         self._closed_until = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(4 * self._retry_seconds, STANDING_SECONDS)
         if self._turn_subject and not self._standby:

@@ -72,6 +72,11 @@ class QueueBatcher(Batcher):
             rule = self._triage(now)
             if self._waiting and not self._expects_more(now, rule):
                 window_ends = self._start_batch(now, rule)
+        for feed in self._feeds:
+            if feed.was_overtaken and window_ends is not None and not self._pace.is_alone:
+                self._hand_back_waiting()
+                window_ends = None
+            feed.was_overtaken = False
         if self._waiting and self._running:
             if (limit := pulling.hand_back_at(self._pace, now)) <= now:
                 self._hand_back_waiting()
