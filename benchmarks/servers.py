@@ -61,7 +61,18 @@ def inferfleet(repository, *flags):
     port = free_port()
     ports = ["--http-port", port, "--metrics-port", free_port(), "--nats-port", free_port(), "--drain-timeout", 1]
     return running(
-        [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", repository, *ports, *flags], port
+        [
+            sys.executable,
+            "-m",
+            "inferfleet.cli",
+            "up",
+            "--model-repository",
+            repository,
+            "--grpc-port=0",
+            *ports,
+            *flags,
+        ],
+        port,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import uvloop
 
-from ..runtime.folders import require_repository
+from ..runtime.folders import require_repositories
 from ..runtime.logs import configure_logs
 from ..runtime.process import StartError, prepare_role, stop_signal, unless_stopped
 from ..runtime.settings import Settings
@@ -28,7 +28,7 @@ class Service(Protocol):
 
 def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if "model_repository" in options:
-        require_repository(options.model_repository)
+        require_repositories(options.model_repository)
     if getattr(options, "min_instances", 0) > (getattr(options, "max_instances", None) or 0):
         raise StartError("--min-instances needs a --max-instances that is at least as large")
     if options.command == "up":
@@ -37,21 +37,17 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
         return Fleet(options)
     prepare_role(settings.nats_url)
     if options.command == "gateway":
-        from ..gateway.service import Gateway
+        from ..gateway.service import Gateway, GatewayOptions
 
-        return Gateway(
-            settings, options.http_port, options.strict_readiness, options.drain_timeout, options.stall_timeout
-        )
+        return Gateway(settings, from_fields(GatewayOptions, vars(options)))
     if options.command == "worker":
         from ..workers.crew import WorkerOptions
         from ..workers.supervisor import Supervisor
 
         return Supervisor(settings, from_fields(WorkerOptions, vars(options)))
-    from ..runtime.queues import Storage
-    from ..scheduler.service import Scheduler
+    from ..scheduler.service import Scheduler, SchedulerOptions
 
-    storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
-    return Scheduler(settings, options.model_repository, storage, options.default_timeout)
+    return Scheduler(settings, from_fields(SchedulerOptions, vars(options)))
 
 
 async def _serve(options: argparse.Namespace, settings: Settings) -> None:

@@ -71,6 +71,14 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+class _Collect(argparse.Action):
+    """Unlike `append`, it replaces the default."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        given = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, [values] if given is self.default else [*given, values])
+
+
 class _Command:
     def __init__(self, commands: Any, name: str, summary: str) -> None:
         self._parser: argparse.ArgumentParser = commands.add_parser(
@@ -99,11 +107,24 @@ class _Command:
             **({"nargs": "?", "const": True} if parse is _boolean else {}),
         )
 
+    def repeatable(self, flag: str, default: Any, metavar: str, meaning: str) -> None:
+        """Its variable holds one value, or several with a line break between them."""
+        from_environment = [line for line in os.environ.get(variable_for(flag), "").split("\n") if line]
+        self._parser.add_argument(
+            flag,
+            action=_Collect,
+            default=from_environment or default,
+            required=default is ... and not from_environment,
+            metavar=metavar,
+            help=f"{meaning}; may be given several times",
+        )
+
     def argument(self, name: str, meaning: str, **details: Any) -> None:
         self._parser.add_argument(name, help=meaning, **details)
 
     def repository(self) -> None:
-        self.flag("--model-repository", _path, ..., "DIR", "a folder of models in Triton's layout")
+        self.repeatable("--model-repository", ..., "DIR", "a folder or s3:// URL of models in Triton's layout")
+        self.flag("--repository-cache", _path, None, "DIR", "where copies of models are kept")
 
     def fleet_address(self) -> None:
         self.nats()
@@ -114,7 +135,7 @@ class _Command:
 
     def brokers(self) -> None:
         self.nats()
-        self.flag("--redis-url", _redis_url, _DEFAULTS.redis_url, "URL", "Redis, which only sequence models use")
+        self.flag("--redis-url", _redis_url, _DEFAULTS.redis_url, "URL", "Redis, for sequences and cached responses")
 
     def subjects(self) -> None:
         self.flag("--namespace", _namespace, _DEFAULTS.namespace, "NAME", "the first token of every subject")
@@ -122,17 +143,24 @@ class _Command:
 
     def gateway(self) -> None:
         self.flag("--http-port", _port, 8000, "PORT", "the port for KServe v2 over HTTP")
+        self.flag("--grpc-port", _port_or_off, 8001, "PORT", "the port for KServe v2 over gRPC; 0 for none")
+        meaning = "let callers on this host pass tensors in system shared memory"
+        self.flag("--allow-client-shm", _boolean, False, "BOOL", meaning)
         self.flag("--strict-readiness", _boolean, False, "BOOL", "be ready only while every model is")
-        self.flag("--stall-timeout", _seconds, 30.0, "SECONDS", "close a connection whose caller stops reading")
 
     def worker(self) -> None:
         self.flag("--models", _names, [], "A,B", "run only these models")
         self.flag("--hang-timeout", _seconds, 600.0, "SECONDS", "kill an instance whose batch takes longer")
+        meaning = "the most that Redis holds for response_cache; 0 turns it off"
+        self.flag("--cache-bytes", _count_or_none, _DEFAULTS.cache_bytes, "BYTES", meaning)
         self.flag("--max-instances", _count, None, "N", "scale each model by its load, up to this many instances")
         self.flag("--min-instances", _count_or_none, 0, "N", "the fewest instances when scaling; 0 loads on demand")
         self.flag("--scale-down-delay", _seconds, 60.0, "SECONDS", "keep an instance this long after it was needed")
 
     def scheduler(self) -> None:
+        self.flag("--model-control-mode", _one_of("none", "poll", "explicit"), "none", "MODE", "none, poll or explicit")
+        self.repeatable("--load-model", [], "NAME", "in explicit mode, a model to load at the start; * for all")
+        self.flag("--repository-poll-secs", _seconds, 15.0, "SECONDS", "in poll mode, the time between two looks")
         meaning = "the deadline of a request that sets none"
         self.flag("--default-timeout", _seconds, DEFAULT_TIMEOUT_SECONDS, "SECONDS", meaning)
         self.flag("--max-queue-bytes", _count, 256 << 20, "BYTES", "the most that one model's queue holds")
@@ -147,6 +175,8 @@ class _Command:
         self.flag("--max-request-bytes", _count, _DEFAULTS.max_request_bytes, "BYTES", "the largest request")
         meaning = "the most that a gateway holds of requests, or an instance of unfetched answers"
         self.flag("--max-buffered-bytes", _count, _DEFAULTS.max_buffered_bytes, "BYTES", meaning)
+        meaning = "give up on a caller who stops reading"
+        self.flag("--stall-timeout", _seconds, _DEFAULTS.stall_timeout, "SECONDS", meaning)
         self.flag("--shared-memory", _boolean, True, "BOOL", "pass large tensors within a host through memory")
         self.flag(
             "--log-level", _one_of("debug", "info", "warning", "error"), "info", "LEVEL", "debug logs each request"

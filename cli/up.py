@@ -16,6 +16,7 @@ from math import inf
 from pathlib import Path
 from typing import IO, Any
 
+from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import Child, StartError, describe_exit, require_free_port
 from ..schemas.catalog import NO_WORKER
@@ -64,8 +65,10 @@ class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self._check_ports()
-        if unknown := [name for name in options.models if not (options.model_repository / name).is_dir()]:
-            raise StartError(f"--models: {options.model_repository} has no model {unknown[0]!r}")
+        folders = local_folders(options.model_repository)
+        unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]
+        if unknown and len(folders) == len(options.model_repository):
+            raise StartError(f"--models: {', '.join(options.model_repository)} has no model {unknown[0]!r}")
         self._data_lock = _lock_data_dir(options.data_dir) if options.data_dir else None
         nats, redis = find_broker("nats-server"), find_broker("redis-server")
         scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
@@ -119,7 +122,7 @@ class Fleet:
     def _role(self, name: str, **overrides: Any) -> _Part:
         values = {**vars(self._options), "nats_url": self._nats_url, "redis_url": self._redis_url, **overrides}
         environment = {
-            variable_for(key): ",".join(value) if isinstance(value, list) else str(value)
+            variable_for(key): ("," if key == "models" else "\n").join(value) if isinstance(value, list) else str(value)
             for key, value in values.items()
             if value is not None and key not in ("command", "version")
         }
@@ -191,11 +194,11 @@ class Fleet:
         return json.loads(body) if head.split()[1:2] == [b"200"] else None
 
     def _summary(self, index: list[dict[str, str]]) -> str:
-        options = self._options
+        options, repositories = self._options, ", ".join(self._options.model_repository)
         ready = sum(entry["state"] == "READY" for entry in index)
         width = max((len(entry["name"]) for entry in index), default=0)
         lines = [
-            f"inferfleet is ready: serving {ready} of {len(index)} model versions in {options.model_repository}",
+            f"inferfleet is ready: serving {ready} of {len(index)} model versions in {repositories}",
             "",
         ]
         for entry in index:

@@ -1,7 +1,16 @@
 import asyncio
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..schemas.errors import InferenceError
 from ..schemas.messages import Answer, Body, Request
+
+
+class Chunk(NamedTuple):
+    """One message of a stream. Only the final one can be empty. An error that is not final is one the model sent."""
+
+    outcome: Answer | InferenceError | None
+    is_final: bool
 
 
 @dataclass(slots=True, eq=False)

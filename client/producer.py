@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgpack
@@ -17,7 +18,7 @@ from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
 from ..schemas.packs import pack_members
 from ..schemas.tensor import Buffer, Tensor
-from .call import Call
+from .call import Call, Chunk
 from .outbox import Outbox
 
 # Deadlines that fall this close together are found in one pass.
@@ -42,7 +43,7 @@ class Producer:
         await self.outbox.start()
         self._bus.on_reconnect.append(self._send_all_again)
 
-    def open(self, model: str, subject: str, request: Request, timeout: float) -> Call:
+    def open(self, model: str, subject: str, request: Request, timeout: float, is_stream: bool = False) -> Call:
         """The call still has to be sent."""
         call = Call(next(self._tokens), model, subject, request, time.monotonic() + timeout, self._loop.create_future())
         self._calls[call.token] = call
@@ -52,6 +53,14 @@ class Producer:
     def send(self, call: Call) -> None:
         call.body = call.body or self._body(call)
         self.outbox.send(call)
+
+    async def stream(self, call: Call) -> AsyncGenerator[Chunk, None]:
+        """Ends with exactly one final chunk. The model is held back while it is not read."""
+        try:
+            chunk = Chunk(await call.answer, True)
+        except InferenceError as error:
+            chunk = Chunk(error, True)
+        yield chunk
 
     def send_pack(self, calls: list[Call]) -> None:
         token = "p" + next(self._tokens)

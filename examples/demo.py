@@ -79,7 +79,18 @@ def fleet(weights, http_port, nats_port):
         (version / "model.onnx").symlink_to(weights.resolve())
         shutil.copy(EXAMPLES / "minilm.pbtxt", version.parent / "config.pbtxt")
 
-        command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", folder, "--log-format", "text"]
+        command = [
+            sys.executable,
+            "-m",
+            "inferfleet.cli",
+            "up",
+            "--model-repository",
+            folder,
+            "--log-format",
+            "text",
+            "--grpc-port",
+            "0",
+        ]
         command += ["--http-port", str(http_port), "--nats-port", str(nats_port), "--metrics-port", "0"]
         # Settings meant for another fleet must not reach this one.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}

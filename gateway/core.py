@@ -100,17 +100,7 @@ class Core:
         return metadata(self.config(model, version), versions)
 
     def index(self) -> list[dict[str, str]]:
-        """Triton's repository index."""
-        self._view.require_specs()
-        return [
-            {
-                "name": spec.name,
-                **({} if version is None else {"version": str(version)}),
-                "state": state if state in (State.READY, State.LOADING) else "UNAVAILABLE",
-                **({"reason": reason} if reason else {}),
-            }
-            for spec, version, (state, reason) in self._view.statuses()
-        ]
+        return self._view.index()
 
     def target(self, model: str, version: int | None) -> Target:
         if self.refusal:

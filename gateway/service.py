@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import time
+from dataclasses import dataclass
 
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
@@ -39,14 +40,23 @@ def _listener_on(port: int) -> socket.socket | None:
     return None
 
 
+@dataclass(frozen=True)
+class GatewayOptions:
+    http_port: int
+    # 0 serves no gRPC.
+    grpc_port: int
+    allow_client_shm: bool
+    strict_readiness: bool
+    drain_timeout: float
+
+
 class Gateway:
-    def __init__(
-        self, settings: Settings, http_port: int, strict_readiness: bool, drain_seconds: float, stall_seconds: float
-    ) -> None:
+    def __init__(self, settings: Settings, options: GatewayOptions) -> None:
+        http_port = options.http_port
         # Granian shares a port with whoever else allows it, which would mix two fleets without a word.
         require_free_port(settings.host, http_port, "--http-port")
         self._role = Role(settings, "gateway")
-        self._core = Core(self._role, strict_readiness)
+        self._core = Core(self._role, options.strict_readiness)
         self._calls = CallForwarder(self._role)
         self._app = HttpApp(self._core, settings)
         self._server = Server(
@@ -62,7 +72,7 @@ class Gateway:
             log_level=LogLevels.error,
         )
         self._serving: asyncio.Task[None] | None = None
-        self._drain_seconds, self._stall_seconds = drain_seconds, stall_seconds
+        self._drain_seconds, self._stall_seconds = options.drain_timeout, settings.stall_timeout
         self._port, self._address = http_port, f"{settings.host}:{http_port}"
 
     async def run(self) -> None:

@@ -45,7 +45,9 @@ async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
 
 
 class Catalog:
-    def __init__(self, bus: Bus, me: Member) -> None:
+    def __init__(self, bus: Bus, me: Member, *, only_watches: bool = False) -> None:
+        """One that `only_watches` follows the fleet, which does not know of it."""
+        self._only_watches = only_watches
         self.view = FleetView()
         self.me = me
         self.on_change: list[Callable[[], None]] = []
@@ -91,7 +93,8 @@ class Catalog:
         self._bus.send(self._bus.names.internal("member", self.me.id))
 
     def announce(self) -> None:
-        self._bus.send(self._bus.names.internal("member", self.me.id), pack(self.me.as_fields()))
+        if not self._only_watches:
+            self._bus.send(self._bus.names.internal("member", self.me.id), pack(self.me.as_fields()))
 
     async def store_models(self, storage: Storage, specs: Iterable[ModelSpec]) -> None:
         names = self._bus.names
@@ -155,7 +158,7 @@ class Catalog:
             self._members[member_id] = Member.parse(msgpack.unpackb(message.data))
             self._announcements[member_id] = message.data
             self._rebuild_soon()
-        if member_id == self.me.id:
+        if member_id == self.me.id or self._only_watches:
             self._unheard_beats = 0
         self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
 

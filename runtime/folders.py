@@ -15,7 +15,17 @@ def version_folders(model_folder: Path) -> dict[int, Path]:
     }
 
 
-def require_repository(root: Path) -> None:
+def local_folders(repositories: list[str]) -> list[Path]:
+    """Those that are not in object storage."""
+    return [Path(place).expanduser().absolute() for place in repositories if "://" not in place]
+
+
+def require_repositories(repositories: list[str]) -> None:
+    for root in local_folders(repositories):
+        _require_repository(root)
+
+
+def _require_repository(root: Path) -> None:
     try:
         if not root.is_dir():
             raise StartError(f"--model-repository: {root} is not a folder")

@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from ..schemas.catalog import State
 from ..schemas.sequences import has_sequences
 from . import stats
+from .bus import Bus
 from .stats import Histogram, ModelStats
 from .survey import Snapshot, Survey
 
@@ -44,8 +45,8 @@ _SIGNALS = {
 
 
 class MetricsServer:
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self._loop = survey, asyncio.get_running_loop()
+    def __init__(self, survey: Survey, bus: Bus) -> None:
+        self._survey, self._bus, self._loop = survey, bus, asyncio.get_running_loop()
 
     def listen(self, host: str, port: int) -> None:
         registry = CollectorRegistry(auto_describe=False)

@@ -35,7 +35,7 @@ class Role:
             from .metrics import MetricsServer  # Most processes serve none, and save the import.
 
             require_free_port(settings.host, settings.metrics_port, "--metrics-port")
-            MetricsServer(self.survey).listen(settings.host, settings.metrics_port)
+            MetricsServer(self.survey, self.bus).listen(settings.host, settings.metrics_port)
 
     async def join(self) -> None:
         await self.bus.connect()

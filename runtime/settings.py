@@ -16,6 +16,8 @@ class Settings:
     reply_prefix: str = DEFAULT_REPLY_PREFIX
     max_request_bytes: int = 1 << 30
     max_buffered_bytes: int = 4 << 30
+    stall_timeout: float = 30.0
+    cache_bytes: int = 256 << 20
     shared_memory: bool = True
     host: str = "127.0.0.1"
     # 0 serves no metrics.

@@ -41,6 +41,7 @@ BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
 REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
 # RAISED counts requests for which the model raised, and ARRIVALS every request, refused or not.
 RAISED, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
+CACHE_HITS, CACHE_HIT_US, CACHE_MISSES, CACHE_MISS_US = (next(_slots) for _ in range(4))
 ROW_LENGTH = next(_slots)
 
 _REASONS = {
@@ -59,6 +60,10 @@ class ModelStats:
         bounds, first, total = histogram
         self.row[first + bisect_left(bounds, value)] += times
         self.row[total] += value * times
+
+    def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int) -> None:
+        self.row[EXECUTIONS] += 1
+        self.observe(BATCH_SIZE, rows)
 
     def count_failure(self, code: Code, *, from_model: bool = False) -> None:
         self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1

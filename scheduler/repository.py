@@ -1,16 +1,13 @@
 """Reads a Triton model repository into the wanted set of models."""
 
-import os
 from pathlib import Path
 
-from ..runtime.folders import version_folders
 from ..runtime.logs import log
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import FORMATS, Config, fill_batching_defaults
-from ..schemas.config_rules import check_config, ignored_fields
-from ..schemas.errors import ConfigError, LoadError
+from ..schemas.config_rules import ignored_fields
+from ..schemas.ensemble import link_ensembles
 from ..schemas.names import MAX_ESCAPED_NAME, escape
-from ..schemas.pbtxt import parse_config
+from .model_folder import read_model
 
 _NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 
@@ -24,81 +21,15 @@ def read_repository(root: Path, default_timeout: float) -> list[ModelSpec]:
         if len(escape(folder.name)) > MAX_ESCAPED_NAME or not folder.name.isprintable():
             log.error("a model's name must be printable, and short once escaped", folder=ascii(folder.name))
             continue
-        specs.append(_read_model(folder, default_timeout))
+        specs.append(read_model(folder, default_timeout))
+    specs = link_ensembles(specs)
+    for spec in specs:
+        log_problems(spec)
     return specs
 
 
-def _read_model(folder: Path, default_timeout: float) -> ModelSpec:
-    config_file = folder / "config.pbtxt"
-    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(config_file))
-    try:
-        if not config_file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
-            raise LoadError(f"{misnamed} must be named config.pbtxt")
-        # A link that leads nowhere is an error, not a model without a configuration.
-        data = config_file.read_bytes() if os.path.lexists(config_file) else b""
-        config, spec.lines = parse_config(data, str(config_file))
-        if config["name"] not in ("", folder.name):
-            raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {folder.name!r}")
-        check_config(config)
-        _fill_defaults(config, folder.name)
-        folders = version_folders(folder)
-        versions = _choose_versions(config, folder, sorted(folders))
-        _choose_backend(config, folders[versions[-1]])
-        spec.config, spec.versions = config, versions
-    except ConfigError as error:
-        spec.error = spec.locate(error)
-    except (LoadError, OSError) as error:
-        spec.error = str(error)
+def log_problems(spec: ModelSpec) -> None:
     if spec.error:
         log.error("model failed to load", model=spec.name, reason=spec.error)
     elif ignored := list(ignored_fields(spec.config)):
         log.warning("these fields have no effect", model=spec.name, fields=ignored)
-    return spec
-
-
-def _fill_defaults(config: Config, name: str) -> None:
-    defaults, _ = parse_config(b"instance_group {} version_policy { latest { num_versions: 1 } }", "")
-    config["name"] = name
-    config["version_policy"] = config.get("version_policy") or defaults["version_policy"]
-    config["instance_group"] = config["instance_group"] or defaults["instance_group"]
-    for index, group in enumerate(config["instance_group"]):
-        group["name"] = group["name"] or f"{name}_{index}"
-        group["count"] = group["count"] or 1
-    fill_batching_defaults(config)
-
-
-def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int]:
-    if not found:
-        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}")
-    policy = config["version_policy"]
-    if "all" in policy:
-        return found
-    if "latest" in policy:
-        if policy["latest"]["num_versions"] < 1:
-            raise ConfigError("version_policy.latest.num_versions", "must be 1 or more")
-        return found[-policy["latest"]["num_versions"] :]
-    wanted = sorted(set(policy["specific"]["versions"]))
-    if not wanted or not set(wanted) <= set(found):
-        raise ConfigError("version_policy.specific.versions", f"asks for {wanted}, but the folders are {found}")
-    return wanted
-
-
-def _choose_backend(config: Config, version_folder: Path) -> None:
-    backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
-    by_platform = next((f for f in FORMATS if platform and platform in (f.platform, f.backend)), None)
-    if backend:
-        if by_platform and by_platform.backend != backend:
-            raise ConfigError("platform", f"{platform!r} does not go with backend {backend!r}")
-        chosen = next((f for f in FORMATS if f.backend == backend), None)
-    elif platform:
-        if (chosen := by_platform) is None:
-            raise ConfigError("platform", f"{platform!r} is not a known platform")
-    elif filename:
-        if (chosen := next((f for f in FORMATS if Path(f.filename).suffix == Path(filename).suffix), None)) is None:
-            raise ConfigError("backend", f"is not set, and cannot be told from the name {filename!r}")
-    elif (chosen := next((f for f in FORMATS if (version_folder / f.filename).exists()), None)) is None:
-        raise LoadError(f"{version_folder} has no model.onnx or model.py, and no config.pbtxt names a backend")
-    if chosen:
-        config["backend"] = chosen.backend
-        config["platform"] = platform or chosen.platform
-        config["default_model_filename"] = filename or chosen.filename

@@ -2,11 +2,13 @@
 
 import asyncio
 import hashlib
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime import jetstream, queues
 from ..runtime.bus import retry
 from ..runtime.clock import BrokerClock
+from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import cancel, spawn
 from ..runtime.queues import Storage
@@ -21,14 +23,27 @@ from .repository import read_repository
 from .sweeper import Sweeper
 
 
+@dataclass(frozen=True)
+class SchedulerOptions:
+    model_repository: list[str]
+    repository_cache: Path | None
+    model_control_mode: str
+    load_model: list[str]
+    repository_poll_secs: float
+    default_timeout: float
+    queue_storage: str
+    queue_replicas: int
+    max_queue_bytes: int
+
+
 class Scheduler:
     """Where schedulers' repositories differ, the newest scheduler's counts, for as long as it runs."""
 
-    def __init__(self, settings: Settings, repository: Path, storage: Storage, default_timeout: float) -> None:
+    def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
         self._role = Role(settings, "scheduler")
         self._bus, self._catalog = self._role.bus, self._role.catalog
-        self._storage = storage
-        self._specs = read_repository(repository, default_timeout)
+        self._storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
+        self._specs = read_repository(local_folders(options.model_repository)[0], options.default_timeout)
         self._digests = {spec.name: spec.digest for spec in self._specs}
         self._catalog.me.repository = hashlib.sha256(pack(self._digests)).hexdigest()[:16]
         self._leadership = Leadership(self._role)

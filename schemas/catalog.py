@@ -47,6 +47,8 @@ class ModelSpec:
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS
     config_file: str = ""
     lines: dict[str, int] = field(default_factory=dict)
+    # By output, from its `label_filename`.
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
@@ -191,6 +193,19 @@ class FleetView:
         for spec in (self.specs or {}).values():
             for version in spec.versions or [None]:
                 yield spec, version, self.status(spec, version)
+
+    def index(self) -> list[dict[str, str]]:
+        """Triton's repository index."""
+        self.require_specs()
+        return [
+            {
+                "name": spec.name,
+                **({} if version is None else {"version": str(version)}),
+                "state": state if state in (State.READY, State.LOADING) else "UNAVAILABLE",
+                **({"reason": reason} if reason else {}),
+            }
+            for spec, version, (state, reason) in self.statuses()
+        ]
 
     def require_specs(self) -> dict[str, ModelSpec]:
         if self.specs is None:

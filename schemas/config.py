@@ -61,6 +61,15 @@ def parameter(config: Config, name: str) -> str | None:
     return None if entry is None else entry["string_value"]
 
 
+def is_ensemble(config: Config) -> bool:
+    return "ensemble_scheduling" in config
+
+
+def is_decoupled(config: Config) -> bool:
+    """Whether a request gets a stream of answers."""
+    return config.get("model_transaction_policy", {}).get("decoupled", False)
+
+
 def priority_levels(config: Config) -> int:
     return config.get("dynamic_batching", {}).get("priority_levels", 0)
 

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from .config import HANG_LIMIT, Config, datatype_of, parameter
+from .config import HANG_LIMIT, Config, datatype_of, is_ensemble, parameter
+from .ensemble import check_ensemble
 from .errors import ConfigError
+from .ragged import check_ragged
 from .sequence_rules import check_sequence_batching
 from .tensor import DATATYPES
 
 # Each level is a NATS consumer for each version.
 MAX_PRIORITY_LEVELS = 32
 
-_UNSUPPORTED = ("ensemble_scheduling", "batch_input", "batch_output", "model_repository_agents")
+_UNSUPPORTED = ("model_repository_agents",)
 _IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics")
 _IGNORED_IN = {
     "response_cache": ("enable",),
@@ -29,8 +31,6 @@ def check_config(config: Config) -> None:
     for field in _UNSUPPORTED:
         if config.get(field) not in (None, []):
             raise ConfigError(field, "is not supported")
-    if config.get("model_transaction_policy", {}).get("decoupled"):
-        raise ConfigError("model_transaction_policy.decoupled", "is not supported")
     _check_inside_folder("default_model_filename", config["default_model_filename"])
     if (text := parameter(config, HANG_LIMIT)) is not None and not (
         text.isdecimal() and 0 < len(text.lstrip("0")) < 16
@@ -38,6 +38,9 @@ def check_config(config: Config) -> None:
         raise ConfigError("parameters", f"{HANG_LIMIT} must be a whole number above 0, not {text!r}")
     for side in ("input", "output"):
         _check_tensors(config, side)
+    check_ragged(config)
+    if is_ensemble(config):
+        check_ensemble(config)
     if "dynamic_batching" in config:
         _check_batching(config)
     if "sequence_batching" in config:

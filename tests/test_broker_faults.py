@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from inferfleet.cli.brokers import find_broker
-from inferfleet.cli.up import free_port
 from inferfleet.client import AsyncClient
 from inferfleet.runtime import jetstream, queues
 from inferfleet.runtime.bus import Bus
@@ -19,6 +18,7 @@ from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
+from support.ports import free_port
 from support.sequences import PATIENT, STATE, Tally, cause
 from support.waiting import PATIENCE, until, wait_until
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from tritonclient.http import InferInput
 
-from inferfleet.cli.up import free_port
 from inferfleet.client import AsyncClient, Client, InferenceError
 from support.models import Puppet, echo_model
+from support.ports import free_port
 from support.waiting import until, wait_until
 
 ONE = {"x": np.ones((1, 1), np.float32)}

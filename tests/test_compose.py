@@ -15,8 +15,8 @@ import pytest
 
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import DRAIN_SECONDS
-from inferfleet.cli.up import free_port
 from support.callers import body_of, floats_in
+from support.ports import free_port
 from support.waiting import wait_until
 
 ROOT = Path(__file__).parent.parent

@@ -12,10 +12,10 @@ import yaml
 
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import build_parser, variable_for
-from inferfleet.cli.up import free_port
 from inferfleet.schemas.names import Names
 from support.callers import body_of, floats_in
 from support.models import Puppet
+from support.ports import free_port
 from support.processes import INFERFLEET
 from support.sequences import PATIENT, STATE, Tally, output, step
 from support.waiting import until, wait_until
@@ -77,7 +77,7 @@ def test_arguments_and_variables_parse_and_addresses_lead_to_listening_ports(opt
         for broker, url in (("nats", urlsplit(parsed.nats_url)), ("redis", urlsplit(parsed.redis_url))):
             assert behind(url.hostname, url.port) == (broker, int(flag_of(broker, "--port")))
         if "model_repository" in parsed:
-            assert [mount["mountPath"] for mount in CONTAINERS[name]["volumeMounts"]] == [str(parsed.model_repository)]
+            assert [mount["mountPath"] for mount in CONTAINERS[name]["volumeMounts"]] == parsed.model_repository
     assert behind("gateway", 8000) == ("gateway", options["gateway"].http_port)
     assert behind("metrics", 8002) == ("scheduler", options["scheduler"].metrics_port)
     assert all("/" not in container["image"] for container in CONTAINERS.values())

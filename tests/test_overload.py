@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from inferfleet.cli.up import free_port
 from support.callers import body_of, floats_in
 from support.models import Puppet, echo_model
+from support.ports import free_port
 from support.waiting import until, wait_until
 
 LEVELS = "priority_levels: 2 default_priority_level: 2"

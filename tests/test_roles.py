@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from inferfleet.cli.up import free_port
 from support.callers import body_of, floats_in
 from support.models import Puppet
+from support.ports import free_port
 from support.waiting import until, wait_until
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import redis
 
-from inferfleet.cli.up import free_port
 from inferfleet.client import AsyncClient
+from support.ports import free_port
 from support.processes import is_listening
 from support.sequences import PATIENT, STATE, Tally, cause, controls, output, step
 from support.waiting import until, wait_until

@@ -116,7 +116,15 @@ def test_a_mistake_gets_one_line_that_names_it(cluster):
 
 def test_every_flag_has_a_variable(monkeypatch):
     values = {"DIR": "/here", "PORT": "7", "BOOL": "yes", "N": "3", "SECONDS": "9", "BYTES": "5", "A,B": "a,b"}
-    values |= {"ADDRESS": "::1", "NAME": "n", "PREFIX": "p.", "LEVEL": "error", "FORMAT": "text", "KIND": "memory"}
+    values |= {
+        "ADDRESS": "::1",
+        "NAME": "n",
+        "PREFIX": "p.",
+        "LEVEL": "error",
+        "FORMAT": "text",
+        "KIND": "memory",
+        "MODE": "poll",
+    }
     for command in ("up", "gateway", "worker", "scheduler"):
         flags = build_parser()._subparsers._group_actions[0].choices[command]._actions[1:]
         given = {f.option_strings[0]: values.get(f.metavar) or f"{f.dest[:-4]}://127.0.0.1:7" for f in flags}

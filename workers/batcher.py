@@ -67,7 +67,7 @@ class Batcher:
         self._wake()
         return {}
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool) -> None:
+    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool, **_: Any) -> None:
         self._intake.suspects = set(suspects)
 
     async def drain(self) -> None:
@@ -101,6 +101,10 @@ class Batcher:
         self._costs.learn(self._held_rows(batch), len(batch), now - execution.started, now)
         if now - self._told_capacity_at > _CAPACITY_SECONDS or not self._waiting:
             self._ledger.vitals[CAPACITY], self._told_capacity_at = self._costs.requests_per_second, now
+
+    def _is_full(self) -> bool:
+        """Whether so many requests have outlived their batch that no more should be taken."""
+        return False
 
     def _held_rows(self, jobs: list[Job]) -> int:
         return sum([job.rows for job in jobs]) if self._rule.joins else len(jobs)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
+from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import cancel, spawn
 from ..runtime.role import Role
@@ -27,7 +28,8 @@ _NOTABLE_CHANGE = 1.25
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    model_repository: Path
+    model_repository: list[str]
+    repository_cache: Path | None
     models: list[str]
     cpu_fallback: bool
     drain_timeout: float
@@ -99,7 +101,7 @@ class Crew:
     def _start(self, version: int, slot: Slot) -> Keeper:
         spec, own_limit = self.spec, parameter(self.spec.config, HANG_LIMIT)
         name = f"{self._role.catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[version])}"
-        folder = str(self._options.model_repository.absolute() / spec.name)
+        folder = str(local_folders(self._options.model_repository)[0] / spec.name)
         launch = Launch(self._role.settings, spec, version, folder, slot, self._threads, name)
         return Keeper(launch, self._owner, int(own_limit) / 1e6 if own_limit else self._options.hang_timeout)
 

@@ -16,11 +16,13 @@ from typing import Any
 import uvloop
 
 from ..runtime.bus import Bus
+from ..runtime.log_settings import follow_log_settings
 from ..runtime.logs import configure_logs, log
 from ..runtime.process import spawn, unless_stopped
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.sequences import has_sequences
 from .batcher import Batcher, Work
+from .custom_metrics import serve_custom_metrics
 from .launch import Launch
 from .ledger import BUSY_SINCE, Ledger
 from .model import Model
@@ -69,6 +71,8 @@ class Instance:
 
         async def start() -> None:
             await bus.connect()
+            await follow_log_settings(bus)
+            await serve_custom_metrics(bus, self._launch)
             writer.write(_line({"ready": await self._batcher.start()}))
 
         if await unless_stopped(start(), self._stop):
@@ -78,11 +82,16 @@ class Instance:
 
     def _make_batcher(self, bus: Bus) -> Batcher:
         arguments = (bus, self._launch, self._model, self._ledger, self._batches.put)
-        if not has_sequences(self._model.config):
-            return QueueBatcher(*arguments)
-        from .sequences.batcher import SequenceBatcher  # Brings in the Redis client.
+        # These two bring in the Redis client.
+        if has_sequences(self._model.config):
+            from .sequences.batcher import SequenceBatcher
 
-        return SequenceBatcher(*arguments)
+            return SequenceBatcher(*arguments)
+        if self._model.config.get("response_cache", {}).get("enable") and bus.settings.cache_bytes:
+            from .cache import CachingBatcher
+
+            return CachingBatcher(*arguments)
+        return QueueBatcher(*arguments)
 
     async def _follow_supervisor(self, reader: asyncio.StreamReader, _writer: asyncio.StreamWriter) -> None:
         """Keeps the writer, since dropping it would close the socket before the model is finalized."""

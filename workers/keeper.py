@@ -29,6 +29,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 class Owner(Protocol):
     def instance_changed(self) -> None: ...
     async def instance_loaded(self, launch: Launch, config: Config) -> None: ...
+    def instance_called(self, model: str) -> None: ...
     def instance_ended(self, keeper: "Keeper", holdings: Holdings, cause: str) -> None: ...
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
 
@@ -44,6 +45,8 @@ class Keeper:
         self.launch = launch
         self.ledger = Ledger.create()
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING)
+        # The models that it has called.
+        self.callees: set[str] = set()
         self._owner = owner
         self._log = log.bind(model=launch.spec.name, instance=launch.name)
         self._health = Health(self.ledger, hang_seconds)
@@ -181,6 +184,9 @@ class Keeper:
                     self._writer = writer
                     self.brief()
                     await self._owner.instance_loaded(self.launch, message["config"])
+                elif "calls" in message:
+                    self.callees.add(message["calls"])
+                    self._owner.instance_called(message["calls"])
                 else:
                     self._hear_ready(**message["ready"])
         return ""

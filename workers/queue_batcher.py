@@ -45,7 +45,7 @@ class QueueBatcher(Batcher):
         self._bus.on_reconnect.append(self._wake)
         return await super().start()
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool) -> None:
+    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool, **_: Any) -> None:
         super().hear_from_supervisor(is_alone, suspects, is_paused)
         self._pace.is_alone, was_paused, self._is_paused = is_alone, self._is_paused, is_paused
         if was_paused != is_paused:
@@ -62,7 +62,7 @@ class QueueBatcher(Batcher):
         super().finish(executions)
 
     def _advance(self, now: float) -> None:
-        if self._is_paused:
+        if self._is_paused or self._is_full():
             self._hand_back_waiting()
             for feed in self._feeds:
                 feed.pass_turn()

@@ -38,6 +38,8 @@ class Responder:
         self.tickets = tickets.TicketHolder(bus)
         # Acknowledged only once the caller has the bytes, so that they cannot die with this process.
         self.answered_by_ticket: set[Job] = set()
+        # Told of each result that the model gives, while its tensors are still valid.
+        self.on_result: Callable[[Job, Result], None] | None = None
 
     def answer(self, jobs: list[Job], execution: Execution) -> None:
         outcomes, started, served = execution.outcomes, execution.started, served_by(self._instance, jobs, execution)
@@ -47,6 +49,8 @@ class Responder:
             if job.is_ended:
                 continue
             queue_us = int((started - job.stored_at) * 1e6)
+            if self.on_result and isinstance(outcome, Result):
+                self.on_result(job, outcome)
             if isinstance(outcome, InferenceError):
                 self.fail(job, outcome, {"queue_us": queue_us, **served}, from_model=True)
             elif (
@@ -69,9 +73,10 @@ class Responder:
         totals = self._totals
         totals.row[stats.SUCCESSES] += len(successes)
         totals.row[stats.ROWS] += sum([job.rows for job in successes])
-        totals.row[stats.EXECUTIONS] += 1
         totals.row[stats.RAISED] += execution.has_raised
-        totals.observe(stats.BATCH_SIZE, served["batch_size"])
+        totals.count_batch(
+            served["batch_size"], served["compute_input_us"], served["compute_infer_us"], served["compute_output_us"]
+        )
         for stage in ("compute_input", "compute_infer", "compute_output"):
             totals.observe(stats.STAGES[stage], served[f"{stage}_us"], len(successes))
         for stored_at, times in Counter([job.stored_at for job in successes]).items():

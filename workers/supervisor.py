@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 from nats.aio.msg import Msg
@@ -10,7 +11,7 @@ from nats.aio.msg import Msg
 from ..runtime.bus import retry
 from ..runtime.jetstream import Delivery
 from ..runtime.logs import log
-from ..runtime.process import spawn
+from ..runtime.process import spawn, wait_for_event
 from ..runtime.queues import STILL_WORKING
 from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
@@ -35,7 +36,8 @@ class Supervisor:
         self._digests: dict[str, str] | None = None
         self._crews: dict[str, Crew] = {}
         self._leaving: dict[Keeper, asyncio.Task[None]] = {}
-        self._is_stopping = False
+        self._is_stopping, self._stop_by = False, inf
+        self._changed = asyncio.Event()
         self._leadership = Leadership(self._role)
         self._role.live_stats.append(self._live_stats)
         self._catalog.on_change.append(self._follow_catalog)
@@ -48,12 +50,30 @@ class Supervisor:
         await self._leadership.start()
 
     async def stop(self) -> None:
-        self._is_stopping = True
-        self._disband(list(self._crews))
-        self.instance_changed()
-        await asyncio.gather(*self._leaving.values())
+        """A model stays for as long as another one here may call it."""
+        self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
+        while self._crews or self._leaving:
+            self._changed.clear()
+            self._disband(self._not_called() if time.monotonic() < self._stop_by else list(self._crews))
+            self.instance_changed()
+            await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
         self._leadership.stop()
         await self._role.leave()
+
+    def _not_called(self) -> list[str]:
+        called = {model for keeper in self._leaving for model in keeper.callees}
+        called |= {model for keeper in self._serving() for model in keeper.callees - {keeper.launch.spec.name}}
+        # Where models call each other in a ring, one of them has to go first.
+        return [name for name in self._crews if name not in called] or list(self._crews)[: not self._leaving]
+
+    def instance_called(self, model: str) -> None:
+        """A request that is finishing may call a model that has already gone."""
+        spec = (self._catalog.view.specs or {}).get(model)
+        was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._crews
+        if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
+            slots = place(spec.config, count_gpus(), self._options.cpu_fallback).slots[:1]
+            self._crews[model] = Crew(self._role, self._options, spec, slots, 1, self, self._dismiss)
+            self._changed.set()
 
     def _serving(self) -> list[Keeper]:
         return [keeper for crew in self._crews.values() for keeper in crew.keepers]
@@ -97,7 +117,7 @@ class Supervisor:
             self._crews.pop(model).disband()
         for keeper in self._leaving:
             if keeper.launch.spec.name in models or self._is_stopping:
-                keeper.kill_after(self._options.drain_timeout)
+                keeper.kill_after(min(self._options.drain_timeout, max(0, self._stop_by - time.monotonic())))
 
     def _dismiss(self, keeper: Keeper) -> None:
         """One that is only scaled away may take as long as its work does."""
@@ -107,6 +127,7 @@ class Supervisor:
             self._role.stats[keeper.launch.spec.name, keeper.launch.version].add(keeper.ledger.stats.row)
             del self._leaving[keeper]
             keeper.ledger.close()
+            self._changed.set()
             self.instance_changed()
 
         keeper.drain()

@@ -7,8 +7,8 @@ import time
 
 import psutil
 
-from inferfleet.cli.up import free_port
 from support.models import X_TO_Y, python_model
+from support.ports import free_port
 from support.sequences import STATE, Tally
 from support.waiting import wait_until
 

@@ -11,8 +11,8 @@ import sys
 import psutil
 
 from inferfleet.cli.brokers import find_broker
-from inferfleet.cli.up import free_port
 from support.callers import Endpoints
+from support.ports import free_port
 from support.waiting import wait_until
 
 INFERFLEET = [sys.executable, "-m", "inferfleet.cli"]
@@ -37,6 +37,8 @@ class Process:
         self.command, self.port = list(map(str, command)), port
         self.log_file = folder / f"process-{next(_numbers)}.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
+        # Otherwise two gateways would want the same port.
+        inherited["INFERFLEET_GRPC_PORT"] = "0"
         self._environment, self._folder = {**inherited, **(environment or {})}, folder
         self.start()
 
@@ -74,7 +76,7 @@ class Cluster(Endpoints):
         super().__init__(free_port(), free_port(), free_port())
         self.folder, self.repository = folder, folder / "models"
         self.repository.mkdir(exist_ok=True)
-        self.redis_port = free_port()
+        self.redis_port, self.grpc_port = free_port(), free_port()
         self.processes = []
 
     def __enter__(self):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.runtime.folders import require_repository
+from inferfleet.runtime.folders import require_repositories
 from inferfleet.runtime.process import StartError
 from inferfleet.scheduler.repository import read_repository
 from inferfleet.schemas.config import blank_batching, blank_tensor
@@ -113,8 +113,6 @@ WARMUP = 'model_warmup {{\n inputs {{ key: "x" value {{ {} }} }} }}'
         ('default_model_filename: "../model.onnx"', "1: default_model_filename: .* must stay inside"),
         ('backend: "python"\nplatform: "onnxruntime_onnx"', "2: platform: .* does not go with"),
         ('platform: "onnx"', "1: platform: 'onnx' is not a known platform"),
-        ("\nensemble_scheduling {}", "2: ensemble_scheduling: is not supported"),
-        ("model_transaction_policy {\ndecoupled: true }", "2: model_transaction_policy.decoupled: is not supported"),
         (WARMUP.format("data_type: TYPE_FP32 dims: -1 zero_data: true"), r"2: model_warmup\[0\].inputs: .* fixed dims"),
         (WARMUP.format('data_type: TYPE_FP32 input_data_file: "/x"'), r"2: model_warmup\[0\].inputs: .* stay inside"),
         ('\ninput { name: "größe" }'.encode("latin-1"), r"2: input\[0\].name: is not valid UTF-8"),
@@ -181,9 +179,9 @@ def test_fields_without_effect_are_listed_unless_they_are_off(read):
 @pytest.mark.parametrize(("config", "filename"), [(None, "model.onnx"), ("", "small.onnx")])
 def test_a_model_folder_given_as_the_repository_is_recognised(tmp_path, config, filename):
     folder = write_model(tmp_path, "7", config, {filename: ""})
-    require_repository(tmp_path)
+    require_repositories([str(tmp_path)])
     with pytest.raises(StartError, match="is one model's folder"):
-        require_repository(folder)
+        require_repositories([str(folder)])
 
 
 pieces = st.sampled_from([*"{}[]<>:,\"'#\\\n\0", "-1", "77", "9" * 30, "dims", "kind: 9", "input"])

@@ -6,6 +6,7 @@ from ...schemas.errors import ConfigError
 from .base import Backend
 
 _MODULES = {"onnxruntime": ".onnx", "python": ".python"}
+BACKENDS = tuple(_MODULES)
 
 
 def backend_class(name: str) -> type[Backend]:

@@ -1,0 +1,95 @@
+"""Reads one model's folder."""
+
+import os
+from pathlib import Path
+
+from ..runtime.folders import version_folders
+from ..schemas.catalog import ModelSpec
+from ..schemas.config import FORMATS, Config, fill_batching_defaults, is_ensemble
+from ..schemas.config_rules import check_config
+from ..schemas.errors import ConfigError, LoadError
+from ..schemas.pbtxt import parse_config
+
+
+def read_model(folder: Path, default_timeout: float, config_text: bytes | None = None) -> ModelSpec:
+    """`config_text` stands in for config.pbtxt. A model that cannot be served is returned too, with its error."""
+    config_file = folder / "config.pbtxt"
+    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(config_file))
+    try:
+        if not config_file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
+            raise LoadError(f"{misnamed} must be named config.pbtxt")
+        # A link that leads nowhere is an error, not a model without a configuration.
+        data = config_text or (config_file.read_bytes() if os.path.lexists(config_file) else b"")
+        config, spec.lines = parse_config(data, str(config_file))
+        if config["name"] not in ("", folder.name):
+            raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {folder.name!r}")
+        check_config(config)
+        _fill_defaults(config, folder.name)
+        # Git drops an ensemble's empty version folder.
+        folders = version_folders(folder) or ({1: folder} if is_ensemble(config) else {})
+        versions = _choose_versions(config, folder, sorted(folders))
+        if is_ensemble(config):
+            config["platform"] = "ensemble"
+        else:
+            _choose_backend(config, folders[versions[-1]])
+        spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
+    except ConfigError as error:
+        spec.error = spec.locate(error)
+    except (LoadError, OSError) as error:
+        spec.error = str(error)
+    return spec
+
+
+def _read_labels(config: Config, folder: Path) -> dict[str, list[str]]:
+    files = {
+        output["name"]: folder / output["label_filename"] for output in config["output"] if output["label_filename"]
+    }
+    return {name: file.read_text("utf-8-sig").splitlines() for name, file in files.items()}
+
+
+def _fill_defaults(config: Config, name: str) -> None:
+    defaults, _ = parse_config(b"instance_group {} version_policy { latest { num_versions: 1 } }", "")
+    config["name"] = name
+    config["version_policy"] = config.get("version_policy") or defaults["version_policy"]
+    config["instance_group"] = config["instance_group"] or defaults["instance_group"]
+    for index, group in enumerate(config["instance_group"]):
+        group["name"] = group["name"] or f"{name}_{index}"
+        group["count"] = group["count"] or 1
+    fill_batching_defaults(config)
+
+
+def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int]:
+    if not found:
+        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}")
+    policy = config["version_policy"]
+    if "all" in policy:
+        return found
+    if "latest" in policy:
+        if policy["latest"]["num_versions"] < 1:
+            raise ConfigError("version_policy.latest.num_versions", "must be 1 or more")
+        return found[-policy["latest"]["num_versions"] :]
+    wanted = sorted(set(policy["specific"]["versions"]))
+    if not wanted or not set(wanted) <= set(found):
+        raise ConfigError("version_policy.specific.versions", f"asks for {wanted}, but the folders are {found}")
+    return wanted
+
+
+def _choose_backend(config: Config, version_folder: Path) -> None:
+    backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
+    by_platform = next((f for f in FORMATS if platform and platform in (f.platform, f.backend)), None)
+    if backend:
+        if by_platform and by_platform.backend != backend:
+            raise ConfigError("platform", f"{platform!r} does not go with backend {backend!r}")
+        chosen = next((f for f in FORMATS if f.backend == backend), None)
+    elif platform:
+        if (chosen := by_platform) is None:
+            raise ConfigError("platform", f"{platform!r} is not a known platform")
+    elif filename:
+        if (chosen := next((f for f in FORMATS if Path(f.filename).suffix == Path(filename).suffix), None)) is None:
+            raise ConfigError("backend", f"is not set, and cannot be told from the name {filename!r}")
+    elif (chosen := next((f for f in FORMATS if (version_folder / f.filename).exists()), None)) is None:
+        raise LoadError(f"{version_folder} has no model.onnx or model.py, and no config.pbtxt names a backend")
+    if chosen:
+        config["backend"] = chosen.backend
+        config["platform"] = platform or chosen.platform
+        config["default_model_filename"] = filename or chosen.filename

@@ -1,0 +1,62 @@
+"""Tensors and their datatypes."""
+
+from typing import Any
+
+import numpy as np
+
+from ....schemas import tensor as wire
+from ....schemas.arrays import Array, datatype_of, dtype_of, join_elements
+from ....schemas.config import data_type_of
+
+# In the order of Triton's DataType enumeration, which starts at 1.
+_NUMBERED = ("BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64")
+_NUMBERED += ("FP16", "FP32", "FP64", "BYTES", "BF16")
+
+
+TRITON_STRING_TO_NUMPY = {data_type_of(name): dtype_of(name).type for name in _NUMBERED[:-1]}
+
+
+class Tensor:
+    __slots__ = ("_array", "_name")
+
+    def __init__(self, name: str, array: Array) -> None:
+        if not isinstance(array, np.ndarray):
+            if not isinstance(array, np.generic):
+                raise TypeError(f"tensor {name!r} needs a numpy array, not {type(array).__name__}")
+            array = np.asarray(array)
+        self._name, self._array = name, array
+
+    def name(self) -> str:
+        return self._name
+
+    def as_numpy(self) -> Array:
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def triton_dtype(self) -> int:
+        return _NUMBERED.index(datatype_of(self._array.dtype)) + 1
+
+    def is_cpu(self) -> bool:
+        return True
+
+
+def triton_string_to_numpy(triton_type_string: str) -> type:
+    return dtype_of("BF16").type if triton_type_string == "TYPE_BF16" else TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def triton_to_numpy_type(data_type: int) -> type:
+    return dtype_of(_NUMBERED[data_type - 1]).type
+
+
+def numpy_to_triton_type(data_type: Any) -> int:
+    return _NUMBERED.index(datatype_of(np.dtype(data_type))) + 1
+
+
+def serialize_byte_tensor(input_tensor: Array) -> bytes:
+    return join_elements(input_tensor)
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
+    return np.array(wire.split_strings(encoded_tensor), dtype=object)
