@@ -1,6 +1,7 @@
 """Starts inferfleet and real Triton on loopback, for benchmarks that compare them."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 import urllib.request
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from inferfleet.cli.up import free_port
@@ -23,6 +25,8 @@ class Server:
     url: str
     process: subprocess.Popen
     seconds_to_ready: float
+    grpc_port: int = 0
+    metrics_port: int = 0
 
 
 @contextlib.contextmanager
@@ -33,7 +37,7 @@ def repository_of(model):
 
 
 @contextlib.contextmanager
-def running(command, port, environment=None):
+def running(command, port, environment=None, **other_ports):
     url, started = f"http://127.0.0.1:{port}", time.monotonic()
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
     with tempfile.TemporaryFile("w+") as log:
@@ -44,7 +48,7 @@ def running(command, port, environment=None):
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read()}")
                 time.sleep(0.02)
-            yield Server(url, process, time.monotonic() - started)
+            yield Server(url, process, time.monotonic() - started, **other_ports)
         finally:
             process.terminate()
             process.wait()
@@ -58,59 +62,59 @@ def _is_ready(url):
 
 
 def inferfleet(repository, *flags):
-    port = free_port()
-    ports = ["--http-port", port, "--metrics-port", free_port(), "--nats-port", free_port(), "--drain-timeout", 1]
-    return running(
-        [
-            sys.executable,
-            "-m",
-            "inferfleet.cli",
-            "up",
-            "--model-repository",
-            repository,
-            "--grpc-port=0",
-            *ports,
-            *flags,
-        ],
-        port,
-    )
+    port, grpc_port, metrics_port = free_port(), free_port(), free_port()
+    ports = ["--http-port", port, "--grpc-port", grpc_port, "--metrics-port", metrics_port, "--nats-port", free_port()]
+    command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", repository, "--drain-timeout", 1]
+    return running([*command, *ports, *flags], port, grpc_port=grpc_port, metrics_port=metrics_port)
 
 
-def triton(repository):
+def triton(repository, *flags, free_port=free_port):
     """Triton 2.51, which nvidia-pytriton holds with its Python backend."""
-    home = _install_triton()
-    server, port = home / "wheel/pytriton/tritonserver", free_port()
+    home = _installed("triton-2.51", _install_triton)
+    server = home / "wheel/pytriton/tritonserver"
+    ports = {"http": free_port(), "grpc": free_port(), "metrics": free_port()}
     command = [
         server / "bin/tritonserver",
         f"--backend-directory={server}/backends",
         f"--model-repository={repository}",
-        *("--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--exit-timeout-secs=1"),
-        *("--metrics-address=127.0.0.1", f"--metrics-port={free_port()}"),
+        *(f"--{name}-address=127.0.0.1" for name in ports),
+        *(f"--{name}-port={port}" for name, port in ports.items()),
+        "--exit-timeout-secs=1",
+        *flags,
     ]
     # Its Python stub finds packages through the interpreter on PATH.
     environment = {
         "PATH": f"{home}/venv/bin:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{home}/wheel/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
     }
-    return running(command, port, environment)
+    return running(command, ports["http"], environment, grpc_port=ports["grpc"], metrics_port=ports["metrics"])
 
 
-def _install_triton():
+def _installed(name, install):
+    """Of several processes that ask at once, one installs and the others wait."""
+    home = CACHE / name
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / "installed").exists():
+            print(f"installing {name} into {home}", file=sys.stderr)
+            # An install may have been cut short.
+            shutil.rmtree(home, ignore_errors=True)
+            home.mkdir()
+            install(home)
+            (home / "installed").touch()
+    return home
+
+
+def _install_triton(home):
     if sys.version_info[:2] != (3, 11) or sys.platform != "linux":
         sys.exit("Triton's Python stub needs Linux and Python 3.11: make clean; make PYTHON=python3.11 benchmark")
-    home = CACHE / "triton-2.51"
-    if not (home / "installed").exists():
-        from importlib.metadata import version
-
-        print(f"installing Triton into {home}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", home / "venv"], check=True)
-        install = [home / "venv/bin/pip", "install", "--quiet"]
-        # With numpy 2 it loads models and then returns broken tensors.
-        subprocess.run([*install, "numpy<2", f"onnxruntime=={version('onnxruntime')}"], check=True)
-        subprocess.run([*install, "--no-deps", "--target", home / "wheel", "nvidia-pytriton==0.7.0"], check=True)
-        server = home / "wheel/pytriton/tritonserver"
-        stub = shutil.copy(server / "python_backend_stubs/3.11/triton_python_backend_stub", server / "backends/python")
-        for program in (stub, server / "bin/tritonserver"):
-            os.chmod(program, 0o755)
-        (home / "installed").touch()
-    return home
+    subprocess.run([sys.executable, "-m", "venv", home / "venv"], check=True)
+    install = [home / "venv/bin/pip", "install", "--quiet"]
+    # With numpy 2 it loads models and then returns broken tensors.
+    subprocess.run([*install, "numpy<2", f"onnxruntime=={version('onnxruntime')}"], check=True)
+    subprocess.run([*install, "--no-deps", "--target", home / "wheel", "nvidia-pytriton==0.7.0"], check=True)
+    server = home / "wheel/pytriton/tritonserver"
+    stub = shutil.copy(server / "python_backend_stubs/3.11/triton_python_backend_stub", server / "backends/python")
+    for program in (stub, server / "bin/tritonserver"):
+        os.chmod(program, 0o755)

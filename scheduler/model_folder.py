@@ -8,7 +8,14 @@ from ..schemas.catalog import ModelSpec
 from ..schemas.config import FORMATS, Config, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config
 from ..schemas.errors import ConfigError, LoadError
-from ..schemas.pbtxt import parse_config
+from ..schemas.messages import pack
+from ..schemas.pbtxt import decode_text, parse_config
+
+# A spec travels in one NATS message, of 1 MiB by default.
+MAX_LABEL_BYTES = 768 << 10
+MAX_CONFIG_BYTES = 192 << 10
+_MAX_ERROR_LENGTH = 4000
+_TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
 
 def read_model(folder: Path, default_timeout: float, config_text: bytes | None = None) -> ModelSpec:
@@ -20,7 +27,10 @@ def read_model(folder: Path, default_timeout: float, config_text: bytes | None =
             raise LoadError(f"{misnamed} must be named config.pbtxt")
         # A link that leads nowhere is an error, not a model without a configuration.
         data = config_text or (config_file.read_bytes() if os.path.lexists(config_file) else b"")
-        config, spec.lines = parse_config(data, str(config_file))
+        config, lines = parse_config(data, str(config_file))
+        if len(pack([config, lines])) > MAX_CONFIG_BYTES:
+            raise LoadError(f"{config_file}: once parsed, it is over the limit of {MAX_CONFIG_BYTES >> 10} KiB")
+        spec.lines = lines
         if config["name"] not in ("", folder.name):
             raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {folder.name!r}")
         check_config(config)
@@ -37,14 +47,36 @@ def read_model(folder: Path, default_timeout: float, config_text: bytes | None =
         spec.error = spec.locate(error)
     except (LoadError, OSError) as error:
         spec.error = str(error)
+    spec.error = spec.error[:_MAX_ERROR_LENGTH]
     return spec
 
 
 def _read_labels(config: Config, folder: Path) -> dict[str, list[str]]:
-    files = {
-        output["name"]: folder / output["label_filename"] for output in config["output"] if output["label_filename"]
-    }
-    return {name: file.read_text("utf-8-sig").splitlines() for name, file in files.items()}
+    labels: dict[str, list[str]] = {}
+    for index, output in enumerate(config["output"]):
+        if output["label_filename"]:
+            field, file = f"output[{index}].label_filename", folder / output["label_filename"]
+            labels[output["name"]] = _read_label_file(field, file)
+            if len(pack(labels)) > MAX_LABEL_BYTES:
+                raise ConfigError(field, f"with {file}, {_TOO_MANY_LABELS}")
+    return labels
+
+
+def _read_label_file(field: str, file: Path) -> list[str]:
+    try:
+        if not file.is_file():
+            raise ConfigError(field, f"{file} {'is not a file' if file.exists() else 'does not exist'}")
+        # UTF-16 with CRLF takes up to four times the bytes.
+        if file.stat().st_size > 4 * MAX_LABEL_BYTES:
+            raise ConfigError(field, f"with {file}, {_TOO_MANY_LABELS}")
+        text = decode_text(file.read_bytes())
+    except OSError as error:
+        raise ConfigError(field, f"cannot read {file}: {error.strerror}") from None
+    if (at := text.find("\N{REPLACEMENT CHARACTER}")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise ConfigError(field, f"{file}:{line} is not valid UTF-8; save the file as UTF-8")
+    # Not splitlines, which also splits at form feeds and Unicode's separators, and would shift every later class.
+    return text.removesuffix("\n").split("\n") if text else []
 
 
 def _fill_defaults(config: Config, name: str) -> None:

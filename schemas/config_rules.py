@@ -20,7 +20,7 @@ _IGNORED_IN = {
     "dynamic_batching": ("preserve_ordering",),
     "optimization": ("graph", "cuda", "execution_accelerators", "eager_batching"),
     "input": ("is_shape_tensor", "allow_ragged_batch"),
-    "output": ("is_shape_tensor", "label_filename"),
+    "output": ("is_shape_tensor",),
     "instance_group": ("rate_limiter", "secondary_devices", "profile", "host_policy"),
 }
 
@@ -80,6 +80,7 @@ def _check_tensors(config: Config, side: str) -> None:
         if tensor["name"] in names:
             raise ConfigError(f"{path}.name", f"{tensor['name']!r} is used twice")
         names.add(tensor["name"])
+        _check_inside_folder(f"{path}.label_filename", tensor.get("label_filename", ""))
         if datatype_of(str(tensor["data_type"])) not in (*DATATYPES, "INVALID"):
             raise ConfigError(f"{path}.data_type", f"{tensor['data_type']} is not a data type")
         for field, dims in (("dims", tensor["dims"]), ("reshape.shape", tensor.get("reshape", {}).get("shape", ()))):

@@ -33,7 +33,7 @@ def _schema() -> Any:
 
 def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     """The configuration, and the line on which each field path starts."""
-    text = re.sub(r"\r\n?", "\n", data.decode(_encoding_of(data), errors="replace"))
+    text = decode_text(data)
     fields = list(_find_fields(text, filename))
     try:
         message = text_format.Parse(text, _schema()())
@@ -45,10 +45,15 @@ def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     return _as_json(message), lines
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-8 or UTF-16, with any line ending. What is neither becomes the replacement character."""
+    return re.sub(r"\r\n?", "\n", data.decode(_encoding_of(data), errors="replace"))
+
+
 def _encoding_of(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    # The first character of a configuration is ASCII, so a zero byte beside it means UTF-16 without a mark.
+    # A zero byte beside an ASCII first character means UTF-16 without a mark.
     return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
 
 

@@ -171,8 +171,8 @@ def test_a_broken_model_leaves_the_others_readable(tmp_path):
 
 
 def test_fields_without_effect_are_listed_unless_they_are_off(read):
-    text = 'output { name: "y" label_filename: "l" } dynamic_batching { preserve_ordering: true }'
-    expected = ["dynamic_batching.preserve_ordering", "output[0].label_filename"]
+    text = 'output { name: "y" is_shape_tensor: true } optimization { eager_batching: true }'
+    expected = ["optimization.eager_batching", "output[0].is_shape_tensor"]
     assert list(ignored_fields(read(text + " response_cache { enable: false }").config)) == expected
 
 
@@ -204,8 +204,11 @@ def test_real_configurations_are_read_or_refused_for_a_feature_on_the_line_that_
     assert files
     for index, file in enumerate(files):
         data, repository = file.read_bytes(), tmp_path / str(index)
-        name = parse_config(data, str(file))[0]["name"] or "m"
-        (write_model(repository, name, None, {"model.py": ""}) / "config.pbtxt").symlink_to(file)
+        config, _ = parse_config(data, str(file))
+        folder = write_model(repository, config["name"] or "m", None, {"model.py": ""})
+        (folder / "config.pbtxt").symlink_to(file)
+        for filename in filter(None, (output["label_filename"] for output in config["output"])):
+            (folder / filename).touch()
         [spec] = read_repository(repository, 60)
         if spec.error:
             match = re.search(r"pbtxt:(\d+): [\w.]*?(\w+): .*is not (supported|a known platform)$", spec.error)
