@@ -80,6 +80,10 @@ async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
 
 def main() -> None:
     options = build_parser().parse_args()
+    if options.command == "check":
+        from . import check
+
+        sys.exit(check.run(options))
     settings = Settings(
         **{name: value for name, value in vars(options).items() if name in Settings.__dataclass_fields__}
     )

@@ -236,6 +236,10 @@ def build_parser() -> argparse.ArgumentParser:
     scheduler.scheduler()
     scheduler.common(metrics_port=8002)
 
+    check = _Command(commands, "check", "Say what is honoured, ignored or unsupported; needs no weights or brokers.")
+    check.argument("paths", "a repository, a model's folder or a configuration file", nargs="+", metavar="PATH")
+    check.argument("--json", "print one JSON object", action="store_true")
+
     sequences = _Command(commands, "sequences", "List a model's live sequences, or end one.")
     sequences.argument("model", "a model with sequence_batching", metavar="MODEL")
     sequences.flag(

@@ -1,11 +1,14 @@
 """Reads one model's folder."""
 
+import contextlib
+import copy
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..runtime.folders import version_folders
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import FORMATS, Config, fill_batching_defaults, is_ensemble
+from ..schemas.config import FORMATS, Config, ModelFormat, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.messages import pack
@@ -14,41 +17,97 @@ from ..schemas.pbtxt import decode_text, parse_config
 # A spec travels in one NATS message, of 1 MiB by default.
 MAX_LABEL_BYTES = 768 << 10
 MAX_CONFIG_BYTES = 192 << 10
+_MAX_CONFIG_FILE_BYTES = 2 << 20
 _MAX_ERROR_LENGTH = 4000
+_GRAPHDEF = ModelFormat("tensorflow", "tensorflow_graphdef", "model.graphdef")
 _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
 
 def read_model(folder: Path, default_timeout: float, config_text: bytes | None = None) -> ModelSpec:
     """`config_text` stands in for config.pbtxt. A model that cannot be served is returned too, with its error."""
-    config_file = folder / "config.pbtxt"
-    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(config_file))
-    try:
-        if not config_file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
-            raise LoadError(f"{misnamed} must be named config.pbtxt")
-        # A link that leads nowhere is an error, not a model without a configuration.
-        data = config_text or (config_file.read_bytes() if os.path.lexists(config_file) else b"")
-        config, lines = parse_config(data, str(config_file))
-        if len(pack([config, lines])) > MAX_CONFIG_BYTES:
-            raise LoadError(f"{config_file}: once parsed, it is over the limit of {MAX_CONFIG_BYTES >> 10} KiB")
-        spec.lines = lines
-        if config["name"] not in ("", folder.name):
-            raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {folder.name!r}")
-        check_config(config)
-        _fill_defaults(config, folder.name)
+    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(folder / "config.pbtxt"))
+    with _noting_error(spec):
+        config = _checked(spec, _parse(spec, config_text or _config_text(folder)))
         # Git drops an ensemble's empty version folder.
         folders = version_folders(folder) or ({1: folder} if is_ensemble(config) else {})
         versions = _choose_versions(config, folder, sorted(folders))
-        if is_ensemble(config):
-            config["platform"] = "ensemble"
-        else:
-            _choose_backend(config, folders[versions[-1]])
+        _choose_backend(config, folders[versions[-1]])
         spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
-    except ConfigError as error:
-        spec.error = spec.locate(error)
-    except (LoadError, OSError) as error:
-        spec.error = str(error)
-    spec.error = spec.error[:_MAX_ERROR_LENGTH]
     return spec
+
+
+def preview_model(folder: Path) -> tuple[ModelSpec, Config]:
+    """The model as it would be read once its weights were there, and its configuration as it is written."""
+    spec, written = ModelSpec(folder.name, config_file=str(folder / "config.pbtxt")), {}
+    with _noting_error(spec):
+        written = _parse(spec, _config_text(folder))
+        config, folders = _checked(spec, written), version_folders(folder)
+        is_a_model = folders or os.path.lexists(spec.config_file)
+        versions = _choose_versions(config, folder, _expected_versions(config, folders) if is_a_model else [])
+        newest = folders.get(versions[-1])
+        _choose_backend(config, newest if newest and any(newest.glob("[!.]*")) else None)
+        spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
+    return spec, written
+
+
+def preview_config(file: Path) -> tuple[ModelSpec, Config]:
+    """The same for a configuration that has no folder."""
+    spec, written = ModelSpec(file.parent.name if file.stem == "config" else file.stem, config_file=str(file)), {}
+    with _noting_error(spec):
+        written = _parse(spec, _read_config_file(file))
+        spec.name = written["name"] or spec.name
+        config = _checked(spec, written)
+        versions = _choose_versions(config, file.parent, _expected_versions(config, {}))
+        _choose_backend(config, None)
+        spec.config, spec.versions = config, versions
+    return spec, written
+
+
+@contextlib.contextmanager
+def _noting_error(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except (LoadError, OSError) as error:
+        spec.error = (spec.locate(error) if isinstance(error, ConfigError) else str(error))[:_MAX_ERROR_LENGTH]
+
+
+def _config_text(folder: Path) -> bytes:
+    file = folder / "config.pbtxt"
+    if not file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
+        raise LoadError(f"{misnamed} must be named config.pbtxt")
+    # A link that leads nowhere is an error, not a model without a configuration.
+    return _read_config_file(file) if os.path.lexists(file) else b""
+
+
+def _read_config_file(file: Path) -> bytes:
+    with file.open("rb") as source:
+        data = source.read(_MAX_CONFIG_FILE_BYTES + 1)
+    if len(data) > _MAX_CONFIG_FILE_BYTES:
+        raise LoadError(f"{file} is over {_MAX_CONFIG_FILE_BYTES >> 20} MiB, too large for a configuration")
+    return data
+
+
+def _parse(spec: ModelSpec, text: bytes) -> Config:
+    config, lines = parse_config(text, spec.config_file)
+    if len(pack([config, lines])) > MAX_CONFIG_BYTES:
+        raise LoadError(f"{spec.config_file}: once parsed, it is over the limit of {MAX_CONFIG_BYTES >> 10} KiB")
+    spec.lines = lines
+    return config
+
+
+def _checked(spec: ModelSpec, written: Config) -> Config:
+    """A copy, with its defaults."""
+    config = copy.deepcopy(written)
+    if config["name"] not in ("", spec.name):
+        raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {spec.name!r}")
+    check_config(config)
+    _fill_defaults(config, spec.name)
+    return config
+
+
+def _expected_versions(config: Config, folders: dict[int, Path]) -> list[int]:
+    """Git drops a version folder whose weights it does not hold."""
+    return sorted({*folders, *config["version_policy"].get("specific", {}).get("versions", ())}) or [1]
 
 
 def _read_labels(config: Config, folder: Path) -> dict[str, list[str]]:
@@ -106,9 +165,19 @@ def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int
     return wanted
 
 
-def _choose_backend(config: Config, version_folder: Path) -> None:
+def _choose_backend(config: Config, version_folder: Path | None) -> None:
+    """Without a folder, a backend that only its files can tell stays empty."""
     backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
-    by_platform = next((f for f in FORMATS if platform and platform in (f.platform, f.backend)), None)
+    if is_ensemble(config):
+        if backend or platform not in ("", "ensemble"):
+            raise ConfigError(
+                "backend" if backend else "platform", 'an ensemble has platform "ensemble" and no backend'
+            )
+        config["platform"] = "ensemble"
+        return
+    if platform == "ensemble":
+        raise ConfigError("platform", "an ensemble needs ensemble_scheduling")
+    by_platform = next((f for f in (*FORMATS, _GRAPHDEF) if platform and platform in (f.platform, f.backend)), None)
     if backend:
         if by_platform and by_platform.backend != backend:
             raise ConfigError("platform", f"{platform!r} does not go with backend {backend!r}")
@@ -119,6 +188,8 @@ def _choose_backend(config: Config, version_folder: Path) -> None:
     elif filename:
         if (chosen := next((f for f in FORMATS if Path(f.filename).suffix == Path(filename).suffix), None)) is None:
             raise ConfigError("backend", f"is not set, and cannot be told from the name {filename!r}")
+    elif version_folder is None:
+        return
     elif (chosen := next((f for f in FORMATS if (version_folder / f.filename).exists()), None)) is None:
         raise LoadError(f"{version_folder} has no model.onnx or model.py, and no config.pbtxt names a backend")
     if chosen:

@@ -1,9 +1,10 @@
-"""What makes a parsed configuration wrong, and which of its fields have no effect here."""
+"""What makes a parsed configuration wrong."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from .config import HANG_LIMIT, Config, datatype_of, is_ensemble, parameter
+from .config import HANG_LIMIT, Config, datatype_of, is_decoupled, is_ensemble, parameter
+from .config_fields import Treatment, classify
 from .ensemble import check_ensemble
 from .errors import ConfigError
 from .ragged import check_ragged
@@ -13,24 +14,15 @@ from .tensor import DATATYPES
 # Each level is a NATS consumer for each version.
 MAX_PRIORITY_LEVELS = 32
 
-_UNSUPPORTED = ("model_repository_agents",)
-_IGNORED = ("runtime", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics")
-_IGNORED_IN = {
-    "response_cache": ("enable",),
-    "dynamic_batching": ("preserve_ordering",),
-    "optimization": ("graph", "cuda", "execution_accelerators", "eager_batching"),
-    "input": ("is_shape_tensor", "allow_ragged_batch"),
-    "output": ("is_shape_tensor",),
-    "instance_group": ("rate_limiter", "secondary_devices", "profile", "host_policy"),
-}
-
 
 def check_config(config: Config) -> None:
     if config["max_batch_size"] < 0:
         raise ConfigError("max_batch_size", "must be 0 or more")
-    for field in _UNSUPPORTED:
-        if config.get(field) not in (None, []):
-            raise ConfigError(field, "is not supported")
+    for field, treatment, why in classify(config):
+        if treatment is Treatment.UNSUPPORTED:
+            raise ConfigError(field, f"is not supported: {why}")
+    if config.get("response_cache", {}).get("enable"):
+        _check_cache(config)
     _check_inside_folder("default_model_filename", config["default_model_filename"])
     if (text := parameter(config, HANG_LIMIT)) is not None and not (
         text.isdecimal() and 0 < len(text.lstrip("0")) < 16
@@ -52,17 +44,14 @@ def check_config(config: Config) -> None:
 
 
 def ignored_fields(config: Config) -> Iterator[str]:
-    yield from (field for field in _IGNORED if config.get(field))
-    sequences = config.get("sequence_batching", {})
-    if sequences.get("oldest", {}).get("preserve_ordering"):
-        yield "sequence_batching.oldest.preserve_ordering"
-    for index, state in enumerate(sequences.get("state", ())):
-        buffers = ("use_same_buffer_for_input_output", "use_growable_memory")
-        yield from (f"sequence_batching.state[{index}].{field}" for field in buffers if state[field])
-    for parent, fields in _IGNORED_IN.items():
-        value = config.get(parent, {})
-        members = {f"{parent}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list) else {parent: value}
-        yield from (f"{path}.{field}" for path, member in members.items() for field in fields if member.get(field))
+    return (finding.field for finding in classify(config) if finding.treatment is Treatment.IGNORED)
+
+
+def _check_cache(config: Config) -> None:
+    if "sequence_batching" in config:
+        raise ConfigError("response_cache.enable", "cannot be set for a model with sequence_batching")
+    if is_decoupled(config):
+        raise ConfigError("response_cache.enable", "cannot be set for a decoupled model")
 
 
 def _check_inside_folder(field: str, filename: str) -> None:
@@ -152,8 +141,6 @@ def _check_group(path: str, group: Config) -> None:
         raise ConfigError(f"{path}.gpus", f"cannot be set for {group['kind']}")
     if any(device < 0 for device in group["gpus"]):
         raise ConfigError(f"{path}.gpus", "devices are numbered from 0")
-    if group["passive"]:
-        raise ConfigError(f"{path}.passive", "is not supported")
 
 
 def _check_warmup(path: str, sample: Config) -> None:

@@ -99,6 +99,8 @@ def _find_fields(text: str, filename: str) -> Iterator[tuple[int, int, str]]:
             elif token.isidentifier() and previous != ":" and not in_list[-1]:
                 names[-1] = token
                 yield line, match.start() + 1, prefix + token
+            elif prefix.startswith("parameters[") and names[-1] == "key" and token[0] in "\"'":
+                yield line, match.start() + 1, f"parameters.{token[1:-1]}"
             previous = token
 
 

@@ -172,7 +172,7 @@ def test_a_broken_model_leaves_the_others_readable(tmp_path):
 
 def test_fields_without_effect_are_listed_unless_they_are_off(read):
     text = 'output { name: "y" is_shape_tensor: true } optimization { eager_batching: true }'
-    expected = ["optimization.eager_batching", "output[0].is_shape_tensor"]
+    expected = ["output[0].is_shape_tensor", "optimization.eager_batching"]
     assert list(ignored_fields(read(text + " response_cache { enable: false }").config)) == expected
 
 
@@ -211,6 +211,6 @@ def test_real_configurations_are_read_or_refused_for_a_feature_on_the_line_that_
             (folder / filename).touch()
         [spec] = read_repository(repository, 60)
         if spec.error:
-            match = re.search(r"pbtxt:(\d+): [\w.]*?(\w+): .*is not (supported|a known platform)$", spec.error)
+            match = re.search(r"pbtxt:(\d+): [\w.]*?(\w+): .*is not (supported|a known platform)", spec.error)
             assert match, (file, spec.error)
             assert match[2].encode() in data.splitlines()[int(match[1]) - 1], (file, spec.error)

@@ -1,0 +1,210 @@
+"""`inferfleet check`: what would become of each model, told without weights or brokers."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..runtime.folders import version_folders
+from ..runtime.process import StartError
+from ..scheduler.model_folder import preview_config, preview_model
+from ..schemas.catalog import ModelSpec
+from ..schemas.config import Config, is_ensemble
+from ..schemas.config_fields import Treatment, classify
+from ..schemas.ensemble import link_ensembles, step_models
+from ..schemas.errors import ConfigError
+from ..schemas.names import MAX_ESCAPED_NAME, escape
+from ..workers.backends import BACKENDS
+
+_NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
+
+
+@dataclass
+class Remark:
+    field: str
+    line: int | None
+    why: str
+
+
+@dataclass
+class Report:
+    name: str
+    path: str
+    # "ensemble" for an ensemble, and empty where it is not known.
+    backend: str = ""
+    passes: bool = True
+    error: str | None = None
+    honoured: list[str] = field(default_factory=list)
+    ignored: list[Remark] = field(default_factory=list)
+    unsupported: list[Remark] = field(default_factory=list)
+    # What could not be checked.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Model:
+    path: Path
+    spec: ModelSpec
+    # As its file has it, without defaults. Empty if it does not parse.
+    written: Config
+    notes: list[str] = field(default_factory=list)
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    try:
+        reports = check([Path(os.path.abspath(os.path.expanduser(path))) for path in map(_local, options.paths)])
+    except (StartError, OSError) as error:
+        print(f"inferfleet check: {error}", file=sys.stderr)
+        return 2
+    if options.json:
+        print(json.dumps({"format": 1, "models": [dataclasses.asdict(report) for report in reports]}, indent=2))
+    else:
+        lines = [line for report in reports for line in _describe(report)]
+        lines.append(f"{sum(report.passes for report in reports)} of {len(reports)} pass")
+        # Names and keys are a stranger's text, and must not steer the terminal.
+        print("\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines))
+    return 0 if all(report.passes for report in reports) else 1
+
+
+def _local(path: str) -> str:
+    if "://" in path:
+        raise StartError("it reads local files; copy a repository out of object storage first")
+    return path
+
+
+def check(paths: list[Path]) -> list[Report]:
+    groups = [_read(path) for path in paths]
+    in_folders = {model.spec.name: model.spec for group in groups for model in group if model.path.is_dir()}
+    for group in groups:
+        if group[0].path.is_dir():
+            _link(group, in_folders)
+    return [_report(model) for group in groups for model in group]
+
+
+def _read(path: Path) -> list[_Model]:
+    if not path.exists():
+        raise StartError(f"{path} does not exist")
+    if not path.is_dir():
+        return [_read_file(path)]
+    if _is_model_folder(path):
+        return [_read_folder(path)]
+    folders = [f for f in sorted(path.iterdir()) if f.is_dir() and f.name[0] != "." and f.name not in _NOT_MODELS]
+    if not folders:
+        raise StartError(f"{path} holds no model")
+    return list(map(_read_folder, folders))
+
+
+def _is_model_folder(path: Path) -> bool:
+    """A numbered folder is a version, unless it is itself a model that has a number for a name."""
+
+    def has_model(folder: Path) -> bool:
+        return any(os.path.lexists(folder / name) for name in ("config.pbtxt", "config.pbtxt.txt"))
+
+    numbered = version_folders(path).values()
+    return has_model(path) or any(not has_model(folder) and not version_folders(folder) for folder in numbered)
+
+
+def _read_file(path: Path) -> _Model:
+    model = _Model(path, *preview_config(path))
+    _require_backend(model)
+    if is_ensemble(model.written):
+        model.notes.append("its steps were not checked against their models; for that, check the repository")
+    if any(output["label_filename"] for output in model.written.get("output", ())):
+        model.notes.append("its label files were not read; for that, check the model's folder")
+    return model
+
+
+def _read_folder(folder: Path) -> _Model:
+    model = _Model(folder, *preview_model(folder))
+    spec = model.spec
+    if len(escape(folder.name)) > MAX_ESCAPED_NAME or not folder.name.isprintable():
+        spec.error = f"a model's name must be printable, and at most {MAX_ESCAPED_NAME} characters once escaped"
+    _require_backend(model)
+    if spec.error or is_ensemble(spec.config) or not spec.config["backend"]:
+        return model
+    for file in (folder / str(version) / spec.config["default_model_filename"] for version in spec.versions):
+        if os.path.exists(file):
+            continue
+        if spec.config["backend"] == "python":
+            spec.error = f"{file} is missing"
+        else:
+            model.notes.append(f"{file} is not there yet, and serving needs it")
+    return model
+
+
+def _require_backend(model: _Model) -> None:
+    spec = model.spec
+    if spec.error or is_ensemble(spec.config):
+        return
+    if not spec.config["backend"]:
+        model.notes.append("it names no backend, so it can be served only if its file is model.onnx or model.py")
+    elif remark := _backend_remark(model):
+        spec.error = spec.locate(ConfigError(remark.field, remark.why))
+
+
+def _backend_remark(model: _Model) -> Remark | None:
+    backend = model.spec.config.get("backend") or model.written.get("backend")
+    if not backend or backend in BACKENDS:
+        return None
+    name = next((name for name in ("backend", "platform", "default_model_filename") if model.written[name]), "backend")
+    why = f"the backend {backend!r} is not supported; the backends are {' and '.join(BACKENDS)}"
+    return Remark(name, model.spec.lines.get(name), why)
+
+
+def _link(group: list[_Model], elsewhere: dict[str, ModelSpec]) -> None:
+    """A step is looked for beside its ensemble first, and then under the other paths."""
+    specs, repository = {model.spec.name: model.spec for model in group}, group[0].path.parent
+    waiting = list(specs.values())
+    while waiting:
+        for name in step_models(waiting.pop().config):
+            if name not in specs and (spec := _beside(repository, name) or elsewhere.get(name)):
+                specs[name] = spec
+                waiting.append(spec)
+    linked = {spec.name: spec for spec in link_ensembles(list(specs.values()))}
+    for model in group:
+        model.spec = linked[model.spec.name]
+
+
+def _beside(repository: Path, name: str) -> ModelSpec | None:
+    with contextlib.suppress(OSError):
+        if name in os.listdir(repository) and (repository / name).is_dir():
+            return _read_folder(repository / name).spec
+    return None
+
+
+def _report(model: _Model) -> Report:
+    spec, written = model.spec, model.written
+    report = Report(spec.name, str(model.path), passes=not spec.error, error=spec.error or None, notes=model.notes)
+    if not written:
+        return report
+    backend = spec.config.get("backend") or written["backend"]
+    report.backend = "ensemble" if is_ensemble(written) else backend
+    if refused := _backend_remark(model):
+        report.unsupported.append(refused)
+    for name, treatment, why in classify(written | {"backend": backend}):
+        if treatment is not Treatment.HONOURED:
+            remarks = report.ignored if treatment is Treatment.IGNORED else report.unsupported
+            remarks.append(Remark(name, spec.lines.get(name), why))
+        elif not (refused and name in ("backend", "platform")) and (name != "backend" or written["backend"]):
+            report.honoured.append(name)
+    return report
+
+
+def _describe(report: Report) -> list[str]:
+    verdict = "passes" if report.passes else "CANNOT be served"
+    is_said_below = any(remark.why in (report.error or "") for remark in report.unsupported)
+    rows = [("error", report.error)] if report.error and not is_said_below else []
+    for label, remarks in (("unsupported", report.unsupported), ("ignored", report.ignored)):
+        rows += [(label, f"{r.field}{f' (line {r.line})' if r.line else ''}: {r.why}") for r in remarks]
+    if report.honoured:
+        tops = (name if name.startswith("parameters.") else re.split(r"[.\[]", name)[0] for name in report.honoured)
+        rows.append(("honoured", ", ".join(dict.fromkeys(tops))))
+    rows += [("note", note) for note in report.notes]
+    heading = f"{report.name}{f' ({report.backend})' if report.backend else ''} {verdict}: {report.path}"
+    return [heading, *(f"  {label:12} {text}" for label, text in rows), ""]

@@ -1,0 +1,169 @@
+"""What becomes of each field of Triton's ModelConfig here: it is honoured, ignored or unsupported.
+
+A path leaves out list positions and map keys. An ignored or unsupported message stands for all that is in it. Honoured
+fields are listed one by one, so that a field which Triton adds is never taken for one.
+"""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from .config import HANG_LIMIT, Config, is_ensemble
+from .sequences import COUNTS, SAVE_STATE
+
+
+class Treatment(StrEnum):
+    HONOURED = "honoured"
+    IGNORED = "ignored"
+    UNSUPPORTED = "unsupported"
+
+
+class Finding(NamedTuple):
+    # With list positions, such as `input[1].dims`.
+    field: str
+    treatment: Treatment
+    why: str = ""
+
+
+_QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
+_HONOURED_IN = {
+    "": "name platform backend max_batch_size default_model_filename parameters",
+    "version_policy": "all latest.num_versions specific.versions",
+    "input": "name data_type format dims reshape.shape allow_ragged_batch optional",
+    "output": "name data_type dims reshape.shape label_filename",
+    "batch_input": "kind target_name data_type source_input",
+    "batch_output": "kind target_name source_input",
+    "dynamic_batching": "preferred_batch_size max_queue_delay_microseconds preserve_ordering priority_levels "
+    "default_priority_level",
+    "dynamic_batching.default_queue_policy": _QUEUE_POLICY,
+    "dynamic_batching.priority_queue_policy": _QUEUE_POLICY,
+    "sequence_batching": "max_sequence_idle_microseconds iterative_sequence control_input.name",
+    "sequence_batching.direct": "max_queue_delay_microseconds minimum_slot_utilization",
+    "sequence_batching.oldest": "max_candidate_sequences preferred_batch_size max_queue_delay_microseconds "
+    "preserve_ordering",
+    "sequence_batching.control_input.control": "kind int32_false_true fp32_false_true bool_false_true data_type",
+    "sequence_batching.state": "input_name output_name data_type dims",
+    "sequence_batching.state.initial_state": "name data_type dims zero_data data_file",
+    "ensemble_scheduling.step": "model_name model_version input_map output_map",
+    "instance_group": "name kind count gpus",
+    "model_warmup": "name batch_size count",
+    "model_warmup.inputs": "data_type dims zero_data random_data input_data_file",
+    "model_transaction_policy": "decoupled",
+    "response_cache": "enable",
+}
+HONOURED = {f"{parent}.{name}".lstrip(".") for parent, names in _HONOURED_IN.items() for name in names.split()}
+
+_FOR_TENSORRT = "only TensorRT uses it"
+_NO_PINNED_MEMORY = "tensors are not staged in pinned memory"
+_OWN_STATE_BUFFERS = "each step's state is a new tensor"
+IGNORED = {
+    "runtime": "backends are built in, not loaded from libraries",
+    "input.is_shape_tensor": _FOR_TENSORRT,
+    "input.is_non_linear_format_io": _FOR_TENSORRT,
+    "output.is_shape_tensor": _FOR_TENSORRT,
+    "output.is_non_linear_format_io": _FOR_TENSORRT,
+    "optimization.graph": "ONNX Runtime applies all of its graph optimizations",
+    "optimization.priority": "CUDA streams have no priorities",
+    "optimization.cuda": "CUDA graphs and stream settings are not used",
+    "optimization.execution_accelerators": "ONNX Runtime uses only its CPU and CUDA providers",
+    "optimization.input_pinned_memory": _NO_PINNED_MEMORY,
+    "optimization.output_pinned_memory": _NO_PINNED_MEMORY,
+    "optimization.gather_kernel_buffer_threshold": "batches are gathered on the CPU",
+    "optimization.eager_batching": _FOR_TENSORRT,
+    "sequence_batching.state.use_same_buffer_for_input_output": _OWN_STATE_BUFFERS,
+    "sequence_batching.state.use_growable_memory": _OWN_STATE_BUFFERS,
+    "ensemble_scheduling.step.model_namespace": "a name means the same model in every repository",
+    "ensemble_scheduling.max_inflight_requests": "each step's own queue is the limit",
+    "instance_group.rate_limiter": "there is no rate limiter; instances run whenever they have work",
+    "instance_group.secondary_devices": _FOR_TENSORRT,
+    "instance_group.profile": _FOR_TENSORRT,
+    "instance_group.host_policy": "instances are not bound to cores or NUMA nodes",
+    "cc_model_filenames": "every device loads default_model_filename",
+    "metric_tags": "metrics carry no labels from the configuration",
+    "model_operations": "libraries of custom operations are not loaded",
+    "model_metrics": "histograms have fixed buckets",
+}
+UNSUPPORTED = {
+    "instance_group.passive": "every instance takes requests",
+    "model_repository_agents": "no agent would verify or convert the model's files",
+}
+
+_MAPS_OF_MESSAGES = ("dynamic_batching.priority_queue_policy", "model_warmup.inputs")
+_PARENTS = {
+    path[:at] for path in (*HONOURED, *IGNORED, *UNSUPPORTED) for at, letter in enumerate(path) if letter == "."
+}
+# An enumeration that is left out reads as its first value.
+_UNWRITTEN = ("TYPE_INVALID", "FORMAT_NONE", "KIND_AUTO", "PRIORITY_DEFAULT")
+_ONNX_PARAMETERS = ("intra_op_thread_count",)
+
+
+def classify(config: Config) -> Iterator[Finding]:
+    """Each field that is set."""
+    for field, path in _set_fields(config, "", ""):
+        if path == "parameters":
+            yield from (_classify_parameter(config, name) for name in config["parameters"])
+        elif path in UNSUPPORTED:
+            yield Finding(field, Treatment.UNSUPPORTED, UNSUPPORTED[path])
+        elif why := _why_ignored(config, path):
+            yield Finding(field, Treatment.IGNORED, why)
+        else:
+            yield Finding(field, Treatment.HONOURED)
+
+
+def _set_fields(message: Config, field_prefix: str, path_prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in message.items():
+        field, path = field_prefix + name, path_prefix + name
+        if path not in _PARENTS:
+            if _is_set(path, value):
+                yield field, path
+            continue
+        if path in _MAPS_OF_MESSAGES:
+            value = list(value.values())
+        members = {f"{field}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list) else {field: value}
+        for place, member in members.items():
+            # An empty `dynamic_batching {}` has a meaning too.
+            yield from list(_set_fields(member, f"{place}.", f"{path}.")) or [(place, path)]
+
+
+def _is_set(path: str, value: Any) -> bool:
+    if path == "model_repository_agents":
+        return bool(value.get("agents"))
+    return path == "version_policy.all" or (bool(value) and value not in _UNWRITTEN)
+
+
+def _why_ignored(config: Config, path: str) -> str | None:
+    if path not in HONOURED and path not in _PARENTS:
+        return IGNORED.get(path, "it is newer than this release of inferfleet")
+    if is_ensemble(config) and path == "default_model_filename":
+        return "an ensemble has no model file"
+    # Where tensors are left out, a backend may still infer max_batch_size.
+    never_batches = not config["max_batch_size"] and config["input"] and config["output"]
+    if never_batches and path == "dynamic_batching.max_queue_delay_microseconds":
+        return "with max_batch_size 0 there is no batch to wait for"
+    return None
+
+
+def _classify_parameter(config: Config, name: str) -> Finding:
+    why = _why_unread(config, name)
+    return Finding(f"parameters.{name}", Treatment.IGNORED if why else Treatment.HONOURED, why)
+
+
+def _why_unread(config: Config, name: str) -> str:
+    if name == HANG_LIMIT:
+        return ""
+    if name in (SAVE_STATE, *COUNTS):
+        return "" if "sequence_batching" in config else "it is for models with sequence_batching"
+    if name.startswith("inferfleet_"):
+        return "inferfleet has no such parameter"
+    if name == "TRITON_BATCH_STRATEGY_PATH":
+        return "custom batching libraries are not loaded"
+    if is_ensemble(config):
+        return "an ensemble does not read it"
+    if config["backend"] == "onnxruntime":
+        return "" if name in _ONNX_PARAMETERS else "the ONNX Runtime backend does not read it"
+    if config["backend"] != "python":
+        return "only a Python model would be given it"
+    if name == "FORCE_CPU_ONLY_INPUT_TENSORS" and config["parameters"][name]["string_value"] != "yes":
+        return "inputs are always on the CPU"
+    # The model gets the others, in `model_config`.
+    return ""
