@@ -72,8 +72,8 @@ services:
 
   gateway:
     <<: *role
-    command: [gateway, --http-port, "8000"]
-    ports: ["127.0.0.1:${INFERFLEET_HTTP_PORT:-8000}:8000"]
+    command: [gateway, --http-port, "8000", --grpc-port, "8001"]
+    ports: ["127.0.0.1:${INFERFLEET_HTTP_PORT:-8000}:8000", "127.0.0.1:${INFERFLEET_GRPC_PORT:-8001}:8001"]
     depends_on:
       <<: *brokers
       # For the order of stopping: callers get their answers before the workers go.

@@ -16,6 +16,7 @@ from ..runtime.process import StartError, prepare_role, stop_signal, unless_stop
 from ..runtime.settings import Settings
 from ..schemas.catalog import from_fields
 from .options import build_parser
+from .triton_flags import translate
 
 _INQUIRIES = {"sequences": ".sequences", "dead-letters": ".dead_letters"}
 _CONNECT_SECONDS = 3.0
@@ -79,7 +80,14 @@ async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
 
 
 def main() -> None:
-    options = build_parser().parse_args()
+    arguments, warnings = sys.argv[1:], []
+    if arguments[:1] == ["up"]:
+        try:
+            translated, warnings = translate(arguments[1:])
+        except StartError as error:
+            sys.exit(f"inferfleet up: {error}")
+        arguments = ["up", *translated]
+    options = build_parser().parse_args(arguments)
     if options.command == "check":
         from . import check
 
@@ -88,6 +96,9 @@ def main() -> None:
         **{name: value for name, value in vars(options).items() if name in Settings.__dataclass_fields__}
     )
     configure_logs(settings, role=options.command)
+    for warning in warnings:
+        # Not through the log, whose level may hide it.
+        print(f"inferfleet up: warning: {warning}", file=sys.stderr)
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             runner.run((_inquire if options.command in _INQUIRIES else _serve)(options, settings))

@@ -23,6 +23,7 @@ from ..schemas.catalog import NO_WORKER
 from ..workers.placement import count_cores
 from .brokers import find_broker
 from .options import variable_for
+from .values import without_credentials
 
 # Waits for this process to end, by whatever means, then kills the children's process group, itself included.
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
@@ -59,6 +60,11 @@ def _reachable(host: str) -> str:
 
 def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _is_wanted(entry: dict[str, str]) -> bool:
+    """The index also lists the models that nobody has asked to load."""
+    return bool(entry.get("state")) and entry.get("reason") != "unloaded"
 
 
 class Fleet:
@@ -110,11 +116,13 @@ class Fleet:
         options = self._options
         listeners = [
             (options.host, options.http_port, "--http-port"),
+            (options.host, options.grpc_port, "--grpc-port"),
             (options.nats_host, options.nats_port, "--nats-port"),
+            (options.host, options.metrics_port, "--metrics-port"),
         ]
-        listeners += [(options.host, options.metrics_port, "--metrics-port")] if options.metrics_port else []
+        listeners = [(host, port, flag) for host, port, flag in listeners if port]
         if len({port for _, port, _ in listeners}) < len(listeners):
-            raise StartError("--http-port, --nats-port and --metrics-port must differ")
+            raise StartError("--http-port, --grpc-port, --nats-port and --metrics-port must differ")
         for listener in listeners:
             require_free_port(*listener)
         _ports_given.update(port for _, port, _ in listeners)
@@ -169,7 +177,7 @@ class Fleet:
     async def _announce_when_ready(self) -> None:
         def is_settled(entry: dict[str, str]) -> bool:
             is_expected = not self._options.models or entry["name"] in self._options.models
-            return entry["state"] != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
+            return entry.get("state") != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
 
         speak_at = time.monotonic() + _QUIET_SECONDS
         while (index := await self._read_index()) is None or not all(map(is_settled, index)):
@@ -181,6 +189,10 @@ class Fleet:
                 )
             await asyncio.sleep(0.025)
         self._has_started = True
+        failed = [e for e in filter(_is_wanted, index) if e["state"] != "READY" and e.get("reason") != NO_WORKER]
+        if failed and self._options.exit_on_error:
+            reasons = dict.fromkeys(f"  {entry['name']}: {entry.get('reason', '')}" for entry in failed)
+            raise StartError("\n".join(["failed to load all models, and --exit-on-error is set", *reasons]))
         print(self._summary(index), flush=True)
 
     async def _read_index(self) -> list[dict[str, str]] | None:
@@ -194,18 +206,21 @@ class Fleet:
         return json.loads(body) if head.split()[1:2] == [b"200"] else None
 
     def _summary(self, index: list[dict[str, str]]) -> str:
-        options, repositories = self._options, ", ".join(self._options.model_repository)
-        ready = sum(entry["state"] == "READY" for entry in index)
+        options, wanted = self._options, list(filter(_is_wanted, index))
+        repositories = ", ".join(without_credentials(r) if "://" in r else r for r in options.model_repository)
+        ready = sum(entry["state"] == "READY" for entry in wanted)
         width = max((len(entry["name"]) for entry in index), default=0)
         lines = [
-            f"inferfleet is ready: serving {ready} of {len(index)} model versions in {repositories}",
+            f"inferfleet is ready: serving {ready} of {len(wanted)} model versions in {repositories}",
             "",
         ]
         for entry in index:
             version = f"v{entry['version']}" if "version" in entry else ""
-            lines.append(f"  {entry['name']:{width}}  {version:4} {entry['state']}  {entry.get('reason', '')}".rstrip())
+            state = f"{entry['state']}  {entry.get('reason', '')}" if _is_wanted(entry) else "not loaded"
+            lines.append(f"  {entry['name']:{width}}  {version:4} {state}".rstrip())
         places = {
             "HTTP": f"http://{_address(options.host, options.http_port)}",
+            "gRPC": _address(options.host, options.grpc_port) if options.grpc_port else "off",
             "NATS": f"{self._nats_url}  (subjects {options.namespace}.infer.<model>; monitoring {self._monitor_url})",
             "Metrics": f"http://{_address(options.host, options.metrics_port)}/metrics"
             if options.metrics_port

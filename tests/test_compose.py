@@ -75,11 +75,17 @@ def test_workers_can_be_scaled_and_only_the_profile_asks_for_a_gpu(read_services
 
 def test_variables_choose_the_repository_and_the_ports(read_services, tmp_path):
     ports = {"INFERFLEET_HTTP_PORT": "9000", "INFERFLEET_METRICS_PORT": "9002", "INFERFLEET_NATS_PORT": "9222"}
-    services = read_services(INFERFLEET_MODEL_REPOSITORY=str(tmp_path), **ports)
+    services = read_services(INFERFLEET_MODEL_REPOSITORY=str(tmp_path), INFERFLEET_GRPC_PORT="9001", **ports)
     for name in ("scheduler", "worker"):
         assert [(mount["source"], mount["read_only"]) for mount in services[name]["volumes"]] == [(str(tmp_path), True)]
-    published = {name: port["published"] for name, service in services.items() for port in service.get("ports", ())}
-    assert published == {"gateway": "9000", "scheduler": "9002", "nats": "9222"}
+    published = {(name, p["target"]): p["published"] for name, one in services.items() for p in one.get("ports", ())}
+    assert published == {
+        ("gateway", 8000): "9000",
+        ("gateway", 8001): "9001",
+        ("scheduler", 8002): "9002",
+        ("nats", 4222): "9222",
+    }
+    assert re.findall(r"^EXPOSE (.*)", IMAGE, re.MULTILINE) == ["8000 8001 8002"]
 
 
 class Container:
@@ -108,9 +114,8 @@ class Container:
         return self._ports.setdefault(int(inside), free_port())
 
     @property
-    def published_port(self):
-        (port,) = self._service["ports"]
-        return self.port(port["target"])
+    def published_ports(self):
+        return [self.port(port["target"]) for port in self._service["ports"]]
 
     def _localise(self, text):
         if re.fullmatch(r"\d{4}", text):
@@ -150,8 +155,8 @@ async def test_the_services_own_commands_serve_with_three_workers(read_services,
             assert {address.ip for address in container.listeners()} == {"127.0.0.1"}
 
     (gateway,), (scheduler,), (nats,) = containers["gateway"], containers["scheduler"], containers["nats"]
-    cluster.http_port, cluster.metrics_port = gateway.published_port, scheduler.published_port
-    cluster.nats_port = nats.published_port
+    cluster.http_port, cluster.grpc_port = gateway.published_ports
+    (cluster.metrics_port,), (cluster.nats_port,) = scheduler.published_ports, nats.published_ports
     cluster.wait_for("add_one", instances=3)
     workers_heard = set()
 

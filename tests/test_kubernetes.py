@@ -79,6 +79,7 @@ def test_arguments_and_variables_parse_and_addresses_lead_to_listening_ports(opt
         if "model_repository" in parsed:
             assert [mount["mountPath"] for mount in CONTAINERS[name]["volumeMounts"]] == parsed.model_repository
     assert behind("gateway", 8000) == ("gateway", options["gateway"].http_port)
+    assert behind("gateway", 8001) == ("gateway", options["gateway"].grpc_port)
     assert behind("metrics", 8002) == ("scheduler", options["scheduler"].metrics_port)
     assert all("/" not in container["image"] for container in CONTAINERS.values())
 
@@ -123,6 +124,7 @@ class Pods:
             "4222": cluster.nats_port,
             "6379": cluster.redis_port,
             "8000": cluster.http_port,
+            "8001": cluster.grpc_port,
             "8002": cluster.metrics_port,
             "8222": self.monitor_port,
             "nats://nats:4222": cluster.nats_url,

@@ -95,7 +95,10 @@ def test_a_slow_load_is_named_while_the_others_serve(cluster):
 
 def refusal(*arguments, **environment):
     ended = subprocess.run(
-        [*INFERFLEET, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **environment}
+        [*INFERFLEET, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "INFERFLEET_GRPC_PORT": "0", **environment},
     )
     assert ended.returncode and "Traceback" not in ended.stderr, ended.stderr
     return ended.stderr
@@ -112,6 +115,31 @@ def test_a_mistake_gets_one_line_that_names_it(cluster):
     with socket.create_server(("127.0.0.1", cluster.http_port)):
         said = refusal("up", "--model-repository", cluster.repository, "--http-port", cluster.http_port)
     assert f"cannot listen on 127.0.0.1:{cluster.http_port}" in said and "--http-port" in said
+
+
+def test_a_taken_grpc_port_is_named(cluster):
+    flags = ["up", "--model-repository", cluster.repository, "--http-port", cluster.http_port, "--grpc-port"]
+    assert "must differ" in refusal(*flags, cluster.http_port)
+    with socket.create_server(("127.0.0.1", cluster.grpc_port)):
+        said = refusal(*flags, cluster.grpc_port)
+    assert f"cannot listen on 127.0.0.1:{cluster.grpc_port}" in said and "--grpc-port" in said
+
+
+def test_a_tritonserver_command_line_starts_it_and_exit_on_error_stops_it(cluster):
+    Puppet(cluster.repository)
+    flags = ["--log-verbose", 1, "--backend-config=python,shm-default-byte-size=1", "--exit-on-error", "true"]
+    flags += ["--allow-metrics=false", "--grpc-port", cluster.grpc_port]
+    up = cluster.up(*flags)
+    assert "warning: --backend-config has no effect" in up.log and "Metrics  off" in up.log
+    assert f"gRPC     127.0.0.1:{cluster.grpc_port}" in up.log
+    assert cluster.infer("puppet", body_of()).status == 200
+    wait_until(lambda: any(event["level"] == "debug" for event in up.events()))
+    assert up.stop() == 0
+    Puppet(cluster.repository, "broken", "max_batch_sise: 8")
+    up.start()
+    assert up.popen.wait(120) == 1
+    assert "--exit-on-error is set\n  broken: " in up.log and up.log.count("inferfleet is ready") == 1
+    assert "there is no TLS" in refusal("up", "--model-store", cluster.repository, "--grpc-use-ssl=1")
 
 
 def test_every_flag_has_a_variable(monkeypatch):

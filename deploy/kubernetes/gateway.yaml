@@ -6,6 +6,7 @@ spec:
   selector: { app: gateway }
   ports:
     - { name: http, port: 8000, targetPort: http }
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -28,11 +29,12 @@ spec:
       containers:
         - name: gateway
           image: inferfleet
-          args: [gateway, --http-port, "8000"]
+          args: [gateway, --http-port, "8000", --grpc-port, "8001"]
           envFrom:
             - configMapRef: { name: fleet }
           ports:
             - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
           # Not /v2/health/ready: that fails while there is no worker, and only a request brings one.
           readinessProbe:
             httpGet: { path: /v2/health/live, port: http }

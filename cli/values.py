@@ -1,0 +1,66 @@
+"""The kinds of value that flags take. Each turns text into a value, or says what is wrong with it."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..schemas.names import Names, is_reply_subject
+
+
+def without_credentials(text: str) -> str:
+    """A URL as it may be shown. A secret can hold any character, so all up to the last `@` goes, and the query too."""
+    scheme, separator, rest = text.partition("://") if "://" in text else ("", "", text)
+    return re.sub(r".*@", "", scheme) + separator + rest.rpartition("@")[2].partition("?")[0]
+
+
+def _checked(convert: Callable[[str], Any], is_valid: Callable[[Any], Any], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := convert(text)):
+                return value
+        except (ValueError, KeyError):
+            pass
+        raise argparse.ArgumentTypeError(f"{without_credentials(text)!r} is not {wanted}")
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    return _checked(str.lower, choices.__contains__, f"one of {', '.join(choices)}")
+
+
+def _are_urls(text: str, *schemes: str) -> bool:
+    urls = [urlsplit(url) for url in text.split(",")]
+    return all(url.scheme in schemes and (url.hostname or url.path) and url.port != 0 for url in urls)
+
+
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+boolean = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
+port = _checked(int, lambda n: 0 < n < 65536, "a port from 1 to 65535")
+port_or_off = _checked(int, lambda n: 0 <= n < 65536, "a port from 1 to 65535, or 0 for none")
+count = _checked(int, lambda count: count > 0, "a whole number above 0")
+count_or_none = _checked(int, lambda count: count >= 0, "a whole number from 0")
+version = _checked(int, lambda version: 0 <= version < 10**18, "a version number")
+replicas = _checked(int, lambda count: 1 <= count <= 5, "a number from 1 to 5")
+seconds = _checked(float, lambda seconds: 0 < seconds < 1e9, "a number of seconds above 0")
+namespace = _checked(str, Names, "1 to 32 letters, digits, '-' and '_'")
+nats_url = _checked(str, lambda text: _are_urls(text, "nats", "tls"), "a URL such as nats://127.0.0.1:4222")
+redis_url = _checked(
+    str, lambda text: _are_urls(text, "redis", "rediss", "unix"), "a URL such as redis://127.0.0.1:6379"
+)
+reply_prefix = _checked(
+    str,
+    lambda text: text.endswith(".") and not text.startswith("$") and is_reply_subject(text + "x", ""),
+    "the start of a subject, with its last dot, such as _INBOX.",
+)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
