@@ -22,13 +22,23 @@ class Budget:
         self._free = limit
         self._held: Counter[str] = Counter()
 
+    def has_room(self, model: str, size: int) -> bool:
+        return self._held[model] + size <= self._free - size
+
     def grow(self, claim: Claim, size: int) -> None:
         held = self._held[claim.model]
         # A model's only request always fits, however large.
         if held + size > self._free - size and held > claim.size:
-            message = f"the gateway holds too many requests for model {quoted(claim.model)} (--max-buffered-bytes)"
+            whose = f"model {quoted(claim.model)}" if claim.model else "management"
+            message = f"the gateway holds too many requests for {whose} (--max-buffered-bytes)"
             raise InferenceError(Code.RESOURCE_EXHAUSTED, message)
         self._held[claim.model] = held + size
+        self._free -= size
+        claim.size += size
+
+    def force(self, claim: Claim, size: int) -> None:
+        """For what is in memory already, and cannot be refused."""
+        self._held[claim.model] += size
         self._free -= size
         claim.size += size
 

@@ -12,9 +12,11 @@ from ..runtime.bus import BROKER_ERRORS
 from ..runtime.envelope import Envelope
 from ..runtime.process import spawn
 from ..runtime.role import Role
+from ..schemas.config import is_decoupled
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.messages import decode, encode, id_of, looks_like_json
 from ..schemas.names import is_reply_subject, split_subject
+from .exchange import decoupled_refusal
 
 
 class CallForwarder:
@@ -46,7 +48,9 @@ class CallForwarder:
             model, lane = split_subject(message.subject)
             if lane is None:
                 raise invalid(f"subject {quoted(message.subject)} must end in <model>[.v<N>][.p<N>]")
-            self._catalog.view.resolve(model, lane)
+            spec, version = self._catalog.view.resolve(model, lane)
+            if is_decoupled(self._catalog.view.configs.get((model, version), spec.config)):
+                raise decoupled_refusal("NATS request/reply")
             try:
                 data = encode({**body, "reply": message.reply, "grouped": False}, envelope.is_json)
             except (TypeError, ValueError, OverflowError) as error:

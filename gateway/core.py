@@ -1,27 +1,26 @@
 """What the gateway does for a caller, whatever the protocol."""
 
 import dataclasses
-import time
 from typing import Any, NamedTuple
 
 from ..client.call import Call
 from ..client.packing import MOST_BYTES_EACH, Packer
 from ..client.producer import Producer
+from ..runtime.logs import Throttle, log
 from ..runtime.role import Role
-from ..runtime.stats import ARRIVALS, STAGES, ModelStats
+from ..runtime.stats import ARRIVALS, ModelStats
 from ..scheduler.admission import Supply
 from ..schemas.catalog import FleetView, ModelSpec, State
-from ..schemas.config import Config, metadata, priority_levels
+from ..schemas.config import Config, is_decoupled, priority_levels
 from ..schemas.errors import Code, InferenceError, expired
-from ..schemas.messages import Answer, Request
+from ..schemas.messages import Request
 from ..schemas.names import Lane
 from ..schemas.queue_policy import Limits, QueuePolicy
 from ..schemas.sequences import has_sequences
 from ..schemas.signature import Signature
 from .budget import Budget
 from .door import Door, Doors
-
-_GATEWAY_STAGE = STAGES["gateway"]
+from .regions import Regions
 
 
 class Target(NamedTuple):
@@ -30,6 +29,9 @@ class Target(NamedTuple):
     spec: ModelSpec
     lane: Lane
     subject: str
+    # As an instance has completed it, or else as it is written.
+    config: Config
+    is_decoupled: bool
     # None until an instance has loaded it. Instances check every request in any case.
     signature: Signature | None
     stats: ModelStats
@@ -42,27 +44,28 @@ class Target(NamedTuple):
 
 
 class Core:
-    def __init__(self, role: Role, strict_readiness: bool) -> None:
-        self.producer = Producer(role.bus)
+    def __init__(self, role: Role, strict_readiness: bool, allow_client_shm: bool) -> None:
+        self.settings, self.producer, self.regions = role.settings, Producer(role.bus), Regions(allow_client_shm)
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
         self._packers: dict[str, Packer] = {}
         self._has_settled = False
+        self._throttle = Throttle()
         role.catalog.on_change.append(self._follow_catalog)
 
     @property
-    def _view(self) -> FleetView:
+    def view(self) -> FleetView:
         return self._role.catalog.view
 
     def _follow_catalog(self) -> None:
         self._targets.clear()
-        self.producer.outbox.known_models = set(self._view.specs or ())
-        states = {status.state for _, _, status in self._view.statuses()}
+        self.producer.outbox.known_models = set(self.view.specs or ())
+        states = {status.state for _, _, status in self.view.statuses()}
         self._has_settled |= State.READY in states and State.LOADING not in states
 
-    def _require_broker(self) -> None:
+    def require_broker(self) -> None:
         if not self._role.bus.is_connected or not self._role.catalog.is_heard:
             raise InferenceError(Code.UNAVAILABLE, "the gateway is not connected to NATS")
         if self.refusal:
@@ -70,24 +73,24 @@ class Core:
 
     def require_ready(self) -> None:
         """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
-        self._require_broker()
-        statuses = list(self._view.statuses())
+        self.require_broker()
+        statuses = list(self.view.statuses())
         unready = [
             f"{spec.name}: {status.reason or 'loading'}" for spec, _, status in statuses if status.state != State.READY
         ]
-        self._view.require_specs()
+        self.view.require_specs()
         if unready and (self._strict_readiness or not self._has_settled or len(unready) == len(statuses)):
             raise InferenceError(Code.UNAVAILABLE, "; ".join(unready))
 
     def require_model_ready(self, model: str, version: int | None) -> None:
-        self._require_broker()
-        state, reason = self._view.status(*self._view.resolve(model, Lane(version)))
+        self.require_broker()
+        state, reason = self.view.status(*self.view.resolve(model, Lane(version)))
         if state is not State.READY:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: {reason or 'it is loading'}")
 
     def config(self, model: str, version: int | None) -> Config:
-        spec, resolved = self._view.resolve(model, Lane(version))
-        config = self._view.configs.get((spec.name, resolved))
+        spec, resolved = self.view.resolve(model, Lane(version))
+        config = self.view.configs.get((spec.name, resolved))
         if config is None and spec.config["input"] and spec.config["output"]:
             # It may be waiting for its first request to be loaded.
             return spec.config
@@ -95,32 +98,26 @@ class Core:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: no worker has loaded it yet")
         return config
 
-    def metadata(self, model: str, version: int | None) -> dict[str, Any]:
-        versions = self._view.resolve(model, Lane(version))[0].versions if version is None else [version]
-        return metadata(self.config(model, version), versions)
-
-    def index(self) -> list[dict[str, str]]:
-        return self._view.index()
-
     def target(self, model: str, version: int | None) -> Target:
         if self.refusal:
-            self._require_broker()
+            self.require_broker()
         target = self._targets.get((model, version))
         if target is None:
             lane = Lane(version)
-            spec, resolved = self._view.resolve(model, lane)
-            config = self._view.configs.get((model, resolved))
+            spec, resolved = self.view.resolve(model, lane)
+            config = self.view.configs.get((model, resolved))
             subject, stats = self._role.bus.names.infer(model, lane), self._role.stats[model, resolved]
             door, policy = self.doors[model, resolved], spec.policy_of(lane)
             # A sequence's step is never refused for load: that would end the sequence.
-            door.supply = Supply() if has_sequences(spec.config) else Supply.of(self._view, model, resolved)
+            door.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
             usual = (spec.rank_of(lane).level, policy, policy.limits(None, spec.default_timeout))
             packer = self._packers.setdefault(subject, Packer(self.producer, stats))
-            target = Target(spec, lane, subject, Signature(config) if config else None, stats, packer, door, *usual)
+            known = (config or spec.config, is_decoupled(config or spec.config), Signature(config) if config else None)
+            target = Target(spec, lane, subject, *known, stats, packer, door, *usual)
             self._targets[model, version] = target
         return target
 
-    def submit(self, target: Target, request: Request) -> tuple[Call, int]:
+    def submit(self, target: Target, request: Request, is_stream: bool) -> tuple[Call, int]:
         """Also returns its priority level. The caller takes it off `target.door.own` when the call ends."""
         spec, subject, level, policy, limits = target.spec, target.subject, target.level, target.policy, target.limits
         fit = target.signature.check(request) if target.signature else None
@@ -136,10 +133,10 @@ class Core:
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
-        call = self.producer.open(spec.name, subject, request, limits.total)
+        call = self.producer.open(spec.name, subject, request, limits.total, is_stream)
         target.door.own[level] += 1
         is_plain = subject is target.subject and not request.parameters and not spec.has_queue_policy
-        if fit and is_plain and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
+        if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
             target.packer.send(call, (fit, request.outputs))
         else:
             self.producer.send(call)
@@ -147,20 +144,20 @@ class Core:
 
     def explain(self, target: Target, error: InferenceError) -> InferenceError:
         if error.code is Code.DEADLINE_EXCEEDED and error.message == expired().message:
-            return self._view.expiry(target.spec, target.lane, error)
+            return self.view.expiry(target.spec, target.lane, error)
         return error
 
     async def queues(self) -> dict[str, Any]:
         """What autoscalers read."""
         # An empty list would read as no load.
-        self._require_broker()
-        self._view.require_specs()
+        self.require_broker()
+        self.view.require_specs()
         snapshot = await self._role.survey.take()
         if len(snapshot.signals) < sum(bool(spec.versions) for spec in (snapshot.view.specs or {}).values()):
             raise InferenceError(Code.UNAVAILABLE, "NATS does not answer")
         return {"queues": [dataclasses.asdict(signal) for signal in snapshot.signals]}
 
-    def note_answer(self, target: Target, answer: Answer, started: float) -> None:
-        now = time.monotonic()
-        target.packer.note(answer, now)
-        target.stats.observe(_GATEWAY_STAGE, int((now - started) * 1e6))
+    def unexpected(self, error: BaseException, path: str) -> InferenceError:
+        if self._throttle.allows(type(error)):
+            log.error("cannot serve a request", path=path, exc_info=error)
+        return InferenceError(Code.INTERNAL, "the gateway failed; its log has the cause")

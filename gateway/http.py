@@ -1,31 +1,23 @@
 """KServe v2 over HTTP, as an RSGI application."""
 
 import contextlib
-import functools
-import re
-import time
-from importlib.metadata import version as installed_version
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator
+from typing import Any
 
-from ..runtime.logs import Throttle, log
-from ..runtime.settings import Settings
+from ..client.call import Chunk
 from ..schemas.errors import Code, InferenceError, quoted
-from ..schemas.messages import Request, dump_json
-from . import compression, http_codec
+from ..schemas.messages import Answer, Request, dump_json
+from . import compression, generate, http_codec, http_control
 from .budget import BYTES_EACH, Claim
 from .compression import BodyTooLarge
+from .control import Control
 from .core import Core
 from .departures import Departures
-from .http_codec import JSON_LENGTH_HEADER, JSON_TYPE, TIMEOUT_HEADER, BinaryOutputs, Headers
+from .exchange import Exchange, decoupled_refusal
+from .http_codec import JSON_LENGTH_HEADER, JSON_TYPE, TIMEOUT_HEADER, BinaryOutputs, Response, failure
+from .routes import Route, find_route
+from .sockets import Pacer
 
-_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?(?:/(infer|ready|config))?/?")
-_SERVER_PATHS = {
-    "/v2": "server",
-    "/v2/health/live": "live",
-    "/v2/health/ready": "server_ready",
-    "/v2/repository/index": "index",
-    "/v2/fleet/queues": "queues",
-}
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.ALREADY_EXISTS: 400,
@@ -38,30 +30,19 @@ _STATUSES = {
     Code.DEADLINE_EXCEEDED: 504,
 }
 _READ_AT_ONCE_BYTES = 1 << 20
-
-Response = tuple[int, Headers, bytes]
-
-
-class Route(NamedTuple):
-    action: str
-    model: str = ""
-    version: int | None = None
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("POST",) if self.action in ("infer", "index") else ("GET", "HEAD")
+# The last asks nginx not to hold events back.
+_EVENT_HEADERS = [
+    ("content-type", "text/event-stream; charset=utf-8"),
+    ("cache-control", "no-cache"),
+    ("x-accel-buffering", "no"),
+]
 
 
-@functools.lru_cache(maxsize=1024)
-def _find_route(path: str) -> Route | None:
-    if match := _MODEL_PATH.fullmatch(path):
-        return Route(match[3] or "metadata", match[1], None if match[2] is None else int(match[2]))
-    action = _SERVER_PATHS.get(path.rstrip("/"))
-    return Route(action) if action else None
-
-
-def _failure(status: int, message: str, headers: Headers | None = None) -> Response:
-    return status, [JSON_TYPE, *(headers or ())], dump_json({"error": message})
+def _error_response(error: InferenceError) -> Response:
+    headers = http_codec.served_headers(error.served, error.served.get("queue_us", 0))
+    if (status := _STATUSES.get(error.code, 500)) == 503:
+        headers.append(("retry-after", str(max(1, round(error.retry_after)))))
+    return failure(status, error.message, headers)
 
 
 def _cut_short() -> InferenceError:
@@ -75,99 +56,161 @@ async def _discard_body(protocol: Any) -> None:
             pass
 
 
+def _apply_timeout(request: Request, milliseconds: str) -> None:
+    if not request.parameters.get("timeout"):
+        request.parameters["timeout"] = http_codec.parse_timeout(milliseconds)
+
+
 class HttpApp:
-    def __init__(self, core: Core, settings: Settings) -> None:
+    def __init__(self, core: Core, control: Control) -> None:
         self.in_flight = 0
-        self._core = core
-        self._limit = settings.max_request_bytes
-        self._logs_requests = settings.log_level == "debug"
+        self._core, self._control = core, control
+        self._limit = core.settings.max_request_bytes
         self._departures = Departures(core.producer)
-        self._throttle = Throttle()
 
     async def __rsgi__(self, scope: Any, protocol: Any) -> None:
         self.in_flight += 1
         try:
-            route = _find_route(scope.path)
+            route = find_route(scope.path)
             if route is None:
-                response = _failure(404, f"Not Found: {quoted(scope.path)}")
-            elif route.action == "infer" and scope.method == "POST":
+                response = failure(404, f"Not Found: {quoted(scope.path)}")
+            elif scope.method not in route.methods:
+                response = failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))])
+            elif route.action == "infer":
                 response = await self._infer(route, scope.headers, protocol)
-            elif scope.method in route.methods:
-                response = await self._describe(route)
+            elif route.action == "generate":
+                response = await self._generate(route, scope, protocol)
             else:
-                response = _failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))])
+                response = await self._manage(route, scope, protocol)
         except InferenceError as error:
-            headers = http_codec.served_headers(error.served, error.served.get("queue_us", 0))
-            if (status := _STATUSES.get(error.code, 500)) == 503:
-                headers.append(("retry-after", str(max(1, round(error.retry_after)))))
-            response = _failure(status, error.message, headers)
+            response = _error_response(error)
         except BodyTooLarge:
-            response = _failure(413, f"the body is over the limit of {self._limit} bytes (--max-request-bytes)")
+            response = failure(413, f"the body is over the limit of {self._limit} bytes (--max-request-bytes)")
         except Exception as error:
-            if self._throttle.allows(type(error)):
-                log.error("cannot serve a request", path=scope.path, exc_info=error)
-            response = _failure(500, "the gateway failed; its log has the cause")
+            response = _error_response(self._core.unexpected(error, scope.path))
         finally:
             self.in_flight -= 1
-        protocol.response_bytes(*response)
+        if response:
+            protocol.response_bytes(*response)
 
     async def _infer(self, route: Route, headers: Any, protocol: Any) -> Response:
-        core, length = self._core, headers.get("content-length")
-        size = 0 if length is None else int(length)
-        if size > self._limit:
-            raise BodyTooLarge
         try:
-            target = core.target(route.model, route.version)
-        except InferenceError:
-            await _discard_body(protocol)
-            raise
-        claim, call, level = Claim(route.model), None, 0
-        try:
-            if length is None or size > _READ_AT_ONCE_BYTES:
-                content = await self._read_chunks(protocol, claim)
-            else:
-                try:
-                    content = await protocol()
-                except RuntimeError:
-                    raise _cut_short() from None
-                core.budget.grow(claim, BYTES_EACH + size)
-            if encoding := headers.get("content-encoding"):
-                content = await compression.decompress(content, encoding, self._limit)
-                core.budget.grow(claim, len(content))
-            started = time.monotonic()
-            request, binary = self._decode(route, headers, content)
-            call, level = core.submit(target, request)
-            # A large body has been copied into its ticket by now.
-            del content
-            self._departures.watch(call, protocol)
-            answer = await call.answer
+            target = self._core.target(route.name, route.version)
+            if target.is_decoupled:
+                raise decoupled_refusal("HTTP end point")
         except InferenceError as error:
-            if call is None:
-                target.stats.count_failure(error.code)
-            raise core.explain(target, error) from None
-        finally:
-            core.budget.release(claim)
-            if call is not None:
+            return await self._refuse(error, headers, protocol)
+        with Exchange(self._core, target) as exchange:
+            request, binary = self._decode(exchange, route, headers, await self._read(headers, protocol, exchange))
+            call = exchange.submit(request)
+            self._departures.watch(call, protocol)
+            try:
+                answer = await call.answer
+            finally:
                 self._departures.forget(call)
-                target.door.own[level] -= 1
-        response_headers, content = http_codec.encode_answer(route.model, request.id, answer, binary)
+        if exchange.classes or exchange.spans:
+            answer = await exchange.apply_extensions(answer)
+        response_headers, content = http_codec.encode_answer(route.name, request.id, answer, binary, exchange.spans)
         if (accepted := headers.get("accept-encoding")) and (encoding := compression.choose_encoding(accepted)):
             content = await compression.compress(content, encoding)
             response_headers.append(("content-encoding", encoding))
-        core.note_answer(target, answer, started)
-        if self._logs_requests:
-            log.debug("answered", model=route.model, request_id=request.id, instance=answer.served["instance"])
+        exchange.note_answer(answer)
         return 200, response_headers, content
 
-    def _decode(self, route: Route, headers: Any, content: bytes) -> tuple[Request, BinaryOutputs]:
+    def _decode(self, exchange: Exchange, route: Route, headers: Any, content: bytes) -> tuple[Request, BinaryOutputs]:
         json_length = headers.get(JSON_LENGTH_HEADER)
         if json_length == "0":
-            request, binary = http_codec.decode_raw_request(content, self._core.config(route.model, route.version))
+            request, binary = http_codec.decode_raw_request(content, self._core.config(route.name, route.version))
         else:
-            request, binary = http_codec.decode_request(content, json_length)
-        if (timeout := headers.get(TIMEOUT_HEADER)) is not None and not request.parameters.get("timeout"):
-            request.parameters["timeout"] = http_codec.parse_timeout(timeout)
+            request, binary = http_codec.decode_request(content, json_length, exchange.parse)
+        if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
+            _apply_timeout(request, timeout)
         return request, binary
+
+    async def _generate(self, route: Route, scope: Any, protocol: Any) -> Response | None:
+        """None once it has streamed the response itself."""
+        headers = scope.headers
+        try:
+            target, config = self._core.target(route.name, route.version), self._core.config(route.name, route.version)
+        except InferenceError as error:
+            return await self._refuse(error, headers, protocol)
+        with Exchange(self._core, target) as exchange:
+            body = http_codec.load_object(await self._read(headers, protocol, exchange))
+            request = exchange.parse(generate.as_inference(body, config))
+            del body
+            if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
+                _apply_timeout(request, timeout)
+            call = exchange.submit_for_chunks(request)
+            self._departures.watch(call, protocol)
+            try:
+                async with contextlib.aclosing(exchange.chunks()) as chunks:
+                    if route.verb == "generate_stream":
+                        return await self._send_events(exchange, chunks, scope, protocol)
+                    answer = await _only_answer(chunks)
+            finally:
+                self._departures.forget(call)
+        content = dump_json(generate.as_generated(route.name, request.id, answer))
+        return 200, [JSON_TYPE, *http_codec.served_headers(answer.served, answer.queue_us)], content
+
+    async def _send_events(
+        self, exchange: Exchange, chunks: AsyncIterator[Chunk], scope: Any, protocol: Any
+    ) -> Response | None:
+        transport = None
+        with contextlib.closing(Pacer(scope.server, scope.client)) as pacer:
+            async for outcome, _ in chunks:
+                if outcome is None:
+                    continue
+                try:
+                    if isinstance(outcome, InferenceError):
+                        raise outcome
+                    event = generate.as_generated(exchange.model, exchange.call.request.id, outcome)
+                except InferenceError as error:
+                    # Only the first can still set the status.
+                    if transport is None:
+                        raise
+                    event = {"error": error.message}
+                transport = transport or protocol.response_stream(200, _EVENT_HEADERS)
+                data = b"data: %b\n\n" % dump_json(event)
+                try:
+                    await transport.send_bytes(data)
+                except RuntimeError:
+                    # The caller has left.
+                    break
+                await pacer.note_chunk(len(data))
+        return None if transport else (200, _EVENT_HEADERS, b"")
+
+    async def _manage(self, route: Route, scope: Any, protocol: Any) -> Response:
+        claim = Claim("")
+        try:
+            content = await self._read(scope.headers, protocol, claim) if scope.method == "POST" else b""
+            body = http_codec.load_object(content) if content.strip() else {}
+            return await http_control.answer(self._core, self._control, route, body)
+        finally:
+            self._core.budget.release(claim)
+
+    async def _refuse(self, error: InferenceError, headers: Any, protocol: Any) -> Response:
+        if int(headers.get("content-length") or 0) > self._limit:
+            raise BodyTooLarge
+        await _discard_body(protocol)
+        return _error_response(error)
+
+    async def _read(self, headers: Any, protocol: Any, claim: Claim) -> bytes:
+        length = headers.get("content-length")
+        size = 0 if length is None else int(length)
+        if size > self._limit:
+            raise BodyTooLarge
+        if length is None or size > _READ_AT_ONCE_BYTES:
+            content = await self._read_chunks(protocol, claim)
+        else:
+            try:
+                content = await protocol()
+            except RuntimeError:
+                raise _cut_short() from None
+            self._core.budget.grow(claim, BYTES_EACH + size)
+        if encoding := headers.get("content-encoding"):
+            content = await compression.decompress(content, encoding, self._limit)
+            self._core.budget.grow(claim, len(content))
+        return content
 
     async def _read_chunks(self, protocol: Any, claim: Claim) -> bytes:
         """Only what has arrived is claimed, so a caller who stalls keeps nobody out."""
@@ -188,31 +231,19 @@ class HttpApp:
             raise
         return b"".join(chunks)
 
-    async def _describe(self, route: Route) -> Response:
-        core = self._core
-        match route.action:
-            case "server":
-                extensions = ["model_configuration", "binary_tensor_data", "parameters", "sequence"]
-                found = {"name": "inferfleet", "version": installed_version("inferfleet"), "extensions": extensions}
-            case "metadata":
-                found = core.metadata(route.model, route.version)
-            case "config":
-                found = core.config(route.model, route.version)
-            case "index":
-                found = core.index()
-            case "queues":
-                found = await core.queues()
-            case _:
-                return self._health(route)
-        return 200, [JSON_TYPE], dump_json(found)
 
-    def _health(self, route: Route) -> Response:
-        try:
-            if route.action == "server_ready":
-                self._core.require_ready()
-            elif route.action == "ready":
-                self._core.require_model_ready(route.model, route.version)
-        except InferenceError as error:
-            # The protocol says "no" with a 4xx.
-            return _failure(400, error.message)
-        return 200, [], b""
+async def _only_answer(chunks: AsyncIterator[Chunk]) -> Answer:
+    answers: list[Answer] = []
+    async for outcome, _ in chunks:
+        if isinstance(outcome, InferenceError):
+            raise outcome
+        answers += [outcome] if outcome else []
+        if len(answers) > 1:
+            break
+    if len(answers) != 1:
+        raise InferenceError(
+            Code.INTERNAL,
+            "generate expects model to produce exactly 1 response, "
+            "use generate stream for model that generates various number of responses",
+        )
+    return answers[0]

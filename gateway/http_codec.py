@@ -1,6 +1,7 @@
 """The bodies of KServe v2 inference over HTTP: JSON, optionally followed by binary tensors."""
 
 import re
+from collections.abc import Callable, Container
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from ..schemas.messages import (
     Request,
     dump_json,
     load_json,
-    parse_request,
     tensor_as_attached,
     tensor_as_list,
 )
@@ -24,6 +24,7 @@ JSON_TYPE = ("content-type", "application/json")
 _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 
 Headers = list[tuple[str, str]]
+Response = tuple[int, Headers, bytes]
 
 
 class BinaryOutputs(NamedTuple):
@@ -36,20 +37,30 @@ class BinaryOutputs(NamedTuple):
 _NONE_BINARY = BinaryOutputs(False, {})
 
 
-def decode_request(content: bytes, json_length: str | None) -> tuple[Request, BinaryOutputs]:
+def failure(status: int, message: str, headers: Headers | None = None) -> Response:
+    return status, [JSON_TYPE, *(headers or ())], dump_json({"error": message})
+
+
+def load_object(content: Buffer) -> Body:
+    if type(body := load_json(content)) is not dict:
+        raise invalid(f"the body must be a JSON object, not {quoted(body)}")
+    return body
+
+
+def decode_request(
+    content: bytes, json_length: str | None, parse: Callable[[Body, Buffer | None], Request]
+) -> tuple[Request, BinaryOutputs]:
     attached: Buffer | None = None
     if json_length is None:
-        body = load_json(content)
+        body = load_object(content)
     else:
         if not (json_length.isascii() and json_length.isdecimal() and len(json_length) < 20):
             raise invalid(f"Inference-Header-Content-Length must be a count of bytes, not {quoted(json_length)}")
         if int(json_length) > len(content):
             raise invalid(f"Inference-Header-Content-Length is {json_length}, but the body has {len(content)} bytes")
         view = memoryview(content)
-        body, attached = load_json(view[: int(json_length)]), view[int(json_length) :]
-    if type(body) is not dict:
-        raise invalid(f"the body must be a JSON object, not {quoted(body)}")
-    request = parse_request(body, attached)
+        body, attached = load_object(view[: int(json_length)]), view[int(json_length) :]
+    request = parse(body, attached)
     if not request.outputs and not request.parameters:
         return request, _NONE_BINARY
     options = {output["name"]: output.get("parameters") or {} for output in body.get("outputs") or ()}
@@ -80,11 +91,15 @@ def decode_raw_request(content: bytes, config: Config) -> tuple[Request, BinaryO
     return Request([tensor]), BinaryOutputs(True, {})
 
 
-def encode_answer(model: str, request_id: str | int, answer: Answer, binary: BinaryOutputs) -> tuple[Headers, bytes]:
+def encode_answer(
+    model: str, request_id: str | int, answer: Answer, binary: BinaryOutputs, in_shared_memory: Container[str]
+) -> tuple[Headers, bytes]:
     outputs: list[Body] = []
     attached: list[Buffer] = []
     for tensor in answer.outputs:
-        if binary.by_name.get(tensor.name, binary.by_default):
+        if tensor.name in in_shared_memory:
+            outputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape})
+        elif binary.by_name.get(tensor.name, binary.by_default):
             outputs.append(tensor_as_attached(tensor))
             attached.append(tensor.data)
         else:

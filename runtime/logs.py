@@ -11,28 +11,54 @@ import structlog
 from .settings import Settings
 
 log: Any = structlog.get_logger()
+# It changes while the process runs. A busy path looks here before it builds a line.
+shown_levels: set[str] = set()
+
+_LEVELS = ("debug", "info", "warning", "error")
+_clock_time = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
+_date_and_time = structlog.processors.TimeStamper("iso")
+_text_stamper = _clock_time
+
+
+def levels_from(lowest: str) -> set[str]:
+    return set(_LEVELS[_LEVELS.index(lowest) :])
+
+
+def show(levels: set[str], *, with_dates: bool = False) -> None:
+    """JSON lines always have dates."""
+    global _text_stamper
+    _text_stamper = _date_and_time if with_dates else _clock_time
+    shown_levels.update(levels)
+    shown_levels.intersection_update(levels)
+
+
+def _drop_hidden(_logger: Any, _method: str, event: Any) -> Any:
+    if event["level"] in _LEVELS and event["level"] not in shown_levels:
+        raise structlog.DropEvent
+    return event
 
 
 def configure_logs(settings: Settings, **context: Any) -> None:
     def add_context(_logger: Any, _method: str, event: Any) -> Any:
         return {**context, **event}
 
+    show(levels_from(settings.log_level))
     terminal = sys.stderr.isatty()
-    processors: list[Any] = [add_context, structlog.processors.add_log_level]
+    processors: list[Any] = [add_context, structlog.processors.add_log_level, _drop_hidden]
     if settings.log_format == "text" or (settings.log_format == "auto" and terminal):
         console = structlog.dev.ConsoleRenderer(
             colors=terminal, repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
         )
-        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), console]
+        processors += [lambda *entry: _text_stamper(*entry), console]
     else:
         processors += [
-            structlog.processors.TimeStamper("iso"),
+            _date_and_time,
             structlog.processors.format_exc_info,
             structlog.processors.JSONRenderer(),
         ]
     structlog.configure(
         processors=processors,
-        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        wrapper_class=structlog.make_filtering_bound_logger("debug"),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )

@@ -9,6 +9,7 @@ from ..schemas.messages import pack
 from ..schemas.signals import RATE_SECONDS
 from .bus import Bus
 from .catalog import HEARTBEAT_SECONDS, Catalog, new_member
+from .log_settings import follow_log_settings
 from .logs import log
 from .process import require_free_port
 from .settings import Settings
@@ -43,6 +44,7 @@ class Role:
             await self.survey.listen()
         await self.bus.subscribe(self.bus.names.internal("ask"), lambda message: self._report(message.data.decode()))
         await self.catalog.start()
+        await follow_log_settings(self.bus)
         # What exists by now lives as long as the process, so collections need not visit it.
         gc.freeze()
         log.debug("joined the fleet", member=self.catalog.me.id, nats=self.bus.address)
@@ -64,7 +66,7 @@ class Role:
             for key, stats in self.stats.items()
         ]
         live = [row for source in self.live_stats for row in source()]
-        rows = [(*head, stats.row.tolist()) for *head, stats in (*own, *live)]
+        rows = [(*head, stats.used_slots()) for *head, stats in (*own, *live)]
         self.bus.send(
             self.bus.names.internal("report"), pack({"member": self.catalog.me.id, "token": token, "rows": rows})
         )

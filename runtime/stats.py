@@ -3,9 +3,10 @@
 A flat row can live in memory that a supervisor shares with its instance, so a killed instance loses no count.
 """
 
+import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -42,7 +43,13 @@ REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
 # RAISED counts requests for which the model raised, and ARRIVALS every request, refused or not.
 RAISED, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
 CACHE_HITS, CACHE_HIT_US, CACHE_MISSES, CACHE_MISS_US = (next(_slots) for _ in range(4))
-ROW_LENGTH = next(_slots)
+# Since 1970. Rows are combined by taking the latest, where every other slot is summed.
+LAST_INFERENCE_MS = next(_slots)
+# The rest is by batch size: a count, and microseconds in each of the three stages. Reports leave out the unused end.
+_EXACT_SIZES = 512
+_BATCH_SIZES = (*range(1, _EXACT_SIZES + 1), *(2**power for power in range(10, 32)))
+_BY_BATCH_SIZE = next(_slots)
+ROW_LENGTH = _BY_BATCH_SIZE + 4 * len(_BATCH_SIZES)
 
 _REASONS = {
     Code.DEADLINE_EXCEEDED: "REJECTED",
@@ -62,15 +69,31 @@ class ModelStats:
         self.row[total] += value * times
 
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int) -> None:
-        self.row[EXECUTIONS] += 1
+        row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
+        row[EXECUTIONS] += 1
+        row[LAST_INFERENCE_MS] = int(time.time() * 1000)
         self.observe(BATCH_SIZE, rows)
+        row[first] += 1
+        row[first + 1] += input_us
+        row[first + 2] += infer_us
+        row[first + 3] += output_us
+
+    def batches(self) -> Iterator[tuple[int, int, Sequence[int]]]:
+        """Each size that has run, how often, and its microseconds by stage. Large ones are rounded up."""
+        for first, size in zip(range(_BY_BATCH_SIZE, ROW_LENGTH, 4), _BATCH_SIZES, strict=True):
+            if self.row[first]:
+                yield size, self.row[first], self.row[first + 1 : first + 4]
+
+    def used_slots(self) -> list[int]:
+        return list(self.row[: (len(self.row.tobytes().rstrip(b"\0")) + 7) // 8])
 
     def count_failure(self, code: Code, *, from_model: bool = False) -> None:
         self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
 
     def add(self, row: Iterable[int]) -> None:
         for slot, value in zip(range(ROW_LENGTH), row, strict=False):
-            self.row[slot] += value
+            if value:
+                self.row[slot] = max(self.row[slot], value) if slot == LAST_INFERENCE_MS else self.row[slot] + value
 
 
 class StatsBook(dict[tuple[str, int], ModelStats]):

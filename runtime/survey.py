@@ -58,7 +58,7 @@ class Survey:
         live = await self._ask_members() if self._bus.is_connected else set[str]()
         snapshot = Snapshot(self._catalog.view)
         for key, totals in self._of_the_gone.items():
-            snapshot.totals[key].add(totals.row)
+            snapshot.totals[key].add(totals.used_slots())
         for member, (heard_at, rows) in list(self._reports.items()):
             is_gone = member not in snapshot.view.members and time.monotonic() - heard_at > _GONE_SECONDS
             for model, version, gauges, row in rows:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import msgpack
 import nats
 import numpy as np
+import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -45,6 +46,7 @@ class Endpoints:
     http_port: int
     metrics_port: int
     nats_port: int
+    grpc_port: int = 0
 
     @property
     def nats_url(self):
@@ -86,6 +88,14 @@ class Endpoints:
 
     def triton_client(self):
         return tritonclient.http.InferenceServerClient(f"127.0.0.1:{self.http_port}")
+
+    @property
+    def grpc_address(self):
+        return f"127.0.0.1:{self.grpc_port}"
+
+    def grpc_client(self):
+        """The gateway needs `--grpc-port`, since tests' processes serve no gRPC by default."""
+        return tritonclient.grpc.InferenceServerClient(self.grpc_address)
 
     def client(self, **options):
         return AsyncClient(self.nats_url, **options)

@@ -1,0 +1,97 @@
+"""Every call but inference, whatever the protocol. Results have the form of the HTTP protocol's JSON."""
+
+import asyncio
+from collections.abc import Mapping
+from importlib.metadata import version as installed_version
+from typing import Any
+
+from ..client import management
+from ..runtime import log_settings
+from ..runtime.bus import BROKER_ERRORS
+from ..runtime.role import Role
+from ..schemas.config import metadata
+from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.messages import Body
+from ..schemas.names import Lane
+from .core import Core
+from .regions import not_found
+from .statistics import model_statistics
+
+_EXTENSIONS = (
+    *("classification", "sequence", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
+    *("model_configuration", "binary_tensor_data", "parameters", "statistics", "logging", "generate"),
+)
+
+
+def _unsupported(what: str) -> InferenceError:
+    return InferenceError(Code.UNIMPLEMENTED, f"{what} is not supported")
+
+
+class Control:
+    def __init__(self, role: Role, core: Core) -> None:
+        self._role, self._core = role, core
+        self._changing_logs = asyncio.Lock()
+
+    def server_metadata(self) -> Body:
+        extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self._core.regions.are_allowed else [])]
+        return {"name": "inferfleet", "version": installed_version("inferfleet"), "extensions": extensions}
+
+    def model_metadata(self, model: str, version: int | None) -> Body:
+        versions = self._core.view.resolve(model, Lane(version))[0].versions if version is None else [version]
+        return metadata(self._core.config(model, version), versions)
+
+    def index(self, only_ready: Any) -> list[dict[str, str]]:
+        if type(only_ready) is not bool:
+            raise invalid("Invalid value for 'ready': expected a boolean")
+        return [entry for entry in self._core.view.index() if not only_ready or entry.get("state") == "READY"]
+
+    async def change_model(
+        self, action: str, repository: str, model: str, parameters: management.ControlParameters
+    ) -> None:
+        """`action` is "load" or "unload"."""
+        if repository:
+            raise _unsupported("'repository_name' specification")
+        for name, value in parameters.items():
+            kind = bytes if name.startswith("file:") else {"config": str, "unload_dependents": bool}.get(name)
+            if kind and type(value) is not kind:
+                raise invalid(f"invalid value type for {action} parameter {quoted(name)}, expected {kind.__name__}")
+        self._core.require_broker()
+        change = management.load_model if action == "load" else management.unload_model
+        await change(self._role.bus, self._role.catalog, model, parameters)
+
+    async def statistics(self, model: str, version: int | None) -> Body:
+        """No model means all of them."""
+        self._core.require_broker()
+        specs = self._core.view.require_specs()
+        served = [(name, v) for name, spec in sorted(specs.items()) if not spec.error for v in spec.versions]
+        if model and not (served := [key for key in served if key[0] == model]):
+            raise invalid(f"requested model {quoted(model)} is not available")
+        if model and version is not None and not (served := [key for key in served if key[1] == version]):
+            raise invalid(f"requested model version is not available for model {quoted(model)}")
+        totals = (await self._role.survey.take(models=())).totals
+        return {"model_stats": [model_statistics(*key, totals[key]) for key in served]}
+
+    async def log_settings(self, changes: Mapping[str, Any]) -> Body:
+        if changes := log_settings.checked(changes):
+            self._core.require_broker()
+            try:
+                async with self._changing_logs:
+                    await log_settings.change(self._role.bus, changes)
+            except BROKER_ERRORS:
+                raise InferenceError(Code.UNAVAILABLE, "NATS did not store the log settings") from None
+        return log_settings.current(self._role.settings)
+
+    def trace_settings(self, changes: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Tracing is off, and may be turned off again or cleared."""
+        off = {"trace_level": ["OFF"]}
+        if any(value and value != off.get(name) for name, value in changes.items()):
+            raise _unsupported("tracing")
+        return off
+
+    def cuda_memory(self, action: str, region: str) -> list[Body]:
+        """There is never a region, so there is none to list or unregister."""
+        if action == "register":
+            raise _unsupported("CUDA shared memory")
+        if action == "status" and region:
+            raise not_found("cuda shared memory", region)
+        return []

@@ -1,0 +1,172 @@
+"""One inference request, from its first byte to its last answer, whatever the protocol."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from ..client.call import Call, Chunk
+from ..runtime.logs import log, shown_levels
+from ..runtime.stats import STAGES
+from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.messages import Answer, Body, Request, parse_request
+from ..schemas.tensor import Buffer, Tensor
+from .budget import Claim
+from .classification import classify, labels_of
+from .core import Core, Target
+from .regions import Span
+
+_GATEWAY_STAGE = STAGES["gateway"]
+_CLASSIFIED_INLINE_BYTES = 64 << 10
+
+
+def decoupled_refusal(endpoint: str) -> InferenceError:
+    """In Triton's words."""
+    return InferenceError(Code.UNIMPLEMENTED, f"{endpoint} doesn't support models with decoupled transaction policy")
+
+
+def _with_parameters(tensors: Any) -> Iterator[tuple[Body, Body]]:
+    """What is malformed is left for the parser to name."""
+    for entry in tensors if type(tensors) is list else ():
+        if type(entry) is dict and type(parameters := entry.get("parameters")) is dict:
+            yield entry, parameters
+
+
+class Exchange(Claim):
+    """Leaving its `with` frees what it holds, and cancels the request if that has not ended."""
+
+    __slots__ = ("_core", "_level", "_started", "call", "classes", "spans", "target")
+    call: Call
+
+    def __init__(self, core: Core, target: Target) -> None:
+        self._core, self.target = core, target
+        self.model, self.size = target.spec.name, 0
+        # Its priority level, once it has been submitted.
+        self._level: int | None = None
+        # By output: how many classes are wanted, and where in shared memory it goes.
+        self.classes: dict[str, int] = {}
+        self.spans: dict[str, Span] = {}
+
+    def __enter__(self) -> "Exchange":
+        return self
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        self._core.budget.release(self)
+        if self._level is not None:
+            self.target.door.own[self._level] -= 1
+            self._core.producer.cancel(self.call)
+        if error is None:
+            return
+        if self._level is not None and self.call.answer.done() and not self.call.answer.cancelled():
+            # Or asyncio would log that nobody read it.
+            self.call.answer.exception()
+        if isinstance(error, InferenceError):
+            if self._level is None:
+                self.target.stats.count_failure(error.code)
+            if (explained := self._core.explain(self.target, error)) is not error:
+                raise explained from None
+
+    def parse(self, body: Body, attached: Buffer | None = None) -> Request:
+        """What the extensions add to a request stays in the gateway."""
+        if "outputs" in body:
+            self._take_output_parameters(body["outputs"])
+        if self._core.regions.are_allowed:
+            self._read_shared_inputs(body.get("inputs"))
+        try:
+            request = parse_request(body, attached)
+        except InferenceError:
+            if not self._core.regions.are_allowed:
+                # Raises the better cause, if that is what it is.
+                self._read_shared_inputs(body.get("inputs"))
+            raise
+        for name in request.parameters:
+            if name.startswith("triton_"):
+                raise invalid(f"parameter keys starting with 'triton_' are reserved for Triton usage: {quoted(name)}")
+        return request
+
+    def _take_output_parameters(self, outputs: Any) -> None:
+        for entry, parameters in _with_parameters(outputs):
+            if type(name := entry.get("name")) is not str:
+                continue
+            count = parameters.pop("classification", 0)
+            if type(count) is not int or count < 0:
+                raise invalid(f"invalid value for 'classification' parameter, expected >= 0, got {quoted(count)}")
+            if count:
+                self.classes[name] = count
+            if "shared_memory_region" in parameters:
+                if count or parameters.get("binary_data"):
+                    other = "classification" if count else "binary_data"
+                    raise invalid(f"Output can't set both 'shared_memory_region' and '{other}'")
+                self.spans[name] = self._core.regions.span(parameters)
+                del entry["parameters"]
+
+    def _read_shared_inputs(self, inputs: Any) -> None:
+        left = self._core.settings.max_request_bytes
+        for entry, parameters in _with_parameters(inputs):
+            if "shared_memory_region" in parameters:
+                span = self._core.regions.span(parameters)
+                if "data" in entry or "binary_data_size" in parameters:
+                    raise invalid(f"input {quoted(entry.get('name'))} must set only one of data and shared memory")
+                if (left := left - span.size) < 0:
+                    raise invalid("the inputs in shared memory are over the limit of --max-request-bytes")
+                self._core.budget.grow(self, span.size)
+                entry["data"] = span.read()
+
+    def submit(self, request: Request, is_stream: bool = False) -> Call:
+        self._started = time.monotonic()
+        self.call, self._level = self._core.submit(self.target, request, is_stream)
+        return self.call
+
+    def submit_for_chunks(self, request: Request) -> Call:
+        """A model that is known to answer once keeps the plain way, on which it is retried if its instance dies."""
+        return self.submit(request, self.target.is_decoupled or self.target.signature is None)
+
+    async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        """Ends with exactly one final chunk. The model is held back while it is not read."""
+        if self.target.signature and not self.target.is_decoupled:
+            try:
+                outcome = await self.call.answer
+            except InferenceError as error:
+                outcome = error
+            yield await self._prepared(Chunk(outcome, True))
+            return
+        async with contextlib.aclosing(self._core.producer.stream(self.call)) as chunks:
+            async for chunk in chunks:
+                yield await self._prepared(chunk)
+
+    async def _prepared(self, chunk: Chunk) -> Chunk:
+        outcome, is_final = chunk
+        if isinstance(outcome, InferenceError):
+            return Chunk(self._core.explain(self.target, outcome), is_final)
+        if outcome and not self.target.is_decoupled:
+            self.note_answer(outcome)
+        if outcome and (self.classes or self.spans):
+            try:
+                return Chunk(await self.apply_extensions(outcome), is_final)
+            except InferenceError as error:
+                return Chunk(error, is_final)
+        return chunk
+
+    async def apply_extensions(self, answer: Answer) -> Answer:
+        """An output that has gone into shared memory keeps its name, datatype and shape."""
+        outputs: list[Tensor] = []
+        for tensor in answer.outputs:
+            if count := self.classes.get(tensor.name):
+                labels = labels_of(self._core.view.specs or {}, self.model, tensor.name)
+                arguments = (tensor, count, labels, bool(self.target.config["max_batch_size"]))
+                is_small = len(tensor.data) < _CLASSIFIED_INLINE_BYTES
+                tensor = classify(*arguments) if is_small else await asyncio.to_thread(classify, *arguments)
+            elif span := self.spans.get(tensor.name):
+                span.write(tensor.name, tensor.data)
+                tensor = dataclasses.replace(tensor, data=b"")
+            outputs.append(tensor)
+        return dataclasses.replace(answer, outputs=outputs)
+
+    def note_answer(self, answer: Answer) -> None:
+        now, target = time.monotonic(), self.target
+        target.packer.note(answer, now)
+        target.stats.observe(_GATEWAY_STAGE, int((now - self._started) * 1e6))
+        if "debug" in shown_levels:
+            log.debug("answered", model=self.model, request_id=self.call.request.id, instance=answer.served["instance"])

@@ -1,0 +1,74 @@
+"""The HTTP routes other than inference."""
+
+import base64
+from typing import Any
+
+from ..schemas.errors import InferenceError, invalid, quoted
+from ..schemas.messages import Body, dump_json
+from .control import Control
+from .core import Core
+from .http_codec import JSON_TYPE, Response, failure
+from .routes import Route
+
+
+def _control_parameters(body: Body) -> Body:
+    parameters = body.get("parameters", {})
+    if type(parameters) is not dict:
+        raise invalid(f"'parameters' must be a map, not {quoted(parameters)}")
+    for name, value in parameters.items():
+        if type(value) not in (bool, int, str):
+            raise invalid(f"parameter {quoted(name)} must be a string, an integer or a boolean, not {quoted(value)}")
+        if name.startswith("file:") and type(value) is str:
+            try:
+                # Triton's C++ client breaks it into lines.
+                parameters[name] = base64.b64decode("".join(value.split()), validate=True)
+            except ValueError:
+                raise invalid(f"parameter {quoted(name)} is not valid base64") from None
+    return parameters
+
+
+async def answer(core: Core, control: Control, route: Route, body: Body) -> Response:
+    found: Any = None
+    match route.action, route.verb:
+        case "server", _:
+            found = control.server_metadata()
+        case "metadata", _:
+            found = control.model_metadata(route.name, route.version)
+        case "config", _:
+            found = core.config(route.name, route.version)
+        case "statistics", _:
+            found = await control.statistics(route.name, route.version)
+        case "queues", _:
+            found = await core.queues()
+        case "index", _:
+            found = control.index(body.get("ready", False))
+        case "change_model", verb:
+            await control.change_model(verb, route.repository, route.name, _control_parameters(body))
+        case "logging", _:
+            found = await control.log_settings(body)
+        case "trace", _:
+            found = control.trace_settings(body)
+        case "system_memory", "status":
+            found = core.regions.status(route.name)
+        case "system_memory", "register":
+            core.regions.register(route.name, body.get("key"), body.get("offset", 0), body.get("byte_size"))
+        case "system_memory", "unregister":
+            core.regions.unregister(route.name)
+        case "cuda_memory", verb:
+            regions = control.cuda_memory(verb, route.name)
+            found = regions if verb == "status" else None
+        case _:
+            return _health(core, route)
+    return (200, [], b"") if found is None else (200, [JSON_TYPE], dump_json(found))
+
+
+def _health(core: Core, route: Route) -> Response:
+    try:
+        if route.action == "server_ready":
+            core.require_ready()
+        elif route.action == "ready":
+            core.require_model_ready(route.name, route.version)
+    except InferenceError as error:
+        # The protocol says "no" with a 4xx.
+        return failure(400, error.message)
+    return 200, [], b""

@@ -1,0 +1,52 @@
+"""What each HTTP path means."""
+
+import functools
+import re
+from typing import NamedTuple
+
+_READ, _WRITE = ("GET", "HEAD"), ("POST",)
+_MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[0-9]{1,18}))?"
+_REPOSITORY = r"/v2/repository(?:/(?P<repository>[^/]+))?"
+_REGION = r"(?:/region/(?P<name>[^/]+))?"
+# The first that matches counts.
+_PATHS = (
+    ("infer", _WRITE, _MODEL + "/infer"),
+    ("generate", _WRITE, _MODEL + "/(?P<verb>generate|generate_stream)"),
+    ("statistics", _READ, "/v2/models/stats"),
+    ("statistics", _READ, _MODEL + "/stats"),
+    ("metadata", _READ, _MODEL),
+    ("config", _READ, _MODEL + "/config"),
+    ("ready", _READ, _MODEL + "/ready"),
+    ("server", _READ, "/v2"),
+    ("live", _READ, "/v2/health/live"),
+    ("server_ready", _READ, "/v2/health/ready"),
+    ("queues", _READ, "/v2/fleet/queues"),
+    ("index", _WRITE, _REPOSITORY + "/index"),
+    ("change_model", _WRITE, _REPOSITORY + "/models/(?P<name>[^/]+)/(?P<verb>load|unload)"),
+    ("logging", _READ + _WRITE, "/v2/logging"),
+    ("trace", _READ + _WRITE, f"(?:/v2|{_MODEL})/trace/setting"),
+    ("system_memory", _READ, f"/v2/systemsharedmemory{_REGION}/(?P<verb>status)"),
+    ("system_memory", _WRITE, f"/v2/systemsharedmemory{_REGION}/(?P<verb>register|unregister)"),
+    ("cuda_memory", _READ, f"/v2/cudasharedmemory{_REGION}/(?P<verb>status)"),
+    ("cuda_memory", _WRITE, f"/v2/cudasharedmemory{_REGION}/(?P<verb>register|unregister)"),
+)
+
+
+class Route(NamedTuple):
+    action: str
+    methods: tuple[str, ...]
+    version: int | None
+    # A model's or a region's.
+    name: str = ""
+    verb: str = ""
+    repository: str = ""
+
+
+@functools.lru_cache(maxsize=1024)
+def find_route(path: str) -> Route | None:
+    for action, methods, pattern in _PATHS:
+        if match := re.fullmatch(pattern + "/?", path):
+            parts = match.groupdict("")
+            version = parts.pop("version", "")
+            return Route(action, methods, int(version) if version else None, **parts)
+    return None

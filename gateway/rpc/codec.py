@@ -1,0 +1,120 @@
+"""Inference messages in protobuf, to and from the forms that the rest of the gateway uses."""
+
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ...schemas.errors import InferenceError, invalid, quoted
+from ...schemas.messages import Answer, Body, Request
+from ..http_codec import served_headers
+from .messages import pb
+
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    **{datatype: f"{datatype.lower()}_contents" for datatype in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+# Clients drop a status whose trailers pass 8 KiB, and a byte of its message can take three there.
+_MOST_STATUS_BYTES = 2048
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def version_in(text: str) -> int | None:
+    if text and not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise invalid(f"invalid model version specified {quoted(text)}, version should be an integral value > 0")
+    return int(text) if text else None
+
+
+def values_in(parameters: Any) -> Body:
+    """Of a map whose values each hold one of several types. One that holds nothing is None."""
+    return {
+        name: getattr(value, field) if (field := value.WhichOneof("parameter_choice")) else None
+        for name, value in parameters.items()
+    }
+
+
+def body_of(message: Any) -> Body:
+    """A ModelInferRequest as the map that HTTP and NATS callers send."""
+    raw = message.raw_input_contents
+    inputs: list[Body] = []
+    raw_taken = 0
+    for tensor in message.inputs:
+        entry = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape[:]}
+        if tensor.parameters:
+            entry["parameters"] = values_in(tensor.parameters)
+        if tensor.HasField("contents"):
+            if raw:
+                raise invalid(
+                    f"contents field must not be specified when using raw_input_contents for {quoted(tensor.name)}"
+                )
+            entry["data"] = _typed_contents(tensor)
+        elif "shared_memory_region" not in entry.get("parameters", ()):
+            if raw_taken == len(raw):
+                raise invalid(f"unable to find data for input tensor {quoted(tensor.name)} in request")
+            entry["data"], raw_taken = raw[raw_taken], raw_taken + 1
+        inputs.append(entry)
+    body: Body = {"id": message.id, "inputs": inputs}
+    if message.outputs:
+        body["outputs"] = [{"name": one.name, "parameters": values_in(one.parameters)} for one in message.outputs]
+    if message.parameters:
+        body["parameters"] = values_in(message.parameters)
+    return body
+
+
+def _typed_contents(tensor: Any) -> list[Any]:
+    expected = _CONTENTS.get(tensor.datatype)
+    for field, _ in tensor.contents.ListFields():
+        if field.name != expected:
+            raise invalid(
+                f"unexpected explicit tensor data for input tensor {quoted(tensor.name)}: datatype "
+                f"{quoted(tensor.datatype)} goes in {expected or 'raw_input_contents'}, not in {field.name}"
+            )
+    return getattr(tensor.contents, expected)[:] if expected else []
+
+
+def take_wish_for_empty_final(body: Body) -> bool:
+    wish = body["parameters"].pop("triton_enable_empty_final_response", False) if "parameters" in body else False
+    if type(wish) is not bool:
+        raise invalid("invalid value type for 'triton_enable_empty_final_response' parameter, expected bool_param.")
+    return wish
+
+
+def apply_deadline(request: Request, context: Any) -> None:
+    """The call's deadline is the request's timeout, unless that is shorter."""
+    if (seconds := context.time_remaining()) is not None:
+        microseconds = max(1, int(seconds * 1e6))
+        request.parameters["timeout"] = min(int(request.parameters.get("timeout") or microseconds), microseconds)
+
+
+def fill_response(response: Any, model: str, request_id: str, answer: Answer) -> None:
+    response.model_name, response.model_version, response.id = model, answer.model_version, request_id
+    for tensor in answer.outputs:
+        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        response.raw_output_contents.append(bytes(tensor.data))
+    for name, value in answer.parameters.items():
+        field = "uint64_param" if type(value) is int and value >= 1 << 63 else _PARAMETER_FIELDS[type(value)]
+        setattr(response.parameters[name], field, value)
+
+
+def new_response(model: str, request_id: str, answer: Answer) -> bytes:
+    response = pb.ModelInferResponse()
+    fill_response(response, model, request_id, answer)
+    return response.SerializeToString()
+
+
+async def abort(context: Any, error: InferenceError) -> NoReturn:
+    trailers = served_headers(error.served, error.served.get("queue_us", 0))
+    if error.retry_after:
+        trailers.append(("grpc-retry-pushback-ms", str(round(error.retry_after * 1000))))
+    message = error.message.encode(errors="replace")[:_MOST_STATUS_BYTES].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[error.code.value], message, tuple(trailers))
+    raise AssertionError("abort() always raises")

@@ -1,0 +1,197 @@
+"""One ModelStreamInfer call.
+
+Requests are submitted in the order in which they arrive. As in Triton, those for models that answer once are answered
+in that order too; a decoupled model's are only if it has `preserve_ordering`.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from typing import Any
+
+import grpc
+
+from ...client.call import Chunk
+from ...schemas.config import Config
+from ...schemas.errors import Code, InferenceError
+from ..budget import Claim
+from ..core import Core, Target
+from ..exchange import Exchange
+from . import codec
+from .messages import pb
+
+# Past either, the stream is not read until some request has been answered.
+_MOST_REQUESTS = 4096
+_MOST_UNSENT_BYTES = 64 << 20
+# A task and its buffers. The connection is shared.
+_BYTES_EACH = 16 << 10
+
+
+def _preserves_ordering(config: Config) -> bool:
+    batching = config.get("dynamic_batching") or config.get("sequence_batching", {}).get("oldest", {})
+    return batching.get("preserve_ordering", False)
+
+
+class _Reply:
+    """The responses to one request. They wait here while an earlier request of their line is unanswered."""
+
+    def __init__(self) -> None:
+        self.id = self.model = self.version = ""
+        self.wants_empty_final = False
+        self.line: deque[_Reply] = deque()
+        self.is_first = asyncio.Event()
+        self.unsent: deque[bytes | InferenceError] = deque()
+        self.claim = Claim("")
+
+    def encode(self, chunk: Chunk) -> bytes:
+        message = pb.ModelStreamInferResponse()
+        response, outcome = message.infer_response, chunk.outcome
+        if outcome is None or isinstance(outcome, InferenceError):
+            response.id, response.model_name, response.model_version = self.id, self.model, self.version
+            # A client tells an error by its message not being empty.
+            message.error_message = (outcome.message or outcome.code.value) if outcome else ""
+        else:
+            codec.fill_response(response, self.model, self.id, outcome)
+        response.parameters["triton_final_response"].bool_param = chunk.is_final
+        return message.SerializeToString()
+
+
+class Stream:
+    def __init__(self, core: Core, context: Any) -> None:
+        self._core, self._context = core, context
+        self._ends_on_error = ("triton_grpc_error", "true") in map(tuple, context.invocation_metadata() or ())
+        self._tasks: set[asyncio.Task[None]] = set()
+        # By decoupled model, and under "" for all other models.
+        self._lines: dict[str, deque[_Reply]] = {}
+        self._unsent_bytes = 0
+        self._writing = asyncio.Lock()
+        self._one_ended = asyncio.Event()
+        self._is_reading = True
+        self._reader = asyncio.ensure_future(self._read())
+        self._ended: asyncio.Future[InferenceError | None] = asyncio.get_running_loop().create_future()
+        # The status with which it ends once every request has been answered.
+        self._last_word: InferenceError | None = None
+
+    async def run(self) -> InferenceError | None:
+        self._reader.add_done_callback(self._note_end)
+        try:
+            return await self._ended
+        finally:
+            for task in (self._reader, *self._tasks):
+                task.cancel()
+
+    def drain(self) -> None:
+        """What has been read is still answered."""
+        if self._reader.cancel():
+            self._last_word = InferenceError(Code.UNAVAILABLE, "the gateway is stopping")
+
+    def _end(self, error: InferenceError | None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error)
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._one_ended.set()
+        self._is_reading &= task is not self._reader
+        if not task.cancelled() and (error := task.exception()):
+            self._end(error if isinstance(error, InferenceError) else self._core.unexpected(error, "ModelStreamInfer"))
+        elif not self._tasks and not self._is_reading:
+            self._end(self._last_word)
+
+    async def _read(self) -> None:
+        while type(data := await self._context.read()) is bytes:
+            message, size = codec.parse(pb.ModelInferRequest, data), _BYTES_EACH + len(data)
+            del data
+            while self._tasks and not self._has_room(message.model_name, size):
+                self._one_ended.clear()
+                await self._one_ended.wait()
+            # Tasks start in the order in which they are made, and each submits its request before it first waits.
+            task = asyncio.ensure_future(self._answer([message], size))
+            del message
+            self._tasks.add(task)
+            task.add_done_callback(self._note_end)
+
+    def _has_room(self, model: str, size: int) -> bool:
+        is_full = len(self._tasks) >= _MOST_REQUESTS or self._unsent_bytes > _MOST_UNSENT_BYTES
+        return not is_full and self._core.budget.has_room(model, size)
+
+    async def _answer(self, only_reference: list[Any], size: int) -> None:
+        """The message comes in a list so that it can be freed once it has been submitted."""
+        reply, message = _Reply(), only_reference.pop()
+        reply.id, reply.model, reply.version = message.id, message.model_name, message.model_version
+        try:
+            try:
+                target = self._core.target(reply.model, codec.version_in(reply.version))
+                self._join_line(reply, target)
+                with Exchange(self._core, target) as exchange:
+                    self._submit(exchange, reply, message, size)
+                    del message
+                    async with contextlib.aclosing(exchange.chunks()) as chunks:
+                        async for chunk in chunks:
+                            await self._send(reply, chunk)
+            except InferenceError as error:
+                if not reply.line:
+                    self._join_line(reply, None)
+                await self._send(reply, Chunk(error, True))
+            await reply.is_first.wait()
+            await self._flush(reply)
+            reply.line.popleft()
+            if reply.line:
+                reply.line[0].is_first.set()
+        finally:
+            self._release(reply)
+
+    def _submit(self, exchange: Exchange, reply: _Reply, message: Any, size: int) -> None:
+        self._core.budget.grow(exchange, size)
+        body = codec.body_of(message)
+        reply.wants_empty_final = codec.take_wish_for_empty_final(body)
+        request = exchange.parse(body)
+        codec.apply_deadline(request, self._context)
+        exchange.submit_for_chunks(request)
+
+    def _join_line(self, reply: _Reply, target: Target | None) -> None:
+        if target is None or not target.is_decoupled:
+            reply.line = self._lines.setdefault("", reply.line)
+        elif _preserves_ordering(target.config):
+            reply.line = self._lines.setdefault(reply.model, reply.line)
+        reply.claim.model = reply.model if target else ""
+        reply.line.append(reply)
+        if len(reply.line) == 1:
+            reply.is_first.set()
+
+    async def _send(self, reply: _Reply, chunk: Chunk) -> None:
+        if isinstance(chunk.outcome, InferenceError) and self._ends_on_error:
+            reply.unsent.append(chunk.outcome)
+        elif chunk.outcome is not None or reply.wants_empty_final:
+            data = reply.encode(chunk)
+            if reply.is_first.is_set() or chunk.is_final:
+                self._core.budget.force(reply.claim, len(data))
+            else:
+                # Holding the model back could keep the earlier request from ever running, so this fails instead.
+                self._core.budget.grow(reply.claim, len(data))
+            self._unsent_bytes += len(data)
+            reply.unsent.append(data)
+        if reply.is_first.is_set():
+            await self._flush(reply)
+
+    async def _flush(self, reply: _Reply) -> None:
+        while reply.unsent:
+            async with self._writing:
+                await self._write(reply.unsent.popleft())
+        self._release(reply)
+
+    async def _write(self, data: bytes | InferenceError) -> None:
+        if isinstance(data, InferenceError):
+            self._end(data)
+        elif not self._ended.done():
+            try:
+                async with asyncio.timeout(self._core.settings.stall_timeout):
+                    await self._context.write(data)
+            except TimeoutError:
+                self._end(InferenceError(Code.CANCELLED, "the caller stopped reading (--stall-timeout)"))
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                self._end(InferenceError(Code.CANCELLED, "the caller has left"))
+
+    def _release(self, reply: _Reply) -> None:
+        self._unsent_bytes -= reply.claim.size
+        self._core.budget.release(reply.claim)
