@@ -76,13 +76,17 @@ def test_the_wheel_holds_every_source_file_under_one_name(wheel):
     source = wheel.parent / "source"
     files = [path for package in source.glob("*/__init__.py") for path in package.parent.rglob("*") if path.is_file()]
     assert "inferfleet/client/py.typed" in packed
-    assert packed == {f"inferfleet/{path.relative_to(source)}" for path in files}
+    expected = {f"inferfleet/{path.relative_to(source)}" for path in files}
+    assert packed == {
+        name.replace("inferfleet/workers/backends/alias", "triton_python_backend_utils") for name in expected
+    }
 
 
 def test_the_wheel_alone_serves_python_models_and_gives_onnx_the_install_line(wheel, fresh, two_models):
     fresh.install(wheel)
     fresh.up(two_models)
     assert floats_in(two_models.infer("add_one", body_of(1.0)).json) == [2.0]
+    run(fresh.python, "-I", "-c", "from triton_python_backend_utils import Logger; Logger.log_info('no server')")
     assert "[[2.0, 3.0, 4.0]]" in run(fresh.python, "-I", ROOT / "examples/python_client.py", two_models.nats_url)
 
     (entry,) = [entry for entry in two_models.index() if entry["name"] == "twice"]

@@ -9,6 +9,7 @@ from ..schemas.arrays import dtype_of
 from ..schemas.config import Config, datatype_of
 from ..schemas.errors import invalid
 from ..schemas.messages import Request
+from ..schemas.ragged import targets
 from ..schemas.tensor import DATATYPES, join_strings, parse_tensors
 
 
@@ -25,6 +26,8 @@ def warmup_batch(config: Config, sample: Config, model_folder: Path) -> list[Req
             "data": _data(source, model_folder),
         }
         for name, source in sample["inputs"].items()
+        # These are made from the batch, as for any other.
+        if name not in targets(config, "batch_input")
     ]
     return [Request(parse_tensors(entries, "inputs", None)) for _ in range(count)]
 

@@ -12,6 +12,7 @@ from ...schemas.config import (
     model_dims,
 )
 from ...schemas.errors import ConfigError, LoadError
+from ...schemas.ragged import batch_input_rank, targets
 from ...schemas.sequences import server_tensors
 
 # Triton's default-max-batch-size.
@@ -28,6 +29,7 @@ class Declared(NamedTuple):
 
 
 def complete_config(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
+    inputs = _without_batch_inputs(config, inputs)
     if not (config["input"] and config["output"]):
         _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
     for side, declared in (("input", inputs), ("output", outputs)):
@@ -40,10 +42,39 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
         for path, entry in entries.items():
             if entry["name"] not in by_name:
                 raise ConfigError(f"{path}.name", f"the model has no {entry['name']!r}, only {list(by_name)}")
-            _complete_tensor(config, path, entry, by_name[entry["name"]])
+            _complete_type(path, entry, by_name[entry["name"]])
+            if entry.get("allow_ragged_batch") or (
+                side == "output" and entry["name"] in targets(config, "batch_output")
+            ):
+                _check_ragged_dims(path, entry, by_name[entry["name"]])
+            else:
+                _complete_dims(config, path, entry, by_name[entry["name"]])
     configured = {entry["name"] for entry in (*config["input"], *server_tensors(config, "input").values())}
     if missing := [t.name for t in inputs if not t.is_optional and t.name not in configured]:
         raise ConfigError("input", f"the model also needs {missing}")
+
+
+def _without_batch_inputs(config: Config, inputs: list[Declared]) -> list[Declared]:
+    """Checks the inputs that the server makes, and returns the others."""
+    others = {tensor.name: tensor for tensor in inputs}
+    for index, entry in enumerate(config["batch_input"]):
+        path, rank = f"batch_input[{index}]", batch_input_rank(entry["kind"])
+        for name in entry["target_name"]:
+            if (declared := others.pop(name, None)) is None:
+                raise ConfigError(f"{path}.target_name", f"the model has no {name!r}, only {[t.name for t in inputs]}")
+            _complete_type(path, entry, declared)
+            if declared.dims is not None and len(declared.dims) != rank:
+                raise ConfigError(f"{path}.kind", f"gives {name!r} rank {rank}, but the model has {declared.dims}")
+    return list(others.values())
+
+
+def _check_ragged_dims(path: str, entry: Config, declared: Declared) -> None:
+    if not entry["dims"]:
+        raise ConfigError(f"{path}.dims", f"must be written: the model does not show one request's {declared.name!r}")
+    if entry.get("allow_ragged_batch") and declared.dims not in (None, [-1]):
+        raise ConfigError(
+            f"{path}.allow_ragged_batch", f"gives the model shape [-1], but its {declared.name!r} has {declared.dims}"
+        )
 
 
 def _infer_batching(config: Config, tensors: list[Declared]) -> None:
@@ -65,7 +96,7 @@ def _infer_batching(config: Config, tensors: list[Declared]) -> None:
     fill_batching_defaults(config)
 
 
-def _complete_tensor(config: Config, path: str, entry: Config, declared: Declared) -> None:
+def _complete_type(path: str, entry: Config, declared: Declared) -> None:
     if declared.datatype is None:
         raise LoadError(f"{declared.name!r} is a sequence, a map or another type that no tensor can carry")
     if entry["data_type"] == "TYPE_INVALID":
@@ -76,6 +107,9 @@ def _complete_tensor(config: Config, path: str, entry: Config, declared: Declare
         )
     if entry.get("optional") and not declared.is_optional:
         raise ConfigError(f"{path}.optional", f"the model cannot run without {declared.name!r}")
+
+
+def _complete_dims(config: Config, path: str, entry: Config, declared: Declared) -> None:
     if declared.dims is None:
         return
     batches = bool(config["max_batch_size"])

@@ -1,12 +1,15 @@
 """For backends that run a whole batch as one set of arrays."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ...schemas.arrays import Array, from_array, to_array
-from ...schemas.config import Config
+from ...schemas.arrays import Array, dtype_of, from_array, to_array
+from ...schemas.config import Config, datatype_of, model_dims
+from ...schemas.errors import invalid
 from ...schemas.messages import Request
+from ...schemas.ragged import Shape, batch_input_values, ragged_inputs, scattered_shape, targets
 from ...schemas.tensor import Tensor
 from .base import Backend, Context, Outcome, Result
 
@@ -21,6 +24,8 @@ class JoinedBackend(Backend):
 
     def __init__(self, config: Config, context: Context) -> None:
         self.config = config
+        self._ragged = ragged_inputs(config)
+        self._batch_inputs, self._batch_outputs = targets(config, "batch_input"), targets(config, "batch_output")
 
     def gather(self, requests: list[Request]) -> Arrays:
         output_names = list(dict.fromkeys(name for request in requests for name in request.outputs))
@@ -28,19 +33,42 @@ class JoinedBackend(Backend):
         for request in requests:
             for tensor in request.inputs:
                 parts.setdefault(tensor.name, []).append(tensor)
-        return Arrays({name: to_array(_join(tensors)) for name, tensors in parts.items()}, output_names)
+        inputs = {name: to_array((_flatten if name in self._ragged else _join)(part)) for name, part in parts.items()}
+        for name, entry in self._batch_inputs.items():
+            shapes = _source_shapes(entry, requests)
+            inputs[name] = np.array(
+                batch_input_values(entry["kind"], shapes), dtype_of(datatype_of(entry["data_type"]))
+            )
+            if entry["kind"] == "BATCH_ITEM_SHAPE" and not len(inputs[name]):
+                inputs[name] = inputs[name].reshape(0, len(shapes[0]) - 1)
+        return Arrays(inputs, output_names)
 
     def scatter(self, produced: dict[str, Array], requests: list[Request]) -> list[Outcome]:
+        if not self._batch_outputs:
+            return self._scatter_rows(produced, requests)
+        pieces = {name: self._cut(name, array, requests) for name, array in produced.items()}
+        return [
+            Result([from_array(name, pieces[name][index]) for name in request.outputs])
+            for index, request in enumerate(requests)
+        ]
+
+    def _cut(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
+        if name not in self._batch_outputs:
+            if not self.config["max_batch_size"]:
+                return [array]
+            counts = _count_rows({name: array}, requests)
+            return np.split(array, np.cumsum(counts)[:-1])
+        dims = model_dims(self.config, next(tensor for tensor in self.config["output"] if tensor["name"] == name))
+        shapes = [scattered_shape(dims, source) for source in _source_shapes(self._batch_outputs[name], requests)]
+        ends = np.cumsum([prod(shape) for shape in shapes])
+        if array.size != ends[-1]:
+            raise ValueError(f"output '{name}' has {array.size} elements, and its batch_output needs {ends[-1]}")
+        return [part.reshape(shape) for part, shape in zip(np.split(array.ravel(), ends[:-1]), shapes, strict=True)]
+
+    def _scatter_rows(self, produced: dict[str, Array], requests: list[Request]) -> list[Outcome]:
         if not self.config["max_batch_size"]:
             return [Result([from_array(name, produced[name]) for name in requests[0].outputs])]
-        counts = [request.inputs[0].shape[0] if request.inputs else 1 for request in requests]
-        for name, array in produced.items():
-            if np.shape(array)[:1] != (sum(counts),):
-                raise ValueError(
-                    f"output '{name}' has shape {list(array.shape)} for a batch of {sum(counts)}; "
-                    "a model whose first dimension is not the batch needs max_batch_size: 0, "
-                    "with its inputs and outputs listed"
-                )
+        counts = _count_rows(produced, requests)
         outcomes: list[Outcome] = []
         start = 0
         for request, count in zip(requests, counts, strict=True):
@@ -49,6 +77,31 @@ class JoinedBackend(Backend):
             )
             start += count
         return outcomes
+
+
+def _count_rows(produced: dict[str, Array], requests: list[Request]) -> list[int]:
+    counts = [request.inputs[0].shape[0] if request.inputs else 1 for request in requests]
+    for name, array in produced.items():
+        if np.shape(array)[:1] != (sum(counts),):
+            raise ValueError(
+                f"output '{name}' has shape {list(array.shape)} for a batch of {sum(counts)}; "
+                "a model whose first dimension is not the batch needs max_batch_size: 0, "
+                "with its inputs and outputs listed"
+            )
+    return counts
+
+
+def _source_shapes(entry: Config, requests: list[Request]) -> list[Shape]:
+    (source,) = entry["source_input"]
+    shapes = [tensor.shape for request in requests for tensor in request.inputs if tensor.name == source]
+    if len(shapes) < len(requests):
+        raise invalid(f"input '{source}' is needed, because {entry['target_name']} is made from its shape")
+    return shapes
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    first, elements = tensors[0], sum([prod(tensor.shape) for tensor in tensors])
+    return Tensor(first.name, first.datatype, (elements,), b"".join([tensor.data for tensor in tensors]))
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

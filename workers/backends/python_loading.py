@@ -1,24 +1,25 @@
 """Imports a model.py, and starts its TritonPythonModel."""
 
+import importlib
 import importlib.util
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from ...schemas.config import Config, fill_batching_defaults, parameter
+from ...runtime.logs import log
+from ...schemas.config import Config, blank_batching, blank_tensor, fill_batching_defaults
 from ...schemas.config_rules import check_complete
 from ...schemas.errors import ConfigError, LoadError, missing_extra
 from . import pb_utils
 from .base import Context
+from .pb_utils.folder import set_model_dir
 
 _EXTRAS = {"onnxruntime": "cpu", "tensorrt": "gpu", "torch": "torch"}
 
 
 def load_model(config: Config, context: Context) -> Any:
     """Completes `config` in place."""
-    if parameter(config, "EXECUTION_ENV_PATH"):
-        raise ConfigError("parameters", "EXECUTION_ENV_PATH is not supported; install its packages beside inferfleet")
     try:
         return _start_model(config, context)
     except ModuleNotFoundError as error:
@@ -30,10 +31,13 @@ def load_model(config: Config, context: Context) -> Any:
 def _start_model(config: Config, context: Context) -> Any:
     model_class = _import_model_class(context.model_file(config), context.folder)
     if hasattr(model_class, "auto_complete_config"):
-        draft = pb_utils.ModelConfig(json.dumps(config))
-        config.update((model_class.auto_complete_config(draft) or draft).as_dict())
-        fill_batching_defaults(config)
+        _take_completion(config, model_class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config))))
     check_complete(config)
+    for field in ("batch_input", "batch_output"):
+        if config[field]:
+            log.warning(f"{field} has no effect on a Python model, which is given each request by itself")
+    if hasattr(model_class, "is_ready"):
+        log.warning("is_ready is never called: a model is ready once it has loaded")
     model = model_class()
     if hasattr(model, "initialize"):
         model.initialize(
@@ -50,16 +54,41 @@ def _start_model(config: Config, context: Context) -> Any:
     return model
 
 
+def _take_completion(config: Config, completed: Any) -> None:
+    """The fields that Triton takes. A model may have written them straight into `as_dict()`."""
+    if not isinstance(completed, pb_utils.ModelConfig):
+        raise LoadError(f"auto_complete_config must return the ModelConfig, not {type(completed).__name__}")
+    draft = json.loads(json.dumps(completed.as_dict()))
+    if type(draft["max_batch_size"]) is not int:
+        raise ConfigError("max_batch_size", f"auto_complete_config set it to {draft['max_batch_size']!r}")
+    config["max_batch_size"] = draft["max_batch_size"]
+    for side in ("input", "output"):
+        config[side] = [blank_tensor(side, "") | tensor for tensor in draft[side]]
+    if "dynamic_batching" in draft and not config.keys() & {"dynamic_batching", "sequence_batching"}:
+        config["dynamic_batching"] = blank_batching() | draft["dynamic_batching"]
+    elif "sequence_batching" in draft and "sequence_batching" not in config:
+        raise ConfigError("sequence_batching", "must be written in config.pbtxt, not set by auto_complete_config")
+    if "model_transaction_policy" in draft:
+        config["model_transaction_policy"] = {"decoupled": bool(draft["model_transaction_policy"].get("decoupled"))}
+    fill_batching_defaults(config)
+
+
 def _import_model_class(path: Path, model_folder: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(path.stem, path)
+    """As in Triton, the version folder is a package, so 1/model.py is `1.model` and can import relatively."""
+    package = path.parent.name
+    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise LoadError(f"{path} is missing, or is not a Python file")
-    sys.modules["triton_python_backend_utils"] = pb_utils
-    sys.path[:0] = [str(path.parent), str(model_folder)]
-    module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(spec.name, module)
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    set_model_dir(path.parent)
+    # Last, so that a helper named like an installed module cannot break that module's users.
+    sys.path += dict.fromkeys(map(str, (path.parent, path.parent.parent, model_folder)))
     try:
-        spec.loader.exec_module(module)
+        importlib.import_module(package)
+        # The package's __init__.py may have imported it.
+        if (module := sys.modules.get(spec.name)) is None:
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
     except SyntaxError as error:
         # It has no frame in the file at fault, so its traceback would not say where.
         if not error.filename:

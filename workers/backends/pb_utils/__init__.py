@@ -11,7 +11,9 @@ from .config import (
 )
 from .errors import TritonError, TritonModelException
 from .exchange import *
+from .folder import get_model_dir
 from .logger import Logger
+from .metrics import Metric, MetricFamily
 from .tensors import (
     TRITON_STRING_TO_NUMPY,
     Tensor,

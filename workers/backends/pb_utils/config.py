@@ -2,49 +2,59 @@
 
 import json
 
-from ....schemas.config import Config, blank_batching, blank_tensor
+from ....schemas.config import Config, blank_batching
+
+_NEEDED = ("name", "data_type", "dims")
 
 
 class ModelConfig:
     """What `auto_complete_config` is given. It may add to the written configuration, but not contradict it."""
 
     def __init__(self, model_config: str) -> None:
-        self._config: Config = json.loads(model_config)
+        # Triton's name for it, which some models reach for.
+        self._model_config: Config = json.loads(model_config)
 
     def as_dict(self) -> Config:
-        return self._config
+        return self._model_config
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
-        written = self._config["max_batch_size"]
-        if written > max_batch_size:
+        if (written := self._model_config["max_batch_size"]) > max_batch_size:
             raise ValueError(f"config.pbtxt has max_batch_size {written}, but the model allows {max_batch_size}")
-        self._config["max_batch_size"] = written or max_batch_size
+        self._model_config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
-        if "sequence_batching" in self._config:
-            raise ValueError("config.pbtxt has sequence_batching, but the model asks for dynamic batching")
-        self._config.setdefault("dynamic_batching", blank_batching())
+        for other in ("sequence_batching", "ensemble_scheduling"):
+            if other in self._model_config:
+                raise ValueError(f"config.pbtxt has {other}, but the model asks for dynamic batching")
+        self._model_config.setdefault("dynamic_batching", blank_batching())
 
     def set_model_transaction_policy(self, transaction_policy_dict: Config) -> None:
-        self._config["model_transaction_policy"] = transaction_policy_dict
+        if unknown := transaction_policy_dict.keys() - {"decoupled"}:
+            raise ValueError(f"a transaction policy has only 'decoupled', not {sorted(unknown)}")
+        policy = self._model_config.setdefault("model_transaction_policy", {})
+        for field, value in transaction_policy_dict.items():
+            if policy.setdefault(field, value) != value:
+                raise ValueError(f"{field} is already {policy[field]}, and the model asks for {value}")
 
     def add_input(self, input: Config) -> None:
-        self._add("input", input)
+        self._add("input", input, (*_NEEDED, "optional"))
 
     def add_output(self, output: Config) -> None:
-        self._add("output", output)
+        self._add("output", output, _NEEDED)
 
-    def _add(self, side: str, tensor: Config) -> None:
-        if missing := {"name", "data_type", "dims"} - tensor.keys():
+    def _add(self, side: str, tensor: Config, allowed: tuple[str, ...]) -> None:
+        if missing := _NEEDED - tensor.keys():
             raise ValueError(f"{side} {tensor} lacks {sorted(missing)}")
+        if unknown := tensor.keys() - allowed:
+            raise ValueError(f"{side} {tensor['name']!r} may have only {list(allowed)}, not {sorted(unknown)}")
         tensor = {**tensor, "dims": list(tensor["dims"])}
-        written = _named(self._config[side], tensor["name"])
+        written = _named(self._model_config[side], tensor["name"])
         if written is None:
-            self._config[side].append(blank_tensor(side, tensor["name"]) | tensor)
+            self._model_config[side].append(tensor)
             return
-        for field, unset in (("data_type", "TYPE_INVALID"), ("dims", [])):
-            if written[field] not in (unset, tensor[field]):
-                raise ValueError(f"{side} {tensor['name']!r} has {field} {written[field]}, not {tensor[field]}")
+        for field, value in tensor.items():
+            if written.get(field, value) not in (value, "TYPE_INVALID", []):
+                raise ValueError(f"{side} {tensor['name']!r} has {field} {written[field]}, but the model says {value}")
         written.update(tensor)
 
 

@@ -1,14 +1,25 @@
 """A model's way into the fleet's log."""
 
+import logging
+from enum import IntEnum
+
 from ....runtime.logs import log
 
 
+class _Level(IntEnum):
+    VERBOSE = logging.DEBUG
+    INFO = logging.INFO
+    WARNING = logging.WARNING
+    ERROR = logging.ERROR
+
+
 class Logger:
-    VERBOSE, INFO, WARNING, ERROR = 10, 20, 30, 40
+    LogLevel = _Level
+    VERBOSE, INFO, WARNING, ERROR = _Level
 
     @staticmethod
-    def log(message: str, level: int = INFO) -> None:
-        log.log(level, str(message))
+    def log(message: str, level: int = _Level.INFO) -> None:
+        log.log(_Level(level).value, str(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:

@@ -7,13 +7,15 @@ import numpy as np
 from ....schemas import tensor as wire
 from ....schemas.arrays import Array, datatype_of, dtype_of, join_elements
 from ....schemas.config import data_type_of
+from . import dlpack
+from .errors import TritonModelException
 
 # In the order of Triton's DataType enumeration, which starts at 1.
 _NUMBERED = ("BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64")
 _NUMBERED += ("FP16", "FP32", "FP64", "BYTES", "BF16")
 
 
-TRITON_STRING_TO_NUMPY = {data_type_of(name): dtype_of(name).type for name in _NUMBERED[:-1]}
+TRITON_STRING_TO_NUMPY = {data_type_of(name): dtype_of(name).type for name in _NUMBERED[:-1]} | {"TYPE_BOOL": bool}
 
 
 class Tensor:
@@ -24,7 +26,24 @@ class Tensor:
             if not isinstance(array, np.generic):
                 raise TypeError(f"tensor {name!r} needs a numpy array, not {type(array).__name__}")
             array = np.asarray(array)
-        self._name, self._array = name, array
+        if not name:
+            raise TritonModelException("Tensor name cannot be an empty string.")
+        # As in Triton, strings and strided views are copied, and any other array is shared with its maker.
+        self._name = name
+        self._array = array if array.flags.c_contiguous and array.dtype.kind not in "OS" else array.copy()
+
+    @staticmethod
+    def from_dlpack(name: str, tensor: Any) -> "Tensor":
+        return Tensor(name, dlpack.copy_to_array(tensor))
+
+    def to_dlpack(self) -> Any:
+        return dlpack.to_capsule(self._array)
+
+    def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
+        return dlpack.to_capsule(self._array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
 
     def name(self) -> str:
         return self._name
@@ -46,12 +65,15 @@ def triton_string_to_numpy(triton_type_string: str) -> type:
     return dtype_of("BF16").type if triton_type_string == "TYPE_BF16" else TRITON_STRING_TO_NUMPY[triton_type_string]
 
 
-def triton_to_numpy_type(data_type: int) -> type:
-    return dtype_of(_NUMBERED[data_type - 1]).type
+def triton_to_numpy_type(data_type: int) -> type | None:
+    return dtype_of(_NUMBERED[data_type - 1]).type if 0 < data_type <= len(_NUMBERED) else None
 
 
-def numpy_to_triton_type(data_type: Any) -> int:
-    return _NUMBERED.index(datatype_of(np.dtype(data_type))) + 1
+def numpy_to_triton_type(data_type: Any) -> int | None:
+    try:
+        return _NUMBERED.index(datatype_of(np.dtype(data_type))) + 1
+    except TypeError:
+        return None
 
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes:
