@@ -10,6 +10,8 @@ from ..schemas.catalog import State
 from ..schemas.sequences import has_sequences
 from . import stats
 from .bus import Bus
+from .model_metrics import ModelMetrics, Series
+from .process import spawn
 from .stats import Histogram, ModelStats
 from .survey import Snapshot, Survey
 
@@ -32,8 +34,12 @@ _SEQUENCE_COUNTERS = {
     "lost": (stats.LOST, "Sequences whose state was lost"),
     "moved": (stats.MOVED, "Sequences that left one instance to go on with another"),
 }
-
-
+_CACHE_COUNTERS = {
+    "num_hits": (stats.CACHE_HITS, "Requests answered from the response cache"),
+    "hit_duration": (stats.CACHE_HIT_US, "Microseconds that hits spent being looked up"),
+    "num_misses": (stats.CACHE_MISSES, "Requests that the model answered for want of a cached answer"),
+    "miss_duration": (stats.CACHE_MISS_US, "Microseconds that misses spent being looked up"),
+}
 _SIGNALS = {
     "depth": "Requests waiting in the queue",
     "in_flight": "Requests being run",
@@ -47,15 +53,23 @@ _SIGNALS = {
 class MetricsServer:
     def __init__(self, survey: Survey, bus: Bus) -> None:
         self._survey, self._bus, self._loop = survey, bus, asyncio.get_running_loop()
+        self._of_models = ModelMetrics(bus)
 
     def listen(self, host: str, port: int) -> None:
         registry = CollectorRegistry(auto_describe=False)
         registry.register(self)  # pyright: ignore[reportArgumentType]
         start_http_server(port, host, registry)
+        spawn(self._of_models.listen())
 
     def collect(self) -> Iterator[Metric]:
         """Called on the HTTP server's thread."""
-        return _families(asyncio.run_coroutine_threadsafe(self._survey.take(), self._loop).result())
+        snapshot, of_models = asyncio.run_coroutine_threadsafe(self._take(), self._loop).result()
+        yield from _families(snapshot)
+        yield from self._of_models.families(of_models)
+
+    async def _take(self) -> tuple[Snapshot, list[Series]]:
+        snapshot = await self._survey.take()
+        return snapshot, await self._of_models.take(snapshot.view)
 
 
 def _families(snapshot: Snapshot) -> Iterator[Metric]:
@@ -63,6 +77,11 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
     rows = {(model, str(version)): snapshot.totals[model, version] for model, version in served}
     for name, (slot, meaning) in _COUNTERS.items():
         yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in rows.items()])
+    specs = snapshot.view.specs or {}
+    cached = {key: s for key, s in rows.items() if specs[key[0]].config.get("response_cache", {}).get("enable")}
+    for name, (slot, meaning) in _CACHE_COUNTERS.items():
+        counts = [({"model": m, "version": v}, s.row[slot]) for (m, v), s in cached.items()]
+        yield _counter(f"nv_cache_{name}_per_model", meaning, counts)
     failures = [
         ({"model": model, "reason": reason, "version": version}, totals.row[slot])
         for (model, version), totals in rows.items()
