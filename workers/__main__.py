@@ -1,4 +1,7 @@
-"""How a supervisor starts an instance: `python -m inferfleet.workers CONTROL_FD LEDGER_FD`."""
+"""How a supervisor starts an instance: `python -m inferfleet.workers CONTROL_FD LEDGER_FD`.
+
+One that has moved into its model's own Python environment is given a third descriptor, which holds its launch.
+"""
 
 import json
 import os
@@ -6,8 +9,11 @@ import signal
 import socket
 import sys
 import traceback
+from typing import NoReturn
 
 from ..runtime.process import prepare_role
+from ..schemas.config import parameter
+from ..schemas.errors import ConfigError, LoadError
 from .launch import Launch
 from .ledger import Ledger
 
@@ -15,18 +21,47 @@ from .ledger import Ledger
 def main() -> None:
     # Ctrl-C reaches the whole process group, and the supervisor decides what follows.
     signal.signal(signal.SIGINT, lambda *_: None)
-    descriptors = [int(argument) for argument in sys.argv[1:3]]
+    descriptors = [int(argument) for argument in sys.argv[1:4]]
     del sys.argv[1:]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptors[0])
     control.setblocking(True)
-    with control.makefile("rb") as lines:
-        launch = Launch.parse(json.loads(lines.readline()))
+    has_moved = len(descriptors) > 2
+    with open(descriptors[2], "rb") if has_moved else control.makefile("rb") as lines:
+        line = lines.readline()
+    launch = Launch.parse(json.loads(line))
+    config = launch.spec.config
+    if not has_moved and config["backend"] == "python" and (path := parameter(config, "EXECUTION_ENV_PATH")):
+        try:
+            _move_into(path, launch.folder, line, descriptors)
+        except (LoadError, OSError) as error:
+            reason = launch.spec.locate(ConfigError("parameters", f"EXECUTION_ENV_PATH: {error}"))
+            control.sendall(json.dumps({"error": reason}).encode() + b"\n")
+            return
     prepare_role(launch.settings.nats_url)
     from .instance import serve
 
     serve(launch, control, Ledger(descriptors[1]))
+
+
+def _move_into(environment: str, model_folder: str, launch_line: bytes, descriptors: list[int]) -> NoReturn:
+    """The process keeps its id, so its supervisor sees no change."""
+    import tempfile
+
+    from .environment import command_for
+
+    command = command_for(environment, model_folder)
+    with tempfile.TemporaryFile() as launch:
+        launch.write(launch_line)
+        launch.flush()
+        launch.seek(0)
+        passed = [*descriptors, launch.fileno()]
+        for descriptor in passed:
+            os.set_inheritable(descriptor, True)
+        # A handler would not survive the move.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        os.execve(command.arguments[0], [*command.arguments, *map(str, passed)], command.variables)
 
 
 if __name__ == "__main__":
