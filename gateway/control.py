@@ -27,6 +27,11 @@ def _unsupported(what: str) -> InferenceError:
     return InferenceError(Code.UNIMPLEMENTED, f"{what} is not supported")
 
 
+def refuse_repository_name(name: str) -> None:
+    if name:
+        raise _unsupported("'repository_name' specification")
+
+
 class Control:
     def __init__(self, role: Role, core: Core) -> None:
         self._role, self._core = role, core
@@ -49,8 +54,7 @@ class Control:
         self, action: str, repository: str, model: str, parameters: management.ControlParameters
     ) -> None:
         """`action` is "load" or "unload"."""
-        if repository:
-            raise _unsupported("'repository_name' specification")
+        refuse_repository_name(repository)
         for name, value in parameters.items():
             kind = bytes if name.startswith("file:") else {"config": str, "unload_dependents": bool}.get(name)
             if kind and type(value) is not kind:

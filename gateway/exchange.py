@@ -139,14 +139,14 @@ class Exchange(Claim):
     async def _prepared(self, chunk: Chunk) -> Chunk:
         outcome, is_final = chunk
         if isinstance(outcome, InferenceError):
-            return Chunk(self._core.explain(self.target, outcome), is_final)
+            return Chunk(self._core.explain(self.target, outcome.with_traceback(None)), is_final)
         if outcome and not self.target.is_decoupled:
             self.note_answer(outcome)
         if outcome and (self.classes or self.spans):
             try:
                 return Chunk(await self.apply_extensions(outcome), is_final)
             except InferenceError as error:
-                return Chunk(error, is_final)
+                return Chunk(error.with_traceback(None), is_final)
         return chunk
 
     async def apply_extensions(self, answer: Answer) -> Answer:

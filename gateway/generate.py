@@ -46,9 +46,9 @@ def as_generated(model: str, request_id: str | int, answer: Answer) -> Body:
     """An output of one element is that element, and any other a flat list."""
     outputs = {tensor.name: tensor_as_list(tensor)["data"] for tensor in answer.outputs}
     return {
-        **{name: values[0] if len(values) == 1 else values for name, values in outputs.items()},
-        **answer.parameters,
         **({} if request_id == "" else {"id": request_id}),
         "model_name": model,
         "model_version": answer.model_version,
+        **answer.parameters,
+        **{name: values[0] if len(values) == 1 else values for name, values in outputs.items()},
     }

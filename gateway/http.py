@@ -6,7 +6,7 @@ from typing import Any
 
 from ..client.call import Chunk
 from ..schemas.errors import Code, InferenceError, quoted
-from ..schemas.messages import Answer, Request, dump_json
+from ..schemas.messages import Answer, Request, dump_json, parse_request
 from . import compression, generate, http_codec, http_control
 from .budget import BYTES_EACH, Claim
 from .compression import BodyTooLarge
@@ -83,7 +83,8 @@ class HttpApp:
             else:
                 response = await self._manage(route, scope, protocol)
         except InferenceError as error:
-            response = _error_response(error)
+            # Its traceback would keep the request in memory until a collection.
+            response = _error_response(error.with_traceback(None))
         except BodyTooLarge:
             response = failure(413, f"the body is over the limit of {self._limit} bytes (--max-request-bytes)")
         except Exception as error:
@@ -136,7 +137,7 @@ class HttpApp:
             return await self._refuse(error, headers, protocol)
         with Exchange(self._core, target) as exchange:
             body = http_codec.load_object(await self._read(headers, protocol, exchange))
-            request = exchange.parse(generate.as_inference(body, config))
+            request = parse_request(generate.as_inference(body, config))
             del body
             if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
                 _apply_timeout(request, timeout)
@@ -160,17 +161,9 @@ class HttpApp:
             async for outcome, _ in chunks:
                 if outcome is None:
                     continue
-                try:
-                    if isinstance(outcome, InferenceError):
-                        raise outcome
-                    event = generate.as_generated(exchange.model, exchange.call.request.id, outcome)
-                except InferenceError as error:
-                    # Only the first can still set the status.
-                    if transport is None:
-                        raise
-                    event = {"error": error.message}
-                transport = transport or protocol.response_stream(200, _EVENT_HEADERS)
-                data = b"data: %b\n\n" % dump_json(event)
+                status, data = _event_of(exchange, outcome)
+                # Only the first can still set the status.
+                transport = transport or protocol.response_stream(status, _EVENT_HEADERS)
                 try:
                     await transport.send_bytes(data)
                 except RuntimeError:
@@ -230,6 +223,18 @@ class HttpApp:
             await _discard_body(protocol)
             raise
         return b"".join(chunks)
+
+
+def _event_of(exchange: Exchange, outcome: Answer | InferenceError) -> tuple[int, bytes]:
+    if isinstance(outcome, InferenceError):
+        status, _, content = _error_response(outcome)
+        return status, b"data: %b\n\n" % content
+    try:
+        return 200, b"data: %b\n\n" % dump_json(
+            generate.as_generated(exchange.model, exchange.call.request.id, outcome)
+        )
+    except InferenceError as error:
+        return _event_of(exchange, error)
 
 
 async def _only_answer(chunks: AsyncIterator[Chunk]) -> Answer:

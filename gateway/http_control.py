@@ -11,7 +11,7 @@ from .http_codec import JSON_TYPE, Response, failure
 from .routes import Route
 
 
-def _control_parameters(body: Body) -> Body:
+def control_parameters(body: Body) -> Body:
     parameters = body.get("parameters", {})
     if type(parameters) is not dict:
         raise invalid(f"'parameters' must be a map, not {quoted(parameters)}")
@@ -43,7 +43,7 @@ async def answer(core: Core, control: Control, route: Route, body: Body) -> Resp
         case "index", _:
             found = control.index(body.get("ready", False))
         case "change_model", verb:
-            await control.change_model(verb, route.repository, route.name, _control_parameters(body))
+            await control.change_model(verb, route.repository, route.name, control_parameters(body))
         case "logging", _:
             found = await control.log_settings(body)
         case "trace", _:

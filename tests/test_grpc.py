@@ -16,8 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from inferfleet.schemas.tensor import DATATYPES
 from support.models import X_TO_Y, Puppet, echo_model, python_model
-from support.ports import free_port
-from support.rpc import OpenStream, channel_to, first_value, is_final, message_of, stub_for
+from support.rpc import ExtraGateway, OpenStream, channel_to, first_value, is_final, message_of, stub_for
 from support.waiting import PATIENCE, wait_until
 
 LIMIT = 16 << 20
@@ -230,9 +229,10 @@ def test_an_error_on_a_stream_is_one_message_and_the_stream_lives_on(stub):
     assert (messages[4].error_message, first_value(messages[4].infer_response)) == ("", 2)
 
 
-def test_with_triton_grpc_error_the_first_error_ends_the_stream(stub):
+def test_with_triton_grpc_error_the_first_error_of_a_queued_request_ends_the_stream(stub):
     with OpenStream(stub, metadata=[("triton_grpc_error", "true")]) as stream:
-        stream.send(message_of(id="a"), message_of(refuse="not today"), message_of())
+        stream.send(message_of("nobody"), message_of(id="a"), message_of(refuse="not today"), message_of())
+        assert "unknown model" in stream.read().error_message
         assert stream.read().infer_response.id == "a"
         failure = failure_of(stream.read)
     assert (failure.code(), failure.details()) == (StatusCode.INVALID_ARGUMENT, "not today")
@@ -274,20 +274,8 @@ def test_a_taken_port_is_a_start_error_even_if_its_owner_would_share_it(cluster)
     assert "Check --host and --grpc-port" in gateway.log and "Traceback" not in gateway.log
 
 
-class Second:
-    """Another gateway in the shared fleet."""
-
-    def __init__(self, fleet, *flags):
-        self.http_port, port = free_port(), free_port()
-        self.grpc_address = f"127.0.0.1:{port}"
-        ports = ["--http-port", self.http_port, "--grpc-port", port, "--metrics-port", 0]
-        self.process = fleet.role("gateway", *ports, *flags)
-        wait_until(lambda: self.process.events("gateway is ready"))
-        wait_until(lambda: fleet.request("GET", "/v2/health/ready", port=self.http_port).status == 200)
-
-
 def test_a_full_gateway_refuses_a_call_and_holds_a_stream_back(fleet):
-    second = Second(fleet, "--max-buffered-bytes", 1 << 20)
+    second = ExtraGateway(fleet, "--max-buffered-bytes", 1 << 20)
     with stub_for(second) as stub, OpenStream(stub) as stream:
         stream.send(message_of(id="holder", width=100_000, gate="room"))
         wait_until(lambda: "holder" in fleet.puppet.started)
@@ -301,7 +289,7 @@ def test_a_full_gateway_refuses_a_call_and_holds_a_stream_back(fleet):
 
 
 def test_a_stopping_gateway_says_so_and_finishes_what_it_has(fleet):
-    second, serving = Second(fleet), health_pb2.HealthCheckResponse.SERVING
+    second, serving = ExtraGateway(fleet), health_pb2.HealthCheckResponse.SERVING
     with stub_for(second) as stub, channel_to(second) as channel, OpenStream(stub) as busy, OpenStream(stub) as idle:
         health = health_pb2_grpc.HealthStub(channel)
         watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)

@@ -1,6 +1,6 @@
 """Inference messages in protobuf, to and from the forms that the rest of the gateway uses."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -111,10 +111,12 @@ def new_response(model: str, request_id: str, answer: Answer) -> bytes:
     return response.SerializeToString()
 
 
-async def abort(context: Any, error: InferenceError) -> NoReturn:
+def set_failure(context: Any, error: InferenceError) -> None:
+    """`abort` would raise, and its traceback would keep the request in memory until a collection."""
     trailers = served_headers(error.served, error.served.get("queue_us", 0))
     if error.retry_after:
         trailers.append(("grpc-retry-pushback-ms", str(round(error.retry_after * 1000))))
     message = error.message.encode(errors="replace")[:_MOST_STATUS_BYTES].decode(errors="ignore")
-    await context.abort(grpc.StatusCode[error.code.value], message, tuple(trailers))
-    raise AssertionError("abort() always raises")
+    context.set_code(grpc.StatusCode[error.code.value])
+    context.set_details(message)
+    context.set_trailing_metadata(tuple(trailers))

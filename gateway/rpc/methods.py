@@ -5,7 +5,7 @@ from typing import Any
 
 from ...schemas.errors import Code, InferenceError
 from ...schemas.messages import Body
-from ..control import Control
+from ..control import Control, refuse_repository_name
 from ..core import Core
 from .codec import values_in, version_in
 
@@ -38,6 +38,7 @@ async def answer(core: Core, control: Control, method: str, request: Any) -> Bod
         case "ModelStatistics":
             return await control.statistics(request.name, version_in(request.version))
         case "RepositoryIndex":
+            refuse_repository_name(request.repository_name)
             return {"models": control.index(request.ready)}
         case "RepositoryModelLoad" | "RepositoryModelUnload":
             action = method.removeprefix("RepositoryModel").lower()

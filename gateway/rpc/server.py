@@ -94,12 +94,12 @@ class RpcServer:
             try:
                 return await method(data, context)
             except InferenceError as error:
-                failure = error
+                codec.set_failure(context, error.with_traceback(None))
             except Exception as error:
-                failure = self._core.unexpected(error, name)
+                codec.set_failure(context, self._core.unexpected(error, name))
             finally:
                 self.in_flight -= 1
-            await codec.abort(context, failure)
+            return b""
 
         return guarded
 

@@ -128,11 +128,12 @@ class Stream:
                     del message
                     async with contextlib.aclosing(exchange.chunks()) as chunks:
                         async for chunk in chunks:
-                            await self._send(reply, chunk)
+                            await self._send(reply, chunk, self._ends_on_error)
             except InferenceError as error:
                 if not reply.line:
                     self._join_line(reply, None)
-                await self._send(reply, Chunk(error, True))
+                # As in Triton, a request that was never queued does not end the stream.
+                await self._send(reply, Chunk(error.with_traceback(None), True), ends_on_error=False)
             await reply.is_first.wait()
             await self._flush(reply)
             reply.line.popleft()
@@ -159,8 +160,8 @@ class Stream:
         if len(reply.line) == 1:
             reply.is_first.set()
 
-    async def _send(self, reply: _Reply, chunk: Chunk) -> None:
-        if isinstance(chunk.outcome, InferenceError) and self._ends_on_error:
+    async def _send(self, reply: _Reply, chunk: Chunk, ends_on_error: bool) -> None:
+        if isinstance(chunk.outcome, InferenceError) and ends_on_error:
             reply.unsent.append(chunk.outcome)
         elif chunk.outcome is not None or reply.wants_empty_final:
             data = reply.encode(chunk)

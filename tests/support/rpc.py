@@ -7,7 +7,9 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from support.waiting import PATIENCE
+from support.callers import Endpoints
+from support.ports import free_port
+from support.waiting import PATIENCE, wait_until
 
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
@@ -40,6 +42,16 @@ def channel_to(fleet, *options):
 def stub_for(fleet, *options):
     with channel_to(fleet, *options) as channel:
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+class ExtraGateway(Endpoints):
+    """Another gateway in a running fleet."""
+
+    def __init__(self, fleet, *flags):
+        super().__init__(free_port(), 0, fleet.nats_port, free_port())
+        ports = ["--http-port", self.http_port, "--grpc-port", self.grpc_port, "--metrics-port", 0]
+        self.process = fleet.role("gateway", *ports, *flags)
+        wait_until(self.is_ready)
 
 
 class OpenStream:
