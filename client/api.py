@@ -1,11 +1,12 @@
 """The clients that users call."""
 
 import asyncio
+import contextlib
 import re
 import threading
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,13 +15,26 @@ from ..runtime.bus import Bus
 from ..runtime.settings import DEFAULT_NATS_URL, Settings
 from ..schemas.arrays import Array, from_array, to_array
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
-from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, Request, parse_parameters
+from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request, parse_parameters
 from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, MAX_ESCAPED_NAME, Lane, escape
 from ..schemas.tensor import Tensor
+from .call import Call
 from .producer import Producer
 
 Parameter = bool | int | float | str
 T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    outputs: Sequence[str]
+    version: int | str | None
+    priority: int | None
+    timeout: float | None
+    parameters: Mapping[str, Parameter] | None
+    request_id: str
+    sequence_id: int | str
+    sequence_start: bool
+    sequence_end: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +92,35 @@ class AsyncClient:
             producer.cancel_all()
             await bus.close()
 
-    async def infer(
+    async def infer(self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[Options]) -> Result:
+        """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
+        producer, call = await self._open(model, inputs, False, **options)
+        try:
+            producer.send(call)
+            return _as_result(call, await call.answer)
+        finally:
+            producer.cancel(call)
+
+    async def stream(
+        self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[Options]
+    ) -> AsyncGenerator[Result, None]:
+        """Each answer of a decoupled model. Closing the generator cancels the request. Raises InferenceError."""
+        producer, call = await self._open(model, inputs, True, **options)
+        try:
+            producer.send(call)
+            async for outcome, _ in producer.stream(call):
+                if isinstance(outcome, InferenceError):
+                    raise outcome
+                if outcome is not None:
+                    yield _as_result(call, outcome)
+        finally:
+            producer.cancel(call)
+
+    async def _open(
         self,
         model: str,
         inputs: Mapping[str, ArrayLike],
+        is_stream: bool,
         *,
         outputs: Sequence[str] = (),
         version: int | str | None = None,
@@ -92,8 +131,7 @@ class AsyncClient:
         sequence_id: int | str = 0,
         sequence_start: bool = False,
         sequence_end: bool = False,
-    ) -> Result:
-        """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
+    ) -> tuple[Producer, Call]:
         if not isinstance(model, str) or not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
             raise unknown_model(model)
         timeout = DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout
@@ -112,22 +150,7 @@ class AsyncClient:
         )
         # The lock is fair, so requests are sent in the order of the calls.
         producer = await self._connect()
-        call = producer.open(model, self._names.infer(model, lane), request, timeout)
-        try:
-            producer.send(call)
-            answer = await call.answer
-        finally:
-            producer.cancel(call)
-        served = {"queue_us": answer.queue_us, **answer.served}
-        return Result(
-            {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
-            str(request_id),
-            int(answer.model_version),
-            answer.parameters,
-            served["instance"],
-            served["batch_size"],
-            {key.removesuffix("_us"): value / 1e6 for key, value in served.items() if key.endswith("_us")},
-        )
+        return producer, producer.open(model, self._names.infer(model, lane), request, timeout, is_stream)
 
     async def _connect(self) -> Producer:
         async with self._connecting:
@@ -141,6 +164,19 @@ class AsyncClient:
                 await producer.start()
                 self._link = (bus, producer)
             return self._link[1]
+
+
+def _as_result(call: Call, answer: Answer) -> Result:
+    served = {"queue_us": answer.queue_us, **answer.served}
+    return Result(
+        {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
+        str(call.request.id),
+        int(answer.model_version),
+        answer.parameters,
+        served["instance"],
+        served["batch_size"],
+        {key.removesuffix("_us"): value / 1e6 for key, value in served.items() if key.endswith("_us")},
+    )
 
 
 def _number(name: str, value: object) -> int | None:
@@ -205,37 +241,30 @@ class Client:
             self._thread.join()
             self._loop.close()
 
-    def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, ArrayLike],
-        *,
-        outputs: Sequence[str] = (),
-        version: int | str | None = None,
-        priority: int | None = None,
-        timeout: float | None = None,
-        parameters: Mapping[str, Parameter] | None = None,
-        request_id: str = "",
-        sequence_id: int | str = 0,
-        sequence_start: bool = False,
-        sequence_end: bool = False,
-    ) -> Result:
+    def infer(self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[Options]) -> Result:
         """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
-        return self._wait(
-            self._client.infer(
-                model,
-                inputs,
-                outputs=outputs,
-                version=version,
-                priority=priority,
-                timeout=timeout,
-                parameters=parameters,
-                request_id=request_id,
-                sequence_id=sequence_id,
-                sequence_start=sequence_start,
-                sequence_end=sequence_end,
-            )
-        )
+        return self._wait(self._client.infer(model, inputs, **options))
+
+    def stream(
+        self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[Options]
+    ) -> Generator[Result, None, None]:
+        """Each answer of a decoupled model. Closing the generator cancels the request. Raises InferenceError."""
+        results = self._client.stream(model, inputs, **options)
+
+        async def read() -> Result | None:
+            return await anext(results, None)
+
+        async def close() -> None:
+            # After an interruption it is still running, and the cancelled read ends it.
+            with contextlib.suppress(RuntimeError):
+                await results.aclose()
+
+        try:
+            while (result := self._wait(read())) is not None:
+                yield result
+        finally:
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(close(), self._loop)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop.is_closed():

@@ -1,21 +1,18 @@
 import asyncio
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from ..schemas.errors import InferenceError
 from ..schemas.messages import Answer, Body, Request
+from .inflow import Chunk, Inflow
 
-
-class Chunk(NamedTuple):
-    """One message of a stream. Only the final one can be empty. An error that is not final is one the model sent."""
-
-    outcome: Answer | InferenceError | None
-    is_final: bool
+__all__ = ["Call", "Chunk"]
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A request in flight. `answer` ends in an Answer or an InferenceError, by `deadline`."""
+    """A request in flight. `answer` ends in an Answer or an InferenceError, by `deadline`.
+
+    A stream is read from `inflow` instead.
+    """
 
     token: str
     model: str
@@ -28,6 +25,9 @@ class Call:
     # The token of the pack that it was sent in.
     packed_in: str | None = None
     was_published: bool = False
+    inflow: Inflow | None = None
+    # The models above it, where a model calls.
+    chain: list[str] | None = None
 
     @property
     def sequence(self) -> tuple[str, object] | None:

@@ -16,9 +16,12 @@ from ..runtime.bus import Bus
 from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
+from ..schemas.names import is_reply_subject
 from ..schemas.packs import pack_members
+from ..schemas.streams import NOT_WANTED, needs_a_stream, stream_cut
 from ..schemas.tensor import Buffer, Tensor
-from .call import Call, Chunk
+from .call import Call
+from .inflow import Chunk, Inflow
 from .outbox import Outbox
 
 # Deadlines that fall this close together are found in one pass.
@@ -47,6 +50,8 @@ class Producer:
         """The call still has to be sent."""
         call = Call(next(self._tokens), model, subject, request, time.monotonic() + timeout, self._loop.create_future())
         self._calls[call.token] = call
+        if is_stream:
+            call.inflow = Inflow(self._bus)
         self._expiry.set(call.deadline)
         return call
 
@@ -56,10 +61,11 @@ class Producer:
 
     async def stream(self, call: Call) -> AsyncGenerator[Chunk, None]:
         """Ends with exactly one final chunk. The model is held back while it is not read."""
-        try:
-            chunk = Chunk(await call.answer, True)
-        except InferenceError as error:
-            chunk = Chunk(error, True)
+        assert call.inflow
+        while not (chunk := await call.inflow.read()).is_final:
+            yield chunk
+        # The stream may have ended here and not at its source, for a chunk that could not be fetched.
+        self.cancel(call)
         yield chunk
 
     def send_pack(self, calls: list[Call]) -> None:
@@ -109,6 +115,8 @@ class Producer:
             body["outputs"] = [{"name": name} for name in request.outputs]
         if request.parameters:
             body["parameters"] = request.parameters
+        if call.chain:
+            body["chain"] = call.chain
         if tickets.total_bytes(request.inputs) > tickets.INLINE_LIMIT:
             body["ticket"] = self._tickets.hold([tensor.data for tensor in request.inputs])
             body["inputs"] = [tensor_as_attached(tensor) for tensor in request.inputs]
@@ -120,6 +128,8 @@ class Producer:
 
     def _send_all_again(self) -> None:
         """The outage may have taken a request or its answer. Running twice is allowed; answering twice is not."""
+        for call in [call for call in self._calls.values() if call.inflow and call.inflow.run]:
+            self.cancel(call, stream_cut(call.model))
         calls = {*self._calls.values(), *self.outbox.unstored_steps()}
         self.outbox.clear()
         for subject, data in self._unsent_cancels:
@@ -138,12 +148,15 @@ class Producer:
             [call for call in self._calls.values() if call.packed_in and token in (call.packed_in, call.token)]
         )
 
-    def _end(self, call: Call, outcome: Answer | InferenceError) -> None:
+    def _end(self, call: Call, outcome: Answer | InferenceError | None) -> None:
         if self._calls.pop(call.token, None) is None:
             return
         if call.body and "ticket" in call.body:
             self._tickets.release(call.body["ticket"]["id"])
-        if call.answer.done():
+        if call.inflow:
+            call.answer.cancel()
+            call.inflow.add(Chunk(outcome, True), is_final=True)
+        if call.answer.done() or outcome is None:
             return
         if isinstance(outcome, Answer):
             call.answer.set_result(outcome)
@@ -168,10 +181,57 @@ class Producer:
         call = self._calls.get(token)
         if "unpack" in body or token.startswith("p"):
             self._unpack(token)
+        elif "chunk" in body:
+            self._hear_chunk(call, body, message.reply)
         elif "ticket" in body:
             spawn(self._redeem(call, body))
         elif call:
             self._deliver(call, body, None)
+
+    def _hear_chunk(self, call: Call | None, body: Body, acknowledgement: str) -> None:
+        if not is_reply_subject(acknowledgement, self._bus.settings.reply_prefix):
+            acknowledgement = ""
+        if not call or not call.inflow or not self._is_next(call, call.inflow, body):
+            if call and not call.inflow:
+                self.cancel(call, needs_a_stream(call.model))
+            if "ticket" in body:
+                spawn(self._redeem(None, body))
+            if acknowledgement:
+                self._bus.send(acknowledgement, NOT_WANTED)
+            return
+        self.outbox.note_answer(call)
+        is_final = body.get("final", False)
+        chunk = spawn(self._fetch_chunk(call, body)) if "ticket" in body else _as_chunk(body, None)
+        call.inflow.add(chunk, acknowledgement, is_final=is_final)
+        if is_final:
+            self._end(call, None)
+
+    def _is_next(self, call: Call, inflow: Inflow, body: Body) -> bool:
+        if inflow.run is None and body["chunk"] == 0:
+            inflow.run = body["run"]
+        if inflow.run == body["run"] and body["chunk"] == inflow.received:
+            inflow.received += 1
+            return True
+        # Where the request was sent twice, the copy gives the whole stream.
+        has_copy = call.body and call.body.get("again") and not call.sequence and inflow.run != body["run"]
+        if not has_copy:
+            self.cancel(call, stream_cut(call.model))
+        return False
+
+    async def _fetch_chunk(self, call: Call, body: Body) -> Chunk:
+        ticket = tickets.check_ticket(self._bus, body["ticket"])
+        try:
+            return _as_chunk(body, await self._bytes_of(ticket, call))
+        except InferenceError:
+            return Chunk(stream_cut(call.model), True)
+        finally:
+            tickets.release_ticket(self._bus, ticket)
+
+    async def _bytes_of(self, ticket: Body, call: Call) -> Buffer:
+        attached = tickets.map_ticket(self._bus, ticket)
+        if attached is None:
+            return await tickets.fetch_ticket(self._bus, ticket, call.deadline - time.monotonic())
+        return attached
 
     def _hear_group(self, group: list[Any], version: str, served: Body) -> None:
         for token, queue_us, outputs in group:
@@ -184,9 +244,7 @@ class Producer:
         ticket = tickets.check_ticket(self._bus, body["ticket"])
         if call:
             try:
-                attached = tickets.map_ticket(self._bus, ticket)
-                if attached is None:
-                    attached = await tickets.fetch_ticket(self._bus, ticket, call.deadline - time.monotonic())
+                attached = await self._bytes_of(ticket, call)
             except InferenceError:
                 # The instance died with the bytes. It had not acknowledged the request, so another will answer.
                 return
@@ -199,3 +257,12 @@ class Producer:
             self._end(call, parse_answer(body, attached))
         except InferenceError as error:
             self._end(call, error)
+
+
+def _as_chunk(body: Body, attached: Buffer | None) -> Chunk:
+    is_final = body.get("final", False)
+    try:
+        answer = parse_answer(body, attached)
+    except InferenceError as error:
+        return Chunk(error, is_final)
+    return Chunk(None if is_final and not answer.outputs and not answer.parameters else answer, is_final)

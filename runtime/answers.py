@@ -21,13 +21,14 @@ def send_answer(
     body: Body,
     outputs: list[Tensor],
     on_release: Callable[[], None] | None = None,
+    acknowledgement: str = "",
 ) -> bool:
     """Returns whether it went by ticket, in which case `on_release` follows. Raises if it cannot be sent."""
     body = {**body, "id": envelope.id}
     if tickets.total_bytes(outputs) <= (tickets.INLINE_LIMIT if prefers_tickets else bus.max_payload):
         body["outputs"] = list(map(tensor_as_list, outputs)) if envelope.is_json else tensors_as_bytes(outputs)
         if len(data := _encode(envelope, body)) <= bus.max_payload:
-            bus.send(envelope.reply, data)
+            bus.send(envelope.reply, data, acknowledgement)
             return False
     body["outputs"] = [tensor_as_attached(tensor) for tensor in outputs]
     if len(_encode(envelope, body)) > bus.max_payload - _TICKET_BYTES:
@@ -35,7 +36,7 @@ def send_answer(
     body["ticket"] = holder.hold([tensor.data for tensor in outputs], on_release)
     holder.trim(bus.settings.max_buffered_bytes)
     holder.release_when_unread(body["ticket"]["id"], _UNREAD_TICKET_SECONDS)
-    bus.send(envelope.reply, _encode(envelope, body))
+    bus.send(envelope.reply, _encode(envelope, body), acknowledgement)
     return True
 
 

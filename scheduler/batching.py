@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from math import ceil, inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ..schemas.config import Config, window_seconds
+from ..schemas.config import Config, is_ensemble, window_seconds
+
+_ENSEMBLE_ROWS = 64
 
 
 class Waiting(Protocol):
@@ -28,6 +30,9 @@ class BatchRule:
 
     @classmethod
     def of(cls, config: Config) -> "BatchRule":
+        if is_ensemble(config):
+            # Each request goes its own way, so this is only how many are started in one turn.
+            return cls(_ENSEMBLE_ROWS, frozenset({_ENSEMBLE_ROWS}), joins=True)
         if config["max_batch_size"] and "sequence_batching" in config:
             return cls._of_sequences(config["max_batch_size"], config["sequence_batching"])
         if not config["max_batch_size"] or "dynamic_batching" not in config:

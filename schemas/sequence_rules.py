@@ -1,6 +1,6 @@
 """What makes a `sequence_batching` configuration wrong."""
 
-from .config import Config, datatype_of, fits, parameter
+from .config import Config, datatype_of, fits, is_decoupled, parameter
 from .errors import ConfigError
 from .sequences import COUNTS, ID_LIMITS, SAVE_STATE
 from .tensor import DATATYPES
@@ -10,8 +10,8 @@ _FLAG_FIELDS = ("int32_false_true", "fp32_false_true", "bool_false_true")
 
 def check_sequence_batching(config: Config) -> None:
     batching = config["sequence_batching"]
-    if batching["iterative_sequence"]:
-        raise ConfigError("sequence_batching.iterative_sequence", "is not supported")
+    if batching["state"] and (batching["iterative_sequence"] or is_decoupled(config)):
+        raise ConfigError("sequence_batching.state", "is not supported in an iterative or decoupled model")
     if batching.get("oldest", {}).get("max_candidate_sequences", 0) < 0:
         raise ConfigError("sequence_batching.oldest.max_candidate_sequences", "must be 0 or more")
     if not 0 <= batching.get("direct", {}).get("minimum_slot_utilization", 0) <= 1:

@@ -69,12 +69,17 @@ def controls_of(config: Config) -> list[Control]:
 
 
 def has_sequences(config: Config) -> bool:
-    return "sequence_batching" in config
+    """Whether callers send steps, which a router puts in order."""
+    return "sequence_batching" in config and not is_iterative(config)
+
+
+def is_iterative(config: Config) -> bool:
+    return config.get("sequence_batching", {}).get("iterative_sequence", False)
 
 
 def server_tensors(config: Config, side: str) -> dict[str, Config]:
     """The model's inputs or outputs that callers do not see, by their paths in the configuration."""
-    if not has_sequences(config):
+    if "sequence_batching" not in config:
         return {}
     tensors = {
         f"sequence_batching.state[{index}]": {**state, "name": state[f"{side}_name"]}

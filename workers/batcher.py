@@ -17,20 +17,25 @@ from ..runtime.process import wait_for_event
 from ..scheduler.admission import latest_start
 from ..scheduler.batching import BatchRule, Wait, plan
 from ..scheduler.costs import Costs
-from ..schemas.errors import InferenceError, expired
+from ..schemas.errors import Code, InferenceError, expired
 from ..schemas.messages import Request
 from .intake import Intake
 from .job import Job
 from .launch import Launch
 from .ledger import CAPACITY, Holdings, Ledger
-from .model import Execution, Model
+from .model import Model
+from .outcomes import Execution, Pending
+from .outlet import Outlet
 from .responder import Responder
+from .streams import Streams
 
 # For the model's thread: a batch, or anything else that the model must do between batches.
 Work = list[Request] | Callable[[], None]
 
 _TICKET_GRACE_SECONDS = 5.0
 _CAPACITY_SECONDS = 0.1
+# Of requests that have outlived their batch.
+_MOST_OPEN, _MOST_OPEN_BYTES = 1024, 512 << 20
 _rank = attrgetter("priority", "stored_at")
 
 
@@ -54,6 +59,11 @@ class Batcher:
         self._told_capacity_at = 0.0
         self._responder = responder
         self._intake = Intake(bus, launch.spec, model, responder, ledger.stats, self._enqueue, self._wake)
+        self._model, self._streams = model, Streams(bus, launch, model, responder, ledger.stats, self._wake)
+        model.host.serve_outlets(self._hear_output)
+        model.host.open_jobs = lambda: [*self._running, *self._streams.jobs]
+        model.host.running_jobs = lambda: self._running
+        self._batch_started = 0.0
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._next_step, self._next_expiry = Alarm(self._step), Alarm(self._expire)
@@ -63,6 +73,7 @@ class Batcher:
     async def start(self) -> dict[str, Any]:
         """Returns what the catalog has to say about this instance."""
         await self._responder.tickets.start()
+        await self._streams.start()
         await retry(self._intake.clock.measure, "read the broker's clock")
         self._wake()
         return {}
@@ -76,8 +87,8 @@ class Batcher:
         for job in self._intake.fetching:
             self._responder.hand_back(job)
         self._step()
-        while self._running or self._responder.answered_by_ticket:
-            if not await self._next_change(None if self._running else _TICKET_GRACE_SECONDS):
+        while self._running or self._streams or self._responder.answered_by_ticket or self._streams.unfetched:
+            if not await self._next_change(None if self._running or self._streams else _TICKET_GRACE_SECONDS):
                 return
 
     async def _next_change(self, patience: float | None) -> bool:
@@ -86,15 +97,48 @@ class Batcher:
 
     def finish(self, executions: list[Execution]) -> None:
         jobs, self._running = self._running, []
-        if len(executions) == 1 and not executions[0].has_raised:
-            self._learn(jobs, executions[0])
         for execution in executions:
             answered, jobs = jobs[: len(execution.outcomes)], jobs[len(execution.outcomes) :]
+            if self._model.host.has_outlets and any(job.request.outlet for job in answered):
+                self._go_on_with(answered, execution)
+                continue
+            if len(executions) == 1 and not execution.has_raised:
+                self._learn(answered, execution)
             self._responder.answer(answered, execution)
         self._step()
 
+    def _go_on_with(self, batch: list[Job], execution: Execution) -> None:
+        """For a batch in which the model has used outlets."""
+        rows = 0 if self._model.only_forwards else sum([job.rows for job in batch])
+        if rows:
+            self._streams.count_batch(rows, execution)
+        for job, outcome in zip(batch, execution.outcomes, strict=True):
+            if isinstance(outcome, Pending):
+                self._streams.adopt(job, execution.started, rows, is_in_model=outcome is Pending.AGAIN)
+                if outcome is Pending.AGAIN and not job.is_ended:
+                    self._go_again(job)
+            else:
+                if job.request.outlet:
+                    job.request.outlet.close()
+                self._responder.answer([job], execution._replace(outcomes=[outcome], batch_rows=rows))
+        # Work that outlives its batch has a cost that the batch does not show.
+        if rows and not execution.has_raised and all(job.is_ended for job in batch):
+            self._learn(batch, execution)
+
+    def _go_again(self, job: Job) -> None:
+        message = f"model '{self._launch.spec.name}' rescheduled a request, which needs iterative_sequence"
+        self._responder.fail(job, InferenceError(Code.INVALID_ARGUMENT, message))
+
+    def _hear_output(self, outlet: Outlet) -> None:
+        if self._streams.has(outlet):
+            self._streams.advance(outlet)
+        elif job := next((job for job in self._running if job.request.outlet is outlet), None):
+            self._streams.adopt(job, self._batch_started, sum([job.rows for job in self._running]), is_in_model=True)
+        else:
+            outlet.close()
+
     def _learn(self, batch: list[Job], execution: Execution) -> None:
-        if any(job.is_ended for job in batch):
+        if any(job.request.is_abandoned for job in batch):
             # A model may have cut its work short.
             return
         now = execution.scattered
@@ -104,7 +148,9 @@ class Batcher:
 
     def _is_full(self) -> bool:
         """Whether so many requests have outlived their batch that no more should be taken."""
-        return False
+        if len(self._streams) < 2:
+            return False
+        return len(self._streams) >= _MOST_OPEN or self._streams.input_bytes >= _MOST_OPEN_BYTES
 
     def _held_rows(self, jobs: list[Job]) -> int:
         return sum([job.rows for job in jobs]) if self._rule.joins else len(jobs)
@@ -127,16 +173,29 @@ class Batcher:
         self._step_is_due = False
         if (now := time.monotonic()) >= self._next_expiry.when:
             self._expire()
+        if self._streams:
+            self._streams.forget_the_ended()
+        if link := self._model.host.link:
+            link.cancel_orphans()
         if self._is_draining:
             self._hand_back_waiting()
         else:
             self._advance(now)
         self._changed.set()
+        self._write_ledger()
+
+    def _write_ledger(self) -> None:
+        started, answered = self._running, list(self._responder.answered_by_ticket)
+        if self._streams or self._model.only_forwards:
+            started = [*started, *self._streams.jobs]
+            # Only a request that can be run again is worth suspecting of a crash.
+            answered += {job for job in started if not job.is_ended and (job.has_begun or self._model.only_forwards)}
+            started = [job for job in started if not (job.has_begun or self._model.only_forwards)]
         self._ledger.write(
             Holdings(
-                list({job.ack_subject for job in self._running if not job.is_ended}),
+                list({job.ack_subject for job in started if not job.is_ended}),
                 list({job.ack_subject for job in (*self._waiting, *self._intake.fetching)}),
-                [job.ack_subject for job in self._responder.answered_by_ticket],
+                [job.ack_subject for job in answered],
             )
         )
 
@@ -146,6 +205,8 @@ class Batcher:
 
     def _start_batch(self, now: float, rule: BatchRule) -> float | None:
         """Returns the end of the delay window, if the requests are to wait for it."""
+        if self._streams and self._waits_for_suspect():
+            return None
         closes_at = inf
         if rule.window:
             rows = self._held_rows(self._waiting)
@@ -156,14 +217,23 @@ class Batcher:
         if isinstance(decision, Wait):
             self._next_step.set(decision.until)
             return decision.until
-        self._running = batch = decision.batch
+        batch = decision.batch
         if batch[-1] is self._waiting[len(batch) - 1]:
             del self._waiting[: len(batch)]
         else:
             taken = set(batch)
             self._waiting = [job for job in self._waiting if job not in taken]
-        self._run_on_model_thread(self._requests_for(batch))
+        self._run(batch)
         return None
+
+    def _waits_for_suspect(self) -> bool:
+        """A suspect runs alone until it has sent something."""
+        unproven = [job for job in self._streams.jobs if not job.has_begun]
+        return bool(unproven) and any(job.is_suspect for job in (self._waiting[0], *unproven))
+
+    def _run(self, batch: list[Job]) -> None:
+        self._running, self._batch_started = batch, time.monotonic()
+        self._run_on_model_thread(self._requests_for(batch))
 
     def _requests_for(self, batch: list[Job]) -> list[Request]:
         """Called once for each batch, as it starts."""
@@ -195,7 +265,8 @@ class Batcher:
         self._responder.fail(job, expired())
 
     def _open_jobs(self) -> list[Job]:
-        return [job for job in (*self._waiting, *self._running, *self._intake.fetching) if not job.is_ended]
+        jobs = (*self._waiting, *self._running, *self._intake.fetching, *self._streams.jobs)
+        return [job for job in (dict.fromkeys(jobs) if self._streams else jobs) if not job.is_ended]
 
     def _end_where(self, applies: Callable[[Job], bool], error: Callable[[], InferenceError] | None) -> None:
         """A running request is answered at once too; the model is told, and its result is dropped.

@@ -7,22 +7,21 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
+from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any
-
-import uvloop
 
 from ..runtime.bus import Bus
 from ..runtime.log_settings import follow_log_settings
 from ..runtime.logs import configure_logs, log
 from ..runtime.process import spawn, unless_stopped
 from ..schemas.errors import ConfigError, LoadError
-from ..schemas.sequences import has_sequences
+from ..schemas.sequences import has_sequences, is_iterative
 from .batcher import Batcher, Work
 from .custom_metrics import serve_custom_metrics
+from .host import Host, die
+from .iterative import IterativeBatcher
 from .launch import Launch
 from .ledger import BUSY_SINCE, Ledger
 from .model import Model
@@ -33,8 +32,7 @@ class Instance:
     def __init__(self, launch: Launch, model: Model, ledger: Ledger, control: socket.socket) -> None:
         self._launch, self._model, self._ledger, self._control = launch, model, ledger, control
         self._batches: SimpleQueue[Work | None] = SimpleQueue()
-        self._loop = uvloop.new_event_loop()
-        self._loop.set_exception_handler(_die)
+        self._host, self._loop = model.host, model.host.loop
         self._stop = asyncio.Event()
 
     def run(self) -> None:
@@ -42,7 +40,7 @@ class Instance:
         # A model that computes in Python would otherwise keep the loop waiting 5 ms at each turn.
         sys.setswitchinterval(0.001)
         gc.freeze()
-        threading.Thread(target=self._run_loop, name="nats", daemon=True).start()
+        self._host.submit(self._serve()).add_done_callback(self._end)
         while (work := self._batches.get()) is not None:
             self._ledger.vitals[BUSY_SINCE] = time.monotonic()
             if isinstance(work, list):
@@ -53,35 +51,45 @@ class Instance:
             del work  # Or the last batch's tensors would stay until the next one.
         self._model.close()
 
-    def _run_loop(self) -> None:
-        try:
-            self._loop.run_until_complete(self._serve())
-        except Exception as error:
-            _die(self._loop, {"exception": error})
+    def _end(self, serving: Future[None]) -> None:
+        if error := serving.exception():
+            die(self._loop, {"exception": error})
         self._batches.put(None)
 
+    def _execute_here(self, work: Work) -> None:
+        if isinstance(work, list):
+            self._batcher.finish(self._model.execute(work))
+
     async def _serve(self) -> None:
-        bus = Bus(self._launch.settings, f"inferfleet instance {self._launch.name}", quiet=True)
+        bus = self._host.bus
         self._batcher = self._make_batcher(bus)
         reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
+        self._host.control = writer
         # The supervisor answers with the state of the fleet, which must be known before the first pull.
-        writer.write(_line({"config": self._model.config}))
+        self._host.tell_supervisor({"config": self._model.config})
         self._batcher.hear_from_supervisor(**json.loads(await reader.readline()))
-        spawn(self._follow_supervisor(reader, writer))
+        spawn(self._follow_supervisor(reader))
 
         async def start() -> None:
-            await bus.connect()
+            await self._host.connect()
             await follow_log_settings(bus)
             await serve_custom_metrics(bus, self._launch)
-            writer.write(_line({"ready": await self._batcher.start()}))
+            self._host.tell_supervisor({"ready": await self._batcher.start()})
 
         if await unless_stopped(start(), self._stop):
             await self._stop.wait()
+            if self._host.link:
+                self._host.link.announce_again()
             await self._batcher.drain()
+        if self._host.link:
+            self._host.link.producer.cancel_all()
         await bus.close()
 
     def _make_batcher(self, bus: Bus) -> Batcher:
-        arguments = (bus, self._launch, self._model, self._ledger, self._batches.put)
+        execute = self._execute_here if self._model.only_forwards else self._batches.put
+        arguments = (bus, self._launch, self._model, self._ledger, execute)
+        if is_iterative(self._model.config):
+            return IterativeBatcher(*arguments)
         # These two bring in the Redis client.
         if has_sequences(self._model.config):
             from .sequences.batcher import SequenceBatcher
@@ -93,22 +101,11 @@ class Instance:
             return CachingBatcher(*arguments)
         return QueueBatcher(*arguments)
 
-    async def _follow_supervisor(self, reader: asyncio.StreamReader, _writer: asyncio.StreamWriter) -> None:
-        """Keeps the writer, since dropping it would close the socket before the model is finalized."""
+    async def _follow_supervisor(self, reader: asyncio.StreamReader) -> None:
         while line := await reader.readline():
             self._batcher.hear_from_supervisor(**json.loads(line))
         # Without a supervisor, nobody vouches for this instance or would stop it.
         os._exit(1)
-
-
-def _die(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A loop in an unknown state could hold requests for ever. Dying hands them back."""
-    log.error("the instance failed", detail=context.get("message"), exc_info=context.get("exception"))
-    os._exit(1)
-
-
-def _line(message: dict[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
 
 
 def _explain(error: BaseException, launch: Launch) -> str:
@@ -126,9 +123,10 @@ def _explain(error: BaseException, launch: Launch) -> str:
 
 def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
     configure_logs(launch.settings, role="instance", model=launch.spec.name, instance=launch.name)
+    host = Host(launch, control)
     try:
-        model = Model(launch)
+        model = Model(launch, host)
     except (Exception, SystemExit) as error:
-        control.sendall(_line({"error": _explain(error, launch)}))
+        host.tell_supervisor({"error": _explain(error, launch)})
         return
     Instance(launch, model, ledger, control).run()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from ..runtime import tickets
-from ..runtime.bus import Bus
+from ..runtime import begun, tickets
+from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.clock import BrokerClock
 from ..runtime.envelope import Envelope, count_rubbish, open_envelope
 from ..runtime.jetstream import Delivery
@@ -16,11 +16,13 @@ from ..runtime.queues import ACK
 from ..runtime.stats import ModelStats
 from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
+from ..schemas.config import is_decoupled, priority_levels
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Body, Request, check_envelope, parse_request
 from ..schemas.names import Lane
 from ..schemas.packs import parse_pack
 from ..schemas.queue_policy import NO_POLICY, QueuePolicy
+from ..schemas.streams import stream_cut
 from ..schemas.tensor import Buffer
 from .feed import Feed
 from .job import Job, Pack
@@ -31,6 +33,7 @@ from .sequences.owned import OrderedStep
 _HOLDER_PATIENCE_SECONDS = 10.0
 # After this a fetch no longer keeps the instance from pulling, so a silent holder holds up nobody else.
 _SLOW_FETCH_SECONDS = 0.5
+_LONGEST_CHAIN = 64
 _NOT_PARSED = Request([])
 
 
@@ -53,6 +56,7 @@ class Intake:
         self.fetching: dict[Job, bool] = {}
         self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
         self._on_jobs, self._on_change = on_jobs, on_change
+        self._is_decoupled, self._has_levels = is_decoupled(model.config), bool(priority_levels(model.config))
 
     def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
         try:
@@ -104,20 +108,44 @@ class Intake:
 
     def _admit(self, job: Job, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
         if self.suspects and delivery.identity in self.suspects:
-            job.key = delivery.identity
+            job.key, job.is_suspect = delivery.identity, True
+        if type(chain := body.get("chain")) is list:
+            job.chain = [entry for entry in chain[:_LONGEST_CHAIN] if type(entry) is str]
         try:
             if job.deadline <= now:
                 raise expired()
             if job.envelope.reply in self.cancellations:
                 raise cancelled()
             if lane is not None:
-                check_envelope(body, self._spec.name, lane)
-            if body.get("ticket") is None:
-                self._accept(job, body, None)
+                check_envelope(body, self._spec.name, lane, self._has_levels)
+            if self._is_decoupled and delivery.attempt > 1 and lane is not None:
+                self.fetching[job] = True
+                spawn(self._open_unless_begun(job, body, delivery))
             else:
-                self._redeem(job, body)
+                self._open(job, body)
         except InferenceError as error:
             self._refuse(job, error)
+
+    def _open(self, job: Job, body: Body) -> None:
+        if body.get("ticket") is None:
+            self._accept(job, body, None)
+        else:
+            self._redeem(job, body)
+
+    async def _open_unless_begun(self, job: Job, body: Body, delivery: Delivery) -> None:
+        try:
+            has_begun = bool(await begun.find(self._bus, self._spec.name, delivery.sequence, delivery.stored_ns / 1e9))
+        except BROKER_ERRORS:
+            has_begun = True
+        del self.fetching[job]
+        try:
+            if not job.is_ended:
+                if has_begun:
+                    raise stream_cut(self._spec.name)
+                self._open(job, body)
+        except InferenceError as error:
+            self._refuse(job, error)
+        self._on_change()
 
     def _unpack(self, whole: Job, body: Body, delivery: Delivery) -> None:
         """The body is the pack's first request, and the others differ only in reply, id and data."""

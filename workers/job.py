@@ -1,6 +1,6 @@
 """A request that an instance has been delivered and has not acknowledged yet."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -38,4 +38,10 @@ class Job:
     start_by: float = inf
     delayed: tuple[Lane, Body] | None = None
     step: OrderedStep | None = None
+    # It was running when an instance died, so it runs alone.
+    is_suspect: bool = False
+    # Part of its stream has been sent, so it is never run again.
+    has_begun: bool = False
+    # The models above it, where another model called.
+    chain: Sequence[str] = ()
     is_ended: bool = False

@@ -4,45 +4,44 @@ import copy
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from typing import Any
 
 from ..runtime.logs import Throttle, log
 from ..schemas.config import Config, caller_dims, fits, model_dims, reshaped
 from ..schemas.config_rules import check_complete
-from ..schemas.errors import Code, ConfigError, InferenceError
+from ..schemas.errors import ConfigError, InferenceError
 from ..schemas.messages import Request
-from ..schemas.sequences import SequenceId, SequenceRule, has_sequences
+from ..schemas.sequences import SequenceId, SequenceRule
 from ..schemas.signature import Signature
 from ..schemas.tensor import Tensor
 from .backends import backend_class
-from .backends.base import Context, Outcome, Result
+from .backends.base import Context
+from .host import Host
 from .launch import Launch
+from .outcomes import Execution, Outcome, Pending, Result, raised
+from .outlet import Outlet, Piece
 from .sequences.tensors import SequenceTensors
 from .warmup import warmup_batch
 
+__all__ = ["Execution", "Model"]
+
 Reshapes = dict[str, tuple[list[int], list[int]]]
-
-
-class Execution(NamedTuple):
-    """One call of the model. Times are in `time.monotonic()`."""
-
-    outcomes: list[Outcome]
-    started: float
-    gathered: float
-    ran: float
-    scattered: float
-    has_raised: bool = False
+# The batcher takes what is pending out of an execution before anything else sees it.
+_LATER: list[Any] = [Pending.LATER]
 
 
 class Model:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, host: Host) -> None:
+        self.host = host
         self.config: Config = copy.deepcopy(launch.spec.config)
         config = self.config
         for group in config["instance_group"]:
             if group["kind"] == "KIND_AUTO":
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
-        context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads)
-        self._backend = backend_class(config["backend"])(config, context)
+        context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host)
+        self._backend = backend_class(config)(config, context)
+        self.only_forwards = self._backend.only_forwards
         check_complete(config)
         self.signature = Signature(config)
         self._input_reshapes: Reshapes = {
@@ -51,10 +50,10 @@ class Model:
         self._output_reshapes: Reshapes = {
             t["name"]: (model_dims(config, t), caller_dims(config, t)) for t in config["output"] if "reshape" in t
         }
-        self.sequence_tensors = SequenceTensors(config, context.folder) if has_sequences(config) else None
+        self.sequence_tensors = SequenceTensors(config, context.folder) if "sequence_batching" in config else None
         # Running a step twice would apply it twice to whatever state the model keeps for itself.
         self.may_run_again = not (
-            has_sequences(config) and self._backend.may_keep_state and not SequenceRule.of(config).saves_state
+            self.sequence_tensors and self._backend.may_keep_state and not SequenceRule.of(config).saves_state
         )
         self._throttle = Throttle()
         self._warm_up(context.folder)
@@ -67,8 +66,19 @@ class Model:
         except (Exception, SystemExit) as error:
             if len(requests) == 1 or not self.may_run_again:
                 return [self._fail(requests, error, started)]
+            fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
         half = len(requests) // 2
-        return [_detached(e) for part in (requests[:half], requests[half:]) for e in self.execute(part)]
+        parts = [[request] for request in requests] if fault else [requests[:half], requests[half:]]
+        return [_detached(execution) for part in parts for execution in self._execute_again(part, fault, started)]
+
+    def _execute_again(self, requests: list[Request], fault: InferenceError | None, started: float) -> list[Execution]:
+        """A request that has been sent something cannot start over. It goes on if the model still holds its sender."""
+        if (outlet := requests[0].outlet) is not None:
+            if not outlet.revoke():
+                outlet.fault = fault
+                return [Execution(_LATER.copy(), started, started, now := time.monotonic(), now)]
+            requests[0].outlet = None
+        return self.execute(requests)
 
     def end_sequence(self, sequence_id: SequenceId, reason: str) -> None:
         try:
@@ -86,12 +96,15 @@ class Model:
         gathered = time.monotonic()
         produced = self._backend.run(batch)
         ran = time.monotonic()
-        outcomes = self._backend.scatter(produced, requests)
+        outcomes: Any = self._backend.scatter(produced, requests)
         if self._output_reshapes:
             for outcome in outcomes:
                 if isinstance(outcome, Result):
-                    _reshape(outcome.outputs, self._output_reshapes)
+                    self.reshape_outputs(outcome)
         return Execution(outcomes, started, gathered, ran, time.monotonic())
+
+    def reshape_outputs(self, result: Result) -> None:
+        _reshape(result.outputs, self._output_reshapes)
 
     def prepare(self, request: Request) -> None:
         """Make a checked request what the backend expects."""
@@ -99,16 +112,23 @@ class Model:
         if self._input_reshapes:
             _reshape(request.inputs, self._input_reshapes)
 
-    def _fail(self, requests: list[Request], error: BaseException, started: float) -> Execution:
+    def _as_failure(self, requests: list[Request], error: BaseException) -> InferenceError:
         if isinstance(error, InferenceError):
-            failure = error
-        else:
-            if self._throttle.allows(type(error)):
-                log.error("the model raised", request_id=requests[0].id, exc_info=error)
-            message = f"model '{self.config['name']}' raised {type(error).__name__}: {error}"
-            failure = InferenceError(Code.INTERNAL, message)
+            return error
+        if self._throttle.allows(type(error)):
+            log.error("the model raised", request_id=requests[0].id, exc_info=error)
+        return raised(self.config["name"], error)
+
+    def _fail(self, requests: list[Request], error: BaseException, started: float) -> Execution:
+        failure, outcomes = self._as_failure(requests, error), list[Outcome]()
+        for request in requests:
+            if request.outlet:
+                # It goes behind what the model has already sent.
+                request.outlet.has_raised = failure is not error
+                request.outlet.put(Piece(failure, True), waits=False)
+            outcomes += _LATER if request.outlet else [failure]
         ended = time.monotonic()
-        return Execution([failure] * len(requests), started, started, ended, ended, has_raised=failure is not error)
+        return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)
 
     def _warm_up(self, folder: Path) -> None:
         for index, sample in enumerate(self.config["model_warmup"]):
@@ -117,12 +137,40 @@ class Model:
                 for number, request in enumerate(requests, 1):
                     self._prepare_sample(request, number)
                 for _ in range(sample["count"] or 1):
-                    for outcome in self._execute_once(requests).outcomes:
-                        if isinstance(outcome, InferenceError):
-                            raise outcome
+                    self._run_sample(requests)
             except Exception as error:
                 reason = error.message if isinstance(error, InferenceError) else f"{type(error).__name__}: {error}"
                 raise ConfigError(f"model_warmup[{index}]", f"sample {sample['name']!r} failed: {reason}") from None
+
+    def _run_sample(self, requests: list[Request]) -> None:
+        """Waits for answers that come later too, so that the model is warm and idle afterwards."""
+        ends = SimpleQueue[tuple[Outlet, Outcome | None]]()
+
+        def discard(outlet: Outlet) -> None:
+            is_let_go = not outlet.is_gripped
+            while piece := outlet.take():
+                if piece.is_final or isinstance(piece.outcome, InferenceError):
+                    ends.put((outlet, piece.outcome))
+            if is_let_go:
+                ends.put((outlet, outlet.fault))
+
+        self.host.on_output = discard
+        outcomes: list[Any] = self._execute_once(requests).outcomes
+        unended = {r.outlet for r, outcome in zip(requests, outcomes, strict=True) if outcome is Pending.LATER}
+        while unended:
+            try:
+                outlet, outcome = ends.get(timeout=self.host.launch.spec.default_timeout)
+            except Empty:
+                raise TimeoutError("the model did not send the final response") from None
+            outcomes += [outcome] if outlet in unended else []
+            unended.discard(outlet)
+        for request in requests:
+            if request.outlet:
+                request.outlet.close()
+            request.outlet = None
+        for outcome in outcomes:
+            if isinstance(outcome, InferenceError):
+                raise outcome
 
     def _prepare_sample(self, request: Request, number: int) -> None:
         """A sequence model's sample is a whole sequence. It may give its own control inputs and state."""

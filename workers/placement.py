@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from ..schemas.config import Config
+from ..schemas.config import Config, is_ensemble
 
 
 class Slot(NamedTuple):
@@ -28,7 +28,7 @@ def place(config: Config, gpu_count: int, cpu_fallback: bool) -> Placement:
     slots: list[Slot] = []
     lacks_gpu = False
     for group in config["instance_group"]:
-        kind = group["kind"]
+        kind = "KIND_CPU" if is_ensemble(config) else group["kind"]
         devices = [device for device in group["gpus"] or range(gpu_count) if device < gpu_count]
         if kind in ("KIND_GPU", "KIND_AUTO") and devices:
             targets = [("GPU", device) for device in devices]

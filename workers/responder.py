@@ -11,11 +11,11 @@ from ..runtime.queues import ACK, HAND_BACK
 from ..runtime.stats import ModelStats
 from ..schemas.errors import InferenceError
 from ..schemas.messages import Body, pack
-from .backends.base import Result
 from .job import Job
 from .launch import Launch
-from .model import Execution
+from .outcomes import Execution, Result
 
+_STAGES = ("compute_input", "compute_infer", "compute_output")
 # With its microseconds in the queue.
 _Success = tuple[Job, Result, int]
 
@@ -23,7 +23,7 @@ _Success = tuple[Job, Result, int]
 def served_by(instance: str, jobs: list[Job], execution: Execution) -> Body:
     return {
         "instance": instance,
-        "batch_size": sum([job.rows for job in jobs]),
+        "batch_size": execution.batch_rows or sum([job.rows for job in jobs]),
         "compute_input_us": int((execution.gathered - execution.started) * 1e6),
         "compute_infer_us": int((execution.ran - execution.gathered) * 1e6),
         "compute_output_us": int((execution.scattered - execution.ran) * 1e6),
@@ -56,6 +56,7 @@ class Responder:
             elif (
                 job.is_grouped
                 and not outcome.parameters
+                and not outcome.marks
                 and tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT
             ):
                 groups.setdefault(job.envelope.reply.rpartition(".")[0], []).append((job, outcome, queue_us))
@@ -73,11 +74,10 @@ class Responder:
         totals = self._totals
         totals.row[stats.SUCCESSES] += len(successes)
         totals.row[stats.ROWS] += sum([job.rows for job in successes])
-        totals.row[stats.RAISED] += execution.has_raised
-        totals.count_batch(
-            served["batch_size"], served["compute_input_us"], served["compute_infer_us"], served["compute_output_us"]
-        )
-        for stage in ("compute_input", "compute_infer", "compute_output"):
+        if not execution.batch_rows:
+            totals.row[stats.RAISED] += execution.has_raised
+            totals.count_batch(served["batch_size"], *[served[f"{stage}_us"] for stage in _STAGES])
+        for stage in _STAGES:
             totals.observe(stats.STAGES[stage], served[f"{stage}_us"], len(successes))
         for stored_at, times in Counter([job.stored_at for job in successes]).items():
             totals.observe(stats.STAGES["queue"], int((execution.started - stored_at) * 1e6), times)
@@ -130,7 +130,7 @@ class Responder:
 
     def answer_body(self, result: Result, served: Body) -> Body:
         """All but the id and the outputs."""
-        body = {"model_name": self._model, "model_version": self._version, "served": served}
+        body = {"model_name": self._model, "model_version": self._version, "served": served, **(result.marks or {})}
         return {**body, "parameters": result.parameters} if result.parameters else body
 
     def _send_alone(self, job: Job, result: Result, served: Body) -> bool:

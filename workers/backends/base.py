@@ -1,15 +1,20 @@
 """What a backend is given, and what it must do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ...schemas.config import Config
-from ...schemas.errors import InferenceError
-from ...schemas.messages import Parameters, Request
-from ...schemas.tensor import Tensor
+from ...schemas.messages import Request
+from ..outcomes import Outcome, Pending, Result
 from ..placement import Slot
+
+if TYPE_CHECKING:
+    from ..host import Host
+
+__all__ = ["Backend", "Context", "Outcome", "Result"]
 
 
 @dataclass(frozen=True)
@@ -18,17 +23,10 @@ class Context:
     version: int
     slot: Slot
     threads: int
+    host: "Host"
 
     def model_file(self, config: Config) -> Path:
         return self.folder / str(self.version) / config["default_model_filename"]
-
-
-class Result(NamedTuple):
-    outputs: list[Tensor]
-    parameters: Parameters | None = None
-
-
-Outcome = Result | InferenceError
 
 
 class Backend(ABC):
@@ -40,6 +38,8 @@ class Backend(ABC):
 
     # Whether a model can keep state of its own from one run to the next.
     may_keep_state = True
+    # It only calls other models, so its batches run on the event loop, and no request can have killed it.
+    only_forwards = False
 
     @abstractmethod
     def __init__(self, config: Config, context: Context) -> None:
@@ -53,8 +53,8 @@ class Backend(ABC):
     def run(self, batch: Any) -> Any: ...
 
     @abstractmethod
-    def scatter(self, produced: Any, requests: list[Request]) -> list[Outcome]:
-        """One outcome for each request, in order."""
+    def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Outcome | Pending]:
+        """One for each request, in order. A pending request must have been given an outlet by the host."""
 
     def end_sequence(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
         """Called once for each sequence that started here, between batches."""

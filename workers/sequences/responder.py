@@ -11,13 +11,13 @@ from ...runtime.process import spawn
 from ...runtime.queues import ACK
 from ...runtime.sequence_table import Commit, RedisAway, SequenceTable
 from ...runtime.stats import ModelStats
-from ...schemas.errors import Code, InferenceError
+from ...schemas.errors import Code, InferenceError, cancelled
 from ...schemas.messages import Body, failure_body, pack, tensors_as_bytes
 from ...schemas.sequences import Reason, SequenceRule, origin_of
-from ..backends.base import Outcome, Result
 from ..job import Job
 from ..launch import Launch
-from ..model import Execution, Model
+from ..model import Model
+from ..outcomes import Execution, Outcome, Result
 from ..responder import Responder, served_by
 from .owned import OrderedStep
 
@@ -58,7 +58,9 @@ class StepResponder(Responder):
             else:
                 timings = {**served, "queue_us": int((execution.started - job.stored_at) * 1e6)}
                 body = self.answer_body(outcome, timings)
-                if self._saves_state or tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT:
+                is_small = tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT
+                # The end of a stream is no answer by itself.
+                if not outcome.marks and (self._saves_state or is_small):
                     body["outputs"] = tensors_as_bytes(outcome.outputs)
                 else:
                     body = {}
@@ -93,6 +95,9 @@ class StepResponder(Responder):
             is_harmless = error.code is Code.INVALID_ARGUMENT and not step.is_start
             self._record(job, failure_body(job.envelope.id, error), "" if is_harmless else Reason.FAILED, False)
             self._commit_then(lambda: None if job.is_ended else self.fail(job, error))
+
+    def drop(self, job: Job) -> None:
+        self.fail(job, cancelled())
 
     def hand_back(self, job: Job) -> None:
         """The router still has it."""

@@ -1,29 +1,93 @@
-"""The requests that a model is given."""
+"""Requests: those that a model is given, and those that it makes."""
 
 import json
-from typing import Any
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
 
 from ....schemas.arrays import to_array
 from ....schemas.messages import Request
+from . import nested
+from .errors import TritonModelException
+from .responses import InferenceResponse, InferenceResponseSender, ResponseRules, checked_parameters
 from .tensors import Tensor
+
+if TYPE_CHECKING:
+    from .nested import ResponseIterator
 
 # Triton gives these their own accessors, and keeps them out of `parameters()`.
 _RESERVED_PARAMETERS = ("timeout", "priority", "sequence_id", "sequence_start", "sequence_end")
 
-
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 
 
-class ReceivedRequest:
-    """One of the requests that `execute` is given."""
+class MemoryType(IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
 
-    __slots__ = ("_inputs", "_request")
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = MemoryType
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Accepted, and without effect: what another model answers is always in the host's memory."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """There is no tracing."""
+
+
+class InferenceRequest:
+    """A call to another model. A unit test can also pass one to `execute`."""
+
+    __slots__ = ("__weakref__", "_inputs", "_model", "_release_flags", "_request", "_rules", "_sender")
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Sequence[Tensor] | None = None,
+        requested_output_names: Sequence[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Any] | None = None,
+    ) -> None:
+        if inputs is None or isinstance(requested_output_names, str):
+            raise TypeError("an InferenceRequest needs a list of inputs, and a list of requested_output_names")
+        if not isinstance(correlation_id, int | str):
+            raise TritonModelException("Correlation ID must be integer or string")
+        given = checked_parameters(parameters or {})
+        given |= {"sequence_id": correlation_id} if correlation_id else {}
+        given |= {"timeout": int(timeout)} if timeout else {}
+        self._request = Request([], str(request_id), tuple(dict.fromkeys(requested_output_names)), given)
+        self._inputs, self._model = list(inputs), (model_name, None if int(model_version) < 0 else int(model_version))
+        self._rules: ResponseRules | None = None
+        self._sender: InferenceResponseSender | None = None
+        self._release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
+        if flags:
+            self.set_flags(flags)
+
+    @classmethod
+    def _received(cls, request: Request, rules: ResponseRules) -> "InferenceRequest":
+        self = cls.__new__(cls)
         # Copies, because models write into their inputs and a failed batch is run again.
         self._inputs = [Tensor(tensor.name, to_array(tensor, writable=True)) for tensor in request.inputs]
+        self._request, self._rules, self._sender = request, rules, None
+        self._release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
+        return self
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
@@ -49,11 +113,38 @@ class ReceivedRequest:
         start = TRITONSERVER_REQUEST_FLAG_SEQUENCE_START if given.get("sequence_start") else 0
         return start | (TRITONSERVER_REQUEST_FLAG_SEQUENCE_END if given.get("sequence_end") else 0)
 
+    def set_flags(self, flags: int) -> None:
+        given = self._request.parameters = self._request.parameters.copy()
+        given["sequence_start"] = bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+        given["sequence_end"] = bool(flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+
+    def set_release_flags(self, flags: int) -> None:
+        self._release_flags = flags
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
     def is_cancelled(self) -> bool:
         return self._request.is_abandoned
 
+    def get_response_sender(self) -> InferenceResponseSender:
+        """In a unit test, the sender keeps what it is given in its list `sent`."""
+        if self._sender is None:
+            self._sender = InferenceResponseSender(self._request, self._rules)
+        return self._sender
 
-def get_input_tensor_by_name(inference_request: ReceivedRequest, name: str) -> Tensor | None:
+    def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
+        return self._start(decoupled).result()
+
+    def async_exec(self, decoupled: bool = False) -> "Awaitable[InferenceResponse | ResponseIterator]":
+        return nested.awaitable(self._start(decoupled))
+
+    def _start(self, decoupled: bool) -> nested.Started:
+        model, version = self._model if self._rules is None else (self._rules.model, None)
+        return nested.start(model, version, self._request, self._inputs, decoupled)
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
     for tensor in inference_request.inputs():
         if tensor.name() == name:
             return tensor

@@ -1,11 +1,21 @@
-"""The responses that a model gives."""
+"""The responses that a model gives, by returning them or through a sender."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from .errors import TritonError
+from ....schemas.arrays import from_array
+from ....schemas.errors import Code, InferenceError
+from ....schemas.messages import Parameters, Request, pack
+from ...outcomes import Outcome, Result
+from ...outlet import Outlet, Piece
+from .errors import TritonError, TritonModelException
 from .tensors import Tensor
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+CODES = {"INVALID_ARG": Code.INVALID_ARGUMENT, "UNSUPPORTED": Code.UNIMPLEMENTED}
 
 
 class InferenceResponse:
@@ -32,6 +42,86 @@ class InferenceResponse:
 
     def parameters(self) -> str:
         return json.dumps(self._parameters or {})
+
+
+class ResponseRules(NamedTuple):
+    """What a served model's responses are held to, and where they go."""
+
+    model: str
+    outputs: set[str]
+    is_decoupled: bool
+    outlet_of: Callable[[Request], Outlet]
+
+
+class InferenceResponseSender:
+    def __init__(self, request: Request, rules: ResponseRules | None) -> None:
+        # Filled only where there is no server: each response, or None, with its flags.
+        self.sent: list[tuple[InferenceResponse | None, int]] = []
+        self._request, self._rules = request, rules
+        self._outlet = rules and rules.outlet_of(request)
+        self._grip = self._outlet and self._outlet.grip()
+        self._lock = threading.Lock()
+        self._responses, self._is_closed = 0, False
+
+    def is_cancelled(self) -> bool:
+        # A request whose batch raised is run again, with another sender.
+        return self._request.is_abandoned or (self._outlet is not None and self._outlet is not self._request.outlet)
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """Waits while the caller is far behind."""
+        with self._lock:
+            self._check(response, flags)
+            self._responses, self._is_closed = self._responses + (response is not None), bool(flags)
+            if self._rules is None or self._outlet is None:
+                self.sent.append((response, flags))
+                return
+            outcome = None if response is None else outcome_of(response, self._request, self._rules.outputs)
+            for tensor in outcome.outputs if isinstance(outcome, Result) else ():
+                # The model may write into its array as soon as this returns.
+                tensor.data = bytes(tensor.data)
+            self._outlet.put(Piece(outcome, bool(flags) or not self._rules.is_decoupled))
+
+    def _check(self, response: InferenceResponse | None, flags: int) -> None:
+        is_single, problem = self._rules is not None and not self._rules.is_decoupled, ""
+        if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
+            problem = "Unsupported flag provided"
+        elif response is None and not flags:
+            problem = "A response is needed, or the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL"
+        elif is_single and response is not None and self._responses:
+            problem = "Non-decoupled model cannot send more than one response"
+        elif is_single and response is None and not self._responses:
+            problem = "Non-decoupled model cannot send complete final before sending a response"
+        elif self._is_closed:
+            problem = "Response sender has been closed"
+        if problem:
+            raise TritonModelException(f"Unable to send response. {problem}.")
+
+
+def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
+    if not isinstance(response, InferenceResponse):
+        return InferenceError(Code.INTERNAL, f"execute returned {type(response).__name__}, not an InferenceResponse")
+    if (error := response.error()) is not None:
+        name = error.code().name
+        return InferenceError(CODES.get(name) or Code[name], error.message())
+    try:
+        wanted = request.outputs
+        outputs = [from_array(t.name(), t.as_numpy()) for t in response.output_tensors() if t.name() in wanted]
+        if len(outputs) < len(wanted) and (strays := {t.name() for t in response.output_tensors()} - known):
+            raise ValueError(f"it has {sorted(strays)}, and the model's outputs are {sorted(known)}")
+        parameters = response._parameters
+        return Result(outputs, checked_parameters(parameters) if parameters else None)
+    except (TypeError, AttributeError, ValueError, OverflowError, TritonModelException) as problem:
+        return InferenceError(Code.INTERNAL, f"execute returned a response that cannot be sent: {problem}")
+
+
+def checked_parameters(parameters: Any) -> Parameters:
+    if not isinstance(parameters, dict):
+        raise TypeError(f"parameters must be a dict, not {type(parameters).__name__}")
+    for name, value in parameters.items():
+        if type(name) is not str or type(value) not in (str, bool, int, float):
+            raise TypeError(f"parameter {name!r} must be a str, int, float or bool, not {type(value).__name__}")
+    pack(parameters)  # Raises here, for this request alone, on a huge number or half of a surrogate pair.
+    return dict(parameters)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:

@@ -1,0 +1,49 @@
+"""Notes which queued requests have begun to stream, so that none is started again after its instance dies."""
+
+from typing import NamedTuple
+
+import msgpack
+
+from ..schemas.messages import pack
+from ..schemas.names import escape
+from . import jetstream
+from .bus import Bus
+from .queues import Storage, ensure_stream
+
+FORMAT = 1
+# The oldest note goes first, so none has to be deleted.
+_MOST_NOTES = 50_000
+
+
+class Begun(NamedTuple):
+    instance: str
+    # When its request was stored, on the broker's clock. A recreated queue uses the same numbers again.
+    stored_at: float
+
+
+def _stream(bus: Bus) -> str:
+    return bus.names.catalog_stream.removesuffix("catalog") + "begun"
+
+
+def _subject(bus: Bus, model: str, number: int) -> str:
+    return bus.names.internal("begun", escape(model), str(number))
+
+
+async def ensure(bus: Bus, model: str) -> None:
+    """The notes are kept as safely as the model's queue is."""
+    queue = (await jetstream.call(bus, f"STREAM.INFO.{bus.names.stream(model)}"))["config"]
+    config = {"name": _stream(bus), "subjects": [bus.names.internal("begun", ">")], "max_msgs": _MOST_NOTES}
+    await ensure_stream(bus, Storage(queue["storage"], queue["num_replicas"]), config)
+
+
+def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> None:
+    """Call it before the first chunk is sent on the same connection."""
+    record = {"format": FORMAT, "instance": instance, "stored_at": delivery.stored_ns / 1e9}
+    bus.send(_subject(bus, model, delivery.sequence), pack(record))
+
+
+async def find(bus: Bus, model: str, number: int, stored_at: float) -> Begun | None:
+    stored = await jetstream.read(bus, _stream(bus), last_by_subj=_subject(bus, model, number))
+    record = stored and msgpack.unpackb(stored.data)
+    is_same_request = record and abs(record["stored_at"] - stored_at) <= 1e-3
+    return Begun(record["instance"], record["stored_at"]) if record and is_same_request else None

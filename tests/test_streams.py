@@ -1,0 +1,303 @@
+"""Decoupled models, async ones and iterative sequences, as producers on NATS and the Python client see them."""
+
+import asyncio
+import os
+import signal
+
+import msgpack
+import numpy as np
+import pytest
+
+from inferfleet.client import Client, InferenceError
+from support.callers import floats_in
+from support.models import X_TO_Y, python_model
+from support.pipelines import DECOUPLED, Streamer, X, numbers_in, stream_body
+from support.waiting import PATIENCE, until
+
+MEETING = """
+    import asyncio
+
+    class TritonPythonModel:
+        present = 0
+
+        async def execute(self, requests):
+            (request,) = requests
+            orders = json.loads(request.parameters())
+            self.present += 1
+            while self.present < orders.get("wait_for", 0):
+                await asyncio.sleep(0.002)
+            if "raise" in orders:
+                raise ValueError(orders["raise"])
+            response = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([self.present]))])
+            request.get_response_sender().send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+BY_SENDER = """
+    import threading
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            for request in requests:
+                if "silent" not in request.parameters():
+                    threading.Thread(target=self.answer, args=[request]).start()
+
+        def answer(self, request):
+            response = pb_utils.InferenceResponse([pb_utils.Tensor("y", request.inputs()[0].as_numpy() + 1)])
+            request.get_response_sender().send(response)
+            request.get_response_sender().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+ITERATIVE_CONFIG = """
+    max_batch_size: 4
+    sequence_batching {
+      iterative_sequence: true
+      control_input { name: "start" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
+      control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
+    }
+"""
+COUNTDOWN = """
+    import time
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.left = {}
+            self.streams = pb_utils.using_decoupled_model_transaction_policy(json.loads(args["model_config"]))
+
+        def execute(self, requests):
+            responses = [self.step(request, len(requests)) for request in requests]
+            return None if self.streams else responses
+
+        def step(self, request, batch):
+            given = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
+            x, start, key = given["x"], given["start"], given["id"]
+            assert key == request.correlation_id() and bool(start) == bool(request.flags()) == (key not in self.left)
+            self.left[key] = self.left.get(key, x) - 1
+            seen = {"batch": batch, "live": len(self.left)}
+            response = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[self.left[key]]]))], None, seen)
+            if self.left[key]:
+                request.set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+                time.sleep(0.001)
+            if self.streams:
+                request.get_response_sender().send(response, 0 if self.left[key] else 1)
+            return None if self.left[key] else response
+
+        def sequence_ended(self, key, reason):
+            self.left.pop(key, None)
+"""
+WARMUP = 'model_warmup { name: "w" inputs { key: "x" value { data_type: TYPE_FP32 dims: [1] zero_data: true } } }'
+
+
+@pytest.fixture(scope="module")
+def fleet(shared_cluster):
+    repository = shared_cluster.repository
+    shared_cluster.streamer = Streamer(repository, config=WARMUP)
+    shared_cluster.batched = Streamer(
+        repository, "batched", "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 20000000 }"
+    )
+    Streamer(repository, "steps", "sequence_batching { max_sequence_idle_microseconds: 60000000 }")
+    python_model(repository, "meeting", X_TO_Y + DECOUPLED, MEETING)
+    python_model(repository, "by_sender", X_TO_Y, BY_SENDER)
+    python_model(repository, "countdown", X_TO_Y + ITERATIVE_CONFIG + DECOUPLED, COUNTDOWN)
+    python_model(repository, "quiet_countdown", X_TO_Y + ITERATIVE_CONFIG, COUNTDOWN)
+    shared_cluster.up("--stall-timeout", 3)
+    return shared_cluster
+
+
+async def read(sent, acknowledge=True):
+    """As docs/streaming.md tells a plain producer to."""
+    message = await sent.subscription.next_msg(PATIENCE)
+    if message.reply and acknowledge:
+        await message.respond(b"")
+    return msgpack.unpackb(message.data)
+
+
+async def read_all(sent, acknowledge=True):
+    bodies = [await read(sent, acknowledge)]
+    while "chunk" in bodies[-1] and not bodies[-1].get("final"):
+        bodies.append(await read(sent, acknowledge))
+    return bodies
+
+
+@pytest.mark.parametrize("thread", [False, True])
+async def test_chunks_are_numbered_and_end_in_one_final_mark(fleet, thread):
+    async with fleet.producer() as producer:
+        bodies = await read_all(await producer.send("streamer", stream_body("a", count=500, thread=thread)))
+        assert [body["chunk"] for body in bodies] == list(range(501)) and {body["id"] for body in bodies} == {"a"}
+        assert [floats_in(body) for body in bodies[:-1]] == [[number] for number in range(500)]
+        assert bodies[-1]["final"] and bodies[-1]["outputs"] == []
+        bodies = await read_all(await producer.send("streamer", stream_body(flag_the_last=True, thread=thread)))
+        assert [(floats_in(body), body.get("final")) for body in bodies] == [([0], None), ([1], None), ([2], True)]
+        (only,) = await read_all(await producer.send("streamer", stream_body(count=0, thread=thread)))
+        assert (only["chunk"], only["final"]) == (0, True)
+        await until(lambda: fleet.depth("streamer") == 0)
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+async def test_large_chunks_keep_their_order_and_their_content(fleet, shared_memory):
+    async with fleet.client(shared_memory=shared_memory) as client:
+        parameters = {"count": 12, "width": 400_000, "flag_the_last": True}
+        results = [result["y"] async for result in client.stream("streamer", X, parameters=parameters)]
+    assert [(y.min(), y.max(), len(y)) for y in results] == [(number, number, 400_000) for number in range(12)]
+
+
+def test_the_blocking_client_streams_and_cancels_when_it_stops_reading(fleet):
+    with Client(fleet.nats_url) as client:
+        assert [result["y"][0] for result in client.stream("streamer", X)] == [0, 1, 2]
+        assert [result["y"][0] for result in client.stream("by_sender", X)] == [2]
+        stream = client.stream("streamer", X, request_id="left", parameters={"gate_at": 1, "gate": "never"})
+        next(stream)
+        stream.close()
+        asyncio.run(until(lambda: "cancelled" in fleet.streamer.notes("left")))
+        with pytest.raises(InferenceError, match="decoupled transaction policy"):
+            client.infer("streamer", X)
+
+
+async def test_an_error_that_the_model_sends_is_one_chunk_and_the_stream_goes_on(fleet):
+    async with fleet.producer() as producer:
+        bodies = await read_all(await producer.send("streamer", stream_body(error_at=1)))
+    assert [(body["chunk"], "error" in body) for body in bodies] == [(0, False), (1, True), (2, False), (3, False)]
+
+
+@pytest.mark.parametrize(
+    ("orders", "cause"),
+    [
+        ({"raise_at": 2}, "raised ValueError: out of words"),
+        ({"forget_at": 2}, "without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"),
+        ({"forget_at": 2, "thread": True}, "without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"),
+    ],
+)
+async def test_a_stream_that_the_model_breaks_off_ends_in_an_error_after_its_chunks(fleet, orders, cause):
+    async with fleet.producer() as producer:
+        *chunks, failure = await read_all(await producer.send("streamer", stream_body(**orders)))
+    assert [floats_in(chunk) for chunk in chunks] == [[0], [1]] and cause in failure["error"]["message"]
+
+
+async def test_when_a_batch_raises_its_other_streams_are_whole_and_none_repeats(fleet):
+    async with fleet.producer() as producer:
+        bodies = [stream_body(**orders) for orders in ({}, {"raise_at": 1}, {})]
+        for body in bodies:
+            body["inputs"][0]["shape"] = [1, 1]
+        before, culprit, after = [await read_all(s) for s in [await producer.send("batched", b) for b in bodies]]
+    assert [floats_in(body) for body in before[:-1]] == [floats_in(body) for body in after[:-1]] == [[0], [1], [2]]
+    assert before[-1]["final"] and after[-1]["final"]
+    assert floats_in(culprit[0]) == [0] and "out of words" in culprit[1]["error"]["message"]
+
+
+async def test_a_caller_who_does_not_read_holds_the_model_back_and_is_given_up_on(fleet):
+    async with fleet.producer() as producer:
+        sent = await producer.send("streamer", stream_body("stalled", count=10_000, width=10_000, notes=True))
+        *chunks, failure = await read_all(sent, acknowledge=False)
+    assert failure["error"]["code"] == "CANCELLED" and "--stall-timeout" in failure["error"]["message"]
+    await until(lambda: "cancelled" in fleet.streamer.notes("stalled"))
+    # 40 kB each: four acknowledgements' worth on the wire, and 4 MiB in the instance.
+    assert len(chunks) == 16 and len(fleet.streamer.notes("stalled")) < 130
+
+
+async def test_a_slow_reader_is_not_taken_for_a_silent_one(fleet):
+    async with fleet.client() as client:
+        numbers = []
+        async for result in client.stream("streamer", X, parameters={"count": 300}):
+            numbers.append(result["y"][0])
+            # Longer than the stall timeout passes before it reaches the first chunk that asks.
+            await asyncio.sleep(0.25 if len(numbers) < 16 else 0)
+    assert numbers == list(range(300))
+
+
+async def test_a_stream_stops_when_it_is_cancelled_when_nobody_listens_and_at_its_deadline(fleet):
+    async with fleet.producer() as producer:
+        sent = await producer.send("streamer", stream_body("cancelled", gate_at=1, gate="never", thread=True))
+        await read(sent)
+        await producer.cancel("streamer", sent)
+        assert (await read(sent))["error"]["code"] == "CANCELLED"
+        sent = await producer.send("streamer", stream_body("late", gate_at=1, gate="never", timeout=1_000_000))
+        assert (await read_all(sent))[-1]["error"]["code"] == "DEADLINE_EXCEEDED"
+        await producer.store("streamer", msgpack.packb({**stream_body("unheard", count=10**9), "reply": "_INBOX.no"}))
+        await until(lambda: all("cancelled" in fleet.streamer.notes(n) for n in ("cancelled", "late", "unheard")))
+
+
+async def test_async_requests_of_a_decoupled_model_run_side_by_side(fleet):
+    async with fleet.client() as client:
+        streams = [client.stream("meeting", X, parameters={"wait_for": 20}) for _ in range(20)]
+        assert await asyncio.gather(*map(numbers_in, streams)) == [[20]] * 20
+        with pytest.raises(InferenceError, match="raised ValueError: alone"):
+            await numbers_in(client.stream("meeting", X, parameters={"raise": "alone"}))
+
+
+async def test_a_model_that_is_not_decoupled_can_answer_later_through_its_sender(fleet):
+    async with fleet.client() as client:
+        results = await asyncio.gather(*[client.infer("by_sender", {"x": np.float32([n])}) for n in range(50)])
+        assert [result["y"][0] for result in results] == list(range(1, 51))
+        with pytest.raises(InferenceError, match=r"execute returned None, .* sent no response"):
+            await client.infer("by_sender", X, parameters={"silent": True})
+
+
+async def test_each_step_of_a_decoupled_sequence_has_its_stream(fleet):
+    async with fleet.client() as client:
+        steps = [
+            client.stream(
+                "steps", X, sequence_id=5, sequence_start=n == 0, sequence_end=n == 3, parameters={"count": n}
+            )
+            for n in range(4)
+        ]
+        assert await asyncio.gather(*map(numbers_in, steps)) == [list(range(n)) for n in range(4)]
+        with pytest.raises(InferenceError, match="START flag"):
+            await numbers_in(client.stream("steps", X, sequence_id=5))
+
+
+async def test_iterative_requests_join_a_running_batch_and_free_their_slots(fleet):
+    async with fleet.client() as client:
+        endless = client.stream("countdown", {"x": np.float32([[1e7]])})
+        assert (await anext(endless)).parameters["batch"] == 1
+        beside = [result async for result in client.stream("countdown", {"x": np.float32([[3]])})]
+        assert [(result["y"].item(), result.parameters["batch"]) for result in beside] == [(2, 2), (1, 2), (0, 2)]
+        await endless.aclose()
+        many = [client.stream("countdown", {"x": np.float32([[n]])}) for n in range(1, 13)]
+        assert await asyncio.gather(*map(numbers_in, many)) == [list(range(n))[::-1] for n in range(1, 13)]
+        (last,) = [result async for result in client.stream("countdown", {"x": np.float32([[1]])})]
+        assert last.parameters["live"] == 1
+        assert (await client.infer("quiet_countdown", {"x": np.float32([[5]])}))["y"].item() == 0
+
+
+def start(cluster, config=""):
+    streamer = Streamer(cluster.repository, config=config)
+    broker, _, _, worker = cluster.nats(), cluster.scheduler(), cluster.gateway(), cluster.worker()
+    cluster.wait_for("streamer")
+    return streamer, broker, worker
+
+
+async def test_a_stream_whose_instance_dies_ends_in_an_error_and_one_not_begun_starts_over(cluster):
+    streamer, _, _ = start(cluster)
+    async with cluster.producer() as producer:
+        begun = await producer.send("streamer", stream_body("begun", gate_at=1, gate="go", thread=True))
+        unbegun = await producer.send("streamer", stream_body("unbegun", gate_at=0, gate="go", thread=True))
+        pid = (await read(begun))["parameters"]["pid"]
+        await until(lambda: streamer.notes("unbegun"))
+        os.kill(pid, signal.SIGKILL)
+        failure = await read(begun)
+        assert failure["error"]["code"] == "UNAVAILABLE" and "was cut" in failure["error"]["message"]
+        streamer.open("go")
+        assert [body["chunk"] for body in await read_all(unbegun)] == [0, 1, 2, 3]
+        assert streamer.notes("begun") == ["started"]
+
+
+async def test_a_stream_is_cut_and_not_repeated_when_the_broker_restarts(cluster):
+    streamer, broker, _ = start(cluster)
+    async with cluster.client() as client:
+        stream = client.stream("streamer", X, request_id="a", parameters={"gate_at": 1, "gate": "go"})
+        await anext(stream)
+        broker.stop()
+        broker.start()
+        with pytest.raises(InferenceError, match="was cut"):
+            await anext(stream)
+        assert await numbers_in(client.stream("streamer", X)) == [0, 1, 2]
+        assert streamer.notes("a") == ["started", "cancelled"]
+
+
+async def test_a_worker_that_stops_lets_its_streams_finish(cluster):
+    streamer, _, worker = start(cluster)
+    async with cluster.client() as client:
+        stream = client.stream("streamer", X, parameters={"gate_at": 1, "gate": "go", "thread": True})
+        await anext(stream)
+        worker.popen.terminate()
+        await until(lambda: not cluster.is_ready("streamer"))
+        streamer.open("go")
+        assert await numbers_in(stream) == [1, 2]
+    assert worker.popen.wait(PATIENCE) == 0

@@ -1,0 +1,207 @@
+"""A model's calls to the fleet that serves it."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ....runtime.process import spawn
+from ....runtime.tickets import total_bytes
+from ....schemas.arrays import from_array, to_array
+from ....schemas.catalog import State
+from ....schemas.config import is_decoupled
+from ....schemas.errors import Code, InferenceError
+from ....schemas.messages import Answer, Request
+from ....schemas.names import Lane
+from ....schemas.streams import needs_a_stream
+from .errors import TritonError, TritonModelException
+from .responses import CODES, InferenceResponse
+from .tensors import Tensor
+
+if TYPE_CHECKING:
+    from ....client.call import Call
+    from ...host import Host
+    from ...link import Link
+
+T = TypeVar("T")
+Started = Future["InferenceResponse | ResponseIterator"]
+
+# A model may open several streams and read them one after another, so each is read ahead this far.
+_AHEAD_BYTES, _BYTES_EACH = 64 << 20, 512
+_NAMES = {code: name for name, code in CODES.items()} | {
+    Code.RESOURCE_EXHAUSTED: "UNAVAILABLE",
+    Code.DEADLINE_EXCEEDED: "UNAVAILABLE",
+    Code.ABORTED: "INTERNAL",
+}
+
+
+@dataclass
+class Serving:
+    """Set by the backend. Empty in a unit test."""
+
+    host: "Host | None" = None
+    # Whether a call that is made inside `execute` keeps the instance from its next batch.
+    blocks: bool = True
+
+
+serving = Serving()
+# The batch on whose behalf calls are made. Threads that a model starts have none.
+current_batch: ContextVar[list[Request] | None] = ContextVar("current_batch", default=None)
+
+
+def _on_link(work: Callable[["Link"], Coroutine[Any, Any, T]]) -> Future[T]:
+    if (host := serving.host) is None:
+        raise TritonModelException("there is no server to call; in a unit test, patch this function")
+
+    async def run() -> T:
+        return await work(await host.linked())
+
+    return host.submit(run())
+
+
+def awaitable(started: Started) -> Awaitable[Any]:
+    return asyncio.wrap_future(started)
+
+
+def start(model: str, version: int | None, like: Request, inputs: Sequence[Tensor], decoupled: bool) -> Started:
+    tensors = [from_array(tensor.name(), tensor.as_numpy()) for tensor in inputs]
+    # The model may write into its arrays while the call is on its way.
+    request = Request([replace(t, data=bytes(t.data)) for t in tensors], like.id, like.outputs, like.parameters)
+    batch = current_batch.get()
+
+    async def call_on(link: "Link") -> InferenceResponse | ResponseIterator:
+        assert serving.host
+        mine = {id(member) for member in batch or ()}
+        jobs = [job for job in serving.host.open_jobs() if batch is None or id(job.request) in mine]
+        try:
+            if batch and not jobs and all(member.is_abandoned for member in batch):
+                raise InferenceError(Code.CANCELLED, "the request that it was made for has been cancelled")
+            if not decoupled and is_decoupled(_config_of(link, model, version)):
+                raise InferenceError(Code.UNIMPLEMENTED, f"{needs_a_stream(model).message}: use exec(decoupled=True)")
+            blocks = serving.blocks and batch is not None
+            call = link.call(model, version, request, jobs, is_stream=decoupled, blocks=blocks)
+        except InferenceError as error:
+            return ResponseIterator.of(_as_response(error)) if decoupled else _as_response(error)
+        if decoupled:
+            return ResponseIterator.reading(link, call)
+        try:
+            return _as_response(await call.answer)
+        except InferenceError as error:
+            return _as_response(error)
+        finally:
+            link.release(call)
+
+    return _on_link(call_on)
+
+
+def _config_of(link: "Link", model: str, version: int | None) -> dict[str, Any]:
+    try:
+        return link.config_of(model, version)
+    except InferenceError as error:
+        # Models match on Triton's words.
+        raise InferenceError(error.code, f"Model '{model}' is not ready. {error.message}") from None
+
+
+def _as_response(outcome: Answer | InferenceError | None) -> InferenceResponse:
+    if outcome is None:
+        return InferenceResponse([])
+    if isinstance(outcome, InferenceError):
+        code = getattr(TritonError, _NAMES.get(outcome.code, outcome.code.name))
+        return InferenceResponse([], TritonError(outcome.message, code))
+    outputs = [Tensor(tensor.name, to_array(tensor, writable=True)) for tensor in outcome.outputs]
+    return InferenceResponse(outputs, None, outcome.parameters)
+
+
+class ResponseIterator:
+    """The last response may be empty. As in Triton, one that has been read to its end can be read again."""
+
+    def __init__(self) -> None:
+        self._responses: list[tuple[InferenceResponse, int]] = []
+        self._position = self._unread_bytes = 0
+        self._has_ended = self._was_read = False
+        self._changed = threading.Condition()
+        self._on_read: Callable[[], object] = lambda: None
+        self._cancel: Callable[[], object] = lambda: None
+
+    @classmethod
+    def of(cls, response: InferenceResponse) -> "ResponseIterator":
+        self = cls()
+        self._responses, self._has_ended = [(response, 0)], True
+        return self
+
+    @classmethod
+    def reading(cls, link: "Link", call: "Call") -> "ResponseIterator":
+        self, loop, has_room = cls(), asyncio.get_running_loop(), asyncio.Event()
+        self._on_read = lambda: loop.call_soon_threadsafe(has_room.set)
+        self._cancel = lambda: loop.call_soon_threadsafe(link.producer.cancel, call)
+        call.answer.add_done_callback(lambda _: has_room.set())
+
+        async def read() -> None:
+            async for outcome, is_final in link.producer.stream(call):
+                size = _BYTES_EACH + (total_bytes(outcome.outputs) if isinstance(outcome, Answer) else 0)
+                with self._changed:
+                    self._responses.append((_as_response(outcome), size))
+                    self._unread_bytes, self._has_ended = self._unread_bytes + size, is_final
+                    self._changed.notify_all()
+                while self._unread_bytes > _AHEAD_BYTES and not call.answer.done():
+                    has_room.clear()
+                    await has_room.wait()
+            link.release(call)
+
+        spawn(read())
+        return self
+
+    def __iter__(self) -> "ResponseIterator":
+        if self._was_read:
+            self._position, self._was_read = 0, False
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_ended or self._position < len(self._responses))
+            if self._position == len(self._responses):
+                self._was_read = True
+                raise StopIteration
+            response, size = self._responses[self._position]
+            if self._unread_bytes > _AHEAD_BYTES:
+                self._on_read()
+            self._position, self._unread_bytes = self._position + 1, self._unread_bytes - size
+        return response
+
+    def cancel(self) -> None:
+        self._cancel()
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    async def look(link: "Link") -> bool:
+        try:
+            found = link.catalog.view.resolve(model_name, Lane(int(model_version) if model_version else None))
+        except (InferenceError, ValueError):
+            return False
+        return link.catalog.view.status(*found).state is State.READY
+
+    return _on_link(look).result()
+
+
+def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
+    from ....client import management
+
+    parameters = {**({"config": config} if config else {}), **(files or {})}
+    _manage(lambda link: management.load_model(link.bus, link.catalog, model_name, parameters))
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    from ....client import management
+
+    parameters = {"unload_dependents": unload_dependents}
+    _manage(lambda link: management.unload_model(link.bus, link.catalog, model_name, parameters))
+
+
+def _manage(work: Callable[["Link"], Coroutine[Any, Any, None]]) -> None:
+    try:
+        _on_link(work).result()
+    except InferenceError as error:
+        raise TritonModelException(error.message) from None

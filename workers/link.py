@@ -1,0 +1,128 @@
+"""An instance's calls to other models. They go through the queues, with what is left of their parents' time."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..client.call import Call
+from ..client.producer import Producer
+from ..runtime.bus import Bus
+from ..runtime.catalog import Catalog, new_member
+from ..runtime.process import wait_for_event
+from ..schemas.catalog import State
+from ..schemas.config import Config, priority_levels
+from ..schemas.errors import Code, InferenceError, cancelled, expired
+from ..schemas.messages import Request
+from ..schemas.names import Lane
+from .job import Job
+from .launch import Launch
+
+MAX_DEPTH = 32
+_HELLO_SECONDS = 1.0
+
+
+class Link:
+    def __init__(self, bus: Bus, launch: Launch, tell_supervisor: Callable[[dict[str, Any]], None]) -> None:
+        self.bus, self.producer = bus, Producer(bus)
+        self.catalog = Catalog(bus, new_member("instance"), only_watches=True)
+        self._launch, self._tell_supervisor = launch, tell_supervisor
+        self._parents: dict[Call, list[Job]] = {}
+        self._announced: set[str] = set()
+        self._has_heard_own_worker = asyncio.Event()
+        self.catalog.on_change.append(self._follow_catalog)
+
+    async def start(self) -> None:
+        await self.producer.start()
+        await self.catalog.start()
+        # Members answer a newcomer at once, and until they have, their models look absent.
+        await wait_for_event(self._has_heard_own_worker, _HELLO_SECONDS)
+
+    def _follow_catalog(self) -> None:
+        self.producer.outbox.known_models = set(self.catalog.view.specs or ())
+        if self._launch.name.partition("/")[0] in self.catalog.view.members:
+            self._has_heard_own_worker.set()
+
+    def config_of(self, model: str, version: int | None) -> Config:
+        """Raises why the model cannot be called."""
+        spec, resolved = self.catalog.view.resolve(model, Lane(version))
+        return self.catalog.view.configs.get((model, resolved), spec.config)
+
+    def announce(self, model: str) -> None:
+        """A worker that stops keeps the models that its instances call."""
+        if model not in self._announced:
+            self._announced.add(model)
+            self._tell_supervisor({"calls": model})
+
+    def announce_again(self) -> None:
+        self._announced.clear()
+
+    def call(
+        self, model: str, version: int | None, request: Request, parents: list[Job], *, is_stream: bool, blocks: bool
+    ) -> Call:
+        """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
+        self.announce(model)
+        spec, resolved = self.catalog.view.resolve(model, Lane(version))
+        if parents and all(job.request.is_abandoned for job in parents):
+            raise cancelled()
+        chain = self._chain(parents, blocks)
+        self._refuse_deadlock(model, resolved, chain)
+        seconds = self._seconds_left(request, parents, spec.default_timeout)
+        parameters = request.parameters = {**request.parameters, "timeout": max(1, int(seconds * 1e6))}
+        priority = int(parameters.pop("priority", 0)) or min(filter(None, map(_priority_of, parents)), default=0)
+        levels = priority_levels(spec.config)
+        if priority and not levels:
+            parameters["priority"] = priority
+        subject = self.bus.names.infer(model, Lane(version, priority if 1 <= priority <= levels else None))
+        call = self.producer.open(model, subject, request, seconds, is_stream)
+        call.chain = chain
+        self._parents[call] = parents
+        self.producer.send(call)
+        return call
+
+    def release(self, call: Call) -> None:
+        """Cancels it, if it has not ended."""
+        self._parents.pop(call, None)
+        if not call.answer.cancel() and not call.answer.cancelled():
+            # An error that nobody has looked at would be reported as the instance's own.
+            call.answer.exception()
+        self.producer.cancel(call)
+
+    def cancel_orphans(self) -> None:
+        for call, parents in list(self._parents.items()):
+            if parents and all(job.request.is_abandoned for job in parents):
+                del self._parents[call]
+                self.producer.cancel(call)
+
+    def _seconds_left(self, request: Request, parents: list[Job], default: float) -> float:
+        """A call that serves a whole batch lasts while any of it does."""
+        own = int(request.parameters.get("timeout", 0)) / 1e6
+        if not parents:
+            return own or default
+        if (left := max(job.deadline for job in parents) - time.monotonic()) <= 0:
+            raise expired()
+        return min(left, own or left)
+
+    def _chain(self, parents: list[Job], blocks: bool) -> list[str]:
+        """An entry for each model above the call: its name and version if it is blocked, or else an empty one."""
+        above = max((job.chain for job in parents), key=len, default=())
+        if len(above) >= MAX_DEPTH:
+            raise InferenceError(Code.INVALID_ARGUMENT, f"calls from model to model are nested over {MAX_DEPTH} deep")
+        return [*above, f"{self._launch.spec.name}/{self._launch.version}" if blocks else ""]
+
+    def _refuse_deadlock(self, model: str, version: int, chain: list[str]) -> None:
+        if not (waiting := chain.count(f"{model}/{version}")):
+            return
+        view = self.catalog.view
+        reports = view.instances(model, version)
+        # A worker that stops starts one for the call, and one that scales can start more.
+        may_grow = any(member.bounds.get(model, [0, 0])[1] > waiting for member in view.members.values())
+        may_grow |= any(report.state == State.DRAINING for report in reports)
+        if not may_grow and waiting >= sum(report.state in (State.READY, State.LOADING) for report in reports):
+            message = f"every instance of model '{model}' is waiting for this call, so none could run it"
+            raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
+
+
+def _priority_of(job: Job) -> int:
+    """A model without levels carries its caller's priority for those that it calls."""
+    return int(job.priority) or int(job.request.parameters.get("priority", 0))

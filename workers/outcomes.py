@@ -1,0 +1,44 @@
+"""What can come of running a request."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from ..schemas.errors import Code, InferenceError
+from ..schemas.messages import Body, Parameters
+from ..schemas.tensor import Tensor
+
+
+class Result(NamedTuple):
+    outputs: list[Tensor]
+    parameters: Parameters | None = None
+    # For the last message of a stream: its number and its final mark.
+    marks: Body | None = None
+
+
+Outcome = Result | InferenceError
+
+
+class Pending(Enum):
+    """The batch is over, and the request is not."""
+
+    # Its answers come through its outlet.
+    LATER = 1
+    # It goes into another batch.
+    AGAIN = 2
+
+
+class Execution(NamedTuple):
+    """One call of the model. Times are in `time.monotonic()`."""
+
+    outcomes: list[Outcome]
+    started: float
+    gathered: float
+    ran: float
+    scattered: float
+    has_raised: bool = False
+    # Set where the outcomes are only part of a batch, which is then counted by itself.
+    batch_rows: int = 0
+
+
+def raised(model: str, error: BaseException) -> InferenceError:
+    return InferenceError(Code.INTERNAL, f"model '{model}' raised {type(error).__name__}: {error}")
