@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     outputs: Sequence[str]
     version: int | str | None
     priority: int | None
+    step_priority: int | None
     timeout: float | None
     parameters: Mapping[str, Parameter] | None
     request_id: str
@@ -125,6 +126,7 @@ class AsyncClient:
         outputs: Sequence[str] = (),
         version: int | str | None = None,
         priority: int | None = None,
+        step_priority: int | None = None,
         timeout: float | None = None,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
@@ -148,9 +150,12 @@ class AsyncClient:
                 {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
             ),
         )
+        carried = _number("step_priority", step_priority) or 0
         # The lock is fair, so requests are sent in the order of the calls.
         producer = await self._connect()
-        return producer, producer.open(model, self._names.infer(model, lane), request, timeout, is_stream)
+        call = producer.open(model, self._names.infer(model, lane), request, timeout, is_stream)
+        call.step_priority = carried
+        return producer, call
 
     async def _connect(self) -> Producer:
         async with self._connecting:

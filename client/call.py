@@ -28,6 +28,8 @@ class Call:
     inflow: Inflow | None = None
     # The models above it, where a model calls.
     chain: list[str] | None = None
+    # For the models that its model calls, where that one has no priority levels.
+    step_priority: int = 0
 
     @property
     def sequence(self) -> tuple[str, object] | None:

@@ -115,6 +115,8 @@ class Producer:
             body["outputs"] = [{"name": name} for name in request.outputs]
         if request.parameters:
             body["parameters"] = request.parameters
+        if call.step_priority:
+            body["step_priority"] = call.step_priority
         if call.chain:
             body["chain"] = call.chain
         if tickets.total_bytes(request.inputs) > tickets.INLINE_LIMIT:

@@ -1,6 +1,5 @@
 """An ensemble's steps: their order, which of them a request needs, and what makes them wrong."""
 
-import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -213,7 +212,7 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
 
 
 def _completed(written: Config, steps: dict[int, Config]) -> Config:
-    config = copy.deepcopy(as_written(written))
+    config = dict(as_written(written))
     check_steps(config, {number: theirs for number, theirs in steps.items() if is_described(theirs)})
     note_streams(config, steps)
     if idle := [s["sequence_batching"]["max_sequence_idle_microseconds"] for s in steps.values() if has_sequences(s)]:

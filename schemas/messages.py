@@ -144,11 +144,8 @@ def _fits_64_bits(value: int) -> bool:
     return -(1 << 63) <= value < 1 << 64
 
 
-def check_envelope(body: Body, model: str, lane: Lane, has_levels: bool = False) -> None:
-    """Refuse a queued request that is of a later format, or that disagrees with its subject.
-
-    A model without priority levels has no subject for a priority, and takes one in the body for the models it calls.
-    """
+def check_envelope(body: Body, model: str, lane: Lane) -> None:
+    """Refuse a queued request that is of a later format, or that disagrees with its subject."""
     if body.get("format", FORMAT) != FORMAT:
         raise InferenceError(Code.UNIMPLEMENTED, f"this fleet reads format {FORMAT}, not {quoted(body['format'])}")
     if (named := body.get("model_name")) and named != model:
@@ -157,8 +154,7 @@ def check_envelope(body: Body, model: str, lane: Lane, has_levels: bool = False)
     if version not in (None, "") and (lane.version is None or version not in (lane.version, str(lane.version))):
         raise invalid(f"model_version {quoted(version)} disagrees with the subject, which decides: add .v<N> to it")
     parameters = body.get("parameters")
-    priority = parameters.get("priority") if type(parameters) is dict else None
-    if priority and priority != lane.priority and (has_levels or lane.priority):
+    if type(parameters) is dict and (priority := parameters.get("priority")) and priority != lane.priority:
         raise invalid(f"priority {quoted(priority)} disagrees with the subject, which decides: add .p<N> to it")
 
 

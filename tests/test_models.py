@@ -334,7 +334,7 @@ def test_a_response_parameter_may_have_a_name_that_requests_reserve(fleet):
             for code in ("UNKNOWN", "NOT_FOUND", "UNAVAILABLE", "ALREADY_EXISTS", "CANCELLED")
         ),
         ("1 / 0", "INTERNAL", "raised ZeroDivisionError"),
-        ("None", "INTERNAL", "NoneType, not an InferenceResponse"),
+        ("None", "INTERNAL", "None in place of an InferenceResponse"),
         ("Tensor('y', [1])", "INTERNAL", "needs a numpy array, not list"),
         ("InferenceResponse([Tensor('y', np.ones(1, complex))])", "INTERNAL", "complex128 has no tensor datatype"),
         ("InferenceResponse(parameters={'k': [1]})", "INTERNAL", "parameter 'k' must be"),

@@ -16,7 +16,7 @@ from ..runtime.queues import ACK
 from ..runtime.stats import ModelStats
 from ..scheduler.cancellations import Cancellations
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import is_decoupled, priority_levels
+from ..schemas.config import is_decoupled
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Body, Request, check_envelope, parse_request
 from ..schemas.names import Lane
@@ -56,7 +56,7 @@ class Intake:
         self.fetching: dict[Job, bool] = {}
         self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
         self._on_jobs, self._on_change = on_jobs, on_change
-        self._is_decoupled, self._has_levels = is_decoupled(model.config), bool(priority_levels(model.config))
+        self._is_decoupled = is_decoupled(model.config)
 
     def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
         try:
@@ -109,15 +109,17 @@ class Intake:
     def _admit(self, job: Job, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
         if self.suspects and delivery.identity in self.suspects:
             job.key, job.is_suspect = delivery.identity, True
-        if type(chain := body.get("chain")) is list:
-            job.chain = [entry for entry in chain[:_LONGEST_CHAIN] if type(entry) is str]
+        if "chain" in body or "step_priority" in body:
+            chain, priority = body.get("chain"), body.get("step_priority")
+            job.chain = [entry for entry in chain[:_LONGEST_CHAIN] if type(entry) is str] if type(chain) is list else ()
+            job.step_priority = priority if type(priority) is int and priority > 0 else 0
         try:
             if job.deadline <= now:
                 raise expired()
             if job.envelope.reply in self.cancellations:
                 raise cancelled()
             if lane is not None:
-                check_envelope(body, self._spec.name, lane, self._has_levels)
+                check_envelope(body, self._spec.name, lane)
             if self._is_decoupled and delivery.attempt > 1 and lane is not None:
                 self.fetching[job] = True
                 spawn(self._open_unless_begun(job, body, delivery))

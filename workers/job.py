@@ -44,4 +44,6 @@ class Job:
     has_begun: bool = False
     # The models above it, where another model called.
     chain: Sequence[str] = ()
+    # For the models that it calls, where its own has no priority levels.
+    step_priority: int = 0
     is_ended: bool = False

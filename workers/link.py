@@ -71,11 +71,9 @@ class Link:
         parameters = request.parameters = {**request.parameters, "timeout": max(1, int(seconds * 1e6))}
         priority = int(parameters.pop("priority", 0)) or min(filter(None, map(_priority_of, parents)), default=0)
         levels = priority_levels(spec.config)
-        if priority and not levels:
-            parameters["priority"] = priority
         subject = self.bus.names.infer(model, Lane(version, priority if 1 <= priority <= levels else None))
         call = self.producer.open(model, subject, request, seconds, is_stream)
-        call.chain = chain
+        call.chain, call.step_priority = chain, 0 if levels else priority
         self._parents[call] = parents
         self.producer.send(call)
         return call
@@ -124,5 +122,4 @@ class Link:
 
 
 def _priority_of(job: Job) -> int:
-    """A model without levels carries its caller's priority for those that it calls."""
-    return int(job.priority) or int(job.request.parameters.get("priority", 0))
+    return int(job.priority) or job.step_priority

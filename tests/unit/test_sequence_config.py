@@ -35,7 +35,10 @@ def test_the_defaults_are_tritons(read):
 @pytest.mark.parametrize(
     ("batching", "problem"),
     [
-        ("iterative_sequence: true", "iterative_sequence: is not supported"),
+        (
+            'iterative_sequence: true state { input_name: "a" output_name: "b" data_type: TYPE_FP32 dims: [1] }',
+            "state: is not supported in an iterative or decoupled model",
+        ),
         ("oldest { preferred_batch_size: [ 9 ] }", "oldest.preferred_batch_size: 9 must be between 1 and"),
         ("direct { minimum_slot_utilization: 2 }", "minimum_slot_utilization: must be between 0 and 1"),
         (controls(start="int32_false_true: [ 1 ]"), "control_input[0].control[0]: needs two values"),
