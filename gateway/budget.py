@@ -1,6 +1,6 @@
 """The memory of a gateway's requests in flight. A model may hold as much as is left free, so a flood leaves room."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from ..schemas.errors import Code, InferenceError, quoted
@@ -20,10 +20,10 @@ class Claim:
 class Budget:
     def __init__(self, limit: int) -> None:
         self._free = limit
-        self._held: Counter[str] = Counter()
+        self._held: defaultdict[str, int] = defaultdict(int)
 
     def has_room(self, model: str, size: int) -> bool:
-        return self._held[model] + size <= self._free - size
+        return self._held.get(model, 0) + size <= self._free - size
 
     def grow(self, claim: Claim, size: int) -> None:
         held = self._held[claim.model]

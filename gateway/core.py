@@ -3,17 +3,15 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ..client.call import Call
-from ..client.packing import MOST_BYTES_EACH, Packer
+from ..client.packing import Packer
 from ..client.producer import Producer
 from ..runtime.logs import Throttle, log
 from ..runtime.role import Role
-from ..runtime.stats import ARRIVALS, ModelStats
+from ..runtime.stats import ModelStats
 from ..scheduler.admission import Supply
 from ..schemas.catalog import FleetView, ModelSpec, State
-from ..schemas.config import Config, is_decoupled, priority_levels
+from ..schemas.config import Config, is_decoupled
 from ..schemas.errors import Code, InferenceError, expired
-from ..schemas.messages import Request
 from ..schemas.names import Lane
 from ..schemas.queue_policy import Limits, QueuePolicy
 from ..schemas.sequences import has_sequences
@@ -116,31 +114,6 @@ class Core:
             target = Target(spec, lane, subject, *known, stats, packer, door, *usual)
             self._targets[model, version] = target
         return target
-
-    def submit(self, target: Target, request: Request, is_stream: bool) -> tuple[Call, int]:
-        """Also returns its priority level. The caller takes it off `target.door.own` when the call ends."""
-        spec, subject, level, policy, limits = target.spec, target.subject, target.level, target.policy, target.limits
-        fit = target.signature.check(request) if target.signature else None
-        if request.parameters:
-            # As in Triton, a priority that the model does not have means its default one.
-            priority = int(request.parameters.pop("priority", 0))
-            if 1 <= priority <= priority_levels(spec.config):
-                subject = self._role.bus.names.infer(spec.name, Lane(target.lane.version, priority))
-                level, policy = priority, spec.policy_at(priority)
-            limits = policy.limits(request.parameters, spec.default_timeout)
-        try:
-            target.door.check(level, limits, policy)
-        except InferenceError:
-            target.stats.row[ARRIVALS] += 1
-            raise
-        call = self.producer.open(spec.name, subject, request, limits.total, is_stream)
-        target.door.own[level] += 1
-        is_plain = subject is target.subject and not request.parameters and not spec.has_queue_policy
-        if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
-            target.packer.send(call, (fit, request.outputs))
-        else:
-            self.producer.send(call)
-        return call, level
 
     def explain(self, target: Target, error: InferenceError) -> InferenceError:
         if error.code is Code.DEADLINE_EXCEEDED and error.message == expired().message:

@@ -1,7 +1,7 @@
 """What a gateway refuses before it is queued, because it cannot be served in time."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 
 import msgpack
 from nats.aio.msg import Msg
@@ -20,7 +20,7 @@ class Door:
 
     def __init__(self, model: str) -> None:
         self.supply = Supply()
-        self.own: Counter[int] = Counter()
+        self.own: defaultdict[int, int] = defaultdict(int)
         self._model = model
         self._others: dict[int, int] = {}
         self._stale_at = 0.0

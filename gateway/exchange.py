@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
 from ..client.call import Call, Chunk
+from ..client.packing import MOST_BYTES_EACH
 from ..runtime.logs import log, shown_levels
-from ..runtime.stats import STAGES
+from ..runtime.stats import ARRIVALS, STAGES
+from ..schemas.config import priority_levels
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.messages import Answer, Body, Request, parse_request
+from ..schemas.names import Lane
 from ..schemas.tensor import Buffer, Tensor
 from .budget import Claim
 from .classification import classify, labels_of
@@ -20,6 +23,7 @@ from .regions import Span
 
 _GATEWAY_STAGE = STAGES["gateway"]
 _CLASSIFIED_INLINE_BYTES = 64 << 10
+_NONE: Mapping[str, Any] = {}
 
 
 def decoupled_refusal(endpoint: str) -> InferenceError:
@@ -35,7 +39,7 @@ def _with_parameters(tensors: Any) -> Iterator[tuple[Body, Body]]:
 
 
 class Exchange(Claim):
-    """Leaving its `with` frees what it holds, and cancels the request if that has not ended."""
+    """Leaving its `with` frees what it holds, and an exception cancels the request."""
 
     __slots__ = ("_core", "_level", "_started", "call", "classes", "spans", "target")
     call: Call
@@ -46,8 +50,8 @@ class Exchange(Claim):
         # Its priority level, once it has been submitted.
         self._level: int | None = None
         # By output: how many classes are wanted, and where in shared memory it goes.
-        self.classes: dict[str, int] = {}
-        self.spans: dict[str, Span] = {}
+        self.classes: Mapping[str, int] = _NONE
+        self.spans: Mapping[str, Span] = _NONE
 
     def __enter__(self) -> "Exchange":
         return self
@@ -56,17 +60,21 @@ class Exchange(Claim):
         self._core.budget.release(self)
         if self._level is not None:
             self.target.door.own[self._level] -= 1
-            self._core.producer.cancel(self.call)
         if error is None:
             return
-        if self._level is not None and self.call.answer.done() and not self.call.answer.cancelled():
-            # Or asyncio would log that nobody read it.
-            self.call.answer.exception()
+        if self._level is not None:
+            self._cancel()
         if isinstance(error, InferenceError):
             if self._level is None:
                 self.target.stats.count_failure(error.code)
             if (explained := self._core.explain(self.target, error)) is not error:
                 raise explained from None
+
+    def _cancel(self) -> None:
+        self._core.producer.cancel(self.call)
+        if self.call.answer.done() and not self.call.answer.cancelled():
+            # Or asyncio would log that nobody read it.
+            self.call.answer.exception()
 
     def parse(self, body: Body, attached: Buffer | None = None) -> Request:
         """What the extensions add to a request stays in the gateway."""
@@ -87,6 +95,7 @@ class Exchange(Claim):
         return request
 
     def _take_output_parameters(self, outputs: Any) -> None:
+        self.classes, self.spans = classes, spans = {}, {}
         for entry, parameters in _with_parameters(outputs):
             if type(name := entry.get("name")) is not str:
                 continue
@@ -94,12 +103,12 @@ class Exchange(Claim):
             if type(count) is not int or count < 0:
                 raise invalid(f"invalid value for 'classification' parameter, expected >= 0, got {quoted(count)}")
             if count:
-                self.classes[name] = count
+                classes[name] = count
             if "shared_memory_region" in parameters:
                 if count or parameters.get("binary_data"):
                     other = "classification" if count else "binary_data"
                     raise invalid(f"Output can't set both 'shared_memory_region' and '{other}'")
-                self.spans[name] = self._core.regions.span(parameters)
+                spans[name] = self._core.regions.span(parameters)
                 del entry["parameters"]
 
     def _read_shared_inputs(self, inputs: Any) -> None:
@@ -115,9 +124,30 @@ class Exchange(Claim):
                 entry["data"] = span.read()
 
     def submit(self, request: Request, is_stream: bool = False) -> Call:
-        self._started = time.monotonic()
-        self.call, self._level = self._core.submit(self.target, request, is_stream)
-        return self.call
+        core, target, self._started = self._core, self.target, time.monotonic()
+        spec, subject, level, policy, limits = target.spec, target.subject, target.level, target.policy, target.limits
+        fit = target.signature.check(request) if target.signature else None
+        if request.parameters:
+            # As in Triton, a priority that the model does not have means its default one.
+            priority = int(request.parameters.pop("priority", 0))
+            if 1 <= priority <= priority_levels(spec.config):
+                subject = core.settings.names.infer(spec.name, Lane(target.lane.version, priority))
+                level, policy = priority, spec.policy_at(priority)
+            limits = policy.limits(request.parameters, spec.default_timeout)
+        try:
+            target.door.check(level, limits, policy)
+        except InferenceError:
+            target.stats.row[ARRIVALS] += 1
+            raise
+        call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream)
+        target.door.own[level] += 1
+        self._level = level
+        is_plain = subject is target.subject and not request.parameters and not spec.has_queue_policy
+        if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
+            target.packer.send(call, (fit, request.outputs))
+        else:
+            core.producer.send(call)
+        return call
 
     def submit_for_chunks(self, request: Request) -> Call:
         """A model that is known to answer once keeps the plain way, on which it is retried if its instance dies."""
@@ -132,9 +162,12 @@ class Exchange(Claim):
                 outcome = error
             yield await self._prepared(Chunk(outcome, True))
             return
-        async with contextlib.aclosing(self._core.producer.stream(self.call)) as chunks:
-            async for chunk in chunks:
-                yield await self._prepared(chunk)
+        try:
+            async with contextlib.aclosing(self._core.producer.stream(self.call)) as chunks:
+                async for chunk in chunks:
+                    yield await self._prepared(chunk)
+        finally:
+            self._cancel()
 
     async def _prepared(self, chunk: Chunk) -> Chunk:
         outcome, is_final = chunk
