@@ -1,24 +1,143 @@
 """Asks the fleet to load or unload a model."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Mapping
+from typing import Any
 
-from ..runtime.bus import Bus
+import msgpack
+from nats.errors import MaxPayloadError, NoRespondersError
+
+from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
-from ..schemas.errors import Code, InferenceError
+from ..schemas.catalog import FleetView, State, Status
+from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.messages import pack
 
 # As Triton's repository extension names them: `config`, `file:<path>` (bytes) and `unload_dependents`.
 ControlParameters = Mapping[str, bool | int | str | bytes]
 
+# A scheduler that is gone is noticed sooner. This is for one that waits for a store, or for an ensemble to drain.
+_ANSWER_SECONDS = 3600.0
+# For the catalog to forget a scheduler that has died, so that the next one takes over.
+_TAKEOVER_SECONDS = 8.0
+_LOOK_SECONDS = 0.25
+_INDEX_SECONDS = 2.0
+
 
 async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
     """Returns once `catalog` shows the model ready. Raises InferenceError."""
-    raise _polling_or_none()
+    _require_explicit(catalog.view)
+    config = parameters.get("config")
+    if config is not None and not isinstance(config, str):
+        raise invalid("the parameter config must be a string that holds JSON")
+    if any(name.startswith("file:") for name in parameters):
+        message = "loading a model from file: parameters is not supported; put its files in a repository"
+        raise InferenceError(Code.UNIMPLEMENTED, message)
+    await _order(bus, catalog, verb="load", model=model, config=config)
+    while (status := _outcome(catalog.view, model)).state is State.LOADING:
+        if model in catalog.view.roster.candidates and not catalog.view.schedulers:
+            raise _no_scheduler()
+        await _next_change(bus, catalog)
+    if status.state is State.FAILED:
+        raise invalid(f"load failed for model {quoted(model)}: {status.reason}")
+    if status.state is not State.READY:
+        raise InferenceError(Code.UNAVAILABLE, f"model {quoted(model)} is not ready yet: {status.reason}")
 
 
 async def unload_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
     """Returns once `catalog` no longer serves the model. Raises InferenceError."""
-    raise _polling_or_none()
+    _require_explicit(catalog.view)
+    dependents = parameters.get("unload_dependents", False)
+    if not isinstance(dependents, bool):
+        raise invalid("the parameter unload_dependents must be true or false")
+    await _order(bus, catalog, verb="unload", model=model, dependents=dependents)
 
 
-def _polling_or_none() -> InferenceError:
-    return InferenceError(Code.UNAVAILABLE, "explicit model load / unload is not allowed if polling is enabled")
+async def refresh_index(bus: Bus, catalog: Catalog) -> None:
+    """In explicit mode, has the repositories listed again, if a scheduler and its stores answer soon."""
+    if catalog.view.roster.mode == "explicit":
+        with contextlib.suppress(InferenceError, TimeoutError):
+            async with asyncio.timeout(_INDEX_SECONDS):
+                await _order(bus, catalog, verb="list")
+
+
+def _require_explicit(view: FleetView) -> None:
+    view.require_specs()
+    if view.roster.mode != "explicit":
+        # Triton says this in both of the other modes.
+        message = "explicit model load / unload is not allowed if polling is enabled"
+        raise InferenceError(Code.UNAVAILABLE, message)
+
+
+def _no_scheduler() -> InferenceError:
+    return InferenceError(Code.UNAVAILABLE, "no scheduler is running, so models cannot be loaded or unloaded")
+
+
+async def _next_change(bus: Bus, catalog: Catalog) -> None:
+    await catalog.next_change(_LOOK_SECONDS)
+    if not bus.is_connected or not catalog.is_heard:
+        raise InferenceError(Code.UNAVAILABLE, "lost the connection to NATS; the change may still be made")
+
+
+async def _order(bus: Bus, catalog: Catalog, **order: Any) -> None:
+    """Returns once `catalog` has the roster that resulted. An order does no harm if it is repeated."""
+    try:
+        data = pack(order)
+    except UnicodeError:
+        raise invalid("a model's name and config must be valid Unicode") from None
+    gives_up_at = time.monotonic() + _TAKEOVER_SECONDS
+    while (answer := await _ask_schedulers(bus, catalog, data)).get("ask_again"):
+        if time.monotonic() > gives_up_at:
+            raise InferenceError(Code.UNAVAILABLE, "the scheduler that is in charge does not answer")
+        await _next_change(bus, catalog)
+    if "code" in answer:
+        raise InferenceError(Code(answer["code"]), answer["message"])
+    while catalog.view.roster.revision < answer["revision"]:
+        await _next_change(bus, catalog)
+
+
+async def _ask_schedulers(bus: Bus, catalog: Catalog, data: bytes) -> dict[str, Any]:
+    for scheduler in reversed(catalog.view.schedulers):
+        asking = asyncio.ensure_future(bus.request(bus.names.control(scheduler.id), data, _ANSWER_SECONDS))
+        try:
+            epoch = bus.epoch
+            while scheduler.id in catalog.view.members and not asking.done():
+                if bus.epoch != epoch:
+                    raise ConnectionError
+                await asyncio.wait([asking], timeout=_LOOK_SECONDS)
+            if asking.done():
+                return msgpack.unpackb(asking.result().data)
+        except NoRespondersError:
+            continue
+        except MaxPayloadError:
+            raise invalid(f"the request is over NATS's max_payload of {bus.max_payload} bytes") from None
+        except (*BROKER_ERRORS, ConnectionError):
+            raise InferenceError(Code.UNAVAILABLE, "NATS does not answer; the change may still be made") from None
+        finally:
+            asking.cancel()
+    raise _no_scheduler()
+
+
+def _outcome(view: FleetView, model: str) -> Status:
+    """LOADING while it is too early to say."""
+    roster, names = view.roster, [model]
+    if model not in roster.wanted:
+        return Status(State.FAILED, "it was unloaded meanwhile")
+    if not view.workers_are_current:
+        return Status(State.LOADING)
+    statuses: list[Status] = []
+    for name in names:
+        names += [step for step in dict(roster.wanted[name].steps) if step in roster.wanted and step not in names]
+        spec, candidate = roster.serving[name], roster.candidates.get(name)
+        if rejection := roster.rejections.get(name):
+            own = [Status(State.FAILED, rejection.reason)]
+        elif candidate:
+            trials = [view.candidate_status(candidate, version) for version in candidate.versions]
+            own = [trial for trial in trials if trial.state is State.ABSENT] or [Status(State.LOADING)]
+        else:
+            own = [view.status(spec, version) for version in spec.versions or [None]]
+        statuses += [Status(state, why if name == model else f"its step '{name}': {why}") for state, why in own]
+    order = (State.FAILED, State.TRIPPED, State.ABSENT, State.LOADING, State.READY)
+    return min(statuses, key=lambda status: order.index(status.state))

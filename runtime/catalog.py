@@ -2,6 +2,8 @@
 
 Models and completed configurations are stored in a stream, so they outlive the roles that wrote them. Members are
 only announced, once a second, so they do not. Every message is whole state: a repeated one does no harm.
+
+Specs are stored under their digests, and the index names them. So one write of the index changes the whole roster.
 """
 
 import asyncio
@@ -9,25 +11,29 @@ import dataclasses
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
 from nats.aio.msg import Msg
 
-from ..schemas.catalog import FleetView, Member, ModelSpec, from_fields
+from ..schemas.catalog import FleetView, Member, ModelSpec, Rejection, Roster, from_fields
 from ..schemas.config import Config
 from ..schemas.messages import pack
 from ..schemas.names import escape
 from . import jetstream
 from .bus import Bus, retry
 from .logs import log
-from .process import spawn
+from .process import spawn, wait_for_event
 from .queues import Storage, ensure_stream
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
+# Those that are kept only while a roster has a use for them.
+RECORD_KINDS = ("model", "config", "capacity")
 _MISSED_HEARTBEATS = 3
+_ECHO_SECONDS = 2.0
+_TABLES = ("wanted", "serving", "candidates")
 
 
 def new_member(role: str) -> Member:
@@ -36,12 +42,21 @@ def new_member(role: str) -> Member:
 
 async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
     """For a command that looks at the fleet without joining it."""
-    records = []
-    for key in (("index",), ("model", escape(model) or "~")):
+
+    async def read(*key: str) -> Any:
         stored = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", *key))
-        records.append(stored and msgpack.unpackb(stored.data))
-    index, record = records
-    return from_fields(ModelSpec, record["spec"]) if index and record and model in index["models"] else None
+        return stored and msgpack.unpackb(stored.data)
+
+    index = await read("index")
+    record = index and model in index["serving"] and await read("model", index["serving"][model])
+    return from_fields(ModelSpec, record["spec"]) if record else None
+
+
+def keys_of(roster: Roster) -> set[str]:
+    """Every record that this roster has a use for."""
+    running = [digest for table in (roster.serving, roster.candidates) for s in table.values() for digest in s.digests]
+    keys = {f"{kind}.{digest}" for digest in running for kind in ("config", "capacity")}
+    return {*keys, *(f"model.{spec.digest}" for spec in roster.specs())}
 
 
 class Catalog:
@@ -63,6 +78,10 @@ class Catalog:
         self._specs: dict[str, ModelSpec] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._rebuild_is_due = False
+        self._rebuilt = asyncio.Event()
+        self._parsed_index: dict[str, Any] | None = None
+        self._roster = Roster()
+        self._reloaded_for = 0
 
     async def start(self) -> None:
         names = self._bus.names
@@ -96,24 +115,34 @@ class Catalog:
         if not self._only_watches:
             self._bus.send(self._bus.names.internal("member", self.me.id), pack(self.me.as_fields()))
 
-    async def store_models(self, storage: Storage, specs: Iterable[ModelSpec]) -> None:
+    def has_config(self, spec: ModelSpec, version: int) -> bool:
+        return f"config.{spec.digest_for(version)}" in self._records
+
+    async def next_change(self, patience: float | None) -> bool:
+        return await wait_for_event(self._rebuilt, patience)
+
+    async def store_roster(self, storage: Storage, roster: Roster, stored: Roster | None = None) -> None:
+        """`stored` is known to be in the stream. Returns once the view has the new one."""
         names = self._bus.names
         subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
         await ensure_stream(
             self._bus, storage, {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1}
         )
-        digests = {}
-        for spec in specs:
-            digests[spec.name] = spec.digest
-            await self._store({"spec": dataclasses.asdict(spec), "digest": spec.digest}, "model", escape(spec.name))
-        # Written last, so that readers see a whole repository or none.
-        await self._store({"models": digests, "storage": dataclasses.asdict(storage)}, "index")
+        known = {spec.digest for spec in stored.specs()} if stored else set()
+        for digest, spec in {spec.digest: spec for spec in roster.specs() if spec.digest not in known}.items():
+            await self._store({"spec": dataclasses.asdict(spec), "digests": spec.digests}, "model", digest)
+        index = {field.name: getattr(roster, field.name) for field in dataclasses.fields(roster)}
+        index |= {table: {name: spec.digest for name, spec in index[table].items()} for table in _TABLES}
+        await self._store({**index, "storage": dataclasses.asdict(storage)}, "index")
+        while self.view.roster.revision != roster.revision:
+            if not await self.next_change(_ECHO_SECONDS):
+                raise TimeoutError("the catalog does not show what was written")
 
     async def store_config(self, spec: ModelSpec, version: int, config: Config) -> None:
-        await self._store({"digest": spec.digest, "config": config}, "config", escape(spec.name), str(version))
+        await self._store({"config": config}, "config", spec.digest_for(version))
 
     async def store_capacity(self, spec: ModelSpec, per_second: float) -> None:
-        await self._store({"digest": spec.digest, "per_second": per_second}, "capacity", escape(spec.name))
+        await self._store({"per_second": per_second}, "capacity", spec.digests[-1])
 
     async def _store(self, record: dict[str, Any], *key: str) -> None:
         await jetstream.store(self._bus, self._bus.names.internal("catalog", *key), pack({"format": FORMAT, **record}))
@@ -135,6 +164,19 @@ class Catalog:
     def _hear_record(self, message: Msg) -> None:
         self._heard_while_loading.add(message.subject)
         self._keep(message.subject, message.data)
+        if message.subject.endswith(".catalog.index"):
+            self._forget_unused()
+
+    def _forget_unused(self) -> None:
+        if roster := self._read_roster():
+            for key in {key for key in self._records if key.partition(".")[0] in RECORD_KINDS} - keys_of(roster):
+                del self._records[key]
+                self._specs.pop(key, None)
+                self._heard_while_loading.discard(self._bus.names.internal("catalog", key))
+        elif (index := self._records.get("index")) and self._reloaded_for != index["revision"]:
+            # One of its specs was missed, or was dropped for another scheduler's index.
+            self._reloaded_for = index["revision"]
+            spawn(retry(self._read_stream, "read the catalog"))
 
     def _keep(self, subject: str, data: bytes) -> None:
         record = msgpack.unpackb(data)
@@ -146,7 +188,7 @@ class Catalog:
         if "spec" in record:
             spec = self._specs[key] = from_fields(ModelSpec, record["spec"])
             # A later release may compute it differently, and the writer's is the one that counts.
-            spec.digest = record["digest"]
+            spec.digest, spec.digests = key.partition(".")[2], record["digests"]
         self._rebuild_soon()
 
     def _hear_member(self, message: Msg) -> None:
@@ -190,24 +232,36 @@ class Catalog:
 
     def _rebuild(self) -> None:
         self._rebuild_is_due = False
-        specs = self._indexed_specs()
+        roster = self._read_roster()
+        specs, roster = (roster.serving, roster) if roster else (self.view.specs, self.view.roster)
         configs: dict[tuple[str, int], Config] = {}
         capacities: dict[str, float] = {}
-        for spec in (specs or {}).values():
-            record = self._records.get(f"capacity.{escape(spec.name)}")
-            if record and record["digest"] == spec.digest:
-                capacities[spec.name] = record["per_second"]
-            for version in spec.versions:
-                record = self._records.get(f"config.{escape(spec.name)}.{version}")
-                if record and record["digest"] == spec.digest:
+        for spec in roster.serving.values():
+            for version, digest in zip(spec.versions, spec.digests, strict=True):
+                if record := self._records.get(f"config.{digest}"):
                     configs[spec.name, version] = record["config"]
-        self.view = FleetView(specs, configs, dict(self._members), capacities)
+                if version == spec.versions[-1] and (record := self._records.get(f"capacity.{digest}")):
+                    capacities[spec.name] = record["per_second"]
+        for model in roster.serving.keys() ^ self.view.roster.serving.keys():
+            # Its queue may be removed and made again.
+            self._bus.used_streams.pop(self._bus.names.stream(model), None)
+        self.view = FleetView(specs, configs, dict(self._members), capacities, roster)
+        self._rebuilt.set()
+        self._rebuilt = asyncio.Event()
         for callback in self.on_change:
             callback()
 
-    def _indexed_specs(self) -> dict[str, ModelSpec] | None:
-        index = self._records.get("index")
-        keys = {name: f"model.{escape(name)}" for name in index["models"]} if index else None
-        if keys is None or not all(key in self._specs for key in keys.values()):
-            return self.view.specs
-        return {name: self._specs[key] for name, key in keys.items()}
+    def _read_roster(self) -> Roster | None:
+        """None until the index and every spec that it names are here."""
+        if (index := self._records.get("index")) is None:
+            return None
+        if index is not self._parsed_index:
+            try:
+                tables = {
+                    t: {name: self._specs[f"model.{digest}"] for name, digest in index[t].items()} for t in _TABLES
+                }
+            except KeyError:
+                return None
+            rejections = {name: Rejection(*fields) for name, fields in index["rejections"].items()}
+            self._parsed_index, self._roster = index, from_fields(Roster, {**index, **tables, "rejections": rejections})
+        return self._roster

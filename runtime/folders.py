@@ -1,17 +1,15 @@
 """The layout of a model repository on disk."""
 
-import re
 from pathlib import Path
 
+from ..schemas.listing import VERSION_NAME
 from .process import StartError
 
 
 def version_folders(model_folder: Path) -> dict[int, Path]:
     """As in Triton, a name with a leading zero is not a version."""
     return {
-        int(path.name): path
-        for path in model_folder.iterdir()
-        if re.fullmatch(r"0|[1-9][0-9]{0,17}", path.name) and path.is_dir()
+        int(path.name): path for path in model_folder.iterdir() if VERSION_NAME.fullmatch(path.name) and path.is_dir()
     }
 
 

@@ -82,11 +82,29 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: i
         name = consumer["name"]
         if name in wanted and all(consumer["config"].get(key) == value for key, value in wanted[name].items()):
             del wanted[name]
-        elif name != SEQUENCE_CONSUMER or not has_sequences(spec.config):
+        elif name in wanted or (name == SEQUENCE_CONSUMER) != has_sequences(spec.config):
             # Some fields cannot be updated. The stream keeps the messages meanwhile.
             await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
     for name, config in wanted.items():
         await jetstream.call(bus, f"CONSUMER.DURABLE.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+
+
+async def remove_unused_lanes(bus: Bus, spec: ModelSpec) -> None:
+    """Only once their instances have gone, since these acknowledge through them."""
+    stream, used = bus.names.stream(spec.name), {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes)}
+    for name in set((await jetstream.find(bus, f"CONSUMER.NAMES.{stream}") or {}).get("consumers") or ()) - used:
+        await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+
+
+async def close_queue(bus: Bus, model: str) -> None:
+    """It keeps what it holds, and accepts no more requests until `ensure_queue`."""
+    stream = bus.names.stream(model)
+    if info := await jetstream.find(bus, f"STREAM.INFO.{stream}"):
+        # A stream must keep the subjects that its consumers read.
+        for name in (await jetstream.call(bus, f"CONSUMER.NAMES.{stream}"))["consumers"] or ():
+            await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+        closed = {**info["config"], "subjects": [f"{bus.names.infer(model)}.closed"]}
+        await jetstream.call(bus, f"STREAM.UPDATE.{stream}", closed)
 
 
 def takes_turns(spec: ModelSpec) -> bool:

@@ -1,4 +1,4 @@
-"""One model version's sequences in Redis. The transitions themselves are the two Lua scripts beside this file."""
+"""One model version's sequences in Redis. The transitions themselves are the Lua scripts beside this file."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +19,9 @@ T = TypeVar("T")
 
 # How long a record outlasts its deadline when no router runs.
 _GRACE_SECONDS = 600
-_TURN, _COMMIT = (Path(__file__).with_name(f"sequence_{name}.lua").read_text() for name in ("turn", "commit"))
+_TURN, _COMMIT, _SURVEY = (
+    Path(__file__).with_name(f"sequence_{name}.lua").read_text() for name in ("turn", "commit", "survey")
+)
 # Lua's msgpack has only one kind of string, which holds any bytes.
 _pack: Callable[[Any], bytes] = msgpack.Packer(use_bin_type=False).pack
 
@@ -98,6 +100,10 @@ class SequenceTable:
     async def commit(self, steps: Sequence[Commit]) -> list[int]:
         return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps)])))
 
+    async def survey_unpinned(self) -> list[tuple[str, int, bool]]:
+        """For a version that is no longer the newest. See sequence_survey.lua."""
+        return msgpack.unpackb(await _ask(self._redis.register_script(_SURVEY)([self.key])))
+
     async def read(self, keys: Sequence[str], *fields: str) -> list[list[bytes | None]]:
         pipeline = self._redis.pipeline(transaction=False)
         for key in keys:
@@ -109,6 +115,14 @@ class SequenceTable:
         seconds, microseconds = await _ask(self._redis.time())
         cursor, members = await _ask(self._redis.zscan(f"{self.key}:due", cursor, count=500))
         return cursor, {key.decode(): due / 1000 - seconds - microseconds / 1e6 for key, due in members}
+
+
+async def delete_table(redis: Redis, key: str) -> None:
+    """Escaped names hold none of a pattern's special characters."""
+    cursor = None
+    while cursor != 0:
+        cursor, keys = await _ask(redis.scan(cursor or 0, match=f"{key}:*", count=1000))
+        await _ask(redis.unlink(key, *keys))
 
 
 async def _ask(call: Awaitable[T] | T) -> Any:

@@ -137,10 +137,18 @@ local function evict_the_absent()
   end
 end
 
-local function begin(id, number)
+local function is_draining(owner)
+  for _, instance in ipairs(turn.instances) do
+    if instance[1] == owner then return instance[2] == 0 end
+  end
+  return false
+end
+
+local function begin(id, number, is_unpinned)
   local generation = new_generation()
   redis.call('HDEL', record_of(id), 'state', 'reason', 'ending')
-  redis.call('HSET', record_of(id), 'format', FORMAT, 'generation', generation, 'opened_by', number, 'steps', 0)
+  redis.call('HSET', record_of(id), 'format', FORMAT, 'generation', generation, 'opened_by', number, 'steps', 0,
+    'unpinned', is_unpinned and 1 or 0)
   return generation
 end
 
@@ -156,7 +164,8 @@ local function admit(id)
 end
 
 -- Says what becomes of the first step in a sequence's line. Returns whether that step has left the line.
-local function decide(id, has_next, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer, token)
+local function decide(id, has_next, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer,
+                      token, is_unpinned)
   local key = record_of(id)
   local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason, noted_doom = unpack(
     redis.call('HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by',
@@ -184,6 +193,11 @@ local function decide(id, has_next, number, is_start, left, doom, was_tried, rep
   end
 
   local opener = turn.queue .. '/' .. string.format('%d', number)
+  if is_start and generation and opened_by ~= opener and is_draining(owner) then
+    -- It is a new sequence, so it does not stay with an instance that is leaving.
+    close(id, 'restarted')
+    generation = false
+  end
   if is_start and not generation then
     close(id, 'lost')
     local has_room
@@ -193,10 +207,10 @@ local function decide(id, has_next, number, is_start, left, doom, was_tried, rep
       emit('full', id)
       return true
     end
-    generation = begin(id, opener)
+    generation = begin(id, opener, is_unpinned)
   elseif is_start and (opened_by ~= opener or was_tried) then
     emit('ended', id, 'restarted', owner or '', generation)
-    generation = begin(id, opener)
+    generation = begin(id, opener, is_unpinned)
   elseif not generation or (was_tried and not turn.saves_state) then
     -- In the second case the model may have applied the step, and nobody knows.
     emit('unknown', id, close(id, 'lost') and 'lost' or reason or '')

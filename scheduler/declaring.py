@@ -4,26 +4,32 @@ from ..runtime import dead_letters, jetstream, queues
 from ..runtime.logs import log
 from ..runtime.queues import Storage
 from ..runtime.role import Role
-from ..schemas.catalog import ModelSpec
+from ..schemas.catalog import Roster
 
 _FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
 
 
-async def declare(role: Role, storage: Storage, specs: list[ModelSpec]) -> None:
-    """The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share."""
+async def declare(role: Role, storage: Storage, roster: Roster, stored: Roster | None = None) -> None:
+    """Leaves out what `stored` already has.
+
+    The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share.
+    """
     share = 1.0
     while True:
         max_bytes = max(int(storage.queue_bytes * share), min(storage.queue_bytes, _FEWEST_BYTES))
         try:
-            await dead_letters.ensure(role.bus, storage, share)
-            for spec in specs:
-                await queues.ensure_queue(role.bus, storage, spec, max_bytes)
-            await role.catalog.store_models(storage, specs)
+            if stored is None:
+                await dead_letters.ensure(role.bus, storage, share)
+            done = {spec.digest for spec in stored.serving.values()} if stored else ()
+            for spec in roster.serving.values():
+                if spec.digest not in done:
+                    await queues.ensure_queue(role.bus, storage, spec, max_bytes)
+            await role.catalog.store_roster(storage, roster, stored)
             break
         except jetstream.JetStreamError as error:
             if not queues.is_out_of_room(error) or share < _LEAST_SHARE:
                 raise
-            share /= 2
+            share, stored = share / 2, None
     if share < 1:
         log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
 
@@ -33,4 +39,4 @@ async def restore(role: Role) -> None:
     bus, catalog = role.bus, role.catalog
     index = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", "index"))
     if index is None and catalog.view.specs is not None:
-        await declare(role, catalog.storage, list(catalog.view.specs.values()))
+        await declare(role, catalog.storage, catalog.view.roster)

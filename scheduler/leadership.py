@@ -41,7 +41,7 @@ class Leadership:
         self._clock, self._holder = BrokerClock(role.bus), TicketHolder(role.bus)
         # Remembered while standing by too, so that they hold after a takeover.
         self._cancellations = Cancellations()
-        self._tasks: dict[str, tuple[str, asyncio.Task[None]]] = {}
+        self._tasks: dict[str, tuple[object, asyncio.Task[None]]] = {}
         self._routers: dict[str, Router] = {}
         self._sweepers: dict[str, Sweeper] = {}
         self._witnesses: dict[str, dict[int, Witness]] = {}
@@ -103,13 +103,21 @@ class Leadership:
         self._tend({})
 
     def _tend(self, specs: dict[str, ModelSpec]) -> None:
-        for name, (digest, task) in list(self._tasks.items()):
-            if name not in specs or specs[name].digest != digest:
+        for name, (terms, task) in list(self._tasks.items()):
+            if name not in specs or self._terms_of(specs[name]) != terms:
+                if router := self._routers.get(name):
+                    router.end_term()
                 cancel(task)
                 for table in (self._tasks, self._routers, self._sweepers):
                     table.pop(name, None)
         for name in specs.keys() - self._tasks.keys():
-            self._tasks[name] = (specs[name].digest, spawn(self._keep_tending(specs[name])))
+            self._tasks[name] = (self._terms_of(specs[name]), spawn(self._keep_tending(specs[name])))
+        for name in self._witnesses.keys() - (self._catalog.view.specs or {}).keys():
+            del self._witnesses[name]
+
+    def _terms_of(self, spec: ModelSpec) -> object:
+        """What its router or sweeper is made for."""
+        return spec.digest, has_sequences(spec.config) and self._catalog.view.draining_versions(spec.name)
 
     async def _keep_tending(self, spec: ModelSpec) -> None:
         while True:

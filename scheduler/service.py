@@ -1,26 +1,28 @@
-"""The scheduler: makes the queues and the catalog match the repository, and tends the queues while it leads."""
+"""The scheduler: keeps the roster and the queues in step with the repositories, and tends the queues while it leads."""
 
 import asyncio
-import hashlib
+import dataclasses
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime import jetstream, queues
-from ..runtime.bus import retry
-from ..runtime.clock import BrokerClock
-from ..runtime.folders import local_folders
 from ..runtime.logs import log
-from ..runtime.process import cancel, spawn
+from ..runtime.process import StartError, first_of
 from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..runtime.settings import Settings
-from ..schemas.catalog import ModelSpec
-from ..schemas.messages import pack
-from .cancellations import Cancellations
-from .declaring import declare
+from ..runtime.stores import StoreError, in_thread
+from ..schemas.catalog import ModelSpec, Roster, digest_of
+from . import rollout
+from .control import Control
 from .leadership import Leadership
-from .repository import read_repository
-from .sweeper import Sweeper
+from .registrar import Registrar
+from .repository import Repositories
+from .tidying import Tidier
+
+# For the other members to answer a newcomer.
+_LISTEN_SECONDS = 0.15
+_SECOND_LOOK_SECONDS = _STORE_RETRY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -37,71 +39,91 @@ class SchedulerOptions:
 
 
 class Scheduler:
-    """Where schedulers' repositories differ, the newest scheduler's counts, for as long as it runs."""
+    """The newest scheduler writes the roster. Where their repositories differ, its own count for as long as it runs."""
 
     def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
+        if options.load_model and options.model_control_mode != "explicit":
+            raise StartError("--load-model needs --model-control-mode explicit")
+        if "*" in options.load_model and len(set(options.load_model)) > 1:
+            raise StartError("--load-model '*' must be the only --load-model")
+        self._options, self._mode = options, options.model_control_mode
+        self._repositories = Repositories(
+            options.model_repository,
+            options.repository_cache,
+            settings.namespace,
+            options.default_timeout,
+            follows_files=self._mode != "none",
+        )
         self._role = Role(settings, "scheduler")
-        self._bus, self._catalog = self._role.bus, self._role.catalog
-        self._storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
-        self._specs = read_repository(local_folders(options.model_repository)[0], options.default_timeout)
-        self._digests = {spec.name: spec.digest for spec in self._specs}
-        self._catalog.me.repository = hashlib.sha256(pack(self._digests)).hexdigest()[:16]
+        self._catalog = self._role.catalog
+        storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
+        self._registrar = Registrar(self._role, storage, self._wish)
         self._leadership = Leadership(self._role)
-        self._must_declare = asyncio.Event()
-        self._retiring: asyncio.Task[None] | None = None
+        self._control = Control(self._role, self._registrar, self._repositories)
+        # What the repositories hold, except in explicit mode, where the roster says what is wanted.
+        self._specs: dict[str, ModelSpec] = {}
         self._has_warned = False
 
     async def run(self) -> None:
         await self._role.join()
-        # The broker may have come back empty.
-        self._bus.on_reconnect.append(lambda: self._is_newest() and self._must_declare.set())
         await self._leadership.start()
-        await self._declare()
-        log.info("scheduler is ready", models=len(self._specs))
-        self._catalog.on_heartbeat.append(self._compare_repositories)
-        while True:
-            await self._must_declare.wait()
-            await self._declare()
+        await self._read_at_start()
+        await self._control.start()
+        self._announce_models()
+        if self._catalog.view.specs is not None:
+            await asyncio.sleep(_LISTEN_SECONDS)
+        is_explicit = self._mode == "explicit"
+        await self._registrar.start(await self._control.at_start(self._options.load_model) if is_explicit else None)
+        log.info("scheduler is ready", models=len(self._catalog.view.roster.serving))
+        self._catalog.on_heartbeat.append(self._warn_of_a_rival)
+        polling = [self._poll()] if self._mode == "poll" else []
+        await first_of(self._registrar.run(), Tidier(self._role, self._registrar).run(), *polling)
 
     async def stop(self) -> None:
         self._leadership.stop()
         await self._role.leave()
 
-    async def _declare(self) -> None:
-        self._must_declare.clear()
-        await retry(lambda: declare(self._role, self._storage, self._specs), "create the queues")
+    async def _read_at_start(self) -> None:
+        def read(stop: threading.Event) -> None:
+            if self._mode == "explicit":
+                self._repositories.require_all()
+            else:
+                self._specs = self._repositories.read_all(stop)
 
-    def _is_newest(self) -> bool:
-        me, members = self._catalog.me, self._catalog.view.members.values()
-        return all((other.started_at, other.id) <= (me.started_at, me.id) for other in members if other.repository)
+        while True:
+            try:
+                return await in_thread(read)
+            except StoreError as error:
+                if error.is_refusal:
+                    raise StartError(f"--model-repository: {error}") from None
+            await asyncio.sleep(_STORE_RETRY_SECONDS)
 
-    def _compare_repositories(self) -> None:
-        view, mine = self._catalog.view, self._catalog.me.repository
-        if {name: spec.digest for name, spec in (view.specs or {}).items()} != self._digests:
-            self._stop_retiring()
-            if self._is_newest():
-                self._must_declare.set()
-            elif not self._has_warned:
-                self._has_warned = True
-                log.warning("a newer scheduler has announced a different repository, which counts while it runs")
-        elif self._catalog.has_heard_everyone and all(m.repository in ("", mine) for m in view.members.values()):
-            self._has_warned = False
-            self._retiring = self._retiring or spawn(retry(self._retire_queues, "remove unused queues"))
-        else:
-            self._stop_retiring()
+    async def _poll(self) -> None:
+        while True:
+            seconds = self._options.repository_poll_secs
+            await asyncio.sleep(min(seconds, _SECOND_LOOK_SECONDS) if self._repositories.unsettled else seconds)
+            specs = await in_thread(self._repositories.poll)
+            if specs != self._specs:
+                self._specs = specs
+                self._announce_models()
+                self._registrar.wake()
 
-    def _stop_retiring(self) -> None:
-        """Another scheduler may want the very queue that is being removed."""
-        if self._retiring:
-            cancel(self._retiring)
-        self._retiring = None
+    def _announce_models(self) -> None:
+        self._catalog.me.repository = digest_of([self._mode == "explicit", sorted(self._specs)])
+        self._catalog.announce()
 
-    async def _retire_queues(self) -> None:
-        """What is still queued for a model that has left the repository is told so."""
-        for model in await queues.queued_models(self._bus) - self._digests.keys():
-            if model not in (self._catalog.view.specs or {}):
-                await Sweeper(self._role, BrokerClock(self._bus), ModelSpec(model), Cancellations()).sweep_until_empty()
-            # It may have come back meanwhile.
-            if model not in (self._catalog.view.specs or {}):
-                await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
-                log.info("removed the queue of a model that is not in the repository", model=model)
+    def _wish(self, roster: Roster) -> Roster:
+        if self._mode == "explicit":
+            # What another mode had loaded was never asked for.
+            return roster if roster.mode == self._mode else Roster(self._mode, serving=roster.serving)
+        unloaded = roster.unloaded if self._mode == "poll" else {}
+        roster = dataclasses.replace(roster, mode=self._mode, available=list(self._specs), unloaded=unloaded, named=[])
+        return rollout.want(roster, self._specs)
+
+    def _warn_of_a_rival(self) -> None:
+        schedulers = self._catalog.view.schedulers
+        differs = bool(schedulers) and schedulers[-1].repository != self._catalog.me.repository
+        # Two that poll see each change at different times.
+        if differs and not self._has_warned and not self._registrar.is_writer and self._mode != "poll":
+            log.warning("a newer scheduler has announced a different repository, which counts while it runs")
+        self._has_warned = differs

@@ -7,6 +7,7 @@ import asyncio
 import heapq
 import time
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
@@ -47,6 +48,8 @@ class _Entry:
     stored_at: float
     deadline: float
     error: InferenceError | None = None
+    # Its model or version has gone, but an instance that is draining may be running it.
+    is_unservable: bool = False
 
 
 class Sweeper:
@@ -175,7 +178,7 @@ class Sweeper:
         elif envelope.reply in self._cancellations:
             self._condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
         elif error := self._why_unservable(lane):
-            self._condemn(sequence, error)
+            self._condemn(sequence, error, is_unservable=True)
         return None if entry.error else limits
 
     async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
@@ -233,16 +236,38 @@ class Sweeper:
         errors = {lane: self._why_unservable(lane) for lane in self._spec.lanes}
         for sequence, entry in self._entries.items() if any(errors.values()) else ():
             if error := errors.get(entry.lane):
-                self._condemn(sequence, error)
+                self._condemn(sequence, error, is_unservable=True)
 
-    def _condemn(self, sequence: int, error: InferenceError, when: float = 0.0) -> None:
-        if self._entries[sequence].error is None:
-            self._entries[sequence].error = error
+    def _condemn(self, sequence: int, error: InferenceError, when: float = 0.0, is_unservable: bool = False) -> None:
+        if (entry := self._entries[sequence]).error is None:
+            entry.error, entry.is_unservable = error, is_unservable
             heapq.heappush(self._due, (when, sequence))
 
+    async def _still_running(self, now: float) -> Container[int]:
+        """Those of the unservable requests that a draining instance will answer."""
+        view, model = self._role.catalog.view, self._spec.name
+        if not self._due or self._due[0][0] > now:
+            return ()
+        if not any(report.state == State.DRAINING for v in self._versions() for report in view.instances(model, v)):
+            return ()
+        if not any(entry.is_unservable for entry in self._entries.values()):
+            return ()
+        held = await ask_workers(self._role, model)
+        return self._entries if held is None else held.running
+
+    def _versions(self) -> list[int]:
+        return [*self._spec.versions, *self._role.catalog.view.draining_versions(self._spec.name)]
+
     async def _end_what_is_due(self) -> None:
-        while self._due and self._due[0][0] <= time.monotonic():
+        now = time.monotonic()
+        running = await self._still_running(now)
+        while self._due and self._due[0][0] <= now:
             item = heapq.heappop(self._due)
+            if (entry := self._entries.get(item[1])) and entry.is_unservable and item[1] in running:
+                if now < entry.deadline:
+                    heapq.heappush(self._due, (now + _READ_AGE_SECONDS, item[1]))
+                    continue
+                entry.error = expired()
             try:
                 if entry := self._entries.get(item[1]):
                     await self._end(item[1], entry)

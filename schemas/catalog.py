@@ -14,8 +14,10 @@ from .errors import Code, ConfigError, InferenceError, invalid, unknown_model
 from .messages import DEFAULT_TIMEOUT_SECONDS, pack
 from .names import Lane
 from .queue_policy import NO_POLICY, QueuePolicy
+from .sequences import has_sequences
 
 NO_WORKER = "no worker runs this model"
+UNLOADED = "unloaded"
 CRASHES_ALLOWED = 3
 
 Record = TypeVar("Record")
@@ -25,6 +27,10 @@ def from_fields(kind: type[Record], fields: dict[str, Any]) -> Record:
     """Unknown fields are ignored, so that roles of two releases can share a fleet."""
     known = getattr(kind, "__dataclass_fields__")  # noqa: B009
     return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(pack(value)).hexdigest()[:16]
 
 
 class Rank(NamedTuple):
@@ -49,11 +55,35 @@ class ModelSpec:
     lines: dict[str, int] = field(default_factory=dict)
     # By output, from its `label_filename`.
     labels: dict[str, list[str]] = field(default_factory=dict)
+    # Of each version's files, in the order of `versions`. Empty where changes to the files are not followed.
+    fingerprints: list[str] = field(default_factory=list)
+    # The text that a load request gave in place of config.pbtxt.
+    override: str = ""
+    # Raised to try again what has failed, though nothing has changed.
+    attempt: int = 0
 
     @cached_property
     def digest(self) -> str:
-        """Changes when instances have to be reloaded."""
-        return hashlib.sha256(pack([self.versions, self.config, self.error, self.default_timeout])).hexdigest()[:16]
+        return digest_of([self.name, self.error, self.labels, self.override, self.digests])
+
+    @cached_property
+    def digests(self) -> list[str]:
+        """In the order of `versions`. Each changes when that version's instances have to be replaced."""
+        shared = [self.name, self.config, self.error, self.default_timeout, self.attempt]
+        return [digest_of([shared, version, self.fingerprint_for(version)]) for version in self.versions]
+
+    def digest_for(self, version: int) -> str:
+        return self.digests[self.versions.index(version)] if version in self.versions else ""
+
+    def fingerprint_for(self, version: int) -> str:
+        return self.fingerprints[self.versions.index(version)] if self.fingerprints else ""
+
+    @cached_property
+    def steps(self) -> list[tuple[str, int | None]]:
+        """An ensemble's models, each with the version that it is pinned to."""
+        steps = self.config.get("ensemble_scheduling", {}).get("step", ())
+        pins = [(step["model_name"], step.get("model_version", -1)) for step in steps]
+        return [(model, None if version < 0 else version) for model, version in dict.fromkeys(pins)]
 
     @cached_property
     def lanes(self) -> list[Lane]:
@@ -93,6 +123,37 @@ class ModelSpec:
         return f"{self.config_file}{f':{self.lines[path]}' if path else ''}: {error}"
 
 
+class Rejection(NamedTuple):
+    """Why the spec with this digest will not replace what serves."""
+
+    digest: str
+    reason: str
+
+
+@dataclass
+class Roster:
+    """Which models the fleet is to serve, and how far it has got. Each change is a new one."""
+
+    mode: str = "none"
+    # Grows with each change.
+    revision: int = 0
+    # As they were last read.
+    wanted: dict[str, ModelSpec] = field(default_factory=dict)
+    serving: dict[str, ModelSpec] = field(default_factory=dict)
+    # Being loaded beside what serves, to replace it.
+    candidates: dict[str, ModelSpec] = field(default_factory=dict)
+    rejections: dict[str, Rejection] = field(default_factory=dict)
+    # Every model in the repositories, loaded or not.
+    available: list[str] = field(default_factory=list)
+    # Versions that served earlier.
+    unloaded: dict[str, list[int]] = field(default_factory=dict)
+    # Loaded by name, and not only as an ensemble's step.
+    named: list[str] = field(default_factory=list)
+
+    def specs(self) -> list[ModelSpec]:
+        return [*self.wanted.values(), *self.serving.values(), *self.candidates.values()]
+
+
 class State(StrEnum):
     READY = "READY"
     LOADING = "LOADING"
@@ -124,6 +185,8 @@ class InstanceReport:
     slots: int = 0
     # Requests a second; 0 until it has run.
     capacity: float = 0.0
+    # Of the model version that it runs.
+    digest: str = ""
 
 
 @dataclass
@@ -137,8 +200,10 @@ class Member:
     instances: list[InstanceReport] = field(default_factory=list)
     # Requests that were running when an instance died, and how often.
     suspects: dict[str, int] = field(default_factory=dict)
-    # A scheduler's digest of its models.
+    # A scheduler's digest of its models' names, once it has read them.
     repository: str = ""
+    # That of the last roster which a worker has acted on.
+    revision: int = 0
     # The fewest and most instances of each model that it scales.
     bounds: dict[str, list[int]] = field(default_factory=dict)
 
@@ -152,6 +217,15 @@ class Member:
         return dataclasses.asdict(self)
 
 
+def status_of(reports: list[InstanceReport]) -> Status:
+    """That of the best of them."""
+    for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
+        for report in reports:
+            if report.state == state:
+                return Status(State.READY if state is State.ASLEEP else state, report.error)
+    return Status(State.ABSENT, next((r.error for r in reports if r.state == State.ABSENT and r.error), NO_WORKER))
+
+
 @dataclass
 class FleetView:
     """One consistent snapshot. A change makes a new one."""
@@ -162,27 +236,65 @@ class FleetView:
     members: dict[str, Member] = field(default_factory=dict)
     # What an instance of each model could last do, kept for when none runs.
     capacities: dict[str, float] = field(default_factory=dict)
+    roster: Roster = field(default_factory=Roster)
 
     @cached_property
     def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:
         grouped: dict[tuple[str, int], list[InstanceReport]] = {}
-        for member in self.members.values():
-            for report in member.instances:
-                grouped.setdefault((report.model, report.version), []).append(report)
+        for report in self.reports():
+            spec, candidate = (self.specs or {}).get(report.model), self.roster.candidates.get(report.model)
+            if report.digest and not (spec and report.digest in spec.digests):
+                is_standby = candidate and report.digest in candidate.digests and report.state != State.DRAINING
+                if is_standby or report.state not in (State.READY, State.DRAINING):
+                    continue
+                # Its worker may not have heard yet that it is replaced.
+                report = dataclasses.replace(report, state=State.DRAINING)
+            grouped.setdefault((report.model, report.version), []).append(report)
         return grouped
 
+    def reports(self) -> Iterator[InstanceReport]:
+        """Every instance, those of candidates included."""
+        return (report for member in self.members.values() for report in member.instances)
+
     def instances(self, model: str, version: int) -> list[InstanceReport]:
+        """Those that serve now, and those that are draining."""
         return self._instances.get((model, version), [])
 
-    def status(self, spec: ModelSpec, version: int | None) -> Status:
+    def draining_versions(self, model: str) -> list[int]:
+        """Those that are no longer served, and still have work to finish."""
+        spec = (self.specs or {}).get(model)
+        return sorted(v for name, v in self._instances if name == model and not (spec and v in spec.versions))
+
+    @property
+    def workers_are_current(self) -> bool:
+        """Whether each worker's reports follow from this roster."""
+        return all(m.revision == self.roster.revision for m in self.members.values() if m.role == "worker")
+
+    @property
+    def schedulers(self) -> list[Member]:
+        """The newest is last, and is the one that writes the roster."""
+        return sorted((m for m in self.members.values() if m.repository), key=lambda m: (m.started_at, m.id))
+
+    def status(self, spec: ModelSpec, version: int | None, callers: tuple[str, ...] = ()) -> Status:
         if spec.error or version is None:
             return Status(State.FAILED, spec.error)
-        reports = self.instances(spec.name, version)
-        for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
-            for report in reports:
-                if report.state == state:
-                    return Status(State.READY if state is State.ASLEEP else state, report.error)
-        return Status(State.ABSENT, NO_WORKER)
+        status = status_of(self.instances(spec.name, version))
+        if status.state is State.FAILED:
+            return Status(State.LOADING, status.reason) if spec.name in self.roster.candidates else status
+        for model, pinned in () if spec.name in callers else spec.steps:
+            step = (self.specs or {}).get(model)
+            if step is None or not (step.error or pinned is None or pinned in step.versions):
+                which = "" if pinned is None else f" version {pinned}"
+                return Status(State.FAILED, f"its step '{model}'{which} is not loaded")
+            state, reason = self.status(step, step.version_for(pinned), (*callers, spec.name))
+            if state is State.FAILED:
+                return Status(state, f"its step '{model}' failed to load: {reason}")
+            if state is not State.READY and status.state is State.READY:
+                status = Status(state, f"its step '{model}' is not ready: {reason or 'it is loading'}")
+        return status
+
+    def candidate_status(self, spec: ModelSpec, version: int) -> Status:
+        return status_of([report for report in self.reports() if report.digest == spec.digest_for(version)])
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
         """A timeout, with the cause where nothing was serving."""
@@ -195,17 +307,36 @@ class FleetView:
                 yield spec, version, self.status(spec, version)
 
     def index(self) -> list[dict[str, str]]:
-        """Triton's repository index."""
-        self.require_specs()
-        return [
-            {
-                "name": spec.name,
+        """Triton's repository index. A model that has never been loaded has only its name."""
+        names = sorted({*self.require_specs(), *self.roster.available})
+        return [entry for name in names for entry in list(self._entries(name)) or [{"name": name}]]
+
+    def _entries(self, name: str) -> Iterator[dict[str, str]]:
+        roster, spec = self.roster, self.require_specs().get(name)
+        rows: dict[int | None, tuple[str, str]] = {
+            version: ("UNLOADING", "") if self.instances(name, version) else (State.ABSENT, UNLOADED)
+            for version in roster.unloaded.get(name, ())
+        }
+        if candidate := roster.candidates.get(name):
+            for version in candidate.versions:
+                state, reason = self.candidate_status(candidate, version)
+                rows[version] = (State.LOADING if state is State.READY else state, reason)
+        if spec:
+            served = {version: self.status(spec, version) for version in spec.versions or [None]}
+            rows |= served
+            if rejection := roster.rejections.get(name):
+                new = [version for version in roster.wanted[name].versions if version not in served]
+                rows |= dict.fromkeys(new, (State.FAILED, rejection.reason))
+                for version, (state, reason) in () if new else served.items():
+                    rows[version] = (state, reason or f"a change failed to load: {rejection.reason}")
+        for version in sorted(rows, key=lambda version: version or 0):
+            state, reason = rows[version]
+            yield {
+                "name": name,
                 **({} if version is None else {"version": str(version)}),
-                "state": state if state in (State.READY, State.LOADING) else "UNAVAILABLE",
+                "state": state if state in (State.READY, State.LOADING, "UNLOADING") else "UNAVAILABLE",
                 **({"reason": reason} if reason else {}),
             }
-            for spec, version, (state, reason) in self.statuses()
-        ]
 
     def require_specs(self) -> dict[str, ModelSpec]:
         if self.specs is None:
@@ -219,6 +350,9 @@ class FleetView:
             raise unknown_model(model)
         version = spec.version_for(lane.version)
         if not spec.error and version not in spec.versions:
+            if version is not None and has_sequences(spec.config) and self.instances(model, version):
+                # It is finishing its live sequences.
+                return spec, version
             raise unknown_model(model, version)
         state, reason = self.status(spec, version)
         if state is State.FAILED or version is None:

@@ -101,6 +101,9 @@ class Names:
     def holdings(self, worker: str) -> str:
         return self.internal("holdings", worker)
 
+    def control(self, scheduler: str) -> str:
+        return self.internal("control", scheduler)
+
     def router(self, model: str) -> str:
         return self.internal("router", escape(model))
 

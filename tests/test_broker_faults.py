@@ -177,7 +177,7 @@ async def test_a_model_that_left_the_repository_has_its_requests_told_and_its_qu
         second = cluster.scheduler()
         for answer in await asyncio.gather(*sent):
             assert cause(answer).startswith("NOT_FOUND") and "gone.v2" in cause(answer)
-        await until(lambda: second.events("removed the queue of a model that is not in the repository"))
+        await until(lambda: second.events("removed the queue of a model that is not loaded"))
         assert len(before - set(await streams(producer))) == 1
         assert await producer.stored("puppet") == 1 and not kept.has_answer
 

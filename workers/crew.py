@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,17 +9,14 @@ from pathlib import Path
 
 from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
-from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import cancel, spawn
 from ..runtime.role import Role
 from ..scheduler.scaling import Damper, share_of
 from ..schemas.catalog import InstanceReport, ModelSpec, State
-from ..schemas.config import HANG_LIMIT, Config, parameter
 from ..schemas.names import escape
 from .keeper import Keeper, Owner
-from .launch import Launch
-from .placement import Slot
+from .squad import Squad
 
 _SURVEY_SECONDS = 0.5
 _NOTABLE_CHANGE = 1.25
@@ -42,84 +38,85 @@ class WorkerOptions:
 
 class Crew:
     def __init__(
-        self,
-        role: Role,
-        options: WorkerOptions,
-        spec: ModelSpec,
-        slots: list[Slot],
-        threads: int,
-        owner: Owner,
-        dismiss: Callable[[Keeper], None],
+        self, role: Role, options: WorkerOptions, owner: Owner, muster: Callable[[ModelSpec, int], Squad]
     ) -> None:
-        self.spec = spec
-        self.configs: dict[int, Config] = {}
-        self._role, self._options, self._slots, self._threads = role, options, slots, threads
-        self._owner, self._dismiss = owner, dismiss
-        self._by_version: dict[int, list[Keeper]] = {version: [] for version in spec.versions}
-        self._numbers = {version: itertools.count() for version in spec.versions}
+        self.spec = ModelSpec("")
+        # By digest: a squad for each version that serves, and for each that a candidate would change.
+        self.squads: dict[str, Squad] = {}
+        self.bounds: list[int] | None = None
+        self._role, self._options, self._owner, self._muster = role, options, owner, muster
+        self._size, self._damper = 0, Damper(options.scale_down_delay)
         self._stored_capacity = 0.0
-        self._has_slept = False
-        self.bounds = [options.min_instances, options.max_instances] if options.max_instances and slots else None
-        self._scaling = spawn(self._scale(*self.bounds)) if self.bounds else None
-        self._resize(self._first_size(self.bounds[0]) if self.bounds else len(slots))
+        self._scaling: asyncio.Task[None] | None = None
 
     @property
     def keepers(self) -> list[Keeper]:
-        return [keeper for keepers in self._by_version.values() for keeper in keepers]
+        return [keeper for squad in self.squads.values() for keeper in squad.keepers]
 
     @property
     def reports(self) -> list[InstanceReport]:
-        """A version reads as asleep until it has woken, or its first request would make a ready model unready."""
-        asleep = [
-            InstanceReport("", self.spec.name, version, State.ASLEEP)
-            for version, keepers in self._by_version.items()
-            if self._has_slept and all(k.report.state == State.LOADING and not k.report.error for k in keepers)
-        ]
-        return [*asleep, *(keeper.report for keeper in self.keepers)]
+        return [report for squad in self.squads.values() for report in squad.reports]
+
+    @property
+    def _newest(self) -> Squad:
+        return self.squads[self.spec.digests[-1]]
+
+    def follow(self, spec: ModelSpec, candidate: ModelSpec | None = None) -> None:
+        """A version that is in both keeps its instances."""
+        wanted = {s.digest_for(version): (s, version) for s in (candidate or spec, spec) for version in s.versions}
+        for digest in self.squads.keys() - wanted.keys():
+            self.squads.pop(digest).disband()
+        is_untried = any(digest not in self.squads for digest in spec.digests)
+        for digest in wanted.keys() - self.squads.keys():
+            self.squads[digest] = self._muster(*wanted[digest])
+        is_changed, self.spec = spec.digest != self.spec.digest, spec
+        if is_changed:
+            self._stop_scaling()
+            self._stored_capacity, least, most = 0.0, self._options.min_instances, self._options.max_instances
+            if most and self._newest.slots:
+                self.bounds, self._scaling = [least, most], spawn(self._scale(least, most))
+                self._size = max(self._size, least, int(is_untried and not self._is_described()))
+        self._resize()
 
     def disband(self) -> None:
+        self._stop_scaling()
+        while self.squads:
+            self.squads.popitem()[1].disband()
+
+    def _stop_scaling(self) -> None:
         if self._scaling:
             cancel(self._scaling)
-        self.bounds = None
-        self._resize(0)
+        self.bounds = self._scaling = None
 
-    def _first_size(self, least: int) -> int:
+    def _is_described(self) -> bool:
         """Callers ask for a model's inputs before they call it, so one that does not write them down loads once."""
-        is_described = all(
-            (self.spec.name, version) in self._role.catalog.view.configs for version in self.spec.versions
-        )
-        return max(least, 0 if is_described or (self.spec.config["input"] and self.spec.config["output"]) else 1)
+        spec, configs = self.spec, self._role.catalog.view.configs
+        is_written = spec.config["input"] and spec.config["output"]
+        return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
 
-    def _resize(self, size: int) -> None:
-        self._has_slept |= bool(self.bounds) and not size
-        for version, keepers in self._by_version.items():
-            while len(keepers) > size:
-                self._dismiss(keepers.pop())
-            while len(keepers) < size:
-                keepers.append(self._start(version, self._slots[len(keepers) % len(self._slots)]))
-
-    def _start(self, version: int, slot: Slot) -> Keeper:
-        spec, own_limit = self.spec, parameter(self.spec.config, HANG_LIMIT)
-        name = f"{self._role.catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[version])}"
-        folder = str(local_folders(self._options.model_repository)[0] / spec.name)
-        launch = Launch(self._role.settings, spec, version, folder, slot, self._threads, name)
-        return Keeper(launch, self._owner, int(own_limit) / 1e6 if own_limit else self._options.hang_timeout)
+    def _resize(self) -> None:
+        for digest, squad in self.squads.items():
+            if not self._options.max_instances or not squad.slots:
+                squad.resize(len(squad.slots))
+            else:
+                # A candidate has to prove that it loads, even while the model sleeps.
+                squad.resize(self._size if digest in self.spec.digests else max(1, self._size))
 
     async def _scale(self, least: int, most: int) -> None:
-        damper, keepers = Damper(self._options.scale_down_delay), self._by_version[self.spec.versions[-1]]
         was_quiet = False
         while True:
             wanted = await self._wanted()
             # The survey can swallow the cancellation of a crew that is disbanded.
-            if not self.bounds or self._cannot_load():
+            if self._scaling is not asyncio.current_task() or self._cannot_load():
                 return
             # Until the last new instance serves, the queue says nothing about whether it is enough.
-            is_loading = any(keeper.report.state == State.LOADING for keeper in keepers)
-            share = len(keepers) if is_loading or wanted is None else self._share_of(wanted)
-            size = damper.follow(min(max(share, least), most), time.monotonic())
-            if size != len(keepers):
+            is_loading = any(report.state in (State.LOADING, State.ABSENT) for report in self._newest.reports)
+            share = self._size if is_loading or wanted is None else self._share_of(wanted)
+            size = self._damper.follow(min(max(share, least), most), time.monotonic())
+            if size != self._size:
                 log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
-                self._resize(size)
+                self._size = size
+                self._resize()
                 self._owner.instance_changed()
             is_quiet = wanted == 0 and size == least
             # Twice, since a request is heard before it is stored or counted.
@@ -132,17 +129,19 @@ class Crew:
 
     def _cannot_load(self) -> bool:
         """Putting it to sleep would call it ready. One that has loaded before is tried again after its next sleep."""
-        return not self.configs and {keeper.report.state for keeper in self.keepers} == {State.FAILED}
+        serving = [self.squads[digest] for digest in self.spec.digests]
+        states = {report.state for squad in serving for report in squad.reports}
+        return states == {State.FAILED} and not any(squad.config for squad in serving)
 
     async def _wanted(self) -> int | None:
         signals = (await self._role.survey.take([self.spec.name])).signals
         return signals[0].wanted_instances if signals else None
 
     def _share_of(self, wanted: int) -> int:
-        catalog, name, version = self._role.catalog, self.spec.name, self.spec.versions[-1]
+        catalog, name = self._role.catalog, self.spec.name
         bounds = {}
         for member in {**catalog.view.members, catalog.me.id: catalog.me}.values():
-            reports = [report for report in member.instances if (report.model, report.version) == (name, version)]
+            reports = [report for report in member.instances if report.digest == self.spec.digests[-1]]
             is_able = member is catalog.me or not any(r.state in (State.FAILED, State.TRIPPED) for r in reports)
             if name not in member.bounds:
                 wanted -= sum(report.state == State.READY for report in reports)
@@ -156,7 +155,7 @@ class Crew:
 
     def note_capacity(self) -> None:
         """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
-        known = [k.report.capacity for k in self._by_version[self.spec.versions[-1]] if k.report.capacity]
+        known = [k.report.capacity for k in self._newest.keepers if k.report.capacity]
         capacity = sum(known) / len(known) if known else 0.0
         if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
             self._stored_capacity = capacity
@@ -168,5 +167,5 @@ class Crew:
     async def store_again(self) -> None:
         if self._stored_capacity:
             await self._store_capacity()
-        for version, config in list(self.configs.items()):
-            await self._role.catalog.store_config(self.spec, version, config)
+        for squad in list(self.squads.values()):
+            await squad.store_config()

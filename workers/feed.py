@@ -58,6 +58,10 @@ class Feed:
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._has_turn = False
 
+    @property
+    def is_started(self) -> bool:
+        return self._subscription is not None
+
     async def start(self) -> None:
         self._subscription = await self._bus.subscribe(f"{self._inbox}.*", self._hear)
 
@@ -74,7 +78,7 @@ class Feed:
 
     def free_at(self) -> float:
         """When the next pull may be sent: once the open one has ended, or a refusal has been waited out."""
-        return self._closed_until if self._bus.is_connected else inf
+        return self._closed_until if self._subscription and self._bus.is_connected else inf
 
     def was_just_empty(self, now: float) -> bool:
         return now - self._empty_at < _JUST_NOW_SECONDS

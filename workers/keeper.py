@@ -29,6 +29,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 class Owner(Protocol):
     def instance_changed(self) -> None: ...
     async def instance_loaded(self, launch: Launch, config: Config) -> None: ...
+    def instance_starting(self, launch: Launch) -> None: ...
     def instance_called(self, model: str) -> None: ...
     def instance_ended(self, keeper: "Keeper", holdings: Holdings, cause: str) -> None: ...
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
@@ -44,7 +45,7 @@ class Keeper:
     def __init__(self, launch: Launch, owner: Owner, hang_seconds: float) -> None:
         self.launch = launch
         self.ledger = Ledger.create()
-        self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING)
+        self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING, digest=launch.digest)
         # The models that it has called.
         self.callees: set[str] = set()
         self._owner = owner
@@ -66,22 +67,25 @@ class Keeper:
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
-        briefing = self._writer and {
-            **self._owner.briefing(self.launch),
-            "is_paused": self.report.state == State.TRIPPED,
-        }
-        if self._writer and briefing and briefing != self._briefed:
+        if not self._writer:
+            return
+        briefing = self._owner.briefing(self.launch)
+        briefing["is_paused"] |= self.report.state == State.TRIPPED
+        if briefing != self._briefed:
             self._briefed = briefing
             tell(self._writer, briefing)
 
     def drain(self) -> None:
+        self.brief()
         self._stopping.set()
         self.report.state = State.DRAINING if self.report.state == State.READY else State.ABSENT
+        self.report.error = ""
         if self._child:
             self._child.terminate()
 
     def kill_after(self, seconds: float) -> None:
-        asyncio.get_running_loop().call_later(seconds, lambda: self._child and self._child.kill())
+        timer = asyncio.get_running_loop().call_later(seconds, lambda: self._child and self._child.kill())
+        self._task.add_done_callback(lambda _: timer.cancel())
 
     async def wait(self) -> None:
         await self._task
@@ -121,6 +125,7 @@ class Keeper:
         pause, tries = _FIRST_PAUSE_SECONDS, 0
         while not self._stopping.is_set():
             started, served_before = time.monotonic(), self.ledger.stats.row[stats.SUCCESSES]
+            self._owner.instance_starting(self.launch)
             load_error, cause = await self._run_once()
             was_loaded, self._is_loaded, self._child, tries = self._is_loaded, False, None, tries + 1
             cause, self._killed_for = self._killed_for or cause, ""

@@ -2,11 +2,21 @@
 
 import dataclasses
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from ..runtime.settings import Settings
 from ..schemas.catalog import ModelSpec
 from .placement import Slot
+
+
+class Fate(StrEnum):
+    """What has become of the model version that an instance runs."""
+
+    CANDIDATE = "candidate"
+    SERVING = "serving"
+    REPLACED = "replaced"
+    UNLOADED = "unloaded"
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,10 @@ class Launch:
     threads: int
     # Its name in answers and logs, unique in the fleet.
     name: str
+
+    @property
+    def digest(self) -> str:
+        return self.spec.digest_for(self.version)
 
     def as_fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
-from ..runtime.bus import Bus
+from ..runtime.bus import Bus, retry
 from ..runtime.process import spawn
 from ..runtime.queues import queue_again
 from ..scheduler import pulling
@@ -29,27 +29,49 @@ class QueueBatcher(Batcher):
         super().__init__(bus, launch, model, ledger, execute, Responder(bus, launch, ledger.stats, self._wake))
         self._pace = pulling.Pace(self._rule)
         self._is_paused = False
-        self._feeds = [
-            Feed(bus, launch.spec, lane, self._intake.receive, self._wake)
-            for lane in launch.spec.lanes
-            if launch.spec.version_for(lane.version) == launch.version
-        ]
+        self._is_newest, self._has_started = launch.version == launch.spec.versions[-1], False
+        self._feeds = self._feeds_for(launch.version) + (self._feeds_for(None) if self._is_newest else [])
         self._last_priority = max(feed.priority for feed in self._feeds)
+
+    def _feeds_for(self, pinned: int | None) -> list[Feed]:
+        spec = self._launch.spec
+        lanes = [lane for lane in spec.lanes if lane.version == pinned]
+        return [Feed(self._bus, spec, lane, self._intake.receive, self._wake) for lane in lanes]
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._launch.spec.name), self._hear_cancel)
         await self._bus.subscribe(self._bus.names.drop(self._launch.spec.name), self._hear_drop)
-        for feed in self._feeds:
-            await feed.start()
+        while unstarted := [feed for feed in self._feeds if not feed.is_started]:
+            await unstarted[0].start()
+        self._has_started = True
         self._bus.on_disconnect.append(self._forget_deliveries)
         self._bus.on_reconnect.append(self._wake)
         return await super().start()
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool, **_: Any) -> None:
-        super().hear_from_supervisor(is_alone, suspects, is_paused)
+    def hear_from_supervisor(
+        self, is_alone: bool, suspects: list[str], is_paused: bool, is_newest: bool | None = None, **rest: Any
+    ) -> None:
+        super().hear_from_supervisor(is_alone, suspects, is_paused, **rest)
         self._pace.is_alone, was_paused, self._is_paused = is_alone, self._is_paused, is_paused
+        if is_newest not in (None, self._is_newest) and not self._is_draining:
+            self._follow_newest(bool(is_newest))
         if was_paused != is_paused:
             self._wake()
+
+    def _follow_newest(self, is_newest: bool) -> None:
+        """Requests that name no version are the newest's, and other versions come and go while this one runs."""
+
+        async def start(feed: Feed) -> None:
+            await retry(feed.start, "pull from the queue")
+            self._wake()
+
+        for feed in self._feeds:
+            if feed.lane.version is None:
+                spawn(feed.stop())
+        added = self._feeds_for(None) if is_newest else []
+        self._is_newest, self._feeds = is_newest, [f for f in self._feeds if f.lane.version is not None] + added
+        for feed in added if self._has_started else ():
+            spawn(start(feed))
 
     async def drain(self) -> None:
         self._is_draining = True

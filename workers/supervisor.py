@@ -1,7 +1,9 @@
 """The worker: runs the instances that the catalog asks for, and answers for what they hold."""
 
 import asyncio
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 from typing import Any
@@ -17,23 +19,28 @@ from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import ModelSpec, State
-from ..schemas.config import Config
+from ..schemas.config import HANG_LIMIT, Config, parameter
 from ..schemas.messages import pack
-from ..schemas.names import is_reply_subject
+from ..schemas.names import escape, is_reply_subject
 from ..schemas.sequences import has_sequences
 from . import casualties
 from .crew import Crew, WorkerOptions
 from .keeper import Keeper
-from .launch import Launch
+from .launch import Fate, Launch
 from .ledger import Holdings
-from .placement import count_cores, count_gpus, place, threads_each
+from .placement import Slot, count_cores, count_gpus, place, threads_each
+from .sources import Sources
+from .squad import Squad
 
 
 class Supervisor:
     def __init__(self, settings: Settings, options: WorkerOptions) -> None:
         self._role, self._options = Role(settings, "worker"), options
         self._bus, self._catalog = self._role.bus, self._role.catalog
-        self._digests: dict[str, str] | None = None
+        self._sources = Sources(options.model_repository, options.repository_cache, settings.namespace)
+        self._digests: dict[str, tuple[str, str]] | None = None
+        self._threads, self._unknown = 1, list[str]()
+        self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
         self._crews: dict[str, Crew] = {}
         self._leaving: dict[Keeper, asyncio.Task[None]] = {}
         self._is_stopping, self._stop_by = False, inf
@@ -54,7 +61,10 @@ class Supervisor:
         self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
         while self._crews or self._leaving:
             self._changed.clear()
-            self._disband(self._not_called() if time.monotonic() < self._stop_by else list(self._crews))
+            for model in self._not_called() if time.monotonic() < self._stop_by else list(self._crews):
+                self._crews.pop(model).disband()
+            for keeper in self._leaving:
+                keeper.kill_after(max(0, self._stop_by - time.monotonic()))
             self.instance_changed()
             await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
         self._leadership.stop()
@@ -71,8 +81,8 @@ class Supervisor:
         spec = (self._catalog.view.specs or {}).get(model)
         was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._crews
         if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
-            slots = place(spec.config, count_gpus(), self._options.cpu_fallback).slots[:1]
-            self._crews[model] = Crew(self._role, self._options, spec, slots, 1, self, self._dismiss)
+            self._crews[model] = Crew(self._role, self._options, self, self._muster)
+            self._crews[model].follow(spec)
             self._changed.set()
 
     def _serving(self) -> list[Keeper]:
@@ -82,45 +92,76 @@ class Supervisor:
         return [*self._serving(), *self._leaving]
 
     def _follow_catalog(self) -> None:
-        specs, only = self._catalog.view.specs, self._options.models
-        if specs is not None and not self._is_stopping:
-            wanted = {name: spec for name, spec in specs.items() if not only or name in only}
-            if (digests := {name: spec.digest for name, spec in wanted.items()}) != self._digests:
-                self._digests = digests
-                self._reconcile(wanted)
+        view, only = self._catalog.view, self._options.models
+        # Before the revision is announced, so that a replaced instance has stopped pulling by then.
         self._brief_all()
+        if view.specs is not None and not self._is_stopping:
+            wanted = {name: spec for name, spec in view.specs.items() if not only or name in only}
+            digests = {n: (spec.digest, view.roster.candidates.get(n, spec).digest) for n, spec in wanted.items()}
+            if digests != self._digests:
+                self._digests = digests
+                self._reconcile({name: spec for name, spec in wanted.items() if not spec.error})
+        if self._catalog.me.revision != view.roster.revision:
+            self._catalog.me.revision = view.roster.revision
+            self.instance_changed()
 
     def _brief_all(self) -> None:
-        for keeper in self._serving():
+        for keeper in self._keepers():
             keeper.brief()
 
     def _reconcile(self, wanted: dict[str, ModelSpec]) -> None:
-        options = self._options
-        if unknown := [name for name in options.models if name not in wanted]:
+        options, roster = self._options, self._catalog.view.roster
+        unknown = [name for name in options.models if name not in roster.serving and name not in roster.available]
+        if unknown and unknown != self._unknown:
             log.warning("--models names models that the fleet does not have", models=unknown)
-        self._disband([n for n, crew in self._crews.items() if n not in wanted or wanted[n].digest != crew.spec.digest])
+        self._unknown = unknown
+        for name in self._crews.keys() - wanted.keys():
+            self._crews.pop(name).disband()
         gpus = count_gpus()
-        placements = {n: place(spec.config, gpus, options.cpu_fallback) for n, spec in wanted.items() if not spec.error}
-        sizes = [(options.max_instances or len(p.slots)) * len(wanted[name].versions) for name, p in placements.items()]
-        threads = threads_each(count_cores(), sum(sizes))
-        for name, (slots, lacks_gpu) in placements.items():
-            if name in self._crews:
-                continue
-            if lacks_gpu:
-                outcome = "running it on the CPU" if options.cpu_fallback else "not running it without --cpu-fallback"
-                log.warning(f"KIND_GPU asks for a GPU that is not here; {outcome}", model=name)
-            self._crews[name] = Crew(self._role, options, wanted[name], slots, threads, self, self._dismiss)
+        sizes = [
+            (options.max_instances or len(place(spec.config, gpus, options.cpu_fallback).slots)) * len(spec.versions)
+            for spec in wanted.values()
+        ]
+        self._threads = threads_each(count_cores(), sum(sizes))
+        for name, spec in wanted.items():
+            if name not in self._crews:
+                self._crews[name] = Crew(self._role, options, self, self._muster)
+            self._crews[name].follow(spec, roster.candidates.get(name))
         self.instance_changed()
 
-    def _disband(self, models: list[str]) -> None:
-        for model in models:
-            self._crews.pop(model).disband()
-        for keeper in self._leaving:
-            if keeper.launch.spec.name in models or self._is_stopping:
-                keeper.kill_after(min(self._options.drain_timeout, max(0, self._stop_by - time.monotonic())))
+    def _muster(self, spec: ModelSpec, version: int) -> Squad:
+        options, own_limit = self._options, parameter(spec.config, HANG_LIMIT)
+        slots, lacks_gpu = place(spec.config, count_gpus(), options.cpu_fallback)
+        if lacks_gpu and version == spec.versions[-1]:
+            outcome = "running it on the CPU" if options.cpu_fallback else "not running it without --cpu-fallback"
+            log.warning(f"KIND_GPU asks for a GPU that is not here; {outcome}", model=spec.name)
+
+        def start(folder: str, slot: Slot) -> Keeper:
+            name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
+            launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
+            return Keeper(launch, self, int(own_limit) / 1e6 if own_limit else options.hang_timeout)
+
+        # A stopping worker starts a model only for the last calls of another.
+        slots, threads = (slots[:1], 1) if self._is_stopping else (slots, self._threads)
+        return Squad(self._catalog, self._sources, spec, version, slots, start, self._dismiss, self.instance_changed)
+
+    def _squad_of(self, launch: Launch) -> Squad | None:
+        crew = self._crews.get(launch.spec.name)
+        return crew.squads.get(launch.digest) if crew else None
+
+    def _fate_of(self, launch: Launch) -> Fate:
+        roster = self._catalog.view.roster
+        spec, candidate = roster.serving.get(launch.spec.name), roster.candidates.get(launch.spec.name)
+        if spec and launch.digest in spec.digests:
+            return Fate.SERVING
+        if candidate and launch.digest in candidate.digests:
+            return Fate.CANDIDATE
+        # Live sequences can only go on while the model has a router.
+        is_same_kind = spec and has_sequences(spec.config) == has_sequences(launch.spec.config)
+        return Fate.REPLACED if is_same_kind else Fate.UNLOADED
 
     def _dismiss(self, keeper: Keeper) -> None:
-        """One that is only scaled away may take as long as its work does."""
+        """Unless the worker is stopping, it may take as long as its work does."""
 
         async def see_out() -> None:
             await keeper.wait()
@@ -138,11 +179,18 @@ class Supervisor:
         me.instances = [*(r for crew in crews.values() for r in crew.reports), *(k.report for k in self._leaving)]
         me.bounds = {name: crew.bounds for name, crew in crews.items() if crew.bounds}
         self._catalog.announce()
+        squads = [squad for crew in crews.values() for squad in crew.squads.values()]
+        if self._digests is not None and not self._is_stopping and not any(squad.is_fetching for squad in squads):
+            self._sources.keep_only([*(squad.folder for squad in squads), *(k.launch.folder for k in self._leaving)])
+
+    def instance_starting(self, launch: Launch) -> None:
+        if squad := self._squad_of(launch):
+            squad.check_files()
 
     async def instance_loaded(self, launch: Launch, config: Config) -> None:
-        if (crew := self._crews.get(launch.spec.name)) and crew.spec is launch.spec:
-            crew.configs[launch.version] = config
-            await retry(lambda: self._catalog.store_config(launch.spec, launch.version, config), "write the catalog")
+        if squad := self._squad_of(launch):
+            squad.config = config
+            await retry(squad.store_config, "write the catalog")
 
     async def _store_again(self) -> None:
         for crew in list(self._crews.values()):
@@ -154,11 +202,14 @@ class Supervisor:
         peers = {
             report.name
             for report in reports
-            if (report.model, report.version) == (launch.spec.name, launch.version)
-            and report.state in (State.READY, State.LOADING)
+            if report.digest == launch.digest and report.state in (State.READY, State.LOADING)
         }
         suspects = {key for member in (*view.members.values(), self._catalog.me) for key in member.suspects}
-        return {"is_alone": peers <= {launch.name}, "suspects": sorted(suspects)}
+        fate, spec = self._fate_of(launch), view.roster.serving.get(launch.spec.name)
+        briefing = {"is_alone": peers <= {launch.name}, "suspects": sorted(suspects), "fate": fate}
+        if spec and fate is Fate.SERVING:
+            return {**briefing, "is_paused": False, "is_newest": launch.version == spec.versions[-1]}
+        return {**briefing, "is_paused": True}
 
     def instance_ended(self, keeper: Keeper, holdings: Holdings, cause: str) -> None:
         killer = casualties.note_suspects(self._role, holdings)
@@ -174,6 +225,8 @@ class Supervisor:
                 self._bus.send(subject, STILL_WORKING)
         for crew in self._crews.values():
             crew.note_capacity()
+            for squad in crew.squads.values():
+                squad.check_config()
 
     def _say_what_is_held(self, message: Msg) -> None:
         ledgers = [

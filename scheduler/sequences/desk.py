@@ -191,7 +191,8 @@ class Desk:
         self._count(result)
         is_news = self.lines.effects.finished or witness.live != result.live or witness.broken or witness.all_are_broken
         witness.turn, witness.live, witness.broken, witness.all_are_broken = result.number, result.live, [], False
-        if is_news:
+        # The first one also records that there is a table to remove when the version goes.
+        if is_news or not self._has_taken_over:
             self._publish_witness()
         if self._is_in_doubt or result.has_lost_data:
             self._to_check |= dict(self._instances).keys()

@@ -40,6 +40,8 @@ class Step:
     # Whatever the router needs to deliver, answer and acknowledge it.
     parcel: Any = None
     is_end: bool = False
+    # Its caller named no version.
+    is_unpinned: bool = False
     # Set where its producer has sent it a second time.
     origin: tuple[str, int] = ("", 0)
     seat: Seat | None = None
@@ -185,7 +187,7 @@ class Lines:
         left = ceil(1000 * min(max(step.deadline - now, 0), LONGEST_SECONDS))
         return (
             *(step.number, step.is_start, left, step.doom.value if step.doom else "", step.was_tried),
-            *(step.reply, step.is_disowned, not step.is_answered, *step.origin),
+            *(step.reply, step.is_disowned, not step.is_answered, *step.origin, step.is_unpinned),
         )
 
     def apply(self, events: list[list[Any]], now: float) -> float:

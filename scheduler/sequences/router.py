@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import time
 from collections.abc import Callable
@@ -18,14 +19,14 @@ from ...runtime.jetstream import Delivery
 from ...runtime.process import first_of, spawn
 from ...runtime.queues import ACK
 from ...runtime.role import Role
-from ...runtime.sequence_table import Deposed, SequenceTable
+from ...runtime.sequence_table import Deposed, RedisAway, SequenceTable
 from ...runtime.tickets import TicketHolder
 from ...schemas.catalog import CRASHES_ALLOWED, ModelSpec
-from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ...schemas.errors import Code, InferenceError, invalid, quoted, unknown_model
 from ...schemas.messages import check_envelope, pack
 from ...schemas.names import Lane, split_subject
 from ...schemas.queue_policy import NO_POLICY
-from ...schemas.sequences import Reason, SequenceRule, origin_of
+from ...schemas.sequences import Mark, Reason, SequenceRule, origin_of
 from ..cancellations import Cancellations
 from .courier import Courier, Parcel
 from .desk import Desk
@@ -52,6 +53,9 @@ class Router:
         self._is_over = asyncio.Event()
         self._reader = Reader(role.bus, spec.name, self._hear_step, self._is_over.set)
         self._desk_by_subject: dict[str, tuple[Desk, Lane]] = {}
+        # Live sequences that name no version and began on an older one, each with the number of its START.
+        self._on_older: dict[str, tuple[int, Desk]] = {}
+        self._has_surveyed = False
 
     async def run(self, witnesses: dict[int, Witness]) -> None:
         """`witnesses` are kept from term to term, in case NATS forgets them."""
@@ -63,11 +67,13 @@ class Router:
                 stack.push_async_callback(self._bus.unsubscribe, subscription)
 
             queue = await self._reader.queue_identity()
-            for version in self._spec.versions:
+            for version in sorted({*self._spec.versions, *self._role.catalog.view.draining_versions(model)}):
                 stored = await Witness.read(self._bus, names.witness(model, version))
                 if version not in witnesses or stored.turn >= witnesses[version].turn:
                     witnesses[version] = stored
                 self.desks[version] = self._open_desk(version, witnesses[version], queue)
+            with contextlib.suppress(RedisAway):
+                await self._survey()
             await listen(self._reader.inbox, self._reader.hear)
             await listen(names.router(model), self._hear_report)
             await listen(names.inquiries(model), self._hear_inquiry)
@@ -76,9 +82,24 @@ class Router:
             await self._serve()
 
     def _open_desk(self, version: int, witness: Witness, queue: str) -> Desk:
-        table = SequenceTable(self._redis, self._bus.names, self._rule, version)
+        # A version that is draining has no instance to move a sequence to.
+        rule = self._rule if version in self._spec.versions else dataclasses.replace(self._rule, saves_state=False)
+        table = SequenceTable(self._redis, self._bus.names, rule, version)
         courier = Courier(self._bus, self._holder, self._role.stats[self._spec.name, version], queue)
-        return Desk(self._role, self._rule, version, table, courier, witness, {"queue": queue, "leader": self._term})
+        return Desk(self._role, rule, version, table, courier, witness, {"queue": queue, "leader": self._term})
+
+    async def _survey(self) -> None:
+        for version, desk in self.desks.items():
+            for key, number, has_begun in await desk.table.survey_unpinned() if version != self._newest else ():
+                if not has_begun:
+                    desk.end_later(key, Reason.RESTARTED)
+                elif key not in self._on_older or number > self._on_older[key][0]:
+                    self._on_older[key] = (number, desk)
+        self._has_surveyed = True
+
+    @property
+    def _newest(self) -> int:
+        return self._spec.versions[-1]
 
     async def _serve(self) -> None:
         with contextlib.suppress(Deposed, *BROKER_ERRORS):
@@ -87,6 +108,9 @@ class Router:
 
     def beat(self) -> None:
         self._reader.check_alive()
+        if not self._has_surveyed and any(desk.gauges for desk in self.desks.values()) and len(self.desks) > 1:
+            # Redis is back, and the next term can ask it.
+            self._is_over.set()
 
     def follow_catalog(self) -> None:
         self._desk_by_subject.clear()
@@ -144,6 +168,10 @@ class Router:
             desk, lane = self._desk_for(message.subject)
             check_envelope(body, self._spec.name, lane)
             mark = self._rule.mark(parameters)
+            if lane.version is None:
+                desk = self._desk_of_unpinned(mark, delivery.sequence) if self._on_older else desk
+            elif mark.is_start and lane.version not in self._spec.versions:
+                raise unknown_model(self._spec.name, lane.version)
         except InferenceError as error:
             totals = self._role.stats[self._spec.name, self._spec.versions[-1]]
             if envelope and envelope.send_failure(self._bus, error):
@@ -158,6 +186,7 @@ class Router:
         step = Step(
             delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end
         )
+        step.is_unpinned = lane.version is None
         if is_grouped and body.get("again") is True:
             step.origin = origin_of(envelope.reply)
         desk.add(step)
@@ -165,11 +194,28 @@ class Router:
             desk.lines.disown(envelope.reply, Reason.CANCELLED)
             desk.wake()
 
+    def _desk_of_unpinned(self, mark: Mark, number: int) -> Desk:
+        if mark.key in self._on_older:
+            started_by, desk = self._on_older[mark.key]
+            if not mark.is_start or number <= started_by:
+                return desk
+            del self._on_older[mark.key]
+            # Steps that are still in its line were sent first. After them it ends, or else it idles out.
+            if not desk.lines.line(mark.key):
+                desk.end_later(mark.key, Reason.RESTARTED)
+        return self.desks[self._newest]
+
+    def end_term(self) -> None:
+        """At once, where cancelling its task would let it hear a few more steps."""
+        self._is_over.set()
+
     def _desk_for(self, subject: str) -> tuple[Desk, Lane]:
         if subject not in self._desk_by_subject:
             lane = split_subject(subject)[1]
             if lane is None:
                 raise invalid(f"subject {quoted(subject)} must end in <model>[.v<N>][.p<N>]")
             version = self._role.catalog.view.resolve(self._spec.name, lane)[1]
+            if version not in self.desks:
+                raise unknown_model(self._spec.name, version)
             self._desk_by_subject[subject] = (self.desks[version], lane)
         return self._desk_by_subject[subject]

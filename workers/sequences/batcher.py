@@ -20,7 +20,7 @@ from ...schemas.sequences import Reason, SequenceRule, id_in, slots_of
 from ...schemas.tensor import parse_tensors
 from ..batcher import Batcher, Work
 from ..job import Job
-from ..launch import Launch
+from ..launch import Fate, Launch
 from ..ledger import Ledger
 from ..model import Execution, Model
 from .owned import OrderedStep, Owned
@@ -44,6 +44,7 @@ class SequenceBatcher(Batcher):
         self._by_slot: dict[int, Owned] = {}
         self._latest_turn = 0
         self._unrestored: list[Job] = []
+        self._fate = ""
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
@@ -51,11 +52,22 @@ class SequenceBatcher(Batcher):
         await super().start()
         return {"address": self._address, "slots": slots_of(self._model.config)}
 
+    def hear_from_supervisor(
+        self, is_alone: bool, suspects: list[str], is_paused: bool, fate: str = "", **rest: Any
+    ) -> None:
+        super().hear_from_supervisor(is_alone, suspects, is_paused, **rest)
+        self._fate = fate
+        self._changed.set()
+
+    @property
+    def _must_finish_sequences(self) -> bool:
+        """Those whose state is in Redis can go on elsewhere, unless elsewhere runs something else."""
+        return self._fate != Fate.UNLOADED and (self._fate == Fate.REPLACED or not self._sequences.saves_state)
+
     async def drain(self) -> None:
-        """Sequences whose state is in Redis go on elsewhere. Others can only finish here."""
-        if self._owned and not self._sequences.saves_state:
+        if self._owned and self._must_finish_sequences:
             log.info("waiting for sequences to end", count=len(self._owned))
-            while self._owned:
+            while self._owned and self._must_finish_sequences:
                 await self._next_change(None)
         await super().drain()
         while self._steps.is_committing:

@@ -1,0 +1,143 @@
+"""Local copies of models. A copy appears whole or not at all, never changes, and shares unchanged files with others.
+
+Each process locks a folder of the cache for itself, and finds its copies there again after a restart:
+
+    <cache>/<namespace>-<role>-<n>/<key>/.files.json
+                                        /<model>/...
+"""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterable
+from math import inf
+from pathlib import Path
+
+from ..schemas.errors import LoadError, quoted
+from ..schemas.listing import File, Listing, is_safe_path
+from .logs import log
+from .process import StartError
+from .stores import Store, StoreError
+
+FORMAT = 1
+_MANIFEST = ".files.json"
+
+
+class Copies:
+    def __init__(self, cache: Path | None, owner: str) -> None:
+        cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferfleet", "models")
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            self._root = next(
+                folder for n in itertools.count() if self._claim(folder := cache.absolute() / f"{owner}-{n}")
+            )
+        except OSError as error:
+            raise StartError(f"--repository-cache: cannot use {cache}: {error.strerror}") from None
+        self.has_made_any = False
+        self._kept: set[Path] | None = None
+
+    def _claim(self, folder: Path) -> bool:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            # Held until this process ends.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        return True
+
+    def find(self, key: str, model: str) -> Path | None:
+        """The model's folder in that copy, unless someone has removed files from it."""
+        held, folder = _contents(self._root / key), self._root / key / model
+        return folder if held and all(_is_intact(folder / path, file) for (_, path), file in held.items()) else None
+
+    def make(
+        self, key: str, store: Store, model: str, files: Listing, stop: threading.Event, largest: float = inf
+    ) -> Path:
+        """A file above `largest` bytes is left empty."""
+        self.has_made_any = True
+        if folder := self.find(key, model):
+            return folder
+        if unsafe := next((path for path in files if not is_safe_path(f"{model}/{path}")), None):
+            raise LoadError(f"{store.place}/{model} holds {quoted(unsafe)}, which cannot be a file's path")
+        scratch, source, self._kept = self._root / f"part-{secrets.token_hex(8)}", f"{store.place}/{model}", None
+        files = {path: file if file.size <= largest else File(0, "") for path, file in files.items()}
+        try:
+            (scratch / model).mkdir(parents=True)
+            fetched = self._fill(scratch / model, store, files, stop)
+            (scratch / _MANIFEST).write_text(json.dumps({"format": FORMAT, "source": source, "files": files}))
+            shutil.rmtree(self._root / key, ignore_errors=True)
+            scratch.rename(self._root / key)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise LoadError(f"{source} has both a file and a folder named {Path(error.filename).name}") from None
+        except OSError as error:
+            raise StoreError(f"cannot copy {source} into {self._root}: {error.strerror}") from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        if fetched:
+            log.info("fetched a model's files", model=model, files=len(fetched), bytes=sum(fetched))
+        return self._root / key / model
+
+    def _fill(self, folder: Path, store: Store, files: Listing, stop: threading.Event) -> list[int]:
+        """Returns the sizes of those that had to be fetched."""
+        model, fetched = folder.name, []
+        at_hand = {
+            (path, file): copy / model / path
+            for copy in self._root.iterdir()
+            for (source, path), file in _contents(copy).items()
+            if source == f"{store.place}/{model}"
+        }
+        for path, file in files.items():
+            target = folder / path
+            (target if path.endswith("/") else target.parent).mkdir(parents=True, exist_ok=True)
+            if path.endswith("/") or _link(at_hand.get((path, file)), target, file):
+                continue
+            with target.open("xb") as copy:
+                for chunk in store.read(model, path, file) if file.size else ():
+                    if stop.is_set():
+                        raise StoreError("nobody needs this copy any more")
+                    copy.write(chunk)
+            # A store does not say which files are programs.
+            target.chmod(0o755)
+            fetched += [file.size] if file.size else []
+        return fetched
+
+    def keep_only(self, folders: Iterable[Path]) -> None:
+        """Not while a copy that is needed is being made."""
+        kept = {folder.parent for folder in folders}
+        if kept == self._kept:
+            return
+        self._kept = kept
+        with contextlib.suppress(OSError):
+            for copy in set(self._root.iterdir()) - kept:
+                gone = copy.rename(self._root / f"gone-{secrets.token_hex(8)}")
+                threading.Thread(target=shutil.rmtree, args=(gone, True), daemon=True).start()
+
+
+def _contents(copy: Path) -> dict[tuple[str, str], File]:
+    """By source and path. Empty for what is not a whole copy."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((copy / _MANIFEST).read_bytes())
+        if manifest["format"] == FORMAT:
+            return {(manifest["source"], path): File(*file) for path, file in manifest["files"].items()}
+    return {}
+
+
+def _is_intact(path: Path, file: File) -> bool:
+    with contextlib.suppress(OSError):
+        return path.is_dir() or path.stat().st_size == file.size
+    return False
+
+
+def _link(earlier: Path | None, target: Path, file: File) -> bool:
+    with contextlib.suppress(OSError):
+        if earlier and _is_intact(earlier, file):
+            target.hardlink_to(earlier)
+            return True
+    return False

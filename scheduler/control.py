@@ -1,0 +1,133 @@
+"""A scheduler's answers to requests to load and unload, in explicit mode."""
+
+import asyncio
+import dataclasses
+import threading
+from typing import Any
+
+import msgpack
+from google.protobuf import json_format, text_format
+from nats.aio.msg import Msg
+
+from ..runtime.logs import log
+from ..runtime.process import StartError, spawn
+from ..runtime.role import Role
+from ..runtime.stores import StoreError, in_thread
+from ..schemas.catalog import ModelSpec, Roster, State
+from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.messages import pack
+from ..schemas.names import is_reply_subject
+from ..schemas.pbtxt import _schema
+from . import rollout
+from .registrar import Change, Registrar
+from .repository import Repositories
+
+
+class Control:
+    def __init__(self, role: Role, registrar: Registrar, repositories: Repositories) -> None:
+        self._bus, self._catalog, self._registrar, self._repositories = role.bus, role.catalog, registrar, repositories
+        self._reading = asyncio.Lock()
+
+    async def start(self) -> None:
+        subject = self._bus.names.control(self._catalog.me.id)
+        await self._bus.subscribe(subject, lambda message: spawn(self._answer(message)) and None)
+
+    async def at_start(self, names: list[str]) -> Change:
+        """What is loaded stays so. It is read again only if nothing serves it, since its files may be gone by now."""
+        view, available = self._catalog.view, self._repositories.names
+        is_first = view.roster.mode != "explicit"
+        loaded = {} if is_first else view.roster.wanted
+        names = available if "*" in names else names
+        if missing := [name for name in names if name not in available and name not in loaded]:
+            if is_first:
+                raise StartError(f"--load-model: no repository has a model {quoted(missing[0])}")
+            log.error("--load-model names models that no repository has", models=missing)
+        served = {spec.name for spec, _, status in view.statuses() if status.state is State.READY and not is_first}
+        idle = [name for name in dict.fromkeys([*names, *loaded]) if name not in served and name not in missing]
+        try:
+            specs = await self._read(idle, {name: spec.override for name, spec in loaded.items()}, served)
+        except InferenceError as error:
+            raise StartError(f"--load-model: {error.message}") from None
+
+        def change(roster: Roster) -> Roster:
+            roster = rollout.load(roster, specs, [name for name in names if name not in missing], self._catalog.view)
+            return dataclasses.replace(roster, available=available)
+
+        return change
+
+    async def _answer(self, message: Msg) -> None:
+        if not is_reply_subject(message.reply, self._bus.settings.reply_prefix):
+            return
+        await self._registrar.has_started.wait()
+        answer: dict[str, Any] = {}
+        try:
+            order = msgpack.unpackb(message.data)
+            if not self._registrar.is_writer:
+                answer = {"ask_again": True}
+            elif order["verb"] == "load":
+                await self._load(order["model"], order.get("config"))
+            elif order["verb"] == "unload":
+                await self._unload(order["model"], order["dependents"])
+            else:
+                await self._read([], {}, set())
+                await self._change(lambda roster: roster)
+        except InferenceError as error:
+            answer = {"code": error.code, "message": error.message}
+        except Exception as error:
+            log.exception("a request to load or unload failed")
+            answer = {"code": Code.INTERNAL, "message": f"the scheduler failed with {type(error).__name__}: {error}"}
+        self._bus.send(message.reply, pack({**answer, "revision": self._catalog.view.roster.revision}))
+
+    async def _change(self, change: Change) -> None:
+        available = self._repositories.names
+        await self._registrar.change(lambda roster: change(dataclasses.replace(roster, available=available)))
+
+    async def _load(self, model: str, config: str | None) -> None:
+        overrides = {name: spec.override for name, spec in self._catalog.view.roster.wanted.items()}
+        overrides[model] = "" if config is None else _as_text(config)
+        specs = await self._read([model], overrides, set())
+        if not specs:
+            # Up to the colon, these are Triton's words.
+            message = f"failed to load {quoted(model)}, failed to poll from model repository: no repository has it"
+            raise InferenceError(Code.INTERNAL, message)
+        await self._change(lambda roster: rollout.load(roster, specs, [model], self._catalog.view))
+
+    async def _read(self, models: list[str], overrides: dict[str, str], skipped: set[str]) -> list[ModelSpec]:
+        """With their steps, and theirs."""
+
+        def read(stop: threading.Event) -> list[ModelSpec]:
+            self._repositories.list_models()
+            names, specs = list(models), []
+            for name in names:
+                if spec := self._repositories.read(name, overrides.get(name, ""), stop):
+                    specs.append(spec)
+                    names += dict.fromkeys(step for step, _ in spec.steps if step not in names and step not in skipped)
+            return specs
+
+        async with self._reading:
+            try:
+                return await in_thread(read)
+            except StoreError as error:
+                raise InferenceError(Code.UNAVAILABLE, f"failed to poll from model repository: {error}") from None
+
+    async def _unload(self, model: str, with_dependents: bool) -> None:
+        going, is_named = {model}, True
+        while going:
+            steps = rollout.steps_of(self._catalog.view.roster, going) if with_dependents else set()
+            await self._change(lambda r, g=going, n=is_named: rollout.unload(r, g if n else rollout.unneeded(r, g)))
+            # An ensemble's running requests still need its steps.
+            while steps and self._is_finishing(going):
+                await self._catalog.next_change(None)
+            going, is_named = rollout.unneeded(self._catalog.view.roster, steps), False
+
+    def _is_finishing(self, models: set[str]) -> bool:
+        view = self._catalog.view
+        return any(report.model in models and report.model not in view.roster.serving for report in view.reports())
+
+
+def _as_text(config: str) -> str:
+    """From Triton's JSON. Never empty, which would mean that there is no override."""
+    try:
+        return text_format.MessageToString(json_format.Parse(config, _schema()()), as_utf8=True) + "\n"
+    except (json_format.Error, ValueError, TypeError, RecursionError) as error:
+        raise invalid(f"Invalid config override: {' '.join(str(error).split())[:300]}") from None

@@ -1,0 +1,140 @@
+"""Moves a roster from what serves towards what is wanted.
+
+- What does not serve is replaced at once. What does is replaced only by a candidate that every worker has loaded.
+- A candidate that fails is rejected, and is not tried again until something else is wanted.
+- An ensemble is checked against the steps that serve, so it waits while any of them has a candidate.
+"""
+
+import dataclasses
+
+from ..schemas.catalog import FleetView, Member, ModelSpec, Rejection, Roster, State, Status, status_of
+from ..schemas.ensemble import link_ensembles
+
+_UNLOADED_VERSIONS_SHOWN = 16
+# They all travel in one message.
+_LONGEST_REASON = 2000
+
+
+def want(roster: Roster, wanted: dict[str, ModelSpec]) -> Roster:
+    return dataclasses.replace(roster, wanted=wanted, named=[name for name in roster.named if name in wanted])
+
+
+def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting: bool = False) -> Roster:
+    """At a scheduler's start, a model that no instance is serving has nothing to protect."""
+    new = dataclasses.replace(roster, serving={}, candidates={}, rejections={})
+
+    def settle(spec: ModelSpec, is_held: bool = False) -> None:
+        name, old = spec.name, roster.serving.get(spec.name)
+        if old is None or old.digest == spec.digest or not _is_worth_keeping(old, view, is_starting):
+            new.serving[name] = spec
+            return
+        is_on_trial = name in view.roster.candidates and view.roster.candidates[name].digest == spec.digest
+        rejection = roster.rejections.get(name)
+        if is_held:
+            state, reason = State.FAILED, ""
+        elif spec.error or (rejection and rejection.digest == spec.digest):
+            state, reason = State.FAILED, spec.error or (rejection.reason if rejection else "")
+        elif set(spec.digests) <= set(old.digests):
+            state, reason = State.READY, ""
+        elif is_on_trial and knows_workers and view.workers_are_current:
+            state, reason = _verdict(old, spec, view)
+        else:
+            state, reason = State.LOADING, ""
+        new.serving[name] = spec if state is State.READY else old
+        if state is State.LOADING:
+            new.candidates[name] = spec
+        elif reason:
+            new.rejections[name] = Rejection(spec.digest, reason[:_LONGEST_REASON])
+
+    ensembles = {name: spec for name, spec in roster.wanted.items() if spec.steps}
+    for name, spec in roster.wanted.items():
+        if name not in ensembles:
+            settle(spec)
+    linked = (
+        {spec.name: spec for spec in link_ensembles([*new.serving.values(), *ensembles.values()])} if ensembles else {}
+    )
+    for name in _steps_first(ensembles):
+        # Made anew, since a copy would have the original's digest.
+        settle(dataclasses.replace(linked[name]), any(step in new.candidates for step, _ in ensembles[name].steps))
+    new.serving = dict(sorted(new.serving.items()))
+    new.unloaded = _unloaded(roster, new)
+    return new
+
+
+def _is_worth_keeping(spec: ModelSpec, view: FleetView, is_starting: bool) -> bool:
+    states = {status_of(view.instances(spec.name, version)).state for version in spec.versions}
+    return not spec.error and (State.READY in states if is_starting else states != {State.FAILED})
+
+
+def _verdict(old: ModelSpec, candidate: ModelSpec, view: FleetView) -> Status:
+    """READY, FAILED, or LOADING while it is too early to say."""
+    workers = list(view.members.values())
+    # A worker that cannot run what serves either must not hold the others up.
+    able = [worker for worker in workers if not _fails_at(worker, old)] or workers
+    state = State.READY
+    for digest in (digest for digest in candidate.digests if digest not in old.digests):
+        reports = [report for worker in able for report in worker.instances if report.digest == digest]
+        if failure := next((report for report in reports if report.state == State.FAILED), None):
+            return Status(State.FAILED, failure.error)
+        is_coming = any(report.state in (State.LOADING, State.TRIPPED) or report.error for report in reports)
+        if is_coming or status_of(reports).state is not State.READY:
+            state = State.LOADING
+    return Status(state)
+
+
+def _fails_at(worker: Member, spec: ModelSpec) -> bool:
+    reports = [report for report in worker.instances if report.digest in spec.digests]
+    return bool(reports) and status_of(reports).state in (State.FAILED, State.ABSENT)
+
+
+def _steps_first(ensembles: dict[str, ModelSpec]) -> list[str]:
+    order: dict[str, None] = {}
+    seen: set[str] = set()
+
+    def visit(name: str) -> None:
+        if name in ensembles and name not in seen:
+            seen.add(name)
+            for step, _ in ensembles[name].steps:
+                visit(step)
+            order[name] = None
+
+    for name in ensembles:
+        visit(name)
+    return list(order)
+
+
+def _unloaded(before: Roster, after: Roster) -> dict[str, list[int]]:
+    unloaded = {}
+    for name in after.available:
+        was, now = (roster.serving[name].versions if name in roster.serving else [] for roster in (before, after))
+        if versions := sorted({*before.unloaded.get(name, ()), *was} - set(now)):
+            unloaded[name] = versions[-_UNLOADED_VERSIONS_SHOWN:]
+    return unloaded
+
+
+def load(roster: Roster, specs: list[ModelSpec], named: list[str], view: FleetView) -> Roster:
+    """`named` were asked for, and the others are their steps. What has failed is tried again."""
+    wanted = dict(roster.wanted)
+    for spec in specs:
+        if old := roster.serving.get(spec.name):
+            has_failed = any(status_of(view.instances(old.name, v)).state is State.FAILED for v in old.versions)
+            spec = dataclasses.replace(spec, attempt=old.attempt + has_failed)
+        wanted[spec.name] = spec
+    names = {spec.name for spec in specs}
+    rejections = {name: rejection for name, rejection in roster.rejections.items() if name not in names}
+    named = sorted({*roster.named, *named})
+    return dataclasses.replace(roster, wanted=wanted, rejections=rejections, named=named)
+
+
+def unload(roster: Roster, models: set[str]) -> Roster:
+    return want(roster, {name: spec for name, spec in roster.wanted.items() if name not in models})
+
+
+def steps_of(roster: Roster, models: set[str]) -> set[str]:
+    specs = [spec for spec in roster.specs() if spec.name in models]
+    return {step for spec in specs for step, _ in spec.steps}
+
+
+def unneeded(roster: Roster, steps: set[str]) -> set[str]:
+    """Those of them that were loaded only for ensembles which have gone."""
+    return (steps & roster.wanted.keys()) - set(roster.named) - steps_of(roster, set(roster.wanted))
