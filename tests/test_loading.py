@@ -1,0 +1,200 @@
+"""Explicit mode: loading and unloading by request, and what it leaves behind."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+
+import psutil
+import pytest
+import redis
+
+from support.callers import body_of, floats_in
+from support.models import X_TO_Y
+from support.ports import free_port
+from support.processes import is_listening
+from support.releases import CONFIG, Releases
+from support.sequences import PATIENT, cause
+from support.waiting import until, wait_until
+
+EXPLICIT = ("--model-control-mode", "explicit")
+
+
+@pytest.fixture(scope="module")
+def fleet(shared_cluster):
+    fleet = shared_cluster
+    fleet.monitor_port, fleet.cache = free_port(), fleet.folder / "cache"
+    Releases(fleet, "never").publish(1, 10)
+    fleet.nats("-m", fleet.monitor_port), fleet.redis()
+    fleet.roles = [fleet.gateway(), fleet.scheduler(*EXPLICIT), fleet.worker("--repository-cache", fleet.cache)]
+    wait_until(fleet.is_ready)
+    return fleet
+
+
+def test_a_model_loads_reloads_only_if_changed_and_unloads(fleet):
+    assert fleet.index()[0] == {"name": "never"}
+    model = Releases(fleet, "plain.one").publish(1, 10)
+    assert "unknown model" in model.ask().json["error"]
+    first = model.load().answer()
+    assert first[0] == 10 and model.load().answer() == first
+    assert model.publish(1, 11).load().answer()[0] == 11
+    config = {**fleet.get("/v2/models/plain.one/config").json, "max_batch_size": 16}
+    model.load(config=json.dumps(config))
+    assert fleet.get("/v2/models/plain.one/config").json == config
+    model.unload(), model.unload()
+    assert "unknown model" in model.ask().json["error"]
+    wait_until(lambda: model.entries == {"1": ("UNAVAILABLE", "unloaded")})
+
+
+def test_a_load_that_fails_says_why_and_leaves_the_old_serving_even_through_a_crash(fleet):
+    marker = fleet.folder / "dependency"
+    model = Releases(fleet, "fragile").publish(1, 10, on_load=f"open({str(marker)!r})")
+    assert "FileNotFoundError" in model.control("load").json["error"]
+    assert model.entries["1"][0] == "UNAVAILABLE"
+    marker.touch()
+    pid = model.load().answer()[2]
+    model.publish(1, 11, on_load="raise ValueError('bad weights')")
+    for parameters, reason in [
+        ({}, "load failed for model 'fragile': "),
+        ({}, "ValueError: bad weights"),
+        ({"config": "{"}, "Invalid config override"),
+        ({"config": '{"no_such_field": 1}'}, "no_such_field"),
+        ({"config": '{"name": "other"}'}, "the config parameter:1: name: is 'other'"),
+    ]:
+        response = model.control("load", **parameters)
+        assert response.status == 400 and reason in response.json["error"]
+    assert model.answer() == (10, 1, pid)
+    # The worker has its own copy of the files.
+    os.kill(pid, signal.SIGKILL)
+    assert model.answer()[0] == 10
+    model.unload()
+
+
+@pytest.mark.parametrize("name", ["absent", "..", "never%2F1", "%00", "x" * 300])
+def test_a_name_that_no_repository_lists_is_refused(fleet, name):
+    response = fleet.request("POST", f"/v2/repository/models/{name}/load")
+    assert response.status >= 400 and response.json["error"]
+    assert not any(entry["name"] == name for entry in fleet.index())
+
+
+async def test_unload_lets_running_requests_finish_and_answers_queued_ones(fleet):
+    model = Releases(fleet, "leaving", X_TO_Y + "max_batch_size: 1").publish(1, 10).load()
+    async with fleet.producer() as producer:
+        running = await producer.send("leaving", body_of(gate="go"))
+        await until(lambda: model.is_at("go"))
+        queued = [await producer.send("leaving", body_of()) for _ in range(3)]
+        model.unload()
+        assert all(cause(answer).startswith("NOT_FOUND") for answer in await asyncio.gather(*queued))
+        assert model.entries == {"1": ("UNLOADING", "")}
+        model.open("go")
+        assert floats_in(await running)[0] == 10
+        await until(lambda: model.entries == {"1": ("UNAVAILABLE", "unloaded")})
+        assert not running.has_answer
+
+
+def test_cycles_leave_nothing_behind(fleet):
+    def monitor(path):
+        return fleet.request("GET", path, port=fleet.monitor_port).json
+
+    def holdings():
+        jetstream = monitor("/jsz")
+        with redis.Redis(port=fleet.redis_port) as store:
+            return {
+                **{kind: jetstream[kind] for kind in ("streams", "consumers", "messages")},
+                "subscriptions": sum(link["subscriptions"] for link in monitor("/connz")["connections"]),
+                "keys": store.dbsize(),
+                "copies": len(list(fleet.cache.glob("*/*"))),
+                "processes": sum(len(role.descendants()) for role in fleet.roles),
+                "descriptors": sum(psutil.Process(role.pid).num_fds() for role in fleet.roles),
+                "threads": sum(psutil.Process(role.pid).num_threads() for role in fleet.roles),
+            }
+
+    def cycle(release):
+        for model in models:
+            model.publish(release, release).load()
+            assert model.answer(sequence_id=release, sequence_start=True)[0] == release
+        for model in models:
+            model.unload()
+
+    def is_bare():
+        now = holdings()
+        return now["streams"] == 2 and not (now["keys"] or now["copies"] or now["processes"]) and now
+
+    sequences = f"{X_TO_Y} max_batch_size: 4 sequence_batching {{ {PATIENT} }}"
+    models = [Releases(fleet, "cycled"), Releases(fleet, "cycled-sequences", sequences)]
+    cycle(1)
+    before = wait_until(is_bare)
+    memory = [psutil.Process(role.pid).memory_info().rss for role in fleet.roles]
+    for release in range(2, 2 + int(os.environ.get("LOAD_CYCLES", 2))):
+        cycle(release)
+
+    def has_grown():
+        now = holdings()
+        return {kind: (before[kind], now[kind]) for kind in now if now[kind] > before[kind]}
+
+    try:
+        wait_until(lambda: not has_grown())
+    except AssertionError:
+        assert not has_grown()
+    growth = [psutil.Process(role.pid).memory_info().rss - rss for role, rss in zip(fleet.roles, memory, strict=True)]
+    print("growth in bytes", growth, before)
+    assert max(growth) < 8 << 20
+
+
+def test_what_was_loaded_outlives_schedulers_and_brokers(cluster):
+    at_start, later = Releases(cluster, "at-start").publish(1, 10), Releases(cluster, "later").publish(1, 20)
+    broker, first = cluster.nats(), cluster.scheduler(*EXPLICIT, "--load-model", "at-start")
+    cluster.gateway(), cluster.worker()
+    wait_until(lambda: at_start.release)
+    config = {"backend": "python", "max_batch_size": 3}
+    for side, name in (("input", "x"), ("output", "y")):
+        config[side] = [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]}]
+    serving = later.load(config=json.dumps(config)).answer()
+    later.publish(2, 21)
+
+    second = cluster.scheduler(*EXPLICIT)
+    wait_until(lambda: second.events("scheduler is ready"))
+    at_start.unload()
+    second.kill()
+    at_start.load(), at_start.unload()
+    first.kill()
+    for verb in ("load", "unload"):
+        assert "no scheduler is running" in later.control(verb).json["error"]
+    assert later.answer() == serving
+
+    broker.stop(), broker.start()
+    wait_until(lambda: later.release)
+    third = cluster.scheduler(*EXPLICIT)
+    wait_until(lambda: third.events("scheduler is ready"))
+    broker.kill(), shutil.rmtree(cluster.folder / f"nats-{cluster.nats_port}"), broker.start()
+    wait_until(lambda: at_start.control("load").status == 200, 90)
+    assert later.answer() == serving and cluster.get("/v2/models/later/config").json["max_batch_size"] == 3
+
+
+def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs(cluster):
+    model = Releases(cluster, "sleepy", CONFIG).publish(1, 10)
+    cluster.nats(), cluster.scheduler(*EXPLICIT, "--load-model", "*"), cluster.gateway()
+    wait_until(lambda: is_listening(cluster.http_port))
+    wait_until(lambda: model.entries)
+    assert "no worker runs this model" in model.publish(2, 20, on_load="1 / 0").control("load").json["error"]
+    worker = cluster.worker("--max-instances", 2, "--scale-down-delay", 0.5)
+    wait_until(lambda: "ZeroDivisionError" in model.entries["2"][1])
+    assert model.release == 10
+    wait_until(lambda: not worker.descendants())
+    model.publish(2, 21).load()
+    wait_until(lambda: not worker.descendants())
+    assert model.release == 21
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--load-model", "a"), "--load-model needs --model-control-mode explicit"),
+        ((*EXPLICIT, "--load-model", "*", "--load-model", "a"), "must be the only"),
+        ((*EXPLICIT, "--load-model", "absent", "--namespace", "other"), "no repository has a model 'absent'"),
+    ],
+)
+def test_flags_that_do_not_fit_are_start_errors(fleet, flags, reason):
+    scheduler = fleet.scheduler(*flags)
+    assert scheduler.popen.wait(60) != 0 and reason in scheduler.log and "Traceback" not in scheduler.log
