@@ -133,6 +133,7 @@ async def test_each_response_of_a_decoupled_step_goes_through_the_later_steps_in
         assert await numbers_in(client.stream("flow", X, parameters={"count": 0})) == []
         with pytest.raises(InferenceError, match="in ensemble 'flow', step 'streamer' failed: a bad one"):
             await numbers_in(client.stream("flow", X, parameters={"error_at": 1}))
+        fleet.left.open("no"), fleet.right.open("no")
         stream = client.stream("flow", X, request_id="left", parameters={"gate_at": 1, "gate": "no", "thread": True})
         await anext(stream)
         await stream.aclose()
