@@ -1,4 +1,4 @@
-"""Serves a sentence-embedding model with `inferfleet up`, and calls it over HTTP and over NATS. Run: make demo"""
+"""Serves an ensemble that turns text into embeddings, and calls it over HTTP, gRPC and NATS. Run: make demo"""
 
 import contextlib
 import functools
@@ -14,29 +14,22 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
 
 from inferfleet.client import Client, InferenceError
 
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
-MODEL = "minilm"
-# Only requests of equal shape share a batch, so every sentence is padded to this length.
-TOKENS = 24
+MODEL = "embed"
 CALLERS = 24
+NO_PROXY = [("grpc.enable_http_proxy", 0)]
 EXAMPLES = Path(__file__).parent
 
 
 class Failed(Exception):
     pass
-
-
-class Embedded(NamedTuple):
-    vector: np.ndarray
-    batch_size: int
-    seconds: float
 
 
 def fetch(filename):
@@ -52,46 +45,23 @@ def fetch(filename):
         raise Failed(f"cannot fetch {filename} of {HUB_MODEL} from Hugging Face: {reason}") from None
 
 
-def tokenize(tokenizer_file, sentences):
-    """The model's inputs for each sentence, as a batch of one."""
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    # From version 1 of tokenizers, only a compiled tokenizer encodes.
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    requests = []
-    for encoding in map(tokenizer.encode, sentences):
-        count = min(sum(encoding.attention_mask), TOKENS)
-        ids, mask, types = np.zeros((3, 1, TOKENS), np.int64)
-        ids[0, :count], mask[0, :count] = encoding.ids[:count], 1
-        requests.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": types})
-    return requests
-
-
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager
-def fleet(weights, http_port, nats_port):
+def fleet(files, http_port, grpc_port, nats_port):
+    """`files` are the fetched ones, by their places in the repository."""
     with tempfile.TemporaryDirectory(prefix="inferfleet-demo-") as folder, tempfile.TemporaryFile("w+") as log:
-        version = Path(folder, MODEL, "1")
-        version.mkdir(parents=True)
-        (version / "model.onnx").symlink_to(weights.resolve())
-        shutil.copy(EXAMPLES / "minilm.pbtxt", version.parent / "config.pbtxt")
+        shutil.copytree(EXAMPLES / "embedding", folder, dirs_exist_ok=True)
+        for place, file in files.items():
+            Path(folder, place).parent.mkdir(exist_ok=True)
+            Path(folder, place).symlink_to(file.resolve())
 
-        command = [
-            sys.executable,
-            "-m",
-            "inferfleet.cli",
-            "up",
-            "--model-repository",
-            folder,
-            "--log-format",
-            "text",
-            "--grpc-port",
-            "0",
-        ]
-        command += ["--http-port", str(http_port), "--nats-port", str(nats_port), "--metrics-port", "0"]
+        command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", folder, "--log-format=text"]
+        command += [f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--nats-port={nats_port}"]
+        command += ["--metrics-port=0"]
         # Settings meant for another fleet must not reach this one.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
         # In a group of its own it misses Ctrl-C, and so can answer the calls in flight before it is stopped.
@@ -107,46 +77,48 @@ def fleet(weights, http_port, nats_port):
                 up.communicate()
 
 
-def over_http(port, inputs):
-    """KServe v2: the inputs go as JSON, and the much larger output comes back as bytes after the JSON."""
-    tensors = [{"name": n, "datatype": "INT64", "shape": a.shape, "data": a.tolist()} for n, a in inputs.items()]
-    body = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}})
+def ask(port, path, body=None):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request("POST", f"/v2/models/{MODEL}/infer", body.encode())
+        connection.request("POST" if body else "GET", path, body and json.dumps(body).encode())
         response = connection.getresponse()
-        content = response.read()
+        answer = json.load(response)
     if response.status != 200:
-        raise Failed(f"HTTP {response.status}: {json.loads(content)['error']}")
-    json_length = int(response.headers["inference-header-content-length"])
-    shape = json.loads(content[:json_length])["outputs"][0]["shape"]
-    return np.frombuffer(content[json_length:], "<f4").reshape(shape), int(response.headers["inferfleet-batch-size"])
+        raise Failed(f"HTTP {response.status}: {answer['error']}")
+    return answer
 
 
-def over_nats(client, inputs):
-    result = client.infer(MODEL, inputs)
-    return result["last_hidden_state"], result.batch_size
+def over_http(port, sentence):
+    body = {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [sentence]}]}
+    return np.float32(ask(port, f"/v2/models/{MODEL}/infer", body)["outputs"][0]["data"])
 
 
-def embed(call, inputs):
-    started = time.perf_counter()
-    states, batch_size = call(inputs)
-    seconds = time.perf_counter() - started
-    mean = states[inputs["attention_mask"] == 1].mean(axis=0)
-    return Embedded(mean / np.linalg.norm(mean), batch_size, seconds)
+def over_grpc(client, sentence):
+    """With Triton's own client."""
+    text = tritonclient.grpc.InferInput("text", [1, 1], "BYTES")
+    text.set_data_from_numpy(np.array([[sentence.encode()]], dtype=object))
+    return client.infer(MODEL, [text]).as_numpy("embedding")[0]
 
 
-def measure(name, call, requests, callers):
+def over_nats(client, sentence):
+    return client.infer(MODEL, {"text": [[sentence]]})["embedding"][0]
+
+
+def measure(name, call, sentences, callers, http_port):
     """Prints one row of the table, and returns the embeddings."""
-    started = time.perf_counter()
+
+    def count_batches():
+        return ask(http_port, "/v2/models/minilm/stats")["model_stats"][0]["execution_count"]
+
+    def timed(sentence):
+        started = time.perf_counter()
+        return call(sentence), time.perf_counter() - started
+
+    before, started = count_batches(), time.perf_counter()
     with ThreadPoolExecutor(callers) as pool:
-        results = list(pool.map(functools.partial(embed, call), requests))
-    rate = len(results) / (time.perf_counter() - started)
-    sizes = [result.batch_size for result in results]
-    # A batch of n is reported by each of its n answers.
-    batches = round(sum(1 / size for size in sizes))
-    median = 1000 * np.median([result.seconds for result in results])
-    print(f"  {name:4} {callers:9} {batches:9} {max(sizes):15} {median:13.1f} ms {rate:13.0f}")
-    return np.stack([result.vector for result in results])
+        vectors, seconds = zip(*pool.map(timed, sentences), strict=True)
+    rate = len(vectors) / (time.perf_counter() - started)
+    print(f"  {name:4} {callers:9} {count_batches() - before:16} {1000 * np.median(seconds):13.1f} ms {rate:13.0f}")
+    return np.stack(vectors)
 
 
 def show_neighbours(sentences, vectors):
@@ -160,23 +132,29 @@ def show_neighbours(sentences, vectors):
 
 def main():
     print(f"Fetching {HUB_MODEL} (90 MB, the first time only)", flush=True)
-    weights, tokenizer_file = fetch("onnx/model.onnx"), fetch("tokenizer.json")
+    files = {"minilm/1/model.onnx": fetch("onnx/model.onnx"), "tokenizer/1/tokenizer.json": fetch("tokenizer.json")}
     sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
-    requests = tokenize(tokenizer_file, sentences)
 
     print("Starting NATS, Redis, a gateway, a scheduler and a worker", flush=True)
-    http_port, nats_port = free_ports(2)
-    nats_url = f"nats://127.0.0.1:{nats_port}"
+    http_port, grpc_port, nats_port = free_ports(3)
     started = time.perf_counter()
-    with fleet(weights, http_port, nats_port), Client(nats_url) as client:
-        print(f"Ready in {time.perf_counter() - started:.1f} s at http://127.0.0.1:{http_port} and {nats_url}")
-        print(f"\nEmbedding {len(sentences)} sentences, one in each request:\n")
-        print("         callers   batches   largest batch   median latency   sentences/s", flush=True)
-        calls = {"HTTP": functools.partial(over_http, http_port), "NATS": functools.partial(over_nats, client)}
-        runs = [measure(name, call, requests, callers) for name, call in calls.items() for callers in (1, CALLERS)]
+    with (
+        fleet(files, http_port, grpc_port, nats_port),
+        tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{grpc_port}", channel_args=NO_PROXY) as grpc_client,
+        Client(f"nats://127.0.0.1:{nats_port}") as nats_client,
+    ):
+        print(f"Ready in {time.perf_counter() - started:.1f} s")
+        print(f"\nEmbedding {len(sentences)} sentences, one in each request, through tokenizer > minilm > pool:\n")
+        print("         callers   MiniLM batches   median latency   sentences/s", flush=True)
+        calls = {
+            "HTTP": functools.partial(over_http, http_port),
+            "gRPC": functools.partial(over_grpc, grpc_client),
+            "NATS": functools.partial(over_nats, nats_client),
+        }
+        runs = [measure(name, call, sentences, n, http_port) for name, call in calls.items() for n in (1, CALLERS)]
     if not np.allclose(runs, runs[0], atol=1e-4):
-        raise Failed("the four runs gave different embeddings")
-    print("\nAll four runs gave the same embeddings.")
+        raise Failed("the runs gave different embeddings")
+    print("\nEvery run gave the same embeddings.")
     show_neighbours(sentences, runs[-1])
     print("\nThe fleet has stopped. To keep one running: .venv/bin/inferfleet up --model-repository examples/models")
 
@@ -190,5 +168,5 @@ if __name__ == "__main__":
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(130)
-    except (Failed, InferenceError) as error:
+    except (Failed, InferenceError, InferenceServerException) as error:
         sys.exit(f"demo: {error}")

@@ -91,12 +91,12 @@ def assert_nothing_is_left(family, scratch):
     assert not list(scratch.glob("inferfleet*"))
 
 
-def test_the_demo_batches_over_both_protocols_and_finds_paraphrases(fetched_model, cluster):
+def test_the_demo_batches_over_every_protocol_and_finds_paraphrases(fetched_model, cluster):
     demo, family, scratch = start_demo(cluster)
     assert demo.popen.wait(120) == 0, demo.log
-    rows = re.findall(r"^  (HTTP|NATS) +(\d+) +\d+ +(\d+) +[\d.]+ ms", demo.log, re.MULTILINE)
-    is_batched = {(protocol, int(callers) > 1): int(largest) > 1 for protocol, callers, largest in rows}
-    assert is_batched == {(protocol, many): many for protocol in ("HTTP", "NATS") for many in (False, True)}
+    rows = re.findall(r"^  (HTTP|gRPC|NATS) +(\d+) +(\d+) +[\d.]+ ms", demo.log, re.MULTILINE)
+    is_batched = {(protocol, int(callers) > 1): int(batches) < 48 for protocol, callers, batches in rows}
+    assert is_batched == {(protocol, many): many for protocol in ("HTTP", "gRPC", "NATS") for many in (False, True)}
     # The file holds its sentences in pairs of like meaning.
     sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
     neighbours = re.findall(r"^  (\S.*)\n    0\.\d\d  (.*)$", demo.log, re.MULTILINE)
