@@ -1,7 +1,7 @@
 """What the gateway does for a caller, whatever the protocol."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..client.packing import Packer
 from ..client.producer import Producer
@@ -21,7 +21,9 @@ from .door import Door, Doors
 from .regions import Regions
 
 
-class Target(NamedTuple):
+# Slots are quicker to read than a named tuple's fields.
+@dataclasses.dataclass(frozen=True, slots=True)
+class Target:
     """A model version that requests can be queued for."""
 
     spec: ModelSpec

@@ -33,6 +33,9 @@ class Door:
         if self._others and time.monotonic() > self._stale_at:
             self._others = {}
         here = ahead = self.own[level] + self._others.get(level, 0)
+        # It can start at once.
+        if here < self.supply.most_running and level <= 1:
+            return
         if level > 1:
             ahead += sum(n for counts in (self.own, self._others) for other, n in counts.items() if other < level)
         # How many are running is not known here, so this is sure but late. The sweeper is exact.

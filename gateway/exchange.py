@@ -125,24 +125,28 @@ class Exchange(Claim):
 
     def submit(self, request: Request, is_stream: bool = False) -> Call:
         core, target, self._started = self._core, self.target, time.monotonic()
-        spec, subject, level, policy, limits = target.spec, target.subject, target.level, target.policy, target.limits
+        spec, subject, door = target.spec, target.subject, target.door
+        level, policy, limits = target.level, target.policy, target.limits
         fit = target.signature.check(request) if target.signature else None
+        step_priority = 0
         if request.parameters:
             # As in Triton, a priority that the model does not have means its default one.
             priority = int(request.parameters.pop("priority", 0))
             if 1 <= priority <= priority_levels(spec.config):
                 subject = core.settings.names.infer(spec.name, Lane(target.lane.version, priority))
                 level, policy = priority, spec.policy_at(priority)
+            elif not priority_levels(spec.config):
+                step_priority = priority
             limits = policy.limits(request.parameters, spec.default_timeout)
         try:
-            target.door.check(level, limits, policy)
+            door.check(level, limits, policy)
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
         call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream)
-        target.door.own[level] += 1
-        self._level = level
-        is_plain = subject is target.subject and not request.parameters and not spec.has_queue_policy
+        door.own[level] += 1
+        self._level, call.step_priority = level, step_priority
+        is_plain = subject is target.subject and not (request.parameters or step_priority or spec.has_queue_policy)
         if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
             target.packer.send(call, (fit, request.outputs))
         else:

@@ -99,7 +99,7 @@ def encode_answer(
     for tensor in answer.outputs:
         if tensor.name in in_shared_memory:
             outputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape})
-        elif binary.by_name.get(tensor.name, binary.by_default):
+        elif binary is not _NONE_BINARY and binary.by_name.get(tensor.name, binary.by_default):
             outputs.append(tensor_as_attached(tensor))
             attached.append(tensor.data)
         else:

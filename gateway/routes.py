@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 _READ, _WRITE = ("GET", "HEAD"), ("POST",)
 _MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[0-9]{1,18}))?"
@@ -32,7 +32,8 @@ _PATHS = (
 )
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
     action: str
     methods: tuple[str, ...]
     version: int | None

@@ -1,6 +1,7 @@
 """The gRPC server, on the gateway's event loop."""
 
 import functools
+import logging
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -41,6 +42,11 @@ _OPTIONS = {
 _Method = Callable[[Any, Any], Awaitable[bytes | None]]
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpc logs a traceback where a caller leaves just as its status is sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
 class RpcServer:
     def __init__(self, role: Role, core: Core, control: Control, port: int) -> None:
         self.in_flight = 0
@@ -50,6 +56,7 @@ class RpcServer:
         self._health = Health(core)
         role.catalog.on_change.append(self._health.look_again)
         role.catalog.on_heartbeat.append(self._health.look_again)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         host = role.settings.host
         require_free_port(host, port, "--grpc-port")
         options = _OPTIONS | {"grpc.max_receive_message_length": min(role.settings.max_request_bytes, _LARGEST)}
