@@ -50,7 +50,7 @@ class Core:
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
-        self._packers: dict[str, Packer] = {}
+        self._packers: dict[tuple[str, int, str], Packer] = {}
         self._has_settled = False
         self._throttle = Throttle()
         role.catalog.on_change.append(self._follow_catalog)
@@ -63,7 +63,16 @@ class Core:
         self._targets.clear()
         self.producer.outbox.known_models = set(self.view.specs or ())
         states = {status.state for _, _, status in self.view.statuses()}
-        self._has_settled |= State.READY in states and State.LOADING not in states
+        is_over = State.READY in states or (self._callers_load_models and State.ABSENT not in states)
+        self._has_settled |= is_over and State.LOADING not in states
+        served = {(spec.name, version) for spec in (self.view.specs or {}).values() for version in spec.versions}
+        self._packers = {key: packer for key, packer in self._packers.items() if key[:2] in served}
+        for key in self.doors.keys() - served:
+            del self.doors[key]
+
+    @property
+    def _callers_load_models(self) -> bool:
+        return self.view.roster.mode == "explicit"
 
     def require_broker(self) -> None:
         if not self._role.bus.is_connected or not self._role.catalog.is_heard:
@@ -79,7 +88,9 @@ class Core:
             f"{spec.name}: {status.reason or 'loading'}" for spec, _, status in statuses if status.state != State.READY
         ]
         self.view.require_specs()
-        if unready and (self._strict_readiness or not self._has_settled or len(unready) == len(statuses)):
+        # A load balancer must not hide the gateway through which a model would be loaded.
+        is_useless = len(unready) == len(statuses) and not self._callers_load_models
+        if unready and (self._strict_readiness or not self._has_settled or is_useless):
             raise InferenceError(Code.UNAVAILABLE, "; ".join(unready))
 
     def require_model_ready(self, model: str, version: int | None) -> None:
@@ -111,7 +122,7 @@ class Core:
             # A sequence's step is never refused for load: that would end the sequence.
             door.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
             usual = (spec.rank_of(lane).level, policy, policy.limits(None, spec.default_timeout))
-            packer = self._packers.setdefault(subject, Packer(self.producer, stats))
+            packer = self._packers.setdefault((model, resolved, subject), Packer(self.producer, stats))
             known = (config or spec.config, is_decoupled(config or spec.config), Signature(config) if config else None)
             target = Target(spec, lane, subject, *known, stats, packer, door, *usual)
             self._targets[model, version] = target

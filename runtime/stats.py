@@ -6,7 +6,7 @@ A flat row can live in memory that a supervisor shares with its instance, so a k
 import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -61,7 +61,12 @@ _REASONS = {
 
 class ModelStats:
     def __init__(self, row: "array[int] | memoryview[int] | None" = None) -> None:
-        self.row = array("q", bytes(8 * ROW_LENGTH)) if row is None else row
+        # Most rows never count a batch, so the slots for that are added on demand.
+        self.row = array("q", bytes(8 * _BY_BATCH_SIZE)) if row is None else row
+
+    def _make_room(self, slots: int) -> None:
+        if slots > len(self.row) and isinstance(self.row, array):
+            self.row.frombytes(bytes(8 * (ROW_LENGTH - len(self.row))))
 
     def observe(self, histogram: Histogram, value: int, times: int = 1) -> None:
         bounds, first, total = histogram
@@ -70,6 +75,7 @@ class ModelStats:
 
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int) -> None:
         row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
+        self._make_room(first + 4)
         row[EXECUTIONS] += 1
         row[LAST_INFERENCE_MS] = int(time.time() * 1000)
         self.observe(BATCH_SIZE, rows)
@@ -80,7 +86,7 @@ class ModelStats:
 
     def batches(self) -> Iterator[tuple[int, int, Sequence[int]]]:
         """Each size that has run, how often, and its microseconds by stage. Large ones are rounded up."""
-        for first, size in zip(range(_BY_BATCH_SIZE, ROW_LENGTH, 4), _BATCH_SIZES, strict=True):
+        for first, size in zip(range(_BY_BATCH_SIZE, len(self.row), 4), _BATCH_SIZES, strict=False):
             if self.row[first]:
                 yield size, self.row[first], self.row[first + 1 : first + 4]
 
@@ -90,7 +96,8 @@ class ModelStats:
     def count_failure(self, code: Code, *, from_model: bool = False) -> None:
         self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
 
-    def add(self, row: Iterable[int]) -> None:
+    def add(self, row: Sequence[int]) -> None:
+        self._make_room(len(row))
         for slot, value in zip(range(ROW_LENGTH), row, strict=False):
             if value:
                 self.row[slot] = max(self.row[slot], value) if slot == LAST_INFERENCE_MS else self.row[slot] + value

@@ -315,3 +315,26 @@ def test_tracing_and_cuda_memory_are_not_supported_and_can_be_cleaned_up(caller)
         caller.client.update_trace_settings(settings={"trace_level": ["TIMESTAMPS"]})
     with caller.fails(501, "UNIMPLEMENTED", "CUDA shared memory is not supported"):
         caller.client.register_cuda_shared_memory("a", b"aGFuZGxl", 0, 4)
+
+
+def test_models_are_loaded_and_unloaded_through_a_gateway_that_stays_ready(cluster):
+    puppet = Puppet(cluster.repository)
+    python_model(cluster.repository, "broken", X_TO_Y, "raise ValueError('no weights')")
+    cluster.up("--grpc-port", cluster.grpc_port, "--model-control-mode", "explicit")
+    for size, caller in enumerate((Caller(cluster, "http"), Caller(cluster, "grpc")), 2):
+        with caller.client:
+            with pytest.raises(InferenceServerException, match="no weights"):
+                caller.client.load_model("broken")
+            assert caller.client.is_server_ready()
+            tensor = {"data_type": "TYPE_FP32", "dims": [-1]}
+            config = {"max_batch_size": size, "input": [{"name": "x", **tensor}], "output": [{"name": "y", **tensor}]}
+            caller.client.load_model("puppet", config=json.dumps(config))
+            assert cluster.get("/v2/models/puppet/config").json["max_batch_size"] == size
+            assert [
+                entry["name"] for entry in cluster.request("POST", "/v2/repository/index", {"ready": True}).json
+            ] == ["puppet"]
+            result = caller.client.infer("puppet", [caller.tensor("x", np.float32([[1]]))])
+            assert result.as_numpy("y").item() == 2
+            caller.client.unload_model("puppet", unload_dependents=True)
+            assert not caller.client.is_model_ready("puppet")
+    wait_until(lambda: puppet.has("finalized"))

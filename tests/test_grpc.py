@@ -15,7 +15,7 @@ from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2
 from tritonclient.utils import InferenceServerException
 
 from inferfleet.schemas.tensor import DATATYPES
-from support.models import X_TO_Y, Puppet, echo_model, python_model
+from support.models import X_TO_Y, Puppet, echo_model, python_model, write_model
 from support.rpc import ExtraGateway, OpenStream, channel_to, first_value, is_final, message_of, stub_for
 from support.waiting import PATIENCE, wait_until
 
@@ -43,6 +43,11 @@ def fleet(shared_cluster):
     shared_cluster.pair = Puppet(repository, "pair", config)
     config = "max_batch_size: 4 sequence_batching { max_sequence_idle_microseconds: 60000000 oldest {} }"
     python_model(repository, "totals", X_TO_Y + config, TOTALS)
+    config = "max_batch_size: 1 dynamic_batching { priority_levels: 2 default_priority_level: 2 }"
+    shared_cluster.ranked = Puppet(repository, "ranked", config)
+    step = 'model_name: "ranked" model_version: -1 input_map { key: "x" value: "x" } output_map { key: "y" value: "y" }'
+    config = f'platform: "ensemble" max_batch_size: 1 {X_TO_Y} ensemble_scheduling {{ step {{ {step} }} }}'
+    write_model(repository, "pipeline", config, {})
     shared_cluster.top = shared_cluster.up("--grpc-port", shared_cluster.grpc_port, "--max-request-bytes", LIMIT)
     shared_cluster.wait_for("pair", 2)
     yield shared_cluster
@@ -311,3 +316,15 @@ def test_a_stopping_gateway_says_so_and_finishes_what_it_has(fleet):
     assert second.process.popen.wait(PATIENCE) == 0
     assert [line["event"] for line in second.process.events()] == ["gateway is ready"]
     assert len(second.process.log.splitlines()) == 1
+
+
+def test_a_priority_given_to_an_ensemble_reaches_its_step(fleet, stub):
+    blocker = stub.ModelInfer.future(message_of("ranked", id="blocker", gate="go"))
+    wait_until(lambda: "blocker" in fleet.ranked.started)
+    calls = []
+    for name, priority in (("low", 2), ("high", 1)):
+        calls.append(stub.ModelInfer.future(message_of("pipeline", id=name, priority=priority)))
+        wait_until(lambda: fleet.depth("ranked") == len(calls))
+    fleet.ranked.open("go")
+    assert [first_value(call.result()) for call in (blocker, *calls)] == [2, 2, 2]
+    assert fleet.ranked.started == ["blocker", "high", "low"]
