@@ -149,7 +149,7 @@ async def test_a_second_repository_counts_only_while_its_scheduler_runs(cluster)
     first = start_scheduler(cluster)
     async with cluster.producer() as producer:
         sent = await producer.send("puppet", body_of())
-        second = start_scheduler(cluster, "--model-repository", cluster.folder / "others")
+        second = cluster.role("scheduler", "--model-repository", cluster.folder / "others", "--metrics-port", 0)
         await until(lambda: "a newer scheduler" in first.log and announced(cluster) == {"other"})
         orphan = await producer.send("other", body_of())
         # Long enough for it to have heard everyone, after which a scheduler removes unused queues.

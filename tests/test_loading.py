@@ -198,3 +198,32 @@ def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs
 def test_flags_that_do_not_fit_are_start_errors(fleet, flags, reason):
     scheduler = fleet.scheduler(*flags)
     assert scheduler.popen.wait(60) != 0 and reason in scheduler.log and "Traceback" not in scheduler.log
+
+
+def ensemble(cluster, name, *steps):
+    tensors = ["x", *(f"between{index}" for index in range(len(steps) - 1)), "y"]
+    text = "".join(
+        f'step {{ model_name: "{step}" model_version: -1 input_map {{ key: "x" value: "{source}" }} '
+        f'output_map {{ key: "y" value: "{target}" }} }}'
+        for step, source, target in zip(steps, tensors, tensors[1:], strict=False)
+    )
+    return Releases(cluster, name, f'{X_TO_Y} platform: "ensemble" max_batch_size: 8 ensemble_scheduling {{ {text} }}')
+
+
+def test_an_ensemble_brings_its_steps_follows_their_changes_and_takes_them_away(fleet):
+    own, brought = Releases(fleet, "own").publish(1, 10).load(), Releases(fleet, "brought").publish(1, 20)
+    inner, outer = ensemble(fleet, "inner", "brought"), ensemble(fleet, "outer", "own", "inner")
+    assert outer.load().answer()[0] == 20
+    brought.publish(2, 21)
+    assert outer.load().answer()[0] == 21
+    own.unload()
+    assert not fleet.is_ready("outer") and "'own'" in outer.entries["1"][1] and "'own'" in outer.ask().json["error"]
+    own.load()
+    assert outer.answer()[0] == 21
+    outer.unload(unload_dependents=True)
+    assert [model.release for model in (outer, inner, brought, own)] == [None, None, None, 10]
+    own.unload()
+
+    broken = ensemble(fleet, "broken", "nowhere")
+    assert "nowhere" in broken.control("load").json["error"]
+    broken.unload()

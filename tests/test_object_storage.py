@@ -1,0 +1,117 @@
+"""Repositories in a real S3 server."""
+
+import os
+import threading
+
+import pytest
+
+from inferfleet.runtime.copies import Copies
+from inferfleet.runtime.stores import StoreError, open_stores
+from support.minio import BUCKET, CREDENTIALS, Minio
+from support.releases import CONFIG, Releases, traffic
+from support.waiting import until, wait_until
+
+FETCHED = "fetched a model's files"
+
+
+@pytest.fixture(scope="module")
+def minio(shared_cluster):
+    return Minio(shared_cluster)
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_credentials(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "INFERFLEET_CLOUD")):
+            monkeypatch.delenv(name)
+    files = {"AWS_CONFIG_FILE": tmp_path / "aws-config", "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "aws-credentials"}
+    for name, value in (CREDENTIALS | files).items():
+        monkeypatch.setenv(name, str(value))
+
+
+async def test_a_fleet_polls_a_bucket_fetches_only_changes_and_outlasts_the_store(cluster, minio):
+    def role(name, *flags):
+        places = ("--model-repository", minio.url("fleet/repo"), "--repository-cache", cluster.folder / f"{name}-host")
+        return cluster.role(name, *places, *flags)
+
+    model, weights = Releases(cluster, "remote"), os.urandom(9 << 20)
+    reads = "assert len((pathlib.Path(args['model_repository']) / 'shared/w 1%.bin').read_bytes()) == 9 << 20"
+    minio.put("fleet/repo/remote/config.pbtxt", CONFIG), minio.put("fleet/repo/remote/shared/w 1%.bin", weights)
+    minio.put("fleet/repo/remote/1/model.py", model.source(10, reads))
+    minio.put("fleet/repo/remote-2/config.pbtxt", "nonsense")
+    cluster.nats(), cluster.gateway()
+    scheduler = role("scheduler", "--metrics-port", 0, "--model-control-mode", "poll", "--repository-poll-secs", 0.2)
+    worker = role("worker")
+    await until(lambda: model.release, 90)
+    assert cluster.index()[1]["reason"].startswith(minio.url("fleet/repo/remote-2/config.pbtxt:1"))
+
+    async with traffic(model) as load:
+        minio.put("fleet/repo/remote/2/model.py", "def (")
+        await until(lambda: "SyntaxError" in model.entries.get("2", ("", ""))[1], 90)
+        minio.put("fleet/repo/remote/2/model.py", model.source(20, reads))
+        await load.reaches(20)
+    assert [event["bytes"] > len(weights) for event in worker.events(FETCHED)] == [True, False, False]
+    assert all(event["bytes"] < len(weights) for event in scheduler.events(FETCHED))
+    await until(lambda: len(list((cluster.folder / "worker-host").glob("*/*"))) == 1)
+
+    minio.process.kill()
+    await until(lambda: "cannot read a repository" in scheduler.log)
+    worker.stop(), worker.start()
+    await until(lambda: model.release == 20, 90)
+    newcomer = role("worker")
+    await until(lambda: "cannot fetch the model's files yet" in newcomer.log, 90)
+    minio.process.start(), minio.wait()
+    await until(lambda: newcomer.events("instance is ready"), 90)
+    minio.bucket.delete([entry["path"] for entry in minio.bucket.list("fleet/repo/remote").collect()])
+    await until(lambda: not model.entries)
+    await until(lambda: not list((cluster.folder / "worker-host").glob("*/*")))
+    assert scheduler.log.count("cannot read a repository") == 1
+
+
+def test_every_form_of_url_and_a_credentials_file_reach_the_bucket(minio, monkeypatch, tmp_path):
+    minio.put("forms/m/1/model.py", "x")
+    urls = [minio.url("forms"), minio.url("/forms/"), f"s3://{minio.endpoint}/{BUCKET}/forms"]
+    assert [open_stores([url])[0].folders() for url in urls] == [["m"]] * 3
+    assert "forms" in open_stores([f"s3://127.0.0.1:{minio.port}/{BUCKET}"])[0].folders()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    lines = [f"{name.lower()} = {value}\r\n" for name, value in CREDENTIALS.items()]
+    (tmp_path / "aws-credentials").write_text("[default]\r\n" + "".join(lines), "utf-8-sig")
+    for name in CREDENTIALS:
+        monkeypatch.delenv(name)
+    assert set(open_stores([f"s3://{BUCKET}/forms"])[0].files("m")) == {"1/", "1/model.py"}
+
+
+@pytest.mark.parametrize(
+    ("bucket", "changes", "reason"),
+    [
+        ("absent", {}, "NoSuchBucket"),
+        (BUCKET, {"AWS_SECRET_ACCESS_KEY": "mistaken"}, "SignatureDoesNotMatch"),
+        (BUCKET, dict.fromkeys(CREDENTIALS), "AccessDenied.*unsigned"),
+    ],
+)
+def test_a_refusal_says_why(minio, monkeypatch, bucket, changes, reason):
+    # Should the library ever look for a metadata service, it finds this test's own server.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", minio.endpoint)
+    for name, value in changes.items():
+        monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name)
+    with pytest.raises(StoreError, match=reason) as caught:
+        open_stores([f"s3://127.0.0.1:{minio.port}/{bucket}/x"])[0].folders()
+    assert caught.value.is_refusal and "mistaken" not in str(caught.value)
+
+
+def test_a_scheduler_that_is_refused_does_not_start(cluster, minio):
+    cluster.nats()
+    places = ("--model-repository", f"s3://127.0.0.1:{minio.port}/absent", "--repository-cache", cluster.folder / "c")
+    scheduler = cluster.role("scheduler", "--metrics-port", 0, *places)
+    wait_until(lambda: scheduler.popen.poll(), 60)
+    assert "--model-repository: cannot read" in scheduler.log and "Traceback" not in scheduler.log
+
+
+def test_an_object_that_changes_during_a_copy_leaves_no_copy(minio, tmp_path):
+    minio.put("race/m/1/a", "old"), minio.put("race/m/1/b", "old")
+    [store] = open_stores([minio.url("race")])
+    files = store.files("m")
+    minio.put("race/m/1/b", "new")
+    with pytest.raises(StoreError, match="changed while"):
+        Copies(tmp_path / "cache", "w").make("key", store, "m", files, threading.Event())
+    assert not list((tmp_path / "cache").glob("*/*"))
