@@ -63,6 +63,9 @@ def write_models_with_helpers(repository):
         files |= {"1/parts/deep.py": "from .. import sibling\nDEPTH = 2", "1/queue.py": "raise SystemExit"}
         for path, source in files.items():
             (folder / path).write_text(source)
+    # As an editor on Windows saves it.
+    model = repository / "second/1/model.py"
+    model.write_text(model.read_text(), "utf-8-sig", newline="\r\n")
 
 
 def write_models_with_environments(repository, home):
@@ -184,7 +187,7 @@ def test_an_archive_is_unpacked_once_for_each_content(tmp_path, cache):
     assert [path.name for path in unpacked(archive).rglob("*")] == ["lib", "b"]
 
 
-@pytest.mark.parametrize("fault", ["parent", "through a link", "hard link", "pipe", "cut short"])
+@pytest.mark.parametrize("fault", ["parent", "through a link", "link in a link", "hard link", "pipe", "cut short"])
 def test_a_bad_archive_leaves_nothing_behind(tmp_path, cache, fault):
     outside = tmp_path / "outside"
     outside.mkdir()
@@ -193,6 +196,7 @@ def test_a_bad_archive_leaves_nothing_behind(tmp_path, cache, fault):
         "parent": [("../../../../outside/kept", tarfile.REGTYPE, "")],
         "through a link": [("lib", tarfile.SYMTYPE, str(outside)), ("lib/kept", tarfile.REGTYPE, "")],
         "hard link": [("lib", tarfile.LNKTYPE, str(outside / "kept")), ("lib", tarfile.REGTYPE, "")],
+        "link in a link": [("lib", tarfile.SYMTYPE, str(outside)), ("lib/new", tarfile.SYMTYPE, "x")],
         "pipe": [("lib", tarfile.FIFOTYPE, "")],
         "cut short": [("a", tarfile.REGTYPE, ""), ("b", tarfile.REGTYPE, "")],
     }

@@ -15,8 +15,6 @@ _FORMAT = 1
 
 def unpacked(archive: Path) -> Path:
     """Once for each content, however many instances ask. The folder appears whole or not at all."""
-    if not hasattr(tarfile, "data_filter"):
-        raise LoadError(f"this Python cannot unpack {archive} safely; unpack it yourself, and name the folder")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferfleet")
     cache = cache.absolute() / f"environments-{_FORMAT}"
     try:
@@ -31,7 +29,7 @@ def unpacked(archive: Path) -> Path:
                     file.seek(0)
                     with tarfile.open(fileobj=file) as members:
                         _extract(members, folder)
-    except (OSError, EOFError, KeyError, tarfile.TarError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
         reason = "it is not a tar archive" if "could not be opened" in str(error) else error
         raise LoadError(f"cannot unpack {archive} into {cache}: {reason}") from None
     return folder
@@ -43,12 +41,42 @@ def _extract(members: tarfile.TarFile, folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
-        members.extractall(partial, filter=_keep_inside)
+        _write_members(members, partial)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _keep_inside(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
-    """A link may point outside, as a venv's interpreter does. Nothing is ever written through one."""
-    return (tarfile.tar_filter if member.issym() else tarfile.data_filter)(member, folder)
+def _write_members(members: tarfile.TarFile, folder: Path) -> None:
+    """Not by tarfile's filters, which Debian 12's Python lacks.
+
+    A link may point outside, as a venv's interpreter does. Links are made last, so nothing is written through one.
+    """
+    links: dict[Path, str] = {}
+    for member in members:
+        path = _inside(folder, member.name)
+        if member.issym():
+            links[path] = member.linkname
+            continue
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.islnk():
+            os.link(_inside(folder, member.linkname), path)
+        elif member.isfile() and (content := members.extractfile(member)):
+            with path.open("wb") as file:
+                shutil.copyfileobj(content, file)
+            path.chmod(member.mode & 0o755 | 0o600)
+            # Python's bytecode is valid only for a source of the same time.
+            os.utime(path, (member.mtime, member.mtime))
+        elif not member.isdir():
+            raise tarfile.TarError(f"{member.name!r} is not a file, a folder or a link")
+    # Folders first, so that a link cannot stand where another link's folder does.
+    for path in links:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, target in links.items():
+        path.symlink_to(target)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if os.path.isabs(name) or ".." in Path(name).parts:
+        raise tarfile.TarError(f"{name!r} leads outside the archive")
+    return folder / name

@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -224,3 +225,23 @@ def test_inside_tritons_stub_the_name_is_left_to_tritons_own_module(tmp_path):
     (tmp_path / "site/triton_python_backend_utils").symlink_to(alias)
     run = f"sys.path.insert(0, {str(tmp_path / 'site')!r}); import triton_python_backend_utils as pb; print(pb.WHOSE)"
     assert subprocess.check_output([sys.executable, "-c", f"{as_the_stub}; {run}"], text=True) == "theirs\n"
+
+
+def test_every_public_name_of_tritons_module_is_there():
+    """As `dir()` lists them in Triton 2.51, without the modules that it imports."""
+    names = """InferenceRequest InferenceResponse Logger MetricFamily ModelConfig PreferredMemory
+        TRITONSERVER_MEMORY_CPU
+        TRITONSERVER_MEMORY_GPU TRITONSERVER_REQUEST_FLAG_SEQUENCE_END TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+        TRITONSERVER_REQUEST_RELEASE_ALL TRITONSERVER_REQUEST_RELEASE_RESCHEDULE TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        TRITON_STRING_TO_NUMPY Tensor TritonError TritonModelException deserialize_bytes_tensor get_input_config_by_name
+        get_input_tensor_by_name get_model_dir get_output_config_by_name get_output_tensor_by_name is_model_ready
+        load_model numpy_to_triton_type serialize_byte_tensor triton_string_to_numpy triton_to_numpy_type unload_model
+        using_decoupled_model_transaction_policy"""
+    assert [name for name in names.split() if not hasattr(pb_utils, name)] == []
+
+
+def test_the_manuals_unit_test_passes_beside_the_example_model():
+    root = Path(__file__).parents[2]
+    example = (root / "docs/python-backend.md").read_text().rpartition("```python")[2].partition("```")[0]
+    command = [sys.executable, "-B", "-c", f"{example}\ntest_adds_one(); print('passed')"]
+    assert subprocess.check_output(command, cwd=root / "examples/models/add_one/1", text=True) == "passed\n"

@@ -88,7 +88,8 @@ def _import_model_class(path: Path, model_folder: Path) -> Any:
         # The package's __init__.py may have imported it.
         if (module := sys.modules.get(spec.name)) is None:
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
+            # Cached bytecode would hide an edit that keeps the size and comes within a second of the last.
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except SyntaxError as error:
         # It has no frame in the file at fault, so its traceback would not say where.
         if not error.filename:
