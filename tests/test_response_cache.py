@@ -89,6 +89,11 @@ async def test_an_error_is_never_cached(fleet, failure):
     assert fleet.one.started.count(failure) == 3
 
 
+async def test_a_step_of_a_sequence_is_never_cached(fleet):
+    async with fleet.producer() as producer:
+        assert not any([is_hit(await producer.ask("one", body_of(sequence_id=7))) for _ in range(3)])
+
+
 async def test_large_tensors_are_cached_too(fleet):
     x = np.random.default_rng(0).random((1, 500_000), np.float32)
     async with fleet.client() as client, asyncio.timeout(30):

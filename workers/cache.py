@@ -1,11 +1,10 @@
 """`response_cache`: answers that every instance of a model shares through Redis."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
-from operator import attrgetter
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -15,15 +14,17 @@ from ..runtime.process import spawn
 from ..runtime.response_cache import PATIENCE_SECONDS, Found, ResponseCache
 from ..runtime.tickets import total_bytes
 from ..scheduler import pulling
+from ..schemas.catalog import FleetView
 from ..schemas.errors import InferenceError, cancelled
 from ..schemas.messages import Request, pack, parse_parameters, tensors_as_bytes
 from ..schemas.tensor import parse_tensors
-from .backends.base import Result
 from .batcher import Work
+from .cache_keys import digest_of_files, digest_of_fleet, key_of
 from .job import Job
 from .launch import Launch
 from .ledger import Ledger
 from .model import Model
+from .outcomes import Result
 from .queue_batcher import QueueBatcher
 
 _FORMAT = 1
@@ -31,12 +32,11 @@ _FORMAT = 1
 _MOST_BYTES = 16 << 20
 # How many misses a model's only instance holds, to reach the hits that are queued behind them.
 _MOST_HELD = 32
-# They say when a request runs, or how its answer travels.
-_UNKEYED_PARAMETERS = ("timeout", "priority", "binary_data_output")
 
 
 class _Miss(NamedTuple):
     key: str
+    callees: bytes
     lookup_us: int
 
 
@@ -49,6 +49,14 @@ class CachingBatcher(QueueBatcher):
         self._misses: dict[Job, _Miss] = {}
         self._has_missed_during_batch = False
         self._responder.on_result = self._store
+        self._host, self._identity = model.host, b""
+        self._fleet: tuple[FleetView | None, bytes] = (None, b"")
+
+    async def start(self) -> dict[str, Any]:
+        spec, version, folder = self._launch.spec, self._launch.version, Path(self._launch.folder)
+        files = b"" if spec.fingerprints else await asyncio.to_thread(digest_of_files, folder, version)
+        self._identity = pack([_FORMAT, spec.name, version, spec.digest_for(version), files])
+        return await super().start()
 
     def _enqueue(self, jobs: list[Job]) -> None:
         if jobs[0] in self._intake.fetching:
@@ -59,22 +67,23 @@ class CachingBatcher(QueueBatcher):
 
     def _look_up(self, jobs: list[Job]) -> None:
         started, asked, unasked = time.monotonic(), list[tuple[Job, str, Found]](), list[Job]()
+        callees = self._callees()
         for job in jobs:
             if job.envelope.reply in self._intake.cancellations:
                 self._responder.fail(job, cancelled())
-            elif self._is_draining or total_bytes(job.request.inputs) > _MOST_BYTES:
+            elif self._is_draining or not _may_be_cached(job.request):
                 unasked.append(job)
-            elif (found := self._cache.look_up(key := self._key_of(job.request))) is None:
-                self._misses[job] = _Miss(key, 0)
+            elif (found := self._cache.look_up(key := key_of(job.request, self._identity + callees))) is None:
+                self._misses[job] = _Miss(key, callees, 0)
                 unasked.append(job)
             else:
                 self._intake.fetching[job] = True
                 asked.append((job, key, found))
         if asked:
-            spawn(self._hear_from_cache(asked, started))
+            spawn(self._hear_from_cache(asked, callees, started))
         self._pass_to_model(unasked)
 
-    async def _hear_from_cache(self, asked: list[tuple[Job, str, Found]], started: float) -> None:
+    async def _hear_from_cache(self, asked: list[tuple[Job, str, Found]], callees: bytes, started: float) -> None:
         # A request in a hurry keeps most of its time for the model.
         first = asked[0][0]
         patience = min(PATIENCE_SECONDS, (min(first.deadline, first.start_by) - started) / 4)
@@ -86,7 +95,7 @@ class CachingBatcher(QueueBatcher):
             if job.is_ended or job.epoch != self._bus.epoch:
                 continue
             if (result := _decode(found.result() if found.done() else None)) is None:
-                self._misses[job] = _Miss(key, int((now - started) * 1e6))
+                self._misses[job] = _Miss(key, callees, int((now - started) * 1e6))
                 missed.append(job)
             else:
                 self._answer_hit(job, result, started, now)
@@ -115,19 +124,16 @@ class CachingBatcher(QueueBatcher):
             return
         self._ledger.stats.row[stats.CACHE_MISSES] += 1
         self._ledger.stats.row[stats.CACHE_MISS_US] += miss.lookup_us
-        if total_bytes(result.outputs) <= _MOST_BYTES:
+        if total_bytes(result.outputs) <= _MOST_BYTES and miss.callees == self._callees():
             entry = {"format": _FORMAT, "outputs": tensors_as_bytes(result.outputs), "parameters": result.parameters}
             self._cache.store(miss.key, pack(entry))
 
-    def _key_of(self, request: Request) -> str:
-        spec, inputs = self._launch.spec, sorted(request.inputs, key=attrgetter("name"))
-        forms = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
-        parameters = sorted(item for item in request.parameters.items() if item[0] not in _UNKEYED_PARAMETERS)
-        model = (_FORMAT, spec.name, self._launch.version, spec.digest)
-        digest = hashlib.sha256(pack([model, forms, request.outputs, parameters]))
-        for tensor in inputs:
-            digest.update(tensor.data)
-        return digest.hexdigest()
+    def _callees(self) -> bytes:
+        if (link := self._host.link) is None:
+            return b""
+        if link.catalog.view is not self._fleet[0]:
+            self._fleet = (link.catalog.view, digest_of_fleet(link.catalog.view))
+        return self._fleet[1]
 
     def _step(self) -> None:
         for job in [job for job in self._misses if job.is_ended or job.epoch != self._bus.epoch]:
@@ -152,6 +158,11 @@ class CachingBatcher(QueueBatcher):
             if room > 0 and now >= feed.free_at():
                 feed.pull(pulling.Pull(room, pulling.STANDING_SECONDS), now)
                 self._next_step.set(feed.free_at())
+
+
+def _may_be_cached(request: Request) -> bool:
+    # An ensemble may pass it to a sequence model, whose answer depends on the steps before.
+    return not request.parameters.get("sequence_id") and total_bytes(request.inputs) <= _MOST_BYTES
 
 
 def _decode(entry: bytes | None) -> Result | None:
