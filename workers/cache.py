@@ -112,7 +112,7 @@ class CachingBatcher(QueueBatcher):
         totals, queue_us = self._ledger.stats, int((asked_at - job.stored_at) * 1e6)
         served = {"instance": self._launch.name, "batch_size": 0, "queue_us": queue_us}
         served |= {"compute_input_us": 0, "compute_infer_us": 0, "compute_output_us": 0}
-        if self._responder._send_alone(job, result, served):
+        if self._responder.send_alone(job, result, served):
             totals.row[stats.SUCCESSES] += 1
             totals.row[stats.CACHE_HITS] += 1
             totals.row[stats.CACHE_HIT_US] += int((now - asked_at) * 1e6)

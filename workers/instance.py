@@ -73,7 +73,7 @@ class Instance:
         async def start() -> None:
             await self._host.connect()
             await follow_log_settings(bus)
-            await serve_custom_metrics(bus, self._launch)
+            self._report_metrics = await serve_custom_metrics(bus, self._launch)
             self._host.tell_supervisor({"ready": await self._batcher.start()})
 
         if await unless_stopped(start(), self._stop):
@@ -81,6 +81,7 @@ class Instance:
             if self._host.link:
                 self._host.link.announce_again()
             await self._batcher.drain()
+            self._report_metrics()
         if self._host.link:
             self._host.link.producer.cancel_all()
         await bus.close()

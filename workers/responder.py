@@ -61,7 +61,7 @@ class Responder:
             ):
                 groups.setdefault(job.envelope.reply.rpartition(".")[0], []).append((job, outcome, queue_us))
                 successes.append(job)
-            elif self._send_alone(job, outcome, {"queue_us": queue_us, **served}):
+            elif self.send_alone(job, outcome, {"queue_us": queue_us, **served}):
                 successes.append(job)
         for inbox, members in groups.items():
             self._send_group(inbox, members, served)
@@ -121,7 +121,7 @@ class Responder:
         data = pack({"group": group, "model_version": self._version, "served": served})
         if len(data) > self._bus.max_payload:
             for job, result, queue_us in members:
-                self._send_alone(job, result, {"queue_us": queue_us, **served})
+                self.send_alone(job, result, {"queue_us": queue_us, **served})
             return
         # Any of the replies reaches the producer, and each has been checked.
         self._bus.send(members[0][0].envelope.reply, data)
@@ -133,7 +133,7 @@ class Responder:
         body = {"model_name": self._model, "model_version": self._version, "served": served, **(result.marks or {})}
         return {**body, "parameters": result.parameters} if result.parameters else body
 
-    def _send_alone(self, job: Job, result: Result, served: Body) -> bool:
+    def send_alone(self, job: Job, result: Result, served: Body) -> bool:
         """Returns False where the result cannot be sent, and the caller was told so instead."""
 
         def released() -> None:
