@@ -9,10 +9,12 @@ from typing import Any
 import msgpack
 from nats.errors import MaxPayloadError, NoRespondersError
 
+from ..runtime import uploads
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
 from ..schemas.catalog import FleetView, State, Status
 from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.listing import is_safe_path
 from ..schemas.messages import pack
 
 # As Triton's repository extension names them: `config`, `file:<path>` (bytes) and `unload_dependents`.
@@ -24,6 +26,7 @@ _ANSWER_SECONDS = 3600.0
 _TAKEOVER_SECONDS = 8.0
 _LOOK_SECONDS = 0.25
 _INDEX_SECONDS = 2.0
+_MOST_FILES = 1000
 
 
 async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
@@ -32,10 +35,15 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
     config = parameters.get("config")
     if config is not None and not isinstance(config, str):
         raise invalid("the parameter config must be a string that holds JSON")
-    if any(name.startswith("file:") for name in parameters):
-        message = "loading a model from file: parameters is not supported; put its files in a repository"
-        raise InferenceError(Code.UNIMPLEMENTED, message)
-    await _order(bus, catalog, verb="load", model=model, config=config)
+    files = await _upload(bus, catalog, parameters)
+    try:
+        await _order(bus, catalog, verb="load", model=model, config=config, files=files)
+    except InferenceError as error:
+        # After any other error the scheduler may still use them.
+        for subject in uploads.subjects_of(bus.names, files) if error.code is Code.INVALID_ARGUMENT else ():
+            with contextlib.suppress(*BROKER_ERRORS):
+                await uploads.discard(bus, subject)
+        raise
     while (status := _outcome(catalog.view, model)).state is State.LOADING:
         if model in catalog.view.roster.candidates and not catalog.view.schedulers:
             raise _no_scheduler()
@@ -61,6 +69,30 @@ async def refresh_index(bus: Bus, catalog: Catalog) -> None:
         with contextlib.suppress(InferenceError, TimeoutError):
             async with asyncio.timeout(_INDEX_SECONDS):
                 await _order(bus, catalog, verb="list")
+
+
+async def _upload(bus: Bus, catalog: Catalog, parameters: ControlParameters) -> uploads.Manifest:
+    files = {}
+    for name, content in parameters.items():
+        if name.startswith("file:"):
+            path = name.removeprefix("file:")
+            if not isinstance(content, bytes) or not path.isprintable() or not is_safe_path(path) or path[-1] == "/":
+                raise invalid(
+                    f"the parameter {quoted(name)} must name a path inside the model's folder, and hold bytes"
+                )
+            files[path] = content
+    if not files:
+        return {}
+    if "config" not in parameters:
+        raise invalid("file: parameters need the parameter config too")
+    if len(files) > _MOST_FILES:
+        raise invalid(f"a load takes at most {_MOST_FILES} file: parameters")
+    if not catalog.view.schedulers:
+        raise _no_scheduler()
+    try:
+        return await uploads.upload(bus, catalog.storage, files)
+    except BROKER_ERRORS as error:
+        raise InferenceError(Code.UNAVAILABLE, f"NATS did not store the model's files: {error}") from None
 
 
 def _require_explicit(view: FleetView) -> None:

@@ -68,7 +68,7 @@ def access_to(url: str, environment: Mapping[str, str]) -> Access:
     has_variables = any(all(environment.get(name) for name in names) for names in _SIGNING_VARIABLES[kind])
     uses_metadata = environment.get(USE_METADATA, "").lower() in ("1", "true", "yes", "on")
     endpoint = next(filter(None, map(environment.get, _ENDPOINT_VARIABLES[kind])), "")
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"base_url" if kind == "gs" else "endpoint": endpoint} if endpoint else {}
     secrets: dict[str, str] = {}
     if kind == "s3":
         profile = _aws_profile(environment)

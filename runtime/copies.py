@@ -26,20 +26,27 @@ from .stores import Store, StoreError
 
 FORMAT = 1
 _MANIFEST = ".files.json"
+_NOT_NEEDED = "nobody needs this copy any more"
 
 
 class Copies:
     def __init__(self, cache: Path | None, owner: str) -> None:
-        cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferfleet", "models")
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            self._root = next(
-                folder for n in itertools.count() if self._claim(folder := cache.absolute() / f"{owner}-{n}")
-            )
-        except OSError as error:
-            raise StartError(f"--repository-cache: cannot use {cache}: {error.strerror}") from None
+        """Nothing is made on disk before `open`."""
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferfleet", "models")
+        self._cache, self._owner = (cache or usual).absolute(), owner
+        self._root, self._is_open = self._cache, False
         self.has_made_any = False
         self._kept: set[Path] | None = None
+
+    def open(self) -> "Copies":
+        try:
+            if not self._is_open:
+                self._cache.mkdir(parents=True, exist_ok=True)
+                self._root = next(filter(self._claim, (self._cache / f"{self._owner}-{n}" for n in itertools.count())))
+        except OSError as error:
+            raise StartError(f"--repository-cache: cannot use {self._cache}: {error.strerror}") from None
+        self._is_open = True
+        return self
 
     def _claim(self, folder: Path) -> bool:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -54,6 +61,7 @@ class Copies:
 
     def find(self, key: str, model: str) -> Path | None:
         """The model's folder in that copy, unless someone has removed files from it."""
+        assert self._is_open
         held, folder = _contents(self._root / key), self._root / key / model
         return folder if held and all(_is_intact(folder / path, file) for (_, path), file in held.items()) else None
 
@@ -71,6 +79,8 @@ class Copies:
         try:
             (scratch / model).mkdir(parents=True)
             fetched = self._fill(scratch / model, store, files, stop)
+            if stop.is_set():
+                raise StoreError(_NOT_NEEDED)
             (scratch / _MANIFEST).write_text(json.dumps({"format": FORMAT, "source": source, "files": files}))
             shutil.rmtree(self._root / key, ignore_errors=True)
             scratch.rename(self._root / key)
@@ -101,7 +111,7 @@ class Copies:
             with target.open("xb") as copy:
                 for chunk in store.read(model, path, file) if file.size else ():
                     if stop.is_set():
-                        raise StoreError("nobody needs this copy any more")
+                        raise StoreError(_NOT_NEEDED)
                     copy.write(chunk)
             # A store does not say which files are programs.
             target.chmod(0o755)
@@ -111,7 +121,7 @@ class Copies:
     def keep_only(self, folders: Iterable[Path]) -> None:
         """Not while a copy that is needed is being made."""
         kept = {folder.parent for folder in folders}
-        if kept == self._kept:
+        if kept == self._kept or not self._is_open:
             return
         self._kept = kept
         with contextlib.suppress(OSError):

@@ -13,14 +13,16 @@ from ..runtime.logs import log
 from ..runtime.process import StartError, spawn
 from ..runtime.role import Role
 from ..runtime.stores import StoreError, in_thread
+from ..runtime.uploads import Manifest, Uploaded
 from ..schemas.catalog import ModelSpec, Roster, State
 from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.listing import is_safe_path
 from ..schemas.messages import pack
 from ..schemas.names import is_reply_subject
 from ..schemas.pbtxt import _schema
 from . import rollout
 from .registrar import Change, Registrar
-from .repository import Repositories
+from .repository import Repositories, is_model_name
 
 
 class Control:
@@ -43,6 +45,7 @@ class Control:
                 raise StartError(f"--load-model: no repository has a model {quoted(missing[0])}")
             log.error("--load-model names models that no repository has", models=missing)
         served = {spec.name for spec, _, status in view.statuses() if status.state is State.READY and not is_first}
+        served |= {name for name, spec in loaded.items() if spec.uploaded}
         idle = [name for name in dict.fromkeys([*names, *loaded]) if name not in served and name not in missing]
         try:
             specs = await self._read(idle, {name: spec.override for name, spec in loaded.items()}, served)
@@ -65,7 +68,7 @@ class Control:
             if not self._registrar.is_writer:
                 answer = {"ask_again": True}
             elif order["verb"] == "load":
-                await self._load(order["model"], order.get("config"))
+                await self._load(order["model"], order["config"], order["files"])
             elif order["verb"] == "unload":
                 await self._unload(order["model"], order["dependents"])
             else:
@@ -82,24 +85,36 @@ class Control:
         available = self._repositories.names
         await self._registrar.change(lambda roster: change(dataclasses.replace(roster, available=available)))
 
-    async def _load(self, model: str, config: str | None) -> None:
-        overrides = {name: spec.override for name, spec in self._catalog.view.roster.wanted.items()}
+    async def _load(self, model: str, config: str | None, files: Manifest) -> None:
+        wanted = self._catalog.view.roster.wanted
+        overrides = {name: spec.override for name, spec in wanted.items()}
         overrides[model] = "" if config is None else _as_text(config)
-        specs = await self._read([model], overrides, set())
+        if files and (not is_model_name(model) or not is_safe_path(model) or "/" in model):
+            raise invalid(f"{quoted(model)} cannot be a model's name")
+        specs = await self._read([model], overrides, {name for name, spec in wanted.items() if spec.uploaded}, files)
         if not specs:
             # Up to the colon, these are Triton's words.
             message = f"failed to load {quoted(model)}, failed to poll from model repository: no repository has it"
             raise InferenceError(Code.INTERNAL, message)
         await self._change(lambda roster: rollout.load(roster, specs, [model], self._catalog.view))
 
-    async def _read(self, models: list[str], overrides: dict[str, str], skipped: set[str]) -> list[ModelSpec]:
-        """With their steps, and theirs."""
+    async def _read(
+        self, models: list[str], overrides: dict[str, str], skipped: set[str], files: Manifest | None = None
+    ) -> list[ModelSpec]:
+        """With their steps, and theirs, except those `skipped`. `files` are the first model's."""
+        uploaded = Uploaded(self._bus, files or {})
+
+        def read_one(name: str, stop: threading.Event) -> ModelSpec | None:
+            if files and name == models[0]:
+                spec = self._repositories.read_uploaded(name, uploaded, overrides[name], stop)
+                return dataclasses.replace(spec, uploaded=files)
+            return self._repositories.read(name, overrides.get(name, ""), stop)
 
         def read(stop: threading.Event) -> list[ModelSpec]:
             self._repositories.list_models()
             names, specs = list(models), []
             for name in names:
-                if spec := self._repositories.read(name, overrides.get(name, ""), stop):
+                if spec := read_one(name, stop):
                     specs.append(spec)
                     names += dict.fromkeys(step for step, _ in spec.steps if step not in names and step not in skipped)
             return specs

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..runtime.copies import Copies
 from ..runtime.logs import log
+from ..runtime.process import StartError
 from ..runtime.stores import Folder, Store, StoreError, open_stores
 from ..schemas.catalog import ModelSpec, digest_of
 from ..schemas.config_rules import ignored_fields
@@ -46,8 +47,9 @@ class Repositories:
     ) -> None:
         """Unless it `follows_files`, only a folder's configuration and versions tell one reading from another."""
         self._stores, self._default_timeout, self._follows_files = open_stores(places), default_timeout, follows_files
-        is_remote = not all(isinstance(store, Folder) for store in self._stores)
-        self._copies = Copies(cache, f"{namespace}-scheduler") if is_remote else None
+        self._copies = Copies(cache, f"{namespace}-scheduler")
+        if not all(isinstance(store, Folder) for store in self._stores):
+            self._copies.open()
         self._copy_of: dict[str, Path] = {}
         # What each store held when it last answered.
         self._folders: dict[Store, set[str]] = {store: set() for store in self._stores}
@@ -124,6 +126,16 @@ class Repositories:
             raise self.outages[store]
         return self._read(name, self._look_at(name)[1], override, stop) if stores else None
 
+    def read_uploaded(self, name: str, store: Store, override: str, stop: threading.Event) -> ModelSpec:
+        try:
+            self._copies.open()
+        except StartError as error:
+            return self._failed(name, str(error))
+        spec = self._read_from(store, name, store.files(name), override, stop)
+        self._copy_of.pop(name, None)
+        self._drop_old_copies()
+        return spec
+
     def _stores_of(self, name: str) -> list[Store]:
         return [store for store in self._stores if name in self._folders[store] and is_model_name(name)]
 
@@ -145,6 +157,9 @@ class Repositories:
         store, *others = self._stores_of(name)
         if others:
             return self._failed(name, f"{_DUPLICATE}: {', '.join(s.place for s in (store, *others))}")
+        return self._read_from(store, name, files, override, stop)
+
+    def _read_from(self, store: Store, name: str, files: Listing, override: str, stop: threading.Event) -> ModelSpec:
         try:
             folder = store.root / name if isinstance(store, Folder) else self._copy(store, name, files, stop)
         except LoadError as error:
@@ -164,7 +179,6 @@ class Repositories:
         )
 
     def _copy(self, store: Store, name: str, files: Listing, stop: threading.Event) -> Path:
-        assert self._copies
         try:
             key = digest_of([name, fingerprint(files := files or store.files(name))])
             self._copy_of[name] = self._copies.make(key, store, name, files, stop, _LARGEST_FETCHED)
@@ -174,7 +188,7 @@ class Repositories:
 
     def _drop_old_copies(self) -> None:
         # Those of an earlier run are kept until they have been used.
-        if self._copies and self._copies.has_made_any:
+        if self._copies.has_made_any:
             self._copies.keep_only(self._copy_of.values())
 
     def _failed(self, name: str, error: str) -> ModelSpec:

@@ -21,7 +21,7 @@ from .repository import Repositories
 from .tidying import Tidier
 
 # For the other members to answer a newcomer.
-_LISTEN_SECONDS = 0.15
+_LISTEN_SECONDS = 0.3
 _SECOND_LOOK_SECONDS = _STORE_RETRY_SECONDS = 2.0
 
 
@@ -70,9 +70,11 @@ class Scheduler:
         await self._read_at_start()
         await self._control.start()
         self._announce_models()
-        if self._catalog.view.specs is not None:
-            await asyncio.sleep(_LISTEN_SECONDS)
         is_explicit = self._mode == "explicit"
+        if is_explicit or self._catalog.view.specs is not None:
+            await asyncio.sleep(_LISTEN_SECONDS)
+        if is_explicit:
+            await self._recover_the_roster()
         await self._registrar.start(await self._control.at_start(self._options.load_model) if is_explicit else None)
         log.info("scheduler is ready", models=len(self._catalog.view.roster.serving))
         self._catalog.on_heartbeat.append(self._warn_of_a_rival)
@@ -97,6 +99,13 @@ class Scheduler:
                 if error.is_refusal:
                     raise StartError(f"--model-repository: {error}") from None
             await asyncio.sleep(_STORE_RETRY_SECONDS)
+
+    async def _recover_the_roster(self) -> None:
+        """Where the broker was emptied and the last scheduler went with it, workers remember what was loaded."""
+        catalog, bus = self._catalog, self._role.bus
+        while catalog.view.specs is None and any(member.revision for member in catalog.view.members.values()):
+            bus.send(bus.names.internal("restore"))
+            await catalog.next_change(_STORE_RETRY_SECONDS)
 
     async def _poll(self) -> None:
         while True:

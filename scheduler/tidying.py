@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 
-from ..runtime import jetstream, queues
+from ..runtime import jetstream, queues, uploads
 from ..runtime.bus import retry
 from ..runtime.catalog import RECORD_KINDS, keys_of
 from ..runtime.clock import BrokerClock
@@ -18,6 +19,8 @@ from .sweeper import Sweeper
 
 _REDIS_PATIENCE_SECONDS = 1.0
 _LAST_SWEEP_SECONDS = 5.0
+# An upload comes before the roster that names it.
+_UPLOAD_SECONDS = 600.0
 
 
 class Tidier:
@@ -28,6 +31,8 @@ class Tidier:
         # The last state of the fleet that called for a round; None while this scheduler may not tidy.
         self._seen: object = None
         self._tidy_lanes: set[str] = set()
+        # Subjects that a roster has named, and that have not been removed yet.
+        self._uploads: set[str] = set()
 
     async def run(self) -> None:
         self._catalog.on_change.append(self._review)
@@ -53,7 +58,7 @@ class Tidier:
             if state is None or model in view.roster.serving:
                 cancel(self._retiring.pop(model))
         if state != self._seen:
-            self._seen = state
+            self._seen, self._uploads = state, self._uploads | self._used_uploads() if state else set()
             self._changed.set()
 
     async def _tidy(self) -> None:
@@ -67,6 +72,23 @@ class Tidier:
             if view.workers_are_current:
                 await self._remove_lanes()
                 await self._remove_records()
+                await self._remove_uploads()
+
+    def _used_uploads(self) -> set[str]:
+        specs = self._catalog.view.roster.specs()
+        return {subject for spec in specs for subject in uploads.subjects_of(self._bus.names, spec.uploaded)}
+
+    async def _subjects_in(self, stream: str) -> set[str]:
+        info = await jetstream.look_into(self._bus, stream, "STREAM.INFO", {"subjects_filter": ">"})
+        return set((info and info["state"].get("subjects")) or ())
+
+    async def _remove_uploads(self) -> None:
+        stream, used = self._bus.names.upload_stream, self._used_uploads()
+        for subject in await self._subjects_in(stream) - used:
+            last = None if subject in self._uploads else await jetstream.read(self._bus, stream, last_by_subj=subject)
+            if last is None or time.time() - last.stored_at > _UPLOAD_SECONDS:
+                await uploads.discard(self._bus, subject)
+        self._uploads &= used
 
     async def _remove_lanes(self) -> None:
         view = self._catalog.view
@@ -80,13 +102,12 @@ class Tidier:
     async def _remove_records(self) -> None:
         names, view = self._bus.names, self._catalog.view
         stream = names.catalog_stream
-        info = await jetstream.look_into(self._bus, stream, "STREAM.INFO", {"subjects_filter": ">"})
+        stored = await self._subjects_in(stream)
         used = {names.internal("catalog", key) for key in keys_of(view.roster)}
         running = {(report.model, report.version) for report in view.reports()}
         running |= {(spec.name, version) for spec in view.roster.serving.values() for version in spec.versions}
         used |= {names.witness(*key) for key in running}
         own = (names.internal("witness", ""), *(names.internal("catalog", kind, "") for kind in RECORD_KINDS))
-        stored = (info and info["state"].get("subjects")) or ()
         for subject in {subject for subject in stored if subject.startswith(own)} - used:
             if subject.startswith(names.internal("witness", "")):
                 *_, model, version = subject.split(".")

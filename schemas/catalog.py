@@ -59,6 +59,8 @@ class ModelSpec:
     fingerprints: list[str] = field(default_factory=list)
     # The text that a load request gave in place of config.pbtxt.
     override: str = ""
+    # The files that a load request gave in place of its folder, as runtime/uploads.py lists them.
+    uploaded: dict[str, tuple[int, str]] = field(default_factory=dict)
     # Raised to try again what has failed, though nothing has changed.
     attempt: int = 0
 

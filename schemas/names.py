@@ -104,6 +104,9 @@ class Names:
     def control(self, scheduler: str) -> str:
         return self.internal("control", scheduler)
 
+    def upload(self, key: str) -> str:
+        return self.internal("upload", key)
+
     def router(self, model: str) -> str:
         return self.internal("router", escape(model))
 
@@ -126,6 +129,10 @@ class Names:
     @property
     def catalog_stream(self) -> str:
         return f"{self._stream_prefix}-catalog"
+
+    @property
+    def upload_stream(self) -> str:
+        return f"{self._stream_prefix}-uploads"
 
     @property
     def dead_letter_stream(self) -> str:

@@ -19,6 +19,7 @@ from inferfleet.schemas.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.ports import free_port
+from support.processes import is_listening
 from support.sequences import PATIENT, STATE, Tally, cause
 from support.waiting import PATIENCE, until, wait_until
 
@@ -149,6 +150,7 @@ async def test_a_second_repository_counts_only_while_its_scheduler_runs(cluster)
     first = start_scheduler(cluster)
     async with cluster.producer() as producer:
         sent = await producer.send("puppet", body_of())
+        await until(lambda: is_listening(cluster.http_port))
         second = cluster.role("scheduler", "--model-repository", cluster.folder / "others", "--metrics-port", 0)
         await until(lambda: "a newer scheduler" in first.log and announced(cluster) == {"other"})
         orphan = await producer.send("other", body_of())

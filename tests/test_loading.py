@@ -9,6 +9,7 @@ import signal
 import psutil
 import pytest
 import redis
+from tritonclient.utils import InferenceServerException
 
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y
@@ -16,9 +17,16 @@ from support.ports import free_port
 from support.processes import is_listening
 from support.releases import CONFIG, Releases
 from support.sequences import PATIENT, cause
-from support.waiting import until, wait_until
+from support.waiting import PATIENCE, until, wait_until
 
 EXPLICIT = ("--model-control-mode", "explicit")
+OVERRIDE = json.dumps(
+    {"backend": "python", "max_batch_size": 3}
+    | {
+        side: [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]}]
+        for side, name in (("input", "x"), ("output", "y"))
+    }
+)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +35,11 @@ def fleet(shared_cluster):
     fleet.monitor_port, fleet.cache = free_port(), fleet.folder / "cache"
     Releases(fleet, "never").publish(1, 10)
     fleet.nats("-m", fleet.monitor_port), fleet.redis()
-    fleet.roles = [fleet.gateway(), fleet.scheduler(*EXPLICIT), fleet.worker("--repository-cache", fleet.cache)]
+    fleet.roles = [
+        fleet.gateway(),
+        fleet.scheduler(*EXPLICIT, "--repository-cache", fleet.cache),
+        fleet.worker("--repository-cache", fleet.cache),
+    ]
     wait_until(fleet.is_ready)
     return fleet
 
@@ -119,7 +131,11 @@ def test_cycles_leave_nothing_behind(fleet):
 
     def is_bare():
         now = holdings()
-        return now["streams"] == 2 and not (now["keys"] or now["copies"] or now["processes"]) and now
+        return (
+            "inferfleet_cycled" not in str(monitor("/jsz?streams=true"))
+            and not (now["consumers"] or now["keys"] or now["copies"] or now["processes"])
+            and now
+        )
 
     sequences = f"{X_TO_Y} max_batch_size: 4 sequence_batching {{ {PATIENT} }}"
     models = [Releases(fleet, "cycled"), Releases(fleet, "cycled-sequences", sequences)]
@@ -147,10 +163,7 @@ def test_what_was_loaded_outlives_schedulers_and_brokers(cluster):
     broker, first = cluster.nats(), cluster.scheduler(*EXPLICIT, "--load-model", "at-start")
     cluster.gateway(), cluster.worker()
     wait_until(lambda: at_start.release)
-    config = {"backend": "python", "max_batch_size": 3}
-    for side, name in (("input", "x"), ("output", "y")):
-        config[side] = [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]}]
-    serving = later.load(config=json.dumps(config)).answer()
+    serving = later.load(config=OVERRIDE).answer()
     later.publish(2, 21)
 
     second = cluster.scheduler(*EXPLICIT)
@@ -169,6 +182,9 @@ def test_what_was_loaded_outlives_schedulers_and_brokers(cluster):
     wait_until(lambda: third.events("scheduler is ready"))
     broker.kill(), shutil.rmtree(cluster.folder / f"nats-{cluster.nats_port}"), broker.start()
     wait_until(lambda: at_start.control("load").status == 200, 90)
+    third.kill(), broker.kill(), shutil.rmtree(cluster.folder / f"nats-{cluster.nats_port}"), broker.start()
+    fourth = cluster.scheduler(*EXPLICIT)
+    wait_until(lambda: fourth.events("scheduler is ready") and later.release, 90)
     assert later.answer() == serving and cluster.get("/v2/models/later/config").json["max_batch_size"] == 3
 
 
@@ -198,6 +214,28 @@ def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs
 def test_flags_that_do_not_fit_are_start_errors(fleet, flags, reason):
     scheduler = fleet.scheduler(*flags)
     assert scheduler.popen.wait(60) != 0 and reason in scheduler.log and "Traceback" not in scheduler.log
+
+
+async def test_a_model_that_no_repository_has_loads_from_the_requests_files(fleet):
+    model, triton = Releases(fleet, "draft"), fleet.triton_client()
+    source = model.source(10, "assert len(pathlib.Path(__file__).with_name('weights').read_bytes()) == 5 << 20")
+    files = {"file:4/model.py": source.encode(), "file:4/weights": bytes(5 << 20)}
+    for name, config, more, reason in [
+        ("sent", None, {}, "need the parameter config"),
+        ("sent", "{", {}, "Invalid config override"),
+        ("sent", OVERRIDE, {"file:../outside": b"x"}, "inside the model's folder"),
+        ("x" * 300, OVERRIDE, {}, "cannot be a model's name"),
+    ]:
+        with pytest.raises(InferenceServerException, match=reason):
+            triton.load_model(name, config=config, files=files | more)
+    triton.load_model("sent", config=OVERRIDE, files=files)
+    answer = fleet.infer("sent", body_of()).json
+    assert (answer["model_version"], floats_in(answer)[0]) == ("4", 10)
+    triton.unload_model("sent")
+    async with fleet.producer() as producer, asyncio.timeout(PATIENCE):
+        while (await producer.connection.jetstream().stream_info("inferfleet-uploads")).state.messages:
+            await asyncio.sleep(0.05)
+    await until(lambda: not list(fleet.cache.glob("*/*")))
 
 
 def ensemble(cluster, name, *steps):

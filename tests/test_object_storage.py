@@ -113,5 +113,5 @@ def test_an_object_that_changes_during_a_copy_leaves_no_copy(minio, tmp_path):
     files = store.files("m")
     minio.put("race/m/1/b", "new")
     with pytest.raises(StoreError, match="changed while"):
-        Copies(tmp_path / "cache", "w").make("key", store, "m", files, threading.Event())
+        Copies(tmp_path / "cache", "w").open().make("key", store, "m", files, threading.Event())
     assert not list((tmp_path / "cache").glob("*/*"))

@@ -1,5 +1,6 @@
 """Poll mode: models change under load, on two workers, and no request fails."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -101,7 +102,7 @@ async def test_a_pinned_version_that_goes_finishes_its_running_request_and_answe
         assert floats_in(await running)[0] == 10
         streams = producer.connection.jetstream()
         while {info.name for info in await streams.consumers_info("inferfleet_pinned")} != {"default", "v2"}:
-            await until(lambda: model.entries["1"][1] == "unloaded")
+            await asyncio.sleep(0.05)
         assert await producer.stored("pinned") == 0
 
 

@@ -4,26 +4,31 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..runtime.bus import Bus
 from ..runtime.copies import Copies
 from ..runtime.logs import log
-from ..runtime.stores import Folder, StoreError, in_thread, open_stores
+from ..runtime.process import StartError
+from ..runtime.stores import Folder, Store, StoreError, in_thread, open_stores
+from ..runtime.uploads import Uploaded
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import LoadError
-from ..schemas.listing import Listing, files_of_version, version_fingerprint
+from ..schemas.listing import files_of_version, version_fingerprint
 
 
 class Sources:
-    def __init__(self, repositories: list[str], cache: Path | None, namespace: str) -> None:
+    def __init__(self, bus: Bus, repositories: list[str], cache: Path | None) -> None:
         """With a `cache`, models in local folders are copied too."""
-        self._stores, self._copies_all = open_stores(repositories), cache is not None
+        self._bus, self._stores, self._copies_all = bus, open_stores(repositories), cache is not None
         self._folders = [store for store in self._stores if isinstance(store, Folder)]
-        is_copying = self._copies_all or len(self._folders) < len(self._stores)
-        self._copies = Copies(cache, f"{namespace}-worker") if is_copying else None
+        self._copies = Copies(cache, f"{bus.names.namespace}-worker")
+        self._is_copying = self._copies_all or len(self._folders) < len(self._stores)
+        if self._is_copying:
+            self._copies.open()
 
     def in_place(self, model: str) -> str:
         """Empty where it has to be fetched."""
         found = [store.root / model for store in self._folders if (store.root / model).is_dir()]
-        if self._copies is None:
+        if not self._is_copying:
             # Its instance says what is missing.
             return str(found[0] if found else self._folders[0].root / model)
         return str(found[0]) if found and not self._copies_all else ""
@@ -37,15 +42,21 @@ class Sources:
 
     async def fetch(self, spec: ModelSpec, version: int, must_match: bool) -> str:
         """Raises StoreError where trying again may help, and otherwise LoadError."""
-        return str(await in_thread(lambda stop: self._fetch(spec, version, must_match, stop)))
+        try:
+            self._copies.open()
+        except StartError as error:
+            raise LoadError(str(error)) from None
+        stores: list[Store] = [Uploaded(self._bus, spec.uploaded)] if spec.uploaded else self._stores
+        return str(await in_thread(lambda stop: self._fetch(stores, spec, version, must_match, stop)))
 
-    def _fetch(self, spec: ModelSpec, version: int, must_match: bool, stop: threading.Event) -> Path:
-        assert self._copies
+    def _fetch(
+        self, stores: list[Store], spec: ModelSpec, version: int, must_match: bool, stop: threading.Event
+    ) -> Path:
         digest, wanted = spec.digest_for(version), spec.fingerprint_for(version)
         if wanted and (folder := self._copies.find(f"{digest}-{wanted}", spec.name)):
             return folder
         trouble: StoreError | None = None
-        for store in self._stores:
+        for store in stores:
             try:
                 files = store.files(spec.name)
             except StoreError as error:
@@ -54,8 +65,7 @@ class Sources:
             if files:
                 found = version_fingerprint(files, version)
                 self._compare(spec, wanted, found, must_match)
-                needed: Listing = files_of_version(files, version)
-                return self._copies.make(f"{digest}-{found}", store, spec.name, needed, stop)
+                return self._copies.make(f"{digest}-{found}", store, spec.name, files_of_version(files, version), stop)
         raise trouble or LoadError(f"no repository of this worker has a model '{spec.name}'")
 
     @staticmethod
@@ -69,5 +79,4 @@ class Sources:
             )
 
     def keep_only(self, folders: Iterable[str]) -> None:
-        if self._copies:
-            self._copies.keep_only(Path(folder) for folder in folders if folder)
+        self._copies.keep_only(Path(folder) for folder in folders if folder)

@@ -35,7 +35,7 @@ class Squad:
         # As an instance completed it.
         self.config: Config | None = None
         # Empty until the files are here.
-        self.folder = sources.in_place(spec.name)
+        self.folder = "" if spec.uploaded else sources.in_place(spec.name)
         self.is_fetching = bool(slots) and not self.folder
         self._catalog, self._sources, self._spec, self._version = catalog, sources, spec, version
         self._start, self._dismiss, self._on_change = start, dismiss, on_change

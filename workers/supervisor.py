@@ -17,6 +17,7 @@ from ..runtime.process import spawn, wait_for_event
 from ..runtime.queues import STILL_WORKING
 from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
+from ..scheduler.declaring import restore
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import ModelSpec, State
 from ..schemas.config import HANG_LIMIT, Config, parameter
@@ -37,7 +38,7 @@ class Supervisor:
     def __init__(self, settings: Settings, options: WorkerOptions) -> None:
         self._role, self._options = Role(settings, "worker"), options
         self._bus, self._catalog = self._role.bus, self._role.catalog
-        self._sources = Sources(options.model_repository, options.repository_cache, settings.namespace)
+        self._sources = Sources(self._bus, options.model_repository, options.repository_cache)
         self._digests: dict[str, tuple[str, str]] | None = None
         self._threads, self._unknown = 1, list[str]()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
@@ -54,7 +55,11 @@ class Supervisor:
         await self._role.join()
         self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
         await self._bus.subscribe(self._bus.names.holdings(self._catalog.me.id), self._say_what_is_held)
+        await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
         await self._leadership.start()
+
+    def _restore(self, _: Msg) -> None:
+        spawn(retry(lambda: restore(self._role), "restore the queues"))
 
     async def stop(self) -> None:
         """A model stays for as long as another one here may call it."""

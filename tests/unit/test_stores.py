@@ -79,14 +79,14 @@ def test_a_missing_extra_is_named(monkeypatch):
 @pytest.mark.parametrize("paths", [["../out"], ["/out"], ["1//x"], ["1/./x"], ["a\0"], ["a", "a/b"], ["a/b", "a"]])
 def test_a_key_that_is_no_plain_path_fails_its_model_and_writes_nothing(tmp_path, paths):
     with pytest.raises(LoadError):
-        Copies(tmp_path, "w").make("key", Folder(tmp_path), "m", dict.fromkeys(paths, File(0, "")), GO_ON)
+        Copies(tmp_path, "w").open().make("key", Folder(tmp_path), "m", dict.fromkeys(paths, File(0, "")), GO_ON)
     assert [path.name for path in tmp_path.rglob("*")] == ["w-0"]
 
 
 def test_copies_share_what_has_not_changed_and_a_damaged_one_is_made_again(tmp_path):
     folder = write_model(tmp_path / "repo", "m", "", {"a": "1", "b": "2"})
     (folder / "1" / "loop").symlink_to(folder), (folder / "1" / "nowhere").symlink_to("gone")
-    store, copies = Folder(tmp_path / "repo"), Copies(tmp_path / "cache", "w")
+    store, copies = Folder(tmp_path / "repo"), Copies(tmp_path / "cache", "w").open()
     first = copies.make("first", store, "m", store.files("m"), GO_ON)
     (folder / "1" / "b").write_text("33")
     second = copies.make("second", store, "m", store.files("m"), GO_ON)
@@ -94,7 +94,7 @@ def test_copies_share_what_has_not_changed_and_a_damaged_one_is_made_again(tmp_p
     assert [(copy / "1/b").read_text() for copy in (first, second)] == ["2", "33"]
     (second / "1/b").write_text("")
     assert (copies.make("second", store, "m", store.files("m"), GO_ON) / "1/b").read_text() == "33"
-    assert Copies(tmp_path / "cache", "w").find("first", "m") is None
+    assert Copies(tmp_path / "cache", "w").open().find("first", "m") is None
 
 
 def test_a_poll_acts_only_on_what_two_looks_agree_on_and_keeps_an_unreadable_repository(tmp_path):
