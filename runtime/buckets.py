@@ -49,7 +49,8 @@ class Bucket:
         try:
             yield
         except (exceptions.BaseError, ValueError, OSError) as error:
-            is_refusal = bool(_REFUSALS.search(str(error)))
+            # The library will not list a key with `..` or `//` in it, however often it is asked.
+            is_refusal = isinstance(error, exceptions.InvalidPathError) or bool(_REFUSALS.search(str(error)))
             hint = " (no credentials are set, so the request was unsigned)" if is_refusal and self._is_unsigned else ""
             message = f"cannot read {self.place}/{what}: {_gist(error)}{hint}"
             raise StoreError(message, is_refusal=is_refusal) from None

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import psutil
 import pytest
 import redis
@@ -248,7 +249,7 @@ def ensemble(cluster, name, *steps):
     return Releases(cluster, name, f'{X_TO_Y} platform: "ensemble" max_batch_size: 8 ensemble_scheduling {{ {text} }}')
 
 
-def test_an_ensemble_brings_its_steps_follows_their_changes_and_takes_them_away(fleet):
+async def test_an_ensemble_brings_its_steps_follows_their_changes_and_takes_them_away(fleet):
     own, brought = Releases(fleet, "own").publish(1, 10).load(), Releases(fleet, "brought").publish(1, 20)
     inner, outer = ensemble(fleet, "inner", "brought"), ensemble(fleet, "outer", "own", "inner")
     assert outer.load().answer()[0] == 20
@@ -258,10 +259,43 @@ def test_an_ensemble_brings_its_steps_follows_their_changes_and_takes_them_away(
     assert not fleet.is_ready("outer") and "'own'" in outer.entries["1"][1] and "'own'" in outer.ask().json["error"]
     own.load()
     assert outer.answer()[0] == 21
-    outer.unload(unload_dependents=True)
+    async with fleet.producer() as producer:
+        running = await producer.send("outer", body_of(gate="go"))
+        await until(lambda: own.is_at("go"))
+        unloading = asyncio.ensure_future(asyncio.to_thread(outer.unload, unload_dependents=True))
+        await until(lambda: outer.entries["1"][0] == "UNLOADING")
+        own.open("go"), brought.open("go")
+        assert floats_in(await running)[0] == 21
+        await unloading
     assert [model.release for model in (outer, inner, brought, own)] == [None, None, None, 10]
     own.unload()
 
     broken = ensemble(fleet, "broken", "nowhere")
     assert "nowhere" in broken.control("load").json["error"]
     broken.unload()
+
+
+@pytest.mark.parametrize("ending", ["replaced", "unloaded"])
+async def test_a_stream_that_has_begun_runs_to_its_end(fleet, ending):
+    sender = """
+    def execute(self, requests):
+        import threading
+        for request in requests:
+            threading.Thread(target=self.send, args=(request, request.get_response_sender())).start()
+
+    def send(self, request, sender):
+        sender.send(self.answer(request))
+        self.wait("second")
+        sender.send(self.answer(request), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+    model = Releases(fleet, f"stream-{ending}", CONFIG + "model_transaction_policy { decoupled: true }")
+    model.write("1/model.py", model.source(10) + sender).load()
+    async with fleet.client() as client:
+        answers = client.stream(model.name, {"x": np.ones((1, 1), np.float32)}, version=1)
+        first = await anext(answers)
+        await asyncio.to_thread(model.publish(2, 20).load if ending == "replaced" else model.unload)
+        async with fleet.producer() as producer:
+            assert cause(await producer.ask(f"{model.name}.v1", body_of())).startswith("NOT_FOUND")
+        model.open("second")
+        assert [answer["y"][0, 0] for answer in [first, *[later async for later in answers]]] == [10, 10]
+    model.unload()

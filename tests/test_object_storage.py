@@ -1,7 +1,10 @@
 """Repositories in a real S3 server."""
 
+import contextlib
+import http.server
 import os
 import threading
+from urllib.parse import unquote
 
 import pytest
 
@@ -22,7 +25,7 @@ def minio(shared_cluster):
 @pytest.fixture(autouse=True)
 def only_the_tests_credentials(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("AWS_", "INFERFLEET_CLOUD")):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "INFERFLEET_CLOUD")):
             monkeypatch.delenv(name)
     files = {"AWS_CONFIG_FILE": tmp_path / "aws-config", "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "aws-credentials"}
     for name, value in (CREDENTIALS | files).items():
@@ -115,3 +118,53 @@ def test_an_object_that_changes_during_a_copy_leaves_no_copy(minio, tmp_path):
     with pytest.raises(StoreError, match="changed while"):
         Copies(tmp_path / "cache", "w").open().make("key", store, "m", files, threading.Event())
     assert not list((tmp_path / "cache").glob("*/*"))
+
+
+@contextlib.contextmanager
+def imitation(objects):
+    """Answers listings as Google's and Azure's stores do, with whatever keys it is given. Yields its URL and requests."""
+    requests, date = [], "Mon, 01 Jan 2024 00:00:00 GMT"
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append((self.path, self.headers["Authorization"]))
+            path, _, query = self.path.partition("?")
+            if "comp=list" in query:
+                entry = f"<Blob><Name>%s</Name><Properties><Last-Modified>{date}</Last-Modified><Etag>tag</Etag>"
+                entry += "<Content-Length>%d</Content-Length><Content-Type>a/b</Content-Type></Properties></Blob>"
+                frame = "<EnumerationResults><Blobs>%s</Blobs></EnumerationResults>"
+            else:
+                entry = "<Contents><Key>%s</Key><LastModified>2024-01-01T00:00:00Z</LastModified>"
+                entry += '<ETag>"tag"</ETag><Size>%d</Size></Contents>'
+                frame = "<ListBucketResult>%s</ListBucketResult>"
+            listing = frame % "".join(entry % (key, len(text)) for key, text in objects.items())
+            body = (listing if query else objects[unquote(path).removeprefix("/b/")]).encode()
+            self.send_response(200)
+            for header in (("Content-Length", len(body)), ("ETag", '"tag"'), ("Last-Modified", date)):
+                self.send_header(*header)
+            self.end_headers(), self.wfile.write(body)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
+
+
+@pytest.mark.parametrize("url", ["gs://b/repo", "as://account/b/repo"])
+def test_the_other_stores_are_read_unsigned_and_a_key_that_climbs_fails_its_model(url, monkeypatch, tmp_path):
+    objects = {"repo/m/": "", "repo/m/1/": "", "repo/m/1/model.py": "code", "repo/m/2/": ""}
+    with imitation(objects) as (endpoint, requests):
+        monkeypatch.setenv("HOME", str(tmp_path))
+        # The last four keep any search for a metadata service on this test's own server.
+        for name in ("GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT"):
+            monkeypatch.setenv(name, endpoint)
+        for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+            monkeypatch.setenv(name, endpoint.removeprefix("http://"))
+        [store] = open_stores([url])
+        copy = Copies(tmp_path / "cache", "w").open().make("key", store, "m", store.files("m"), threading.Event())
+        assert (copy / "1/model.py").read_text() == "code" and (copy / "2").is_dir()
+        objects["repo/m/../../../out"] = "x"
+        with pytest.raises(StoreError, match=r"\.\./out") as caught:
+            store.files("m")
+        assert caught.value.is_refusal
+    assert all(path.startswith("/b") and signature is None for path, signature in requests)
