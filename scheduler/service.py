@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,12 +93,14 @@ class Scheduler:
             else:
                 self._specs = self._repositories.read_all(stop)
 
-        while True:
+        for tries in itertools.count():
             try:
                 return await in_thread(read)
             except StoreError as error:
                 if error.is_refusal:
                     raise StartError(f"--model-repository: {error}") from None
+                if not tries:
+                    log.warning("waiting for a repository", reason=str(error))
             await asyncio.sleep(_STORE_RETRY_SECONDS)
 
     async def _recover_the_roster(self) -> None:

@@ -122,7 +122,7 @@ def test_an_object_that_changes_during_a_copy_leaves_no_copy(minio, tmp_path):
 
 @contextlib.contextmanager
 def imitation(objects):
-    """Answers listings as Google's and Azure's stores do, with whatever keys it is given. Yields its URL and requests."""
+    """Lists whatever keys it is given, as Google's and Azure's stores do. Yields its URL and the requests it got."""
     requests, date = [], "Mon, 01 Jan 2024 00:00:00 GMT"
 
     class Handler(http.server.BaseHTTPRequestHandler):

@@ -72,6 +72,8 @@ class Router:
                 if version not in witnesses or stored.turn >= witnesses[version].turn:
                     witnesses[version] = stored
                 self.desks[version] = self._open_desk(version, witnesses[version], queue)
+            for version in witnesses.keys() - self.desks.keys():
+                del witnesses[version]
             with contextlib.suppress(RedisAway):
                 await self._survey()
             await listen(self._reader.inbox, self._reader.hear)
