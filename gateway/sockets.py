@@ -67,4 +67,6 @@ class Pacer:
     def _progress(self) -> tuple[int, int]:
         if self._socket is None:
             return 0, 0
-        return _TCP_INFO.unpack(self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        # Some sandboxes tell less.
+        return _TCP_INFO.unpack(info) if len(info) == _TCP_INFO.size else (0, 0)

@@ -172,7 +172,10 @@ def test_bytes_that_are_no_message_are_refused(fleet):
 
 def test_a_deadline_stops_the_request_in_the_fleet(fleet, stub):
     (fleet.puppet.folder / "saw-cancel").unlink(missing_ok=True)
-    assert failure_of(stub.ModelInfer, message_of(gate="never"), timeout=2).code() == StatusCode.DEADLINE_EXCEEDED
+    # On a busy machine it may expire before it starts.
+    while "hurried" not in fleet.puppet.started:
+        failure = failure_of(stub.ModelInfer, message_of(id="hurried", gate="never"), timeout=0.5)
+        assert failure.code() == StatusCode.DEADLINE_EXCEEDED
     wait_until(lambda: fleet.puppet.has("saw-cancel"))
 
 
@@ -255,7 +258,8 @@ def test_a_stream_answers_in_order_though_a_later_request_finishes_first(fleet, 
 
 
 def test_a_stream_has_a_bounded_number_of_requests_in_flight(fleet, stub):
-    with OpenStream(stub) as stream:
+    # With time enough that none is refused for overload.
+    with OpenStream(stub, timeout=1e6) as stream:
         stream.send(message_of(id="first", gate="flood"))
         wait_until(lambda: "first" in fleet.puppet.started)
         stream.send(*(message_of(value=number) for number in range(4300)))

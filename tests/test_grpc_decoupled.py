@@ -126,10 +126,17 @@ def test_requests_overtake_each_other_unless_the_model_preserves_ordering(fleet,
         assert summary(stream.read()) == ("quick", 0)
         (fleet.folder / "slow.go").touch()
         assert summary(stream.read()) == ("slow", 0)
-        stream.send(message_of("ordered", id="1st", count=2, pause_at=1), message_of("ordered", id="2nd", count=500))
+        stream.send(message_of("ordered", id="1st", count=2, pause_at=1))
+        stream.send(message_of("ordered", id="2nd", count=501, pause_at=500))
         wait_until(lambda: sent(fleet, "2nd") == 500)
         (fleet.folder / "1st.go").touch()
-        assert list(map(summary, stream.finish())) == [("1st", 0), ("1st", 1), *(("2nd", n) for n in range(500))]
+        assert [summary(stream.read()) for _ in range(502)] == [
+            ("1st", 0),
+            ("1st", 1),
+            *(("2nd", n) for n in range(500)),
+        ]
+        (fleet.folder / "2nd.go").touch()
+        assert list(map(summary, stream.finish())) == [("2nd", 500)]
 
 
 def test_a_grpc_caller_who_does_not_read_holds_the_model_back_and_loses_nothing(fleet):

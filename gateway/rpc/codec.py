@@ -1,5 +1,6 @@
 """Inference messages in protobuf, to and from the forms that the rest of the gateway uses."""
 
+import functools
 from typing import Any
 
 import grpc
@@ -7,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.messages import Answer, Body, Request
+from ...schemas.tensor import Buffer
 from ..http_codec import served_headers
 from .messages import pb
 
@@ -17,6 +19,9 @@ _CONTENTS = {
     **{datatype: f"{datatype.lower()}_contents" for datatype in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_RAW_OUTPUT_FIELD = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_RESPONSE_FIELD = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+_FINAL = "triton_final_response"
 # Clients drop a status whose trailers pass 8 KiB, and a byte of its message can take three there.
 _MOST_STATUS_BYTES = 2048
 
@@ -95,20 +100,47 @@ def apply_deadline(request: Request, context: Any) -> None:
         request.parameters["timeout"] = min(int(request.parameters.get("timeout") or microseconds), microseconds)
 
 
-def fill_response(response: Any, model: str, request_id: str, answer: Answer) -> None:
-    response.model_name, response.model_version, response.id = model, answer.model_version, request_id
+def encode_answer(model: str, request_id: str, answer: Answer, is_final: bool | None = None) -> bytes:
+    """A ModelInferResponse; or, given `is_final`, a ModelStreamInferResponse."""
+    response = pb.ModelInferResponse(model_name=model, model_version=answer.model_version, id=request_id)
+    # Protobuf would copy each tensor four times. Encoded fields may simply follow each other.
+    raw: list[Buffer] = []
     for tensor in answer.outputs:
         response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        response.raw_output_contents.append(bytes(tensor.data))
+        raw += (_field_head(_RAW_OUTPUT_FIELD, len(tensor.data)), tensor.data)
     for name, value in answer.parameters.items():
         field = "uint64_param" if type(value) is int and value >= 1 << 63 else _PARAMETER_FIELDS[type(value)]
         setattr(response.parameters[name], field, value)
+    if is_final is None:
+        return b"".join([response.SerializeToString(), *raw])
+    response.parameters[_FINAL].bool_param = is_final
+    parts = [response.SerializeToString(), *raw]
+    return b"".join([_field_head(_RESPONSE_FIELD, sum(map(len, parts))), *parts])
 
 
-def new_response(model: str, request_id: str, answer: Answer) -> bytes:
-    response = pb.ModelInferResponse()
-    fill_response(response, model, request_id, answer)
-    return response.SerializeToString()
+def encode_without_answer(
+    model: str, version: str, request_id: str, error: InferenceError | None, is_final: bool
+) -> bytes:
+    """A ModelStreamInferResponse."""
+    response = {
+        "model_name": model,
+        "model_version": version,
+        "id": request_id,
+        "parameters": {_FINAL: {"bool_param": is_final}},
+    }
+    # A client tells an error by its message not being empty.
+    message = (error.message or error.code.value) if error else ""
+    return pb.ModelStreamInferResponse(error_message=message, infer_response=response).SerializeToString()
+
+
+@functools.lru_cache(maxsize=256)
+def _field_head(number: int, size: int) -> bytes:
+    """The tag of a field below 16 that holds bytes, and their count in groups of seven bits."""
+    head = [number << 3 | 2]
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size])
 
 
 def set_failure(context: Any, error: InferenceError) -> None:

@@ -19,6 +19,7 @@ from ..exchange import Exchange, decoupled_refusal
 from ..http_codec import served_headers
 from . import codec, methods
 from .health import Health
+from .heap import Heap
 from .messages import pb
 from .stream import Stream
 
@@ -53,7 +54,7 @@ class RpcServer:
         self._core, self._control = core, control
         self._streams: set[Stream] = set()
         self._is_draining = False
-        self._health = Health(core)
+        self._health, self._heap = Health(core), Heap()
         role.catalog.on_change.append(self._health.look_again)
         role.catalog.on_heartbeat.append(self._health.look_again)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
@@ -111,6 +112,7 @@ class RpcServer:
         return guarded
 
     async def _infer(self, data: bytes, context: Any) -> bytes:
+        self._heap.note_message(len(data))
         message = codec.parse(pb.ModelInferRequest, data)
         target = self._core.target(message.model_name, codec.version_in(message.model_version))
         if target.is_decoupled:
@@ -127,12 +129,12 @@ class RpcServer:
         if exchange.classes or exchange.spans:
             answer = await exchange.apply_extensions(answer)
         context.set_trailing_metadata(tuple(served_headers(answer.served, answer.queue_us)))
-        response = codec.new_response(exchange.model, str(request.id), answer)
+        response = codec.encode_answer(exchange.model, str(request.id), answer)
         exchange.note_answer(answer)
         return response
 
     async def _stream(self, _messages: Any, context: Any) -> None:
-        self._streams.add(stream := Stream(self._core, context))
+        self._streams.add(stream := Stream(self._core, self._heap, context))
         if self._is_draining:
             stream.drain()
         try:

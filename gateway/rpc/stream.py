@@ -18,6 +18,7 @@ from ..budget import Claim
 from ..core import Core, Target
 from ..exchange import Exchange
 from . import codec
+from .heap import Heap
 from .messages import pb
 
 # Past either, the stream is not read until some request has been answered.
@@ -44,21 +45,15 @@ class _Reply:
         self.claim = Claim("")
 
     def encode(self, chunk: Chunk) -> bytes:
-        message = pb.ModelStreamInferResponse()
-        response, outcome = message.infer_response, chunk.outcome
+        outcome, is_final = chunk
         if outcome is None or isinstance(outcome, InferenceError):
-            response.id, response.model_name, response.model_version = self.id, self.model, self.version
-            # A client tells an error by its message not being empty.
-            message.error_message = (outcome.message or outcome.code.value) if outcome else ""
-        else:
-            codec.fill_response(response, self.model, self.id, outcome)
-        response.parameters["triton_final_response"].bool_param = chunk.is_final
-        return message.SerializeToString()
+            return codec.encode_without_answer(self.model, self.version, self.id, outcome, is_final)
+        return codec.encode_answer(self.model, self.id, outcome, is_final)
 
 
 class Stream:
-    def __init__(self, core: Core, context: Any) -> None:
-        self._core, self._context = core, context
+    def __init__(self, core: Core, heap: Heap, context: Any) -> None:
+        self._core, self._heap, self._context = core, heap, context
         self._ends_on_error = ("triton_grpc_error", "true") in map(tuple, context.invocation_metadata() or ())
         self._tasks: set[asyncio.Task[None]] = set()
         # By decoupled model, and under "" for all other models.
@@ -101,6 +96,7 @@ class Stream:
     async def _read(self) -> None:
         while type(data := await self._context.read()) is bytes:
             message, size = codec.parse(pb.ModelInferRequest, data), _BYTES_EACH + len(data)
+            self._heap.note_message(size)
             del data
             while self._tasks and not self._has_room(message.model_name, size):
                 self._one_ended.clear()
@@ -138,6 +134,8 @@ class Stream:
             await self._flush(reply)
             reply.line.popleft()
             if reply.line:
+                # Its model may be in the middle of a long pause, and what it has sent so far must not wait for that.
+                await self._flush(reply.line[0])
                 reply.line[0].is_first.set()
         finally:
             self._release(reply)

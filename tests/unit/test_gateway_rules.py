@@ -7,9 +7,13 @@ import pytest
 from inferfleet.gateway.classification import labels_of
 from inferfleet.gateway.generate import as_inference
 from inferfleet.gateway.http_control import control_parameters
+from inferfleet.gateway.rpc.codec import encode_answer
+from inferfleet.gateway.rpc.messages import pb
 from inferfleet.runtime import stats
 from inferfleet.schemas.catalog import ModelSpec
 from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.messages import Answer
+from inferfleet.schemas.tensor import Tensor
 
 
 def shape_given(value, dims, max_batch_size=0):
@@ -59,3 +63,13 @@ def test_reports_are_short_and_add_up_except_for_the_time_of_the_last_inference(
     found = [(size, count, list(times)) for size, count, times in total.batches()]
     assert found == [(2, 2, [2, 512, 0]), (512, 1, [1, 256, 0]), (1024, 1, [1, 256, 0])]
     assert total.row[stats.LAST_INFERENCE_MS] == other.row[stats.LAST_INFERENCE_MS] > 0
+
+
+@pytest.mark.parametrize("size", [0, 1, 127, 128, 16_383, 16_384, 1 << 21])
+def test_responses_that_are_framed_by_hand_are_what_protobuf_reads(size):
+    tensors = [Tensor("a", "UINT8", (size,), memoryview(b"a" * size)), Tensor("b", "UINT8", (1,), b"b")]
+    answer = Answer("3", tensors, {"large": 1 << 63}, {}, 0)
+    unary = pb.ModelInferResponse.FromString(encode_answer("m", "q", answer))
+    assert (unary.raw_output_contents, unary.parameters["large"].uint64_param) == ([b"a" * size, b"b"], 1 << 63)
+    unary.parameters["triton_final_response"].bool_param = False
+    assert pb.ModelStreamInferResponse.FromString(encode_answer("m", "q", answer, False)).infer_response == unary
