@@ -337,4 +337,10 @@ def test_models_are_loaded_and_unloaded_through_a_gateway_that_stays_ready(clust
             assert result.as_numpy("y").item() == 2
             caller.client.unload_model("puppet", unload_dependents=True)
             assert not caller.client.is_model_ready("puppet")
+            source = (puppet.folder / "1/model.py").read_bytes()
+            caller.client.load_model(
+                f"sent{size}", config=json.dumps({**config, "backend": "python"}), files={"file:5/model.py": source}
+            )
+            assert caller.client.infer(f"sent{size}", [caller.tensor("x", np.float32([[1]]))]).as_numpy("y").item() == 6
+            caller.client.unload_model(f"sent{size}")
     wait_until(lambda: puppet.has("finalized"))

@@ -17,9 +17,13 @@ def _trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _trim_in_background() -> None:
+    asyncio.get_running_loop().run_in_executor(None, _trim)
+
+
 class Heap:
     def __init__(self) -> None:
-        self._next_trim = Alarm(lambda: asyncio.get_running_loop().run_in_executor(None, _trim))
+        self._next_trim = Alarm(_trim_in_background)
 
     def note_message(self, size: int) -> None:
         if size > _LARGE_BYTES:
