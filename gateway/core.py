@@ -11,6 +11,7 @@ from ..runtime.stats import ModelStats
 from ..scheduler.admission import Supply
 from ..schemas.catalog import FleetView, ModelSpec, State
 from ..schemas.config import Config, is_decoupled
+from ..schemas.ensemble import as_written
 from ..schemas.errors import Code, InferenceError, expired
 from ..schemas.names import Lane
 from ..schemas.queue_policy import Limits, QueuePolicy
@@ -104,10 +105,10 @@ class Core:
         config = self.view.configs.get((spec.name, resolved))
         if config is None and spec.config["input"] and spec.config["output"]:
             # It may be waiting for its first request to be loaded.
-            return spec.config
+            config = spec.config
         if config is None:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: no worker has loaded it yet")
-        return config
+        return as_written(config)
 
     def target(self, model: str, version: int | None) -> Target:
         if self.refusal:

@@ -157,6 +157,7 @@ async def test_sequences_pass_through_an_ensemble_with_several_instances_in_orde
         assert await asyncio.gather(*map(run, (1, 2, "three"))) == [expected] * 3
         with pytest.raises(InferenceError, match="START flag"):
             await client.infer("running", X, sequence_id=1)
+    assert "sequence_batching" not in fleet.get("/v2/models/running/config").json
 
 
 async def test_a_request_outlives_the_ensembles_instance(fleet):

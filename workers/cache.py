@@ -115,6 +115,7 @@ class CachingBatcher(QueueBatcher):
         if self._responder.send_alone(job, result, served):
             totals.row[stats.SUCCESSES] += 1
             totals.row[stats.CACHE_HITS] += 1
+            totals.row[stats.LAST_INFERENCE_MS] = int(time.time() * 1000)
             totals.row[stats.CACHE_HIT_US] += int((now - asked_at) * 1e6)
             totals.observe(stats.STAGES["queue"], queue_us)
             totals.observe(stats.STAGES["request"], int((now - job.stored_at) * 1e6))

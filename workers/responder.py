@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..runtime import stats, tickets
 from ..runtime.answers import send_answer
 from ..runtime.bus import Bus
-from ..runtime.logs import log
+from ..runtime.logs import log, shown_levels
 from ..runtime.queues import ACK, HAND_BACK
 from ..runtime.stats import ModelStats
 from ..schemas.errors import InferenceError
@@ -34,7 +34,6 @@ class Responder:
     def __init__(self, bus: Bus, launch: Launch, totals: ModelStats, on_release: Callable[[], None]) -> None:
         self._bus, self._totals, self._on_release = bus, totals, on_release
         self._model, self._version, self._instance = launch.spec.name, str(launch.version), launch.name
-        self._logs_requests = launch.settings.log_level == "debug"
         self.tickets = tickets.TicketHolder(bus)
         # Acknowledged only once the caller has the bytes, so that they cannot die with this process.
         self.answered_by_ticket: set[Job] = set()
@@ -66,7 +65,7 @@ class Responder:
         for inbox, members in groups.items():
             self._send_group(inbox, members, served)
         self._count(successes, execution, served)
-        if self._logs_requests:
+        if "debug" in shown_levels:
             for job in successes:
                 log.debug("answered", request_id=job.envelope.id, **served)
 
@@ -88,7 +87,7 @@ class Responder:
         if job.envelope.send_failure(self._bus, error, served or {"instance": self._instance}):
             self._totals.count_failure(error.code, from_model=from_model)
         self._acknowledge(job)
-        if self._logs_requests:
+        if "debug" in shown_levels:
             log.debug("failed", request_id=job.envelope.id, code=error.code.value, reason=error.message)
 
     def drop(self, job: Job) -> None:
