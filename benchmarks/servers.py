@@ -74,8 +74,9 @@ def triton(repository, *flags, free_port=free_port):
     server = home / "wheel/pytriton/tritonserver"
     ports = {"http": free_port(), "grpc": free_port(), "metrics": free_port()}
     command = [
-        server / "bin/tritonserver",
+        tritonserver(),
         f"--backend-directory={server}/backends",
+        f"--cache-directory={server}/caches",
         f"--model-repository={repository}",
         *(f"--{name}-address=127.0.0.1" for name in ports),
         *(f"--{name}-port={port}" for name, port in ports.items()),
@@ -88,6 +89,24 @@ def triton(repository, *flags, free_port=free_port):
         "LD_LIBRARY_PATH": f"{home}/wheel/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
     }
     return running(command, ports["http"], environment, grpc_port=ports["grpc"], metrics_port=ports["metrics"])
+
+
+def tritonserver():
+    return _installed("triton-2.51", _install_triton) / "wheel/pytriton/tritonserver/bin/tritonserver"
+
+
+def perf_analyzer():
+    """Triton's load generator, and the environment that it needs."""
+    libraries = _installed("triton-2.51", _install_triton) / "wheel/nvidia_pytriton.libs"
+
+    def install(home):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", home]
+        subprocess.run([*pip, "tritonclient==2.41.0"], check=True)
+        for name, pattern in (("libb64.so.0d", "libb64-*"), ("libcudart.so.12", "libcudart-*")):
+            (home / name).symlink_to(next(libraries.glob(pattern)))
+
+    home = _installed("perf-analyzer-2.41", install)
+    return home / "bin/perf_analyzer", {"LD_LIBRARY_PATH": str(home)}
 
 
 def _installed(name, install):

@@ -13,15 +13,14 @@ from pathlib import Path
 from ..runtime.folders import version_folders
 from ..runtime.process import StartError
 from ..scheduler.model_folder import preview_config, preview_model
+from ..scheduler.repository import _NOT_MODELS, is_model_name
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import Config, is_ensemble
 from ..schemas.config_fields import Treatment, classify
 from ..schemas.ensemble import link_ensembles, step_models
 from ..schemas.errors import ConfigError
-from ..schemas.names import MAX_ESCAPED_NAME, escape
+from ..schemas.names import MAX_ESCAPED_NAME
 from ..workers.backends import BACKENDS
-
-_NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 
 
 @dataclass
@@ -123,7 +122,7 @@ def _read_file(path: Path) -> _Model:
 def _read_folder(folder: Path) -> _Model:
     model = _Model(folder, *preview_model(folder))
     spec = model.spec
-    if len(escape(folder.name)) > MAX_ESCAPED_NAME or not folder.name.isprintable():
+    if not is_model_name(folder.name):
         spec.error = f"a model's name must be printable, and at most {MAX_ESCAPED_NAME} characters once escaped"
     _require_backend(model)
     if spec.error or is_ensemble(spec.config) or not spec.config["backend"]:
@@ -150,7 +149,7 @@ def _require_backend(model: _Model) -> None:
 
 def _backend_remark(model: _Model) -> Remark | None:
     backend = model.spec.config.get("backend") or model.written.get("backend")
-    if not backend or backend in BACKENDS:
+    if not backend or backend in BACKENDS or is_ensemble(model.written):
         return None
     name = next((name for name in ("backend", "platform", "default_model_filename") if model.written[name]), "backend")
     why = f"the backend {backend!r} is not supported; the backends are {' and '.join(BACKENDS)}"

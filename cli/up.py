@@ -19,7 +19,7 @@ from typing import IO, Any
 from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import Child, StartError, describe_exit, require_free_port
-from ..schemas.catalog import NO_WORKER
+from ..schemas.catalog import NO_WORKER, UNLOADED
 from ..workers.placement import count_cores
 from .brokers import find_broker
 from .options import variable_for
@@ -64,7 +64,7 @@ def _address(host: str, port: int) -> str:
 
 def _is_wanted(entry: dict[str, str]) -> bool:
     """The index also lists the models that nobody has asked to load."""
-    return bool(entry.get("state")) and entry.get("reason") != "unloaded"
+    return bool(entry.get("state")) and entry.get("reason") != UNLOADED
 
 
 class Fleet:

@@ -19,6 +19,8 @@ MAX_LABEL_BYTES = 768 << 10
 MAX_CONFIG_BYTES = 192 << 10
 _MAX_CONFIG_FILE_BYTES = 2 << 20
 _MAX_ERROR_LENGTH = 4000
+_DEFAULTS = b"""instance_group {} version_policy { latest { num_versions: 1 } }
+optimization { input_pinned_memory {} output_pinned_memory {} }"""
 _GRAPHDEF = ModelFormat("tensorflow", "tensorflow_graphdef", "model.graphdef")
 _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
@@ -139,9 +141,12 @@ def _read_label_file(field: str, file: Path) -> list[str]:
 
 
 def _fill_defaults(config: Config, name: str) -> None:
-    defaults, _ = parse_config(b"instance_group {} version_policy { latest { num_versions: 1 } }", "")
+    defaults, _ = parse_config(_DEFAULTS, "")
     config["name"] = name
     config["version_policy"] = config.get("version_policy") or defaults["version_policy"]
+    if not is_ensemble(config):
+        # Triton always writes it, so models and clients index it.
+        config["optimization"] = defaults["optimization"] | config.get("optimization", {})
     config["instance_group"] = config["instance_group"] or defaults["instance_group"]
     for index, group in enumerate(config["instance_group"]):
         group["name"] = group["name"] or f"{name}_{index}"
@@ -169,11 +174,7 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
     """Without a folder, a backend that only its files can tell stays empty."""
     backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
     if is_ensemble(config):
-        if backend or platform not in ("", "ensemble"):
-            raise ConfigError(
-                "backend" if backend else "platform", 'an ensemble has platform "ensemble" and no backend'
-            )
-        config["platform"] = "ensemble"
+        config["platform"], config["backend"] = "ensemble", ""
         return
     if platform == "ensemble":
         raise ConfigError("platform", "an ensemble needs ensemble_scheduling")

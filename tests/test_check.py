@@ -92,6 +92,23 @@ def test_a_model_may_have_a_number_for_a_name_and_stray_folders_are_passed_over(
     assert list(run(tmp_path)[1]) == list(run(tmp_path / "7")[1]) == ["7"]
 
 
+def test_an_ensemble_is_checked_against_its_steps_wherever_they_are(run, tmp_path):
+    here, there = tmp_path / "here", tmp_path / "there"
+    here.mkdir()
+    for name, step in {"good": "near", "outer": "good", "split": "far", "slow": "plan", "odd": "ints"}.items():
+        write_model(here, name, ensemble_of(step), {}, versions=())
+    for name, config in {"near": ONNX, "plan": 'backend: "tensorrt"', "ints": ONNX.replace("FP32", "INT8")}.items():
+        write_model(here, name, config, {}, versions=())
+    write_model(there, "far", None, PYTHON)
+    errors = {name: model["error"] for name, model in run(here)[1].items() if model["error"]}
+    assert errors.keys() == {"split", "slow", "odd", "plan"}
+    assert "there is no model 'far'" in errors["split"] and "'tensorrt' is not supported" in errors["slow"]
+    assert "inconsistent data type" in errors["odd"]
+    assert run(here, there)[1]["split"]["passes"]
+    status, models = run(here / "outer")
+    assert (status, list(models)) == (0, ["outer"])
+
+
 def test_a_single_file_needs_no_folder_and_its_steps_are_not_checked(run, tmp_path):
     (file := tmp_path / "draft.pbtxt").write_text('name: "pipe" ' + ensemble_of("absent"), "utf-16")
     status, models = run(file)
@@ -115,8 +132,6 @@ def test_a_real_configuration_fails_only_for_its_backend():
     reports = check.check(files)
     assert len(reports) == len(files) > 100
     for file, report in zip(files, reports, strict=True):
-        if "iterative_sequence: is not" in (report.error or ""):
-            continue
         if report.backend:
             assert report.passes == (report.backend in ("python", "onnxruntime", "ensemble")), report
         else:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tritonclient.grpc
 
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import DRAIN_SECONDS
@@ -168,6 +169,8 @@ async def test_the_services_own_commands_serve_with_three_workers(read_services,
         return len(workers_heard) == 3
 
     wait_until(every_worker_has_answered)
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{cluster.grpc_port}") as client:
+        assert client.is_model_ready("add_one")
     async with cluster.producer() as producer:
         assert floats_in(await producer.ask("add_one", body_of(41.0))) == [42.0]
     assert list(cluster.folder.glob("mounts/nats/jetstream/*/streams/*add_one"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+import tritonclient.grpc
 import yaml
 
 from inferfleet.cli.brokers import find_broker
@@ -174,6 +175,8 @@ async def test_lag_counts_waiting_and_running_requests_from_zero_workers_and_bac
     assert not cluster.is_ready()
     for probe in ("readinessProbe", "livenessProbe"):
         assert cluster.get(CONTAINERS["gateway"][probe]["httpGet"]["path"]).status == 200
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{cluster.grpc_port}") as client:
+        assert client.is_server_live()
     nats_probe = CONTAINERS["nats"]["readinessProbe"]["httpGet"]["path"]
     assert cluster.request("GET", nats_probe, port=pods.monitor_port).status == 200
     async with cluster.producer() as producer:

@@ -4,11 +4,8 @@ Implicit state is not compared: that Triton has only the Python backend, which d
 """
 
 import json
-import os
-import platform
 import random
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -16,13 +13,11 @@ import pytest
 import servers
 
 from support.callers import Endpoints
+from support.ports import free_port
 from support.sequences import PATIENT, Tally, controls, output, step
+from support.triton import SKIP_WITHOUT_TRITON
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("WITH_TRITON")
-    or (sys.version_info[:2], sys.platform, platform.machine()) != ((3, 11), "linux", "x86_64"),
-    reason="needs WITH_TRITON=1, and Python 3.11 on x86-64 Linux",
-)
+pytestmark = SKIP_WITHOUT_TRITON
 FORGETFUL = (
     "max_sequence_idle_microseconds: 500000 oldest { max_candidate_sequences: 3 max_queue_delay_microseconds: 10000 }"
 )
@@ -39,7 +34,7 @@ def sides(shared_cluster):
         Tally(shared_cluster.repository, name, batching, 'backend: "python" instance_group { kind: KIND_CPU }')
     copy = shutil.copytree(shared_cluster.repository, shared_cluster.folder / "copy")
     shared_cluster.up()
-    with servers.triton(copy) as triton:
+    with servers.triton(copy, free_port=free_port) as triton:
         yield (shared_cluster, shared_cluster.repository), (Endpoints(urlsplit(triton.url).port, 0, 0), copy)
 
 

@@ -142,6 +142,14 @@ def test_a_tritonserver_command_line_starts_it_and_exit_on_error_stops_it(cluste
     assert "there is no TLS" in refusal("up", "--model-store", cluster.repository, "--grpc-use-ssl=1")
 
 
+@pytest.mark.parametrize("loaded", [[], ["--load-model=puppet"]])
+def test_in_explicit_mode_it_waits_only_for_the_models_that_it_loads(cluster, loaded):
+    Puppet(cluster.repository), Puppet(cluster.repository, "broken", "max_batch_sise: 8")
+    up = cluster.up("--model-control-mode=explicit", "--exit-on-error", *loaded)
+    assert f"serving {len(loaded)} of {len(loaded)} model" in up.log and up.log.count("not loaded") == 2 - len(loaded)
+    assert cluster.is_ready("puppet") == bool(loaded)
+
+
 def test_every_flag_has_a_variable(monkeypatch):
     values = {"DIR": "/here", "PORT": "7", "BOOL": "yes", "N": "3", "SECONDS": "9", "BYTES": "5", "A,B": "a,b"}
     values |= {

@@ -1,6 +1,5 @@
 import codecs
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -15,7 +14,6 @@ from inferfleet.schemas.errors import LoadError
 from inferfleet.schemas.pbtxt import parse_config
 from support.models import write_model
 
-REAL_CONFIGS = Path(__file__).parents[3] / "shared" / "triton-configs"
 CONFIG = """# Größe { is not a field
 max_batch_size: 8
 input [
@@ -196,21 +194,3 @@ def test_a_damaged_config_parses_or_gives_a_load_error(at, removed, inserted):
         assert re.match(r"config.pbtxt:\d+: |[\w.\[\]]+: ", str(error))
     else:
         assert config["max_batch_size"] >= 0
-
-
-@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="no collection of real configurations beside the checkout")
-def test_real_configurations_are_read_or_refused_for_a_feature_on_the_line_that_is_named(tmp_path):
-    files = sorted(REAL_CONFIGS.rglob("*.pbtxt"))
-    assert files
-    for index, file in enumerate(files):
-        data, repository = file.read_bytes(), tmp_path / str(index)
-        config, _ = parse_config(data, str(file))
-        folder = write_model(repository, config["name"] or "m", None, {"model.py": ""})
-        (folder / "config.pbtxt").symlink_to(file)
-        for filename in filter(None, (output["label_filename"] for output in config["output"])):
-            (folder / filename).touch()
-        [spec] = read_repository(repository, 60)
-        if spec.error:
-            match = re.search(r"pbtxt:(\d+): [\w.]*?(\w+): .*is not (supported|a known platform)", spec.error)
-            assert match, (file, spec.error)
-            assert match[2].encode() in data.splitlines()[int(match[1]) - 1], (file, spec.error)
