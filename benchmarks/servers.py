@@ -51,7 +51,12 @@ def running(command, port, environment=None, **other_ports):
             yield Server(url, process, time.monotonic() - started, **other_ports)
         finally:
             process.terminate()
-            process.wait()
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                # Triton can hang in a load, and then never ends.
+                process.kill()
+                process.wait()
 
 
 def _is_ready(url):

@@ -153,7 +153,7 @@ async def test_the_services_own_commands_serve_with_three_workers(read_services,
     for replicas in containers.values():
         for container in replicas:
             wait_until(container.is_healthy, 60)
-            assert {address.ip for address in container.listeners()} == {"127.0.0.1"}
+            assert {address.ip.removeprefix("::ffff:") for address in container.listeners()} == {"127.0.0.1"}
 
     (gateway,), (scheduler,), (nats,) = containers["gateway"], containers["scheduler"], containers["nats"]
     cluster.http_port, cluster.grpc_port = gateway.published_ports

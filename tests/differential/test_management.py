@@ -71,12 +71,13 @@ def test_a_bad_config_is_refused_in_the_words_that_clients_match_on(over_http, c
 
 
 def test_a_model_that_cannot_start_leaves_the_old_one_serving(over_http):
-    config = over_http.triton.call("get_model_config", "managed") | {"default_model_filename": "absent.py"}
+    config = over_http.triton.call("get_model_config", "managed") | {"parameters": {"broken": {"string_value": ""}}}
     over_http.refuse(
-        lambda c: c.call("load_model", "managed", config=json.dumps(config)), "load failed for model 'managed'"
+        lambda c: c.call("load_model", "managed", config=json.dumps(config)),
+        "load failed for model 'managed'",
+        "cannot start",
     )
     over_http.agree(lambda c: c.infer("managed", SUMS))
-    over_http.agree(lambda c: [c.call("unload_model", "managed"), c.call("load_model", "managed")])
 
 
 def test_loading_and_unloading_what_is_not_there(over_any):

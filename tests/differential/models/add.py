@@ -5,6 +5,8 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def initialize(self, args):
+        if "broken" in args["model_config"]:
+            raise ValueError("cannot start")
         self.version = int(args["model_version"])
 
     def execute(self, requests):
