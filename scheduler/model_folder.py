@@ -29,7 +29,7 @@ def read_model(folder: Path, default_timeout: float, config_text: bytes | None =
     """`config_text` stands in for config.pbtxt. A model that cannot be served is returned too, with its error."""
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(folder / "config.pbtxt"))
     with _noting_error(spec):
-        config = _checked(spec, _parse(spec, config_text or _config_text(folder)))
+        config = _checked(spec, _parse(spec, config_text or _config_text(folder), len(config_text or b"")))
         # Git drops an ensemble's empty version folder.
         folders = version_folders(folder) or ({1: folder} if is_ensemble(config) else {})
         versions = _choose_versions(config, folder, sorted(folders))
@@ -89,9 +89,10 @@ def _read_config_file(file: Path) -> bytes:
     return data
 
 
-def _parse(spec: ModelSpec, text: bytes) -> Config:
+def _parse(spec: ModelSpec, text: bytes, kept_bytes: int = 0) -> Config:
+    """`kept_bytes` is how much of the text will travel in the spec as well."""
     config, lines = parse_config(text, spec.config_file)
-    if len(pack([config, lines])) > MAX_CONFIG_BYTES:
+    if len(pack([config, lines])) + kept_bytes > MAX_CONFIG_BYTES:
         raise LoadError(f"{spec.config_file}: once parsed, it is over the limit of {MAX_CONFIG_BYTES >> 10} KiB")
     spec.lines = lines
     return config

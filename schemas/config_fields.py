@@ -136,11 +136,21 @@ def _why_ignored(config: Config, path: str) -> str | None:
         return IGNORED.get(path, "it is newer than this release of inferfleet")
     if is_ensemble(config) and path == "default_model_filename":
         return "an ensemble has no model file"
+    if config["backend"] == "python" and path.startswith(("batch_input", "batch_output")):
+        return "a Python model is given each request by itself"
+    if config.get("sequence_batching", {}).get("iterative_sequence") and _holds_a_batch_back(config, path):
+        return "an iterative model runs what it has, without waiting"
     # Where tensors are left out, a backend may still infer max_batch_size.
     never_batches = not config["max_batch_size"] and config["input"] and config["output"]
     if never_batches and path == "dynamic_batching.max_queue_delay_microseconds":
         return "with max_batch_size 0 there is no batch to wait for"
     return None
+
+
+def _holds_a_batch_back(config: Config, path: str) -> bool:
+    if path == "sequence_batching.oldest.preferred_batch_size":
+        return config["sequence_batching"]["oldest"]["preferred_batch_size"] != [config["max_batch_size"]]
+    return path.endswith((".max_queue_delay_microseconds", ".minimum_slot_utilization"))
 
 
 def _classify_parameter(config: Config, name: str) -> Finding:

@@ -2,9 +2,11 @@
 
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -169,6 +171,18 @@ def test_every_flag_has_a_variable(monkeypatch):
             for flag, value in given.items():
                 patch.setenv(variable_for(flag), value)
             assert build_parser().parse_args([command]) == by_flags
+
+
+def test_the_table_of_flags_has_each_flag_with_its_commands():
+    table = (Path(__file__).parents[1] / "docs" / "deploy.md").read_text()
+    roles, commands = ("up", "gateway", "scheduler", "worker"), {}
+    for role in roles:
+        for action in build_parser()._subparsers._group_actions[0].choices[role]._actions[1:]:
+            commands.setdefault(action.option_strings[0], []).append(role)
+    documented = dict(re.findall(r"^\| `(--[\w-]+) \S+` \| ([^|]+) \|", table, re.MULTILINE))
+    assert documented == {
+        flag: "all" if tuple(names) == roles else ", ".join(names) for flag, names in commands.items()
+    }
 
 
 def test_logs_are_readable_on_a_terminal(cluster):

@@ -8,6 +8,7 @@ from inferfleet.schemas.config_rules import ignored_fields
 from inferfleet.schemas.pbtxt import _schema, parse_config
 from support.models import X_TO_Y, write_model
 
+ITERATIVE = "sequence_batching { iterative_sequence: true %s }"
 CLASSES = {"honoured": HONOURED, "ignored": IGNORED, "unsupported": UNSUPPORTED}
 
 
@@ -45,7 +46,8 @@ def test_every_field_of_the_schema_is_classified_once_and_reported_so(path):
     assert len(classes) == 1, f"list {path} in schemas/config_fields.py"
     config, _ = parse_config(LEAVES[path].encode(), "")
     top = path.partition(".")[0]
-    found = [finding for finding in classify(config | {"backend": "python"}) if finding.field.startswith(top)]
+    backend = "python" if top == "parameters" else "onnxruntime"
+    found = [finding for finding in classify(config | {"backend": backend}) if finding.field.startswith(top)]
     assert found and (classes[0] in {finding.treatment for finding in found})
     assert classes != ["honoured"] or {finding.treatment for finding in found} == {"honoured"}
 
@@ -86,6 +88,24 @@ def test_a_parameter_that_nothing_reads_is_ignored(read, config, name, value, is
     spec = read(f'{config}\nparameters {{ key: "{name}" value {{ string_value: "{value}" }} }}')
     assert list(ignored_fields(spec.config)) == ([] if is_read else [f"parameters.{name}"])
     assert spec.lines[f"parameters.{name}"] == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "field"),
+    [
+        ('batch_input { target_name: "n" data_type: TYPE_INT32 source_input: "x" }', "batch_input[0].target_name"),
+        (ITERATIVE % "oldest { max_queue_delay_microseconds: 5 }", "oldest.max_queue_delay_microseconds"),
+        (ITERATIVE % "oldest { preferred_batch_size: 1 }", "oldest.preferred_batch_size"),
+        (ITERATIVE % "direct { minimum_slot_utilization: 1 }", "direct.minimum_slot_utilization"),
+    ],
+)
+def test_a_field_is_ignored_on_a_kind_of_model_that_does_not_use_it(read, config, field):
+    assert any(name.endswith(field) for name in ignored_fields(read(f"{X_TO_Y} max_batch_size: 2 {config}").config))
+
+
+@pytest.mark.parametrize("config", ["", ITERATIVE % "oldest {}", "dynamic_batching {}"])
+def test_a_default_that_is_filled_in_is_not_reported(read, config):
+    assert not list(ignored_fields(read(f"{X_TO_Y} max_batch_size: 2 {config}").config))
 
 
 def test_a_delay_is_ignored_where_nothing_can_be_batched(read):
