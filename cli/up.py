@@ -67,6 +67,11 @@ def _is_wanted(entry: dict[str, str]) -> bool:
     return bool(entry.get("state")) and entry.get("reason") != UNLOADED
 
 
+def _has_failed(entry: dict[str, str]) -> bool:
+    """One that `--models` leaves to other workers has not, and nor has an ensemble with such a step."""
+    return _is_wanted(entry) and entry["state"] != "READY" and not entry.get("reason", "").endswith(NO_WORKER)
+
+
 class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
@@ -189,7 +194,7 @@ class Fleet:
                 )
             await asyncio.sleep(0.025)
         self._has_started = True
-        failed = [e for e in filter(_is_wanted, index) if e["state"] != "READY" and e.get("reason") != NO_WORKER]
+        failed = [entry for entry in index if _has_failed(entry)]
         if failed and self._options.exit_on_error:
             reasons = dict.fromkeys(f"  {entry['name']}: {entry.get('reason', '')}" for entry in failed)
             raise StartError("\n".join(["failed to load all models, and --exit-on-error is set", *reasons]))

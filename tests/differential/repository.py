@@ -91,6 +91,10 @@ ENSEMBLES = {
         + step("add", {"a": "s", "b": "a"}, {"sum": "left"})
         + step("add", {"a": "b", "b": "d"}, {"difference": "right"}),
     ),
+    "chain": (
+        A_AND_B + tensors("output", "first second"),
+        step("add", {"a": "a", "b": "b"}, {"sum": "first"}) + step("add", {"a": "first", "b": "b"}, {"sum": "second"}),
+    ),
     "nesting": (
         A_AND_B + tensors("output", "result"),
         step("branches", {"a": "a", "b": "b"}, {"left": "l", "right": "r"})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .callers import Failure
+from .callers import Failure, ints, values
 
 
 def add_body(data):
@@ -53,6 +53,13 @@ def test_an_error_that_is_not_the_callers_mistake_is_not_a_400(over_http, code, 
 
 def test_dlpack_takes_a_strided_tensor_by_copying_it(over_http):
     assert over_http.outcomes(lambda c: c.probe("refuses_strided_dlpack")) == (True, False)
+
+
+@pytest.mark.parametrize(("name", "value"), [("first", 4), ("second", 10)])
+def test_one_output_of_a_chain_is_a_deadlock_only_in_triton(over_both, name, value):
+    inputs = dict.fromkeys("ab", ints([1] * 4))
+    theirs, ours = over_both.outcomes(lambda c: c.infer("chain", inputs, outputs=c.outputs(name)))
+    assert "unexpected deadlock" in theirs.message and values(ours, name) == [[value] * 4]
 
 
 def test_an_ensemble_runs_in_instances_and_its_config_says_so(over_http):

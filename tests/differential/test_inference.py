@@ -131,12 +131,7 @@ def test_metadata(over_both, model):
     assert over_both.agree(lambda c: c.call("get_model_metadata", model))["name"] == model
 
 
-SHOWS_ITS_ROUTING = pytest.mark.xfail(strict=True, reason="an ensemble with a sequence step shows a sequence_batching")
-
-
-@pytest.mark.parametrize(
-    "model", [pytest.param(name, marks=[SHOWS_ITS_ROUTING] * (name == "tallied")) for name in (*MODELS, *ENSEMBLES)]
-)
+@pytest.mark.parametrize("model", [*MODELS, *ENSEMBLES])
 def test_config(over_both, model):
     over_both.agree(lambda c: comparable(c.call("get_model_config", model)))
 

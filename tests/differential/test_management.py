@@ -44,6 +44,10 @@ def test_load_with_a_config_then_unload_and_load(over_both):
         over_both.agree(lambda c: c.call("load_model", "managed", config=json.dumps(config)))
         assert over_both.agree(described) != usual
         assert values(over_both.agree(lambda c: c.infer("managed", {"a": ints(1), "b": ints(2)})), "sum") == [3]
+        # A difference on purpose: Triton keeps an override through a plain load, while the files are the same.
+        over_both.agree(lambda c: c.call("load_model", "managed"))
+        theirs, ours = over_both.outcomes(described)
+        assert ours == usual != theirs
         assert over_both.agree(unload)[0]["reason"] == "unloaded"
         assert not over_both.agree(lambda c: c.call("is_model_ready", "managed"))
         over_both.refuse(lambda c: c.infer("managed", SUMS), "Request for unknown model")
