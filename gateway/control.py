@@ -45,9 +45,10 @@ class Control:
         versions = self._core.view.resolve(model, Lane(version))[0].versions if version is None else [version]
         return metadata(self._core.config(model, version), versions)
 
-    def index(self, only_ready: Any) -> list[dict[str, str]]:
+    async def index(self, only_ready: Any) -> list[dict[str, str]]:
         if type(only_ready) is not bool:
             raise invalid("Invalid value for 'ready': expected a boolean")
+        await management.refresh_index(self._role.bus, self._role.catalog)
         return [entry for entry in self._core.view.index() if not only_ready or entry.get("state") == "READY"]
 
     async def change_model(

@@ -1,11 +1,14 @@
 """What the gateway does for a caller, whatever the protocol."""
 
+import asyncio
 import dataclasses
 from typing import Any
 
 from ..client.packing import Packer
 from ..client.producer import Producer
+from ..runtime.bus import BROKER_ERRORS
 from ..runtime.logs import Throttle, log
+from ..runtime.process import spawn
 from ..runtime.role import Role
 from ..runtime.stats import ModelStats
 from ..scheduler.admission import Supply
@@ -20,6 +23,8 @@ from ..schemas.signature import Signature
 from .budget import Budget
 from .door import Door, Doors
 from .regions import Regions
+
+_IS_READY_SECONDS = 5
 
 
 # Slots are quicker to read than a named tuple's fields.
@@ -94,11 +99,31 @@ class Core:
         if unready and (self._strict_readiness or not self._has_settled or is_useless):
             raise InferenceError(Code.UNAVAILABLE, "; ".join(unready))
 
-    def require_model_ready(self, model: str, version: int | None) -> None:
+    async def require_model_ready(self, model: str, version: int | None) -> None:
         self.require_broker()
-        state, reason = self.view.status(*self.view.resolve(model, Lane(version)))
+        spec, resolved = self.view.resolve(model, Lane(version))
+        state, reason = self.view.status(spec, resolved)
+        probes = [report.probe for report in self.view.instances(model, resolved) if report.state == State.READY]
+        if state is State.READY and probes and all(probes):
+            reason = await self._why_not_ready(probes)
+            state = State.LOADING if reason else state
         if state is not State.READY:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' is not ready: {reason or 'it is loading'}")
+
+    async def _why_not_ready(self, probes: list[str]) -> str:
+        """Empty as soon as one instance's model says that it is."""
+
+        async def ask(subject: str) -> str:
+            try:
+                return (await self._role.bus.request(subject, timeout=_IS_READY_SECONDS)).data.decode(errors="replace")
+            except BROKER_ERRORS:
+                return f"its is_ready did not return within {_IS_READY_SECONDS} s"
+
+        reason = ""
+        for answer in asyncio.as_completed([spawn(ask(subject)) for subject in probes]):
+            if not (reason := await answer):
+                break
+        return reason
 
     def config(self, model: str, version: int | None) -> Config:
         spec, resolved = self.view.resolve(model, Lane(version))

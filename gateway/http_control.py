@@ -41,7 +41,7 @@ async def answer(core: Core, control: Control, route: Route, body: Body) -> Resp
         case "queues", _:
             found = await core.queues()
         case "index", _:
-            found = control.index(body.get("ready", False))
+            found = await control.index(body.get("ready", False))
         case "change_model", verb:
             await control.change_model(verb, route.repository, route.name, control_parameters(body))
         case "logging", _:
@@ -58,16 +58,16 @@ async def answer(core: Core, control: Control, route: Route, body: Body) -> Resp
             regions = control.cuda_memory(verb, route.name)
             found = regions if verb == "status" else None
         case _:
-            return _health(core, route)
+            return await _health(core, route)
     return (200, [], b"") if found is None else (200, [JSON_TYPE], dump_json(found))
 
 
-def _health(core: Core, route: Route) -> Response:
+async def _health(core: Core, route: Route) -> Response:
     try:
         if route.action == "server_ready":
             core.require_ready()
         elif route.action == "ready":
-            core.require_model_ready(route.name, route.version)
+            await core.require_model_ready(route.name, route.version)
     except InferenceError as error:
         # The protocol says "no" with a 4xx.
         return failure(400, error.message)

@@ -27,8 +27,10 @@ from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, 
 from ..schemas.messages import pack
 from ..schemas.names import Lane, split_subject
 from ..schemas.queue_policy import Limits
+from ..schemas.streams import stream_cut
 from .admission import Supply, queue_is_full
 from .cancellations import Cancellations
+from .cut_streams import CutStreams
 from .skipped import LOOK_SECONDS, Skipped
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
@@ -64,7 +66,7 @@ class Sweeper:
     def _start_over(self) -> None:
         self._view = self._role.catalog.view
         self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
-        self._next_sequence = 1
+        self._cut_streams, self._next_sequence = CutStreams(self._role, self._spec), 1
         self._entries: dict[int, _Entry] = {}
         self._by_reply: dict[str, int] = {}
         # When each request ends, and when it must have started.
@@ -94,6 +96,9 @@ class Sweeper:
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
                 self._condemn_the_unservable()
+            if self._cut_streams.is_due(state.last):
+                for sequence in await self._cut_streams.among({n: e.stored_at for n, e in self._entries.items()}):
+                    self._condemn(sequence, stream_cut(self._spec.name))
             await self._apply_policies(state)
             await self._end_what_is_due()
             await self._rescue_the_skipped(state)

@@ -85,7 +85,7 @@ class ModelSpec:
         """An ensemble's models, each with the version that it is pinned to."""
         steps = self.config.get("ensemble_scheduling", {}).get("step", ())
         pins = [(step["model_name"], step.get("model_version", -1)) for step in steps]
-        return [(model, None if version < 0 else version) for model, version in dict.fromkeys(pins)]
+        return [(model, version if version > 0 else None) for model, version in dict.fromkeys(pins)]
 
     @cached_property
     def lanes(self) -> list[Lane]:
@@ -189,6 +189,8 @@ class InstanceReport:
     capacity: float = 0.0
     # Of the model version that it runs.
     digest: str = ""
+    # Where its model's own `is_ready` is asked, if it has one.
+    probe: str = ""
 
 
 @dataclass

@@ -12,10 +12,6 @@ import pytest
 import redis
 from tritonclient.utils import InferenceServerException
 
-from inferfleet.client.management import refresh_index
-from inferfleet.runtime.bus import Bus
-from inferfleet.runtime.catalog import Catalog, new_member
-from inferfleet.runtime.settings import Settings
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y
 from support.ports import free_port
@@ -64,15 +60,9 @@ def test_a_model_loads_reloads_only_if_changed_and_unloads(fleet):
     wait_until(lambda: model.entries == {"1": ("UNAVAILABLE", "unloaded")})
 
 
-async def test_the_index_can_be_brought_up_to_date(fleet):
+def test_the_index_lists_a_model_that_has_just_been_added(fleet):
     Releases(fleet, "just-added").publish(1, 10)
-    bus = Bus(Settings(nats_url=fleet.nats_url), "test")
-    catalog = Catalog(bus, new_member("test"), only_watches=True)
-    await bus.connect(), await catalog.start()
-    async with asyncio.timeout(PATIENCE):
-        while catalog.view.specs is None or {"name": "just-added"} not in catalog.view.index():
-            await refresh_index(bus, catalog), await asyncio.sleep(0.01)
-    catalog.leave(), await bus.close()
+    wait_until(lambda: {"name": "just-added"} in fleet.index())
 
 
 def test_a_load_that_fails_says_why_and_leaves_the_old_serving_even_through_a_crash(fleet):

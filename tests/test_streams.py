@@ -278,6 +278,19 @@ async def test_a_stream_whose_instance_dies_ends_in_an_error_and_one_not_begun_s
         assert streamer.notes("begun") == ["started"]
 
 
+async def test_a_stream_whose_only_worker_dies_ends_in_an_error_long_before_its_deadline(cluster):
+    streamer, _, worker = start(cluster)
+    async with cluster.producer() as producer:
+        begun = await producer.send("streamer", stream_body(gate_at=1, gate="go"))
+        await read(begun)
+        waiting = await producer.send("streamer", stream_body())
+        worker.kill()
+        assert "was cut" in (await read(begun))["error"]["message"]
+        streamer.open("go")
+        cluster.worker()
+        assert [body["chunk"] for body in await read_all(waiting)] == [0, 1, 2, 3]
+
+
 async def test_a_stream_is_cut_and_not_repeated_when_the_broker_restarts(cluster):
     streamer, broker, _ = start(cluster)
     async with cluster.client() as client:

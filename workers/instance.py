@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -26,6 +27,7 @@ from .launch import Launch
 from .ledger import BUSY_SINCE, Ledger
 from .model import Model
 from .queue_batcher import QueueBatcher
+from .readiness import serve_readiness
 
 
 class Instance:
@@ -34,6 +36,7 @@ class Instance:
         self._batches: SimpleQueue[Work | None] = SimpleQueue()
         self._host, self._loop = model.host, model.host.loop
         self._stop = asyncio.Event()
+        self._report_metrics: Callable[[], None] = lambda: None
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._stop.set))
@@ -74,7 +77,8 @@ class Instance:
             await self._host.connect()
             await follow_log_settings(bus)
             self._report_metrics = await serve_custom_metrics(bus, self._launch)
-            self._host.tell_supervisor({"ready": await self._batcher.start()})
+            probe = await serve_readiness(bus, is_ready) if (is_ready := self._model.is_ready) else ""
+            self._host.tell_supervisor({"ready": {**await self._batcher.start(), "probe": probe}})
 
         if await unless_stopped(start(), self._stop):
             await self._stop.wait()

@@ -196,9 +196,9 @@ class Keeper:
                     self._hear_ready(**message["ready"])
         return ""
 
-    def _hear_ready(self, address: str = "", slots: int = 0) -> None:
+    def _hear_ready(self, address: str = "", slots: int = 0, probe: str = "") -> None:
         self._has_served = self._is_loaded = True
-        self.report.address, self.report.slots = address, slots
+        self.report.address, self.report.slots, self.report.probe = address, slots, probe
         if not self._stopping.is_set():
             self._update_state()
             self._owner.instance_changed()

@@ -41,7 +41,7 @@ class Model:
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
         context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host)
         self._backend = backend_class(config)(config, context)
-        self.only_forwards = self._backend.only_forwards
+        self.only_forwards, self.is_ready = self._backend.only_forwards, self._backend.is_ready
         check_complete(config)
         self.signature = Signature(config)
         self._input_reshapes: Reshapes = {

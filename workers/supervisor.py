@@ -20,7 +20,7 @@ from ..runtime.settings import Settings
 from ..scheduler.declaring import restore
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import ModelSpec, State
-from ..schemas.config import HANG_LIMIT, Config, parameter
+from ..schemas.config import HANG_LIMIT, Config, is_ensemble, parameter
 from ..schemas.messages import pack
 from ..schemas.names import escape, is_reply_subject
 from ..schemas.sequences import has_sequences
@@ -126,6 +126,7 @@ class Supervisor:
         sizes = [
             (options.max_instances or len(place(spec.config, gpus, options.cpu_fallback).slots)) * len(spec.versions)
             for spec in wanted.values()
+            if not is_ensemble(spec.config)
         ]
         self._threads = threads_each(count_cores(), sum(sizes))
         for name, spec in wanted.items():

@@ -28,7 +28,11 @@ async def answer(core: Core, control: Control, method: str, request: Any) -> Bod
             return {"ready": passes(core.require_ready)}
         case "ModelReady":
             version = version_in(request.version)
-            return {"ready": passes(lambda: core.require_model_ready(request.name, version))}
+            try:
+                await core.require_model_ready(request.name, version)
+            except InferenceError:
+                return {"ready": False}
+            return {"ready": True}
         case "ServerMetadata":
             return control.server_metadata()
         case "ModelMetadata":
@@ -39,7 +43,7 @@ async def answer(core: Core, control: Control, method: str, request: Any) -> Bod
             return await control.statistics(request.name, version_in(request.version))
         case "RepositoryIndex":
             refuse_repository_name(request.repository_name)
-            return {"models": control.index(request.ready)}
+            return {"models": await control.index(request.ready)}
         case "RepositoryModelLoad" | "RepositoryModelUnload":
             action = method.removeprefix("RepositoryModel").lower()
             await control.change_model(

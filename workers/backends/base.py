@@ -1,7 +1,7 @@
 """What a backend is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,6 +40,8 @@ class Backend(ABC):
     may_keep_state = True
     # It only calls other models, so its batches run on the event loop, and no request can have killed it.
     only_forwards = False
+    # The model's own word on whether it is ready, if it has one. It is called on another thread.
+    is_ready: Callable[[], object] | None = None
 
     @abstractmethod
     def __init__(self, config: Config, context: Context) -> None:

@@ -36,6 +36,15 @@ class PythonBackend(Backend):
         if self._is_async and self._rules.is_decoupled and not is_iterative(config):
             self._shared_loop, nested.serving.blocks = asyncio.new_event_loop(), False
             threading.Thread(target=self._shared_loop.run_forever, name="execute", daemon=True).start()
+        if hasattr(self._model, "is_ready"):
+            self.is_ready = self._ask_model
+
+    def _ask_model(self) -> object:
+        verdict = self._model.is_ready()
+        if not inspect.iscoroutine(verdict):
+            return verdict
+        loop = self._shared_loop
+        return asyncio.run_coroutine_threadsafe(verdict, loop).result() if loop else asyncio.run(verdict)
 
     def gather(self, requests: list[Request]) -> Batch:
         rules, receive = self._rules, InferenceRequest._received

@@ -36,8 +36,6 @@ def _start_model(config: Config, context: Context) -> Any:
     for field in ("batch_input", "batch_output"):
         if config[field]:
             log.warning(f"{field} has no effect on a Python model, which is given each request by itself")
-    if hasattr(model_class, "is_ready"):
-        log.warning("is_ready is never called: a model is ready once it has loaded")
     model = model_class()
     if hasattr(model, "initialize"):
         model.initialize(
