@@ -3,14 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Which file in benchmarks/ `make benchmark` runs.
 NAME := beside_triton
+# How many test files run at once. Most of their time is spent waiting.
+JOBS := 3
 
-.PHONY: demo test lint chaos benchmark clean
+.PHONY: demo test differential lint chaos benchmark clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+
+differential: .venv/.dev
+	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential tests/test_sequences_beside_triton.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..runtime.folders import version_folders
 from ..runtime.process import StartError
 from ..scheduler.model_folder import preview_config, preview_model
-from ..scheduler.repository import _NOT_MODELS, is_model_name
+from ..scheduler.repository import NOT_MODELS, is_model_name
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import Config, is_ensemble
 from ..schemas.config_fields import Treatment, classify
@@ -93,7 +93,7 @@ def _read(path: Path) -> list[_Model]:
         return [_read_file(path)]
     if _is_model_folder(path):
         return [_read_folder(path)]
-    folders = [f for f in sorted(path.iterdir()) if f.is_dir() and f.name[0] != "." and f.name not in _NOT_MODELS]
+    folders = [f for f in sorted(path.iterdir()) if f.is_dir() and f.name[0] != "." and f.name not in NOT_MODELS]
     if not folders:
         raise StartError(f"{path} holds no model")
     return list(map(_read_folder, folders))

@@ -185,14 +185,16 @@ class Fleet:
             return entry.get("state") != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
 
         speak_at = time.monotonic() + _QUIET_SECONDS
+        pause = 0.025
         while (index := await self._read_index()) is None or not all(map(is_settled, index)):
             self._has_started |= index is not None
             if index and time.monotonic() > speak_at:
-                speak_at = inf
+                # In explicit mode each look lists the repositories.
+                speak_at, pause = inf, 0.25
                 log.info(
                     "still loading; the other models serve", models=[e["name"] for e in index if not is_settled(e)]
                 )
-            await asyncio.sleep(0.025)
+            await asyncio.sleep(pause)
         self._has_started = True
         failed = [entry for entry in index if _has_failed(entry)]
         if failed and self._options.exit_on_error:

@@ -49,7 +49,8 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
             raise _no_scheduler()
         await _next_change(bus, catalog)
     if status.state is State.FAILED:
-        raise invalid(f"load failed for model {quoted(model)}: {status.reason}")
+        # Triton has one phrase for a configuration that it cannot read, and another for a model that does not start.
+        raise invalid(f"failed to load {quoted(model)}, load failed for model {quoted(model)}: {status.reason}")
     if status.state is not State.READY:
         raise InferenceError(Code.UNAVAILABLE, f"model {quoted(model)} is not ready yet: {status.reason}")
 

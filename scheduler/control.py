@@ -19,7 +19,7 @@ from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.listing import is_safe_path
 from ..schemas.messages import pack
 from ..schemas.names import is_reply_subject
-from ..schemas.pbtxt import _schema
+from ..schemas.pbtxt import config_schema
 from . import rollout
 from .registrar import Change, Registrar
 from .repository import Repositories, is_model_name
@@ -88,7 +88,7 @@ class Control:
     async def _load(self, model: str, config: str | None, files: Manifest) -> None:
         wanted = self._catalog.view.roster.wanted
         overrides = {name: spec.override for name, spec in wanted.items()}
-        overrides[model] = "" if config is None else _as_text(config)
+        overrides[model] = "" if config is None else _as_text(model, config)
         if files and (not is_model_name(model) or not is_safe_path(model) or "/" in model):
             raise invalid(f"{quoted(model)} cannot be a model's name")
         specs = await self._read([model], overrides, {name for name, spec in wanted.items() if spec.uploaded}, files)
@@ -140,9 +140,10 @@ class Control:
         return any(report.model in models and report.model not in view.roster.serving for report in view.reports())
 
 
-def _as_text(config: str) -> str:
+def _as_text(model: str, config: str) -> str:
     """From Triton's JSON. Never empty, which would mean that there is no override."""
     try:
-        return text_format.MessageToString(json_format.Parse(config, _schema()()), as_utf8=True) + "\n"
+        return text_format.MessageToString(json_format.Parse(config, config_schema()()), as_utf8=True) + "\n"
     except (json_format.Error, ValueError, TypeError, RecursionError) as error:
-        raise invalid(f"Invalid config override: {' '.join(str(error).split())[:300]}") from None
+        problem = " ".join(str(error).split())[:300]
+        raise invalid(f"failed to load {quoted(model)}, Invalid config override: {problem}") from None

@@ -148,7 +148,7 @@ def _fill_defaults(config: Config, name: str) -> None:
     if not is_ensemble(config):
         # Triton always writes it, so models and clients index it.
         config["optimization"] = defaults["optimization"] | config.get("optimization", {})
-    config["instance_group"] = config["instance_group"] or defaults["instance_group"]
+    config["instance_group"] = config["instance_group"] or [defaults["instance_group"][0] | {"name": name}]
     for index, group in enumerate(config["instance_group"]):
         group["name"] = group["name"] or f"{name}_{index}"
         group["count"] = group["count"] or 1

@@ -16,7 +16,7 @@ from ..schemas.listing import Listing, fingerprint, version_fingerprint
 from ..schemas.names import MAX_ESCAPED_NAME, escape
 from .model_folder import read_model
 
-_NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
+NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 # Triton's words.
 _DUPLICATE = "model appears in two or more repositories"
 # A scheduler reads configurations and labels. Of weights it needs only the names.
@@ -67,7 +67,7 @@ class Repositories:
         """A store that does not answer is taken to hold what it held."""
         for store in self._stores:
             try:
-                found = {name for name in store.folders() if not name.startswith(".") and name not in _NOT_MODELS}
+                found = {name for name in store.folders() if not name.startswith(".") and name not in NOT_MODELS}
             except StoreError as error:
                 if store not in self.outages:
                     log.error("cannot read a repository; what is loaded keeps serving", reason=str(error))

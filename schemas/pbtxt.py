@@ -19,7 +19,7 @@ _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w.+-]+|\S""")
 
 
 @functools.cache
-def _schema() -> Any:
+def config_schema() -> Any:
     # Importing it through its package would bring in grpc, which parsing does not need.
     package = importlib.util.find_spec("tritonclient")
     assert package and package.submodule_search_locations
@@ -36,7 +36,7 @@ def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     text = decode_text(data)
     fields = list(_find_fields(text, filename))
     try:
-        message = text_format.Parse(text, _schema()())
+        message = text_format.Parse(text, config_schema()())
     except text_format.ParseError as error:
         raise LoadError(_describe(error, fields, filename)) from None
     lines: dict[str, int] = {}
@@ -73,7 +73,7 @@ def _describe(error: text_format.ParseError, fields: list[tuple[int, int, str]],
 def _find_fields(text: str, filename: str) -> Iterator[tuple[int, int, str]]:
     """Line, column and path of each field. Members of `input` and its like are numbered: `input[1].dims`."""
     # One frame for each open message: its path, its descriptor, and how often each of its fields has opened.
-    stack: list[tuple[str, Any, Counter[str]]] = [("", _schema().DESCRIPTOR, Counter())]
+    stack: list[tuple[str, Any, Counter[str]]] = [("", config_schema().DESCRIPTOR, Counter())]
     names, in_list, previous = [""], [False], ""
     for line, source in enumerate(text.split("\n"), 1):
         for match in _TOKEN.finditer(source):

@@ -106,7 +106,8 @@ async def test_an_output_of_the_wrong_size_is_an_error_and_never_a_neighbours_da
 async def test_a_python_model_gets_the_requests_as_they_are_and_a_warning_for_batch_input(fleet):
     for answer in await ask(fleet, "python", ARRAYS):
         assert json.loads(answer["parameters"]["seen"]) == [[["x", [2, 3, 1]]], [["x", [1, 2, 2]]]]
-    assert "batch_input has no effect" in fleet.process.log
+    (warning,) = [event for event in fleet.process.events() if event["level"] == "warning"]
+    assert warning["model"] == "python" and "batch_input" in str(warning)
 
 
 def test_a_model_that_cannot_take_a_flat_input_does_not_load(fleet):

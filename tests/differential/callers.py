@@ -128,8 +128,12 @@ def plain(result, in_shared_memory=()):
     return {
         "model": (response.get("model_name"), response.get("model_version")),
         "id": response.get("id", ""),
-        # An ensemble's sequence parameters have a test of their own.
-        "parameters": {k: v for k, v in response.get("parameters", {}).items() if not k.startswith("sequence_")},
+        "parameters": {
+            name: value
+            for name, value in response.get("parameters", {}).items()
+            # Outside a sequence, Triton's ensembles answer with a sequence_id of 0 and both flags false.
+            if not name.startswith("sequence_") or response["parameters"].get("sequence_id")
+        },
         "outputs": outputs,
     }
 

@@ -68,7 +68,6 @@ def test_a_bad_config_is_the_callers_mistake_only_here_and_leaves_the_model_serv
 
 
 @BAD_CONFIGS
-@pytest.mark.xfail(strict=True, reason="the refusal of a bad config lacks the words 'failed to load'")
 def test_a_bad_config_is_refused_in_the_words_that_clients_match_on(over_http, config):
     for failure in over_http.outcomes(lambda c: c.call("load_model", "managed", config=config)):
         assert "failed to load 'managed'" in failure.message

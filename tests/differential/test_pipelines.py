@@ -127,7 +127,6 @@ def test_a_sequence_step_in_an_ensemble(over_both):
     assert firsts(answers, "total") == [22, 44, 66]
 
 
-@pytest.mark.xfail(strict=True, reason="an ensemble's answer lacks sequence_id, sequence_start and sequence_end")
 def test_an_ensembles_answer_names_its_sequence(over_http):
     mark = {"sequence_id": 23, "sequence_start": True, "sequence_end": True}
     answer = over_http.agree(

@@ -5,7 +5,7 @@ import pytest
 from inferfleet.scheduler.model_folder import read_model
 from inferfleet.schemas.config_fields import HONOURED, IGNORED, UNSUPPORTED, classify
 from inferfleet.schemas.config_rules import ignored_fields
-from inferfleet.schemas.pbtxt import _schema, parse_config
+from inferfleet.schemas.pbtxt import config_schema, parse_config
 from support.models import X_TO_Y, write_model
 
 ITERATIVE = "sequence_batching { iterative_sequence: true %s }"
@@ -33,7 +33,7 @@ def leaves(descriptor, prefix="", opening="", closing=""):
             yield path, f"{before}: {'{}' if field.message_type else value} {after}"
 
 
-LEAVES = dict(leaves(_schema().DESCRIPTOR))
+LEAVES = dict(leaves(config_schema().DESCRIPTOR))
 
 
 def covers(entry, path):

@@ -9,7 +9,7 @@ from ...runtime.process import first_of, spawn
 from ...schemas.config import Config, fits, model_dims
 from ...schemas.ensemble import Step
 from ...schemas.errors import InferenceError
-from ...schemas.messages import Answer, Request
+from ...schemas.messages import Answer, Parameters, Request
 from ...schemas.tensor import Tensor
 from ..job import Job
 from ..link import Link
@@ -45,6 +45,11 @@ class Pipeline:
         self._link, self._config, self._job, self._outlet = link, config, job, job.request.outlet
         self._batches = bool(config["max_batch_size"])
         self._parameters = {name: value for name, value in job.request.parameters.items() if name != "timeout"}
+        # As in Triton, an answer names its sequence.
+        self._sequence: Parameters | None = None
+        if sequence_id := self._parameters.get("sequence_id"):
+            flags = {flag: self._parameters.get(flag, False) for flag in ("sequence_start", "sequence_end")}
+            self._sequence = {"sequence_id": sequence_id, **flags}
 
     async def run(self, stages: list[list[Step]]) -> None:
         values: _Values = dict.fromkeys(tensor["name"] for tensor in self._config["input"])
@@ -141,7 +146,8 @@ class Pipeline:
                 value.as_tensor(name, model_dims(self._config, outputs[name])[self._batches :], self._batches)
                 for name in self._job.request.outputs
                 if (value := values[name])
-            ]
+            ],
+            self._sequence,
         )
 
 

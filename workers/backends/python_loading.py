@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...runtime.logs import log
 from ...schemas.config import Config, blank_batching, blank_tensor, fill_batching_defaults
 from ...schemas.config_rules import check_complete
 from ...schemas.errors import ConfigError, LoadError, missing_extra
@@ -33,9 +32,6 @@ def _start_model(config: Config, context: Context) -> Any:
     if hasattr(model_class, "auto_complete_config"):
         _take_completion(config, model_class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config))))
     check_complete(config)
-    for field in ("batch_input", "batch_output"):
-        if config[field]:
-            log.warning(f"{field} has no effect on a Python model, which is given each request by itself")
     model = model_class()
     if hasattr(model, "initialize"):
         model.initialize(
