@@ -268,7 +268,7 @@ def test_initialize_is_given_tritons_arguments(fleet):
         "model_name": "evaluates",
         "model_version": "1",
         "model_repository": str(fleet.repository / "evaluates"),
-        "model_instance_name": "evaluates_0_0",
+        "model_instance_name": "evaluates_0",
         "model_instance_kind": "CPU",
         "model_instance_device_id": "0",
     }

@@ -69,7 +69,7 @@ def test_name_backend_and_filename_are_inferred(read, config, files, backend, fi
 
 def test_a_model_gets_one_instance_unless_it_asks_for_more(read):
     [group] = read(None).config["instance_group"]
-    assert (group["name"], group["count"], group["kind"]) == ("m_0", 1, "KIND_AUTO")
+    assert (group["name"], group["count"], group["kind"]) == ("m", 1, "KIND_AUTO")
 
 
 def test_inferred_parts_have_the_fields_of_written_ones():
