@@ -55,8 +55,12 @@ class Inflow:
         self._unread.popleft()
         if acknowledgement:
             self._bus.send(self._asking.popleft())
-        elif self._asking and (now := time.monotonic()) > self._told_at + _PROGRESS_SECONDS:
-            # A slow reader is not a silent one.
-            self._told_at = now
-            self._bus.send(self._asking[0], STILL_READING)
+        elif self._asking and time.monotonic() > self._told_at + _PROGRESS_SECONDS:
+            self.say_still_reading()
         return chunk
+
+    def say_still_reading(self) -> None:
+        """A slow reader is not a silent one."""
+        if self._asking:
+            self._told_at = time.monotonic()
+            self._bus.send(self._asking[0], STILL_READING)

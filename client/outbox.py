@@ -100,7 +100,11 @@ class Outbox:
         if call.was_published:
             # A router then makes sure that a sequence's step is not applied twice.
             call.body["again"] = True
-        data = pack(call.body)
+        try:
+            data = pack(call.body)
+        except (TypeError, ValueError, OverflowError) as error:
+            self._give_up(call, invalid(f"the request cannot be encoded: {error}"))
+            return
         if len(data) > self._bus.max_payload:
             self._give_up(call, invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes"))
             return

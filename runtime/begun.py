@@ -1,7 +1,5 @@
 """Notes which queued requests have begun to stream, so that none is started again after its instance dies."""
 
-from typing import NamedTuple
-
 import msgpack
 
 from ..schemas.messages import pack
@@ -13,12 +11,6 @@ from .queues import Storage, ensure_stream
 FORMAT = 1
 # The oldest note goes first, so none has to be deleted.
 _MOST_NOTES = 50_000
-
-
-class Begun(NamedTuple):
-    instance: str
-    # When its request was stored, on the broker's clock. A recreated queue uses the same numbers again.
-    stored_at: float
 
 
 def _stream(bus: Bus) -> str:
@@ -42,8 +34,8 @@ def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> N
     bus.send(_subject(bus, model, delivery.sequence), pack(record))
 
 
-async def find(bus: Bus, model: str, number: int, stored_at: float) -> Begun | None:
+async def find(bus: Bus, model: str, number: int, stored_at: float) -> str | None:
+    """The instance that began it. `stored_at` is on the broker's clock: a recreated queue uses the same numbers."""
     stored = await jetstream.read(bus, _stream(bus), last_by_subj=_subject(bus, model, number))
     record = stored and msgpack.unpackb(stored.data)
-    is_same_request = record and abs(record["stored_at"] - stored_at) <= 1e-3
-    return Begun(record["instance"], record["stored_at"]) if record and is_same_request else None
+    return record["instance"] if record and abs(record["stored_at"] - stored_at) <= 1e-3 else None

@@ -34,8 +34,8 @@ class CutStreams:
         cut = []
         for number, when in stored_at.items():
             if self._last_checked < number <= self._last_suspect:
-                note = await begun.find(self._role.bus, self._spec.name, number, when)
-                cut += [number] if note and note.instance not in self._live_instances() else []
+                instance = await begun.find(self._role.bus, self._spec.name, number, when)
+                cut += [number] if instance and instance not in self._live_instances() else []
         self._last_checked = max([self._last_checked, *stored_at])
         return cut
 

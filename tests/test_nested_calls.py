@@ -20,9 +20,15 @@ CALLER = """
     class TritonPythonModel:
         def initialize(self, args):
             self.folder = args["model_repository"]
+            self.chores, self.worker = asyncio.Queue(), None
 
         async def execute(self, requests):
             return await asyncio.gather(*map(self.answer, requests))
+
+        async def work(self):
+            while True:
+                call, sender = await self.chores.get()
+                sender.send(await call.async_exec(), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
         async def answer(self, request):
             orders = json.loads(request.parameters())
@@ -38,6 +44,7 @@ CALLER = """
             call = pb_utils.InferenceRequest(
                 model_name=model, requested_output_names=["y"], request_id=request.request_id(), timeout=timeout,
                 inputs=[pb_utils.Tensor("x", x[0] if model == "streamer" else x)], parameters=orders,
+                correlation_id=1 << 64 if how == "unsendable" else 0,
                 preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU), trace=request.trace(),
             )
             if how == "stream":
@@ -50,6 +57,12 @@ CALLER = """
                 next(responses)
                 responses.cancel()
                 return list(responses)[-1]
+            if how == "cancel":
+                (answer := call.async_exec()).cancel()
+                return await answer
+            if how == "delegate":
+                self.worker = self.worker or asyncio.create_task(self.work())
+                return self.chores.put_nowait((call, request.get_response_sender()))
             if how == "ask":
                 states = [pb_utils.is_model_ready(*which) for which in (["child"], ["child", "2"], ["nobody"])]
                 return pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([states]))])
@@ -137,6 +150,8 @@ async def test_a_thread_relays_a_stream_and_its_callers_leaving_passes_down(flee
         ({"call": "streamer"}, "UNIMPLEMENTED", "use exec(decoupled=True)"),
         ({"refuse": "not today"}, "INVALID_ARGUMENT", "not today"),
         ({"gate": "never", "own_timeout": 200_000}, "UNAVAILABLE", "timeout expired"),
+        ({"how": "unsendable"}, "INVALID_ARGUMENT", "cannot be encoded"),
+        ({"how": "cancel"}, "INTERNAL", "raised CancelledError"),
         ({"call": "caller"}, "UNAVAILABLE", "every instance of model 'caller' is waiting for this call"),
         ({"call": "pair caller"}, "UNAVAILABLE", "every instance of model 'caller' is waiting for this call"),
         ({"call": "pair pair pair"}, "UNAVAILABLE", "every instance of model 'pair' is waiting for this call"),
@@ -147,6 +162,14 @@ async def test_a_call_that_fails_gives_a_response_with_the_cause(fleet, orders, 
         with pytest.raises(InferenceError) as raised:
             await client.infer("caller", ROWS, parameters=orders)
     assert raised.value.code == code and cause in raised.value.message
+    assert not fleet.processes[0].events("instance died")
+
+
+async def test_a_task_goes_on_between_batches_and_outlives_the_request_that_started_it(fleet):
+    async with fleet.client() as client:
+        with pytest.raises(InferenceError, match="not today"):
+            await client.infer("caller", ROWS, parameters={"how": "delegate", "refuse": "not today"}, timeout=20)
+        assert (await client.infer("caller", ROWS, parameters={"how": "delegate"}))["y"].tolist() == [[2, 3]]
 
 
 async def test_a_model_with_another_instance_can_call_itself(fleet):

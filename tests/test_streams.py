@@ -10,8 +10,8 @@ import pytest
 
 from inferfleet.client import Client, InferenceError
 from support.callers import floats_in
-from support.models import X_TO_Y, python_model
-from support.pipelines import DECOUPLED, Streamer, X, numbers_in, stream_body
+from support.models import X_TO_Y, Puppet, python_model
+from support.pipelines import DECOUPLED, Streamer, X, chain, ensemble, numbers_in, stream_body
 from support.waiting import PATIENCE, until
 
 MEETING = """
@@ -31,6 +31,46 @@ MEETING = """
             response = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([self.present]))])
             request.get_response_sender().send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+LOCKSTEP = """
+    class TritonPythonModel:
+        admitted = []
+
+        def execute(self, requests):
+            for request in requests:
+                if "raise" in request.parameters():
+                    raise ValueError("not admitted")
+                self.admitted.append(request)
+            senders, self.admitted = [request.get_response_sender() for request in self.admitted], []
+            for number in range(3):
+                for sender in senders:
+                    sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[number]]))]))
+                    sender.send(pb_utils.InferenceResponse([])) if "blanks" in request.parameters() else None
+            for sender in senders:
+                sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+TOGETHER = """
+    import asyncio, sys
+
+    def decorated(function):
+        return lambda *arguments: function(*arguments)
+
+    class TritonPythonModel:
+        @decorated
+        async def execute(self, requests):
+            tasks = [asyncio.create_task(self.count(request)) for request in requests]
+            await asyncio.gather(*tasks)
+
+        async def count(self, request):
+            orders, sender = json.loads(request.parameters()), request.get_response_sender()
+            await asyncio.sleep(orders.get("delay", 0))
+            for number in range(3):
+                if number == orders.get("raise_at"):
+                    sys.exit("out of words") if "exit" in orders else int("out of words")
+                sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[number]]))]))
+                await asyncio.sleep(0.002)
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+IN_THREES = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 20000000 }\n"
 BY_SENDER = """
     import threading
 
@@ -89,9 +129,12 @@ WARMUP = 'model_warmup { name: "w" inputs { key: "x" value { data_type: TYPE_FP3
 def fleet(shared_cluster):
     repository = shared_cluster.repository
     shared_cluster.streamer = Streamer(repository, config=WARMUP)
-    shared_cluster.batched = Streamer(
-        repository, "batched", "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 20000000 }"
-    )
+    shared_cluster.batched = Streamer(repository, "batched", IN_THREES)
+    python_model(repository, "lockstep", X_TO_Y + DECOUPLED + IN_THREES, LOCKSTEP)
+    python_model(repository, "together", X_TO_Y + DECOUPLED + IN_THREES, TOGETHER)
+    shared_cluster.last = Puppet(repository, "last")
+    ensemble(repository, "passed_on", chain("streamer", "last"))
+    ensemble(repository, "after_lockstep", chain("lockstep", "last"))
     Streamer(repository, "steps", "sequence_batching { max_sequence_idle_microseconds: 60000000 }")
     python_model(repository, "meeting", X_TO_Y + DECOUPLED, MEETING)
     python_model(repository, "by_sender", X_TO_Y, BY_SENDER)
@@ -170,15 +213,31 @@ async def test_a_stream_that_the_model_breaks_off_ends_in_an_error_after_its_chu
     assert [floats_in(chunk) for chunk in chunks] == [[0], [1]] and cause in failure["error"]["message"]
 
 
-async def test_when_a_batch_raises_its_other_streams_are_whole_and_none_repeats(fleet):
+@pytest.mark.parametrize(
+    ("model", "orders", "sent_before"),
+    [
+        ("batched", {"raise_at": 1}, [[0]]),
+        ("lockstep", {"raise": True}, []),
+        ("together", {"raise_at": 0}, []),
+        ("together", {"raise_at": 1}, [[0]]),
+        ("together", {"raise_at": 1, "exit": True}, [[0]]),
+    ],
+)
+async def test_when_a_batch_raises_its_other_streams_are_whole_and_none_repeats(fleet, model, orders, sent_before):
     async with fleet.producer() as producer:
-        bodies = [stream_body(**orders) for orders in ({}, {"raise_at": 1}, {})]
+        bodies = [stream_body(), stream_body(**orders), stream_body(delay=0.05)]
         for body in bodies:
             body["inputs"][0]["shape"] = [1, 1]
-        before, culprit, after = [await read_all(s) for s in [await producer.send("batched", b) for b in bodies]]
+        before, culprit, after = [await read_all(s) for s in [await producer.send(model, b) for b in bodies]]
     assert [floats_in(body) for body in before[:-1]] == [floats_in(body) for body in after[:-1]] == [[0], [1], [2]]
     assert before[-1]["final"] and after[-1]["final"]
-    assert floats_in(culprit[0]) == [0] and "out of words" in culprit[1]["error"]["message"]
+    assert [floats_in(body) for body in culprit[:-1]] == sent_before and " raised " in culprit[-1]["error"]["message"]
+
+
+async def test_a_response_without_outputs_starts_no_step_of_an_ensemble(fleet):
+    async with fleet.client() as client:
+        streams = [client.stream("after_lockstep", X, parameters={"blanks": True}) for _ in range(3)]
+        assert await asyncio.gather(*map(numbers_in, streams)) == [[1, 2, 3]] * 3
 
 
 async def test_a_caller_who_does_not_read_holds_the_model_back_and_is_given_up_on(fleet):
@@ -191,14 +250,16 @@ async def test_a_caller_who_does_not_read_holds_the_model_back_and_is_given_up_o
     assert len(chunks) == 16 and len(fleet.streamer.notes("stalled")) < 130
 
 
-async def test_a_slow_reader_is_not_taken_for_a_silent_one(fleet):
+async def test_neither_a_slow_reader_nor_a_slow_later_step_is_taken_for_silence(fleet):
     async with fleet.client() as client:
-        numbers = []
+        numbers, orders = [], {"count": 300, "gate": "slow"}
+        held_up = asyncio.ensure_future(numbers_in(client.stream("passed_on", X, parameters=orders)))
         async for result in client.stream("streamer", X, parameters={"count": 300}):
             numbers.append(result["y"][0])
             # Longer than the stall timeout passes before it reaches the first chunk that asks.
             await asyncio.sleep(0.25 if len(numbers) < 16 else 0)
-    assert numbers == list(range(300))
+        fleet.last.open("slow")
+        assert numbers == list(range(300)) and await held_up == list(range(1, 301))
 
 
 async def test_a_stream_stops_when_it_is_cancelled_when_nobody_listens_and_at_its_deadline(fleet):
@@ -254,6 +315,8 @@ async def test_iterative_requests_join_a_running_batch_and_free_their_slots(flee
         (last,) = [result async for result in client.stream("countdown", {"x": np.float32([[1]])})]
         assert last.parameters["live"] == 1
         assert (await client.infer("quiet_countdown", {"x": np.float32([[5]])}))["y"].item() == 0
+        with pytest.raises(InferenceError, match="batch-size 1"):
+            await client.infer("quiet_countdown", {"x": np.float32([[5], [5]])})
 
 
 def start(cluster, config=""):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..runtime.bus import Bus
+from ..schemas.errors import invalid
 from ..schemas.sequences import Mark, Reason, SequenceId, SequenceRule, key_of, slots_of
 from .batcher import Work
 from .job import Job
@@ -33,6 +34,13 @@ class IterativeBatcher(QueueBatcher):
     def _is_full(self) -> bool:
         # One that is alone keeps what it has pulled, since nobody else could run it.
         return super()._is_full() or (len(self._ids) >= self._slots and not self._pace.is_alone)
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        if jobs[0].rows == 1:
+            super()._enqueue(jobs)
+            return
+        for job in jobs:
+            self._responder.fail(job, invalid(f"an iterative sequence must specify batch-size 1, got {job.rows}"))
 
     def _go_again(self, job: Job) -> None:
         self._dress(job, is_start=False)

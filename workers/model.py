@@ -19,7 +19,7 @@ from .backends import backend_class
 from .backends.base import Context
 from .host import Host
 from .launch import Launch
-from .outcomes import Execution, Outcome, Pending, Result, raised
+from .outcomes import MODEL_FAULTS, Execution, Outcome, Pending, Result, raised
 from .outlet import Outlet, Piece
 from .sequences.tensors import SequenceTensors
 from .warmup import warmup_batch
@@ -63,21 +63,21 @@ class Model:
         started = time.monotonic()
         try:
             return [self._execute_once(requests)]
-        except (Exception, SystemExit) as error:
+        except MODEL_FAULTS as error:
             if len(requests) == 1 or not self.may_run_again:
                 return [self._fail(requests, error, started)]
             fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
+            # Its frames may hold senders in a cycle, which would keep their requests waiting for the collector.
+            error.__traceback__ = None
         half = len(requests) // 2
         parts = [[request] for request in requests] if fault else [requests[:half], requests[half:]]
         return [_detached(execution) for part in parts for execution in self._execute_again(part, fault, started)]
 
     def _execute_again(self, requests: list[Request], fault: InferenceError | None, started: float) -> list[Execution]:
         """A request that has been sent something cannot start over. It goes on if the model still holds its sender."""
-        if (outlet := requests[0].outlet) is not None:
-            if not outlet.revoke():
-                outlet.fault = fault
-                return [Execution(_LATER.copy(), started, started, now := time.monotonic(), now)]
-            requests[0].outlet = None
+        if (outlet := requests[0].outlet) and not outlet.take_back():
+            outlet.fault = fault
+            return [Execution(_LATER.copy(), started, started, now := time.monotonic(), now)]
         return self.execute(requests)
 
     def end_sequence(self, sequence_id: SequenceId, reason: str) -> None:
@@ -125,7 +125,7 @@ class Model:
             if request.outlet:
                 # It goes behind what the model has already sent.
                 request.outlet.has_raised = failure is not error
-                request.outlet.put(Piece(failure, True), waits=False)
+                request.outlet.put(Piece(failure, True))
             outcomes += _LATER if request.outlet else [failure]
         ended = time.monotonic()
         return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)

@@ -1,11 +1,15 @@
 """What can come of running a request."""
 
+import asyncio
 from enum import Enum
 from typing import NamedTuple
 
 from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import Body, Parameters
 from ..schemas.tensor import Tensor
+
+# What a model's code can raise without ending its instance.
+MODEL_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class Result(NamedTuple):

@@ -28,6 +28,9 @@ class Piece(NamedTuple):
 class Grip:
     """Whoever may still answer holds it. Once nobody does, the request is failed instead of left waiting."""
 
+    # The request is being run again, and its holders' answers no longer count.
+    is_revoked = False
+
 
 class Outlet:
     def __init__(self, wake: Callable[["Outlet"], None]) -> None:
@@ -53,16 +56,27 @@ class Outlet:
 
     def grip(self) -> Grip:
         with self._changed:
-            if (grip := self._grip()) is None:
-                self._grip = weakref.ref(grip := Grip(), lambda _: self._wake(self))
-            return grip
+            return self._grip() or self._new_grip()
 
-    def put(self, piece: Piece, *, waits: bool = True) -> None:
-        """What comes after the final piece, or after the request has ended, is dropped."""
+    def take_back(self) -> Grip | None:
+        """For running the request again. None if it has been answered in part, or has ended."""
         with self._changed:
-            while waits and self.is_full:
+            if self.is_used or self.is_closed:
+                return None
+            if former := self._grip():
+                former.is_revoked = True
+            return self._new_grip()
+
+    def _new_grip(self) -> Grip:
+        self._grip = weakref.ref(grip := Grip(), lambda _: self._wake(self))
+        return grip
+
+    def put(self, piece: Piece, sender: Grip | None = None) -> None:
+        """Only a `sender` waits for room. What comes after the final piece, or after the request's end, is dropped."""
+        with self._changed:
+            while sender and not sender.is_revoked and self.is_full:
                 self._changed.wait()
-            if self.is_closed or self._has_final:
+            if self.is_closed or self._has_final or (sender and sender.is_revoked):
                 return
             self._pieces.append(piece)
             self._bytes += piece.size
@@ -88,10 +102,3 @@ class Outlet:
             self._changed.notify_all()
         if self.on_room:
             self.on_room()
-
-    def revoke(self) -> bool:
-        """Closes it if nothing has been put, so that the request can be run again. Returns whether it did."""
-        with self._changed:
-            if not self.is_used:
-                self.close()
-            return not self.is_used

@@ -7,6 +7,7 @@ from nats.aio.msg import Msg
 
 from ..runtime.bus import Bus
 from ..schemas.names import is_reply_subject
+from .outcomes import MODEL_FAULTS
 
 
 async def serve_readiness(bus: Bus, is_ready: Callable[[], object]) -> str:
@@ -17,7 +18,7 @@ async def serve_readiness(bus: Bus, is_ready: Callable[[], object]) -> str:
     def why_not() -> str:
         try:
             verdict = is_ready()
-        except (Exception, SystemExit) as error:
+        except MODEL_FAULTS as error:
             return f"its is_ready raised {type(error).__name__}: {error}"
         return "" if verdict is True else f"its is_ready returned {verdict if verdict is False else 'no boolean'}"
 

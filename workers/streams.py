@@ -108,7 +108,7 @@ class Streams:
         self.advance(outlet)
 
     def forget_the_ended(self) -> None:
-        """And those whose request is being run again, with another outlet."""
+        """And those whose answer did not come through their outlet after all."""
         for stream in [s for s in self._open.values() if s.job.is_ended or s.outlet.is_closed]:
             self._forget(stream)
 

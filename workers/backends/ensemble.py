@@ -62,7 +62,7 @@ class EnsembleBackend(Backend):
         except InferenceError as error:
             # The first words are Triton's.
             message = f"in ensemble '{self._config['name']}', {error.message}"
-            job.request.outlet.put(Piece(InferenceError(error.code, message), True), waits=False)
+            job.request.outlet.put(Piece(InferenceError(error.code, message), True))
 
     def _plan(self, outputs: tuple[str, ...]) -> list[list[Step]]:
         if outputs not in self._plans:

@@ -57,7 +57,7 @@ class Pipeline:
         await self._run_steps(stages[0], values)
         if len(stages) > 1:
             await self._run_stream(stages[1:], values)
-        self._outlet.put(Piece(None if len(stages) > 1 else self._result(values), True), waits=False)
+        self._outlet.put(Piece(None if len(stages) > 1 else self._result(values), True))
 
     async def _run_steps(self, steps: list[Step], values: _Values) -> _Values:
         """Each starts as soon as its inputs are there."""
@@ -96,11 +96,17 @@ class Pipeline:
                 if isinstance(outcome, InferenceError):
                     failure = _in_step(source, outcome)
                     break
-                if outcome is not None:
+                if outcome and outcome.outputs:
                     started.append(spawn(self._run_steps(steps, values | _outputs_of(source, outcome, batches))))
                     await line.put(started[-1])
             await line.put(None)
             await asyncio.Future()
+
+        async def keep_alive() -> None:
+            """A later step, or the caller, may hold the reading up. Each has a limit of its own."""
+            while call.inflow:
+                await asyncio.sleep(self._link.bus.settings.stall_timeout / 4)
+                call.inflow.say_still_reading()
 
         async def pass_on() -> None:
             while task := await line.get():
@@ -111,7 +117,7 @@ class Pipeline:
                 raise failure
 
         try:
-            await first_of(read(), pass_on())
+            await first_of(read(), pass_on(), keep_alive())
         finally:
             self._link.release(call)
             for task in started:
@@ -123,7 +129,7 @@ class Pipeline:
             has_room = asyncio.Event()
             self._outlet.on_room = has_room.set
             await has_room.wait()
-        self._outlet.put(Piece(result, False), waits=False)
+        self._outlet.put(Piece(result, False))
 
     def _call(self, step: Step, values: _Values, *, is_stream: bool) -> tuple[Call, bool]:
         """Also returns whether the step's model batches."""

@@ -1,19 +1,21 @@
 """Triton's Python backend: a model.py with a TritonPythonModel class."""
 
 import asyncio
-import contextvars
+import contextlib
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from ...runtime.logs import Throttle, log
+from ...runtime.process import spawn
 from ...schemas.config import Config, is_decoupled
 from ...schemas.errors import Code, InferenceError
 from ...schemas.messages import Request
-from ...schemas.sequences import is_iterative, server_tensors
-from ..outcomes import Outcome, Pending, raised
-from ..outlet import Piece
+from ...schemas.sequences import has_sequences, is_iterative, server_tensors
+from ..outcomes import MODEL_FAULTS, Outcome, Pending, raised
+from ..outlet import Grip, Piece
 from .base import Backend, Context
 from .pb_utils import nested
 from .pb_utils.requests import TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, InferenceRequest
@@ -23,28 +25,43 @@ from .python_loading import load_model
 Batch = tuple[list[Request], list[InferenceRequest]]
 
 
+class _Coroutines:
+    """As in Triton, a model's coroutines share one event loop, which goes on between batches."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._run_for_ever, args=[self._loop], name="execute", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run_for_ever(self, loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            # Raised in any task, it leaves the loop too, after it has become that task's result.
+            with contextlib.suppress(SystemExit):
+                loop.run_forever()
+
+
 class PythonBackend(Backend):
     def __init__(self, config: Config, context: Context) -> None:
         nested.serving.host = self._host = context.host
         self._model = load_model(config, context)
         outputs = {t["name"] for t in (*config["output"], *server_tensors(config, "output").values())}
         self._rules = ResponseRules(config["name"], outputs, is_decoupled(config), self._host.outlet)
-        self._is_async = inspect.iscoroutinefunction(self._model.execute)
-        self._runner, self._throttle = asyncio.Runner(), Throttle()
+        self._may_run_again = not has_sequences(config)
         # A decoupled model's coroutines run side by side. An iterative one must say what to reschedule first.
-        self._shared_loop: asyncio.AbstractEventLoop | None = None
-        if self._is_async and self._rules.is_decoupled and not is_iterative(config):
-            self._shared_loop, nested.serving.blocks = asyncio.new_event_loop(), False
-            threading.Thread(target=self._shared_loop.run_forever, name="execute", daemon=True).start()
+        self._overlaps = self._rules.is_decoupled and not is_iterative(config)
+        self._coroutines, self._throttle = _Coroutines(), Throttle()
         if hasattr(self._model, "is_ready"):
             self.is_ready = self._ask_model
 
     def _ask_model(self) -> object:
         verdict = self._model.is_ready()
-        if not inspect.iscoroutine(verdict):
-            return verdict
-        loop = self._shared_loop
-        return asyncio.run_coroutine_threadsafe(verdict, loop).result() if loop else asyncio.run(verdict)
+        return self._coroutines.start(verdict).result() if inspect.iscoroutine(verdict) else verdict
 
     def gather(self, requests: list[Request]) -> Batch:
         rules, receive = self._rules, InferenceRequest._received
@@ -52,32 +69,47 @@ class PythonBackend(Backend):
 
     def run(self, batch: Batch) -> tuple[list[InferenceRequest], Any]:
         requests, received = batch
-        token = nested.current_batch.set(requests)
+        token = nested.current_batch.set(running := nested.Batch(requests))
         try:
             # A model may change the list that it is given.
             returned = self._model.execute(received.copy())
-            if self._shared_loop:
-                for request in received:
-                    request.get_response_sender()
-                asyncio.run_coroutine_threadsafe(self._run_beside_others(returned, requests), self._shared_loop)
+            if inspect.iscoroutine(returned) and self._overlaps:
+                running.blocks, grips = False, [request.outlet.grip() for request in requests]
+                self._coroutines.start(self._run_beside_others(returned, running, grips))
                 return received, None
-            if self._is_async:
-                returned = self._runner.run(returned, context=contextvars.copy_context())
-            return received, returned
+            return received, self._coroutines.start(returned).result() if inspect.iscoroutine(returned) else returned
         finally:
+            if running.blocks:
+                running.is_over = True
             nested.current_batch.reset(token)
 
-    async def _run_beside_others(self, execution: Any, requests: list[Request]) -> None:
-        # Held, so that a request whose sender is let go by the exception is failed with it.
-        grips = [request.outlet.grip() for request in requests]
+    async def _run_beside_others(self, execution: Any, running: nested.Batch, _grips: list[Grip]) -> None:
+        """Treats a batch that raises as `Model` does. The grips keep its requests open until then."""
+        requests = running.requests
+        nested.current_batch.set(running)
         try:
-            _require_none(await execution)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return _require_none(await execution)
+        except MODEL_FAULTS as error:
             if self._throttle.allows(type(error)):
                 log.error("the model raised", request_id=requests[0].id, exc_info=error)
-            for request in requests:
-                request.outlet.put(Piece(raised(self._rules.model, error), True), waits=False)
-        grips.clear()
+            fault = raised(self._rules.model, error)
+            error.__traceback__ = None
+        finally:
+            running.is_over = True
+        for request in requests:
+            if (outlet := request.outlet) is None:
+                continue  # A warm-up that is over.
+            if len(requests) == 1 or not self._may_run_again:
+                outlet.has_raised = True
+                outlet.put(Piece(fault, True))
+            elif grip := outlet.take_back():
+                alone = nested.Batch([request], blocks=False)
+                spawn(self._run_beside_others(self._execute_alone(request), alone, [grip]))
+            else:
+                outlet.fault = fault
+
+    async def _execute_alone(self, request: Request) -> Any:
+        return await self._model.execute(self.gather([request])[1])
 
     def scatter(self, produced: tuple[list[InferenceRequest], Any], requests: list[Request]) -> Sequence[Any]:
         received, returned = produced

@@ -43,13 +43,21 @@ class Serving:
     """Set by the backend. Empty in a unit test."""
 
     host: "Host | None" = None
-    # Whether a call that is made inside `execute` keeps the instance from its next batch.
+
+
+@dataclass(slots=True)
+class Batch:
+    """One call of `execute`."""
+
+    requests: list[Request]
+    # Whether it keeps the instance from its next batch.
     blocks: bool = True
+    is_over: bool = False
 
 
 serving = Serving()
-# The batch on whose behalf calls are made. Threads that a model starts have none.
-current_batch: ContextVar[list[Request] | None] = ContextVar("current_batch", default=None)
+# The batch on whose behalf calls are made. Tasks that a model starts inherit it, and threads have none.
+current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
 def _on_link(work: Callable[["Link"], Coroutine[Any, Any, T]]) -> Future[T]:
@@ -70,19 +78,20 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
     tensors = [from_array(tensor.name(), tensor.as_numpy()) for tensor in inputs]
     # The model may write into its arrays while the call is on its way.
     request = Request([replace(t, data=bytes(t.data)) for t in tensors], like.id, like.outputs, like.parameters)
-    batch = current_batch.get()
+    batch = current_batch.get() or Batch([], is_over=True)
+    is_in_execute = not batch.is_over
 
     async def call_on(link: "Link") -> InferenceResponse | ResponseIterator:
         assert serving.host
-        mine = {id(member) for member in batch or ()}
-        jobs = [job for job in serving.host.open_jobs() if batch is None or id(job.request) in mine]
+        mine, open_jobs = {id(member) for member in batch.requests}, serving.host.open_jobs()
+        # A task that has outlived its batch's requests is working for later ones.
+        jobs = [job for job in open_jobs if id(job.request) in mine] or ([] if is_in_execute else open_jobs)
         try:
-            if batch and not jobs and all(member.is_abandoned for member in batch):
+            if is_in_execute and not jobs and all(member.is_abandoned for member in batch.requests):
                 raise InferenceError(Code.CANCELLED, "the request that it was made for has been cancelled")
             if not decoupled and is_decoupled(_config_of(link, model, version)):
                 raise InferenceError(Code.UNIMPLEMENTED, f"{needs_a_stream(model).message}: use exec(decoupled=True)")
-            blocks = serving.blocks and batch is not None
-            call = link.call(model, version, request, jobs, is_stream=decoupled, blocks=blocks)
+            call = link.call(model, version, request, jobs, is_stream=decoupled, blocks=is_in_execute and batch.blocks)
         except InferenceError as error:
             return ResponseIterator.of(_as_response(error)) if decoupled else _as_response(error)
         if decoupled:
@@ -166,9 +175,9 @@ class ResponseIterator:
                 self._was_read = True
                 raise StopIteration
             response, size = self._responses[self._position]
-            if self._unread_bytes > _AHEAD_BYTES:
-                self._on_read()
             self._position, self._unread_bytes = self._position + 1, self._unread_bytes - size
+            if self._unread_bytes + size > _AHEAD_BYTES:
+                self._on_read()
         return response
 
     def cancel(self) -> None:

@@ -1,6 +1,7 @@
 """Requests: those that a model is given, and those that it makes."""
 
 import json
+import threading
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # Triton gives these their own accessors, and keeps them out of `parameters()`.
 _RESERVED_PARAMETERS = ("timeout", "priority", "sequence_id", "sequence_start", "sequence_end")
+# A model's thread and the backend may ask for a request's sender at the same moment.
+_making_sender = threading.Lock()
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -85,7 +88,9 @@ class InferenceRequest:
         self = cls.__new__(cls)
         # Copies, because models write into their inputs and a failed batch is run again.
         self._inputs = [Tensor(tensor.name, to_array(tensor, writable=True)) for tensor in request.inputs]
-        self._request, self._rules, self._sender = request, rules, None
+        self._request, self._rules = request, rules
+        # One that is made later could belong to a second run of the request, and the stream would get both.
+        self._sender = InferenceResponseSender(request, rules) if rules.is_decoupled else None
         self._release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
         return self
 
@@ -125,13 +130,13 @@ class InferenceRequest:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._request.is_abandoned
+        return self._sender.is_cancelled() if self._sender else self._request.is_abandoned
 
     def get_response_sender(self) -> InferenceResponseSender:
         """In a unit test, the sender keeps what it is given in its list `sent`."""
-        if self._sender is None:
-            self._sender = InferenceResponseSender(self._request, self._rules)
-        return self._sender
+        with _making_sender:
+            self._sender = self._sender or InferenceResponseSender(self._request, self._rules)
+            return self._sender
 
     def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
         return self._start(decoupled).result()

@@ -64,8 +64,7 @@ class InferenceResponseSender:
         self._responses, self._is_closed = 0, False
 
     def is_cancelled(self) -> bool:
-        # A request whose batch raised is run again, with another sender.
-        return self._request.is_abandoned or (self._outlet is not None and self._outlet is not self._request.outlet)
+        return self._request.is_abandoned or (self._grip is not None and self._grip.is_revoked)
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Waits while the caller is far behind."""
@@ -79,7 +78,7 @@ class InferenceResponseSender:
             for tensor in outcome.outputs if isinstance(outcome, Result) else ():
                 # The model may write into its array as soon as this returns.
                 tensor.data = bytes(tensor.data)
-            self._outlet.put(Piece(outcome, bool(flags) or not self._rules.is_decoupled))
+            self._outlet.put(Piece(outcome, bool(flags) or not self._rules.is_decoupled), self._grip)
 
     def _check(self, response: InferenceResponse | None, flags: int) -> None:
         is_single, problem = self._rules is not None and not self._rules.is_decoupled, ""
