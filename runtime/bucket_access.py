@@ -5,6 +5,7 @@ a variable asks for it.
 """
 
 import configparser
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,6 +41,11 @@ _SIGNING_VARIABLES = {
         ("AZURE_CLIENT_ID", "AZURE_TENANT_ID", "AZURE_FEDERATED_TOKEN_FILE"),
     ],
 }
+_OTHER_VARIABLES = {
+    "s3": ("AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    "gs": (),
+    "as": ("AZURE_STORAGE_KEY",),
+}
 _ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "gs": ("GOOGLE_BASE_URL",),
@@ -58,13 +64,14 @@ class Access(NamedTuple):
 
 def access_to(url: str, environment: Mapping[str, str]) -> Access:
     kind, _, rest = url.partition("://")
-    shown = re.sub(r"(?<=://).*@", "", url)
+    shown = re.sub(r"(?<=://).*@", "", url).partition("?")[0]
     if kind not in _FORMS:
         raise LoadError(f"{shown} is not a folder, and does not start with s3://, gs:// or as://")
-    match = re.fullmatch(_PLACES[kind] + r"(?:/(?P<prefix>.*))?", rest)
+    match = re.fullmatch(_PLACES[kind] + r"(?:/(?P<prefix>[^?]*))?", rest)
     prefix = re.sub("/+", "/", match["prefix"] or "").strip("/") if match else ""
     if not match or (prefix and not is_safe_path(prefix)):
-        raise LoadError(f"{shown} must have the form {_FORMS[kind]}")
+        raise LoadError(f"{shown} must have the form {_FORMS[kind]}, with no credentials and no query")
+    _check_variables(kind, environment)
     has_variables = any(all(environment.get(name) for name in names) for names in _SIGNING_VARIABLES[kind])
     uses_metadata = environment.get(USE_METADATA, "").lower() in ("1", "true", "yes", "on")
     endpoint = next(filter(None, map(environment.get, _ENDPOINT_VARIABLES[kind])), "")
@@ -81,7 +88,7 @@ def access_to(url: str, environment: Mapping[str, str]) -> Access:
             keys = ("access_key_id", "secret_access_key", "session_token")
             secrets = {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}
     elif kind == "gs":
-        if (file := _home(environment) / ".config/gcloud/application_default_credentials.json").is_file():
+        if os.path.isfile(file := _home(environment) / ".config/gcloud/application_default_credentials.json"):
             secrets = {"application_credentials": str(file)}
     else:
         options["account_name"] = match["host"].removesuffix(".blob.core.windows.net")
@@ -92,8 +99,27 @@ def access_to(url: str, environment: Mapping[str, str]) -> Access:
     return Access(kind, match["bucket"], prefix, options, is_unsigned, endpoint.startswith("http://"))
 
 
+def _check_variables(kind: str, environment: Mapping[str, str]) -> None:
+    """For these mistakes the library would panic, or quote a secret."""
+    names = {name for way in _SIGNING_VARIABLES[kind] for name in way} | set(_OTHER_VARIABLES[kind])
+    for name in sorted(filter(environment.get, {*names, *_ENDPOINT_VARIABLES[kind]})):
+        value = environment[name]
+        if name == "GOOGLE_SERVICE_ACCOUNT_KEY":
+            is_right, expected = value.lstrip().startswith("{"), "a JSON object"
+        elif name in _ENDPOINT_VARIABLES[kind]:
+            is_right, expected = re.fullmatch(r"https?://[\w.:\[\]-]+(/\S*)?", value), "http://host or https://host"
+        elif kind == "gs":
+            is_right, expected = os.path.exists(value), "the path of a file that exists"
+        else:
+            is_right, expected = value.isprintable(), "one line, with no line break at its end"
+        if not is_right:
+            raise LoadError(f"the variable {name} must be {expected}")
+
+
 def _home(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("HOME") or Path.home())
+    """Without one, a place that holds nothing."""
+    home = environment.get("HOME") or os.path.expanduser("~")
+    return Path(os.devnull if home == "~" else home)
 
 
 def _aws_profile(environment: Mapping[str, str]) -> dict[str, str]:

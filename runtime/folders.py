@@ -1,5 +1,7 @@
-"""The layout of a model repository on disk."""
+"""The layout of a model repository on disk, and the folder for what is kept beside it."""
 
+import errno
+import os
 from pathlib import Path
 
 from ..schemas.listing import VERSION_NAME
@@ -34,3 +36,22 @@ def _require_repository(root: Path) -> None:
         raise StartError(f"--model-repository: cannot read {root}: {error.strerror}") from None
     if is_a_model:
         raise StartError(f"--model-repository: {root} is one model's folder; give the folder that holds it")
+
+
+def user_cache() -> Path:
+    """Raises OSError where there is none, as for a container's user that the system does not know."""
+    place = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if place == "~/.cache":
+        raise OSError(errno.ENOENT, "this user has no home folder")
+    return Path(place, "inferfleet").absolute()
+
+
+def require_cache_outside(cache: Path | None, repositories: list[str]) -> None:
+    """Or its copies would be read as models, and copied in turn."""
+    if cache is None:
+        return
+    for root in local_folders(repositories):
+        way = Path(os.path.relpath(os.path.realpath(cache), os.path.realpath(root))).parts
+        # It starts with `..`, or with a hidden folder, which is no model.
+        if not (way and way[0].startswith(".")):
+            raise StartError(f"--repository-cache: {cache} is inside the repository {root}")

@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 from ..runtime.copies import Copies
+from ..runtime.folders import require_cache_outside
 from ..runtime.logs import log
 from ..runtime.process import StartError
 from ..runtime.stores import Folder, Store, StoreError, open_stores
@@ -46,6 +47,7 @@ class Repositories:
         self, places: list[str], cache: Path | None, namespace: str, default_timeout: float, *, follows_files: bool
     ) -> None:
         """Unless it `follows_files`, only a folder's configuration and versions tell one reading from another."""
+        require_cache_outside(cache, places)
         self._stores, self._default_timeout, self._follows_files = open_stores(places), default_timeout, follows_files
         self._copies = Copies(cache, f"{namespace}-scheduler")
         if not all(isinstance(store, Folder) for store in self._stores):

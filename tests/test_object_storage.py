@@ -9,12 +9,16 @@ from urllib.parse import unquote
 import pytest
 
 from inferfleet.runtime.copies import Copies
+from inferfleet.runtime.process import StartError
 from inferfleet.runtime.stores import StoreError, open_stores
+from inferfleet.scheduler.repository import Repositories
 from support.minio import BUCKET, CREDENTIALS, Minio
 from support.releases import CONFIG, Releases, traffic
 from support.waiting import until, wait_until
 
 FETCHED = "fetched a model's files"
+METADATA_URLS = ("AWS_METADATA_ENDPOINT", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT")
+METADATA_HOSTS = ("GCE_METADATA_HOST", "GCE_METADATA_IP")
 
 
 @pytest.fixture(scope="module")
@@ -155,10 +159,10 @@ def test_the_other_stores_are_read_unsigned_and_a_key_that_climbs_fails_its_mode
     objects = {"repo/m/": "", "repo/m/1/": "", "repo/m/1/model.py": "code", "repo/m/2/": ""}
     with imitation(objects) as (endpoint, requests):
         monkeypatch.setenv("HOME", str(tmp_path))
-        # The last four keep any search for a metadata service on this test's own server.
-        for name in ("GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT"):
+        # Any search for a metadata service stays on this test's own server.
+        for name in ("GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", *METADATA_URLS):
             monkeypatch.setenv(name, endpoint)
-        for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+        for name in METADATA_HOSTS:
             monkeypatch.setenv(name, endpoint.removeprefix("http://"))
         [store] = open_stores([url])
         copy = Copies(tmp_path / "cache", "w").open().make("key", store, "m", store.files("m"), threading.Event())
@@ -168,3 +172,39 @@ def test_the_other_stores_are_read_unsigned_and_a_key_that_climbs_fails_its_mode
             store.files("m")
         assert caught.value.is_refusal
     assert all(path.startswith("/b") and signature is None for path, signature in requests)
+
+
+@pytest.mark.parametrize(
+    ("url", "variables"),
+    [
+        ("s3://b/repo", {"AWS_ACCESS_KEY_ID": "user\n", "AWS_SECRET_ACCESS_KEY": "hush"}),
+        ("s3://b/repo", {"AWS_SESSION_TOKEN": "hush\n"}),
+        ("s3://b/repo", {"AWS_ENDPOINT_URL": "127.0.0.1:{port}"}),
+        ("s3://b/repo", {"AWS_ENDPOINT_URL": "http://me:hush@127.0.0.1:{port}"}),
+        ("gs://b/repo", {"GOOGLE_APPLICATION_CREDENTIALS": '{"private_key": "hush"}'}),
+        ("gs://b/repo", {"GOOGLE_SERVICE_ACCOUNT": '{"private_key": "hush"}'}),
+        ("gs://b/repo", {"GOOGLE_SERVICE_ACCOUNT_KEY": '"hush"'}),
+        ("as://account/b/repo", {"AZURE_STORAGE_KEY": "hush!"}),
+        ("as://account/b/repo", {"AZURE_STORAGE_SAS_TOKEN": "sv=1&sig=hush"}),
+    ],
+)
+def test_a_mistake_in_a_variable_is_an_error_that_repeats_no_secret(url, variables, minio, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    # Whatever the library looks for, it finds this test's own server.
+    for name in ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", *METADATA_URLS):
+        monkeypatch.setenv(name, minio.endpoint)
+    for name in METADATA_HOSTS:
+        monkeypatch.setenv(name, minio.endpoint.removeprefix("http://"))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value.replace("{port}", str(minio.port)))
+    with pytest.raises((StartError, StoreError)) as caught:
+        open_stores([url])[0].folders()
+    assert "hush" not in str(caught.value) and getattr(caught.value, "is_refusal", True)
+
+
+def test_labels_too_large_for_a_scheduler_to_fetch_are_an_error_and_not_empty(minio, tmp_path):
+    config = 'backend: "python" output { name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "labels.txt" }'
+    for key, text in {"config.pbtxt": config, "labels.txt": "cat\n" * (2 << 20), "1/model.py": "x"}.items():
+        minio.put(f"labels/m/{key}", text)
+    specs = Repositories([minio.url("labels")], tmp_path, "", 60, follows_files=False).read_all(threading.Event())
+    assert "labels are over the limit" in specs["m"].error

@@ -1,9 +1,11 @@
 """How a model.py is loaded, and the Python environment that it runs in."""
 
+import fcntl
 import io
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tarfile
 import venv
@@ -180,11 +182,11 @@ def write_archive(path, *members):
 def test_an_archive_is_unpacked_once_for_each_content(tmp_path, cache):
     archive = write_archive(tmp_path / "env.tar.gz", ("lib/a", tarfile.REGTYPE, ""))
     with ThreadPoolExecutor(4) as threads:
-        (folder,) = set(threads.map(unpacked, [archive] * 4))
+        (folder,) = set(threads.map(unpacked, [archive] * 4, "mmmm"))
     (folder / "mark").touch()
-    assert (unpacked(shutil.copy(archive, tmp_path / "copy.tar.gz")) / "mark").exists()
+    assert (unpacked(shutil.copy(archive, tmp_path / "copy.tar.gz"), "m") / "mark").exists()
     write_archive(archive, ("lib/b", tarfile.REGTYPE, ""))
-    assert [path.name for path in unpacked(archive).rglob("*")] == ["lib", "b"]
+    assert [path.name for path in unpacked(archive, "m").rglob("*")] == ["lib", "b"]
 
 
 @pytest.mark.parametrize("fault", ["parent", "through a link", "link in a link", "hard link", "pipe", "cut short"])
@@ -204,5 +206,28 @@ def test_a_bad_archive_leaves_nothing_behind(tmp_path, cache, fault):
     if fault == "cut short":
         os.truncate(archive, 100_000)
     with pytest.raises(LoadError, match="cannot unpack"):
-        unpacked(archive)
-    assert (outside / "kept").read_text() == "mine" and [path.suffix for path in cache.iterdir()] == [".lock"]
+        unpacked(archive, "m")
+    assert (outside / "kept").read_text() == "mine" and not any(path.is_dir() for path in cache.iterdir())
+
+
+def test_unpacking_removes_what_nothing_runs_on_if_it_is_the_same_models_or_long_unused(tmp_path, cache):
+    def archive():
+        return write_archive(tmp_path / "env.tar.gz", ("lib/a", tarfile.REGTYPE, ""))
+
+    def by_an_instance_that_has_ended(model):
+        source = "import sys, pathlib, inferfleet.workers.archives as a; "
+        source += "print(a.unpacked(pathlib.Path(sys.argv[1]), sys.argv[2]))"
+        return Path(subprocess.check_output([sys.executable, "-c", source, archive(), model], text=True).strip())
+
+    running = unpacked(archive(), "m")
+    replaced, asleep, forgotten = map(by_an_instance_that_has_ended, ("m", "other", "gone"))
+    os.utime(forgotten.with_suffix(".lock"), (0, 0))
+    newest = unpacked(archive(), "m")
+    assert {path.stem for path in cache.iterdir()} == {running.name, asleep.name, newest.name, "unpacking"}
+    assert [folder.exists() for folder in (running, asleep, replaced, forgotten)] == [True, True, False, False]
+
+
+def test_instances_hold_the_environment_that_they_have_moved_into(fleet):
+    lock = Path(tell(fleet, "packed", "__import__('sys').prefix")).parent.with_suffix(".lock")
+    with lock.open("r+") as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

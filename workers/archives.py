@@ -1,31 +1,44 @@
-"""Unpacks a model's packed Python environment into the user's cache."""
+"""Unpacks a model's packed Python environment into the user's cache, which all of a host's instances share.
 
+environments-1/<digest>/...
+              /<digest>.lock    Shared by the processes that use it. Holds the name of the last model to start.
+              /unpacking        Locked by the one process that is adding or removing a folder.
+"""
+
+import contextlib
 import fcntl
 import hashlib
 import os
 import shutil
 import tarfile
+import time
 import zlib
 from pathlib import Path
 
+from ..runtime.folders import user_cache
 from ..schemas.errors import LoadError
 
 _FORMAT = 1
+_KEPT_SECONDS = 7 * 24 * 3600
 
 
-def unpacked(archive: Path) -> Path:
-    """Once for each content, however many instances ask. The folder appears whole or not at all."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferfleet")
-    cache = cache.absolute() / f"environments-{_FORMAT}"
+def unpacked(archive: Path, model: str) -> Path:
+    """Once for each content. The folder appears whole or not at all, and stays for as long as this process runs."""
+    try:
+        cache = user_cache() / f"environments-{_FORMAT}"
+        cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LoadError(f"cannot unpack {archive}: {error}. Set XDG_CACHE_HOME to a folder that is writable") from None
     try:
         with archive.open("rb") as file:
             folder = cache / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            _hold(folder, model)
             if folder.exists():
                 return folder
-            cache.mkdir(parents=True, exist_ok=True)
-            with folder.with_suffix(".lock").open("w") as lock:
+            with (cache / "unpacking").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not folder.exists():
+                    _remove_the_outdated(cache, model)
                     file.seek(0)
                     with tarfile.open(fileobj=file) as members:
                         _extract(members, folder)
@@ -33,6 +46,34 @@ def unpacked(archive: Path) -> Path:
         reason = "it is not a tar archive" if "could not be opened" in str(error) else error
         raise LoadError(f"cannot unpack {archive} into {cache}: {reason}") from None
     return folder
+
+
+def _hold(folder: Path, model: str) -> None:
+    path = folder.with_suffix(".lock")
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        # It may have been removed while this process waited for it.
+        if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
+            break
+        os.close(descriptor)
+    # The instance is about to become the environment's Python.
+    os.set_inheritable(descriptor, True)
+    os.ftruncate(descriptor, os.write(descriptor, os.fsencode(model)))
+
+
+def _remove_the_outdated(cache: Path, model: str) -> None:
+    """Another model's may only be asleep, so that is kept for a while."""
+    for path in list(cache.glob("*.lock")):
+        with contextlib.suppress(OSError), path.open("r+b") as lock:
+            if lock.read() != os.fsencode(model) and time.time() - path.stat().st_mtime < _KEPT_SECONDS:
+                continue
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial = path.with_suffix(".partial")
+            with contextlib.suppress(FileNotFoundError):
+                path.with_suffix("").rename(partial)
+            shutil.rmtree(partial, ignore_errors=True)
+            path.unlink()
 
 
 def _extract(members: tarfile.TarFile, folder: Path) -> None:

@@ -52,7 +52,7 @@ def command_for(written: str, model_folder: str) -> Command:
     path = Path(written.replace("$$TRITON_MODEL_DIRECTORY", model_folder)).absolute()
     if not os.path.exists(path):
         raise LoadError(f"{path} does not exist")
-    root = _find_root(path if path.is_dir() else unpacked(path), path)
+    root = _find_root(path if path.is_dir() else unpacked(path, Path(model_folder).name), path)
     variables = _activated(root)
     python, found = _find_interpreter(root, variables)
     if found is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..runtime.bus import Bus
 from ..runtime.copies import Copies
+from ..runtime.folders import require_cache_outside
 from ..runtime.logs import log
 from ..runtime.process import StartError
 from ..runtime.stores import Folder, Store, StoreError, in_thread, open_stores
@@ -18,6 +19,7 @@ from ..schemas.listing import files_of_version, version_fingerprint
 class Sources:
     def __init__(self, bus: Bus, repositories: list[str], cache: Path | None) -> None:
         """With a `cache`, models in local folders are copied too."""
+        require_cache_outside(cache, repositories)
         self._bus, self._stores, self._copies_all = bus, open_stores(repositories), cache is not None
         self._folders = [store for store in self._stores if isinstance(store, Folder)]
         self._copies = Copies(cache, f"{bus.names.namespace}-worker")

@@ -1,5 +1,6 @@
 """Listings, copies and the way to a bucket. Nothing here opens a connection."""
 
+import pwd
 import sys
 import threading
 
@@ -43,7 +44,11 @@ def test_tritons_urls_are_understood(access, url, bucket, prefix, place):
 
 
 @pytest.mark.parametrize(
-    "url", ["ftp://b", "s3://", "s3://store:9000", "s3://b/../c", "as://a", "s3://me:secret@s:1/b"]
+    "url",
+    [
+        *("ftp://b", "s3://", "s3://store:9000", "s3://b/../c", "as://a", "s3://me:secret@s:1/b"),
+        *("as://a/b?sig=secret", "as://a/b/c?sig=secret", "https://a/b?sig=secret"),
+    ],
 )
 def test_other_urls_are_refused(access, url):
     with pytest.raises(LoadError, match=r"s3://|as://") as caught:
@@ -66,7 +71,8 @@ def test_other_urls_are_refused(access, url):
     ],
 )
 def test_requests_are_unsigned_unless_a_variable_says_how_to_sign(access, url, variables, is_unsigned):
-    assert access(url, **dict.fromkeys(variables.split(), "1")).is_unsigned == is_unsigned
+    values = {name: __file__ if name.startswith("GOOGLE") else "1" for name in variables.split()}
+    assert access(url, **values).is_unsigned == is_unsigned
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -76,11 +82,13 @@ def test_a_missing_extra_is_named(monkeypatch):
         open_stores(["s3://127.0.0.1:1/b"])
 
 
-@pytest.mark.parametrize("paths", [["../out"], ["/out"], ["1//x"], ["1/./x"], ["a\0"], ["a", "a/b"], ["a/b", "a"]])
+@pytest.mark.parametrize(
+    "paths", [["../out"], ["/out"], ["1//x"], ["1/./x"], ["a\0"], ["a", "a/b"], ["a/b", "a"], ["x" * 300]]
+)
 def test_a_key_that_is_no_plain_path_fails_its_model_and_writes_nothing(tmp_path, paths):
     with pytest.raises(LoadError):
         Copies(tmp_path, "w").open().make("key", Folder(tmp_path), "m", dict.fromkeys(paths, File(0, "")), GO_ON)
-    assert [path.name for path in tmp_path.rglob("*")] == ["w-0"]
+    assert {path.stem for path in tmp_path.rglob("*")} == {"w-0"}
 
 
 def test_copies_share_what_has_not_changed_and_a_damaged_one_is_made_again(tmp_path):
@@ -112,3 +120,30 @@ def test_a_poll_acts_only_on_what_two_looks_agree_on_and_keeps_an_unreadable_rep
     assert [repositories.poll(GO_ON) for _ in range(3)] == [second] * 3
     root.mkdir()
     assert [repositories.poll(GO_ON) for _ in range(3)] == [second, {}, {}]
+
+
+def test_a_folder_of_the_cache_that_someone_else_made_is_left_alone(tmp_path):
+    write_model(tmp_path / "repo", "m", "", {"a": "1"})
+    (theirs := tmp_path / "cache/w-0/thesis").mkdir(parents=True)
+    store, copies = Folder(tmp_path / "repo"), Copies(tmp_path / "cache", "w").open()
+    copy = copies.make("key", store, "m", store.files("m"), GO_ON)
+    copies.keep_only([])
+    assert theirs.exists() and not copy.exists()
+
+
+def test_a_cache_that_would_be_read_as_a_model_is_refused(tmp_path):
+    for cache in (tmp_path, tmp_path / "cache", tmp_path / "m/1/cache"):
+        with pytest.raises(StartError, match=r"--repository-cache: .* is inside the repository"):
+            Repositories([str(tmp_path)], cache, "", 60, follows_files=True)
+    assert Repositories([str(tmp_path)], tmp_path / ".cache", "", 60, follows_files=True).read_all(GO_ON) == {}
+
+
+def test_only_a_copy_needs_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("HOME", raising=False), monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert Repositories([str(tmp_path)], None, "", 60, follows_files=True).read_all(GO_ON) == {}
+    assert access_to("s3://b", {}).is_unsigned and access_to("gs://b", {}).is_unsigned
+    with pytest.raises(StartError, match=r"--repository-cache: .*no home folder"):
+        Copies(None, "w").open()
+    assert not list(tmp_path.iterdir())
