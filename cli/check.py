@@ -17,7 +17,7 @@ from ..scheduler.repository import NOT_MODELS, is_model_name
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import Config, is_ensemble
 from ..schemas.config_fields import Treatment, classify
-from ..schemas.ensemble import link_ensembles, step_models
+from ..schemas.ensemble import link_ensembles
 from ..schemas.errors import ConfigError
 from ..schemas.names import MAX_ESCAPED_NAME
 from ..workers.backends import BACKENDS
@@ -161,7 +161,7 @@ def _link(group: list[_Model], elsewhere: dict[str, ModelSpec]) -> None:
     specs, repository = {model.spec.name: model.spec for model in group}, group[0].path.parent
     waiting = list(specs.values())
     while waiting:
-        for name in step_models(waiting.pop().config):
+        for name, _ in waiting.pop().steps:
             if name not in specs and (spec := _beside(repository, name) or elsewhere.get(name)):
                 specs[name] = spec
                 waiting.append(spec)

@@ -12,7 +12,7 @@ from nats.errors import MaxPayloadError, NoRespondersError
 from ..runtime import uploads
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
-from ..schemas.catalog import FleetView, State, Status
+from ..schemas.catalog import FleetView, State, Status, worst_of
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.listing import is_safe_path
 from ..schemas.messages import pack
@@ -31,13 +31,11 @@ _MOST_FILES = 1000
 
 async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
     """Returns once `catalog` shows the model ready. Raises InferenceError."""
+    _check_types("load", parameters)
     _require_explicit(catalog.view)
-    config = parameters.get("config")
-    if config is not None and not isinstance(config, str):
-        raise invalid("the parameter config must be a string that holds JSON")
     files = await _upload(bus, catalog, parameters)
     try:
-        await _order(bus, catalog, verb="load", model=model, config=config, files=files)
+        await _order(bus, catalog, verb="load", model=model, config=parameters.get("config"), files=files)
     except InferenceError as error:
         # After any other error the scheduler may still use them.
         for subject in uploads.subjects_of(bus.names, files) if error.code is Code.INVALID_ARGUMENT else ():
@@ -57,11 +55,9 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
 
 async def unload_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
     """Returns once `catalog` no longer serves the model. Raises InferenceError."""
+    _check_types("unload", parameters)
     _require_explicit(catalog.view)
-    dependents = parameters.get("unload_dependents", False)
-    if not isinstance(dependents, bool):
-        raise invalid("the parameter unload_dependents must be true or false")
-    await _order(bus, catalog, verb="unload", model=model, dependents=dependents)
+    await _order(bus, catalog, verb="unload", model=model, dependents=parameters.get("unload_dependents", False))
 
 
 async def refresh_index(bus: Bus, catalog: Catalog) -> None:
@@ -77,10 +73,8 @@ async def _upload(bus: Bus, catalog: Catalog, parameters: ControlParameters) -> 
     for name, content in parameters.items():
         if name.startswith("file:"):
             path = name.removeprefix("file:")
-            if not isinstance(content, bytes) or not path.isprintable() or not is_safe_path(path) or path[-1] == "/":
-                raise invalid(
-                    f"the parameter {quoted(name)} must name a path inside the model's folder, and hold bytes"
-                )
+            if not path.isprintable() or not is_safe_path(path) or path[-1] == "/":
+                raise invalid(f"the parameter {quoted(name)} must name a path inside the model's folder")
             files[path] = content
     if not files:
         return {}
@@ -94,6 +88,13 @@ async def _upload(bus: Bus, catalog: Catalog, parameters: ControlParameters) -> 
         return await uploads.upload(bus, catalog.storage, files)
     except BROKER_ERRORS as error:
         raise InferenceError(Code.UNAVAILABLE, f"NATS did not store the model's files: {error}") from None
+
+
+def _check_types(action: str, parameters: ControlParameters) -> None:
+    for name, value in parameters.items():
+        kind = bytes if name.startswith("file:") else {"config": str, "unload_dependents": bool}.get(name)
+        if kind and type(value) is not kind:
+            raise invalid(f"invalid value type for {action} parameter {quoted(name)}, expected {kind.__name__}")
 
 
 def _require_explicit(view: FleetView) -> None:
@@ -167,10 +168,10 @@ def _outcome(view: FleetView, model: str) -> Status:
         if rejection := roster.rejections.get(name):
             own = [Status(State.FAILED, rejection.reason)]
         elif candidate:
-            trials = [view.candidate_status(candidate, version) for version in candidate.versions]
-            own = [trial for trial in trials if trial.state is State.ABSENT] or [Status(State.LOADING)]
+            # Whether it has passed or failed is for the scheduler to say.
+            trial = view.candidate_status(candidate)
+            own = [trial if trial.state in (State.ABSENT, State.TRIPPED) else Status(State.LOADING)]
         else:
             own = [view.status(spec, version) for version in spec.versions or [None]]
         statuses += [Status(state, why if name == model else f"its step '{name}': {why}") for state, why in own]
-    order = (State.FAILED, State.TRIPPED, State.ABSENT, State.LOADING, State.READY)
-    return min(statuses, key=lambda status: order.index(status.state))
+    return worst_of(statuses)

@@ -56,10 +56,6 @@ class Control:
     ) -> None:
         """`action` is "load" or "unload"."""
         refuse_repository_name(repository)
-        for name, value in parameters.items():
-            kind = bytes if name.startswith("file:") else {"config": str, "unload_dependents": bool}.get(name)
-            if kind and type(value) is not kind:
-                raise invalid(f"invalid value type for {action} parameter {quoted(name)}, expected {kind.__name__}")
         self._core.require_broker()
         change = management.load_model if action == "load" else management.unload_model
         await change(self._role.bus, self._role.catalog, model, parameters)

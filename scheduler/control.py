@@ -29,6 +29,7 @@ class Control:
     def __init__(self, role: Role, registrar: Registrar, repositories: Repositories) -> None:
         self._bus, self._catalog, self._registrar, self._repositories = role.bus, role.catalog, registrar, repositories
         self._reading = asyncio.Lock()
+        self._next_listing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         subject = self._bus.names.control(self._catalog.me.id)
@@ -72,14 +73,21 @@ class Control:
             elif order["verb"] == "unload":
                 await self._unload(order["model"], order["dependents"])
             else:
-                await self._read([], {}, set())
-                await self._change(lambda roster: roster)
+                # Callers share the one that has not begun, or with a slow store they would pile up in front of loads.
+                self._next_listing = self._next_listing or spawn(self._list())
+                await self._next_listing
         except InferenceError as error:
             answer = {"code": error.code, "message": error.message}
         except Exception as error:
             log.exception("a request to load or unload failed")
             answer = {"code": Code.INTERNAL, "message": f"the scheduler failed with {type(error).__name__}: {error}"}
         self._bus.send(message.reply, pack({**answer, "revision": self._catalog.view.roster.revision}))
+
+    async def _list(self) -> None:
+        async with self._reading:
+            self._next_listing = None
+            await in_thread(lambda _: self._repositories.list_models())
+        await self._change(lambda roster: roster)
 
     async def _change(self, change: Change) -> None:
         available = self._repositories.names

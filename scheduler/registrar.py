@@ -4,12 +4,14 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
+from math import inf
 
-from ..runtime.bus import retry
+from ..runtime.bus import BROKER_ERRORS, retry
 from ..runtime.logs import log
 from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..schemas.catalog import ModelSpec, Roster
+from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import pack
 from . import rollout
 from .declaring import declare
@@ -19,6 +21,7 @@ Change = Callable[[Roster], Roster]
 
 # For what a record holds besides its spec.
 _SPARE_BYTES = 8192
+_ORDER_SECONDS = 5.0
 
 
 class Registrar:
@@ -41,7 +44,7 @@ class Registrar:
     async def start(self, change: Change | None) -> None:
         # The broker may have come back empty.
         self._role.bus.on_reconnect.append(self._doubt_the_broker)
-        await self.change(change, is_starting=True)
+        await self._keep_writing(change, is_starting=True)
         self._catalog.on_change.append(self.wake)
         self._catalog.on_heartbeat.append(self._beat)
         self.has_started.set()
@@ -52,7 +55,7 @@ class Registrar:
             await self._work.wait()
             self._work.clear()
             if self.is_writer:
-                await self.change()
+                await self._keep_writing(None)
 
     def wake(self) -> None:
         self._work.set()
@@ -66,10 +69,26 @@ class Registrar:
         self._stored = None
         self.wake()
 
-    async def change(self, change: Change | None = None, *, is_starting: bool = False) -> None:
-        """Returns once the catalog shows it."""
-        async with self.lock:
-            await retry(lambda: self._write(change, is_starting), "create the queues")
+    async def change(self, change: Change) -> None:
+        """Returns once the catalog shows it. Gives it up, with an InferenceError, if NATS keeps refusing it."""
+        await self._keep_writing(change, _ORDER_SECONDS)
+
+    async def _keep_writing(self, change: Change | None, patience: float = inf, *, is_starting: bool = False) -> None:
+        gives_up_at = time.monotonic() + patience
+
+        async def write() -> None:
+            try:
+                # Not held between tries, since an unload may be what lets the next one through.
+                async with self.lock:
+                    await self._write(change, is_starting)
+            except BROKER_ERRORS as error:
+                if time.monotonic() < gives_up_at:
+                    raise
+                self.wake()
+                reason = str(error) or "it does not answer"
+                raise InferenceError(Code.UNAVAILABLE, f"NATS did not confirm the change: {reason}") from None
+
+        await retry(write, "create the queues")
 
     async def _write(self, change: Change | None, is_starting: bool) -> None:
         view, epoch = self._catalog.view, self._role.bus.epoch

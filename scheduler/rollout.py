@@ -7,7 +7,7 @@
 
 import dataclasses
 
-from ..schemas.catalog import FleetView, Member, ModelSpec, Rejection, Roster, State, Status, status_of
+from ..schemas.catalog import FleetView, ModelSpec, Rejection, Roster, State, status_of
 from ..schemas.ensemble import link_ensembles
 
 _UNLOADED_VERSIONS_SHOWN = 16
@@ -37,13 +37,13 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
         elif set(spec.digests) <= set(old.digests):
             state, reason = State.READY, ""
         elif is_on_trial and knows_workers and view.workers_are_current:
-            state, reason = _verdict(old, spec, view)
+            state, reason = view.candidate_status(spec)
         else:
             state, reason = State.LOADING, ""
         new.serving[name] = spec if state is State.READY else old
-        if state is State.LOADING:
+        if state not in (State.READY, State.FAILED):
             new.candidates[name] = spec
-        elif reason:
+        elif state is State.FAILED and reason:
             new.rejections[name] = Rejection(spec.digest, reason[:_LONGEST_REASON])
 
     ensembles = {name: spec for name, spec in roster.wanted.items() if spec.steps}
@@ -64,27 +64,6 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
 def _is_worth_keeping(spec: ModelSpec, view: FleetView, is_starting: bool) -> bool:
     states = {status_of(view.instances(spec.name, version)).state for version in spec.versions}
     return not spec.error and (State.READY in states if is_starting else states != {State.FAILED})
-
-
-def _verdict(old: ModelSpec, candidate: ModelSpec, view: FleetView) -> Status:
-    """READY, FAILED, or LOADING while it is too early to say."""
-    workers = list(view.members.values())
-    # A worker that cannot run what serves either must not hold the others up.
-    able = [worker for worker in workers if not _fails_at(worker, old)] or workers
-    state = State.READY
-    for digest in (digest for digest in candidate.digests if digest not in old.digests):
-        reports = [report for worker in able for report in worker.instances if report.digest == digest]
-        if failure := next((report for report in reports if report.state == State.FAILED), None):
-            return Status(State.FAILED, failure.error)
-        is_coming = any(report.state in (State.LOADING, State.TRIPPED) or report.error for report in reports)
-        if is_coming or status_of(reports).state is not State.READY:
-            state = State.LOADING
-    return Status(state)
-
-
-def _fails_at(worker: Member, spec: ModelSpec) -> bool:
-    reports = [report for report in worker.instances if report.digest in spec.digests]
-    return bool(reports) and status_of(reports).state in (State.FAILED, State.ABSENT)
 
 
 def _steps_first(ensembles: dict[str, ModelSpec]) -> list[str]:

@@ -230,6 +230,16 @@ def status_of(reports: list[InstanceReport]) -> Status:
     return Status(State.ABSENT, next((r.error for r in reports if r.state == State.ABSENT and r.error), NO_WORKER))
 
 
+def worst_of(statuses: list[Status]) -> Status:
+    order = (State.FAILED, State.TRIPPED, State.ABSENT, State.LOADING, State.READY)
+    return min(statuses, key=lambda status: order.index(status.state))
+
+
+def _fails_at(worker: Member, spec: ModelSpec) -> bool:
+    reports = [report for report in worker.instances if report.digest in spec.digests]
+    return bool(reports) and status_of(reports).state in (State.FAILED, State.ABSENT)
+
+
 @dataclass
 class FleetView:
     """One consistent snapshot. A change makes a new one."""
@@ -297,8 +307,18 @@ class FleetView:
                 status = Status(state, f"its step '{model}' is not ready: {reason or 'it is loading'}")
         return status
 
-    def candidate_status(self, spec: ModelSpec, version: int) -> Status:
-        return status_of([report for report in self.reports() if report.digest == spec.digest_for(version)])
+    def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
+        """That of its worst instance, since a switch waits for all. No version means all that it changes."""
+        old = self.roster.serving[candidate.name]
+        changed = [digest for digest in candidate.digests if digest not in old.digests]
+        statuses = [Status(State.READY)]
+        for digest in changed if version is None else [candidate.digest_for(version)]:
+            workers = [member for member in self.members.values() if any(r.digest == digest for r in member.instances)]
+            # A worker that cannot run what serves either must not hold the others up.
+            able = [worker for worker in workers if not _fails_at(worker, old)] or workers
+            reports = [report for worker in able for report in worker.instances if report.digest == digest]
+            statuses += [status_of(reports), *(status_of([r]) for r in reports if r.error or r.state == State.LOADING)]
+        return worst_of(statuses)
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
         """A timeout, with the cause where nothing was serving."""

@@ -304,3 +304,27 @@ async def test_a_stream_that_has_begun_runs_to_its_end(fleet, ending):
         model.open("second")
         assert [answer["y"][0, 0] for answer in [first, *[later async for later in answers]]] == [10, 10]
     model.unload()
+
+
+async def test_a_load_that_nats_will_not_make_a_queue_for_ends_and_holds_up_no_other(fleet):
+    model = Releases(fleet, "blocked").publish(1, 10)
+    async with fleet.producer() as producer:
+        await producer.connection.jetstream().add_stream(name="foreign", subjects=["inferfleet.infer.blocked"])
+        response = await asyncio.to_thread(model.control, "load")
+        assert response.status == 503 and "overlap" in response.json["error"]
+        model.unload()
+        await producer.connection.jetstream().delete_stream("foreign")
+    assert model.load().release == 10
+    model.unload()
+
+
+async def test_a_model_that_swallows_the_signal_while_it_loads_is_still_unloaded(fleet):
+    on_load = "import signal; signal.signal(signal.SIGTERM, lambda *_: self.wait('load')); self.wait('signal')"
+    model = Releases(fleet, "deaf").publish(1, 10, on_load)
+    loading = asyncio.ensure_future(asyncio.to_thread(model.control, "load"))
+    await until(lambda: model.is_at("signal"))
+    model.unload()
+    assert "unloaded meanwhile" in (await loading).json["error"]
+    await until(lambda: model.is_at("load"))
+    model.open("load"), model.open("signal")
+    await until(lambda: not fleet.roles[2].descendants())

@@ -203,3 +203,6 @@ class Keeper:
             self._update_state()
             self._owner.instance_changed()
             self._log.info("instance is ready", pid=self._child and self._child.pid, threads=self.launch.threads)
+        elif self._child:
+            # While it loaded, a handler of the model's own may have taken the signal.
+            self._child.terminate()

@@ -2,11 +2,13 @@
 
 import pytest
 
+from inferfleet.client import management
 from inferfleet.scheduler import rollout
 from inferfleet.schemas.catalog import FleetView, InstanceReport, Member, ModelSpec, Roster, State
 
 OLD, NEW = ModelSpec("m", [1], {"a": 1}), ModelSpec("m", [2], {"a": 1})
 ON_TRIAL = Roster(revision=7, wanted={"m": NEW}, serving={"m": OLD}, candidates={"m": NEW}, available=["m"])
+TROUBLES = ("FAILED", "ABSENT", "TRIPPED")
 
 
 def view_of(roster, *workers, revision=7):
@@ -17,14 +19,13 @@ def view_of(roster, *workers, revision=7):
             "worker",
             revision=revision,
             instances=[
-                InstanceReport(
-                    "", "m", spec.versions[0], state, "why" * (state in ("FAILED", "ABSENT")), digest=spec.digests[0]
-                )
+                InstanceReport("", "m", spec.versions[0], state, "why" * (state in TROUBLES), digest=spec.digests[0])
                 for spec, state in zip((OLD, NEW), states.split(), strict=False)
             ],
         )
         for number, states in enumerate(workers)
     }
+    members["s"] = Member("s", "scheduler")
     return FleetView(roster.serving, members=members, roster=roster)
 
 
@@ -43,6 +44,8 @@ def outcome(roster):
         (["READY READY", "READY FAILED"], "rejected"),
         (["READY READY", "FAILED FAILED"], [2]),
         (["FAILED LOADING"], [2]),
+        (["ABSENT READY"], [2]),
+        (["ABSENT FAILED", ""], "rejected"),
     ],
 )
 def test_a_candidate_replaces_what_serves_once_every_able_worker_has_loaded_it(workers, expected):
@@ -83,3 +86,18 @@ def test_a_candidates_instances_do_not_count_as_serving_and_replaced_ones_read_a
         State.READY,
     ]
     assert [entry["state"] for entry in view.index()] == ["UNLOADING", "READY"]
+
+
+@pytest.mark.parametrize(
+    ("other_worker", "expected"),
+    [
+        ("READY ABSENT", (State.ABSENT, "why")),
+        ("READY TRIPPED", (State.TRIPPED, "why")),
+        ("READY LOADING", (State.LOADING, "")),
+        ("ABSENT ABSENT", (State.LOADING, "")),
+    ],
+)
+def test_a_load_and_the_index_say_what_holds_a_change_up(other_worker, expected):
+    view = view_of(ON_TRIAL, "READY READY", other_worker)
+    assert management._outcome(view, "m") == expected
+    assert view.index()[1].get("reason", "") == expected[1]
