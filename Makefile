@@ -6,15 +6,15 @@ NAME := beside_triton
 # How many test files run at once. Most of their time is spent waiting.
 JOBS := 3
 
-.PHONY: demo test differential lint chaos benchmark clean
+.PHONY: demo test differential lint chaos benchmark bytecode clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+test: .venv/.dev bytecode
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
-differential: .venv/.dev
+differential: .venv/.dev bytecode
 	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential tests/test_sequences_beside_triton.py $(ARGS)
 
 lint: .venv/.dev
@@ -22,11 +22,15 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-chaos: .venv/.dev
+chaos: .venv/.dev bytecode
 	cd tests && ../$(BIN)/python -m chaos.run $(ARGS)
 
-benchmark: .venv/.benchmark
+benchmark: .venv/.benchmark bytecode
 	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
+
+# As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile the source again.
+bytecode: .venv/.package
+	@$(BIN)/python -m compileall -q schemas runtime client scheduler workers gateway cli
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -6,6 +6,26 @@ from support.processes import Cluster
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 
+LONGEST_FIRST = ["test_chaos", "test_sequence_faults", "test_broker_faults", "differential", "test_autoscaling"]
+LONGEST_FIRST += ["test_crashes", "test_install", "test_roles", "test_up", "test_loading", "test_examples"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a fleet stay in one process, and the longest start first so that none ends alone."""
+
+    def group_of(item):
+        return "differential" if item.path.parent.name == "differential" else item.path.stem
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(
+        key=lambda item: (
+            LONGEST_FIRST.index(g) if (g := group_of(item)) in LONGEST_FIRST else 99,
+            "unit" in item.path.parts,
+        )
+    )
+
 
 @pytest.fixture
 def cluster(tmp_path):

@@ -70,7 +70,7 @@ async def test_with_no_delay_a_lone_request_runs_at_once_and_a_backlog_in_full_b
 
 
 async def test_a_request_is_never_split_between_batches(fleet, producer):
-    answers = await behind_a_busy_instance(fleet, producer, "eager", [body_of(rows=rows) for rows in (5, 3, 5, 4, 4)])
+    answers = await producer.ask_all("patient", [body_of(rows=rows) for rows in (5, 3, 5, 4, 4)])
     assert sizes_of(answers) == [8, 8, 5, 8, 8]
 
 

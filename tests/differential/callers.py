@@ -132,7 +132,7 @@ def plain(result, in_shared_memory=()):
             name: value
             for name, value in response.get("parameters", {}).items()
             # Outside a sequence, Triton's ensembles answer with a sequence_id of 0 and both flags false.
-            if not name.startswith("sequence_") or response["parameters"].get("sequence_id")
+            if not name.startswith("sequence_") or str(response["parameters"].get("sequence_id")) != "0"
         },
         "outputs": outputs,
     }
