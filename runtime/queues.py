@@ -78,7 +78,8 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: i
     if spec.error:
         return
     wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes if not has_sequences(spec.config)}
-    for consumer in (await jetstream.call(bus, f"CONSUMER.LIST.{stream}"))["consumers"] or []:
+    # One that is being deleted is listed as null.
+    for consumer in filter(None, (await jetstream.call(bus, f"CONSUMER.LIST.{stream}"))["consumers"] or ()):
         name = consumer["name"]
         if name in wanted and all(consumer["config"].get(key) == value for key, value in wanted[name].items()):
             del wanted[name]
@@ -125,7 +126,9 @@ def _consumer_config(bus: Bus, spec: ModelSpec, lane: Lane) -> dict[str, Any]:
 
 
 async def consumer_of(bus: Bus, model: str, lane: Lane) -> dict[str, Any] | None:
-    return await jetstream.find(bus, f"CONSUMER.INFO.{bus.names.stream(model)}.{lane.consumer}")
+    info = await jetstream.find(bus, f"CONSUMER.INFO.{bus.names.stream(model)}.{lane.consumer}")
+    # Of one that is being deleted, the broker says nothing, not even an error.
+    return info if info and "delivered" in info else None
 
 
 async def queued_models(bus: Bus) -> set[str]:

@@ -12,6 +12,10 @@ import pytest
 import redis
 from tritonclient.utils import InferenceServerException
 
+from inferfleet.runtime import jetstream, queues
+from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.settings import Settings
+from inferfleet.schemas.names import Lane
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y
 from support.ports import free_port
@@ -328,3 +332,23 @@ async def test_a_model_that_swallows_the_signal_while_it_loads_is_still_unloaded
     await until(lambda: model.is_at("load"))
     model.open("load"), model.open("signal")
     await until(lambda: not fleet.roles[2].descendants())
+
+
+async def test_a_consumer_that_is_being_deleted_reads_as_absent(fleet):
+    async def look():
+        while not is_over:
+            found.append(await queues.consumer_of(buses[1], "m", Lane()))
+
+    buses = [Bus(Settings(nats_url=fleet.nats_url, namespace="apart"), "test") for _ in range(2)]
+    await asyncio.gather(*(bus.connect() for bus in buses))
+    await jetstream.call(buses[0], "STREAM.CREATE.apart_m", {"name": "apart_m", "storage": "memory"})
+    found, is_over, looking = [], False, asyncio.gather(*(look() for _ in range(12)))
+    consumer = {"stream_name": "apart_m", "config": {"durable_name": "default", "ack_policy": "explicit"}}
+    for _ in range(100):
+        await jetstream.call(buses[0], "CONSUMER.DURABLE.CREATE.apart_m.default", consumer)
+        await jetstream.call(buses[0], "CONSUMER.DELETE.apart_m.default")
+    is_over = True
+    await looking
+    await jetstream.call(buses[0], "STREAM.DELETE.apart_m")
+    await asyncio.gather(*(bus.close() for bus in buses))
+    assert found and all("delivered" in info for info in found if info)

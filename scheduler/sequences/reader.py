@@ -61,7 +61,7 @@ class Reader:
         """Returns once everything that was queued at the call has been heard."""
         while True:
             info = await jetstream.call(self._bus, f"CONSUMER.INFO.{self._stream}.{SEQUENCE_CONSUMER}")
-            if info["config"].get("deliver_subject") != self.inbox:
+            if info.get("config", {}).get("deliver_subject") != self.inbox:
                 raise TimeoutError("another router has the queue")
             target = info["delivered"]["consumer_seq"] + info["num_pending"]
             while self._deliveries < target:
