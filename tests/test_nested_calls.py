@@ -42,9 +42,9 @@ CALLER = """
             if not model:
                 return pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])
             call = pb_utils.InferenceRequest(
-                model_name=model, requested_output_names=["y"], request_id=request.request_id(), timeout=timeout,
+                model_name=model.encode(), requested_output_names=[b"y"], request_id=request.request_id().encode(),
                 inputs=[pb_utils.Tensor("x", x[0] if model == "streamer" else x)], parameters=orders,
-                correlation_id=1 << 64 if how == "unsendable" else 0,
+                timeout=timeout, correlation_id=1 << 64 if how == "unsendable" else 0,
                 preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU), trace=request.trace(),
             )
             if how == "stream":
@@ -64,7 +64,7 @@ CALLER = """
                 self.worker = self.worker or asyncio.create_task(self.work())
                 return self.chores.put_nowait((call, request.get_response_sender()))
             if how == "ask":
-                states = [pb_utils.is_model_ready(*which) for which in (["child"], ["child", "2"], ["nobody"])]
+                states = [pb_utils.is_model_ready(*which) for which in ([b"child"], ["child", "2"], ["nobody"])]
                 return pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([states]))])
             if how == "fan out":
                 answers = await asyncio.gather(*[call.async_exec() for _ in range(8)])

@@ -60,6 +60,11 @@ serving = Serving()
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
+def text(name: object) -> str:
+    """Triton takes bytes wherever it takes a string, and a name that is read from a tensor is bytes."""
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+
 def _on_link(work: Callable[["Link"], Coroutine[Any, Any, T]]) -> Future[T]:
     if (host := serving.host) is None:
         raise TritonModelException("there is no server to call; in a unit test, patch this function")
@@ -187,7 +192,7 @@ class ResponseIterator:
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     async def look(link: "Link") -> bool:
         try:
-            found = link.catalog.view.resolve(model_name, Lane(int(model_version) if model_version else None))
+            found = link.catalog.view.resolve(text(model_name), Lane(int(model_version) if model_version else None))
         except (InferenceError, ValueError):
             return False
         return link.catalog.view.status(*found).state is State.READY
@@ -199,14 +204,14 @@ def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None
     from ....client import management
 
     parameters = {**({"config": config} if config else {}), **(files or {})}
-    _manage(lambda link: management.load_model(link.bus, link.catalog, model_name, parameters))
+    _manage(lambda link: management.load_model(link.bus, link.catalog, text(model_name), parameters))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     from ....client import management
 
     parameters = {"unload_dependents": unload_dependents}
-    _manage(lambda link: management.unload_model(link.bus, link.catalog, model_name, parameters))
+    _manage(lambda link: management.unload_model(link.bus, link.catalog, text(model_name), parameters))
 
 
 def _manage(work: Callable[["Link"], Coroutine[Any, Any, None]]) -> None:

@@ -11,6 +11,7 @@ from ....schemas.arrays import to_array
 from ....schemas.messages import Request
 from . import nested
 from .errors import TritonModelException
+from .nested import text
 from .responses import InferenceResponse, InferenceResponseSender, ResponseRules, checked_parameters
 from .tensors import Tensor
 
@@ -75,8 +76,9 @@ class InferenceRequest:
         given = checked_parameters(parameters or {})
         given |= {"sequence_id": correlation_id} if correlation_id else {}
         given |= {"timeout": int(timeout)} if timeout else {}
-        self._request = Request([], str(request_id), tuple(dict.fromkeys(requested_output_names)), given)
-        self._inputs, self._model = list(inputs), (model_name, None if int(model_version) < 0 else int(model_version))
+        self._request = Request([], text(request_id), tuple(dict.fromkeys(map(text, requested_output_names))), given)
+        self._inputs = list(inputs)
+        self._model = (text(model_name), None if int(model_version) < 0 else int(model_version))
         self._rules: ResponseRules | None = None
         self._sender: InferenceResponseSender | None = None
         self._release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
