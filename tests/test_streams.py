@@ -274,6 +274,28 @@ async def test_a_stream_stops_when_it_is_cancelled_when_nobody_listens_and_at_it
         await until(lambda: all("cancelled" in fleet.streamer.notes(n) for n in ("cancelled", "late", "unheard")))
 
 
+@pytest.mark.parametrize("gate_at", [0, 1])
+async def test_a_request_that_is_delivered_again_while_it_runs_has_one_whole_stream(fleet, gate_at):
+    name = f"twice{gate_at}"
+    async with fleet.producer() as producer:
+
+        async def delivered():
+            return (await producer.connection.jetstream().consumer_info("inferfleet_streamer", "default")).delivered
+
+        sent = await producer.send("streamer", stream_body(name, gate_at=gate_at, gate=name, thread=True))
+        await until(lambda: fleet.streamer.notes(name))
+        first = await delivered()
+        subject = f"$JS.ACK.inferfleet_streamer.default.1.{first.stream_seq}.{first.consumer_seq}.0.0"
+        await producer.connection.request(subject, b"-NAK", PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            while (await delivered()).consumer_seq == first.consumer_seq:
+                await asyncio.sleep(0.01)
+        await read_all(await producer.send("streamer", stream_body()))
+        fleet.streamer.open(name)
+        assert [body.get("chunk") for body in await read_all(sent)] == [0, 1, 2, 3]
+    assert fleet.streamer.notes(name) == ["started"]
+
+
 async def test_async_requests_of_a_decoupled_model_run_side_by_side(fleet):
     async with fleet.client() as client:
         streams = [client.stream("meeting", X, parameters={"wait_for": 20}) for _ in range(20)]

@@ -1,8 +1,13 @@
-"""Turns delivered messages into checked jobs. What cannot run is answered and dropped here."""
+"""Turns delivered messages into checked jobs. What cannot run is answered and dropped here.
+
+When nats-server 2.9 offers a handed-back request to a dead instance's pull, it steps back in the queue, and delivers
+the newest request once more as if for the first time. So a first attempt can be a double too.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from nats.aio.msg import Msg
 
@@ -33,6 +38,8 @@ from .sequences.owned import OrderedStep
 _HOLDER_PATIENCE_SECONDS = 10.0
 # After this a fetch no longer keeps the instance from pulling, so a silent holder holds up nobody else.
 _SLOW_FETCH_SECONDS = 0.5
+# A first attempt that is younger than this is taken at its word, which spares a stream's start a round trip.
+_FRESH_SECONDS = 0.1
 _LONGEST_CHAIN = 64
 _NOT_PARSED = Request([])
 
@@ -57,6 +64,8 @@ class Intake:
         self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
         self._on_jobs, self._on_change = on_jobs, on_change
         self._is_decoupled = is_decoupled(model.config)
+        # Streams, and other requests up to the newest that has come again.
+        self._held, self._newest_repeated = WeakValueDictionary[str, Job](), 0
 
     def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
         try:
@@ -66,6 +75,13 @@ class Intake:
             count_rubbish(self._totals, self._spec.name, error)
             return
         job = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority, feed.policy)
+        if delivery.attempt > 1:
+            self._newest_repeated = max(self._newest_repeated, delivery.stored_ns)
+        if self._is_decoupled or delivery.stored_ns <= self._newest_repeated:
+            twin = self._held.get(delivery.identity)
+            if twin and not twin.is_ended and twin.epoch == job.epoch:
+                return
+            self._held[delivery.identity] = job
         if feed.policy.delays:
             job.delayed = (feed.lane._replace(is_late=True), body)
         if job.is_grouped and "pack" in body:
@@ -120,7 +136,7 @@ class Intake:
                 raise cancelled()
             if lane is not None:
                 check_envelope(body, self._spec.name, lane)
-            if self._is_decoupled and delivery.attempt > 1 and lane is not None:
+            if self._is_decoupled and not job.step and (delivery.attempt > 1 or now - job.stored_at > _FRESH_SECONDS):
                 self.fetching[job] = True
                 spawn(self._open_unless_begun(job, body, delivery))
             else:
@@ -138,10 +154,13 @@ class Intake:
         try:
             has_begun = bool(await begun.find(self._bus, self._spec.name, delivery.sequence, delivery.stored_ns / 1e9))
         except BROKER_ERRORS:
-            has_begun = True
+            has_begun = delivery.attempt > 1
         del self.fetching[job]
         try:
-            if not job.is_ended:
+            if has_begun and delivery.attempt == 1:
+                # Its instance may be alive. If not, it comes again.
+                job.is_ended = True
+            elif not job.is_ended:
                 if has_begun:
                     raise stream_cut(self._spec.name)
                 self._open(job, body)

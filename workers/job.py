@@ -17,7 +17,7 @@ class Pack:
     unended: int
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Job:
     envelope: Envelope
     ack_subject: str
