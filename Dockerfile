@@ -1,6 +1,6 @@
 FROM python:3.12-slim AS build
 # "cpu" or "gpu"; several go with commas, as in "cpu,torch".
-ARG EXTRA=cpu
+ARG EXTRA=cpu,s3
 RUN python -m venv /opt/inferfleet
 COPY . /source
 RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[${EXTRA}]"

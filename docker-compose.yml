@@ -96,7 +96,7 @@ services:
     profiles: [gpu]
     build:
       context: .
-      args: { EXTRA: gpu }
+      args: { EXTRA: "gpu,s3" }
     command: [worker, --model-repository, /models]
     deploy:
       resources:

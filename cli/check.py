@@ -10,12 +10,12 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime.folders import version_folders
+from ..runtime.folders import misnamed_versions, version_folders
 from ..runtime.process import StartError
 from ..scheduler.model_folder import preview_config, preview_model
 from ..scheduler.repository import NOT_MODELS, is_model_name
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import Config, is_ensemble
+from ..schemas.config import Config, is_ensemble, parameter
 from ..schemas.config_fields import Treatment, classify
 from ..schemas.ensemble import link_ensembles
 from ..schemas.errors import ConfigError
@@ -81,8 +81,8 @@ def check(paths: list[Path]) -> list[Report]:
     groups = [_read(path) for path in paths]
     in_folders = {model.spec.name: model.spec for group in groups for model in group if model.path.is_dir()}
     for group in groups:
-        if group[0].path.is_dir():
-            _link(group, in_folders)
+        if folders := [model for model in group if model.path.is_dir()]:
+            _link(folders, in_folders)
     return [_report(model) for group in groups for model in group]
 
 
@@ -94,9 +94,16 @@ def _read(path: Path) -> list[_Model]:
     if _is_model_folder(path):
         return [_read_folder(path)]
     folders = [f for f in sorted(path.iterdir()) if f.is_dir() and f.name[0] != "." and f.name not in NOT_MODELS]
-    if not folders:
+    models = [model for folder in folders for model in _read_loose_files(folder) or [_read_folder(folder)]]
+    if not (models := models or _read_loose_files(path)):
         raise StartError(f"{path} holds no model")
-    return list(map(_read_folder, folders))
+    return models
+
+
+def _read_loose_files(folder: Path) -> list[_Model]:
+    """A folder that is no model's may be a collection of configurations."""
+    files = [] if _is_model_folder(folder) else sorted(folder.glob("[!.]*.pbtxt"))
+    return list(map(_read_file, files))
 
 
 def _is_model_folder(path: Path) -> bool:
@@ -125,8 +132,13 @@ def _read_folder(folder: Path) -> _Model:
     if not is_model_name(folder.name):
         spec.error = f"a model's name must be printable, and at most {MAX_ESCAPED_NAME} characters once escaped"
     _require_backend(model)
+    if strays := misnamed_versions(folder):
+        model.notes.append(f"the folders {strays} are passed over: a version's name is a plain number, such as 1")
     if spec.error or is_ensemble(spec.config) or not spec.config["backend"]:
         return model
+    environment = (parameter(spec.config, "EXECUTION_ENV_PATH") or "").replace("$$TRITON_MODEL_DIRECTORY", str(folder))
+    if environment and not os.path.exists(environment):
+        model.notes.append(f"its environment {environment} is not there yet, and serving needs it")
     for file in (folder / str(version) / spec.config["default_model_filename"] for version in spec.versions):
         if os.path.exists(file):
             continue

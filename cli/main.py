@@ -32,6 +32,10 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
         require_repositories(options.model_repository)
     if getattr(options, "min_instances", 0) > (getattr(options, "max_instances", None) or 0):
         raise StartError("--min-instances needs a --max-instances that is at least as large")
+    if getattr(options, "load_model", None) and options.model_control_mode != "explicit":
+        raise StartError("--load-model needs --model-control-mode explicit")
+    if "*" in getattr(options, "load_model", ()) and len(set(options.load_model)) > 1:
+        raise StartError("--load-model '*' must be the only --load-model")
     if options.command == "up":
         from .up import Fleet
 

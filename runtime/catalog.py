@@ -245,7 +245,9 @@ class Catalog:
         for model in roster.serving.keys() ^ self.view.roster.serving.keys():
             # Its queue may be removed and made again.
             self._bus.used_streams.pop(self._bus.names.stream(model), None)
-        self.view = FleetView(specs, configs, dict(self._members), capacities, roster)
+        records = {digest: self._records.get(f"config.{digest}") for spec in roster.specs() for digest in spec.digests}
+        completed = {digest: record["config"] for digest, record in records.items() if record}
+        self.view = FleetView(specs, configs, dict(self._members), capacities, roster, completed)
         self._rebuilt.set()
         self._rebuilt = asyncio.Event()
         for callback in self.on_change:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 from ..schemas.listing import VERSION_NAME
@@ -13,6 +14,11 @@ def version_folders(model_folder: Path) -> dict[int, Path]:
     return {
         int(path.name): path for path in model_folder.iterdir() if VERSION_NAME.fullmatch(path.name) and path.is_dir()
     }
+
+
+def misnamed_versions(model_folder: Path) -> list[str]:
+    names = (path.name for path in model_folder.iterdir() if path.is_dir())
+    return sorted(name for name in names if re.fullmatch(r"(0|[vV]|[vV]ersion[_ -]?)[0-9]+", name))
 
 
 def local_folders(repositories: list[str]) -> list[Path]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime.folders import version_folders
+from ..runtime.folders import misnamed_versions, version_folders
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import FORMATS, Config, ModelFormat, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config
@@ -157,7 +157,8 @@ def _fill_defaults(config: Config, name: str) -> None:
 
 def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int]:
     if not found:
-        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}")
+        strays = f"; {names} are not plain numbers" if (names := misnamed_versions(folder)) else ""
+        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}{strays}")
     policy = config["version_policy"]
     if "all" in policy:
         return found

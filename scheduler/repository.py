@@ -89,6 +89,9 @@ class Repositories:
         self.list_models()
         for error in self.outages.values():
             raise error
+        for store in self._stores:
+            if not self._folders[store]:
+                log.warning("a repository holds no model; check its path", repository=store.place)
 
     def read_all(self, stop: threading.Event) -> dict[str, ModelSpec]:
         """Raises StoreError unless every store answers."""

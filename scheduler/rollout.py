@@ -2,6 +2,7 @@
 
 - What does not serve is replaced at once. What does is replaced only by a candidate that every worker has loaded.
 - A candidate that fails is rejected, and is not tried again until something else is wanted.
+- A change that would break an ensemble is rejected, until that or one of its steps changes too.
 - An ensemble is checked against the steps that serve, so it waits while any of them has a candidate.
 """
 
@@ -9,6 +10,7 @@ import dataclasses
 
 from ..schemas.catalog import FleetView, ModelSpec, Rejection, Roster, State, status_of
 from ..schemas.ensemble import link_ensembles
+from . import fitting
 
 _UNLOADED_VERSIONS_SHOWN = 16
 # They all travel in one message.
@@ -29,11 +31,15 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
             new.serving[name] = spec
             return
         is_on_trial = name in view.roster.candidates and view.roster.candidates[name].digest == spec.digest
-        rejection = roster.rejections.get(name)
+        rejection, cause = roster.rejections.get(name), spec.digest
         if is_held:
             state, reason = State.FAILED, ""
         elif spec.error or (rejection and rejection.digest == spec.digest):
             state, reason = State.FAILED, spec.error or (rejection.reason if rejection else "")
+        elif rejection and rejection.digest == fitting.digest_with_ensembles(spec, roster):
+            state, (cause, reason) = State.FAILED, rejection
+        elif reason := fitting.misfit(spec, roster, view):
+            state, cause = State.FAILED, fitting.digest_with_ensembles(spec, roster)
         elif set(spec.digests) <= set(old.digests):
             state, reason = State.READY, ""
         elif is_on_trial and knows_workers and view.workers_are_current:
@@ -44,7 +50,7 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
         if state not in (State.READY, State.FAILED):
             new.candidates[name] = spec
         elif state is State.FAILED and reason:
-            new.rejections[name] = Rejection(spec.digest, reason[:_LONGEST_REASON])
+            new.rejections[name] = Rejection(cause, reason[:_LONGEST_REASON])
 
     ensembles = {name: spec for name, spec in roster.wanted.items() if spec.steps}
     for name, spec in roster.wanted.items():

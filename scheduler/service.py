@@ -43,10 +43,6 @@ class Scheduler:
     """The newest scheduler writes the roster. Where their repositories differ, its own count for as long as it runs."""
 
     def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
-        if options.load_model and options.model_control_mode != "explicit":
-            raise StartError("--load-model needs --model-control-mode explicit")
-        if "*" in options.load_model and len(set(options.load_model)) > 1:
-            raise StartError("--load-model '*' must be the only --load-model")
         self._options, self._mode = options, options.model_control_mode
         self._repositories = Repositories(
             options.model_repository,

@@ -63,6 +63,8 @@ class ModelSpec:
     uploaded: dict[str, tuple[int, str]] = field(default_factory=dict)
     # Raised to try again what has failed, though nothing has changed.
     attempt: int = 0
+    # An ensemble is checked against these steps only as it loads, so it is loaded again when their digests change.
+    inferred_steps: list[str] = field(default_factory=list)
 
     @cached_property
     def digest(self) -> str:
@@ -71,7 +73,7 @@ class ModelSpec:
     @cached_property
     def digests(self) -> list[str]:
         """In the order of `versions`. Each changes when that version's instances have to be replaced."""
-        shared = [self.name, self.config, self.error, self.default_timeout, self.attempt]
+        shared = [self.name, self.config, self.error, self.default_timeout, self.attempt, self.inferred_steps]
         return [digest_of([shared, version, self.fingerprint_for(version)]) for version in self.versions]
 
     def digest_for(self, version: int) -> str:
@@ -126,7 +128,7 @@ class ModelSpec:
 
 
 class Rejection(NamedTuple):
-    """Why the spec with this digest will not replace what serves."""
+    """Why a change will not replace what serves. It stands for as long as what has this digest is wanted."""
 
     digest: str
     reason: str
@@ -251,6 +253,8 @@ class FleetView:
     # What an instance of each model could last do, kept for when none runs.
     capacities: dict[str, float] = field(default_factory=dict)
     roster: Roster = field(default_factory=Roster)
+    # Those of candidates too, by their versions' digests.
+    completed: dict[str, Config] = field(default_factory=dict)
 
     @cached_property
     def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:

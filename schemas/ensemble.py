@@ -35,11 +35,6 @@ def _written_steps(config: Config) -> list[Step]:
     ]
 
 
-def step_models(config: Config) -> list[str]:
-    """Empty for a model that is not an ensemble."""
-    return list(dict.fromkeys(step.model for step in _written_steps(config)))
-
-
 def ordered_steps(config: Config) -> list[Step]:
     """Each comes after those that make its inputs. Raises ConfigError where there is no such order."""
     known, left = {tensor["name"] for tensor in config["input"]}, _written_steps(config)
@@ -189,12 +184,14 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
         if spec.name not in linked:
             try:
                 steps = {step.number: find(step, (*above, spec.name)) for step in _written_steps(spec.config)}
-                linked[spec.name] = dataclasses.replace(spec, config=_completed(spec.config, steps))
+                config = _completed(spec.config, {number: theirs.config for number, theirs in steps.items()})
+                inferred = [theirs.digest for theirs in steps.values() if not is_described(theirs.config)]
+                linked[spec.name] = dataclasses.replace(spec, config=config, inferred_steps=inferred)
             except ConfigError as error:
                 linked[spec.name] = dataclasses.replace(spec, error=spec.locate(error))
         return linked[spec.name]
 
-    def find(step: Step, above: tuple[str, ...]) -> Config:
+    def find(step: Step, above: tuple[str, ...]) -> ModelSpec:
         if step.model in above:
             ring = " > ".join([*above[above.index(step.model) :], step.model])
             raise ConfigError(f"{step.field}.model_name", f"the ensembles contain each other in a cycle: {ring}")
@@ -206,7 +203,7 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
         if step.version not in (None, *theirs.versions):
             problem = f"{step.model!r} has no version {step.version} that is served, only {theirs.versions}"
             raise ConfigError(f"{step.field}.model_version", problem)
-        return theirs.config
+        return theirs
 
     return [link(spec, ()) for spec in specs]
 

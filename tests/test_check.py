@@ -115,6 +115,22 @@ def test_a_single_file_needs_no_folder_and_its_steps_are_not_checked(run, tmp_pa
     assert status == 0 and "steps were not checked" in models["pipe"]["notes"][0]
 
 
+def test_a_collection_of_configurations_is_checked_file_by_file(run, tmp_path):
+    (tmp_path / "project").mkdir()
+    for name in ("a", "b"):
+        (tmp_path / "project" / f"{name}.pbtxt").write_text(ONNX)
+    assert [(status, list(models)) for status, models in map(run, (tmp_path, tmp_path / "project"))] == [
+        (0, ["a", "b"])
+    ] * 2
+
+
+def test_a_misnamed_version_and_a_missing_environment_are_noted(run, tmp_path):
+    environment = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/env" } }'
+    write_model(tmp_path, "m", X_TO_Y + environment, PYTHON, versions=(1, "02", "v3"))
+    misnamed, missing = run(tmp_path)[1]["m"]["notes"]
+    assert "['02', 'v3'] are passed over" in misnamed and f"{tmp_path}/m/env is not there" in missing
+
+
 def test_weights_given_as_a_configuration_are_refused_unread(run, tmp_path):
     (file := tmp_path / "model.onnx").write_bytes(bytes(3 << 20))
     assert "too large for a configuration" in run(file)[1]["model"]["error"]

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from support.callers import body_of, floats_in
-from support.models import X_TO_Y
+from support.models import X_TO_Y, onnx_model
+from support.pipelines import chain, ensemble
 from support.releases import CONFIG, Releases, traffic
 from support.sequences import PATIENT, cause
 from support.waiting import until, wait_until
@@ -104,6 +105,33 @@ async def test_a_pinned_version_that_goes_finishes_its_running_request_and_answe
         while {info.name for info in await streams.consumers_info("inferfleet_pinned")} != {"default", "v2"}:
             await asyncio.sleep(0.05)
         assert await producer.stored("pinned") == 0
+
+
+def test_a_step_that_would_break_its_ensemble_waits_until_the_ensemble_changes_too(fleet):
+    def publish(version, output):
+        graph = f"g (float[N, M] x) => (float[N, M] {output}) {{ {output} = Neg(x) }}"
+        draft = onnx_model(fleet.folder, "draft", graph) / "1"
+        draft.rename(fleet.repository / "step" / str(version))
+
+    def entries(model):
+        return {entry.get("version"): entry for entry in fleet.index() if entry["name"] == model}
+
+    def reason(model, version):
+        return entries(model).get(version, {}).get("reason", "")
+
+    (fleet.repository / "step").mkdir()
+    publish(1, "y")
+    ensemble(fleet.repository, "over", chain("step"), max_batch_size=8)
+    wait_until(lambda: "the max_batch_size of 'step' is 4" in reason("over", "1"))
+    (fleet.repository / "step/config.pbtxt").write_text("max_batch_size: 8")
+    wait_until(lambda: fleet.is_ready("over"))
+
+    publish(2, "renamed")
+    wait_until(lambda: "it would break the ensemble 'over'" in reason("step", "2"))
+    assert "has no output 'y'" in reason("step", "2") and floats_in(fleet.infer("over", body_of(2.0)).json) == [-2]
+    ensemble(fleet.repository, "over", [("step", {"x": "x"}, {"renamed": "y"})], max_batch_size=8)
+    wait_until(lambda: entries("step").get("2", {}).get("state") == "READY" and reason("step", "1") == "unloaded")
+    wait_until(lambda: fleet.infer("over", body_of(2.0)).status == 200)
 
 
 def test_a_name_in_two_repositories_is_that_models_error_until_one_goes(fleet):
