@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +95,15 @@ async def test_a_failed_step_ends_the_request_with_its_code_and_its_name(fleet):
     assert raised.value.code == "INVALID_ARGUMENT"
     inner = "in ensemble 'outer', step 'diamond' failed: in ensemble 'diamond', step '{}' failed: not today"
     assert raised.value.message in map(inner.format, ("left", "right"))
+
+
+async def test_a_failed_request_lets_go_of_its_large_tensors(fleet):
+    (ready,) = [event for event in fleet.processes[0].events("instance is ready") if event["model"] == "outer"]
+    async with fleet.client() as client:
+        with pytest.raises(InferenceError, match="not today"):
+            await client.infer("outer", {"x": np.ones((1, 100_000), np.float32)}, parameters={"refuse": "not today"})
+    maps = Path(f"/proc/{ready['pid']}/maps")
+    await until(lambda: not re.search("memfd:inferfleet-(?!ledger)", maps.read_text()))
 
 
 @pytest.mark.parametrize("leaves_by", ["cancelling", "deadline"])

@@ -60,6 +60,8 @@ class EnsembleBackend(Backend):
         try:
             await Pipeline(self._link, self._config, job).run(self._plan(job.request.outputs))
         except InferenceError as error:
+            # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
+            error.__traceback__ = None
             # The first words are Triton's.
             message = f"in ensemble '{self._config['name']}', {error.message}"
             job.request.outlet.put(Piece(InferenceError(error.code, message), True))

@@ -163,4 +163,6 @@ def _outputs_of(step: Step, answer: Answer, is_batched: bool) -> _Values:
 
 
 def _in_step(step: Step, error: InferenceError) -> InferenceError:
+    # Its call holds it, and its frames hold the call.
+    error.__traceback__ = None
     return InferenceError(error.code, f"step '{step.model}' failed: {error.message}")
