@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ..schemas.catalog import State
 from ..schemas.sequences import has_sequences
 from . import stats
 from .bus import Bus
+from .exposition import serve_metrics
 from .model_metrics import ModelMetrics, Series
 from .process import spawn
 from .stats import Histogram, ModelStats
@@ -56,9 +56,7 @@ class MetricsServer:
         self._of_models = ModelMetrics(bus)
 
     def listen(self, host: str, port: int) -> None:
-        registry = CollectorRegistry(auto_describe=False)
-        registry.register(self)  # pyright: ignore[reportArgumentType]
-        start_http_server(port, host, registry)
+        serve_metrics(host, port, self)
         spawn(self._of_models.listen())
 
     def collect(self) -> Iterator[Metric]:

@@ -113,3 +113,8 @@ def test_where_instances_disagree_the_newest_is_believed():
     old, new = (Series("h", "histogram", "", (), (bound,), (1, 1, 1)) for bound in (1.0, 2.0))
     gauge = Series("h", "gauge", "", (("a", "b"),), (), (9, 0))
     assert add_up([gauge, new, old, new]) == [new._replace(values=(2, 2, 2))]
+
+
+def test_the_text_format_calls_a_counter_one_whatever_its_name(fleet):
+    text = fleet.request("GET", "/metrics", port=fleet.metrics_port).content.decode()
+    assert "\n# TYPE nv_inference_count counter\n" in text and " untyped\n" not in text

@@ -52,6 +52,7 @@ class Instance:
                 work()
             self._ledger.vitals[BUSY_SINCE] = 0
             del work  # Or the last batch's tensors would stay until the next one.
+        self._ledger.vitals[BUSY_SINCE] = time.monotonic()
         self._model.close()
 
     def _end(self, serving: Future[None]) -> None:

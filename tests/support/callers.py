@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -77,6 +78,8 @@ class Endpoints:
 
     def samples(self):
         text = self.request("GET", "/metrics", port=self.metrics_port).content.decode()
+        # The parser would add _total to the names of Triton's counters.
+        text = re.sub(r"^(# TYPE \S+) counter$", r"\1 untyped", text, flags=re.MULTILINE)
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name, model, **labels):

@@ -245,3 +245,11 @@ def test_the_manuals_unit_test_passes_beside_the_example_model():
     example = (root / "docs/python-backend.md").read_text().rpartition("```python")[2].partition("```")[0]
     command = [sys.executable, "-B", "-c", f"{example}\ntest_adds_one(); print('passed')"]
     assert subprocess.check_output(command, cwd=root / "examples/models/add_one/1", text=True) == "passed\n"
+
+
+def test_bytes_stand_for_text():
+    assert (
+        pb_utils.Tensor("größe".encode(), np.zeros(1)).name()
+        == pb_utils.TritonError("größe".encode()).message()
+        == "größe"
+    )

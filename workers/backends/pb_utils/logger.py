@@ -4,6 +4,7 @@ import logging
 from enum import IntEnum
 
 from ....runtime.logs import log
+from .text import text
 
 
 class _Level(IntEnum):
@@ -19,20 +20,20 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: int = _Level.INFO) -> None:
-        log.log(_Level(level).value, str(message))
+        log.log(_Level(level).value, text(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
-        log.debug(str(message))
+        log.debug(text(message))
 
     @staticmethod
     def log_info(message: str) -> None:
-        log.info(str(message))
+        log.info(text(message))
 
     @staticmethod
     def log_warn(message: str) -> None:
-        log.warning(str(message))
+        log.warning(text(message))
 
     @staticmethod
     def log_error(message: str) -> None:
-        log.error(str(message))
+        log.error(text(message))

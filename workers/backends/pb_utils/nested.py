@@ -20,6 +20,7 @@ from ....schemas.streams import needs_a_stream
 from .errors import TritonError, TritonModelException
 from .responses import CODES, InferenceResponse
 from .tensors import Tensor
+from .text import text
 
 if TYPE_CHECKING:
     from ....client.call import Call
@@ -58,11 +59,6 @@ class Batch:
 serving = Serving()
 # The batch on whose behalf calls are made. Tasks that a model starts inherit it, and threads have none.
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
-
-
-def text(name: object) -> str:
-    """Triton takes bytes wherever it takes a string, and a name that is read from a tensor is bytes."""
-    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
 
 def _on_link(work: Callable[["Link"], Coroutine[Any, Any, T]]) -> Future[T]:

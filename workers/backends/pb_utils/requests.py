@@ -11,9 +11,9 @@ from ....schemas.arrays import to_array
 from ....schemas.messages import Request
 from . import nested
 from .errors import TritonModelException
-from .nested import text
 from .responses import InferenceResponse, InferenceResponseSender, ResponseRules, checked_parameters
 from .tensors import Tensor
+from .text import text
 
 if TYPE_CHECKING:
     from .nested import ResponseIterator

@@ -9,6 +9,7 @@ from ....schemas.arrays import Array, datatype_of, dtype_of, join_elements
 from ....schemas.config import data_type_of
 from . import dlpack
 from .errors import TritonModelException
+from .text import text
 
 # In the order of Triton's DataType enumeration, which starts at 1.
 _NUMBERED = ("BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64")
@@ -29,7 +30,7 @@ class Tensor:
         if not name:
             raise TritonModelException("Tensor name cannot be an empty string.")
         # As in Triton, strings and strided views are copied, and any other array is shared with its maker.
-        self._name = name
+        self._name = name if type(name) is str else text(name)
         self._array = array if array.flags.c_contiguous and array.dtype.kind not in "OS" else array.copy()
 
     @staticmethod
