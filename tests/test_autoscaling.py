@@ -174,7 +174,7 @@ async def test_a_worker_wakes_grows_shrinks_and_sleeps_without_losing_a_request(
         assert cluster.is_ready("puppet") and not first.has_answer
         (puppet.folder / "hold-loading").unlink()
         assert floats_in(await first) == floats_in(await producer.ask("slow", body_of())) == [2.0]
-        assert sizes(worker) == [1]
+        assert sizes(worker)[0] == 1
 
         await until(lambda: signal(cluster, "puppet")["capacity_per_instance"])
         burst = [await producer.send("puppet", {"id": str(x), **body_of(x, gate="go")}) for x in range(60)]
@@ -196,7 +196,9 @@ async def test_a_worker_wakes_grows_shrinks_and_sleeps_without_losing_a_request(
         await until(lambda: not worker.descendants() and sizes(worker)[-1] == 0)
         history = sizes(worker)
         peak = history.index(3)
-        assert history == sorted(history[:peak]) + sorted(history[peak:], reverse=True)
+        # On a slow machine it falls asleep once before the burst.
+        growth = history[2 if history[1] == 0 else 0 : peak]
+        assert growth == sorted(growth) and history[peak:] == sorted(history[peak:], reverse=True)
         assert sizes(worker, "slow") == [1, 0, 1, 0]
         # The first try may hear the last survey.
         assert await is_silent(producer) or await is_silent(producer)

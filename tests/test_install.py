@@ -45,7 +45,7 @@ class Venv:
         run(sys.executable, "-m", "pip", "--python", self.python, "install", "--no-compile", *arguments)
 
     def up(self, cluster):
-        return cluster.up(program=[self.inferfleet], environment={"PYTHONPATH": ""})
+        return cluster.up(program=[self.inferfleet], environment={"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""})
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import random
 import sys
 import tempfile
@@ -22,13 +23,14 @@ async def run(cluster, seed, requests, rounds):
     fleet, dice, episodes = Fleet(cluster), random.Random(seed), []
     stormy, calm = (Callers(fleet, random.Random(seed), TIMEOUT_SECONDS) for _ in range(2))
     async with stormy.calling():
+        faults = (fault for _ in itertools.count() for fault in dice.sample(FAULTS, len(FAULTS)))
         while len(episodes) < rounds * len(FAULTS) or len(stormy.outcomes) < requests:
-            for fault in dice.sample(FAULTS, len(FAULTS)):
-                await asyncio.sleep(dice.uniform(1, 1.5))
-                await asyncio.to_thread(cluster.samples)
-                began = time.monotonic()
-                await asyncio.to_thread(fleet.inflict, fault, dice)
-                episodes.append(checker.Episode(fault, began, time.monotonic()))
+            fault = next(faults)
+            await asyncio.sleep(dice.uniform(1, 1.5))
+            await asyncio.to_thread(cluster.samples)
+            began = time.monotonic()
+            await asyncio.to_thread(fleet.inflict, fault, dice)
+            episodes.append(checker.Episode(fault, began, time.monotonic()))
     counted = await settled_counts(cluster)
     async with calm.calling():
         await asyncio.sleep(2)

@@ -6,10 +6,13 @@ PATIENCE = 30
 
 def wait_until(condition, seconds=PATIENCE):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + seconds
+    started = asked = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.01)
+        now = time.monotonic()
+        assert now < started + seconds, f"still false after {seconds} s"
+        # Asking can cost as much as a scrape, and the cores are needed by what is waited for.
+        time.sleep(min(0.1, max(0.01, 3 * (now - asked), (now - started) / 20)))
+        asked = time.monotonic()
     return value
 
 
