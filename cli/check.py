@@ -19,8 +19,9 @@ from ..schemas.config import Config, is_ensemble, parameter
 from ..schemas.config_fields import Treatment, classify
 from ..schemas.ensemble import link_ensembles
 from ..schemas.errors import ConfigError
+from ..schemas.formats import TELLING_FILES, choose_file
 from ..schemas.names import MAX_ESCAPED_NAME
-from ..workers.backends import BACKENDS
+from ..workers.backends import why_unsupported
 
 
 @dataclass
@@ -139,7 +140,8 @@ def _read_folder(folder: Path) -> _Model:
     environment = (parameter(spec.config, "EXECUTION_ENV_PATH") or "").replace("$$TRITON_MODEL_DIRECTORY", str(folder))
     if environment and not os.path.exists(environment):
         model.notes.append(f"its environment {environment} is not there yet, and serving needs it")
-    for file in (folder / str(version) / spec.config["default_model_filename"] for version in spec.versions):
+    for files in (folder / str(version) for version in spec.versions):
+        file = files / choose_file(spec.config, lambda name, files=files: os.path.exists(files / name))
         if os.path.exists(file):
             continue
         if spec.config["backend"] == "python":
@@ -154,17 +156,16 @@ def _require_backend(model: _Model) -> None:
     if spec.error or is_ensemble(spec.config):
         return
     if not spec.config["backend"]:
-        model.notes.append("it names no backend, so it can be served only if its file is model.onnx or model.py")
+        model.notes.append(f"it names no backend, so its file must be one of {', '.join(TELLING_FILES)}")
     elif remark := _backend_remark(model):
         spec.error = spec.locate(ConfigError(remark.field, remark.why))
 
 
 def _backend_remark(model: _Model) -> Remark | None:
     backend = model.spec.config.get("backend") or model.written.get("backend")
-    if not backend or backend in BACKENDS or is_ensemble(model.written):
+    if not backend or is_ensemble(model.written) or not (why := why_unsupported(backend)):
         return None
     name = next((name for name in ("backend", "platform", "default_model_filename") if model.written[name]), "backend")
-    why = f"the backend {backend!r} is not supported; the backends are {' and '.join(BACKENDS)}"
     return Remark(name, model.spec.lines.get(name), why)
 
 

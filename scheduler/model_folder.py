@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ..runtime.folders import misnamed_versions, version_folders
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import FORMATS, Config, ModelFormat, fill_batching_defaults, is_ensemble
+from ..schemas.config import Config, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config
 from ..schemas.errors import ConfigError, LoadError
+from ..schemas.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose_file
 from ..schemas.messages import pack
 from ..schemas.pbtxt import decode_text, parse_config
 
@@ -21,7 +22,6 @@ _MAX_CONFIG_FILE_BYTES = 2 << 20
 _MAX_ERROR_LENGTH = 4000
 _DEFAULTS = b"""instance_group {} version_policy { latest { num_versions: 1 } }
 optimization { input_pinned_memory {} output_pinned_memory {} }"""
-_GRAPHDEF = ModelFormat("tensorflow", "tensorflow_graphdef", "model.graphdef")
 _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
 
@@ -174,28 +174,38 @@ def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int
 
 def _choose_backend(config: Config, version_folder: Path | None) -> None:
     """Without a folder, a backend that only its files can tell stays empty."""
-    backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
     if is_ensemble(config):
         config["platform"], config["backend"] = "ensemble", ""
         return
-    if platform == "ensemble":
+    if config["platform"] == "ensemble":
         raise ConfigError("platform", "an ensemble needs ensemble_scheduling")
-    by_platform = next((f for f in (*FORMATS, _GRAPHDEF) if platform and platform in (f.platform, f.backend)), None)
+    if config["platform"] == "tensorflow_graphdef":
+        raise ConfigError("platform", "tensorflow_graphdef is not supported; convert the graph to a SavedModel")
+    config["backend"] = _backend_of(config, version_folder)
+    if known := FORMATS.get(config["backend"]):
+        filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
+        config["default_model_filename"] = filename
+        config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values())))
+
+
+def _backend_of(config: Config, version_folder: Path | None) -> str:
+    backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
     if backend:
-        if by_platform and by_platform.backend != backend:
+        if BACKEND_OF.get(platform, backend) != backend:
             raise ConfigError("platform", f"{platform!r} does not go with backend {backend!r}")
-        chosen = next((f for f in FORMATS if f.backend == backend), None)
-    elif platform:
-        if (chosen := by_platform) is None:
+        return backend
+    if platform:
+        if platform not in BACKEND_OF:
             raise ConfigError("platform", f"{platform!r} is not a known platform")
-    elif filename:
-        if (chosen := next((f for f in FORMATS if Path(f.filename).suffix == Path(filename).suffix), None)) is None:
+        return BACKEND_OF[platform]
+    if filename:
+        by_suffix = {Path(name).suffix: backend for name, backend in TELLING_FILES.items()}
+        if Path(filename).suffix not in by_suffix:
             raise ConfigError("backend", f"is not set, and cannot be told from the name {filename!r}")
-    elif version_folder is None:
-        return
-    elif (chosen := next((f for f in FORMATS if (version_folder / f.filename).exists()), None)) is None:
-        raise LoadError(f"{version_folder} has no model.onnx or model.py, and no config.pbtxt names a backend")
-    if chosen:
-        config["backend"] = chosen.backend
-        config["platform"] = platform or chosen.platform
-        config["default_model_filename"] = filename or chosen.filename
+        return by_suffix[Path(filename).suffix]
+    if version_folder is None:
+        return ""
+    for name, backend in TELLING_FILES.items():
+        if (version_folder / name).exists():
+            return backend
+    raise LoadError(f"{version_folder} has none of {', '.join(TELLING_FILES)}, and no config.pbtxt names a backend")

@@ -1,29 +1,12 @@
 """A model's configuration, held as the JSON that Triton gives its clients and backends."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 Config = dict[str, Any]
 
 # An entry in `parameters`.
 HANG_LIMIT = "inferfleet_hang_microseconds"
-
-
-class ModelFormat(NamedTuple):
-    backend: str
-    platform: str
-    filename: str
-
-
-# In the order in which Triton tries them on a model that names neither backend nor platform.
-FORMATS = (
-    ModelFormat("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
-    ModelFormat("tensorrt", "tensorrt_plan", "model.plan"),
-    ModelFormat("onnxruntime", "onnxruntime_onnx", "model.onnx"),
-    ModelFormat("openvino", "", "model.xml"),
-    ModelFormat("pytorch", "pytorch_libtorch", "model.pt"),
-    ModelFormat("python", "", "model.py"),
-)
 
 
 def datatype_of(data_type: str) -> str:

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from .config import HANG_LIMIT, Config, is_ensemble
+from .formats import FORMATS, Devices
 from .sequences import COUNTS, SAVE_STATE
 
 
@@ -54,31 +55,33 @@ _HONOURED_IN = {
 HONOURED = {f"{parent}.{name}".lstrip(".") for parent, names in _HONOURED_IN.items() for name in names.split()}
 
 _FOR_TENSORRT = "only TensorRT uses it"
-_NO_PINNED_MEMORY = "tensors are not staged in pinned memory"
+_ALWAYS_PINNED = "the backend decides what it stages in pinned memory"
+_LINEAR = "tensors are always row-major"
 _OWN_STATE_BUFFERS = "each step's state is a new tensor"
 IGNORED = {
-    "runtime": "backends are built in, not loaded from libraries",
+    "runtime": "backends are Python modules, not libraries",
     "input.is_shape_tensor": _FOR_TENSORRT,
-    "input.is_non_linear_format_io": _FOR_TENSORRT,
+    "input.is_non_linear_format_io": _LINEAR,
     "output.is_shape_tensor": _FOR_TENSORRT,
-    "output.is_non_linear_format_io": _FOR_TENSORRT,
-    "optimization.graph": "ONNX Runtime applies all of its graph optimizations",
+    "output.is_non_linear_format_io": _LINEAR,
+    "optimization.graph": "only ONNX Runtime has levels of optimization",
     "optimization.priority": "CUDA streams have no priorities",
     "optimization.cuda": "CUDA graphs and stream settings are not used",
-    "optimization.execution_accelerators": "ONNX Runtime uses only its CPU and CUDA providers",
-    "optimization.input_pinned_memory.enable": _NO_PINNED_MEMORY,
-    "optimization.output_pinned_memory.enable": _NO_PINNED_MEMORY,
+    "optimization.execution_accelerators.gpu_execution_accelerator": "only ONNX Runtime has a choice of providers",
+    "optimization.execution_accelerators.cpu_execution_accelerator": 'for OpenVINO, set backend: "openvino"',
+    "optimization.input_pinned_memory.enable": _ALWAYS_PINNED,
+    "optimization.output_pinned_memory.enable": _ALWAYS_PINNED,
     "optimization.gather_kernel_buffer_threshold": "batches are gathered on the CPU",
-    "optimization.eager_batching": _FOR_TENSORRT,
+    "optimization.eager_batching": "on a GPU, a full batch always starts early",
     "sequence_batching.state.use_same_buffer_for_input_output": _OWN_STATE_BUFFERS,
     "sequence_batching.state.use_growable_memory": _OWN_STATE_BUFFERS,
     "ensemble_scheduling.step.model_namespace": "a name means the same model in every repository",
     "ensemble_scheduling.max_inflight_requests": "each step's own queue is the limit",
     "instance_group.rate_limiter": "there is no rate limiter; instances run whenever they have work",
-    "instance_group.secondary_devices": _FOR_TENSORRT,
+    "instance_group.secondary_devices": "no deep learning accelerator is used",
     "instance_group.profile": _FOR_TENSORRT,
     "instance_group.host_policy": "instances are not bound to cores or NUMA nodes",
-    "cc_model_filenames": "every device loads default_model_filename",
+    "cc_model_filenames": _FOR_TENSORRT,
     "metric_tags": "metrics carry no labels from the configuration",
     "model_operations": "libraries of custom operations are not loaded",
     "model_metrics": "histograms have fixed buckets",
@@ -94,7 +97,6 @@ _PARENTS = {
 }
 # An enumeration that is left out reads as its first value.
 _UNWRITTEN = ("TYPE_INVALID", "FORMAT_NONE", "KIND_AUTO", "PRIORITY_DEFAULT")
-_ONNX_PARAMETERS = ("intra_op_thread_count",)
 
 
 def classify(config: Config) -> Iterator[Finding]:
@@ -132,8 +134,12 @@ def _is_set(path: str, value: Any) -> bool:
 
 
 def _why_ignored(config: Config, path: str) -> str | None:
-    if path not in HONOURED and path not in _PARENTS:
+    known = FORMATS.get(config["backend"])
+    if path not in HONOURED and path not in _PARENTS and not (known and path in known.fields):
         return IGNORED.get(path, "it is newer than this release of inferfleet")
+    if known and known.devices is Devices.CPU and path in ("instance_group.kind", "instance_group.gpus"):
+        asks_for_gpu = any(group["kind"] == "KIND_GPU" or group["gpus"] for group in config["instance_group"])
+        return f"the {known.backend} backend runs on the CPU" if asks_for_gpu else None
     if is_ensemble(config) and path == "default_model_filename":
         return "an ensemble has no model file"
     if config["backend"] == "python" and path.startswith(("batch_input", "batch_output")):
@@ -169,11 +175,9 @@ def _why_unread(config: Config, name: str) -> str:
         return "custom batching libraries are not loaded"
     if is_ensemble(config):
         return "an ensemble does not read it"
-    if config["backend"] == "onnxruntime":
-        return "" if name in _ONNX_PARAMETERS else "the ONNX Runtime backend does not read it"
-    if config["backend"] != "python":
-        return "only a Python model would be given it"
+    if (known := FORMATS.get(config["backend"])) and known.parameters is not None:
+        return "" if name in known.parameters else f"the {known.backend} backend does not read it"
     if name == "FORCE_CPU_ONLY_INPUT_TENSORS" and config["parameters"][name]["string_value"] != "yes":
         return "inputs are always on the CPU"
-    # The model gets the others, in `model_config`.
+    # A Python model gets the others, in `model_config`, and so does another package's backend.
     return ""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli import check
+from inferfleet.schemas.formats import FORMATS
 from support.models import X_TO_Y, write_model
 from support.processes import INFERFLEET
 
@@ -42,7 +43,7 @@ def test_the_command_describes_each_model_and_fails_only_for_one_that_cannot_be_
     assert ended.stdout.splitlines() == [
         f"tuned (onnxruntime) passes: {tmp_path}/tuned",
         "  ignored      optimization.cuda (line 4): CUDA graphs and stream settings are not used",
-        "  ignored      parameters.\\x1b[2J: the ONNX Runtime backend does not read it",
+        "  ignored      parameters.\\x1b[2J: the onnxruntime backend does not read it",
         "  honoured     backend, input, output",
         f"  note         {tmp_path}/tuned/1/model.onnx is not there yet, and serving needs it",
         "",
@@ -50,8 +51,8 @@ def test_the_command_describes_each_model_and_fails_only_for_one_that_cannot_be_
     ]
     write_model(tmp_path, "plan", None, {"model.plan": ""})
     ended = command()
-    assert ended.returncode == 1 and "plan (tensorrt) CANNOT be served" in ended.stdout
-    assert "the backend 'tensorrt' is not supported" in ended.stdout and ended.stdout.endswith("1 of 2 pass\n")
+    assert ended.returncode == 1 and "plan (dali) CANNOT be served" in ended.stdout
+    assert "the backend 'dali' is not supported" in ended.stdout and ended.stdout.endswith("1 of 2 pass\n")
 
 
 def test_all_that_is_unsupported_is_listed_with_its_line(run, tmp_path):
@@ -69,9 +70,9 @@ def test_all_that_is_unsupported_is_listed_with_its_line(run, tmp_path):
         (X_TO_Y, {".gitkeep": ""}, (1,), None),
         (None, {"model.onnx": "version https://git-lfs"}, (1,), None),
         (X_TO_Y, PYTHON, (1,), None),
-        (X_TO_Y, {"weights.bin": ""}, (1,), "has no model.onnx or model.py"),
+        (X_TO_Y, {"weights.bin": ""}, (1,), "has none of model.savedmodel, model.plan, model.onnx"),
         ('backend: "python"', {}, (1,), "1/model.py is missing"),
-        ('platform: "tensorflow_graphdef"', {}, (), "the backend 'tensorflow' is not supported"),
+        ('platform: "tensorflow_graphdef"', {}, (), "tensorflow_graphdef is not supported; convert"),
         (ONNX + 'output { name: "z" label_filename: "l.txt" }', {}, (), "l.txt does not exist"),
         ('name: "other"', PYTHON, (1,), "config.pbtxt:1: name: is 'other'"),
         ("\nmax_batch_sise: 1", PYTHON, (1,), "config.pbtxt:2: max_batch_sise"),
@@ -97,12 +98,12 @@ def test_an_ensemble_is_checked_against_its_steps_wherever_they_are(run, tmp_pat
     here.mkdir()
     for name, step in {"good": "near", "outer": "good", "split": "far", "slow": "plan", "odd": "ints"}.items():
         write_model(here, name, ensemble_of(step), {}, versions=())
-    for name, config in {"near": ONNX, "plan": 'backend: "tensorrt"', "ints": ONNX.replace("FP32", "INT8")}.items():
+    for name, config in {"near": ONNX, "plan": 'backend: "dali"', "ints": ONNX.replace("FP32", "INT8")}.items():
         write_model(here, name, config, {}, versions=())
     write_model(there, "far", None, PYTHON)
     errors = {name: model["error"] for name, model in run(here)[1].items() if model["error"]}
     assert errors.keys() == {"split", "slow", "odd", "plan"}
-    assert "there is no model 'far'" in errors["split"] and "'tensorrt' is not supported" in errors["slow"]
+    assert "there is no model 'far'" in errors["split"] and "'dali' is not supported" in errors["slow"]
     assert "inconsistent data type" in errors["odd"]
     assert run(here, there)[1]["split"]["passes"]
     status, models = run(here / "outer")
@@ -149,7 +150,7 @@ def test_a_real_configuration_fails_only_for_its_backend():
     assert len(reports) == len(files) > 100
     for file, report in zip(files, reports, strict=True):
         if report.backend:
-            assert report.passes == (report.backend in ("python", "onnxruntime", "ensemble")), report
+            assert report.passes == (report.backend in (*FORMATS, "ensemble")), report
         else:
             assert report.passes or "'custom' is not a known platform" in report.error, report
         for remark in (*report.ignored, *report.unsupported):

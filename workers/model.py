@@ -94,7 +94,7 @@ class Model:
         started = time.monotonic()
         batch = self._backend.gather(requests)
         gathered = time.monotonic()
-        produced = self._backend.run(batch)
+        produced = self._backend.wait(self._backend.run(batch))
         ran = time.monotonic()
         outcomes: Any = self._backend.scatter(produced, requests)
         if self._output_reshapes:

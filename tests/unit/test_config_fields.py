@@ -46,7 +46,7 @@ def test_every_field_of_the_schema_is_classified_once_and_reported_so(path):
     assert len(classes) == 1, f"list {path} in schemas/config_fields.py"
     config, _ = parse_config(LEAVES[path].encode(), "")
     top = path.partition(".")[0]
-    backend = "python" if top == "parameters" else "onnxruntime"
+    backend = "python" if top == "parameters" else "tensorflow"
     found = [finding for finding in classify(config | {"backend": backend}) if finding.field.startswith(top)]
     assert found and (classes[0] in {finding.treatment for finding in found})
     assert classes != ["honoured"] or {finding.treatment for finding in found} == {"honoured"}
@@ -81,7 +81,7 @@ def read(tmp_path):
         ("sequence_batching {}", "inferfleet_backlog_size", "1", True),
         ('backend: "onnxruntime"', "inferfleet_hang_microseconds", "1", True),
         ('backend: "onnxruntime"', "intra_op_thread_count", "1", True),
-        ('backend: "onnxruntime"', "execution_mode", "1", False),
+        ('backend: "onnxruntime"', "execution_style", "1", False),
     ],
 )
 def test_a_parameter_that_nothing_reads_is_ignored(read, config, name, value, is_read):

@@ -153,7 +153,7 @@ def test_stray_files_and_folders_are_neither_models_nor_versions(read, tmp_path)
 
 def test_a_model_without_files_says_what_is_missing(read):
     assert "has no numbered version folder" in read("", versions=()).error
-    assert "has no model.onnx or model.py" in read("", files=["weights.bin"]).error
+    assert "has none of model.savedmodel, model.plan, model.onnx" in read("", files=["weights.bin"]).error
 
 
 def test_a_config_that_links_to_nothing_is_an_error_and_not_an_empty_config(read, tmp_path):

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...schemas.config import Config
+from ...schemas.errors import LoadError
+from ...schemas.formats import choose_file
 from ...schemas.messages import Request
-from ..outcomes import Outcome, Pending, Result
+from ..outcomes import Outcome, Pending
 from ..placement import Slot
 
 if TYPE_CHECKING:
     from ..host import Host
-
-__all__ = ["Backend", "Context", "Outcome", "Result"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,20 @@ class Context:
     host: "Host"
 
     def model_file(self, config: Config) -> Path:
-        return self.folder / str(self.version) / config["default_model_filename"]
+        """The model's file or folder, which is there. For a model that names none, it is the version's folder."""
+        files = self.folder / str(self.version)
+        path = files / choose_file(config, lambda name: (files / name).exists())
+        if not path.exists():
+            others = sorted(file.name for file in path.parent.glob(f"[!.]*{path.suffix}")) if path.suffix else []
+            hint = f"; default_model_filename can name one of {others}" if others else ""
+            raise LoadError(f"{path} does not exist{hint}")
+        if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")
+        return path
 
 
 class Backend(ABC):
-    """A batch goes through `gather`, `run` and `scatter`, which are timed apart. All run on the loading thread.
+    """A batch goes through `gather`, `run` with `wait`, and `scatter`, which are timed apart, on the loading thread.
 
     Requests have been checked and reshaped, and name the outputs that they want. If any step raises, the batch is
     split until the request at fault stands alone.
@@ -40,6 +49,8 @@ class Backend(ABC):
     may_keep_state = True
     # It only calls other models, so its batches run on the event loop, and no request can have killed it.
     only_forwards = False
+    # Two batches may be under way at once. Then only `run` is on the loading thread, and only it sees one at a time.
+    overlaps = False
     # The model's own word on whether it is ready, if it has one. It is called on another thread.
     is_ready: Callable[[], object] | None = None
 
@@ -54,9 +65,16 @@ class Backend(ABC):
     @abstractmethod
     def run(self, batch: Any) -> Any: ...
 
+    def wait(self, produced: Any) -> Any:
+        """For a backend whose `run` only starts the work."""
+        return produced
+
     @abstractmethod
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Outcome | Pending]:
         """One for each request, in order. A pending request must have been given an outlet by the host."""
+
+    def free_memory(self) -> None:  # noqa: B027
+        """Called after a batch has run out of memory, before it is tried in parts."""
 
     def end_sequence(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
         """Called once for each sequence that started here, between batches."""

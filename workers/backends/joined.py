@@ -11,7 +11,8 @@ from ...schemas.errors import invalid
 from ...schemas.messages import Request
 from ...schemas.ragged import Shape, batch_input_values, ragged_inputs, scattered_shape, targets
 from ...schemas.tensor import Tensor
-from .base import Backend, Context, Outcome, Result
+from ..outcomes import Outcome, Result
+from .base import Backend, Context
 
 
 class Arrays(NamedTuple):
@@ -21,6 +22,8 @@ class Arrays(NamedTuple):
 
 class JoinedBackend(Backend):
     """Subclasses `run` an Arrays into a dict of arrays."""
+
+    may_keep_state = False
 
     def __init__(self, config: Config, context: Context) -> None:
         self.config = config
@@ -33,7 +36,7 @@ class JoinedBackend(Backend):
         for request in requests:
             for tensor in request.inputs:
                 parts.setdefault(tensor.name, []).append(tensor)
-        inputs = {name: to_array((_flatten if name in self._ragged else _join)(part)) for name, part in parts.items()}
+        inputs = {name: self.assemble(part, _shape_of(part, name in self._ragged)) for name, part in parts.items()}
         for name, entry in self._batch_inputs.items():
             shapes = _source_shapes(entry, requests)
             inputs[name] = np.array(
@@ -42,6 +45,11 @@ class JoinedBackend(Backend):
             if entry["kind"] == "BATCH_ITEM_SHAPE" and not len(inputs[name]):
                 inputs[name] = inputs[name].reshape(0, len(shapes[0]) - 1)
         return Arrays(inputs, output_names)
+
+    def assemble(self, parts: list[Tensor], shape: tuple[int, ...]) -> Array:
+        """One input of each request, end to end. The array may be read-only."""
+        data = parts[0].data if len(parts) == 1 else b"".join([part.data for part in parts])
+        return to_array(Tensor(parts[0].name, parts[0].datatype, shape, data))
 
     def scatter(self, produced: dict[str, Array], requests: list[Request]) -> list[Outcome]:
         if not self._batch_outputs:
@@ -99,14 +107,7 @@ def _source_shapes(entry: Config, requests: list[Request]) -> list[Shape]:
     return shapes
 
 
-def _flatten(tensors: list[Tensor]) -> Tensor:
-    first, elements = tensors[0], sum([prod(tensor.shape) for tensor in tensors])
-    return Tensor(first.name, first.datatype, (elements,), b"".join([tensor.data for tensor in tensors]))
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    first = tensors[0]
-    if len(tensors) == 1:
-        return first
-    shape = (sum([tensor.shape[0] for tensor in tensors]), *first.shape[1:])
-    return Tensor(first.name, first.datatype, shape, b"".join([tensor.data for tensor in tensors]))
+def _shape_of(parts: list[Tensor], is_ragged: bool) -> tuple[int, ...]:
+    if is_ragged:
+        return (sum([prod(part.shape) for part in parts]),)
+    return parts[0].shape if len(parts) == 1 else (sum([part.shape[0] for part in parts]), *parts[0].shape[1:])

@@ -36,8 +36,6 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxBackend(JoinedBackend):
-    may_keep_state = False
-
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self._session = session = _open_session(config, context)
@@ -71,13 +69,6 @@ def _open_session(config: Config, context: Context) -> Any:
     path = context.model_file(config)
     # A model with external weights is a folder.
     path = path / "model.onnx" if path.is_dir() else path
-    if not path.is_file():
-        others = sorted(file.name for file in path.parent.glob("*.onnx"))
-        raise LoadError(
-            f"{path} does not exist" + (f"; default_model_filename can name one of {others}" if others else "")
-        )
-    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-        raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     threads = parameter(config, "intra_op_thread_count") or "0"

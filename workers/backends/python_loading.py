@@ -72,7 +72,7 @@ def _import_model_class(path: Path, model_folder: Path) -> Any:
     package = path.parent.name
     spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise LoadError(f"{path} is missing, or is not a Python file")
+        raise LoadError(f"{path} is not a Python file")
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
     set_model_dir(path.parent)
     # Last, so that a helper named like an installed module cannot break that module's users.
