@@ -42,6 +42,7 @@ BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
 REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
 # RAISED counts requests for which the model raised, and ARRIVALS every request, refused or not.
 RAISED, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
+OUT_OF_MEMORY = next(_slots)
 CACHE_HITS, CACHE_HIT_US, CACHE_MISSES, CACHE_MISS_US = (next(_slots) for _ in range(4))
 # Since 1970. Rows are combined by taking the latest, where every other slot is summed.
 LAST_INFERENCE_MS = next(_slots)

@@ -49,14 +49,14 @@ def test_the_command_describes_each_model_and_fails_only_for_one_that_cannot_be_
         "",
         "1 of 1 pass",
     ]
-    write_model(tmp_path, "plan", None, {"model.plan": ""})
+    write_model(tmp_path, "plan", 'backend: "dali"', {"model.dali": ""})
     ended = command()
     assert ended.returncode == 1 and "plan (dali) CANNOT be served" in ended.stdout
     assert "the backend 'dali' is not supported" in ended.stdout and ended.stdout.endswith("1 of 2 pass\n")
 
 
 def test_all_that_is_unsupported_is_listed_with_its_line(run, tmp_path):
-    config = 'backend: "fil"\ninstance_group { passive: true }\nmodel_repository_agents { agents { name: "a" } }'
+    config = 'backend: "dali"\ninstance_group { passive: true }\nmodel_repository_agents { agents { name: "a" } }'
     status, models = run(write_model(tmp_path, "m", config, {}))
     remarks = [(remark["field"], remark["line"]) for remark in models["m"]["unsupported"]]
     assert (status, remarks) == (1, [("backend", 1), ("instance_group[0].passive", 2), ("model_repository_agents", 3)])
