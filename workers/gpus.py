@@ -1,0 +1,71 @@
+"""Finds the GPUs that this process's children can use.
+
+Only CUDA's driver knows: device files mislead under WSL, under MIG and in containers, and the driver applies
+CUDA_VISIBLE_DEVICES itself. A child asks it, because starting CUDA costs memory for good, and can hang or crash.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.logs import log
+from ..runtime.process import describe_exit
+
+_LIBRARY = "libcuda.so.1"
+# Without persistence mode, the driver takes seconds to wake each GPU.
+_PATIENCE_SECONDS = 60
+
+
+class VisibleGpu(NamedTuple):
+    # As nvidia-smi writes it: GPU-… or MIG-….
+    uuid: str
+    name: str
+
+
+class _DriverError(Exception):
+    pass
+
+
+def may_have_gpus() -> bool:
+    """Quick, and starts nothing."""
+    if sys.platform != "linux" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        # One that is there and does not load is worth the child's report.
+        return not (_LIBRARY in str(error) and "No such file" in str(error))
+    return True
+
+
+def find_gpus(patience: float = _PATIENCE_SECONDS) -> list[VisibleGpu]:
+    """In the order of CUDA's device numbers. It blocks while the driver starts."""
+    try:
+        return _ask_driver(patience) if may_have_gpus() else []
+    except (_DriverError, OSError) as error:
+        log.error("NVIDIA's driver is installed but does not work, so no GPU is used", reason=str(error))
+        return []
+
+
+def _ask_driver(patience: float) -> list[VisibleGpu]:
+    probe = Path(__file__).with_name("gpu_probe.py")
+    command = [sys.executable, "-P", "-S", str(probe), _LIBRARY, str(int(patience) + 5)]
+    child = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace"
+    )
+    try:
+        output, complaints = child.communicate(timeout=patience)
+    except subprocess.TimeoutExpired:
+        # It is not waited for: a process that is stuck inside the driver does not die.
+        child.kill()
+        raise _DriverError(f"it did not answer in {patience:g} s") from None
+    if child.returncode or not output.strip():
+        last_words = complaints.strip().rpartition("\n")[2] if child.returncode > 0 else ""
+        raise _DriverError(last_words or f"the process that asked it ended with {describe_exit(child.returncode)}")
+    # Libraries that share GPUs between containers print lines of their own.
+    listing = next((line for line in output.splitlines() if line.startswith(("[]", '[["'))), "[]")
+    return [VisibleGpu(*fields) for fields in json.loads(listing)]
