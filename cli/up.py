@@ -19,7 +19,7 @@ from typing import IO, Any
 from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import Child, StartError, describe_exit, require_free_port
-from ..schemas.catalog import NO_WORKER, UNLOADED
+from ..schemas.catalog import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ..workers.placement import count_cores
 from .brokers import find_broker
 from .options import variable_for
@@ -182,7 +182,9 @@ class Fleet:
     async def _announce_when_ready(self) -> None:
         def is_settled(entry: dict[str, str]) -> bool:
             is_expected = not self._options.models or entry["name"] in self._options.models
-            return entry.get("state") != "LOADING" and not (is_expected and entry.get("reason") == NO_WORKER)
+            # A worker that has no GPU for a model gives a reason of its own.
+            awaits_worker = is_expected and entry.get("reason") in (NO_WORKER, NO_GPU_WORKER)
+            return entry.get("state") != "LOADING" and not awaits_worker
 
         speak_at = time.monotonic() + _QUIET_SECONDS
         pause = 0.025

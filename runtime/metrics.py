@@ -10,6 +10,7 @@ from ..schemas.sequences import has_sequences
 from . import stats
 from .bus import Bus
 from .exposition import serve_metrics
+from .gpu_metrics import Readings, gpu_families, read_gpus
 from .model_metrics import ModelMetrics, Series
 from .process import spawn
 from .stats import Histogram, ModelStats
@@ -28,6 +29,7 @@ _COUNTERS: dict[str, tuple[int, str]] = {
     "inferfleet_handed_back_total": (stats.HANDED_BACK, "Requests returned to the queue before they finished"),
     "inferfleet_instance_restarts_total": (stats.RESTARTS, "Instances that died"),
     "inferfleet_dead_letters_total": (stats.DEAD_LETTERS, "Requests given up on for killing their instances"),
+    "inferfleet_out_of_memory_total": (stats.OUT_OF_MEMORY, "Batches that ran out of memory"),
 }
 _SEQUENCE_COUNTERS = {
     "reaped": (stats.REAPED, "Sequences that were idle for too long"),
@@ -61,13 +63,15 @@ class MetricsServer:
 
     def collect(self) -> Iterator[Metric]:
         """Called on the HTTP server's thread."""
-        snapshot, of_models = asyncio.run_coroutine_threadsafe(self._take(), self._loop).result()
+        snapshot, of_gpus, of_models = asyncio.run_coroutine_threadsafe(self._take(), self._loop).result()
         yield from _families(snapshot)
+        yield from gpu_families(of_gpus)
         yield from self._of_models.families(of_models)
 
-    async def _take(self) -> tuple[Snapshot, list[Series]]:
+    async def _take(self) -> tuple[Snapshot, Readings, list[Series]]:
         snapshot = await self._survey.take()
-        return snapshot, await self._of_models.take(snapshot.view)
+        view = snapshot.view
+        return snapshot, *await asyncio.gather(read_gpus(self._bus, view), self._of_models.take(view))
 
 
 def _families(snapshot: Snapshot) -> Iterator[Metric]:

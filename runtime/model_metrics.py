@@ -23,7 +23,7 @@ from .process import wait_for_event
 # All that a model which holds the interpreter can add to a scrape. Its last report stands in.
 _ANSWER_SECONDS = 0.1
 _GONE_SECONDS = 3600.0
-_OWN_PREFIXES = ("inferfleet_", "nv_inference_", "nv_cache_")
+_OWN_PREFIXES = ("inferfleet_", "nv_inference_", "nv_cache_", "nv_gpu_", "nv_energy_consumption_")
 
 _Labels = tuple[tuple[str, str], ...]
 
@@ -100,8 +100,7 @@ class ModelMetrics:
                 log.warning("a model's metric is left out, because its name is taken", metric=name)
 
     def _running(self, view: FleetView) -> list[_Process]:
-        reports = [report for member in view.members.values() for report in member.instances]
-        names = {report.name for report in reports if report.state in (State.READY, State.DRAINING, State.TRIPPED)}
+        names = {r.name for r in view.reports() if r.state in (State.READY, State.DRAINING, State.TRIPPED)}
         # A restarted instance keeps its name.
         latest = {p.instance: p for p in sorted(self._processes.values(), key=lambda process: process.started_at)}
         return [process for name, process in latest.items() if name in names]

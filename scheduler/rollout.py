@@ -60,8 +60,7 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
         {spec.name: spec for spec in link_ensembles([*new.serving.values(), *ensembles.values()])} if ensembles else {}
     )
     for name in _steps_first(ensembles):
-        # Made anew, since a copy would have the original's digest.
-        settle(dataclasses.replace(linked[name]), any(step in new.candidates for step, _ in ensembles[name].steps))
+        settle(linked[name], any(step in new.candidates for step, _ in ensembles[name].steps))
     new.serving = dict(sorted(new.serving.items()))
     new.unloaded = _unloaded(roster, new)
     return new

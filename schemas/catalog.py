@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from .config import Config, priority_levels
 from .errors import Code, ConfigError, InferenceError, invalid, unknown_model
+from .formats import Devices, devices_of
 from .messages import DEFAULT_TIMEOUT_SECONDS, pack
 from .names import Lane
 from .queue_policy import NO_POLICY, QueuePolicy
 from .sequences import has_sequences
 
 NO_WORKER = "no worker runs this model"
+NO_GPU_WORKER = f"it needs a GPU, and {NO_WORKER}"
 UNLOADED = "unloaded"
 CRASHES_ALLOWED = 3
 
@@ -88,6 +90,12 @@ class ModelSpec:
         steps = self.config.get("ensemble_scheduling", {}).get("step", ())
         pins = [(step["model_name"], step.get("model_version", -1)) for step in steps]
         return [(model, version if version > 0 else None) for model, version in dict.fromkeys(pins)]
+
+    @cached_property
+    def needs_gpu(self) -> bool:
+        kinds = {group["kind"] for group in self.config.get("instance_group", ())}
+        devices = devices_of(self.config) if kinds and not self.steps else Devices.CPU
+        return devices is Devices.GPU or (devices is Devices.EITHER and kinds == {"KIND_GPU"})
 
     @cached_property
     def lanes(self) -> list[Lane]:
@@ -212,6 +220,10 @@ class Member:
     revision: int = 0
     # The fewest and most instances of each model that it scales.
     bounds: dict[str, list[int]] = field(default_factory=dict)
+    # The UUIDs of a worker's GPUs.
+    gpus: list[str] = field(default_factory=list)
+    # By a version's digest, why this worker has no device for it. It is no instance, so it holds no change up.
+    unplaced: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Member":
@@ -296,7 +308,7 @@ class FleetView:
     def status(self, spec: ModelSpec, version: int | None, callers: tuple[str, ...] = ()) -> Status:
         if spec.error or version is None:
             return Status(State.FAILED, spec.error)
-        status = status_of(self.instances(spec.name, version))
+        status = self._explained(status_of(self.instances(spec.name, version)), spec, spec.digest_for(version))
         if status.state is State.FAILED:
             return Status(State.LOADING, status.reason) if spec.name in self.roster.candidates else status
         for model, pinned in () if spec.name in callers else spec.steps:
@@ -311,6 +323,15 @@ class FleetView:
                 status = Status(state, f"its step '{model}' is not ready: {reason or 'it is loading'}")
         return status
 
+    def _explained(self, status: Status, spec: ModelSpec, digest: str) -> Status:
+        """Where no worker runs a version, says whether that is for want of a GPU."""
+        if status.reason != NO_WORKER or not spec.needs_gpu:
+            return status
+        return Status(status.state, self._why_unplaced(digest) or NO_GPU_WORKER)
+
+    def _why_unplaced(self, digest: str) -> str:
+        return next((member.unplaced[digest] for member in self.members.values() if digest in member.unplaced), "")
+
     def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
         """That of its worst instance, since a switch waits for all. No version means all that it changes."""
         old = self.roster.serving[candidate.name]
@@ -321,7 +342,8 @@ class FleetView:
             # A worker that cannot run what serves either must not hold the others up.
             able = [worker for worker in workers if not _fails_at(worker, old)] or workers
             reports = [report for worker in able for report in worker.instances if report.digest == digest]
-            statuses += [status_of(reports), *(status_of([r]) for r in reports if r.error or r.state == State.LOADING)]
+            statuses.append(self._explained(status_of(reports), candidate, digest))
+            statuses += [status_of([r]) for r in reports if r.error or r.state == State.LOADING]
         return worst_of(statuses)
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
@@ -351,7 +373,10 @@ class FleetView:
                 rows[version] = (State.LOADING if state is State.READY else state, reason)
         if spec:
             served = {version: self.status(spec, version) for version in spec.versions or [None]}
-            rows |= served
+            for version, (state, reason) in served.items():
+                why = candidate and version and self._why_unplaced(candidate.digest_for(version))
+                is_held_up = why and self.workers_are_current and rows[version] == (State.ABSENT, why)
+                rows[version] = (state, reason or (f"a change is waiting: {why}" if is_held_up else ""))
             if rejection := roster.rejections.get(name):
                 new = [version for version in roster.wanted[name].versions if version not in served]
                 rows |= dict.fromkeys(new, (State.FAILED, rejection.reason))

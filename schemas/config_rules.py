@@ -7,6 +7,7 @@ from .config import HANG_LIMIT, Config, datatype_of, is_decoupled, is_ensemble, 
 from .config_fields import Treatment, classify
 from .ensemble import check_ensemble
 from .errors import ConfigError
+from .formats import Devices, devices_of
 from .ragged import check_ragged
 from .sequence_rules import check_sequence_batching
 from .tensor import DATATYPES
@@ -41,6 +42,14 @@ def check_config(config: Config) -> None:
         _check_group(f"instance_group[{index}]", group)
     for index, sample in enumerate(config["model_warmup"]):
         _check_warmup(f"model_warmup[{index}]", sample)
+
+
+def check_devices(config: Config) -> None:
+    """Once the backend and its file are chosen."""
+    for index, group in enumerate(config["instance_group"]):
+        if devices_of(config) is Devices.GPU and group["kind"] not in ("KIND_GPU", "KIND_AUTO"):
+            problem = f"cannot be {group['kind']}: {config['default_model_filename']} runs only on a GPU"
+            raise ConfigError(f"instance_group[{index}].kind", problem)
 
 
 def ignored_fields(config: Config) -> Iterator[str]:

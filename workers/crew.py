@@ -76,6 +76,9 @@ class Crew:
             if most and self._newest.slots:
                 self.bounds, self._scaling = [least, most], spawn(self._scale(least, most))
                 self._size = max(self._size, least, int(is_untried and not self._is_described()))
+            else:
+                # Should the model come back to this worker, the load that it once had here says nothing.
+                self._size, self._damper = 0, Damper(self._options.scale_down_delay)
         self._resize()
 
     def disband(self) -> None:

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from itertools import takewhile
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 from ..schemas.config import Config, is_ensemble
+from ..schemas.formats import Devices, devices_of
 
 
 class Slot(NamedTuple):
@@ -20,26 +20,48 @@ class Slot(NamedTuple):
 
 class Placement(NamedTuple):
     slots: list[Slot]
-    # Whether a KIND_GPU group found none of its devices here.
-    lacks_gpu: bool
+    # What this worker does about GPUs that the model asks for and it lacks.
+    warning: str = ""
+    # For callers, where there are no slots.
+    reason: str = ""
 
 
 def place(config: Config, gpu_count: int, cpu_fallback: bool) -> Placement:
+    devices = Devices.CPU if is_ensemble(config) else devices_of(config)
+    falls_back = cpu_fallback and devices is not Devices.GPU
     slots: list[Slot] = []
-    lacks_gpu = False
+    # Of the groups that insist on a GPU: the `gpus` of each that has none here, and every number that is missing.
+    unmet: list[list[int]] = []
+    missing: set[int] = set()
     for group in config["instance_group"]:
-        kind = "KIND_CPU" if is_ensemble(config) else group["kind"]
-        devices = [device for device in group["gpus"] or range(gpu_count) if device < gpu_count]
-        if kind in ("KIND_GPU", "KIND_AUTO") and devices:
-            targets = [("GPU", device) for device in devices]
+        kind = {Devices.CPU: "KIND_CPU", Devices.GPU: "KIND_GPU"}.get(devices, group["kind"])
+        present = [device for device in group["gpus"] or range(gpu_count) if device < gpu_count]
+        if kind == "KIND_GPU":
+            missing |= set(group["gpus"]) - set(present)
+        if kind in ("KIND_GPU", "KIND_AUTO") and present:
+            targets = [("GPU", device) for device in present]
         elif kind == "KIND_GPU":
-            lacks_gpu = True
-            targets = [("CPU", 0)] if cpu_fallback else []
+            unmet.append(group["gpus"])
+            targets = [("CPU", 0)] if falls_back else []
         else:
             targets = [("MODEL" if kind == "KIND_MODEL" else "CPU", 0)]
         for index, (target, device) in enumerate(targets * group["count"]):
-            slots.append(Slot(f"{group['name']}_{index}", target, device, cpu_fallback or kind != "KIND_GPU"))
-    return Placement(slots, lacks_gpu)
+            slots.append(Slot(f"{group['name']}_{index}", target, device, falls_back or kind != "KIND_GPU"))
+    if not unmet and not missing:
+        return Placement(slots)
+
+    needed = f"GPU {' or '.join(map(str, sorted(missing)))}" if all(unmet) else "a GPU"
+    if not unmet:
+        outcome = "using the others"
+    elif falls_back:
+        outcome = "running it on the CPU"
+    elif slots:
+        outcome = "running only its other instance groups"
+    else:
+        outcome = "not running it" if devices is Devices.GPU else "not running it without --cpu-fallback"
+    asker = f"{config['default_model_filename']} needs" if devices is Devices.GPU else "KIND_GPU asks for"
+    reason = "" if slots else f"it needs {needed}, which no worker that may run it has"
+    return Placement(slots, f"{asker} {needed}, which is not here; {outcome}", reason)
 
 
 def threads_each(cores: int, instances: int) -> int:
@@ -53,18 +75,3 @@ def count_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, ceil(int(quota) / int(period)))
     return cores
-
-
-def count_gpus() -> int:
-    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return present if visible is None else count_visible(visible, present)
-
-
-def count_visible(visible: str, present: int) -> int:
-    """CUDA reads CUDA_VISIBLE_DEVICES up to the first entry that names no device."""
-
-    def names_device(entry: str) -> bool:
-        return int(entry) < present if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
-
-    return min(present, len(list(takewhile(names_device, map(str.strip, visible.split(","))))))

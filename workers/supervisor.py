@@ -17,6 +17,7 @@ from ..runtime.process import spawn, wait_for_event
 from ..runtime.queues import STILL_WORKING
 from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
+from ..runtime.stores import in_thread
 from ..scheduler.declaring import restore
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import ModelSpec, State
@@ -26,10 +27,12 @@ from ..schemas.names import escape, is_reply_subject
 from ..schemas.sequences import has_sequences
 from . import casualties
 from .crew import Crew, WorkerOptions
+from .gpu_meter import GpuMeter
+from .gpus import find_gpus, may_have_gpus
 from .keeper import Keeper
 from .launch import Fate, Launch
 from .ledger import Holdings
-from .placement import Slot, count_cores, count_gpus, place, threads_each
+from .placement import Placement, Slot, count_cores, place, threads_each
 from .sources import Sources
 from .squad import Squad
 
@@ -41,6 +44,7 @@ class Supervisor:
         self._sources = Sources(self._bus, options.model_repository, options.repository_cache)
         self._digests: dict[str, tuple[str, str]] | None = None
         self._threads, self._unknown = 1, list[str]()
+        self._warned: set[tuple[str, str]] = set()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
         self._crews: dict[str, Crew] = {}
         self._leaving: dict[Keeper, asyncio.Task[None]] = {}
@@ -52,9 +56,16 @@ class Supervisor:
         self._catalog.on_heartbeat.append(self._beat)
 
     async def run(self) -> None:
+        me = self._catalog.me
+        # Before it joins, so that it never places a model without knowing.
+        if may_have_gpus() and (gpus := await in_thread(lambda _: find_gpus())):
+            log.info("found GPUs", gpus=[f"{gpu.name} ({gpu.uuid})" for gpu in gpus])
+            me.gpus = [gpu.uuid for gpu in gpus]
         await self._role.join()
+        if me.gpus:
+            await GpuMeter(self._bus, me.gpus).listen(me.id)
         self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
-        await self._bus.subscribe(self._bus.names.holdings(self._catalog.me.id), self._say_what_is_held)
+        await self._bus.subscribe(self._bus.names.holdings(me.id), self._say_what_is_held)
         await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
         await self._leadership.start()
 
@@ -122,11 +133,11 @@ class Supervisor:
         self._unknown = unknown
         for name in self._crews.keys() - wanted.keys():
             self._crews.pop(name).disband()
-        gpus = count_gpus()
+        self._note_missing_gpus([*wanted.values(), *(c for name, c in roster.candidates.items() if name in wanted)])
         sizes = [
-            (options.max_instances or len(place(spec.config, gpus, options.cpu_fallback).slots)) * len(spec.versions)
+            (options.max_instances or len(slots)) * len(spec.versions)
             for spec in wanted.values()
-            if not is_ensemble(spec.config)
+            if not is_ensemble(spec.config) and (slots := self._place(spec).slots)
         ]
         self._threads = threads_each(count_cores(), sum(sizes))
         for name, spec in wanted.items():
@@ -135,12 +146,21 @@ class Supervisor:
             self._crews[name].follow(spec, roster.candidates.get(name))
         self.instance_changed()
 
+    def _place(self, spec: ModelSpec) -> Placement:
+        return place(spec.config, len(self._catalog.me.gpus), self._options.cpu_fallback)
+
+    def _note_missing_gpus(self, specs: list[ModelSpec]) -> None:
+        """A model is warned of once, however many versions and changes it has while it stays loaded."""
+        placed = [(spec, self._place(spec)) for spec in specs]
+        warnings = {(spec.name, placement.warning) for spec, placement in placed if placement.warning}
+        for model, warning in sorted(warnings - self._warned):
+            log.warning(warning, model=model)
+        self._warned = warnings
+        self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
+
     def _muster(self, spec: ModelSpec, version: int) -> Squad:
         options, own_limit = self._options, parameter(spec.config, HANG_LIMIT)
-        slots, lacks_gpu = place(spec.config, count_gpus(), options.cpu_fallback)
-        if lacks_gpu and version == spec.versions[-1]:
-            outcome = "running it on the CPU" if options.cpu_fallback else "not running it without --cpu-fallback"
-            log.warning(f"KIND_GPU asks for a GPU that is not here; {outcome}", model=spec.name)
+        slots = self._place(spec).slots
 
         def start(folder: str, slot: Slot) -> Keeper:
             name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
