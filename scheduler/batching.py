@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from ..schemas.config import Config, is_ensemble, window_seconds
 
 _ENSEMBLE_ROWS = 64
+_MEMORY_LIMIT_SECONDS = 10.0
 
 
 class Waiting(Protocol):
@@ -58,6 +59,19 @@ class BatchRule:
     def rows_to_preferred(self, rows: int) -> int:
         """How many more rows would make a preferred size."""
         return min((size - rows for size in self.preferred if size > rows), default=0)
+
+
+class MemoryLimit:
+    """Keeps batches to a size that has fitted, for a while: the memory may have gone to another model's peak."""
+
+    def __init__(self) -> None:
+        self._rows, self._until = 0, -inf
+
+    def lower_to(self, rows: int, now: float) -> None:
+        self._rows, self._until = rows, now + _MEMORY_LIMIT_SECONDS
+
+    def apply(self, rule: BatchRule, now: float) -> BatchRule:
+        return rule.within(self._rows) if now < self._until else rule
 
 
 @dataclass(slots=True)

@@ -6,6 +6,8 @@ The aim is a full batch ready the moment the last one ends, with nothing held th
   for long.
 - Any other waits for one request, then asks for the rest of a batch. While it runs it has no pull open, until just
   before it expects to finish. If it turns out to be wrong about that, it hands back what it holds.
+- On a GPU a full batch starts just before the last one ends, so that it is copied meanwhile. All of the above then
+  happens that much sooner.
 """
 
 from dataclasses import dataclass
@@ -43,14 +45,21 @@ class Pace:
     is_alone: bool = True
     batch_seconds: float | None = None
     rows_per_request: float = 1.0
+    # When the last batch to start got the model, or is expected to.
     running_since: float | None = None
+    under_way: int = 0
+    # The time to gather a batch, where that can be done beside another.
+    staging_seconds: float = 0.0
 
     def start(self, now: float, rows: int, requests: int) -> None:
-        self.running_since = now
+        self.running_since = max(now, self.expected_end) if self.under_way else now
+        self.under_way += 1
         self.rows_per_request = rows / requests
 
-    def finish(self, seconds: float) -> None:
-        self.running_since = None
+    def finish(self, seconds: float, staging_seconds: float = 0.0, now: float = 0.0) -> None:
+        self.under_way = max(0, self.under_way - 1)
+        self.running_since = now if self.under_way else None
+        self.staging_seconds = max(staging_seconds, self.staging_seconds * 0.9)
         # Falls at once and rises slowly: pulling early costs a hand-back, and pulling late an idle model.
         known = self.batch_seconds
         self.batch_seconds = seconds if known is None or seconds < known else known + (seconds - known) / 4
@@ -60,8 +69,21 @@ class Pace:
         return inf if self.running_since is None else self.running_since + (self.batch_seconds or 0.0)
 
     @property
+    def _head_start(self) -> float:
+        return 2 * self.staging_seconds + _LEAD_SECONDS if self.staging_seconds else 0.0
+
+    @property
+    def early_start(self) -> float:
+        """When a second batch may start. Until then its requests can still be cancelled or overtaken."""
+        return self.expected_end - self._head_start if self.under_way == 1 and self.batch_seconds else inf
+
+    @property
+    def pull_due(self) -> float:
+        return self.expected_end - self._head_start - _LEAD_SECONDS
+
+    @property
     def hold_seconds(self) -> float:
-        return max(_HOLD_SECONDS, (self.batch_seconds or 0.0) / 10)
+        return max(_HOLD_SECONDS, (self.batch_seconds or 0.0) / 10) + self._head_start
 
     @property
     def is_quick(self) -> bool:
@@ -106,8 +128,7 @@ def next_pull(
     if pace.running_since is not None:
         if has_glanced or pace.batch_seconds is None or now >= pace.expected_end + pace.hold_seconds:
             return None
-        due = pace.expected_end - _LEAD_SECONDS
-        return Wait(due) if now < due else glance(room)
+        return Wait(pace.pull_due) if now < pace.pull_due else glance(room)
     if backlog:
         return glance(room)
     if window_ends is not None:

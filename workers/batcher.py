@@ -11,6 +11,7 @@ from math import inf
 from operator import attrgetter
 from typing import Any
 
+from ..runtime import stats
 from ..runtime.alarm import Alarm
 from ..runtime.bus import Bus, retry
 from ..runtime.process import wait_for_event
@@ -65,6 +66,7 @@ class Batcher:
         model.host.running_jobs = lambda: self._running
         self._batch_started = 0.0
         self._waiting: list[Job] = []
+        # One batch, or on a GPU up to two.
         self._running: list[Job] = []
         self._next_step, self._next_expiry = Alarm(self._step), Alarm(self._expire)
         self._step_is_due = self._is_draining = False
@@ -96,8 +98,10 @@ class Batcher:
         return await wait_for_event(self._changed, patience)
 
     def finish(self, executions: list[Execution]) -> None:
-        jobs, self._running = self._running, []
+        count = sum([len(execution.outcomes) for execution in executions])
+        jobs, self._running = self._running[:count], self._running[count:]
         for execution in executions:
+            self._ledger.stats.row[stats.OUT_OF_MEMORY] += execution.ran_out
             answered, jobs = jobs[: len(execution.outcomes)], jobs[len(execution.outcomes) :]
             if self._model.host.has_outlets and any(job.request.outlet for job in answered):
                 self._go_on_with(answered, execution)
@@ -232,7 +236,7 @@ class Batcher:
         return bool(unproven) and any(job.is_suspect for job in (self._waiting[0], *unproven))
 
     def _run(self, batch: list[Job]) -> None:
-        self._running, self._batch_started = batch, time.monotonic()
+        self._running, self._batch_started = self._running + batch, time.monotonic()
         self._run_on_model_thread(self._requests_for(batch))
 
     def _requests_for(self, batch: list[Job]) -> list[Request]:

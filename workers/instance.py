@@ -26,6 +26,7 @@ from .iterative import IterativeBatcher
 from .launch import Launch
 from .ledger import BUSY_SINCE, Ledger
 from .model import Model
+from .overlap import Overlap
 from .queue_batcher import QueueBatcher
 from .readiness import serve_readiness
 
@@ -45,24 +46,39 @@ class Instance:
         gc.freeze()
         self._host.submit(self._serve()).add_done_callback(self._end)
         while (work := self._batches.get()) is not None:
-            self._ledger.vitals[BUSY_SINCE] = time.monotonic()
-            if isinstance(work, list):
-                self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(work))
+            if self._model.overlaps and callable(work):
+                work()  # Only a launch. `Overlap` watches the whole batch.
             else:
-                work()
-            self._ledger.vitals[BUSY_SINCE] = 0
+                self._do_watched(work)
             del work  # Or the last batch's tensors would stay until the next one.
         self._ledger.vitals[BUSY_SINCE] = time.monotonic()
         self._model.close()
+
+    def _do_watched(self, work: Work) -> None:
+        self._ledger.vitals[BUSY_SINCE] = time.monotonic()
+        if isinstance(work, list):
+            self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(work))
+        else:
+            work()
+        self._ledger.vitals[BUSY_SINCE] = 0
 
     def _end(self, serving: Future[None]) -> None:
         if error := serving.exception():
             die(self._loop, {"exception": error})
         self._batches.put(None)
 
-    def _execute_here(self, work: Work) -> None:
-        if isinstance(work, list):
-            self._batcher.finish(self._model.execute(work))
+    def _executor(self) -> Callable[[Work], None]:
+        if not (self._model.only_forwards or self._model.overlaps):
+            return self._batches.put
+        overlap = Overlap(self._model, self._ledger, self._batches.put) if self._model.overlaps else None
+
+        def execute(work: Work) -> None:
+            if isinstance(work, list) and overlap:
+                overlap.start(work, self._batcher.finish)
+            elif isinstance(work, list):
+                self._batcher.finish(self._model.execute(work))
+
+        return execute
 
     async def _serve(self) -> None:
         bus = self._host.bus
@@ -92,8 +108,7 @@ class Instance:
         await bus.close()
 
     def _make_batcher(self, bus: Bus) -> Batcher:
-        execute = self._execute_here if self._model.only_forwards else self._batches.put
-        arguments = (bus, self._launch, self._model, self._ledger, execute)
+        arguments = (bus, self._launch, self._model, self._ledger, self._executor())
         if is_iterative(self._model.config):
             return IterativeBatcher(*arguments)
         # These two bring in the Redis client.

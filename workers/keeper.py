@@ -16,6 +16,7 @@ from ..runtime.process import Child, describe_exit, spawn, wait_for_event
 from ..schemas.catalog import InstanceReport, State
 from ..schemas.config import Config
 from ..schemas.sequences import has_sequences
+from .cuda.faults import LOST_GPU_STATUS
 from .health import Health
 from .launch import Launch
 from .ledger import BUSY_SINCE, CAPACITY, Holdings, Ledger
@@ -177,7 +178,8 @@ class Keeper:
         done, _ = await asyncio.wait([listening], timeout=0.05)
         listening.cancel()
         writer.close()
-        return listening.result() if done else "", describe_exit(status)
+        cause = "a CUDA error" if status == LOST_GPU_STATUS else describe_exit(status)
+        return listening.result() if done else "", cause
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> str:
         with contextlib.suppress(ConnectionError):

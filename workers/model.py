@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -15,16 +16,16 @@ from ..schemas.messages import Request
 from ..schemas.sequences import SequenceId, SequenceRule
 from ..schemas.signature import Signature
 from ..schemas.tensor import Tensor
-from .backends import backend_class
+from . import halves
+from .backends import load_backend
 from .backends.base import Context
+from .cuda.faults import exit_if_gpu_is_lost, is_out_of_memory
 from .host import Host
 from .launch import Launch
 from .outcomes import MODEL_FAULTS, Execution, Outcome, Pending, Result, raised
 from .outlet import Outlet, Piece
 from .sequences.tensors import SequenceTensors
 from .warmup import warmup_batch
-
-__all__ = ["Execution", "Model"]
 
 Reshapes = dict[str, tuple[list[int], list[int]]]
 # The batcher takes what is pending out of an execution before anything else sees it.
@@ -40,8 +41,12 @@ class Model:
             if group["kind"] == "KIND_AUTO":
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
         context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host)
-        self._backend = backend_class(config)(config, context)
+        self._backend = load_backend(config, context)
         self.only_forwards, self.is_ready = self._backend.only_forwards, self._backend.is_ready
+        # A sequence's next step needs the result of its last.
+        self.overlaps = self._backend.overlaps and "sequence_batching" not in config
+        # How a backend's `run` is called.
+        self.launch: Callable[[Callable[[Any], Any], Any], Any] = lambda run, batch: run(batch)
         check_complete(config)
         self.signature = Signature(config)
         self._input_reshapes: Reshapes = {
@@ -62,16 +67,38 @@ class Model:
         """Their outcomes, joined, are in the order of the requests. There are several only after a failure."""
         started = time.monotonic()
         try:
-            return [self._execute_once(requests)]
+            execution = self._execute_once(requests)
         except MODEL_FAULTS as error:
-            if len(requests) == 1 or not self.may_run_again:
-                return [self._fail(requests, error, started)]
+            exit_if_gpu_is_lost()
+            ran_out = is_out_of_memory(error)
+            has_halves = ran_out and self._backend.takes_any_rows and halves.rows_in(requests[0]) > 1
+            if (len(requests) == 1 and not has_halves) or not self.may_run_again:
+                return [self._fail(requests, error, started)._replace(ran_out=ran_out)]
             fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
             # Its frames may hold senders in a cycle, which would keep their requests waiting for the collector.
             error.__traceback__ = None
+        else:
+            # A Python model may catch a CUDA error, and return it.
+            if InferenceError in map(type, execution.outcomes):
+                exit_if_gpu_is_lost()
+            return [execution]
+        if ran_out:
+            self._backend.free_memory()
         half = len(requests) // 2
         parts = [[request] for request in requests] if fault else [requests[:half], requests[half:]]
-        return [_detached(execution) for part in parts for execution in self._execute_again(part, fault, started)]
+        first, *rest = (
+            [_detached(execution) for part in parts for execution in self._execute_again(part, fault, started)]
+            if half
+            else [self._execute_by_rows(requests[0], started)]
+        )
+        return [first._replace(ran_out=first.ran_out or ran_out), *rest]
+
+    def _execute_by_rows(self, request: Request, started: float) -> Execution:
+        upper, lower = halves.halve(request)
+        first = _detached(*self.execute([upper]))
+        joined = first if isinstance(first.outcomes[0], InferenceError) else halves.join(first, *self.execute([lower]))
+        reason = MemoryError("the request is too large, and its halves give outputs of different shapes")
+        return joined or self._fail([request], reason, started)
 
     def _execute_again(self, requests: list[Request], fault: InferenceError | None, started: float) -> list[Execution]:
         """A request that has been sent something cannot start over. It goes on if the model still holds its sender."""
@@ -94,7 +121,7 @@ class Model:
         started = time.monotonic()
         batch = self._backend.gather(requests)
         gathered = time.monotonic()
-        produced = self._backend.wait(self._backend.run(batch))
+        produced = self._backend.wait(self.launch(self._backend.run, batch))
         ran = time.monotonic()
         outcomes: Any = self._backend.scatter(produced, requests)
         if self._output_reshapes:
@@ -127,7 +154,8 @@ class Model:
                 request.outlet.has_raised = failure is not error
                 request.outlet.put(Piece(failure, True))
             outcomes += _LATER if request.outlet else [failure]
-        ended = time.monotonic()
+        # Its frames may hold the batch's memory in a cycle.
+        error.__traceback__, ended = None, time.monotonic()
         return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)
 
     def _warm_up(self, folder: Path) -> None:

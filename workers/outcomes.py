@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import Body, Parameters
 from ..schemas.tensor import Tensor
+from .cuda.faults import is_out_of_memory
 
 # What a model's code can raise without ending its instance.
 MODEL_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
@@ -42,7 +43,13 @@ class Execution(NamedTuple):
     has_raised: bool = False
     # Set where the outcomes are only part of a batch, which is then counted by itself.
     batch_rows: int = 0
+    # It is what came of a batch that did not fit in memory.
+    ran_out: bool = False
+    # What gathering took, where it was done beside another batch.
+    staging_seconds: float = 0.0
 
 
 def raised(model: str, error: BaseException) -> InferenceError:
+    if is_out_of_memory(error):
+        return InferenceError(Code.RESOURCE_EXHAUSTED, f"model '{model}' ran out of memory: {error}")
     return InferenceError(Code.INTERNAL, f"model '{model}' raised {type(error).__name__}: {error}")

@@ -12,7 +12,7 @@ from ..runtime.process import spawn
 from ..runtime.queues import queue_again
 from ..scheduler import pulling
 from ..scheduler.admission import time_needed, too_late, triage
-from ..scheduler.batching import BatchRule
+from ..scheduler.batching import BatchRule, MemoryLimit
 from ..schemas.errors import InferenceError, cancelled
 from ..schemas.messages import Request, cancelled_reply
 from .batcher import Batcher, Work
@@ -20,7 +20,8 @@ from .feed import Feed
 from .job import Job
 from .launch import Launch
 from .ledger import Ledger
-from .model import Execution, Model
+from .model import Model
+from .outcomes import Execution
 from .responder import Responder
 
 
@@ -28,6 +29,7 @@ class QueueBatcher(Batcher):
     def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
         super().__init__(bus, launch, model, ledger, execute, Responder(bus, launch, ledger.stats, self._wake))
         self._pace = pulling.Pace(self._rule)
+        self._memory_limit = MemoryLimit()
         self._is_paused = False
         self._is_newest, self._has_started = launch.version == launch.spec.versions[-1], False
         self._feeds = self._feeds_for(launch.version) + (self._feeds_for(None) if self._is_newest else [])
@@ -80,7 +82,13 @@ class QueueBatcher(Batcher):
         await super().drain()
 
     def finish(self, executions: list[Execution]) -> None:
-        self._pace.finish(executions[-1].scattered - executions[0].started)
+        first, last = executions[0], executions[-1]
+        self._pace.finish(last.scattered - first.started, first.staging_seconds, last.ran)
+        # Where a request fails alone, the fault is its own, and says nothing about the size of batches.
+        if len(executions) > 1 and any(e.ran_out for e in executions) and not any(e.has_raised for e in executions):
+            jobs = iter(self._running)
+            fitted = max([self._held_rows([next(jobs) for _ in execution.outcomes]) for execution in executions])
+            self._memory_limit.lower_to(fitted, last.scattered)
         super().finish(executions)
 
     def _advance(self, now: float) -> None:
@@ -94,6 +102,8 @@ class QueueBatcher(Batcher):
             rule = self._triage(now)
             if self._waiting and not self._expects_more(now, rule):
                 window_ends = self._start_batch(now, rule)
+        if self._waiting and self._running and self._model.overlaps:
+            self._start_early(now)
         for feed in self._feeds:
             if feed.was_overtaken and window_ends is not None and not self._pace.is_alone:
                 self._hand_back_waiting()
@@ -106,17 +116,31 @@ class QueueBatcher(Batcher):
                 self._next_step.set(limit)
         self._pull(now, window_ends)
 
+    def _start_early(self, now: float) -> None:
+        """Only a batch that could not grow, and never beside a suspect, which has to be seen to kill alone."""
+        if self._waiting[0].is_suspect or self._running[0].is_suspect:
+            return
+        if (due := self._pace.early_start) > now:
+            self._next_step.set(due)
+            return
+        rule = self._triage(max(now, self._pace.expected_end))
+        if (
+            self._waiting
+            and self._held_rows(self._waiting) >= max(rule.preferred)
+            and not self._expects_more(now, rule)
+        ):
+            self._start_batch(now, rule)
+
     def _triage(self, now: float) -> BatchRule:
         """Refuses what can no longer be run in time, and returns the rule that lets the rest be."""
-        if self._next_expiry.when > now + 2 * time_needed(self._costs, self._rule.max_rows):
-            return self._rule
-        refused, max_rows = triage(
-            self._waiting, self._rule, self._costs, sum(feed.backlog for feed in self._feeds), now
-        )
+        rule = self._memory_limit.apply(self._rule, now)
+        if self._next_expiry.when > now + 2 * time_needed(self._costs, rule.max_rows):
+            return rule
+        refused, max_rows = triage(self._waiting, rule, self._costs, sum(feed.backlog for feed in self._feeds), now)
         for job in refused:
             self._responder.fail(job, too_late(self._launch.spec.name))
         self._waiting = [job for job in self._waiting if not job.is_ended]
-        return self._rule.within(max_rows)
+        return rule.within(max_rows)
 
     def _has_waited_too_long(self, job: Job) -> None:
         if job.delayed is None:

@@ -22,6 +22,7 @@ from ..schemas.config import is_decoupled
 from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import Body, encode, failure_body
 from ..schemas.streams import NOT_WANTED, STILL_READING, stream_cut
+from .cuda.faults import exit_if_gpu_is_lost
 from .job import Job
 from .launch import Launch
 from .model import Model
@@ -143,6 +144,8 @@ class Streams:
         if self._is_decoupled and not isinstance(outcome, InferenceError):
             outcome = (outcome or Result([]))._replace(marks={**self._marks(stream), "final": True})
         assert outcome is not None
+        if isinstance(outcome, InferenceError):
+            exit_if_gpu_is_lost()
         self._forget(stream)
         started, now, has_raised = stream.started, time.monotonic(), stream.outlet.has_raised
         execution = Execution([outcome], started, started, now, now, has_raised, stream.batch_rows)

@@ -1,4 +1,7 @@
-"""Backends. Each is imported only in the process of an instance that uses it."""
+"""Backends. Each is imported only in the process of an instance that uses it.
+
+A module's BACKEND is its class, or a function that chooses one and loads it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -6,26 +9,31 @@ from typing import TYPE_CHECKING
 from ...schemas.config import Config, is_ensemble
 from ...schemas.errors import ConfigError, LoadError
 from ...schemas.formats import FORMATS
-from .base import Backend
+from .base import Backend, Context
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
-# Where the module is not named after its backend.
-_MODULES = {"onnxruntime": "onnx"}
 
-
-def backend_class(config: Config) -> type[Backend]:
-    name = "ensemble" if is_ensemble(config) else config["backend"]
+def load_backend(config: Config, context: Context) -> Backend:
+    name = config["backend"]
     if name in FORMATS or is_ensemble(config):
-        return importlib.import_module(f".{_MODULES.get(name, name)}", __name__).BACKEND
+        return importlib.import_module(f".{_module_for(config, context)}", __name__).BACKEND(config, context)
     if why := why_unsupported(name):
         raise ConfigError("backend", why)
     entry = _plugins()[name]
     found = entry.load()
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise LoadError(f"the backend {name!r} is {entry.value}, which is not a subclass of JoinedBackend")
-    return found
+    return found(config, context)
+
+
+def _module_for(config: Config, context: Context) -> str:
+    if config["backend"] == "tensorrt" and context.slot.kind == "CPU":
+        if (path := context.model_file(config)).suffix != ".onnx":
+            raise LoadError(f"{path} is a TensorRT engine, which needs a GPU")
+        return "onnx"
+    return "ensemble" if is_ensemble(config) else {"onnxruntime": "onnx"}.get(config["backend"], config["backend"])
 
 
 def why_unsupported(name: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...runtime.logs import log
 from ...schemas.config import Config
 from ...schemas.errors import LoadError
 from ...schemas.formats import choose_file
@@ -37,6 +38,12 @@ class Context:
             raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")
         return path
 
+    def fall_back_to_cpu(self, why: LoadError) -> None:
+        """For a backend that cannot use the GPU that it was given. Raises where the model insists on one."""
+        if not self.slot.may_use_cpu:
+            raise why
+        log.warning("running on the CPU, though there is a GPU", reason=str(why))
+
 
 class Backend(ABC):
     """A batch goes through `gather`, `run` with `wait`, and `scatter`, which are timed apart, on the loading thread.
@@ -49,6 +56,8 @@ class Backend(ABC):
     may_keep_state = True
     # It only calls other models, so its batches run on the event loop, and no request can have killed it.
     only_forwards = False
+    # Whether a request's rows can be run apart, and their results joined.
+    takes_any_rows = False
     # Two batches may be under way at once. Then only `run` is on the loading thread, and only it sees one at a time.
     overlaps = False
     # The model's own word on whether it is ready, if it has one. It is called on another thread.

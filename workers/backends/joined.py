@@ -30,6 +30,10 @@ class JoinedBackend(Backend):
         self._ragged = ragged_inputs(config)
         self._batch_inputs, self._batch_outputs = targets(config, "batch_input"), targets(config, "batch_output")
 
+    @property
+    def takes_any_rows(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return bool(self.config["max_batch_size"]) and not (self._ragged or self._batch_inputs or self._batch_outputs)
+
     def gather(self, requests: list[Request]) -> Arrays:
         output_names = list(dict.fromkeys(name for request in requests for name in request.outputs))
         parts: dict[str, list[Tensor]] = {}
@@ -111,3 +115,11 @@ def _shape_of(parts: list[Tensor], is_ragged: bool) -> tuple[int, ...]:
     if is_ragged:
         return (sum([prod(part.shape) for part in parts]),)
     return parts[0].shape if len(parts) == 1 else (sum([part.shape[0] for part in parts]), *parts[0].shape[1:])
+
+
+def as_text(name: str, array: Array) -> Array:
+    """For a framework that takes strings only as `str`."""
+    try:
+        return np.array([value.decode() for value in array.ravel()], dtype=object).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise invalid(f"input '{name}' is not UTF-8, which this model's strings must be") from None

@@ -14,7 +14,7 @@ from . import pb_utils
 from .base import Context
 from .pb_utils.folder import set_model_dir
 
-_EXTRAS = {"onnxruntime": "cpu", "tensorrt": "gpu", "torch": "torch"}
+_EXTRAS = {"onnxruntime": "cpu", **{name: name for name in ("openvino", "tensorflow", "tensorrt", "torch")}}
 
 
 def load_model(config: Config, context: Context) -> Any:

@@ -22,7 +22,8 @@ from ..batcher import Batcher, Work
 from ..job import Job
 from ..launch import Fate, Launch
 from ..ledger import Ledger
-from ..model import Execution, Model
+from ..model import Model
+from ..outcomes import Execution
 from .owned import OrderedStep, Owned
 from .responder import StepResponder, step_of
 

@@ -1,0 +1,130 @@
+"""Opens an ONNX Runtime session with the settings and providers that Triton's configuration asks for."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ...schemas.config import Config, parameter
+from ...schemas.errors import ConfigError, LoadError, missing_extra
+from .settings import choice, switch, whole_number
+
+try:
+    import onnxruntime
+except ModuleNotFoundError:
+    raise missing_extra("onnxruntime", "cpu") from None
+
+ort: Any = onnxruntime
+Provider = tuple[str, dict[str, str]]
+
+CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+_ACCELERATORS = "optimization.execution_accelerators.gpu_execution_accelerator"
+_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+_PRECISIONS = {"FP32": "", "FP16": "trt_fp16_enable", "BF16": "trt_bf16_enable", "INT8": "trt_int8_enable"}
+_TENSORRT_NAMES = {
+    "max_workspace_size_bytes": "trt_max_workspace_size",
+    "int8_calibration_table_name": "trt_int8_calibration_table_name",
+    "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
+}
+# Where Triton takes 0 and 1, the runtime's Python side takes only words.
+_TENSORRT_SWITCH = re.compile(r".*_enable|trt_(force_|dump_|detailed_|int8_use_|layer_norm_).*")
+_CUDA_GRAPHS = ("enable_cuda_graph", "trt_cuda_graph_enable")
+_CUDA_CHOICES = {
+    "cudnn_conv_algo_search": {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"},
+    "arena_extend_strategy": {"0": "kNextPowerOfTwo", "1": "kSameAsRequested"},
+    "do_copy_in_default_stream": {"0": "0", "1": "1", "false": "0", "true": "1"},
+}
+
+
+class NoProvider(LoadError):
+    def __init__(self, provider: str) -> None:
+        what = f"a working {provider}, which onnxruntime {ort.__version__} does not have here"
+        super().__init__(str(missing_extra(what, "gpu,tensorrt" if provider == TENSORRT else "gpu")))
+        self.provider = provider
+
+
+def session_options(config: Config, threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = whole_number(config, "intra_op_thread_count") or threads
+    options.inter_op_num_threads = whole_number(config, "inter_op_thread_count") or threads
+    modes = {"0": ort.ExecutionMode.ORT_SEQUENTIAL, "1": ort.ExecutionMode.ORT_PARALLEL}
+    options.execution_mode = choice(config, "execution_mode", modes, modes["0"])
+    level = config["optimization"].get("graph", {}).get("level")
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS.get(level, "ORT_ENABLE_ALL"))
+    options.enable_cpu_mem_arena = switch(config, "enable_mem_arena", True)
+    options.enable_mem_pattern = switch(config, "enable_mem_pattern", True)
+    if switch(config, name := "session.use_device_allocator_for_initializers", False):
+        options.add_session_config_entry(name, "1")
+    # Threads that spin on after a run take the cores from the gateway and the broker.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Its errors reach the caller, and are logged once, by us.
+    options.log_severity_level = 4
+    return options
+
+
+def run_options(config: Config) -> Any:
+    options = ort.RunOptions()
+    if devices := parameter(config, name := "memory.enable_memory_arena_shrinkage"):
+        if not re.fullmatch(r"[cg]pu:\d+(;[cg]pu:\d+)*", devices):
+            raise ConfigError(f"parameters.{name}", f"must be such as 'cpu:0' or 'cpu:0;gpu:0', not {devices!r}")
+        options.add_run_config_entry(name, devices)
+    options.log_severity_level = 4
+    return options
+
+
+def accelerators_in(config: Config) -> list[Config]:
+    return config["optimization"].get("execution_accelerators", {}).get("gpu_execution_accelerator", [])
+
+
+def gpu_providers(config: Config) -> list[Provider]:
+    """In order of preference: CUDA takes the nodes that TensorRT cannot."""
+    cuda = {name: value for name, words in _CUDA_CHOICES.items() if (value := choice(config, name, words, ""))}
+    cuda |= {"gpu_mem_limit": str(limit)} if (limit := whole_number(config, "gpu_mem_limit")) else {}
+    providers: list[Provider] = []
+    for index, accelerator in enumerate(accelerators_in(config)):
+        field, written = f"{_ACCELERATORS}[{index}]", accelerator["parameters"]
+        if any(written.get(name, "0").lower() not in ("0", "false") for name in _CUDA_GRAPHS):
+            raise ConfigError(f"{field}.parameters", "CUDA graphs are not supported: batches' addresses change")
+        if accelerator["name"] == "tensorrt":
+            providers.append((TENSORRT, _tensorrt_options(field, written)))
+        elif accelerator["name"] == "cuda":
+            cuda |= {name: _CUDA_CHOICES.get(name, {}).get(value, value) for name, value in written.items()}
+        else:
+            raise ConfigError(f"{field}.name", f"must be 'tensorrt' or 'cuda', not {accelerator['name']!r}")
+    return [*providers, (CUDA, cuda)]
+
+
+def _tensorrt_options(field: str, written: dict[str, str]) -> dict[str, str]:
+    options = {}
+    for name, value in written.items():
+        name = _TENSORRT_NAMES.get(name, name)
+        if name == "precision_mode":
+            if value not in _PRECISIONS:
+                raise ConfigError(f"{field}.parameters", f"precision_mode must be one of {', '.join(_PRECISIONS)}")
+            options |= {_PRECISIONS[value]: "True"} if _PRECISIONS[value] else {}
+        elif not name.startswith("trt_"):
+            raise ConfigError(f"{field}.parameters", f"TensorRT has no option {name!r}")
+        else:
+            options[name] = {"0": "False", "1": "True"}.get(value, value) if _TENSORRT_SWITCH.fullmatch(name) else value
+    return options
+
+
+def open_session(path: Path, options: Any, providers: list[Provider]) -> Any:
+    """It has every provider that was asked for. Left to itself, the runtime drops those that do not work."""
+    ort.disable_telemetry_events()
+    _require(providers, ort.get_available_providers())
+    # A model with external weights is a folder.
+    path = path / "model.onnx" if path.is_dir() else path
+    try:
+        session = ort.InferenceSession(str(path), options, providers=[*providers, (CPU, {})], enable_fallback=0)
+    except Exception as error:
+        raise LoadError(f"ONNX Runtime cannot load {path}: {error}") from None
+    session.disable_fallback()
+    _require(providers, session.get_providers())
+    return session
+
+
+def _require(providers: list[Provider], working: list[str]) -> None:
+    # CUDA first, since TensorRT needs it.
+    for name, _ in reversed(providers):
+        if name not in working:
+            raise NoProvider(name)

@@ -1,0 +1,156 @@
+"""PyTorch: TorchScript, and the files of torch.export and AOTInductor."""
+
+from typing import Any
+
+import numpy as np
+
+from ...schemas.arrays import Array, datatype_of, dtype_of
+from ...schemas.config import Config, data_type_of, model_dims, parameter
+from ...schemas.errors import missing_extra
+from ...schemas.sequences import server_tensors
+from ...schemas.tensor import Tensor
+from ..cuda.feeder import DeviceArray, Flight
+from .base import Context
+from .joined import Arrays, JoinedBackend, as_text
+from .on_gpu import GpuBackend
+from .pytorch_programs import DATATYPES, open_program, torch
+from .settings import switch, whole_number
+
+_TORCH_TYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_JIT_SWITCHES = {
+    "ENABLE_JIT_EXECUTOR": "_jit_set_profiling_executor",
+    "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
+    "ENABLE_TENSOR_FUSER": "_jit_set_texpr_fuser_enabled",
+}
+
+
+class _Module:
+    """The model, and the checks on what it returns, since only torch.export's files declare that."""
+
+    def __init__(self, config: Config, context: Context, device: Any) -> None:
+        torch.set_num_threads(whole_number(config, "INTRA_OP_THREAD_COUNT") or context.threads)
+        if (threads := whole_number(config, "INTER_OP_THREAD_COUNT")) and threads != torch.get_num_interop_threads():
+            torch.set_num_interop_threads(threads)
+        torch.backends.cudnn.enabled = not switch(config, "DISABLE_CUDNN", False)
+        torch._C._set_graph_executor_optimize(not switch(config, "DISABLE_OPTIMIZED_EXECUTION", False))
+        for name, setter in _JIT_SWITCHES.items():
+            if parameter(config, name) is not None:
+                getattr(torch._C, setter)(switch(config, name, True))
+        self._mode = torch.inference_mode if switch(config, "INFERENCE_MODE", True) else torch.no_grad
+        self._config, self._program = config, open_program(context.model_file(config), config, device)
+        self._outputs = {t["name"]: t for t in (*server_tensors(config, "output").values(), *config["output"])}
+
+    def call(self, inputs: dict[str, Any], output_names: list[str]) -> dict[str, Any]:
+        """Each output is a row-major tensor, or an array of strings."""
+        with self._mode():
+            results = self._program(inputs)
+            return {name: self._checked(name, results[name]) for name in output_names}
+
+    def _checked(self, name: str, value: Any) -> Any:
+        entry = self._outputs[name]
+        if isinstance(value, torch.Tensor):
+            found = data_type_of(DATATYPES[value.dtype]) if value.dtype in DATATYPES else str(value.dtype)
+        else:
+            found = "TYPE_STRING" if isinstance(value, list) else f"a Python {type(value).__name__}"
+        if found != entry["data_type"]:
+            raise TypeError(f"output '{name}' is {found}, but the configuration says {entry['data_type']}")
+        if isinstance(value, list):
+            dims = model_dims(self._config, entry)
+            return np.array(value, dtype=object).reshape(dims if dims.count(-1) == 1 else -1)
+        return value.detach().contiguous()
+
+
+def _from_host(name: str, array: Array) -> Any:
+    if array.dtype == object:
+        return as_text(name, array).ravel().tolist()
+    # PyTorch does not know numpy's BF16.
+    is_bfloat16 = datatype_of(array.dtype) == "BF16"
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+
+
+def _to_host(value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    if value.dtype == torch.bfloat16:
+        return value.cpu().view(torch.int16).numpy().view(dtype_of("BF16"))
+    return value.cpu().numpy()
+
+
+class PytorchBackend(JoinedBackend):
+    may_keep_state = True
+
+    def __init__(self, config: Config, context: Context) -> None:
+        super().__init__(config, context)
+        self._module = _Module(config, context, None if context.slot.kind == "MODEL" else torch.device("cpu"))
+
+    def assemble(self, parts: list[Tensor], shape: tuple[int, ...]) -> Array:
+        """A copy, since a model may write to its inputs."""
+        if parts[0].datatype == "BYTES":
+            return super().assemble(parts, shape)
+        return np.ndarray(shape, dtype_of(parts[0].datatype), bytearray().join([part.data for part in parts]))
+
+    def run(self, batch: Arrays) -> dict[str, Array]:
+        inputs = {name: _from_host(name, array) for name, array in batch.inputs.items()}
+        return {name: _to_host(value) for name, value in self._module.call(inputs, batch.output_names).items()}
+
+
+class _Bytes:
+    """A tensor that is made of this keeps the memory from being reused."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self._array = array
+        layout = {"shape": (array.nbytes,), "typestr": "|u1", "data": (array.address, False)}
+        self.__cuda_array_interface__ = {"version": 2, **layout}
+
+
+class PytorchOnGpu(GpuBackend):
+    may_keep_state = True
+
+    def __init__(self, config: Config, context: Context) -> None:
+        super().__init__(config, context)
+        self._device = torch.device("cuda", self.gpu.index)
+        torch.cuda.set_device(self._device)
+        torch.cuda.set_stream(torch.cuda.ExternalStream(self.gpu.compute.handle, self._device))
+        self._module = _Module(config, context, self._device)
+        self._empties_cache = switch(config, "ENABLE_CACHE_CLEANING", False)
+
+    def launch(self, flight: Flight) -> dict[str, DeviceArray | Array]:
+        inputs = {
+            name: self._view(flight.on_device[name]) if name in flight.on_device else _from_host(name, array)
+            for name, array in flight.inputs.items()
+        }
+        return {name: _located(value) for name, value in self._module.call(inputs, flight.output_names).items()}
+
+    def _view(self, array: DeviceArray) -> Any:
+        dtype = _TORCH_TYPES[datatype_of(array.dtype)]
+        if not array.nbytes:
+            return torch.empty(array.shape, dtype=dtype, device=self._device)
+        return torch.as_tensor(_Bytes(array), device=self._device).view(dtype).view(array.shape)
+
+    def wait(self, produced: Flight) -> dict[str, Array]:
+        outputs = super().wait(produced)
+        if self._empties_cache:
+            torch.cuda.empty_cache()
+        return outputs
+
+    def free_memory(self) -> None:
+        super().free_memory()
+        torch.cuda.empty_cache()
+
+
+def _located(value: Any) -> DeviceArray | Array:
+    if isinstance(value, np.ndarray) or not value.is_cuda:
+        return _to_host(value)
+    return DeviceArray(value.data_ptr(), tuple(value.shape), dtype_of(DATATYPES[value.dtype]), value)
+
+
+def load(config: Config, context: Context) -> JoinedBackend:
+    if context.slot.kind == "GPU":
+        if torch.cuda.is_available():
+            return PytorchOnGpu(config, context)
+        what = f"a PyTorch that can use CUDA here, which {torch.__version__} cannot"
+        context.fall_back_to_cpu(missing_extra(what, "torch"))
+    return PytorchBackend(config, context)
+
+
+BACKEND = load

@@ -1,0 +1,195 @@
+"""Opens PyTorch's files, each as a function from named inputs to named outputs."""
+
+import importlib
+import importlib.util
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...schemas.config import Config
+from ...schemas.errors import ConfigError, LoadError, missing_extra
+from .declared import Declared, complete_config
+from .pytorch_names import Path as ValuePath
+from .pytorch_names import Place, bracketed, configured, leaves, match, result_place
+
+try:
+    # By name, so that the type checker does not read all of PyTorch.
+    torch: Any = importlib.import_module("torch")
+except ModuleNotFoundError:
+    raise missing_extra("torch", "torch") from None
+
+Program = Callable[[dict[str, Any]], dict[str, Any]]
+
+DATATYPES = {
+    **{
+        getattr(torch, f"{sign}int{bits}"): f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)
+    },
+    **{getattr(torch, f"float{bits}"): f"FP{bits}" for bits in (16, 32, 64)},
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+}
+_TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[str]", "Optional[List[str]]")
+
+
+def open_program(path: Path, config: Config, device: Any) -> Program:
+    """With no `device`, everything stays where the file has it."""
+    if not zipfile.is_zipfile(path):
+        raise LoadError(f"{path} is not a whole TorchScript or torch.export file")
+    with zipfile.ZipFile(path) as archive:
+        entries = [f"/{name}" for name in archive.namelist()]
+    if any("/data/aotinductor/" in entry for entry in entries):
+        opener = _open_compiled
+    elif any(entry.endswith(("/archive_format", "/serialized_exported_program.json")) for entry in entries):
+        opener = _open_exported
+    elif any(entry.endswith("/constants.pkl") for entry in entries):
+        opener = _open_script
+    else:
+        raise LoadError(f"{path} holds weights or a pickle, not a program; save it with torch.jit or torch.export")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return opener(path, config, device)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise LoadError(f"PyTorch {torch.__version__} cannot load {path}: {str(error).strip()}") from None
+
+
+def _with_torchvision(load: Callable[[], Any]) -> Any:
+    """Triton has torchvision's operators built in. Here its import is slow, and few models need it."""
+    try:
+        return load()
+    except RuntimeError as error:
+        if "torchvision" not in f"{error}{error.__cause__}" or importlib.util.find_spec("torchvision") is None:
+            raise
+    importlib.import_module("torchvision")
+    return load()
+
+
+def _open_script(path: Path, config: Config, device: Any) -> Program:
+    module = _with_torchvision(lambda: torch.jit.load(path, map_location=device)).eval()
+    if not module._c._has_method("forward"):
+        raise LoadError(f"{path} has no forward method")
+    schema = module.forward.schema
+    name_results = _namer_of_results(config)
+    if (results := _example_of(schema.returns[0].type)) is not None:
+        name_results(results)
+    arguments = schema.arguments[1:]
+    if [str(argument.type) for argument in arguments] == ["Dict[str, Tensor]"]:
+        return lambda inputs: name_results(module.forward(inputs))
+    chosen = {n: arguments[i] for n, i in match(config, "input", [Place((a.name,)) for a in arguments]).items()}
+    for name, argument in chosen.items():
+        if str(argument.type) not in _TENSOR_TYPES:
+            problem = f"{name!r} means the argument {argument.name!r}, which takes {argument.type} and not a tensor"
+            raise ConfigError(configured(config, "input")[name], problem)
+    optional = {entry["name"] for entry in config["input"] if entry["optional"]}
+    given = {argument.name for name, argument in chosen.items() if name not in optional}
+    absent = [a for a in arguments if a.name not in given and not a.has_default_value()]
+    if needed := [argument.name for argument in absent if not str(argument.type).startswith("Optional")]:
+        raise ConfigError("input", f"the model cannot run without {needed}" if chosen else _UNDESCRIBED)
+    nothing, keywords = dict.fromkeys(a.name for a in absent), {name: a.name for name, a in chosen.items()}
+    return lambda inputs: name_results(module.forward(**nothing | {keywords[n]: value for n, value in inputs.items()}))
+
+
+_UNDESCRIBED = "must be written, with data_type and dims, since this kind of file does not describe its tensors"
+
+
+def _example_of(kind: Any) -> Any:
+    """A value of this TorchScript type, if the type fixes how many tensors that holds."""
+    if str(kind) in _TENSOR_TYPES:
+        return 0
+    if isinstance(kind, torch.TupleType) and str(kind).startswith("Tuple["):
+        members = tuple(map(_example_of, kind.elements()))
+        return None if None in members else members
+    return None
+
+
+def _namer_of_results(config: Config) -> Callable[[Any], dict[str, Any]]:
+    known: dict[tuple[ValuePath, ...], dict[str, int]] = {}
+
+    def name_results(results: Any) -> dict[str, Any]:
+        found = dict(leaves(results))
+        if (chosen := known.get(paths := tuple(found))) is None:
+            known.clear()
+            chosen = known[paths] = match(config, "output", [result_place(*item) for item in enumerate(paths)])
+        return {name: found[paths[index]] for name, index in chosen.items()}
+
+    return name_results
+
+
+def _open_exported(path: Path, config: Config, device: Any) -> Program:
+    program = _with_torchvision(lambda: torch.export.load(path))
+    if device is not None:
+        program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
+    signature, values = program.graph_signature, {node.name: node.meta.get("val") for node in program.graph.nodes}
+    taken, given = (
+        [spec.arg for spec in specs if spec.kind.name.startswith("USER_") and "MUTATION" not in spec.kind.name]
+        for specs in (signature.input_specs, signature.output_specs)
+    )
+    in_spec, out_spec = program.call_spec
+    sides = {
+        "input": (_argument_places(in_spec, [a.name for a in taken]), taken),
+        "output": (_results(out_spec), given),
+    }
+    declared: dict[str, list[Declared]] = {}
+    chosen: dict[str, dict[str, int]] = {}
+    for side, (places, arguments) in sides.items():
+        tensors = {i: values[a.name] for i, a in enumerate(arguments) if isinstance(values.get(a.name), torch.Tensor)}
+        named = match(config, side, places) if config[side] else {}
+        chosen[side] = named | {places[index].names[0]: index for index in tensors if index not in named.values()}
+        declared[side] = [_declared(name, tensors.get(index)) for name, index in chosen[side].items()]
+    complete_config(config, declared["input"], declared["output"])
+    # An argument that was no tensor at the export is part of the program, and must be given again.
+    constants = [getattr(argument, "value", None) for argument in taken]
+    return _flat_caller(program.module(), in_spec, constants, chosen["input"], chosen["output"])
+
+
+def _open_compiled(path: Path, config: Config, device: Any) -> Program:
+    """From AOTInductor."""
+    if not (config["input"] and config["output"]):
+        raise ConfigError("output" if config["input"] else "input", _UNDESCRIBED)
+    index = {} if device is None or device.index is None else {"device_index": device.index}
+    compiled = importlib.import_module("torch._inductor").aoti_load_package(str(path), **index)
+    if device is not None and (built_for := compiled.get_metadata()["AOTI_DEVICE_KEY"]) != device.type:
+        raise LoadError(f"{path} was compiled for {built_for}, and instance_group puts it on {device.type}")
+    in_spec, out_spec = map(torch.utils._pytree.treespec_loads, compiled.loader.get_call_spec())
+    arguments = _argument_places(in_spec, [""] * in_spec.num_leaves)
+    inputs = match(config, "input", arguments)
+    if missing := [place.names[0] for index, place in enumerate(arguments) if index not in inputs.values()]:
+        raise ConfigError("input", f"the model also needs {missing}")
+    return _flat_caller(compiled, in_spec, [None] * len(arguments), inputs, match(config, "output", _results(out_spec)))
+
+
+def _flat_caller(
+    function: Any, in_spec: Any, constants: list[Any], inputs: dict[str, int], outputs: dict[str, int]
+) -> Program:
+    def call(given: dict[str, Any]) -> dict[str, Any]:
+        flat = constants.copy()
+        for name, value in given.items():
+            flat[inputs[name]] = value
+        arguments, keywords = in_spec.unflatten(flat)
+        results = torch.utils._pytree.tree_leaves(function(*arguments, **keywords))
+        return {name: results[index] for name, index in outputs.items()}
+
+    return call
+
+
+def _paths_in(spec: Any) -> list[ValuePath]:
+    return [path for path, _ in leaves(spec.unflatten(range(spec.num_leaves))) if spec.num_leaves]
+
+
+def _argument_places(spec: Any, own_names: list[str]) -> list[Place]:
+    places = []
+    for index, (((group, _), *path), own) in enumerate(zip(_paths_in(spec), own_names, strict=True)):
+        names = (own, f"INPUT__{index}", bracketed("KWARGS" if group else "ARGS", tuple(path)))
+        places.append(Place(tuple(filter(None, names))))
+    return places
+
+
+def _results(spec: Any) -> list[Place]:
+    return [result_place(index, path) for index, path in enumerate(_paths_in(spec))]
+
+
+def _declared(name: str, value: Any) -> Declared:
+    if value is None:
+        return Declared(name, None, None)
+    return Declared(name, DATATYPES.get(value.dtype), [size if type(size) is int else -1 for size in value.shape])
