@@ -11,8 +11,7 @@ from typing import Protocol
 import uvloop
 
 from ..runtime.folders import require_repositories
-from ..runtime.logs import configure_logs
-from ..runtime.process import StartError, prepare_role, stop_signal, unless_stopped
+from ..runtime.process import StartError, prepare_process, prepare_role, stop_signal, unless_stopped
 from ..runtime.settings import Settings
 from ..schemas.catalog import from_fields
 from .options import build_parser
@@ -69,6 +68,7 @@ async def _serve(options: argparse.Namespace, settings: Settings) -> None:
 
 async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
     """A command that talks to a fleet without joining it."""
+    prepare_role(settings.nats_url)
     from ..runtime.bus import BROKER_ERRORS, Bus
 
     command = importlib.import_module(_INQUIRIES[options.command], __package__)
@@ -99,6 +99,9 @@ def main() -> None:
     settings = Settings(
         **{name: value for name, value in vars(options).items() if name in Settings.__dataclass_fields__}
     )
+    prepare_process()
+    from ..runtime.logs import configure_logs
+
     configure_logs(settings, role=options.command)
     for warning in warnings:
         # Not through the log, whose level may hide it.

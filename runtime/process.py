@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import gc
+import importlib
 import os
 import resource
 import signal
@@ -135,22 +136,35 @@ def require_free_port(host: str, port: int, flag: str) -> None:
         raise StartError(f"cannot listen on {host}:{port}: {reason}. Check --host and {flag}.") from None
 
 
+def _import_without(module: str, optional: str) -> None:
+    """Imports `module` as if `optional` were not installed. A model can still import that itself."""
+    if optional not in sys.modules:
+        sys.modules[optional] = None  # pyright: ignore[reportArgumentType]
+        try:
+            importlib.import_module(module)
+        finally:
+            del sys.modules[optional]
+
+
+def prepare_process() -> None:
+    """Settings for a process that is ours alone. Call it before anything imports the logs."""
+    # Imports and requests make little cyclic garbage, and the default looks for it several times in each batch.
+    gc.set_threshold(20_000)
+    # structlog imports rich, which TensorFlow brings along, for tracebacks that we do not use.
+    _import_without("structlog", "rich")
+
+
 def prepare_role(nats_url: str) -> None:
-    """Settings for a process that is ours alone. Call it before anything imports nats."""
+    """The same and more, for a role or an instance. Call it before anything imports nats."""
+    prepare_process()
     # Each connection and each large tensor in flight holds a descriptor.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    # Requests make little cyclic garbage, and the default looks for it several times in each batch.
-    gc.set_threshold(20_000)
     # A woken thread then waits for a free core instead of taking its waker's, so each wake finds more work.
     with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # nats-py imports aiohttp for websockets wherever it is installed: 13 MB and 0.2 s in each process.
-    if not nats_url.startswith("ws") and "aiohttp" not in sys.modules:
-        sys.modules["aiohttp"] = None  # pyright: ignore[reportArgumentType]
-        try:
-            import nats  # noqa: F401
-        finally:
-            del sys.modules["aiohttp"]
+    if not nats_url.startswith("ws"):
+        _import_without("nats", "aiohttp")
