@@ -1,0 +1,102 @@
+"""Reads what a configuration says about an engine, and completes it from the engine. Nothing here needs TensorRT."""
+
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ...schemas.config import Config, blank_batching, fill_batching_defaults, model_dims
+from ...schemas.errors import ConfigError, quoted
+from .declared import Declared, complete_config
+from .tensorrt_profiles import Profile, Sizes
+
+
+class Port(NamedTuple):
+    """One of an engine's inputs or outputs."""
+
+    name: str
+    datatype: str
+    # -1 is any size.
+    dims: Sizes
+    # Its values are sizes, from which TensorRT works out other shapes.
+    is_shape_tensor: bool = False
+    is_on_host: bool = False
+
+
+def filename_for(config: Config, compute_capability: str) -> str:
+    if not (name := config["cc_model_filenames"].get(compute_capability)):
+        return config["default_model_filename"]
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+        raise ConfigError("cc_model_filenames", f"{quoted(name)} must be inside the version's folder")
+    return name
+
+
+def profiles_by_group(config: Config, count: int, default: list[int]) -> dict[str, list[int]]:
+    """The numbers of the profiles that each instance group uses, of the `count` that the engine has."""
+    known = {str(number): number for number in range(count)}
+    chosen: dict[str, list[int]] = {}
+    for index, group in enumerate(config["instance_group"]):
+        if unknown := [name for name in group["profile"] if name not in known]:
+            raise ConfigError(
+                f"instance_group[{index}].profile", f"the engine has no profile {quoted(unknown[0])}, only {[*known]}"
+            )
+        numbers = [known[name] for name in group["profile"]] or default
+        chosen[group["name"]] = sorted({*chosen.get(group["name"], ()), *numbers})
+    return chosen
+
+
+def complete_from_engine(config: Config, inputs: list[Port], outputs: list[Port], profiles: list[Profile]) -> None:
+    """`profiles` are those of every group, so that all instances arrive at one configuration."""
+    ports = [*inputs, *outputs]
+    first_sizes = {port.dims[0] if port.dims else 0 for port in ports}
+    shape_tensors = [port.name for port in ports if port.is_shape_tensor]
+    if shape_tensors and config["max_batch_size"]:
+        raise ConfigError("max_batch_size", f"must be 0: shape tensors cannot be batched, and {shape_tensors} are such")
+    may_batch = bool(inputs) and not shape_tensors and first_sizes in ({-1}, {1})
+    if not config["max_batch_size"] and may_batch and not _is_written_unbatched(config, ports):
+        config["max_batch_size"] = max(profile.most_rows for profile in profiles)
+    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+        config.setdefault("dynamic_batching", blank_batching())
+    fill_batching_defaults(config)
+    # An engine for one batch size takes any other too, cut or filled up.
+    frees_rows = bool(config["max_batch_size"]) and has_plain_rows(config) and len(first_sizes - {-1}) == 1
+    complete_config(config, *([_declared(port, frees_rows) for port in side] for side in (inputs, outputs)))
+    for side in ("input", "output"):
+        for index, entry in enumerate(config[side]):
+            if entry["is_shape_tensor"] and entry["name"] not in shape_tensors:
+                raise ConfigError(f"{side}[{index}].is_shape_tensor", f"the engine's {entry['name']!r} is not one")
+            entry["is_shape_tensor"] = entry["name"] in shape_tensors
+    _check_reachable(config, profiles)
+
+
+def has_plain_rows(config: Config) -> bool:
+    """Whether row n of every tensor in a batch belongs to the same item."""
+    is_ragged = any(entry["allow_ragged_batch"] for entry in config["input"])
+    return bool(config["max_batch_size"]) and not (is_ragged or config["batch_input"] or config["batch_output"])
+
+
+def written_dims(entry: Config) -> list[int] | None:
+    """What the model sees of one item, or None if the entry leaves that to the model."""
+    return entry["reshape"]["shape"] if "reshape" in entry else entry["dims"] or None
+
+
+def _is_written_unbatched(config: Config, ports: list[Port]) -> bool:
+    ranks = {port.name: len(port.dims) for port in ports}
+    written = {entry["name"]: written_dims(entry) for entry in (*config["input"], *config["output"])}
+    return any(dims is not None and len(dims) == ranks.get(name) for name, dims in written.items())
+
+
+def _declared(port: Port, frees_rows: bool) -> Declared:
+    return Declared(port.name, port.datatype, [-1, *port.dims[1:]] if frees_rows and port.dims else list(port.dims))
+
+
+def _check_reachable(config: Config, profiles: list[Profile]) -> None:
+    """Or the model would load, and refuse every request."""
+    for index, entry in enumerate(config["input"]):
+        if entry["is_shape_tensor"] or entry["allow_ragged_batch"]:
+            continue
+        dims, ranges = model_dims(config, entry), [profile.ranges[entry["name"]] for profile in profiles]
+        if not any(
+            all(size == -1 or low <= size <= high for size, low, high in zip(dims, span.least, span.most, strict=True))
+            for span in ranges
+        ):
+            spans = " or ".join(map(str, ranges))
+            raise ConfigError(f"input[{index}].dims", f"gives shape {dims}, but the profiles in use take {spans}")
