@@ -152,6 +152,7 @@ def test_up_does_not_wait_for_a_gpu_and_counts_the_model_as_an_error(cluster):
     assert [event["event"] for event in up.events() if event["level"] == "warning"] == [
         "model.plan needs a GPU, which is not here; not running it"
     ]
-    up.stop()
+    up.popen.terminate()
+    assert up.popen.wait(20) == 0, "with no instance to drain, it must not wait out --drain-timeout"
     strict = cluster.run([*up.command, "--exit-on-error", "true"], {"CUDA_VISIBLE_DEVICES": ""})
     assert strict.popen.wait(60) == 1 and f"engine: {NEEDS_GPU}" in strict.log

@@ -82,7 +82,9 @@ class Supervisor:
             for keeper in self._leaving:
                 keeper.kill_after(max(0, self._stop_by - time.monotonic()))
             self.instance_changed()
-            await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
+            # Models that are asleep, or have no device here, leave nothing to wait for.
+            if self._leaving:
+                await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
         self._leadership.stop()
         await self._role.leave()
 
