@@ -104,8 +104,8 @@ class TestServing:
             np.testing.assert_array_equal(model.infer({"x": np.float32(x)})["y"], np.nonzero(x))
 
     def test_a_shape_tensor(self, models):
-        graph = "g (float[12] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"
-        model = Loaded(models.plan(graph, min="s:2x2", opt="s:3x4", max="s:6x6"), "GPU")
+        graph = "g (float[N] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"
+        model = Loaded(models.plan(graph, min="x:4,s:2x2", opt="x:12,s:3x4", max="x:36,s:6x6"), "GPU")
         assert [t["is_shape_tensor"] for t in model.config["input"]] == [False, True]
         for shape in [(3, 4), (6, 2), (2, 6)]:
             np.testing.assert_array_equal(model.infer({"x": numbers(12), "s": np.int64(shape)})["y"], numbers(*shape))

@@ -203,6 +203,7 @@ class Context:
 
     def set_optimization_profile_async(self, profile, stream):
         self.profile = profile
+        return True
 
     def set_device_memory(self, address, size):
         assert size >= self.engine.get_device_memory_size_for_profile_v2(self.profile)

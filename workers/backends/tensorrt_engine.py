@@ -64,6 +64,8 @@ class Engine:
             raise LoadError(f"{self._path} is empty")
         if (native := self._runtime.deserialize_cuda_engine(plan)) is not None:
             return native
+        if self.is_built_here:
+            raise failure(f"load the engine that it built from {self._path}", LoadError)
         error = failure("load it", LoadError)
         if isinstance(error, MemoryError):
             raise error

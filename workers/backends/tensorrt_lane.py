@@ -30,10 +30,11 @@ class Lane:
         if context is None:
             raise failure("make an execution context", LoadError)
         try:
-            # The bindings raise where this fails.
-            context.set_optimization_profile_async(profile, self._stream.handle)
+            is_set = context.set_optimization_profile_async(profile, self._stream.handle)
         except RuntimeError:
-            raise failure(f"use profile {profile}", LoadError) from None
+            is_set = False
+        if not is_set:
+            raise failure(f"use profile {profile}", LoadError)
         context.set_device_memory(scratch.address, scratch.nbytes)
         self._takes_shape_tensors = any(port.is_shape_tensor for port in engine.inputs)
         self._shapes: dict[str, Sizes] = {}
