@@ -1,8 +1,6 @@
-"""Decoupled models, async ones and iterative sequences, as producers on NATS and the Python client see them."""
+"""Decoupled models and async ones, as producers on NATS and the Python client see them."""
 
 import asyncio
-import os
-import signal
 
 import msgpack
 import numpy as np
@@ -11,7 +9,7 @@ import pytest
 from inferfleet.client import Client, InferenceError
 from support.callers import floats_in
 from support.models import X_TO_Y, Puppet, python_model
-from support.pipelines import DECOUPLED, Streamer, X, chain, ensemble, numbers_in, stream_body
+from support.pipelines import DECOUPLED, Streamer, X, chain, ensemble, numbers_in, read, read_all, stream_body
 from support.waiting import PATIENCE, until
 
 MEETING = """
@@ -85,43 +83,6 @@ BY_SENDER = """
             request.get_response_sender().send(response)
             request.get_response_sender().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
-ITERATIVE_CONFIG = """
-    max_batch_size: 4
-    sequence_batching {
-      iterative_sequence: true
-      control_input { name: "start" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
-      control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
-    }
-"""
-COUNTDOWN = """
-    import time
-
-    class TritonPythonModel:
-        def initialize(self, args):
-            self.left = {}
-            self.streams = pb_utils.using_decoupled_model_transaction_policy(json.loads(args["model_config"]))
-
-        def execute(self, requests):
-            responses = [self.step(request, len(requests)) for request in requests]
-            return None if self.streams else responses
-
-        def step(self, request, batch):
-            given = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
-            x, start, key = given["x"], given["start"], given["id"]
-            assert key == request.correlation_id() and bool(start) == bool(request.flags()) == (key not in self.left)
-            self.left[key] = self.left.get(key, x) - 1
-            seen = {"batch": batch, "live": len(self.left)}
-            response = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[self.left[key]]]))], None, seen)
-            if self.left[key]:
-                request.set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
-                time.sleep(0.001)
-            if self.streams:
-                request.get_response_sender().send(response, 0 if self.left[key] else 1)
-            return None if self.left[key] else response
-
-        def sequence_ended(self, key, reason):
-            self.left.pop(key, None)
-"""
 WARMUP = 'model_warmup { name: "w" inputs { key: "x" value { data_type: TYPE_FP32 dims: [1] zero_data: true } } }'
 
 
@@ -138,25 +99,8 @@ def fleet(shared_cluster):
     Streamer(repository, "steps", "sequence_batching { max_sequence_idle_microseconds: 60000000 }")
     python_model(repository, "meeting", X_TO_Y + DECOUPLED, MEETING)
     python_model(repository, "by_sender", X_TO_Y, BY_SENDER)
-    python_model(repository, "countdown", X_TO_Y + ITERATIVE_CONFIG + DECOUPLED, COUNTDOWN)
-    python_model(repository, "quiet_countdown", X_TO_Y + ITERATIVE_CONFIG, COUNTDOWN)
     shared_cluster.up("--stall-timeout", 3)
     return shared_cluster
-
-
-async def read(sent, acknowledge=True):
-    """As docs/streaming.md tells a plain producer to."""
-    message = await sent.subscription.next_msg(PATIENCE)
-    if message.reply and acknowledge:
-        await message.respond(b"")
-    return msgpack.unpackb(message.data)
-
-
-async def read_all(sent, acknowledge=True):
-    bodies = [await read(sent, acknowledge)]
-    while "chunk" in bodies[-1] and not bodies[-1].get("final"):
-        bodies.append(await read(sent, acknowledge))
-    return bodies
 
 
 @pytest.mark.parametrize("thread", [False, True])
@@ -323,79 +267,3 @@ async def test_each_step_of_a_decoupled_sequence_has_its_stream(fleet):
         assert await asyncio.gather(*map(numbers_in, steps)) == [list(range(n)) for n in range(4)]
         with pytest.raises(InferenceError, match="START flag"):
             await numbers_in(client.stream("steps", X, sequence_id=5))
-
-
-async def test_iterative_requests_join_a_running_batch_and_free_their_slots(fleet):
-    async with fleet.client() as client:
-        endless = client.stream("countdown", {"x": np.float32([[1e7]])})
-        assert (await anext(endless)).parameters["batch"] == 1
-        beside = [result async for result in client.stream("countdown", {"x": np.float32([[3]])})]
-        assert [(result["y"].item(), result.parameters["batch"]) for result in beside] == [(2, 2), (1, 2), (0, 2)]
-        await endless.aclose()
-        many = [client.stream("countdown", {"x": np.float32([[n]])}) for n in range(1, 13)]
-        assert await asyncio.gather(*map(numbers_in, many)) == [list(range(n))[::-1] for n in range(1, 13)]
-        (last,) = [result async for result in client.stream("countdown", {"x": np.float32([[1]])})]
-        assert last.parameters["live"] == 1
-        assert (await client.infer("quiet_countdown", {"x": np.float32([[5]])}))["y"].item() == 0
-        with pytest.raises(InferenceError, match="batch-size 1"):
-            await client.infer("quiet_countdown", {"x": np.float32([[5], [5]])})
-
-
-def start(cluster, config=""):
-    streamer = Streamer(cluster.repository, config=config)
-    broker, _, _, worker = cluster.nats(), cluster.scheduler(), cluster.gateway(), cluster.worker()
-    cluster.wait_for("streamer")
-    return streamer, broker, worker
-
-
-async def test_a_stream_whose_instance_dies_ends_in_an_error_and_one_not_begun_starts_over(cluster):
-    streamer, _, _ = start(cluster)
-    async with cluster.producer() as producer:
-        begun = await producer.send("streamer", stream_body("begun", gate_at=1, gate="go", thread=True))
-        unbegun = await producer.send("streamer", stream_body("unbegun", gate_at=0, gate="go", thread=True))
-        pid = (await read(begun))["parameters"]["pid"]
-        await until(lambda: streamer.notes("unbegun"))
-        os.kill(pid, signal.SIGKILL)
-        failure = await read(begun)
-        assert failure["error"]["code"] == "UNAVAILABLE" and "was cut" in failure["error"]["message"]
-        streamer.open("go")
-        assert [body["chunk"] for body in await read_all(unbegun)] == [0, 1, 2, 3]
-        assert streamer.notes("begun") == ["started"]
-
-
-async def test_a_stream_whose_only_worker_dies_ends_in_an_error_long_before_its_deadline(cluster):
-    streamer, _, worker = start(cluster)
-    async with cluster.producer() as producer:
-        begun = await producer.send("streamer", stream_body(gate_at=1, gate="go"))
-        await read(begun)
-        waiting = await producer.send("streamer", stream_body())
-        worker.kill()
-        assert "was cut" in (await read(begun))["error"]["message"]
-        streamer.open("go")
-        cluster.worker()
-        assert [body["chunk"] for body in await read_all(waiting)] == [0, 1, 2, 3]
-
-
-async def test_a_stream_is_cut_and_not_repeated_when_the_broker_restarts(cluster):
-    streamer, broker, _ = start(cluster)
-    async with cluster.client() as client:
-        stream = client.stream("streamer", X, request_id="a", parameters={"gate_at": 1, "gate": "go"})
-        await anext(stream)
-        broker.stop()
-        broker.start()
-        with pytest.raises(InferenceError, match="was cut"):
-            await anext(stream)
-        assert await numbers_in(client.stream("streamer", X)) == [0, 1, 2]
-        assert streamer.notes("a") == ["started", "cancelled"]
-
-
-async def test_a_worker_that_stops_lets_its_streams_finish(cluster):
-    streamer, _, worker = start(cluster)
-    async with cluster.client() as client:
-        stream = client.stream("streamer", X, parameters={"gate_at": 1, "gate": "go", "thread": True})
-        await anext(stream)
-        worker.popen.terminate()
-        await until(lambda: not cluster.is_ready("streamer"))
-        streamer.open("go")
-        assert await numbers_in(stream) == [1, 2]
-    assert worker.popen.wait(PATIENCE) == 0

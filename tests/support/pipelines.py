@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import msgpack
 import numpy as np
 
 from support.models import X_TO_Y, write_model
+from support.waiting import PATIENCE
 
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 X = {"x": np.ones(1, np.float32)}
@@ -28,6 +30,21 @@ class Streamer:
 def stream_body(request_id="", **parameters):
     tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1.0]}
     return {"id": request_id, "inputs": [tensor], "parameters": parameters}
+
+
+async def read(sent, acknowledge=True):
+    """As docs/streaming.md tells a plain producer to."""
+    message = await sent.subscription.next_msg(PATIENCE)
+    if message.reply and acknowledge:
+        await message.respond(b"")
+    return msgpack.unpackb(message.data)
+
+
+async def read_all(sent, acknowledge=True):
+    bodies = [await read(sent, acknowledge)]
+    while "chunk" in bodies[-1] and not bodies[-1].get("final"):
+        bodies.append(await read(sent, acknowledge))
+    return bodies
 
 
 async def numbers_in(stream):
