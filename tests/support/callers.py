@@ -76,15 +76,18 @@ class Endpoints:
     def index(self):
         return self.request("POST", "/v2/repository/index").json
 
-    def samples(self):
+    def samples(self, prefix=""):
         text = self.request("GET", "/metrics", port=self.metrics_port).content.decode()
+        if prefix:
+            # The parser is slow, and tests ask for one figure again and again.
+            text = "\n".join(line for line in text.split("\n") if line.startswith(prefix))
         # The parser would add _total to the names of Triton's counters.
         text = re.sub(r"^(# TYPE \S+) counter$", r"\1 untyped", text, flags=re.MULTILINE)
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name, model, **labels):
         wanted = {"model": model, **labels}.items()
-        return sum(sample.value for sample in self.samples() if sample.name == name and wanted <= sample.labels.items())
+        return sum(one.value for one in self.samples(name) if one.name == name and wanted <= one.labels.items())
 
     def depth(self, model):
         return self.metric("nv_inference_pending_request_count", model)
