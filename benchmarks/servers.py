@@ -27,6 +27,7 @@ class Server:
     seconds_to_ready: float
     grpc_port: int = 0
     metrics_port: int = 0
+    nats_port: int = 0
 
 
 @contextlib.contextmanager
@@ -67,10 +68,10 @@ def _is_ready(url):
 
 
 def inferfleet(repository, *flags):
-    port, grpc_port, metrics_port = free_port(), free_port(), free_port()
-    ports = ["--http-port", port, "--grpc-port", grpc_port, "--metrics-port", metrics_port, "--nats-port", free_port()]
+    port, others = free_port(), {f"{name}_port": free_port() for name in ("grpc", "metrics", "nats")}
+    ports = [f"--{name.replace('_', '-')}={number}" for name, number in {"http_port": port, **others}.items()]
     command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", repository, "--drain-timeout", 1]
-    return running([*command, *ports, *flags], port, grpc_port=grpc_port, metrics_port=metrics_port)
+    return running([*command, *ports, *flags], port, **others)
 
 
 def triton(repository, *flags, free_port=free_port):

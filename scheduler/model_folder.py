@@ -9,7 +9,7 @@ from pathlib import Path
 from ..runtime.folders import misnamed_versions, version_folders
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import Config, fill_batching_defaults, is_ensemble
-from ..schemas.config_rules import check_config
+from ..schemas.config_rules import check_config, check_devices
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose_file
 from ..schemas.messages import pack
@@ -186,6 +186,7 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
         filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
         config["default_model_filename"] = filename
         config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values())))
+    check_devices(config)
 
 
 def _backend_of(config: Config, version_folder: Path | None) -> str:

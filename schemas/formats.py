@@ -36,7 +36,7 @@ _FORMATS = (
     Format(
         "tensorflow",
         {"model.savedmodel": "tensorflow_savedmodel"},
-        parameters=_names("TF_NUM_INTRA_THREADS TF_NUM_INTER_THREADS TF_GRAPH_TAG TF_SIGNATURE_DEF"),
+        parameters=_names("TF_NUM_INTRA_THREADS TF_NUM_INTER_THREADS TF_GRAPH_TAG TF_SIGNATURE_DEF TF_INIT_OPS_FILE"),
     ),
     Format(
         "tensorrt",
@@ -57,9 +57,14 @@ _FORMATS = (
     ),
     Format(
         "openvino",
-        dict.fromkeys(("model.xml", "model.onnx", "model.pdmodel", "model.savedmodel", "model.tflite"), ""),
+        dict.fromkeys(
+            [f"model.{kind}" for kind in ("xml", "onnx", "pdmodel", "saved_model", "savedmodel", "tflite")], ""
+        ),
         devices=Devices.CPU,
-        parameters=_names("PERFORMANCE_HINT INFERENCE_NUM_THREADS"),
+        parameters=_names(
+            "PERFORMANCE_HINT INFERENCE_NUM_THREADS HINT_BF16 RESHAPE_IO_LAYERS ENABLE_BATCH_PADDING "
+            "SKIP_OV_DYNAMIC_BATCHSIZE CPU_EXTENSION_PATH TARGET_DEVICE"
+        ),
     ),
     Format(
         "pytorch",
@@ -76,7 +81,7 @@ _FORMATS = (
         dict.fromkeys(("xgboost.json", "xgboost.ubj", "xgboost.model", "model.txt", "checkpoint.tl"), ""),
         telling=0,
         devices=Devices.CPU,
-        parameters=_names("model_type output_class is_classifier predict_proba threshold"),
+        parameters=_names("model_type output_class is_classifier predict_proba threshold cpu_nthread"),
     ),
 )
 FORMATS = {known.backend: known for known in _FORMATS}

@@ -1,0 +1,1 @@
+"""Tests that need an NVIDIA GPU. `make gpu` runs them."""
