@@ -1,5 +1,6 @@
 """The package, installed outside the checkout: from a wheel and from a git URL."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -20,7 +21,9 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    # As a variable, it also reaches the pip that sets up a build.
+    environment = {**os.environ, "PIP_COMPILE": "false", "PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -40,9 +43,10 @@ class Venv:
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.python, self.inferfleet = folder / "bin/python", folder / "bin/inferfleet"
+        (self.packages,) = folder.glob("lib/*/site-packages")
 
     def install(self, *arguments):
-        run(sys.executable, "-m", "pip", "--python", self.python, "install", "--no-compile", *arguments)
+        run(sys.executable, "-m", "pip", "--python", self.python, "install", *arguments)
 
     def up(self, cluster):
         return cluster.up(program=[self.inferfleet], environment={"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""})
@@ -56,10 +60,21 @@ def wheel(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def fresh(tmp_path):
-    yield Venv(tmp_path / "venv")
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    (installed := Venv(folder)).install(wheel)
+    yield installed
     # pytest keeps the folders of its last runs, and this one is large.
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def fresh(from_wheel, tmp_path):
+    """Holds only what the wheel depends on, which pip would be slow to fetch again."""
+    fresh, ours = Venv(tmp_path / "venv"), shutil.ignore_patterns("inferfleet*", "triton_python_backend_utils")
+    shutil.copytree(from_wheel.packages, fresh.packages, ignore=ours, copy_function=os.link, dirs_exist_ok=True)
+    yield fresh
     shutil.rmtree(tmp_path / "venv")
 
 
@@ -82,12 +97,11 @@ def test_the_wheel_holds_every_source_file_under_one_name(wheel):
     }
 
 
-def test_the_wheel_alone_serves_python_models_and_gives_onnx_the_install_line(wheel, fresh, two_models):
-    fresh.install(wheel)
-    fresh.up(two_models)
+def test_the_wheel_alone_serves_python_models_and_gives_onnx_the_install_line(from_wheel, two_models):
+    from_wheel.up(two_models)
     assert floats_in(two_models.infer("add_one", body_of(1.0)).json) == [2.0]
-    run(fresh.python, "-I", "-c", "from triton_python_backend_utils import Logger; Logger.log_info('no server')")
-    assert "[[2.0, 3.0, 4.0]]" in run(fresh.python, "-I", ROOT / "examples/python_client.py", two_models.nats_url)
+    run(from_wheel.python, "-I", "-c", "from triton_python_backend_utils import Logger; Logger.log_info('no server')")
+    assert "[[2.0, 3.0, 4.0]]" in run(from_wheel.python, "-I", ROOT / "examples/python_client.py", two_models.nats_url)
 
     (entry,) = [entry for entry in two_models.index() if entry["name"] == "twice"]
     assert entry["state"] == "UNAVAILABLE" and "pip install 'inferfleet[cpu]'" in entry["reason"]
