@@ -83,10 +83,12 @@ async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cl
             assert result["sum"].item() == number + 1
 
         answered, stop = dict.fromkeys((over_http, by_client, in_sequence), 0), asyncio.Event()
+        pause = 0
 
         async def keep_calling(call):
             for answered[call] in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
                 await call(answered[call])
+                await asyncio.sleep(pause)
 
         async def go_on():
             before = dict(answered)
@@ -95,9 +97,12 @@ async def test_callers_see_no_error_while_each_node_of_a_cluster_dies_in_turn(cl
         async with asyncio.TaskGroup() as callers:
             for call in answered:
                 callers.create_task(keep_calling(call))
-            await go_on()
             for node in nodes:
+                # At full speed when it dies, so that requests are in flight.
+                pause = 0
+                await go_on()
                 node.kill()
+                pause = 0.05
                 await go_on()
                 await asyncio.to_thread(node.start)
                 cluster.nats_port = node.port

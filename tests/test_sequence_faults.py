@@ -15,16 +15,29 @@ from support.processes import is_listening
 from support.sequences import PATIENT, STATE, Tally, cause, controls, output, step
 from support.waiting import until, wait_until
 
+BATCHING = f"{PATIENT} oldest {{ max_candidate_sequences: 64 }}"
+MODELS = {"saved": f"{BATCHING} {STATE}", "own": BATCHING}
+
+
+def only(model):
+    """Spares the fleet the other model's processes."""
+    return pytest.mark.parametrize("models", [[model]], ids=[model])
+
 
 @pytest.fixture
-def fleet(cluster):
-    batching = f"{PATIENT} oldest {{ max_candidate_sequences: 64 }}"
-    cluster.saved = Tally(cluster.repository, "saved", f"{batching} {STATE}")
-    cluster.own = Tally(cluster.repository, "own", batching)
+def models():
+    return list(MODELS)
+
+
+@pytest.fixture
+def fleet(cluster, models):
+    for model in models:
+        setattr(cluster, model, Tally(cluster.repository, model, MODELS[model]))
     cluster.broker, cluster.store = cluster.nats(), cluster.redis()
     cluster.planner, cluster.staff = cluster.scheduler(), cluster.worker()
     cluster.gateway()
-    cluster.wait_for("saved"), cluster.wait_for("own")
+    for model in models:
+        cluster.wait_for(model)
     return cluster
 
 
@@ -36,7 +49,8 @@ async def producer(fleet):
 
 def second_worker(fleet):
     worker = fleet.worker()
-    fleet.wait_for("saved", 2), fleet.wait_for("own", 2)
+    for folder in fleet.repository.iterdir():
+        fleet.wait_for(folder.name, 2)
     return worker
 
 
@@ -92,8 +106,9 @@ async def test_a_draining_worker_passes_on_saved_sequences_and_finishes_the_othe
     assert await asyncio.to_thread(fleet.staff.popen.wait, 20) == 0
 
 
+@only("saved")
 async def test_a_frozen_owner_is_replaced_and_changes_nothing_when_it_wakes(fleet, producer):
-    pid = output((await start_both(producer))[0], "pid")
+    pid = output(await producer.ask("saved", step(1, 5, start=True)), "pid")
     second_worker(fleet)
     for frozen in (pid, fleet.staff.pid):
         os.kill(frozen, signal.SIGSTOP)
@@ -106,6 +121,7 @@ async def test_a_frozen_owner_is_replaced_and_changes_nothing_when_it_wakes(flee
     assert output(await producer.ask("saved", step(1))) == 1001 and not sent.has_answer
 
 
+@only("saved")
 async def test_a_step_that_kills_every_owner_fails_and_its_neighbours_go_on(fleet, producer):
     await producer.ask_all("saved", [step(i, 5, start=True) for i in (1, 2)])
     killer, neighbour = await producer.ask_all("saved", [step(1, die=True), step(2)])
@@ -143,6 +159,7 @@ async def test_a_step_that_waited_in_the_queue_for_a_router_was_not_idle(cluster
         assert output(await producer.ask("hasty", step(1))) == 6
 
 
+@only("own")
 def test_steps_of_one_sequence_may_pass_through_different_gateways(fleet):
     ports = [fleet.http_port, free_port()]
     other = fleet.role("gateway", "--http-port", ports[1])
@@ -216,6 +233,7 @@ async def test_steps_in_flight_across_a_broker_restart_apply_once(fleet):
             assert [result["sum"].item() for result in await asyncio.gather(*steps)] == [75, 76, 77, 78]
 
 
+@only("saved")
 async def test_a_step_that_was_answered_needs_no_acknowledgement(fleet):
     async with AsyncClient(fleet.nats_url) as client:
         # The broker's acknowledgements now go where nobody listens.
@@ -234,6 +252,7 @@ async def test_a_queue_that_the_broker_forgot_loses_its_sequences(fleet, produce
         await until(lambda model=model: "sequence lost" in fleet.infer(model, step(1)).json["error"])
 
 
+@only("saved")
 async def test_a_step_that_could_not_be_queued_ends_its_sequence(fleet):
     fleet.infer("saved", step(1, 5, start=True))
     fleet.broker.kill()
@@ -252,6 +271,7 @@ async def test_a_paused_broker_loses_nothing(fleet, producer):
     assert await sums_of_both(producer) == [6, 6]
 
 
+@only("own")
 async def test_a_cancel_outlives_every_router_that_heard_it(fleet, producer):
     steps = [step(1, 5, start=True, gate="go"), step(1, 70), step(1)]
     first, unwanted, later = [await producer.send("own", body) for body in steps]
@@ -267,8 +287,9 @@ async def test_a_cancel_outlives_every_router_that_heard_it(fleet, producer):
     assert fleet.own.runs_of(70) == 0
 
 
+@only("saved")
 async def test_an_owner_that_is_frozen_alone_is_replaced(fleet, producer):
-    os.kill(output((await start_both(producer))[0], "pid"), signal.SIGSTOP)
+    os.kill(output(await producer.ask("saved", step(1, 5, start=True)), "pid"), signal.SIGSTOP)
     assert output(await producer.ask("saved", step(1))) == 6
 
 
