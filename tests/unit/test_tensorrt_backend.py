@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from gpu.test_tensorrt import DOUBLE, TestServing, models, numbers, shapes  # noqa: F401
 
-from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.arrays import from_array
+from inferfleet.schemas.messages import Request
 from support import tensorrt_stand_in
 from support.loading import Loaded, load_error
 
@@ -93,5 +94,6 @@ def test_a_run_that_is_out_of_memory_is_tried_in_parts(models, trt, monkeypatch)
     for outcome in model.batch({"x": numbers(1, 4)}, {"x": numbers(1, 4)}):
         np.testing.assert_array_equal(outcome["z"], -numbers(1, 4))
     monkeypatch.setattr(trt.Context, "execute_async_v3", lambda *_: trt.complain("Cuda Runtime (out of memory)"))
-    with pytest.raises(InferenceError, match="memory"):
-        model.infer({"x": numbers(1, 4)})
+    backend = model.model._backend
+    with pytest.raises(MemoryError, match="cannot run the batch: Cuda Runtime"):
+        backend.run(backend.gather([Request([from_array("x", numbers(1, 4))], outputs=("y",))]))
