@@ -42,7 +42,9 @@ _FORMATS = (
         "tensorrt",
         {"model.plan": "tensorrt_plan", "model.onnx": "tensorrt_plan"},
         devices=Devices.GPU,
-        parameters=_names(""),
+        parameters=_names(
+            "trt_profile_min_shapes trt_profile_opt_shapes trt_profile_max_shapes trt_max_workspace_size"
+        ),
         fields=_names("instance_group.profile cc_model_filenames input.is_shape_tensor output.is_shape_tensor"),
     ),
     Format(

@@ -4,5 +4,6 @@ from inferfleet.workers.gpus import find_gpus
 
 
 @pytest.fixture(scope="session", autouse=True)
-def gpus():
-    return find_gpus() or pytest.skip("there is no NVIDIA GPU")
+def needs_a_gpu():
+    if not find_gpus():
+        pytest.skip("there is no NVIDIA GPU")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
+from inferfleet.scheduler.batching import BatchRule, MemoryLimit, Run, Wait, plan
 from inferfleet.schemas.config import fill_batching_defaults
 from inferfleet.schemas.pbtxt import parse_config
 
@@ -138,3 +138,10 @@ def test_every_wait_ends_and_every_request_runs_within_its_window(situation):
             decision = plan(waiting, rule, now)
         assert waiting[0] in decision.batch
         waiting = [request for request in waiting if request not in decision.batch]
+
+
+def test_after_running_out_of_memory_batches_stay_small_for_a_while():
+    rule, limit = BatchRule(8, frozenset({8}), joins=True), MemoryLimit()
+    assert limit.apply(rule, 0.0) == rule
+    limit.lower_to(3, 100.0)
+    assert [limit.apply(rule, now).max_rows for now in (100.0, 109.0, 111.0)] == [3, 3, 8]

@@ -127,3 +127,18 @@ def test_an_idle_instance_that_holds_nothing_always_pulls(pace, now, state):
 def test_a_slow_instance_never_asks_for_more_than_one_batch(pace, now, state):
     decision = pull(pace, now, **state)
     assert not isinstance(decision, Pull) or decision.requests + state["held_rows"] <= pace.rule.max_rows
+
+
+def test_on_a_gpu_the_next_batch_is_pulled_and_started_in_time_to_be_staged():
+    pace = among_peers()
+    pace.start(0.0, rows=8, requests=8)
+    pace.finish(1.0, staging_seconds=0.1, now=1.0)
+    pace.start(10.0, rows=8, requests=8)
+    assert pace.early_start == pytest.approx(10.8, abs=0.01)
+    due = pull(pace, now=10.0).until
+    assert due < pace.early_start and hand_back_at(pace, due) > 11.0
+
+    pace.start(10.8, rows=8, requests=8)
+    assert (pace.early_start, pace.expected_end) == (inf, 12.0)
+    pace.finish(1.0, staging_seconds=0.1, now=11.5)
+    assert pace.early_start == pytest.approx(12.3, abs=0.01)

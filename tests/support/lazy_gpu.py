@@ -1,0 +1,60 @@
+"""Stands in for cuda/driver.py. Its memory is the host's, and queued work runs only once it is waited for.
+
+So a buffer that is reused or read too early gives a wrong result every time.
+"""
+
+import ctypes
+import sys
+from collections import deque
+from types import SimpleNamespace
+
+
+class Stream:
+    handle = 1
+
+    def __init__(self):
+        self.queued, self.done = deque(), 0
+
+    def mark(self):
+        position = self.done + len(self.queued)
+        return SimpleNamespace(wait=lambda: self._run_to(position))
+
+    def follow(self, event):
+        self.queued.append(event.wait)
+
+    def wait(self):
+        self.mark().wait()
+
+    def _run_to(self, position):
+        while self.done < position:
+            self.done += 1
+            self.queued.popleft()()
+
+
+class LazyGpu:
+    def __init__(self, index=0):
+        self.index, self.blocks, self.allocations = index, {}, 0
+        self.uploads, self.compute, self.downloads = Stream(), Stream(), Stream()
+
+    def enter(self):
+        pass
+
+    def allocate(self, size):
+        block, self.allocations = ctypes.create_string_buffer(b"\xee" * size, size), self.allocations + 1
+        self.blocks[ctypes.addressof(block)] = block
+        return ctypes.addressof(block)
+
+    def free(self, address):
+        del self.blocks[address]
+
+    allocate_pinned, free_pinned = allocate, free
+
+    def upload(self, *arguments):
+        self.uploads.queued.append(lambda: ctypes.memmove(*arguments))
+
+    def download(self, *arguments):
+        self.downloads.queued.append(lambda: ctypes.memmove(*arguments))
+
+
+def install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "inferfleet.workers.cuda.driver", SimpleNamespace(Gpu=LazyGpu))
