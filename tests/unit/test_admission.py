@@ -127,8 +127,8 @@ def test_at_three_times_capacity_triage_alone_keeps_the_model_usefully_busy(max_
         while arrival <= now:
             queue.append(Held(arrival, arrival + 0.25))
             arrival += dice.expovariate(3 * capacity)
-        refused, limit = triage(queue[:max_rows], rule, costs, max(0, len(queue) - max_rows), now)
-        queue[:max_rows] = [request for request in queue[:max_rows] if request not in refused]
+        refused, limit = triage(queue[:max_rows], rule, costs, len(queue[max_rows:]), now)
+        queue = [request for request in queue if request not in refused] if refused else queue
         if not queue:
             now = arrival
         elif not refused:
