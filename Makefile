@@ -3,18 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Which file in benchmarks/ `make benchmark` runs.
 NAME := beside_triton
-# How many test files run at once. Most of their time is spent waiting.
-JOBS := 3
+# How many test files run at once. They are bound by CPU: this many keep two cores busy while some wait for a timer.
+JOBS := 4
+# Most of the frameworks' files are never imported, so Python compiles each at its first use and keeps the result.
+INSTALL := pip install --quiet --no-compile
+export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test differential lint chaos benchmark bytecode clean
+.PHONY: demo test differential lint chaos benchmark gpu clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev bytecode
+test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
-differential: .venv/.dev bytecode
+differential: .venv/.dev
 	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential tests/test_sequences_beside_triton.py $(ARGS)
 
 lint: .venv/.dev
@@ -22,33 +25,45 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-chaos: .venv/.dev bytecode
+chaos: .venv/.dev
 	cd tests && ../$(BIN)/python -m chaos.run $(ARGS)
 
-benchmark: .venv/.benchmark bytecode
+benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
-# As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile the source again.
-bytecode: .venv/.package
-	@$(BIN)/python -m compileall -q schemas runtime client scheduler workers gateway cli
+# The extras cpu and gpu cannot share a venv.
+gpu: BIN := .venv-gpu/bin
+gpu: .venv-gpu/.installed
+	$(BIN)/python -m pytest -m gpu tests/gpu
+	$(BIN)/python benchmarks/against_bare.py --gpu
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .venv-gpu build dist *.egg-info
+
+define make_venv
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "inferfleet needs Python 3.11 or later; try: make PYTHON=python3.11")'
+test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+endef
 
 .venv/.package: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "inferfleet needs Python 3.11 or later; try: make PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(make_venv)
 	$(BIN)/pip install --quiet --editable '.[cpu]'
 	touch $@
 
 .venv/.demo: .venv/.package examples/requirements.txt
-	$(BIN)/pip install --quiet --requirement examples/requirements.txt
+	$(BIN)/$(INSTALL) --requirement examples/requirements.txt
 	touch $@
 
 .venv/.dev: .venv/.demo requirements-dev.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/$(INSTALL) --requirement requirements-dev.txt
 	touch $@
 
 .venv/.benchmark: .venv/.demo benchmarks/requirements.txt
-	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/$(INSTALL) --requirement benchmarks/requirements.txt
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml
+	$(make_venv)
+	$(@D)/bin/$(INSTALL) --editable '.[gpu,tensorrt,torch]' 'tritonclient[http]' huggingface-hub hypothesis onnx psutil \
+		pytest pytest-asyncio pytest-timeout pytest-xdist safetensors
 	touch $@

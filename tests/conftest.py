@@ -1,13 +1,24 @@
+import gc
+import os
+import sys
+
 import hypothesis
 import pytest
 
 from support.processes import Cluster
+
+# The frameworks are installed without bytecode, so each process would otherwise compile them again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# OpenBLAS's idle threads would otherwise spin for 0.1 s in each process that imports numpy.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 
 LONGEST_FIRST = ["test_chaos", "test_sequence_faults", "test_broker_faults", "differential", "test_autoscaling"]
 LONGEST_FIRST += ["test_crashes", "test_install", "test_roles", "test_up", "test_loading", "test_examples"]
+LONGEST_FIRST += ["test_tensorflow", "test_pytorch", "test_framework_examples", "test_mixed_fleet", "test_polling"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,6 +36,11 @@ def pytest_collection_modifyitems(items):
             "unit" in item.path.parts,
         )
     )
+
+
+def pytest_collection_finish():
+    """Spares each later garbage collection a walk through everything that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture
