@@ -7,6 +7,8 @@ RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[${EXTRA}]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/inferfleet /opt/inferfleet
+# LightGBM's wheel links to the system's OpenMP.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 # NVIDIA's wheels keep their libraries where the loader does not look.
 RUN find /opt/inferfleet -type d -path "*/site-packages/nvidia/*" -name lib > /etc/ld.so.conf.d/inferfleet.conf \
     && ldconfig \

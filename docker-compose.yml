@@ -96,7 +96,7 @@ services:
     profiles: [gpu]
     build:
       context: .
-      args: { EXTRA: "gpu,s3" }
+      args: { EXTRA: "gpu,tensorrt,torch,s3" }
     command: [worker, --model-repository, /models]
     deploy:
       resources:

@@ -9,8 +9,8 @@ from inferfleet.scheduler.model_folder import read_model
 from inferfleet.schemas.arrays import dtype_of
 from inferfleet.schemas.config_rules import ignored_fields
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.workers.backends import onnx as backend
-from inferfleet.workers.backends.onnx_session import CUDA, TENSORRT, gpu_providers, open_session
+from inferfleet.workers.backends.onnx import backend
+from inferfleet.workers.backends.onnx.session import CUDA, TENSORRT, gpu_providers, open_session
 from support import lazy_gpu
 from support.loading import Loaded, load_error
 from support.models import onnx_model

@@ -39,8 +39,8 @@ class Repository:
 
     def plan(self, graph, config=None, filename="model.plan", **bounds):
         from inferfleet.scheduler.model_folder import read_model
-        from inferfleet.workers.backends.tensorrt_build import build_plan
-        from inferfleet.workers.backends.tensorrt_recipe import Recipe
+        from inferfleet.workers.backends.tensorrt.build import build_plan
+        from inferfleet.workers.backends.tensorrt.recipe import Recipe
 
         source = self.onnx(graph, shapes(**bounds))
         plan = build_plan(source / "1/model.onnx", Recipe.of(read_model(source, 60).config))

@@ -10,10 +10,8 @@ from types import SimpleNamespace
 
 
 class Stream:
-    handle = 1
-
     def __init__(self):
-        self.queued, self.done = deque(), 0
+        self.handle, self.queued, self.done = self, deque(), 0
 
     def mark(self):
         position = self.done + len(self.queued)
@@ -32,6 +30,8 @@ class Stream:
 
 
 class LazyGpu:
+    name, compute_capability = "Stand-in GPU", "9.0"
+
     def __init__(self, index=0):
         self.index, self.blocks, self.allocations = index, {}, 0
         self.uploads, self.compute, self.downloads = Stream(), Stream(), Stream()
@@ -40,11 +40,13 @@ class LazyGpu:
         pass
 
     def allocate(self, size):
-        block, self.allocations = ctypes.create_string_buffer(b"\xee" * size, size), self.allocations + 1
-        self.blocks[ctypes.addressof(block)] = block
-        return ctypes.addressof(block)
+        block, self.allocations = ctypes.create_string_buffer(b"\xee" * (size + 256)), self.allocations + 1
+        self.blocks[address := ctypes.addressof(block) + -ctypes.addressof(block) % 256] = block
+        return address
 
     def free(self, address):
+        for stream in (self.uploads, self.compute, self.downloads):
+            stream.wait()
         del self.blocks[address]
 
     allocate_pinned, free_pinned = allocate, free

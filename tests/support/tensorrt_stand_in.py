@@ -1,4 +1,4 @@
-"""Stands in for the `tensorrt` module and a GPU, on the host's memory, for a few ONNX operators.
+"""Stands in for the `tensorrt` module, on lazy_gpu.py's memory and streams, for a few ONNX operators.
 
 It keeps the rules that NVIDIA documents for a context, and is as late as a stream may be: work runs only once
 something waits for it. So memory that is reused too early gives wrong answers.
@@ -7,7 +7,6 @@ something waits for it. So memory that is reused too early gives wrong answers.
 import ctypes
 import enum
 import pickle
-from collections import deque
 from math import prod
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,56 +27,11 @@ _OPERATORS = {
     "Reshape": lambda a, shape: a.reshape(shape.tolist()),
     "NonZero": lambda a: np.stack(a.nonzero()),
 }
-_queued = deque()
 _logger = []
 
 
 def view(address, shape, dtype):
     return np.ndarray(shape, dtype, (ctypes.c_char * (prod(shape) * np.dtype(dtype).itemsize)).from_address(address))
-
-
-class Stream:
-    """All streams share one queue."""
-
-    handle = 1
-
-    def mark(self):
-        _queued.append(event := lambda: None)
-        return SimpleNamespace(wait=lambda: _run_until(event))
-
-    def follow(self, event): ...
-
-    def wait(self):
-        self.mark().wait()
-
-
-def _run_until(event):
-    while event in _queued:
-        _queued.popleft()()
-
-
-class Gpu:
-    name, compute_capability = "Stand-in GPU", "9.0"
-
-    def __init__(self, index):
-        self.index, self._blocks = index, {}
-        self.uploads = self.compute = self.downloads = Stream()
-
-    def enter(self): ...
-
-    def allocate(self, size):
-        block = np.empty(size + 256, np.uint8)
-        self._blocks[address := block.ctypes.data + -block.ctypes.data % 256] = block
-        return address
-
-    def free(self, address):
-        self.compute.wait()
-        del self._blocks[address]
-
-    def upload(self, target, source, size):
-        _queued.append(lambda: ctypes.memmove(target, source, size))
-
-    allocate_pinned, free_pinned, download = allocate, free, upload
 
 
 class ILogger:
@@ -266,5 +220,5 @@ class Context:
             Stream().wait()
             return self.write()
         self.is_busy = True
-        _queued.append(self.write)
+        stream.queued.append(self.write)
         return True

@@ -1,7 +1,6 @@
 """The backend's calls, on a stand-in for TensorRT and the GPU."""
 
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,23 +8,22 @@ from gpu.test_tensorrt import DOUBLE, TestServing, models, numbers, shapes  # no
 
 from inferfleet.schemas.arrays import from_array
 from inferfleet.schemas.messages import Request
-from support import tensorrt_stand_in
+from support import lazy_gpu, tensorrt_stand_in
 from support.loading import Loaded, load_error
 
 # ruff: noqa: F811
 
-_BOUND = [f"inferfleet.workers.backends.tensorrt{end}" for end in ("", "_library", "_engine", "_build", "_lane")]
+_BOUND = [f"inferfleet.workers.backends.tensorrt.{name}" for name in ("backend", "library", "engine", "build", "lane")]
 
 
 @pytest.fixture
 def trt(monkeypatch):
     """The modules that hold on to the library are imported afresh, and forgotten afterwards."""
     monkeypatch.setitem(sys.modules, "tensorrt", tensorrt_stand_in)
-    monkeypatch.setitem(sys.modules, "inferfleet.workers.cuda.driver", SimpleNamespace(Gpu=tensorrt_stand_in.Gpu))
+    lazy_gpu.install(monkeypatch)
     for name in _BOUND:
         monkeypatch.delitem(sys.modules, name, raising=False)
     yield tensorrt_stand_in
-    tensorrt_stand_in.Stream().wait()
     for name in _BOUND:
         sys.modules.pop(name, None)
 
@@ -68,7 +66,7 @@ def test_the_plan_for_this_compute_capability_is_taken(models):
 def test_another_gpu_or_version_builds_again(models, trt, monkeypatch, tmp_path):
     folder = models.onnx(DOUBLE, shapes(max="x:4x4"))
     Loaded(folder, "GPU")
-    for target, name in ((trt, "__version__"), (trt.Gpu, "name"), (trt.Gpu, "compute_capability")):
+    for target, name in ((trt, "__version__"), (lazy_gpu.LazyGpu, "name"), (lazy_gpu.LazyGpu, "compute_capability")):
         monkeypatch.setattr(target, name, "12.0")
         Loaded(folder, "GPU")
     assert len(list(tmp_path.glob("cache/inferfleet/*/*.engine"))) == 4

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferfleet.schemas.errors import LoadError
-from inferfleet.workers.backends.tensorrt_cache import cache_key, cached
+from inferfleet.workers.backends.tensorrt.cache import cache_key, cached
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ import pytest
 
 from inferfleet.scheduler.model_folder import read_model
 from inferfleet.schemas.errors import ConfigError, InferenceError
-from inferfleet.workers.backends.tensorrt_config import Port, complete_from_engine, filename_for, profiles_by_group
-from inferfleet.workers.backends.tensorrt_profiles import Profile, Range, choose_profile, cut_batch
-from inferfleet.workers.backends.tensorrt_recipe import Recipe
+from inferfleet.workers.backends.tensorrt.config import Port, complete_from_engine, filename_for, profiles_by_group
+from inferfleet.workers.backends.tensorrt.profiles import Profile, Range, choose_profile, cut_batch
+from inferfleet.workers.backends.tensorrt.recipe import Recipe
 from support.models import write_model
 
 SHORT = Profile(0, {"x": Range((4, 1), (8, 8), (8, 16))})

@@ -14,6 +14,9 @@ from .base import Backend, Context
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
+# Where a backend is not in the module of its name.
+_MODULES = {"onnxruntime": "onnx.backend", "pytorch": "pytorch.backend", "tensorrt": "tensorrt.backend"}
+
 
 def load_backend(config: Config, context: Context) -> Backend:
     name = config["backend"]
@@ -32,8 +35,8 @@ def _module_for(config: Config, context: Context) -> str:
     if config["backend"] == "tensorrt" and context.slot.kind == "CPU":
         if (path := context.model_file(config)).suffix != ".onnx":
             raise LoadError(f"{path} is a TensorRT engine, which needs a GPU")
-        return "onnx"
-    return "ensemble" if is_ensemble(config) else {"onnxruntime": "onnx"}.get(config["backend"], config["backend"])
+        return _MODULES["onnxruntime"]
+    return "ensemble" if is_ensemble(config) else _MODULES.get(config["backend"], config["backend"])
 
 
 def why_unsupported(name: str) -> str:

@@ -4,17 +4,17 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...schemas.config import Config
-from ...schemas.errors import LoadError
-from .tensorrt_build import build_plan
-from .tensorrt_cache import cache_key, cached
-from .tensorrt_config import Port
-from .tensorrt_library import failure, start, trt
-from .tensorrt_profiles import Profile, Range
-from .tensorrt_recipe import Recipe
+from ....schemas.config import Config
+from ....schemas.errors import LoadError
+from .build import build_plan
+from .cache import cache_key, cached
+from .config import Port
+from .library import failure, start, trt
+from .profiles import Profile, Range
+from .recipe import Recipe
 
 if TYPE_CHECKING:
-    from ..cuda.driver import Gpu
+    from ...cuda.driver import Gpu
 
 _DATATYPES = {
     "FLOAT": "FP32",

@@ -6,8 +6,8 @@ import re
 from collections import deque
 from typing import Any
 
-from ...runtime.logs import log
-from ...schemas.errors import LoadError, missing_extra
+from ....runtime.logs import log
+from ....schemas.errors import LoadError, missing_extra
 
 try:
     # By name, or a type checker takes the module beside this one for it.

@@ -3,10 +3,10 @@
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ...schemas.config import Config, blank_batching, fill_batching_defaults, model_dims
-from ...schemas.errors import ConfigError, quoted
-from .declared import Declared, complete_config
-from .tensorrt_profiles import Profile, Sizes
+from ....schemas.config import Config, blank_batching, fill_batching_defaults, model_dims
+from ....schemas.errors import ConfigError, quoted
+from ..declared import Declared, complete_config
+from .profiles import Profile, Sizes
 
 
 class Port(NamedTuple):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...schemas.config import Config
-from ...schemas.errors import ConfigError, LoadError, missing_extra
-from .declared import Declared, complete_config
-from .pytorch_names import Path as ValuePath
-from .pytorch_names import Place, bracketed, configured, leaves, match, result_place
+from ....schemas.config import Config
+from ....schemas.errors import ConfigError, LoadError, missing_extra
+from ..declared import Declared, complete_config
+from .names import Path as ValuePath
+from .names import Place, bracketed, configured, leaves, match, result_place
 
 try:
     # By name, so that the type checker does not read all of PyTorch.

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schemas.arrays import Array
-from ...schemas.config import Config
-from ...schemas.errors import LoadError
-from ...schemas.messages import Request
-from ..cuda.feeder import DeviceArray, Feeder, Flight
-from .base import Context
-from .joined import Arrays, JoinedBackend
-from .on_gpu import GpuBackend
-from .tensorrt_config import complete_from_engine, filename_for, has_plain_rows, profiles_by_group
-from .tensorrt_engine import Engine
-from .tensorrt_lane import Lane
-from .tensorrt_profiles import Piece, choose_profile, cut_batch
+from ....schemas.arrays import Array
+from ....schemas.config import Config
+from ....schemas.errors import LoadError
+from ....schemas.messages import Request
+from ...cuda.feeder import DeviceArray, Feeder, Flight
+from ..base import Context
+from ..joined import Arrays, JoinedBackend
+from ..on_gpu import GpuBackend
+from .config import complete_from_engine, filename_for, has_plain_rows, profiles_by_group
+from .engine import Engine
+from .lane import Lane
+from .profiles import Piece, choose_profile, cut_batch
 
 # One for each batch in flight, so that the next is queued while this one computes.
 _LANES_PER_PROFILE = 2

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...schemas.arrays import Array, dtype_of
-from ...schemas.errors import LoadError, invalid
-from ..cuda.feeder import DeviceArray, Feeder, Flight
-from .tensorrt_config import Port
-from .tensorrt_engine import Engine
-from .tensorrt_library import failure, take_errors, trt
-from .tensorrt_profiles import Sizes
+from ....schemas.arrays import Array, dtype_of
+from ....schemas.errors import LoadError, invalid
+from ...cuda.feeder import DeviceArray, Feeder, Flight
+from .config import Port
+from .engine import Engine
+from .library import failure, take_errors, trt
+from .profiles import Sizes
 
 if TYPE_CHECKING:
-    from ..cuda.driver import Event
+    from ...cuda.driver import Event
 
 _BYTE = np.dtype(np.uint8)
 

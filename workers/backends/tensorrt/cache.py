@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ...runtime.folders import user_cache
-from ...runtime.logs import log
-from ...schemas.errors import LoadError
+from ....runtime.folders import user_cache
+from ....runtime.logs import log
+from ....schemas.errors import LoadError
 
 T = TypeVar("T")
 

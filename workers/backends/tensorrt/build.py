@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...runtime.logs import log
-from ...schemas.errors import LoadError
-from .tensorrt_library import LOGGER, failure, start, take_errors, trt
-from .tensorrt_recipe import Recipe
+from ....runtime.logs import log
+from ....schemas.errors import LoadError
+from .library import LOGGER, failure, start, take_errors, trt
+from .recipe import Recipe
 
 
 def build_plan(path: Path, recipe: Recipe) -> bytes:

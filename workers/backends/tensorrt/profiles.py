@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...schemas.errors import InferenceError, invalid
+from ....schemas.errors import InferenceError, invalid
 
 Sizes = tuple[int, ...]
 

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.arrays import Array, datatype_of, dtype_of
-from ...schemas.config import Config, data_type_of, model_dims, parameter
-from ...schemas.errors import missing_extra
-from ...schemas.sequences import server_tensors
-from ...schemas.tensor import Tensor
-from ..cuda.feeder import DeviceArray, Flight
-from .base import Context
-from .joined import Arrays, JoinedBackend, as_text
-from .on_gpu import GpuBackend
-from .pytorch_programs import DATATYPES, open_program, torch
-from .settings import switch, whole_number
+from ....schemas.arrays import Array, datatype_of, dtype_of
+from ....schemas.config import Config, data_type_of, model_dims, parameter
+from ....schemas.errors import missing_extra
+from ....schemas.sequences import server_tensors
+from ....schemas.tensor import Tensor
+from ...cuda.feeder import DeviceArray, Flight
+from ..base import Context
+from ..joined import Arrays, JoinedBackend, as_text
+from ..on_gpu import GpuBackend
+from ..settings import switch, whole_number
+from .programs import DATATYPES, open_program, torch
 
 _TORCH_TYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _JIT_SWITCHES = {

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...schemas.config import Config
-from ...schemas.errors import ConfigError
-from ...schemas.ragged import targets
-from ...schemas.sequences import server_tensors
+from ....schemas.config import Config
+from ....schemas.errors import ConfigError
+from ....schemas.ragged import targets
+from ....schemas.sequences import server_tensors
 
 # The way to a value through tuples and dicts. A named tuple's field is both a position and a name.
 Path = tuple[tuple[int | str, str], ...]

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...schemas.config import Config, parameter
-from ...schemas.errors import ConfigError, LoadError, missing_extra
-from .settings import choice, switch, whole_number
+from ....schemas.config import Config, parameter
+from ....schemas.errors import ConfigError, LoadError, missing_extra
+from ..settings import choice, switch, whole_number
 
 try:
     import onnxruntime

@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ...schemas.config import Config, fits, parameter
-from ...schemas.errors import ConfigError, quoted
-from ...schemas.sequences import server_tensors
-from .settings import whole_number
-from .tensorrt_config import written_dims
-from .tensorrt_profiles import Profile, Range, Sizes
+from ....schemas.config import Config, fits, parameter
+from ....schemas.errors import ConfigError, quoted
+from ....schemas.sequences import server_tensors
+from ..settings import whole_number
+from .config import written_dims
+from .profiles import Profile, Range, Sizes
 
 _MIN, _OPT, _MAX = "trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"
 # Triton's default-max-batch-size.

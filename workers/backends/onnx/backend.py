@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.logs import log
-from ...schemas.arrays import Array, dtype_of
-from ...schemas.config import Config
-from ...schemas.errors import ConfigError
-from ...schemas.messages import Request
-from ...schemas.sequences import server_tensors
-from ..cuda.feeder import DeviceArray, Flight
-from .base import Context
-from .declared import Declared, complete_config
-from .joined import Arrays, JoinedBackend, as_text
-from .on_gpu import GpuBackend
-from .onnx_session import (
+from ....runtime.logs import log
+from ....schemas.arrays import Array, dtype_of
+from ....schemas.config import Config
+from ....schemas.errors import ConfigError
+from ....schemas.messages import Request
+from ....schemas.sequences import server_tensors
+from ...cuda.feeder import DeviceArray, Flight
+from ..base import Context
+from ..declared import Declared, complete_config
+from ..joined import Arrays, JoinedBackend, as_text
+from ..on_gpu import GpuBackend
+from .session import (
     CPU,
     CUDA,
     TENSORRT,

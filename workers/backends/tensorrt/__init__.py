@@ -1,0 +1,1 @@
+"""TensorRT. Only `backend` and what it imports need the library."""
