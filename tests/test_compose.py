@@ -69,7 +69,7 @@ def test_workers_can_be_scaled_and_only_the_profile_asks_for_a_gpu(read_services
     services = read_services("--profile", "gpu")
     worker, gpu_worker = services["worker"], services["gpu-worker"]
     assert not {"container_name", "hostname", "ports"} & {*worker, *gpu_worker}
-    assert gpu_worker["build"]["args"] == {"EXTRA": "gpu,s3"} and "\nARG EXTRA=cpu,s3\n" in DOCKERFILE
+    assert gpu_worker["build"]["args"] == {"EXTRA": "gpu,tensorrt,torch,s3"} and "\nARG EXTRA=cpu,s3\n" in DOCKERFILE
     assert gpu_worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert all(gpu_worker[key] == worker[key] for key in ("command", "environment", "volumes", "healthcheck"))
 

@@ -217,7 +217,7 @@ class Context:
 
     def execute_async_v3(self, stream):
         if self.allocators:
-            Stream().wait()
+            stream.wait()
             return self.write()
         self.is_busy = True
         stream.queued.append(self.write)

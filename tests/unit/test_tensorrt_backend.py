@@ -76,10 +76,10 @@ def test_buffers_are_reused(models):
     model = Loaded(models.plan(DOUBLE, max="x:8x512"), "GPU")
     for _ in range(2):
         model.infer({"x": numbers(8, 512)})
-    blocks = set(model.model._backend.gpu._blocks)
+    blocks = set(model.model._backend.gpu.blocks)
     for rows in (8, 1, 5, 8):
         model.infer({"x": numbers(rows, 512)})
-    assert set(model.model._backend.gpu._blocks) == blocks
+    assert set(model.model._backend.gpu.blocks) == blocks
 
 
 def test_a_run_that_is_out_of_memory_is_tried_in_parts(models, trt, monkeypatch):
