@@ -12,6 +12,7 @@ from ..schemas.config import Config, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config, check_devices
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose_file
+from ..schemas.generation import describe_tensors, generates_text
 from ..schemas.messages import pack
 from ..schemas.pbtxt import decode_text, parse_config
 
@@ -182,7 +183,9 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
     if config["platform"] == "tensorflow_graphdef":
         raise ConfigError("platform", "tensorflow_graphdef is not supported; convert the graph to a SavedModel")
     config["backend"] = _backend_of(config, version_folder)
-    if known := FORMATS.get(config["backend"]):
+    if generates_text(config):
+        describe_tensors(config)
+    elif known := FORMATS.get(config["backend"]):
         filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
         config["default_model_filename"] = filename
         config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values())))

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from .config import Config
+from .generation import BACKENDS as GENERATORS
 
 
 class Devices(Enum):
@@ -78,6 +79,7 @@ _FORMATS = (
         ),
     ),
     Format("python", {"model.py": ""}),
+    *(Format(backend, {}) for backend in GENERATORS),
     Format(
         "fil",
         dict.fromkeys(("xgboost.json", "xgboost.ubj", "xgboost.model", "model.txt", "checkpoint.tl"), ""),

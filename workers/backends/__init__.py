@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
 # Where a backend is not in the module of its name.
-_MODULES = {"onnxruntime": "onnx.backend", "pytorch": "pytorch.backend", "tensorrt": "tensorrt.backend"}
+_MODULES = {
+    "llm": ".llm.backend",
+    "onnxruntime": "onnx.backend",
+    "openai": "openai.backend",
+    "pytorch": "pytorch.backend",
+    "tensorrt": "tensorrt.backend",
+    "vllm": "openai.backend",
+}
 
 
 def load_backend(config: Config, context: Context) -> Backend:
