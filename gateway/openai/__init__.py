@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as docs/openai-api.md describes it."""
