@@ -1,0 +1,1 @@
+"""The `openai` and `vllm` backends: an OpenAI-compatible engine behind the queue."""
