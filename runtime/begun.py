@@ -13,10 +13,6 @@ FORMAT = 1
 _MOST_NOTES = 50_000
 
 
-def _stream(bus: Bus) -> str:
-    return bus.names.catalog_stream.removesuffix("catalog") + "begun"
-
-
 def _subject(bus: Bus, model: str, number: int) -> str:
     return bus.names.internal("begun", escape(model), str(number))
 
@@ -24,7 +20,7 @@ def _subject(bus: Bus, model: str, number: int) -> str:
 async def ensure(bus: Bus, model: str) -> None:
     """The notes are kept as safely as the model's queue is."""
     queue = (await jetstream.call(bus, f"STREAM.INFO.{bus.names.stream(model)}"))["config"]
-    config = {"name": _stream(bus), "subjects": [bus.names.internal("begun", ">")], "max_msgs": _MOST_NOTES}
+    config = {"name": bus.names.begun_stream, "subjects": [bus.names.internal("begun", ">")], "max_msgs": _MOST_NOTES}
     await ensure_stream(bus, Storage(queue["storage"], queue["num_replicas"]), config)
 
 
@@ -36,6 +32,6 @@ def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> N
 
 async def find(bus: Bus, model: str, number: int, stored_at: float) -> str | None:
     """The instance that began it. `stored_at` is on the broker's clock: a recreated queue uses the same numbers."""
-    stored = await jetstream.read(bus, _stream(bus), last_by_subj=_subject(bus, model, number))
+    stored = await jetstream.read(bus, bus.names.begun_stream, last_by_subj=_subject(bus, model, number))
     record = stored and msgpack.unpackb(stored.data)
     return record["instance"] if record and abs(record["stored_at"] - stored_at) <= 1e-3 else None

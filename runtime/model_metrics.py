@@ -94,7 +94,7 @@ class ModelMetrics:
         histograms = [name for name, members in by_name.items() if members[0].kind == "histogram"]
         taken = {name + suffix for name in histograms for suffix in ("_bucket", "_sum", "_count")}
         for name, members in sorted(by_name.items()):
-            if name not in taken and not f"{name}_".startswith(_OWN_PREFIXES):
+            if name not in taken and not _is_reserved(name):
                 yield _family(members, taken | by_name.keys())
             elif self._throttle.allows(name):
                 log.warning("a model's metric is left out, because its name is taken", metric=name)
@@ -126,6 +126,11 @@ class ModelMetrics:
                 self._heard.set()
 
 
+def _is_reserved(name: str) -> bool:
+    """Instances that generate text report by this way too."""
+    return f"{name}_".startswith(_OWN_PREFIXES) and not name.startswith("inferfleet_llm_")
+
+
 def add_up(oldest_first: Iterable[Series]) -> list[Series]:
     kinds: dict[str, str] = {}
     sums: dict[tuple[str, _Labels], Series] = {}
@@ -143,7 +148,7 @@ def add_up(oldest_first: Iterable[Series]) -> list[Series]:
 def _family(members: list[Series], names: Collection[str]) -> Metric:
     name, kind, description = members[0][:3]
     stem = name.removesuffix("_total")
-    if kind == "counter" and stem and stem not in names and not f"{stem}_".startswith(_OWN_PREFIXES):
+    if kind == "counter" and stem and stem not in names and not _is_reserved(stem):
         family = Metric(stem, description, kind)
     else:
         # The library would add "_total" to a counter's name.

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 # A size that has not run for this long, while others have, is no longer believed.
 _MEMORY_SECONDS = 30.0
+_REQUESTS_TO_TELL = 32
 
 
 @dataclass(slots=True)
@@ -61,3 +62,22 @@ class Costs:
         """At the best batch size; 0 while nothing is known."""
         sizes = [*(point.rows for point in self._points.values()), self._max_rows] if self._points else []
         return max((rows / max(self.seconds(rows), 1e-6) for rows in sizes), default=0.0) / self._rows_per_request
+
+
+class Saturation:
+    """The capacity of an instance whose requests overlap freely. Only its time without room says what that is."""
+
+    def __init__(self) -> None:
+        self._seconds = self._finished = 0.0
+        self._saturated_since: float | None = None
+
+    def note_end(self, is_finished: bool) -> None:
+        self._finished += is_finished and self._saturated_since is not None
+
+    def requests_per_second(self, now: float, is_saturated: bool) -> float:
+        """0 until enough requests have finished to tell."""
+        self._seconds += 0 if self._saturated_since is None else now - self._saturated_since
+        self._saturated_since = now if is_saturated else None
+        if self._finished >= 4 * _REQUESTS_TO_TELL:
+            self._seconds, self._finished = self._seconds / 2, self._finished / 2
+        return self._finished / self._seconds if self._finished >= _REQUESTS_TO_TELL and self._seconds else 0.0

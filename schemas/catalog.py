@@ -201,6 +201,9 @@ class InstanceReport:
     digest: str = ""
     # Where its model's own `is_ready` is asked, if it has one.
     probe: str = ""
+    # Which model it has loaded, where its backend can tell, and since when by its worker's clock.
+    identity: str = ""
+    identified_at: float = 0.0
 
 
 @dataclass
@@ -376,7 +379,11 @@ class FleetView:
             for version, (state, reason) in served.items():
                 why = candidate and version and self._why_unplaced(candidate.digest_for(version))
                 is_held_up = why and self.workers_are_current and rows[version] == (State.ABSENT, why)
-                rows[version] = (state, reason or (f"a change is waiting: {why}" if is_held_up else ""))
+                refusals = [
+                    r.error for r in self.instances(name, version or 0) if r.identity and r.state == State.FAILED
+                ]
+                remarks = [reason, f"a change is waiting: {why}" if is_held_up else "", *refusals]
+                rows[version] = (state, next(filter(None, remarks), ""))
             if rejection := roster.rejections.get(name):
                 new = [version for version in roster.wanted[name].versions if version not in served]
                 rows |= dict.fromkeys(new, (State.FAILED, rejection.reason))

@@ -3,13 +3,14 @@
 The tensors are those of Triton's vLLM backend, with token ids and chat messages added.
 """
 
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from .config import Config, blank_tensor
+from .config import Config, blank_tensor, parameter
 from .errors import ConfigError, invalid, quoted
 from .messages import Body, Parameters, Request, dump_json, load_json
 from .tensor import Tensor, join_strings
@@ -20,6 +21,7 @@ MAX_LENGTH = "max_model_len"
 DEFAULT_CACHE_PRIORITY = 35
 MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
 
+_DEFAULT_MAX_TOKENS, _MAX_TOKENS_LIMIT = 256, 4096
 _INPUTS = {
     "text_input": ("TYPE_STRING", 1),
     "input_ids": ("TYPE_INT32", -1),
@@ -37,14 +39,28 @@ def generates_text(config: Config) -> bool:
 
 def describe_tensors(config: Config) -> None:
     """They are the same for every such model, whatever its file lists, and known before any instance has loaded."""
-    for name in ("dynamic_batching", "sequence_batching", "model_warmup"):
-        if config.get(name) and (name != "dynamic_batching" or not config[name]["priority_levels"]):
+    for name in ("sequence_batching", "model_warmup"):
+        if config.get(name):
             raise ConfigError(name, f"cannot be set for the {config['backend']} backend, which forms its own batches")
     for side, tensors in (("input", _INPUTS), ("output", _OUTPUTS)):
         config[side] = [blank_tensor(side, name) | {"data_type": t, "dims": [n]} for name, (t, n) in tensors.items()]
     for entry in config["input"]:
         entry["optional"] = True
+    if config.get("response_cache", {}).get("enable"):
+        raise ConfigError("response_cache.enable", "cannot be set for a decoupled model")
+    token_limits(config)
+    config.get("dynamic_batching", {}).get("preferred_batch_size", []).clear()
     config["max_batch_size"], config["model_transaction_policy"] = 0, {"decoupled": True}
+
+
+def token_limits(config: Config) -> tuple[int, int]:
+    """The default of `max_tokens`, and its ceiling."""
+    given = {name: parameter(config, name) for name in ("default_max_tokens", "max_tokens_limit")}
+    for name, text in given.items():
+        if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+            raise ConfigError(f"parameters.{name}", f"must be a whole number above 0, not {quoted(text)}")
+    default = int(given["default_max_tokens"] or _DEFAULT_MAX_TOKENS)
+    return default, int(given["max_tokens_limit"] or max(_MAX_TOKENS_LIMIT, default))
 
 
 @dataclass(frozen=True)

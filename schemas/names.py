@@ -131,6 +131,10 @@ class Names:
         return f"{self._stream_prefix}-catalog"
 
     @property
+    def begun_stream(self) -> str:
+        return f"{self._stream_prefix}-begun"
+
+    @property
     def upload_stream(self) -> str:
         return f"{self._stream_prefix}-uploads"
 

@@ -45,7 +45,7 @@ def test_thread_graph_and_memory_settings_reach_the_session(write, level, meanin
     config = parameters(intra_op_thread_count=2, inter_op_thread_count=3, execution_mode=1, enable_mem_pattern=0)
     config += parameters(**{"memory.enable_memory_arena_shrinkage": "cpu:0"})
     model = Loaded(write(config + f"optimization {{ graph {{ level: {level} }} }}"))
-    options = model.model._backend._session.get_session_options()
+    options = model.model.backend._session.get_session_options()
     assert (options.intra_op_num_threads, options.inter_op_num_threads, options.enable_mem_pattern) == (2, 3, False)
     assert (options.execution_mode.name, options.graph_optimization_level.name) == ("ORT_PARALLEL", f"ORT_{meaning}")
     assert model.infer(X)["y"].tolist() == [[-1, -2]] and not list(ignored_fields(model.config))

@@ -38,7 +38,7 @@ def check_batches(model, reference=exact):
 
 
 def compiled(model):
-    return model.model._backend._request.get_compiled_model()
+    return model.model.backend._request.get_compiled_model()
 
 
 def test_a_model_without_a_configuration_matches_openvino(tmp_path):
@@ -46,7 +46,7 @@ def test_a_model_without_a_configuration_matches_openvino(tmp_path):
     model = Loaded(tmp_path / "m")
     assert (model.config["max_batch_size"], model.config["input"][0]["dims"]) == (4, [4])
     assert "dynamic_batching" in model.config
-    assert not model.model._backend.may_keep_state
+    assert not model.model.backend.may_keep_state
     check_batches(model, reference)
 
 
@@ -126,7 +126,7 @@ def test_an_unknown_rank_needs_dims(tmp_path):
 
 
 def test_an_output_outlives_the_next_run(tmp_path):
-    backend = Loaded(small(tmp_path, rows=4)).model._backend
+    backend = Loaded(small(tmp_path, rows=4)).model.backend
     first = backend.run(Arrays({"x": X}, ["y"]))["y"]
     backend.run(Arrays({"x": -X}, ["y"]))
     np.testing.assert_allclose(first, exact(X), atol=1e-5)
@@ -140,7 +140,7 @@ def test_a_model_with_variables_keeps_state(tmp_path):
     folder = write_model(tmp_path, "m", None, {})
     ov.save_model(ov.Model([ov.opset13.result(total)], [ov.opset6.assign(total, "total")], [x]), folder / "1/model.xml")
     model = Loaded(folder)
-    assert model.model._backend.may_keep_state
+    assert model.model.backend.may_keep_state
     assert [model.infer({"x": np.ones(1, "f4")})["y"][0] for _ in range(3)] == [1, 2, 3]
 
 

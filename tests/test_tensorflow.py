@@ -160,7 +160,7 @@ def test_a_variable_shares_no_memory_with_a_request_or_an_answer(configured):
     # TensorFlow takes an array without a copy only if it is aligned to 64 bytes.
     memory = np.ones((1 << 15) + 16, "f4")
     x = memory[-memory.ctypes.data % 64 // 4 :][: 1 << 15]
-    backend = model._backend
+    backend = model.backend
     first = backend.run(Arrays({"x": x}, ["y"]))["y"]
     x[:] = 2
     assert (backend._session.run("Variable_1/Read/ReadVariableOp:0") == 1).all()

@@ -18,6 +18,7 @@ from ..runtime.log_settings import follow_log_settings
 from ..runtime.logs import configure_logs, log
 from ..runtime.process import spawn, unless_stopped
 from ..schemas.errors import ConfigError, LoadError
+from ..schemas.generation import generates_text
 from ..schemas.sequences import has_sequences, is_iterative
 from .batcher import Batcher, Work
 from .custom_metrics import serve_custom_metrics
@@ -86,7 +87,7 @@ class Instance:
         reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
         self._host.control = writer
         # The supervisor answers with the state of the fleet, which must be known before the first pull.
-        self._host.tell_supervisor({"config": self._model.config})
+        self._host.tell_supervisor({"config": self._model.config, "identity": self._model.backend.identity})
         self._batcher.hear_from_supervisor(**json.loads(await reader.readline()))
         spawn(self._follow_supervisor(reader))
 
@@ -109,6 +110,10 @@ class Instance:
 
     def _make_batcher(self, bus: Bus) -> Batcher:
         arguments = (bus, self._launch, self._model, self._ledger, self._executor())
+        if generates_text(self._model.config):
+            from .llm.batcher import GenerationBatcher
+
+            return GenerationBatcher(*arguments)
         if is_iterative(self._model.config):
             return IterativeBatcher(*arguments)
         # These two bring in the Redis client.

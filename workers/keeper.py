@@ -56,7 +56,8 @@ class Keeper:
         self._writer: asyncio.StreamWriter | None = None
         self._briefed: dict[str, Any] | None = None
         self._has_served = self._is_loaded = False
-        self._last_trouble = self._killed_for = ""
+        self._last_trouble = self._killed_for = self._conflict = ""
+        self._config: Config = {}
         self._stopping = asyncio.Event()
         self._task = spawn(self._keep())
         self._task.add_done_callback(self._report_failure)
@@ -71,10 +72,25 @@ class Keeper:
         if not self._writer:
             return
         briefing = self._owner.briefing(self.launch)
-        briefing["is_paused"] |= self.report.state == State.TRIPPED
+        if (conflict := briefing.pop("conflict", "")) != self._conflict:
+            self._follow_conflict(conflict)
+            return
+        briefing["is_paused"] |= self.report.state == State.TRIPPED or bool(conflict)
         if briefing != self._briefed:
             self._briefed = briefing
             tell(self._writer, briefing)
+
+    def _follow_conflict(self, conflict: str) -> None:
+        """It stays loaded, so that it takes over once the other model has gone, as at the end of a rolling update."""
+        self._conflict = conflict
+        if conflict:
+            self._log.error("two different models have one name", reason=conflict)
+        else:
+            spawn(self._owner.instance_loaded(self.launch, self._config))
+        if self._is_loaded and not self._stopping.is_set():
+            self._update_state()
+            self._owner.instance_changed()
+        self.brief()
 
     def drain(self) -> None:
         self.brief()
@@ -111,7 +127,9 @@ class Keeper:
         breaker, was_tripped = self._health.breaker, self.report.state == State.TRIPPED
         # An instance that holds sequences would lose them by pausing.
         is_paused = breaker.is_open(time.monotonic()) and not has_sequences(self.launch.spec.config)
-        if is_paused if self._is_loaded else breaker.has_tripped:
+        if self._conflict and self._is_loaded:
+            self.report.state, self.report.error = State.FAILED, self._conflict
+        elif is_paused if self._is_loaded else breaker.has_tripped:
             self.report.state, self.report.error = State.TRIPPED, self._last_trouble or "it raises for every request"
             if not was_tripped and self._health.throttle.allows("tripped"):
                 self._log.error("the model keeps failing, so its breaker is open", reason=self.report.error)
@@ -188,9 +206,12 @@ class Keeper:
                 if "error" in message:
                     return message["error"][:4096].encode(errors="replace").decode()
                 if "config" in message:
-                    self._writer = writer
+                    self._writer, self._config = writer, message["config"]
+                    if message["identity"] != self.report.identity:
+                        self.report.identity, self.report.identified_at = message["identity"], time.time()
                     self.brief()
-                    await self._owner.instance_loaded(self.launch, message["config"])
+                    if not self._conflict:
+                        await self._owner.instance_loaded(self.launch, self._config)
                 elif "calls" in message:
                     self.callees.add(message["calls"])
                     self._owner.instance_called(message["calls"])

@@ -41,10 +41,10 @@ class Model:
             if group["kind"] == "KIND_AUTO":
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
         context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host)
-        self._backend = load_backend(config, context)
-        self.only_forwards, self.is_ready = self._backend.only_forwards, self._backend.is_ready
+        self.backend = load_backend(config, context)
+        self.only_forwards, self.is_ready = self.backend.only_forwards, self.backend.is_ready
         # A sequence's next step needs the result of its last.
-        self.overlaps = self._backend.overlaps and "sequence_batching" not in config
+        self.overlaps = self.backend.overlaps and "sequence_batching" not in config
         # How a backend's `run` is called.
         self.launch: Callable[[Callable[[Any], Any], Any], Any] = lambda run, batch: run(batch)
         check_complete(config)
@@ -58,7 +58,7 @@ class Model:
         self.sequence_tensors = SequenceTensors(config, context.folder) if "sequence_batching" in config else None
         # Running a step twice would apply it twice to whatever state the model keeps for itself.
         self.may_run_again = not (
-            self.sequence_tensors and self._backend.may_keep_state and not SequenceRule.of(config).saves_state
+            self.sequence_tensors and self.backend.may_keep_state and not SequenceRule.of(config).saves_state
         )
         self._throttle = Throttle()
         self._warm_up(context.folder)
@@ -71,7 +71,7 @@ class Model:
         except MODEL_FAULTS as error:
             exit_if_gpu_is_lost()
             ran_out = is_out_of_memory(error)
-            has_halves = ran_out and self._backend.takes_any_rows and halves.rows_in(requests[0]) > 1
+            has_halves = ran_out and self.backend.takes_any_rows and halves.rows_in(requests[0]) > 1
             if (len(requests) == 1 and not has_halves) or not self.may_run_again:
                 return [self._fail(requests, error, started)._replace(ran_out=ran_out)]
             fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
@@ -83,7 +83,7 @@ class Model:
                 exit_if_gpu_is_lost()
             return [execution]
         if ran_out:
-            self._backend.free_memory()
+            self.backend.free_memory()
         half = len(requests) // 2
         parts = [[request] for request in requests] if fault else [requests[:half], requests[half:]]
         first, *rest = (
@@ -109,21 +109,21 @@ class Model:
 
     def end_sequence(self, sequence_id: SequenceId, reason: str) -> None:
         try:
-            self._backend.end_sequence(sequence_id, reason)
+            self.backend.end_sequence(sequence_id, reason)
         except Exception as error:
             if self._throttle.allows(type(error)):
                 log.error("the model raised in sequence_ended", sequence_id=sequence_id, exc_info=error)
 
     def close(self) -> None:
-        self._backend.close()
+        self.backend.close()
 
     def _execute_once(self, requests: list[Request]) -> Execution:
         started = time.monotonic()
-        batch = self._backend.gather(requests)
+        batch = self.backend.gather(requests)
         gathered = time.monotonic()
-        produced = self._backend.wait(self.launch(self._backend.run, batch))
+        produced = self.backend.wait(self.launch(self.backend.run, batch))
         ran = time.monotonic()
-        outcomes: Any = self._backend.scatter(produced, requests)
+        outcomes: Any = self.backend.scatter(produced, requests)
         if self._output_reshapes:
             for outcome in outcomes:
                 if isinstance(outcome, Result):

@@ -19,6 +19,7 @@ from ..runtime.role import LiveStats, Role
 from ..runtime.settings import Settings
 from ..runtime.stores import in_thread
 from ..scheduler.declaring import restore
+from ..scheduler.identity import conflict
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import ModelSpec, State
 from ..schemas.config import HANG_LIMIT, Config, is_ensemble, parameter
@@ -226,15 +227,13 @@ class Supervisor:
 
     def briefing(self, launch: Launch) -> dict[str, Any]:
         view = self._catalog.view
-        reports = [*view.instances(launch.spec.name, launch.version), *self._catalog.me.instances]
-        peers = {
-            report.name
-            for report in reports
-            if report.digest == launch.digest and report.state in (State.READY, State.LOADING)
-        }
+        reports = {r.name: r for r in (*view.instances(launch.spec.name, launch.version), *self._catalog.me.instances)}
+        peers = [r.state for r in reports.values() if r.digest == launch.digest and r.name != launch.name]
         suspects = {key for member in (*view.members.values(), self._catalog.me) for key in member.suspects}
         fate, spec = self._fate_of(launch), view.roster.serving.get(launch.spec.name)
-        briefing = {"is_alone": peers <= {launch.name}, "suspects": sorted(suspects), "fate": fate}
+        briefing = {"is_alone": not {State.READY, State.LOADING} & {*peers}, "suspects": sorted(suspects), "fate": fate}
+        if (own := reports.get(launch.name)) and own.identity:
+            briefing |= {"conflict": conflict(own, reports.values()), "ready_peers": peers.count(State.READY)}
         if spec and fate is Fate.SERVING:
             return {**briefing, "is_paused": False, "is_newest": launch.version == spec.versions[-1]}
         return {**briefing, "is_paused": True}

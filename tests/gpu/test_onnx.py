@@ -22,7 +22,7 @@ def test_a_provider_runs_batches_of_changing_size_through_bound_buffers(tmp_path
     if f"{provider}ExecutionProvider" not in PROVIDERS:
         pytest.skip(f"this onnxruntime has no {provider} provider")
     model = Loaded(onnx_model(tmp_path, "m", GRAPH, config), "GPU", may_use_cpu=False)
-    assert model.model.overlaps and model.model._backend._session.get_providers()[0].startswith(provider)
+    assert model.model.overlaps and model.model.backend._session.get_providers()[0].startswith(provider)
     for rows in (2, 1, 3):
         x = np.random.default_rng(rows).normal(size=(rows, 3)).astype("f4")
         first, second = model.batch({"x": x}, {"x": -x[:1]})

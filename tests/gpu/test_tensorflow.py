@@ -16,7 +16,7 @@ def test_a_saved_model_runs_on_its_gpu(tmp_path, monkeypatch):
         pytest.skip("this build of TensorFlow has no CUDA")
     reference = export_small(tmp_path, "m")
     model = Loaded(tmp_path / "m", kind="GPU", may_use_cpu=False)
-    devices = model.model._backend._session.list_devices()
+    devices = model.model.backend._session.list_devices()
     assert [device.device_type for device in devices].count("GPU") == 1
     x = np.random.default_rng(0).normal(size=(4, 4)).astype("f4")
     np.testing.assert_allclose(model.infer({"x": x})["y"], reference(x), atol=1e-2)

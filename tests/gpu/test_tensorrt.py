@@ -87,7 +87,7 @@ class TestServing:
         from inferfleet.schemas.arrays import from_array
         from inferfleet.schemas.messages import Request
 
-        backend = Loaded(models.plan(DOUBLE, max="x:16x4096"), "GPU").model._backend
+        backend = Loaded(models.plan(DOUBLE, max="x:16x4096"), "GPU").model.backend
         flying = []
         for step in range(12):
             x = numbers(16 - step, 4096 - step) + step

@@ -76,10 +76,10 @@ def test_buffers_are_reused(models):
     model = Loaded(models.plan(DOUBLE, max="x:8x512"), "GPU")
     for _ in range(2):
         model.infer({"x": numbers(8, 512)})
-    blocks = set(model.model._backend.gpu.blocks)
+    blocks = set(model.model.backend.gpu.blocks)
     for rows in (8, 1, 5, 8):
         model.infer({"x": numbers(rows, 512)})
-    assert set(model.model._backend.gpu.blocks) == blocks
+    assert set(model.model.backend.gpu.blocks) == blocks
 
 
 def test_a_run_that_is_out_of_memory_is_tried_in_parts(models, trt, monkeypatch):
@@ -92,6 +92,6 @@ def test_a_run_that_is_out_of_memory_is_tried_in_parts(models, trt, monkeypatch)
     for outcome in model.batch({"x": numbers(1, 4)}, {"x": numbers(1, 4)}):
         np.testing.assert_array_equal(outcome["z"], -numbers(1, 4))
     monkeypatch.setattr(trt.Context, "execute_async_v3", lambda *_: trt.complain("Cuda Runtime (out of memory)"))
-    backend = model.model._backend
+    backend = model.model.backend
     with pytest.raises(MemoryError, match="cannot run the batch: Cuda Runtime"):
         backend.run(backend.gather([Request([from_array("x", numbers(1, 4))], outputs=("y",))]))

@@ -60,6 +60,8 @@ class Backend(ABC):
     takes_any_rows = False
     # Two batches may be under way at once. Then only `run` is on the loading thread, and only it sees one at a time.
     overlaps = False
+    # Where it can tell: the same for replicas of one model, and different for another.
+    identity = ""
     # The model's own word on whether it is ready, if it has one. It is called on another thread.
     is_ready: Callable[[], object] | None = None
 

@@ -36,8 +36,6 @@ class Load(NamedTuple):
 class Generator(Backend):
     """Unless it says otherwise, a method is called on the event loop, and must not block."""
 
-    # The same for replicas of one model, and different for another.
-    identity: str
     # The most tokens of a prompt and its answer together. 0 where that is not known.
     max_length = 0
     # Call it, on any thread, when `has_room` may have changed.
