@@ -52,6 +52,7 @@ class Target:
 class Core:
     def __init__(self, role: Role, strict_readiness: bool, allow_client_shm: bool) -> None:
         self.settings, self.producer, self.regions = role.settings, Producer(role.bus), Regions(allow_client_shm)
+        self.bus = role.bus
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness

@@ -1,5 +1,6 @@
 """The bodies of Triton's generate extension: flat JSON whose keys are tensors or parameters."""
 
+from collections.abc import Container
 from math import prod
 from typing import Any
 
@@ -42,13 +43,13 @@ def _shape_of(name: str, data: list[Any], dims: list[int]) -> list[int]:
     return shape
 
 
-def as_generated(model: str, request_id: str | int, answer: Answer) -> Body:
-    """An output of one element is that element, and any other a flat list."""
+def as_generated(model: str, request_id: str | int, answer: Answer, lists: Container[str] = ()) -> Body:
+    """An output of one element is that element, unless it is one of `lists`. Any other is a flat list."""
     outputs = {tensor.name: tensor_as_list(tensor)["data"] for tensor in answer.outputs}
     return {
         **({} if request_id == "" else {"id": request_id}),
         "model_name": model,
         "model_version": answer.model_version,
         **answer.parameters,
-        **{name: values[0] if len(values) == 1 else values for name, values in outputs.items()},
+        **{name: values[0] if len(values) == 1 and name not in lists else values for name, values in outputs.items()},
     }

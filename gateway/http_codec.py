@@ -6,7 +6,7 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from ..schemas.config import Config, datatype_of
-from ..schemas.errors import invalid, quoted
+from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.messages import (
     Answer,
     Body,
@@ -22,6 +22,17 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 TIMEOUT_HEADER = "inferfleet-timeout-ms"
 JSON_TYPE = ("content-type", "application/json")
 _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
+_STATUSES = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.ALREADY_EXISTS: 400,
+    Code.NOT_FOUND: 404,
+    Code.ABORTED: 409,
+    Code.CANCELLED: 499,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.RESOURCE_EXHAUSTED: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
 
 Headers = list[tuple[str, str]]
 Response = tuple[int, Headers, bytes]
@@ -39,6 +50,13 @@ _NONE_BINARY = BinaryOutputs(False, {})
 
 def failure(status: int, message: str, headers: Headers | None = None) -> Response:
     return status, [JSON_TYPE, *(headers or ())], dump_json({"error": message})
+
+
+def error_response(error: InferenceError) -> Response:
+    headers = served_headers(error.served, error.served.get("queue_us", 0))
+    if (status := _STATUSES.get(error.code, 500)) == 503:
+        headers.append(("retry-after", str(max(1, round(error.retry_after)))))
+    return failure(status, error.message, headers)
 
 
 def load_object(content: Buffer) -> Body:
@@ -73,6 +91,11 @@ def parse_timeout(milliseconds: str) -> int:
     if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{1,12})?", milliseconds):
         raise invalid(f"Inferfleet-Timeout-Ms must be a number of milliseconds, not {quoted(milliseconds)}")
     return ceil(float(milliseconds) * 1000)
+
+
+def apply_timeout(request: Request, milliseconds: str) -> None:
+    if not request.parameters.get("timeout"):
+        request.parameters["timeout"] = parse_timeout(milliseconds)
 
 
 def decode_raw_request(content: bytes, config: Config) -> tuple[Request, BinaryOutputs]:

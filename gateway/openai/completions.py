@@ -1,0 +1,59 @@
+"""Runs a request for completions, or for chat completions."""
+
+import asyncio
+import contextlib
+
+import orjson
+
+from ...schemas.errors import Code, InferenceError, invalid
+from ...schemas.generation import Progress, as_inputs, parse_progress
+from ...schemas.messages import Request
+from ..core import Core
+from ..events import Events
+from ..http_codec import JSON_TYPE, Headers, Response, served_headers
+from ..prompts import refuse_if_too_long
+from .fanout import Fanout
+from .orders import Order
+from .replies import Reply
+
+
+async def submit(core: Core, fanout: Fanout, order: Order, body_size: int) -> None:
+    """Each choice is a request of its own."""
+    if (size := body_size * order.choices_each) > core.settings.max_request_bytes:
+        raise invalid("'n' copies of the prompt are over the limit of --max-request-bytes")
+    fanout.hold(size)
+    checks = [refuse_if_too_long(core.bus, fanout.target, generation) for generation in order.generations]
+    await asyncio.gather(*checks)
+    for generation in order.choices():
+        fanout.submit(Request(as_inputs(generation)))
+
+
+async def gather(fanout: Fanout, order: Order, reply: Reply) -> Response:
+    wholes = [Progress() for _ in range(len(order.generations) * order.choices_each)]
+    headers: Headers = []
+    async with contextlib.aclosing(fanout.answers()) as answers:
+        async for index, answer in answers:
+            wholes[index].add(parse_progress(answer.outputs, answer.parameters))
+            headers = headers or served_headers(answer.served, answer.queue_us)
+    if not all(whole.finish for whole in wholes):
+        raise _unfinished()
+    return 200, [JSON_TYPE, *headers], orjson.dumps(reply.body(wholes))
+
+
+async def stream(fanout: Fanout, order: Order, reply: Reply, events: Events) -> None:
+    unfinished = len(order.generations) * order.choices_each
+    async with contextlib.aclosing(fanout.answers()) as answers:
+        async for index, answer in answers:
+            progress = parse_progress(answer.outputs, answer.parameters)
+            unfinished -= progress.finish is not None
+            headers = () if events.have_begun else served_headers(answer.served, answer.queue_us)
+            if (event := reply.event(index, progress)) and not await events.send(orjson.dumps(event), 200, headers):
+                return
+    if unfinished:
+        raise _unfinished()
+    if order.streams_usage:
+        await events.send(orjson.dumps(reply.usage_event()))
+
+
+def _unfinished() -> InferenceError:
+    return InferenceError(Code.INTERNAL, "the model ended its answer without a finish reason")

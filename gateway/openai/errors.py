@@ -1,0 +1,30 @@
+"""Errors as OpenAI's API writes them."""
+
+import re
+
+import orjson
+
+from ...schemas.errors import Code, InferenceError
+from ..http_codec import JSON_TYPE, Headers, Response, error_response
+
+
+def failure(status: int, message: str, code: str | None = None, headers: Headers | None = None) -> Response:
+    # A message about one field begins with its name.
+    field = re.match(r"'([\w.\[\]]+)' ", message) if status == 400 else None
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": message, "type": kind, "param": field and field[1], "code": code}
+    return status, headers or [JSON_TYPE], orjson.dumps({"error": error})
+
+
+def failure_of(error: InferenceError) -> Response:
+    status, headers, _ = error_response(error)
+    return failure(status, error.message, _code_of(error), headers)
+
+
+def _code_of(error: InferenceError) -> str:
+    if error.code is Code.NOT_FOUND:
+        return "model_not_found"
+    # It may have come from an instance, and only a status and a message travel.
+    if error.code is Code.INVALID_ARGUMENT and re.match(r"the prompt has \d+ tokens", error.message):
+        return "context_length_exceeded"
+    return error.code.lower()

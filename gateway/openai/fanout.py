@@ -1,0 +1,85 @@
+"""The requests that one HTTP request becomes. They end together: when one fails, or when their caller leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from ...client.call import Chunk
+from ...schemas.errors import InferenceError, cancelled
+from ...schemas.messages import Answer, Parameters, Request
+from ..budget import BYTES_EACH, Claim
+from ..core import Core, Target
+from ..exchange import Exchange
+
+
+class Fanout:
+    """Leaving its `with` cancels whatever has not ended."""
+
+    def __init__(self, core: Core, target: Target, protocol: Any, parameters: Parameters) -> None:
+        self.target = target
+        self._core, self._protocol, self._parameters = core, protocol, parameters
+        self._claim, self._stack = Claim(target.spec.name), contextlib.ExitStack()
+        self._exchanges: list[Exchange] = []
+        self._has_submitted = False
+
+    def __enter__(self) -> "Fanout":
+        # One for all its requests, since Granian tells only one waiter.
+        self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._watcher.cancel()
+        self._cancel()
+        self._core.budget.release(self._claim)
+        if isinstance(error, InferenceError) and not self._has_submitted:
+            self.target.stats.count_failure(error.code)
+        self._stack.__exit__(kind, error, traceback)
+
+    def hold(self, size: int) -> None:
+        """Counts the caller's connection and this many bytes against the model's share of the gateway's memory."""
+        self._core.budget.grow(self._claim, BYTES_EACH + size)
+
+    def submit(self, request: Request) -> None:
+        if self._watcher.done():
+            raise cancelled()
+        self._has_submitted = True
+        request.parameters = dict(self._parameters)
+        exchange = self._stack.enter_context(Exchange(self._core, self.target))
+        exchange.submit_for_chunks(request)
+        self._exchanges.append(exchange)
+
+    async def answers(self) -> AsyncGenerator[tuple[int, Answer], None]:
+        """As they come, each with its request's number. Raises the first error. Not reading holds the model back."""
+        arrived: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue(len(self._exchanges))
+
+        async def read(index: int, exchange: Exchange) -> None:
+            try:
+                async with contextlib.aclosing(exchange.chunks()) as chunks:
+                    async for chunk in chunks:
+                        await arrived.put((index, chunk))
+            except Exception as error:
+                await arrived.put((index, error))
+
+        readers = [asyncio.ensure_future(read(*numbered)) for numbered in enumerate(self._exchanges)]
+        unfinished = len(readers)
+        try:
+            while unfinished:
+                index, item = await arrived.get()
+                outcome, is_final = item if isinstance(item, Chunk) else (item, True)
+                if isinstance(outcome, Exception):
+                    raise outcome
+                unfinished -= is_final
+                if outcome:
+                    yield index, outcome
+        finally:
+            for reader in readers:
+                reader.cancel()
+
+    async def _cancel_on_disconnect(self) -> None:
+        await self._protocol.client_disconnect()
+        self._cancel()
+
+    def _cancel(self) -> None:
+        for exchange in self._exchanges:
+            self._core.producer.cancel(exchange.call)

@@ -1,0 +1,54 @@
+"""Refuses a prompt that is too long for its model before it is queued, where it might wait long for that answer."""
+
+import msgpack
+
+from ..runtime.bus import BROKER_ERRORS, Bus
+from ..schemas.config import Config, parameter
+from ..schemas.errors import Code, invalid
+from ..schemas.generation import MAX_LENGTH, Generation, check_length
+from ..schemas.messages import pack
+from ..schemas.names import escape
+from .core import Target
+
+_COUNT_SECONDS = 2.0
+# Room for what a tokenizer or a chat template adds. Where that is more, the instance still refuses the prompt.
+_SPECIAL_TOKENS, _TEMPLATE_TOKENS, _TOKENS_PER_MESSAGE = 8, 512, 32
+
+
+def max_length_of(config: Config) -> int | None:
+    text = parameter(config, MAX_LENGTH) or ""
+    return (int(text) or None) if text.isdecimal() else None
+
+
+def most_tokens(prompt: str | list[dict[str, str]]) -> int:
+    """No token is shorter than a byte."""
+    if isinstance(prompt, str):
+        return len(prompt.encode()) + _SPECIAL_TOKENS
+    sizes = (len(message["role"].encode()) + len(message["content"].encode()) for message in prompt)
+    return sum(sizes) + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(prompt)
+
+
+async def refuse_if_too_long(bus: Bus, target: Target, generation: Generation) -> None:
+    if (max_length := max_length_of(target.config)) is None:
+        return
+    prompt = generation.prompt
+    if not isinstance(prompt, str) and not generation.is_chat:
+        check_length(target.spec.name, len(prompt), max_length)
+    elif most_tokens(prompt) >= max_length and (tokens := await _count(bus, target, generation)):  # pyright: ignore[reportArgumentType]
+        check_length(target.spec.name, tokens, max_length)
+
+
+async def _count(bus: Bus, target: Target, generation: Generation) -> int | None:
+    """Instances answer this however full they are. None where none can say."""
+    question = pack({"prompt": generation.prompt})
+    if len(question) > bus.max_payload:
+        return None
+    version = target.spec.version_for(target.lane.version)
+    subject = bus.names.internal("count-tokens", escape(target.spec.name), str(version))
+    try:
+        answer = msgpack.unpackb((await bus.request(subject, question, _COUNT_SECONDS)).data)
+    except BROKER_ERRORS:
+        return None
+    if (error := answer.get("error")) and error["code"] == Code.INVALID_ARGUMENT:
+        raise invalid(error["message"])
+    return answer.get("tokens")
