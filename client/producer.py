@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 from ..runtime import tickets
 from ..runtime.alarm import Alarm
 from ..runtime.bus import Bus
+from ..runtime.callers import QUESTION_TOKEN
 from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
@@ -176,6 +177,9 @@ class Producer:
 
     def _hear_answers(self, message: Msg) -> None:
         body = msgpack.unpackb(message.data)
+        if type(body) is list:
+            self._hear_question(message, body)
+            return
         if "group" in body:
             self._hear_group(body["group"], body["model_version"], body["served"])
             return
@@ -189,6 +193,13 @@ class Producer:
             spawn(self._redeem(call, body))
         elif call:
             self._deliver(call, body, None)
+
+    def _hear_question(self, message: Msg, tokens: list[Any]) -> None:
+        """Says which of these calls have ended. Silence would tell the fleet that this process has vanished."""
+        if message.subject.endswith(QUESTION_TOKEN) and is_reply_subject(
+            message.reply, self._bus.settings.reply_prefix
+        ):
+            self._bus.send(message.reply, pack([token for token in tokens if token not in self._calls]))
 
     def _hear_chunk(self, call: Call | None, body: Body, acknowledgement: str) -> None:
         if not is_reply_subject(acknowledgement, self._bus.settings.reply_prefix):

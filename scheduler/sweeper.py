@@ -1,4 +1,4 @@
-"""Ends queued requests that no instance will run in time: expired, cancelled, invalid, unservable or too many.
+"""Ends queued requests that should not wait on: expired, cancelled, orphaned, invalid, unservable or too many.
 
 It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
 """
@@ -15,6 +15,7 @@ from math import inf
 from ..runtime import jetstream, queues, stats
 from ..runtime.bell import next_arrival
 from ..runtime.bus import retry
+from ..runtime.callers import ROUND_SECONDS
 from ..runtime.clock import BrokerClock
 from ..runtime.envelope import Envelope, count_rubbish, open_envelope
 from ..runtime.holdings import ask_workers
@@ -24,6 +25,7 @@ from ..runtime.role import Role
 from ..runtime.stats import ModelStats
 from ..schemas.catalog import ModelSpec, Rank, State
 from ..schemas.errors import Code, InferenceError, cancelled, expired, invalid, quoted
+from ..schemas.generation import generates_text
 from ..schemas.messages import pack
 from ..schemas.names import Lane, split_subject
 from ..schemas.queue_policy import Limits
@@ -31,6 +33,7 @@ from ..schemas.streams import stream_cut
 from .admission import Supply, queue_is_full
 from .cancellations import Cancellations
 from .cut_streams import CutStreams
+from .queued_callers import QueuedCallers
 from .skipped import LOOK_SECONDS, Skipped
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
@@ -49,9 +52,11 @@ class _Entry:
     # The broker's time, which tells this message from one with the same number in a recreated stream.
     stored_at: float
     deadline: float
+    is_grouped: bool
     error: InferenceError | None = None
     # Its model or version has gone, but an instance that is draining may be running it.
     is_unservable: bool = False
+    is_orphan: bool = False
 
 
 class Sweeper:
@@ -61,6 +66,7 @@ class Sweeper:
         self._alert_until = 0.0
         self._last_counted: int | None = None
         self._announced: Counter[Rank] = Counter()
+        self._orphans = QueuedCallers(role.bus, spec.config) if generates_text(spec.config) else None
         self._start_over()
 
     def _start_over(self) -> None:
@@ -80,10 +86,16 @@ class Sweeper:
             self._condemn(sequence, cancelled(), now + _PASS_SECONDS)
 
     async def run(self) -> None:
-        while True:
-            await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
-            await next_arrival(self._bus, self._spec.name)
-            await asyncio.sleep(_PASS_SECONDS)
+        try:
+            if self._orphans:
+                await self._orphans.callers.start()
+            while True:
+                await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
+                await next_arrival(self._bus, self._spec.name)
+                await asyncio.sleep(_PASS_SECONDS)
+        finally:
+            if self._orphans:
+                await self._orphans.callers.stop()
 
     async def sweep_until_empty(self) -> None:
         while True:
@@ -99,6 +111,7 @@ class Sweeper:
             if self._cut_streams.is_due(state.last):
                 for sequence in await self._cut_streams.among({n: e.stored_at for n, e in self._entries.items()}):
                     self._condemn(sequence, stream_cut(self._spec.name))
+            self._condemn_the_orphans(state)
             await self._apply_policies(state)
             await self._end_what_is_due()
             await self._rescue_the_skipped(state)
@@ -171,7 +184,9 @@ class Sweeper:
             await self._break_up(stored, envelope, lane)
         policy = self._spec.policy_of(lane or Lane())
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
-        entry = self._entries[sequence] = _Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total)
+        is_grouped = body.get("grouped") is True and not envelope.is_json
+        entry = _Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
+        self._entries[sequence] = entry
         self._by_reply[envelope.reply] = sequence
         heapq.heappush(self._due, (entry.deadline + _PASS_SECONDS, sequence))
         if policy.delays:
@@ -243,6 +258,13 @@ class Sweeper:
             if error := errors.get(entry.lane):
                 self._condemn(sequence, error, is_unservable=True)
 
+    def _condemn_the_orphans(self, state: QueueState) -> None:
+        for sequence, absence in self._orphans.absent(self._entries, state.messages).items() if self._orphans else ():
+            if (entry := self._entries[sequence]).error is None:
+                entry.is_orphan = True
+                # An instance that holds it finds the same within a round.
+                self._condemn(sequence, absence.error, time.monotonic() + ROUND_SECONDS)
+
     def _condemn(self, sequence: int, error: InferenceError, when: float = 0.0, is_unservable: bool = False) -> None:
         if (entry := self._entries[sequence]).error is None:
             entry.error, entry.is_unservable = error, is_unservable
@@ -301,7 +323,9 @@ class Sweeper:
         # Answer first: a crash in between repeats an answer, where the other order would lose it.
         error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
         entry.envelope.send_failure(self._bus, error)
-        if error.code is Code.RESOURCE_EXHAUSTED:
+        if self._orphans and entry.is_orphan and not entry.is_grouped:
+            self._orphans.callers.tell_on_return(entry.envelope)
+        if error.code is Code.RESOURCE_EXHAUSTED or entry.is_orphan:
             # An instance that holds it cannot know.
             self._bus.send(self._bus.names.drop(self._spec.name), entry.envelope.reply.encode())
         if await jetstream.delete(self._bus, self._stream, sequence):

@@ -1,0 +1,61 @@
+"""Finds the queued requests whose callers have gone, with bounded work however long the queue is."""
+
+import time
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import Protocol
+
+from ..runtime.bus import Bus
+from ..runtime.callers import MOST_ROUNDS, ROUND_SECONDS, Absence, Caller, Callers
+from ..runtime.envelope import Envelope
+from ..schemas.config import Config
+from ..schemas.errors import ConfigError
+from .orphans import checks_plain_producers
+
+# A round asks about this many that run next, and as many of a stretch that moves through the rest.
+_STRETCH = 256
+
+
+class Queued(Protocol):
+    envelope: Envelope
+    is_grouped: bool
+
+
+def _caller_of(request: Queued) -> Caller:
+    return Caller(request.envelope.reply, request.is_grouped)
+
+
+class QueuedCallers:
+    def __init__(self, bus: Bus, config: Config) -> None:
+        try:
+            checks_plain = checks_plain_producers(config)
+        except ConfigError:
+            # Its instances report that.
+            checks_plain = False
+        self.callers = Callers(bus, checks_plain=checks_plain)
+        self._next_round = 0.0
+        self._rounds = self._moved_after = 0
+        self._stretch: list[int] = []
+
+    def absent(self, queued: Mapping[int, Queued], stored: int) -> dict[int, Absence]:
+        """`queued` is by number, oldest first. Beyond the `stored` that remain, it has some that have ended."""
+        if (now := time.monotonic()) < self._next_round:
+            return {}
+        self._next_round = max(self._next_round + ROUND_SECONDS, now + ROUND_SECONDS * 0.9)
+        first = max(0, len(queued) - stored)
+        numbers = chain(islice(queued, first, first + _STRETCH), self._moving_stretch(queued))
+        asked = {number: _caller_of(queued[number]) for number in numbers if number in queued}
+        verdicts = self.callers.check(set(asked.values()))
+        absent = {number: verdicts[caller] for number, caller in asked.items() if caller in verdicts}
+        # One of our producers that has gone takes all of its requests along, asked about or not.
+        if gone := {c.address: why for c, why in verdicts.items() if c.is_ours and why is not Absence.GAVE_UP}:
+            absent |= {n: why for n, request in queued.items() if (why := gone.get(_caller_of(request).address))}
+        return absent
+
+    def _moving_stretch(self, queued: Mapping[int, Queued]) -> list[int]:
+        """It stays for as long as a verdict can take."""
+        if self._rounds % MOST_ROUNDS == 0:
+            self._stretch = list(islice((number for number in queued if number > self._moved_after), _STRETCH))
+            self._moved_after = self._stretch[-1] if len(self._stretch) == _STRETCH else 0
+        self._rounds += 1
+        return self._stretch
