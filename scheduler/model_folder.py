@@ -23,6 +23,7 @@ _MAX_CONFIG_FILE_BYTES = 2 << 20
 _MAX_ERROR_LENGTH = 4000
 _DEFAULTS = b"""instance_group {} version_policy { latest { num_versions: 1 } }
 optimization { input_pinned_memory {} output_pinned_memory {} }"""
+_UNTELLING = {"config.json": "llm", **dict.fromkeys(FORMATS["fil"].files, "fil")}
 _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
 
@@ -212,4 +213,7 @@ def _backend_of(config: Config, version_folder: Path | None) -> str:
     for name, backend in TELLING_FILES.items():
         if (version_folder / name).exists():
             return backend
-    raise LoadError(f"{version_folder} has none of {', '.join(TELLING_FILES)}, and no config.pbtxt names a backend")
+    hints = [f'; {name} needs backend: "{to}"' for name, to in _UNTELLING.items() if (version_folder / name).exists()]
+    hints += ["; put saved_model.pb in model.savedmodel/"] if (version_folder / "saved_model.pb").exists() else []
+    problem = f"has none of {', '.join(TELLING_FILES)}, and no config.pbtxt names a backend"
+    raise LoadError(f"{version_folder} {problem}{''.join(hints[:1])}")

@@ -64,7 +64,7 @@ def test_a_traced_network_gives_each_request_of_a_batch_its_own_rows(models, tmp
         ("ids__0", "mask__1", ["mask__1", "ids__0"]),
         ("z", "y", ["z", "y"]),
         # One name that says nothing makes them all go by order.
-        ("b", "other", ["b", "other"]),
+        ("x__1", "other", ["x__1", "other"]),
     ],
 )
 def test_inputs_go_by_argument_name_or_index_or_order(script, kind, first, second, written):
@@ -131,7 +131,7 @@ def test_every_datatype_comes_back_from_a_transposed_view(script, kind, datatype
 def test_a_model_may_write_to_its_input_and_a_retry_gets_the_original(script, kind):
     source = "def forward(self, a):\n    a.add_(1)\n    assert bool(a.max() < 9), 'too large'\n    return a"
     good, bad = Loaded(script(source, ["a"], ["y"]), kind).batch({"a": A}, {"a": B})
-    assert good["y"].tolist() == [[2, 3]] and "too large" in bad.message
+    assert good["y"].tolist() == [[2, 3]] and bad.message.endswith("RuntimeError: AssertionError: too large")
 
 
 def test_an_output_of_another_type_than_configured_is_an_error(script, kind):
@@ -144,6 +144,7 @@ def test_an_output_of_another_type_than_configured_is_an_error(script, kind):
     [
         (SUBTRACT, ["a"], ["y"], "input: the model cannot run without ['b']"),
         (SUBTRACT, ["INPUT__0", "INPUT__2"], ["y"], "input[1]: 'INPUT__2' means input 2, counting from 0, but"),
+        (SUBTRACT, ["b", "aa"], ["y"], "input[1]: there is no 'aa', and by order 'b' would not be the model's 'b'"),
         (SUBTRACT, ["a", "x__0"], ["y"], "input[1]: 'x__0' and 'a' both mean 'a'"),
         (SUBTRACT, ["a", "b"], ["OUTPUT__2"], "output[0]: 'OUTPUT__2' means output 2"),
         ("def forward(self, a, k: int):\n    return a * k", ["a", "k"], ["y"], "which takes int and not a tensor"),
@@ -222,3 +223,16 @@ def test_an_exported_program_describes_itself_and_takes_every_kind_of_name(torch
         np.testing.assert_allclose(answer[scores], expected["scores"].detach(), atol=1e-5)
     config.write_text('input { name: "features" } output { name: "scores" }')
     assert "the model also needs ['bias']" in load_error(folder, kind=kind)
+
+
+def test_the_bounds_of_an_exported_dimension_hold_and_a_file_that_is_cut_short_says_so(torch, models, tmp_path, kind):
+    sizes = {0: torch.export.Dim("rows", max=3), 1: torch.export.Dim("length", max=16)}
+    folder = models.exported_model(tmp_path, "m", None, torch.nn.ReLU(), torch.ones(2, 4), dynamic_shapes=(sizes,))
+    model = Loaded(folder, kind)
+    assert (model.config["max_batch_size"], model.config["dynamic_batching"]["preferred_batch_size"]) == (3, [3])
+    with pytest.raises(InferenceError, match="INVALID_ARGUMENT: the program was not exported for these shapes"):
+        model.infer({"input": np.ones((1, 17), "f4")})
+    (folder / "config.pbtxt").write_text("max_batch_size: 8")
+    assert "max_batch_size: must be at most 3" in load_error(folder, kind=kind)
+    (file := folder / "1/model.pt2").write_bytes(file.read_bytes()[:-200])
+    assert "is not a whole" in load_error(folder, kind=kind)

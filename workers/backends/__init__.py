@@ -32,7 +32,10 @@ def load_backend(config: Config, context: Context) -> Backend:
     if why := why_unsupported(name):
         raise ConfigError("backend", why)
     entry = _plugins()[name]
-    found = entry.load()
+    try:
+        found = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise LoadError(f"the backend {name!r} is {entry.value}, which cannot be imported: {error}") from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise LoadError(f"the backend {name!r} is {entry.value}, which is not a subclass of JoinedBackend")
     return found(config, context)
@@ -49,7 +52,8 @@ def _module_for(config: Config, context: Context) -> str:
 def why_unsupported(name: str) -> str:
     if name in FORMATS or name in (installed := _plugins().names):
         return ""
-    return f"the backend {name!r} is not supported; the backends are {', '.join(sorted({*FORMATS, *installed}))}"
+    known = ", ".join(sorted({*FORMATS, *installed}))
+    return f"the backend {name!r} is not supported; the backends are {known}, and any that an installed package adds"
 
 
 def _plugins() -> "EntryPoints":

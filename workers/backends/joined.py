@@ -1,15 +1,18 @@
 """For backends that run a whole batch as one set of arrays."""
 
+from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...schemas import arrays
 from ...schemas.arrays import Array, dtype_of, from_array, to_array
-from ...schemas.config import Config, datatype_of, model_dims
+from ...schemas.config import Config, data_type_of, datatype_of, model_dims
 from ...schemas.errors import invalid
 from ...schemas.messages import Request
 from ...schemas.ragged import Shape, batch_input_values, ragged_inputs, scattered_shape, targets
+from ...schemas.sequences import server_tensors
 from ...schemas.tensor import Tensor
 from ..outcomes import Outcome, Result
 from .base import Backend, Context
@@ -56,6 +59,7 @@ class JoinedBackend(Backend):
         return to_array(Tensor(parts[0].name, parts[0].datatype, shape, data))
 
     def scatter(self, produced: dict[str, Array], requests: list[Request]) -> list[Outcome]:
+        self._check(produced, requests)
         if not self._batch_outputs:
             return self._scatter_rows(produced, requests)
         pieces = {name: self._cut(name, array, requests) for name, array in produced.items()}
@@ -63,6 +67,21 @@ class JoinedBackend(Backend):
             Result([from_array(name, pieces[name][index]) for name in request.outputs])
             for index, request in enumerate(requests)
         ]
+
+    @cached_property
+    def _output_types(self) -> dict[str, str]:
+        outputs = (*server_tensors(self.config, "output").values(), *self.config["output"])
+        return {entry["name"]: entry["data_type"] for entry in outputs}
+
+    def _check(self, produced: Any, requests: list[Request]) -> None:
+        """Not every kind of model declares what it returns."""
+        if not isinstance(produced, dict):
+            raise TypeError(f"run must return a dict of arrays, not {type(produced).__name__}")
+        for name in {name for request in requests for name in request.outputs}:
+            if not isinstance(array := produced.get(name), np.ndarray | np.generic):
+                raise TypeError(f"there is no array for output '{name}'; the model returned {list(produced)}")
+            if (found := data_type_of(arrays.datatype_of(array.dtype))) != self._output_types[name]:
+                raise TypeError(f"output '{name}' is {found}, but the configuration says {self._output_types[name]}")
 
     def _cut(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
         if name not in self._batch_outputs:

@@ -1,11 +1,12 @@
 """PyTorch: TorchScript, and the files of torch.export and AOTInductor."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from ....schemas.arrays import Array, datatype_of, dtype_of
-from ....schemas.config import Config, data_type_of, model_dims, parameter
+from ....schemas.config import Config, model_dims, parameter
 from ....schemas.errors import missing_extra
 from ....schemas.sequences import server_tensors
 from ....schemas.tensor import Tensor
@@ -17,6 +18,7 @@ from ..settings import switch, whole_number
 from .programs import DATATYPES, open_program, torch
 
 _TORCH_TYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_AFTER_TRACEBACK = re.compile(r".*Traceback of TorchScript.*\n[\w.]*(?:Error|Exception): (.*)", re.DOTALL)
 _JIT_SWITCHES = {
     "ENABLE_JIT_EXECUTOR": "_jit_set_profiling_executor",
     "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
@@ -25,7 +27,7 @@ _JIT_SWITCHES = {
 
 
 class _Module:
-    """The model, and the checks on what it returns, since only torch.export's files declare that."""
+    """The model, with its settings."""
 
     def __init__(self, config: Config, context: Context, device: Any) -> None:
         torch.set_num_threads(whole_number(config, "INTRA_OP_THREAD_COUNT") or context.threads)
@@ -43,20 +45,21 @@ class _Module:
     def call(self, inputs: dict[str, Any], output_names: list[str]) -> dict[str, Any]:
         """Each output is a row-major tensor, or an array of strings."""
         with self._mode():
-            results = self._program(inputs)
+            try:
+                results = self._program(inputs)
+            except (RuntimeError, torch.jit.Error) as error:
+                # TorchScript puts its traceback first. The log keeps that.
+                if cause := _AFTER_TRACEBACK.match(str(error)):
+                    raise RuntimeError(cause[1].strip()) from error
+                raise
             return {name: self._checked(name, results[name]) for name in output_names}
 
     def _checked(self, name: str, value: Any) -> Any:
-        entry = self._outputs[name]
-        if isinstance(value, torch.Tensor):
-            found = data_type_of(DATATYPES[value.dtype]) if value.dtype in DATATYPES else str(value.dtype)
-        else:
-            found = "TYPE_STRING" if isinstance(value, list) else f"a Python {type(value).__name__}"
-        if found != entry["data_type"]:
-            raise TypeError(f"output '{name}' is {found}, but the configuration says {entry['data_type']}")
         if isinstance(value, list):
-            dims = model_dims(self._config, entry)
+            dims = model_dims(self._config, self._outputs[name])
             return np.array(value, dtype=object).reshape(dims if dims.count(-1) == 1 else -1)
+        if not isinstance(value, torch.Tensor) or value.dtype not in DATATYPES:
+            raise TypeError(f"output '{name}' is {getattr(value, 'dtype', type(value).__name__)}, which cannot be sent")
         return value.detach().contiguous()
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ....runtime.logs import log
 from ....schemas.config import Config
 from ....schemas.errors import ConfigError
 from ....schemas.ragged import targets
@@ -63,6 +64,12 @@ def match(config: Config, side: str, places: Sequence[Place]) -> dict[str, int]:
         if not all(place.has_order for place in places):
             raise ConfigError(fields[unknown[0]], f"there is no {unknown[0]!r}; {known}")
         callers = len(config[side])
+        for order, name in enumerate(list(fields)[:callers]):
+            if by_name.get(name, order) != order and name not in numbers:
+                problem = f"there is no {unknown[0]!r}, and by order {name!r} would not be the model's {name!r}"
+                raise ConfigError(fields[unknown[0]], f"{problem}; {known}")
+        if callers > 1:
+            log.warning(f"the {side}s go by their order in the configuration", because_of=unknown[0])
         # What the server adds keeps its own name or index.
         chosen = {n: order if order < callers or at < 0 else at for order, (n, at) in enumerate(chosen.items())}
     taken: dict[int, str] = {}

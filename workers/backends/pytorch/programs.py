@@ -1,5 +1,6 @@
 """Opens PyTorch's files, each as a function from named inputs to named outputs."""
 
+import contextlib
 import importlib
 import importlib.util
 import warnings
@@ -8,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ....runtime.logs import log
 from ....schemas.config import Config
-from ....schemas.errors import ConfigError, LoadError, missing_extra
+from ....schemas.errors import ConfigError, LoadError, invalid, missing_extra
 from ..declared import Declared, complete_config
 from .names import Path as ValuePath
 from .names import Place, bracketed, configured, leaves, match, result_place
@@ -30,15 +32,13 @@ DATATYPES = {
     torch.bool: "BOOL",
     torch.bfloat16: "BF16",
 }
+_SHAPE_GUARDS = ("Guard failed", "Expected input at")
 _TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[str]", "Optional[List[str]]")
 
 
 def open_program(path: Path, config: Config, device: Any) -> Program:
     """With no `device`, everything stays where the file has it."""
-    if not zipfile.is_zipfile(path):
-        raise LoadError(f"{path} is not a whole TorchScript or torch.export file")
-    with zipfile.ZipFile(path) as archive:
-        entries = [f"/{name}" for name in archive.namelist()]
+    entries = _entries_of(path)
     if any("/data/aotinductor/" in entry for entry in entries):
         opener = _open_compiled
     elif any(entry.endswith(("/archive_format", "/serialized_exported_program.json")) for entry in entries):
@@ -52,6 +52,14 @@ def open_program(path: Path, config: Config, device: Any) -> Program:
             return opener(path, config, device)
     except (RuntimeError, AssertionError, ValueError) as error:
         raise LoadError(f"PyTorch {torch.__version__} cannot load {path}: {str(error).strip()}") from None
+
+
+def _entries_of(path: Path) -> list[str]:
+    with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        # The end of a file that was cut short can be that of an archive within it.
+        if any(entry.header_offset == 0 for entry in archive.infolist()):
+            return [f"/{name}" for name in archive.namelist()]
+    raise LoadError(f"{path} is not a whole TorchScript or torch.export file")
 
 
 def _with_torchvision(load: Callable[[], Any]) -> Any:
@@ -137,10 +145,30 @@ def _open_exported(path: Path, config: Config, device: Any) -> Program:
         named = match(config, side, places) if config[side] else {}
         chosen[side] = named | {places[index].names[0]: index for index in tensors if index not in named.values()}
         declared[side] = [_declared(name, tensors.get(index)) for name, index in chosen[side].items()]
+    is_written = bool(config["max_batch_size"])
     complete_config(config, declared["input"], declared["output"])
+    if config["max_batch_size"]:
+        shapes = [values[taken[index].name].shape for index in chosen["input"].values()]
+        _limit_batches(config, [program.range_constraints.get(_symbol(shape[0])) for shape in shapes], is_written)
+    if any("dropout" in str(node.target) and node.args[2:3] == (True,) for node in program.graph.nodes):
+        log.warning("the program was exported without .eval(), so its dropout makes the answers random")
     # An argument that was no tensor at the export is part of the program, and must be given again.
     constants = [getattr(argument, "value", None) for argument in taken]
     return _flat_caller(program.module(), in_spec, constants, chosen["input"], chosen["output"])
+
+
+def _symbol(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else None
+
+
+def _limit_batches(config: Config, ranges: list[Any], is_written: bool) -> None:
+    most = min((int(bounds.upper) for bounds in ranges if bounds and bounds.upper < 1 << 31), default=1 << 31)
+    if most < config["max_batch_size"]:
+        if is_written:
+            raise ConfigError("max_batch_size", f"must be at most {most}, the bound that the program was exported with")
+        config["max_batch_size"] = most
+        if batching := config.get("dynamic_batching"):
+            batching["preferred_batch_size"] = sorted({min(size, most) for size in batching["preferred_batch_size"]})
 
 
 def _open_compiled(path: Path, config: Config, device: Any) -> Program:
@@ -167,7 +195,12 @@ def _flat_caller(
         for name, value in given.items():
             flat[inputs[name]] = value
         arguments, keywords = in_spec.unflatten(flat)
-        results = torch.utils._pytree.tree_leaves(function(*arguments, **keywords))
+        try:
+            results = torch.utils._pytree.tree_leaves(function(*arguments, **keywords))
+        except (AssertionError, RuntimeError) as error:
+            if str(error).startswith(_SHAPE_GUARDS):
+                raise invalid(f"the program was not exported for these shapes: {error}") from None
+            raise
         return {name: results[index] for name, index in outputs.items()}
 
     return call
