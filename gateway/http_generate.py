@@ -38,7 +38,7 @@ class GenerateRoutes:
             if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
                 http_codec.apply_timeout(request, timeout)
             if generates_text(config):
-                await refuse_if_too_long(self._core.bus, target, parse_generation(request))
+                await refuse_if_too_long(self._core.bus, target, [parse_generation(request)])
             call = exchange.submit_for_chunks(request)
             self._departures.watch(call, protocol)
             try:

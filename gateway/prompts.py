@@ -1,5 +1,7 @@
 """Refuses a prompt that is too long for its model before it is queued, where it might wait long for that answer."""
 
+from typing import Any
+
 import msgpack
 
 from ..runtime.bus import BROKER_ERRORS, Bus
@@ -28,19 +30,26 @@ def most_tokens(prompt: str | list[dict[str, str]]) -> int:
     return sum(sizes) + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(prompt)
 
 
-async def refuse_if_too_long(bus: Bus, target: Target, generation: Generation) -> None:
+async def refuse_if_too_long(bus: Bus, target: Target, generations: list[Generation]) -> None:
     if (max_length := max_length_of(target.config)) is None:
         return
-    prompt = generation.prompt
-    if not isinstance(prompt, str) and not generation.is_chat:
-        check_length(target.spec.name, len(prompt), max_length)
-    elif most_tokens(prompt) >= max_length and (tokens := await _count(bus, target, generation)):  # pyright: ignore[reportArgumentType]
+    unsure: list[tuple[int, Any]] = []
+    for generation in generations:
+        prompt: Any = generation.prompt
+        if not isinstance(prompt, str) and not generation.is_chat:
+            check_length(target.spec.name, len(prompt), max_length)
+        elif (most := most_tokens(prompt)) >= max_length:
+            unsure.append((most, prompt))
+    # One at a time, since instances take few such questions at once.
+    for _, prompt in sorted(unsure, key=lambda pair: -pair[0]):
+        if (tokens := await _count(bus, target, prompt)) is None:
+            return
         check_length(target.spec.name, tokens, max_length)
 
 
-async def _count(bus: Bus, target: Target, generation: Generation) -> int | None:
+async def _count(bus: Bus, target: Target, prompt: Any) -> int | None:
     """Instances answer this however full they are. None where none can say."""
-    question = pack({"prompt": generation.prompt})
+    question = pack({"prompt": prompt})
     if len(question) > bus.max_payload:
         return None
     version = target.spec.version_for(target.lane.version)

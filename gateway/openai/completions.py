@@ -1,6 +1,5 @@
 """Runs a request for completions, or for chat completions."""
 
-import asyncio
 import contextlib
 
 import orjson
@@ -22,8 +21,7 @@ async def submit(core: Core, fanout: Fanout, order: Order, body_size: int) -> No
     if (size := body_size * order.choices_each) > core.settings.max_request_bytes:
         raise invalid("'n' copies of the prompt are over the limit of --max-request-bytes")
     fanout.hold(size)
-    checks = [refuse_if_too_long(core.bus, fanout.target, generation) for generation in order.generations]
-    await asyncio.gather(*checks)
+    await refuse_if_too_long(core.bus, fanout.target, order.generations)
     for generation in order.choices():
         fanout.submit(Request(as_inputs(generation)))
 

@@ -25,6 +25,6 @@ def _code_of(error: InferenceError) -> str:
     if error.code is Code.NOT_FOUND:
         return "model_not_found"
     # It may have come from an instance, and only a status and a message travel.
-    if error.code is Code.INVALID_ARGUMENT and re.match(r"the prompt has \d+ tokens", error.message):
+    if error.code is Code.INVALID_ARGUMENT and re.match(r"the prompt has (more than )?\d+ tokens", error.message):
         return "context_length_exceeded"
     return error.code.lower()
