@@ -90,6 +90,9 @@ def _read_weights(folder: Path, config: Any, dtype: str) -> Any:
         raise LoadError(
             f"the weights do not fit config.json: {len(lacking)} are missing or of another shape, such as {lacking[0]}"
         )
+    # Older checkpoints also hold buffers, such as masks, which do no harm.
+    if spare := sorted(key for key in report["unexpected_keys"] if key.endswith((".weight", "_proj.bias"))):
+        raise LoadError(f"there are {len(spare)} weights that config.json has no place for, such as {spare[0]}")
     return model.eval().requires_grad_(False)
 
 
