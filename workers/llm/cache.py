@@ -77,7 +77,7 @@ class KVCache:
         return spare
 
     def cost(self, length: int, prefix: list[Node]) -> list[int]:
-        """For each group, the available blocks that a new sequence would use up. Those that others hold cost nothing."""
+        """For each group, the available blocks that a new sequence would use up. What others hold costs nothing."""
         costs = []
         for index, group in enumerate(self.groups):
             first = group.first_read(len(prefix) * self.block_size)
