@@ -1,0 +1,221 @@
+"""What is sent to OpenAI-compatible engines and read from them, in the shapes of those that cannot run here."""
+
+import asyncio
+import json
+
+import pytest
+
+from inferfleet.schemas.engine_urls import check_engine_urls
+from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
+from inferfleet.schemas.generation import Finish, Generation, Progress, Sampling, Usage
+from inferfleet.workers.backends.openai.address import Address, read_address
+from inferfleet.workers.backends.openai.answer import Answer, Events, refusal
+from inferfleet.workers.backends.openai.figures import Tally, parse_figures
+from inferfleet.workers.backends.openai.request import as_request
+from inferfleet.workers.backends.openai.served import Dialect, Served, choose_served
+from inferfleet.workers.backends.openai.vllm_arguments import as_flags, device_variables, read_arguments, served_name
+from inferfleet.workers.llm.generator import Load
+from inferfleet.workers.placement import Slot
+
+
+def config_of(**parameters):
+    return {"backend": "openai", "parameters": {name: {"string_value": text} for name, text in parameters.items()}}
+
+
+def body_for(dialect, prompt="hi", **sampling):
+    return as_request(Generation(prompt, Sampling(max_tokens=5, **sampling)), Served("m", "m", 0, dialect))[1]
+
+
+def read(answer, **chunk):
+    return answer.read(json.dumps(chunk).encode())
+
+
+def test_extensions_are_sent_only_when_set():
+    plain = body_for(Dialect.TENSORRT_LLM)
+    assert plain.keys() == {"model", "prompt", "stream", "stream_options", "max_tokens", "temperature", "top_p"}
+    given = {"top_k": 3, "repetition_penalty": 1.2, "seed": 0, "ignore_eos": True, "cache_salt": "s", "stop": ("x",)}
+    assert body_for(Dialect.SGLANG, **given) == plain | given
+    assert body_for(Dialect.VLLM, logprobs=0) == plain | {"logprobs": 1, "return_token_ids": True}
+    chat = body_for(Dialect.OTHER, [{"role": "user", "content": "hi"}], logprobs=3)
+    assert (chat["logprobs"], chat["top_logprobs"], "prompt" in chat) == (True, 3, False)
+
+
+def test_llama_cpp_has_its_own_names_and_no_salt():
+    body = body_for(Dialect.LLAMA_CPP, repetition_penalty=1.2, seed=-1)
+    assert body == body_for(Dialect.OTHER) | {"repeat_penalty": 1.2, "seed": 2**32 - 2}
+    with pytest.raises(InferenceError, match="cache_salt"):
+        body_for(Dialect.LLAMA_CPP, cache_salt="s")
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_events_do_not_depend_on_how_the_stream_is_cut(size):
+    stream, events = ': ping\n\ndata: "語"\r\n\r\nevent: x\ndata:[1,\ndata:2]\n\ndata: cut'.encode(), Events()
+    found = [event for start in range(0, len(stream), size) for event in events.feed(stream[start : start + size])]
+    assert list(map(json.loads, found)) == ["語", [1, 2]]
+
+
+def test_a_completions_logprobs_become_entries_and_the_usage_may_come_last():
+    answer = Answer(1)
+    logprobs = {"tokens": ["é"], "token_logprobs": [-2.0], "top_logprobs": [{"é": -2.0, "a": -0.5}]}
+    progress = read(answer, choices=[{"text": "é", "token_ids": [9], "logprobs": logprobs, "finish_reason": "length"}])
+    best = {"token": "a", "bytes": [97], "logprob": -0.5}
+    assert progress == Progress(
+        "é", [9], [{"token": "é", "bytes": [195, 169], "logprob": -2.0, "top_logprobs": [best]}]
+    )
+    assert (answer.finish, answer.usage) == (Finish.LENGTH, Usage(0, 1, 0))
+    usage = {"prompt_tokens": 20, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 16}}
+    assert read(answer, choices=[], usage=usage) is None and answer.usage == Usage(20, 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("event", "code", "words"),
+    [
+        (b'{"error": {"message": "too long", "code": 400}}', Code.INVALID_ARGUMENT, "too long"),
+        (b'{"object": "error", "message": "too long", "code": 400}', Code.INVALID_ARGUMENT, "too long"),
+        (b'{"error": "out of memory"}', Code.INTERNAL, "out of memory"),
+        (b'{"choices": [{"finish_reason": "abort"}]}', Code.ABORTED, "'abort'"),
+        (b'{"choices": [{"text": 5}]}', Code.INTERNAL, "not a chunk"),
+        (b"[]", Code.INTERNAL, "not a chunk"),
+        (b"<html>", Code.INTERNAL, "not JSON"),
+    ],
+)
+def test_a_fault_in_a_stream_is_named(event, code, words):
+    with pytest.raises(InferenceError, match=words) as raised:
+        Answer(None).read(event)
+    assert raised.value.code == code
+
+
+def test_only_a_refusal_of_the_request_is_the_callers_fault():
+    codes = {status: refusal(status, {"detail": "why"}).code for status in (400, 422, 429, 500)}
+    assert list(codes.values()) == [Code.INVALID_ARGUMENT] * 2 + [Code.RESOURCE_EXHAUSTED, Code.INTERNAL]
+    assert {refusal(status, "").code for status in (307, 401, 403, 404, 503)} == {Code.UNAVAILABLE}
+    assert refusal(422, {"detail": "why"}).message == "why" and "sk-" not in refusal(401, "bad key sk-12").message
+
+
+def test_the_identity_tells_weights_apart_under_one_name():
+    def served(root, created):
+        card = {"id": "chat", "root": root, "created": created, "owned_by": "vllm", "max_model_len": 4096}
+        return choose_served({"data": [card]}, None)
+
+    assert served("org/a", 1) == served("org/a", 2) == Served("chat", "chat root=org/a", 4096, Dialect.VLLM)
+    assert served("org/a", 1).identity != served("org/b", 1).identity
+    two = {"data": [{"id": "a"}, {"id": "b"}]}
+    assert choose_served(two, "b") == Served("b", "b", 0, Dialect.OTHER)
+    for listing, words in ((two, "lists 'a', 'b', so the parameter 'model'"), ("<html>", "not a list of models")):
+        with pytest.raises(LoadError, match=words):
+            choose_served(listing, None)
+
+
+def test_each_engines_metrics_are_read():
+    vllm = """# HELP vllm:num_requests_running 99
+vllm:num_requests_running{engine="0",model_name="a b}"} 3.0
+vllm:num_requests_running{engine="1",model_name="a b}"} 1.0
+vllm:num_requests_waiting{engine="0"} 2.0 1700000000
+vllm:num_requests_waiting_by_reason{reason="capacity"} 9.0
+vllm:gpu_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="1"} 0.75
+vllm:prompt_tokens_total{engine="0"} 1.5e+06
+vllm:generation_tokens_total{engine="0"} NaN
+"""
+    assert parse_figures(vllm) == {"running": 4, "waiting": 2, "kv_use": 0.5, "prompt_tokens": 1_500_000}
+    sglang = """sglang:num_running_reqs{priority="",tp_rank="0"} 3
+sglang:num_running_reqs{priority="",tp_rank="1"} 3
+sglang:num_running_reqs{priority="10",tp_rank="0"} 2
+sglang:token_usage{tp_rank="0"} 0.4
+"""
+    assert parse_figures(sglang) == {"running": 3, "kv_use": 0.4}
+    trtllm = 'trtllm_num_requests_waiting{dp_rank="0"} 1\r\ntrtllm_kv_cache_utilization 0.1\r\n'
+    assert parse_figures(trtllm) == {"waiting": 1, "kv_use": 0.1}
+    assert parse_figures('[{"iter": 1}]') == {}
+
+
+def test_the_counters_outlast_a_restart_and_missing_metrics():
+    tally = Tally()
+    for total in (1000, 1010, 5):
+        tally.hear({"running": 3, "generated_tokens": total})
+        tally.count_own(2, 100)
+    assert tally.load(1) == Load(running=3, prompt_tokens=6, generated_tokens=15)
+    tally.hear({})
+    tally.count_own(0, 4)
+    assert tally.load(1) == Load(running=1, prompt_tokens=6, generated_tokens=19)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"base_url": "http://me:secret@engine/v1"},
+        {"base_url": "http://engine:secret/v1"},
+        {"base_url": "engine/secret"},
+        {"metrics_url": "http://engine/metrics?token=secret"},
+        {"api_key": "secret"},
+        {"api_key_variable": "sk-secret"},
+    ],
+)
+def test_a_secret_in_the_configuration_is_refused_and_not_repeated(parameters):
+    with pytest.raises(ConfigError, match=next(iter(parameters))) as raised:
+        check_engine_urls(config_of(**parameters))
+    assert "secret" not in str(raised.value)
+
+
+def test_the_key_goes_to_the_engine_alone(monkeypatch):
+    monkeypatch.setenv("ENGINE_KEY", "secret\n")
+    address = read_address(config_of(base_url="http://engine:80/", api_key_variable="ENGINE_KEY"))
+    assert address.base_url == "http://engine:80/v1" and "secret" not in repr(address)
+    assert address.headers_for("http://engine:80/metrics") == {"Authorization": "Bearer secret"}
+    assert address.headers_for("http://engine:8002/metrics") == {}
+
+
+async def test_metrics_are_read_until_the_engine_is_idle_and_no_redirect_is_followed(monkeypatch):
+    from inferfleet.workers.backends.openai import watch
+
+    asked, running = [], [2, 1, 0]
+
+    async def answer(reader, writer):
+        asked.append((await reader.readuntil(b"\r\n\r\n")).split()[1].decode())
+        if asked[-1] == "/metrics":
+            writer.write(b"HTTP/1.0 200 OK\r\n\r\nvllm:num_requests_running %d\n" % running.pop(0))
+        else:
+            writer.write(b"HTTP/1.0 307 Moved\r\nLocation: /elsewhere\r\n\r\n")
+        writer.close()
+
+    monkeypatch.setattr(watch, "_READING_SECONDS", 0)
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        address, tally, seen = Address(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"), Tally(), []
+        served = Served("m", "m", 0, Dialect.VLLM)
+        watcher = watch.Watch(address, served, tally, lambda: False, lambda: seen.append(tally.load(0).running))
+        before = asyncio.all_tasks()
+        watcher.follow_load()
+        await asyncio.gather(*asyncio.all_tasks() - before)
+        with pytest.raises(LoadError, match="redirects are not followed"):
+            await watcher.client.served(None)
+        await watcher.client.close()
+    assert seen == [2, 1, 0] and asked == ["/metrics"] * 3 + ["/v1/models"]
+
+
+def test_engine_arguments_become_flags(tmp_path):
+    given = {"model": "m", "enforce_eager": "true", "enable_prefix_caching": False, "seed": None, "dtype": "half"}
+    given |= {"served-model-name": ["a", "b"], "speculative_config": {"method": "ngram"}, "disable_log_stats": True}
+    (file := tmp_path / "model.json").write_text(json.dumps(given))
+    arguments = read_arguments(file)
+    flags = ["--enforce-eager", "--no-enable-prefix-caching", "--dtype", "half", "--served-model-name", "a", "b"]
+    assert as_flags(arguments) == [*flags, "--speculative-config", '{"method": "ngram"}']
+    assert served_name(arguments) == "a"
+    for text, words in (("{", "not valid JSON"), ("[]", "with a 'model'"), ('{"model": "m", "host": "::"}', "'host'")):
+        file.write_text(text)
+        with pytest.raises(LoadError, match=words):
+            read_arguments(file)
+
+
+def test_vllm_is_given_its_gpus_within_the_workers():
+    def devices(slot, visible=None, arguments=None, **parameters):
+        environment = {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+        return device_variables(config_of(**parameters), slot, arguments or {}, environment).get("CUDA_VISIBLE_DEVICES")
+
+    gpu, model = Slot("s", "GPU", 1), Slot("s", "MODEL")
+    assert (devices(gpu), devices(gpu, "4,6"), devices(model, "4,6")) == ("1", "6", None)
+    assert devices(model, "4,5,6", GPU_DEVICE_IDS="0, 2") == "4,6"
+    with pytest.raises(ConfigError, match="needs KIND_MODEL"):
+        devices(gpu, arguments={"tensor_parallel_size": 2})
+    with pytest.raises(LoadError, match="asks for GPU 2"):
+        devices(model, "4,6", GPU_DEVICE_IDS="2")

@@ -1,0 +1,136 @@
+"""Passes generations on to an OpenAI-compatible engine. Each is streamed, so that closing it stops the engine."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from ....runtime.logs import log
+from ....runtime.process import cancel, spawn
+from ....schemas.config import Config, parameter
+from ....schemas.errors import Code, ConfigError, InferenceError
+from ....schemas.generation import Finish, Generation, Progress
+from ...llm.generator import Generator, Load, Run
+from ...llm.guard import Guard
+from ..base import Context
+from ..settings import switch, whole_number
+from .address import read_address
+from .answer import Answer
+from .figures import Tally
+from .request import as_request
+from .vllm_arguments import served_name
+from .vllm_server import VllmServer
+from .watch import Watch, wait_for_engine
+
+_DEFAULT_CONCURRENCY, _MOST_CONCURRENCY = 32, 1024
+_DEFAULT_STARTUP_SECONDS = 900
+
+
+class EngineProxy(Generator):
+    def __init__(self, config: Config, context: Context) -> None:
+        self._name, self._guards = config["name"], switch(config, "guard", False)
+        self._most = whole_number(config, "max_concurrency", _DEFAULT_CONCURRENCY)
+        if not 1 <= self._most <= _MOST_CONCURRENCY:
+            raise ConfigError("parameters.max_concurrency", f"must be from 1 to {_MOST_CONCURRENCY}, not {self._most}")
+        seconds = whole_number(config, "startup_timeout", _DEFAULT_STARTUP_SECONDS)
+        is_ours = config["backend"] == "vllm" and parameter(config, "base_url") is None
+        self._server = server = VllmServer(config, context) if is_ours else None
+        self._address = server.address if server else read_address(config)
+        wanted = parameter(config, "model") or (served_name(server.arguments) if server else None)
+        try:
+            waiting = wait_for_engine(self._address, wanted, seconds, server.check if server else lambda: None)
+            self._served, figures = asyncio.run(waiting)
+        except BaseException:
+            self.close()
+            raise
+        if server:
+            server.end_instance_with_it()
+        self.identity, self.max_length = self._served.identity, self._served.max_length
+        self._tally = Tally()
+        self._tally.hear(figures)
+        self._open: dict[Run, asyncio.Task[None]] = {}
+        self.is_ready = self._ask_engine
+        log.info("the engine is ready", serves=self.identity, max_length=self.max_length, has_metrics=bool(figures))
+
+    async def begin(self, to_model_thread: Callable[[Callable[[], None]], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._watch = Watch(self._address, self._served, self._tally, lambda: bool(self._open), self._tell_change)
+        if self._tally.is_engine_busy:
+            # Perhaps with what the instance before this one left behind.
+            self._watch.follow_load()
+
+    def _tell_change(self) -> None:
+        self.on_change()
+
+    def _ask_engine(self) -> bool:
+        return asyncio.run_coroutine_threadsafe(self._watch.is_ready(), self._loop).result()
+
+    def encode(self, generation: Generation) -> list[int] | None:
+        prompt = generation.prompt
+        return None if isinstance(prompt, str) or generation.is_chat else prompt  # pyright: ignore[reportReturnType]
+
+    def has_room(self, run: Run | None) -> bool:
+        """Not while the engine is away, even when idle, so that requests wait in the queue instead of failing."""
+        return len(self._open) < self._most and not self._watch.is_away
+
+    def start(self, run: Run) -> None:
+        self._open[run] = spawn(self._serve(run))
+        self._watch.follow_load()
+
+    def abort(self, run: Run) -> None:
+        if task := self._forget(run):
+            cancel(task)
+
+    def runs(self) -> list[Run]:
+        return list(self._open)
+
+    def load(self) -> Load:
+        return self._tally.load(len(self._open))
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    def _forget(self, run: Run) -> asyncio.Task[None] | None:
+        if task := self._open.pop(run, None):
+            self._watch.follow_load()
+            self.on_change()
+        return task
+
+    async def _serve(self, run: Run) -> None:
+        try:
+            last = await self._relay(run)
+        except InferenceError as error:
+            message = self._address.without_key(error.message)
+            if error.code is Code.UNAVAILABLE:
+                self._watch.lose(message)
+            if error.code is not Code.INVALID_ARGUMENT:
+                message = f"model '{self._name}': {message}"
+            last = InferenceError(error.code, message, retry_after=error.retry_after)
+        except Exception as error:
+            log.error("cannot read the engine's answer", exc_info=error)
+            last = InferenceError(Code.INTERNAL, f"model '{self._name}': cannot read the engine's answer")
+        if self._forget(run):
+            run.emit(last)
+
+    async def _relay(self, run: Run) -> Progress:
+        """Emits every piece but the last, which it returns once the connection is closed."""
+        answer, guard = Answer(run.generation.sampling.logprobs), Guard() if self._guards else None
+        events = self._watch.client.stream(*as_request(run.generation, self._served, may_end_early=self._guards))
+        async with contextlib.aclosing(events):
+            async for event in events:
+                before, progress = answer.usage, answer.read(event)
+                usage = answer.usage
+                self._tally.count_own(
+                    usage.prompt_tokens - before.prompt_tokens, usage.completion_tokens - before.completion_tokens
+                )
+                if progress and guard and not answer.finish and guard.trips(progress.text):
+                    progress.finish, progress.usage = Finish.DEGENERATE, usage
+                    return progress
+                if progress:
+                    run.emit(progress)
+        if not answer.finish:
+            raise InferenceError(Code.UNAVAILABLE, "the engine's stream was cut")
+        return Progress(finish=answer.finish, usage=answer.usage)
+
+
+BACKEND = EngineProxy
