@@ -48,7 +48,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._latest: Figures = {}
-        self._totals = dict.fromkeys(_COUNTERS, 0)
+        self._totals: dict[str, int] = dict.fromkeys(_COUNTERS, 0)
 
     @property
     def is_engine_busy(self) -> bool:
