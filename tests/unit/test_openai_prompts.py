@@ -1,0 +1,57 @@
+"""When a gateway asks an instance how long a prompt is, and what it does with no answer."""
+
+import asyncio
+from types import SimpleNamespace
+
+import msgpack
+import pytest
+
+from inferfleet.gateway.prompts import refuse_if_too_long
+from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.settings import Settings
+from inferfleet.schemas.catalog import ModelSpec
+from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.generation import MAX_LENGTH, Generation
+from inferfleet.schemas.names import Lane
+
+TARGET = SimpleNamespace(
+    spec=ModelSpec("a.b", [1, 2]), lane=Lane(), config={"parameters": {MAX_LENGTH: {"string_value": "1000"}}}
+)
+
+
+async def test_only_a_prompt_that_may_be_too_long_is_counted_and_no_count_lets_it_through(cluster, monkeypatch):
+    monkeypatch.setattr("inferfleet.gateway.prompts._COUNT_SECONDS", 0.3)
+    cluster.nats()
+    bus, asked, answers = Bus(Settings(nats_url=cluster.nats_url), "test"), [], []
+    await asyncio.wait_for(bus.connect(), 30)
+
+    def count(message):
+        asked.append(msgpack.unpackb(message.data)["prompt"])
+        if answers:
+            bus.send(message.reply, msgpack.packb(answers.pop(0)))
+
+    def check(*prompts):
+        return refuse_if_too_long(bus, TARGET, [Generation(prompt) for prompt in prompts])
+
+    # No instance runs yet.
+    await check("x" * 2000)
+    await bus.subscribe("inferfleet.fleet.count-tokens.a~2Eb.2", count)
+    await check("x" * 900, [1] * 999, [{"role": "user", "content": "hi"}], "x" * bus.max_payload)
+    with pytest.raises(InferenceError, match="has 1000 tokens"):
+        await check([1] * 1000)
+    assert asked == []
+    # After silence it asks about no more of them.
+    await check("x" * 2000, "y" * 3000)
+    monkeypatch.undo()
+    answers += [
+        {"tokens": None},
+        {"error": {"code": "INTERNAL", "message": "broken"}},
+        {"tokens": 999},
+        {"tokens": 1001},
+    ]
+    await check("é" * 500)
+    await check("é" * 500)
+    with pytest.raises(InferenceError, match="has 1001 tokens"):
+        await check("x" * 2000, "y" * 3000)
+    assert [prompt[0] for prompt in asked] == list("yééyx")
+    await bus.close()
