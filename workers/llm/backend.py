@@ -47,7 +47,7 @@ class LlmBackend(Generator):
             raise LoadError(f"there is no memory for a KV pool of {pool_mib} MiB; lower kv_cache_tokens") from error
         self.identity, self.max_length = loaded.identity, self._engine.max_length
         self._encoder = Encoder(self._name, loaded.tokenizer, loaded.vocab_size, self.max_length)
-        self._block_size = sizes.layout.block_size
+        self._block_size, self._pool_tokens = sizes.layout.block_size, pool_tokens
         self._lock = threading.Lock()
         # Each with the room that it will take, in tokens.
         self._started: dict[Run, int] = {}
@@ -69,11 +69,13 @@ class LlmBackend(Generator):
 
     def has_room(self, run: Run | None) -> bool:
         with self._lock:
-            held, promised = len(self._started) + len(self._engine.sequences), sum(self._started.values())
-        if not held:
+            taken_in, started, promised = len(self._engine.sequences), len(self._started), sum(self._started.values())
+        if not taken_in + started:
             return True
-        scheduler, needed = self._engine.scheduler, len(run.tokens or ()) if run else 1
-        return held < scheduler.max_sequences and scheduler.has_room(promised + needed)
+        scheduler, needed = self._engine.scheduler, promised + (len(run.tokens or ()) if run else 1)
+        # An empty scheduler has room for anything, since it takes that for one prompt.
+        fits = scheduler.has_room(needed) if taken_in else needed + self._block_size <= self._pool_tokens
+        return fits and taken_in + started < scheduler.max_sequences
 
     def start(self, run: Run) -> None:
         assert run.tokens
