@@ -1,0 +1,129 @@
+"""Requests to generate, and which instance gets them."""
+
+import pytest
+
+from inferfleet.scheduler.affinity import Bid, choose
+from inferfleet.scheduler.costs import Saturation
+from inferfleet.scheduler.identity import conflict
+from inferfleet.scheduler.model_folder import read_model
+from inferfleet.schemas.catalog import InstanceReport, State
+from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.generation import (
+    Finish,
+    Generation,
+    Progress,
+    Sampling,
+    Usage,
+    as_inputs,
+    as_outputs,
+    parse_generation,
+    parse_progress,
+    parse_sampling,
+    token_limits,
+)
+from inferfleet.schemas.messages import Request
+from inferfleet.schemas.signature import Signature
+from support.models import write_model
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda config="": read_model(write_model(tmp_path, "m", f'backend: "llm"\n{config}', {}), 60)
+
+
+@pytest.mark.parametrize("prompt", ["é\0", [0, 7], [{"role": "user", "content": "hi"}]], ids=["text", "ids", "chat"])
+def test_what_is_sent_is_what_arrives(read, prompt):
+    sampling = Sampling(max_tokens=3, seed=-1, stop=("a", "bc"), logprobs=0, cache_seconds=0.5)
+    generation = Generation(prompt, sampling, is_streamed=True, echoes=isinstance(prompt, str))
+    Signature(read().config).check(request := Request(as_inputs(generation)))
+    assert parse_generation(request) == generation
+    progress = Progress("ñ", [1, 2], [{"logprob": -1.5}], Finish.LENGTH, Usage(5, 2, 4))
+    assert parse_progress(*as_outputs(progress)) == progress
+
+
+def test_as_in_triton_parameters_can_say_how_to_sample_and_an_unstreamed_answer_echoes():
+    request = Request(as_inputs(Generation("x"))[:1], parameters={"temperature": 0, "stop": ".", "timeout": 5})
+    assert parse_generation(request) == Generation("x", Sampling(temperature=0, stop=(".",)), echoes=True)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"max_tokens": value} for value in (0, True, 1.5, "3")),
+        *({"temperature": value} for value in (-1, float("nan"), float("inf"))),
+        *({"stop": value} for value in ("", [1], ["a"] * 17, {})),
+        {"top_p": 1.01},
+        {"logprobs": 21},
+        {"cache_priority": 101},
+        {"beams": 2},
+    ],
+)
+def test_a_bad_sampling_parameter_is_named(given):
+    with pytest.raises(InferenceError, match=f"INVALID_ARGUMENT: .*'{next(iter(given))}'"):
+        parse_sampling(given)
+
+
+def test_a_request_has_exactly_one_prompt():
+    text, ids = (as_inputs(Generation(prompt))[0] for prompt in ("x", [1]))
+    for inputs in ([], [text, ids]):
+        with pytest.raises(InferenceError, match="exactly one of"):
+            parse_generation(Request(inputs))
+
+
+def test_the_limits_of_max_tokens_are_checked_as_the_configuration_is_read(read):
+    parameter = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}'.format
+    assert token_limits(read().config) == (256, 4096)
+    assert token_limits(read(parameter("default_max_tokens", 5000)).config) == (5000, 5000)
+    assert "config.pbtxt:2: parameters.max_tokens_limit: must be" in read(parameter("max_tokens_limit", 0)).error
+    assert "sequence_batching: cannot be set for the llm backend" in read("sequence_batching {}").error
+
+
+@pytest.mark.parametrize(
+    ("others", "chosen"),
+    [
+        ([], "own"),
+        ([Bid("a", 47, 0, True)], "own"),
+        ([Bid("a", 48, 6, True)], "a"),
+        ([Bid("a", 48, 7, True)], "own"),
+        ([Bid("a", 999, 0, False)], "own"),
+        ([Bid("a", 64, 0, True), Bid("b", 96, 5, True), Bid("c", 96, 2, True), Bid("d", 128, 9, True)], "c"),
+    ],
+)
+def test_the_holder_of_a_prefix_gets_the_request_unless_it_is_much_busier(others, chosen):
+    assert choose(Bid("own", 32, 1, True), others).address == chosen
+
+
+def report(name, identity, state, since, digest="d"):
+    return InstanceReport(name, "m", 1, state, digest=digest, identity=identity, identified_at=since)
+
+
+@pytest.mark.parametrize(
+    ("reports", "refused"),
+    [
+        ([report("a", "x", State.READY, 1), report("b", "x", State.LOADING, 2)], []),
+        # What serves stays, whatever the newcomer's clock says.
+        ([report("a", "x", State.READY, 9), report("b", "y", State.LOADING, 2)], ["b"]),
+        (
+            [report("a", "x", State.READY, 2), report("b", "y", State.READY, 1), report("c", "x", State.READY, 3)],
+            ["a", "c"],
+        ),
+        # A restart does not give the name away.
+        ([report("a", "x", State.LOADING, 1), report("b", "y", State.FAILED, 2)], ["b"]),
+        ([report("a", "x", State.DRAINING, 1), report("b", "y", State.FAILED, 2)], []),
+        ([report("a", "x", State.READY, 1), report("b", "y", State.LOADING, 2, digest="its successor")], []),
+    ],
+)
+def test_one_model_keeps_a_name(reports, refused):
+    assert [own.name for own in reports if conflict(own, reports)] == refused
+
+
+def test_capacity_is_learned_only_from_time_without_room():
+    saturation = Saturation()
+    for second in range(100):
+        saturation.note_end(is_finished=True)
+        assert saturation.requests_per_second(second, is_saturated=False) == 0
+    rates = []
+    for tick in range(1000):
+        rates.append(saturation.requests_per_second(100 + tick / 4, is_saturated=True))
+        saturation.note_end(is_finished=tick % 2 == 0)
+    assert rates[60] == 0 and rates[100] == pytest.approx(2) and rates[-1] == pytest.approx(2, rel=0.02)
