@@ -49,7 +49,7 @@ class CallForwarder:
             if lane is None:
                 raise invalid(f"subject {quoted(message.subject)} must end in <model>[.v<N>][.p<N>]")
             spec, version = self._catalog.view.resolve(model, lane)
-            if is_decoupled(self._catalog.view.configs.get((model, version), spec.config)):
+            if is_decoupled(self._catalog.view.config_of(spec, version)):
                 raise decoupled_refusal("NATS request/reply")
             try:
                 data = encode({**body, "reply": message.reply, "grouped": False}, envelope.is_json)

@@ -114,7 +114,7 @@ class Survey:
         ready = [report for report in view.instances(spec.name, spec.versions[-1]) if report.state == State.READY]
         known = [report.capacity for report in ready if report.capacity]
         capacity = sum(known) / len(known) if known else view.capacities.get(spec.name)
-        config = view.configs.get((spec.name, spec.versions[-1]), spec.config)
+        config = view.config_of(spec, spec.versions[-1])
         for_sequences = ceil((total("active") + total("waiting")) / slots_of(config)) if has_sequences(config) else 0
         in_flight, arrivals = total("running"), total("arrivals_per_second")
         wanted = wanted_instances(depth, in_flight, arrivals, capacity, for_sequences)

@@ -19,7 +19,7 @@ class CutStreams:
 
     def is_due(self, last_stored: int) -> bool:
         catalog, spec = self._role.catalog, self._spec
-        configs = [catalog.view.configs.get((spec.name, version), spec.config) for version in spec.versions]
+        configs = [catalog.view.config_of(spec, version) for version in spec.versions]
         if not catalog.has_heard_everyone or not any(map(is_decoupled, configs)):
             return False
         live = self._live_instances()

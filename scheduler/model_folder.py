@@ -10,11 +10,13 @@ from ..runtime.folders import misnamed_versions, version_folders
 from ..schemas.catalog import ModelSpec
 from ..schemas.config import Config, fill_batching_defaults, is_ensemble
 from ..schemas.config_rules import check_config, check_devices
+from ..schemas.engine_urls import check_engine_urls
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose_file
 from ..schemas.generation import describe_tensors, generates_text
 from ..schemas.messages import pack
 from ..schemas.pbtxt import decode_text, parse_config
+from .orphans import checks_plain_producers, settle_seconds
 
 # A spec travels in one NATS message, of 1 MiB by default.
 MAX_LABEL_BYTES = 768 << 10
@@ -32,8 +34,8 @@ def read_model(folder: Path, default_timeout: float, config_text: bytes | None =
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(folder / "config.pbtxt"))
     with _noting_error(spec):
         config = _checked(spec, _parse(spec, config_text or _config_text(folder), len(config_text or b"")))
-        # Git drops an ensemble's empty version folder.
-        folders = version_folders(folder) or ({1: folder} if is_ensemble(config) else {})
+        # Git drops an empty version folder.
+        folders = version_folders(folder) or ({1: folder} if is_ensemble(config) or generates_text(config) else {})
         versions = _choose_versions(config, folder, sorted(folders))
         _choose_backend(config, folders[versions[-1]])
         spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
@@ -186,6 +188,8 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
     config["backend"] = _backend_of(config, version_folder)
     if generates_text(config):
         describe_tensors(config)
+        for check in (check_engine_urls, settle_seconds, checks_plain_producers):
+            check(config)
     elif known := FORMATS.get(config["backend"]):
         filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
         config["default_model_filename"] = filename

@@ -293,6 +293,10 @@ class FleetView:
         """Those that serve now, and those that are draining."""
         return self._instances.get((model, version), [])
 
+    def config_of(self, spec: ModelSpec, version: int) -> Config:
+        """As an instance has completed it, or else as it is written."""
+        return self.configs.get((spec.name, version), spec.config)
+
     def draining_versions(self, model: str) -> list[int]:
         """Those that are no longer served, and still have work to finish."""
         spec = (self.specs or {}).get(model)

@@ -5,7 +5,6 @@ from enum import Enum
 from typing import NamedTuple
 
 from .config import Config
-from .generation import BACKENDS as GENERATORS
 
 
 class Devices(Enum):
@@ -32,6 +31,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 _GPU_ACCELERATORS = "optimization.execution_accelerators.gpu_execution_accelerator"
+_GENERATING = _names("model guard default_max_tokens max_tokens_limit orphan_settle_seconds check_plain_producers")
+_OUTSIDE_ENGINE = _GENERATING | _names("base_url api_key_variable max_concurrency metrics_url startup_timeout")
 # In the order in which Triton tries them on a model that names neither backend nor platform.
 _FORMATS = (
     Format(
@@ -79,7 +80,14 @@ _FORMATS = (
         ),
     ),
     Format("python", {"model.py": ""}),
-    *(Format(backend, {}) for backend in GENERATORS),
+    Format(
+        "llm",
+        {},
+        parameters=_GENERATING
+        | _names("revision dtype max_model_len kv_cache_tokens block_size max_batch_tokens max_sequences prefix_cache"),
+    ),
+    Format("openai", {}, devices=Devices.CPU, parameters=_OUTSIDE_ENGINE),
+    Format("vllm", {}, parameters=_OUTSIDE_ENGINE | {"GPU_DEVICE_IDS"}),
     Format(
         "fil",
         dict.fromkeys(("xgboost.json", "xgboost.ubj", "xgboost.model", "model.txt", "checkpoint.tl"), ""),

@@ -46,7 +46,7 @@ class Link:
     def config_of(self, model: str, version: int | None) -> Config:
         """Raises why the model cannot be called."""
         spec, resolved = self.catalog.view.resolve(model, Lane(version))
-        return self.catalog.view.configs.get((model, resolved), spec.config)
+        return self.catalog.view.config_of(spec, resolved)
 
     def announce(self, model: str) -> None:
         """A worker that stops keeps the models that its instances call."""

@@ -11,11 +11,11 @@ ORDER = ["schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli
 POLICIES = {"scheduler.batching", "scheduler.pulling", "scheduler.cancellations"}
 POLICIES |= {"scheduler.sequences.lines", "scheduler.election", "scheduler.admission", "scheduler.costs"}
 POLICIES |= {"scheduler.breaker", "scheduler.fitting", "scheduler.scaling", "scheduler.rollout"}
-POLICIES |= {"scheduler.affinity", "scheduler.identity"}
+POLICIES |= {"scheduler.affinity", "scheduler.identity", "scheduler.orphans"}
 # What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
 WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),
-    *("itertools", "json", "math", "re", "struct", "typing", "pathlib.PurePosixPath"),
+    *("itertools", "json", "math", "re", "struct", "typing", "pathlib.PurePosixPath", "urllib.parse"),
     *("google.protobuf", "ml_dtypes", "msgpack", "numpy", "orjson"),
 }
 # It loads Triton's schema from an installed package.
