@@ -14,8 +14,8 @@ from .sequence import Layout
 _CPU_POOL_BYTES, _CPU_POOL_SHARE, _GPU_POOL_SHARE = 2 << 30, 0.25, 0.5
 # Each block has books in Python, which a very small model would otherwise have millions of.
 _MOST_CPU_TOKENS, _MOST_GPU_TOKENS = 1 << 18, 1 << 21
-# About half a second of one core's work. An abort waits for the step that is under way.
-_STEP_OPERATIONS_PER_THREAD = 35e9
+# Under half a second of one core's work. An abort waits for the step that is under way.
+_STEP_OPERATIONS_PER_THREAD = 28e9
 
 
 class Wanted(NamedTuple):
