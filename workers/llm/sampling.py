@@ -126,28 +126,15 @@ def _race(scores: Any, draws: list[Draw]) -> Any:
 
     Logits round differently in each batch. That shifts every edge of a cumulative sum, but seldom a race's winner.
     """
-    seeds = [_seed_of(draw) for draw in draws]
-    if scores.is_cuda:
-        noise = torch.rand_like(scores)
-        for row, seed in enumerate(seeds):
-            if seed is not None:
-                noise[row].uniform_(generator=torch.Generator(scores.device).manual_seed(seed))
-        return _with_gumbel(scores, noise).argmax(-1)
-    # A row at a time stays in the CPU's cache, and numpy draws and searches faster than PyTorch.
-    noises = (np.random.default_rng(seed).random(scores.shape[1], np.float32) for seed in seeds)
-    rows = (_with_gumbel(row, torch.from_numpy(noise)) for row, noise in zip(scores, noises, strict=True))
-    return torch.tensor([int(row.numpy().argmax()) for row in rows])
-
-
-def _with_gumbel(scores: Any, uniform: Any) -> Any:
-    return scores.sub_(uniform.clamp_(min=1e-20).log_().neg_().log_())
-
-
-def _seed_of(draw: Draw) -> int | None:
-    if draw.sampling.seed is None:
-        return None
-    place = struct.pack("<qq", draw.sampling.seed, len(draw.sequence.tokens) - draw.sequence.prompt_length)
-    return int.from_bytes(hashlib.blake2b(place, digest_size=8).digest())
+    noise = torch.empty_like(scores)
+    if any(draw.sampling.seed is None for draw in draws):
+        noise.uniform_()
+    for row, (sampling, sequence) in enumerate(draws):
+        if sampling.seed is not None:
+            place = struct.pack("<qq", sampling.seed, len(sequence.tokens) - sequence.prompt_length)
+            seed = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest())
+            noise[row].uniform_(generator=torch.Generator(scores.device).manual_seed(seed))
+    return scores.sub_(noise.clamp_(min=1e-20).log_().neg_().log_()).argmax(-1)
 
 
 def _rows(tensor: Any, rows: list[int]) -> Any:
