@@ -12,8 +12,8 @@ from ..schemas.config import Config
 from ..schemas.errors import ConfigError
 from .orphans import checks_plain_producers
 
-# A round asks about this many that run next, and as many of a stretch that moves through the rest.
-_STRETCH = 256
+# A round asks about those that run next, and a stretch that moves through the rest. Each plain one costs a question.
+_FRONT, _PLAIN_IN_FRONT, _STRETCH = 2048, 256, 256
 
 
 class Queued(Protocol):
@@ -43,7 +43,9 @@ class QueuedCallers:
             return {}
         self._next_round = max(self._next_round + ROUND_SECONDS, now + ROUND_SECONDS * 0.9)
         first = max(0, len(queued) - stored)
-        numbers = chain(islice(queued, first, first + _STRETCH), self._moving_stretch(queued))
+        front = list(islice(queued, first, first + _FRONT))
+        ours, plain = (n for n in front if queued[n].is_grouped), (n for n in front if not queued[n].is_grouped)
+        numbers = chain(ours, islice(plain, _PLAIN_IN_FRONT), self._moving_stretch(queued))
         asked = {number: _caller_of(queued[number]) for number in numbers if number in queued}
         verdicts = self.callers.check(set(asked.values()))
         absent = {number: verdicts[caller] for number, caller in asked.items() if caller in verdicts}
