@@ -73,7 +73,7 @@ class Pair:
         self._known = {}
 
     def logits(self, sequence):
-        """For each token of the answer, in one pass with no cache. If ours is each one's best, it is their greedy answer."""
+        """For each token of the answer, in one pass. If ours is the best of each, it is their greedy answer."""
         if (key := (sequence.prompt_length, *sequence.tokens)) not in self._known:
             count = len(sequence.tokens) - sequence.prompt_length
             self._known[key] = self.theirs(self.torch.tensor([sequence.tokens[:-1]]), logits_to_keep=count).logits[0]
@@ -243,6 +243,27 @@ def test_half_precision_stays_close(torch, tiny, load, family, dtype):
     for sequence, logits in Driver(pair, loaded=loaded).generate([text(13, 0), text(3, 1)], 4).items():
         assert logits.dtype == torch.float32
         assert float((logits - pair.logits(sequence)).abs().mean()) < 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_a_cpu_packs_only_the_layers_whose_weights_16_bits_hold_exactly(torch, device, load, tmp_path, family):
+    from safetensors.torch import load_file, save_file
+
+    from inferfleet.workers.llm.packing import PackedLinear
+
+    file = tiny_model(tmp_path, family, tie_word_embeddings=family == "gemma2") / "model.safetensors"
+    weights = {name: weight.bfloat16().float() for name, weight in load_file(file).items()}
+    # Too small for FP16 unless it is scaled, too small even then, and too precise.
+    for name, value in {"gate": 129 * 2.0**-30, "up": 2.0**-60, "down": 1 + 2.0**-20}.items():
+        weights[f"model.layers.0.mlp.{name}_proj.weight"][0, 0] = value
+    save_file(weights, file, {"format": "pt"})
+    pair = Pair(torch, tmp_path, load(tmp_path))
+    assert Driver(pair, budget=9).check([text(20, 0), text(3, 1)], 4) == [0, 0]
+    if device.type == "cpu" and torch.backends.quantized.engine == "x86":
+        model = pair.loaded.model
+        plain = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+        assert plain == ["model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"]
+        assert isinstance(model.lm_head, PackedLinear)
 
 
 def chat(pair, question):

@@ -10,6 +10,7 @@ from .attention import register_attention
 from .checkpoint import Checkpoint
 from .families import check_files, check_rope, head_shape, layer_windows
 from .libraries import torch, transformers, without_collections
+from .packing import pack_linear_layers
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -58,6 +59,8 @@ def _load(checkpoint: Checkpoint, device: Any, dtype: str) -> Loaded:
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **_LOCAL)
     weights = checkpoint.weights()
     model = _read_weights(checkpoint.folder, config, dtype).to(device)
+    if device.type == "cpu" and model.dtype == torch.float32:
+        pack_linear_layers(model)
     heads, head_size = head_shape(config)
     return Loaded(
         model=model,
