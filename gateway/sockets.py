@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 
 _MOST_UNREAD_BYTES = 1 << 20
 # Of Linux's `tcp_info`: the state, and how many bytes the peer has acknowledged.
@@ -13,16 +13,19 @@ _TCP_INFO = struct.Struct("=B119xQ")
 _ESTABLISHED = 1
 
 
-def _find(is_wanted: Callable[[socket.socket], bool]) -> socket.socket | None:
-    """A copy of one of this process's own."""
+def _find_all(is_wanted: Callable[[socket.socket], bool]) -> Iterator[socket.socket]:
+    """Copies of this process's own."""
     for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
                 found = stack.enter_context(socket.socket(fileno=os.dup(int(name))))
                 if found.family in (socket.AF_INET, socket.AF_INET6) and is_wanted(found):
                     stack.pop_all()
-                    return found
-    return None
+                    yield found
+
+
+def _find(is_wanted: Callable[[socket.socket], bool]) -> socket.socket | None:
+    return next(_find_all(is_wanted), None)
 
 
 def listener_on(port: int) -> socket.socket | None:
@@ -32,6 +35,21 @@ def listener_on(port: int) -> socket.socket | None:
 def _written(address: tuple[str, int]) -> str:
     host, port = address[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def connections(wanted: Container[tuple[int, str]]) -> dict[tuple[int, str], socket.socket]:
+    """By our port and the caller's address."""
+
+    def ends_of(found: socket.socket) -> tuple[int, str]:
+        return found.getsockname()[1], _written(found.getpeername())
+
+    by_ends: dict[tuple[int, str], socket.socket] = {}
+    for found in _find_all(lambda found: ends_of(found) in wanted):
+        with contextlib.suppress(OSError):
+            if by_ends.setdefault(ends_of(found), found) is found:
+                continue
+        found.close()
+    return by_ends
 
 
 class Pacer:

@@ -14,7 +14,7 @@ from support.orphan_grid import SETTLE_SECONDS, STALL_SECONDS, Scene, start_flee
 from support.waiting import PATIENCE, wait_until
 
 # A stall shows at the next chunk that asks to be acknowledged, which is up to a second later.
-BOUNDS = {"close": 1, "timeout": 1, "kill": 5, "freeze": 5, "stall": 1 + STALL_SECONDS + 1}
+BOUNDS = {"close": 1, "timeout": 1, "kill": 5, "freeze": 5, "vanish": 5, "stall": 1 + STALL_SECONDS + 1}
 WAYS = ["close_http", "close_python", "close_plain", "timeout_http", "timeout_python", "timeout_plain"]
 WAYS += ["kill_http", "kill_python", "kill_plain", "kill_gateway", "freeze_python", "freeze_gateway"]
 STATES = ["queued", "prefill", "decoding", "preempted"]

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import re
 import socket
+import struct
 import sys
 from dataclasses import dataclass
+
+_SO_ATTACH_FILTER = 26
 
 
 @dataclass
@@ -41,7 +45,17 @@ class Caller:
         pass
 
 
+def fall_silent(link):
+    """As if its host had gone: a filter of one instruction, "return 0", drops every packet that this socket is sent."""
+    program = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
+    link.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(program)))
+
+
 class HttpCaller(Caller):
+    def __init__(self, port):
+        super().__init__(port)
+        self.links = []
+
     async def call(self, order):
         # Large events and a small buffer, since the buffer hides a stall until it is full.
         streaming = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": 20} if order.stream else {}
@@ -50,6 +64,7 @@ class HttpCaller(Caller):
         head += f"inferfleet-timeout-ms: {order.timeout * 1000:.0f}\r\n\r\n"
         loop, received = asyncio.get_running_loop(), b""
         with socket.socket() as link, contextlib.suppress(ConnectionError):
+            self.links.append(link)
             link.setblocking(False)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             await loop.sock_connect(link, ("127.0.0.1", self.port))

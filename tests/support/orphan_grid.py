@@ -15,7 +15,7 @@ import nats
 
 from support.llm_models import tiny_model
 from support.models import write_model
-from support.orphan_callers import CALLERS, CallerProcess, Order
+from support.orphan_callers import CALLERS, CallerProcess, Order, fall_silent
 from support.ports import free_port
 from support.waiting import PATIENCE, wait_until
 
@@ -103,7 +103,7 @@ class Cell:
 
 @dataclass
 class Way:
-    """A caller, and how it leaves: "close", "timeout", "stall", "kill" or "freeze"."""
+    """A caller, and how it leaves: "close", "timeout", "stall", "kill", "freeze" or "vanish"."""
 
     caller: object
     act: str
@@ -114,6 +114,8 @@ class Way:
             os.kill(self.pid, signal.SIGKILL if self.act == "kill" else signal.SIGSTOP)
         elif self.act == "stall":
             self.caller.reads.clear()
+        while self.act == "vanish" and self.caller.links:
+            fall_silent(self.caller.links.pop())
         for cell in cells if self.act == "close" else ():
             cell.call.cancel()
 
