@@ -22,6 +22,7 @@ from ..schemas.sequences import has_sequences
 from ..schemas.signature import Signature
 from .budget import Budget
 from .door import Door, Doors
+from .pulses import Pulses
 from .regions import Regions
 
 _IS_READY_SECONDS = 5
@@ -52,7 +53,7 @@ class Target:
 class Core:
     def __init__(self, role: Role, strict_readiness: bool, allow_client_shm: bool) -> None:
         self.settings, self.producer, self.regions = role.settings, Producer(role.bus), Regions(allow_client_shm)
-        self.bus = role.bus
+        self.bus, self.pulses = role.bus, Pulses()
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
         self._role, self._strict_readiness = role, strict_readiness

@@ -42,10 +42,11 @@ class GenerateRoutes:
             call = exchange.submit_for_chunks(request)
             self._departures.watch(call, protocol)
             try:
-                async with contextlib.aclosing(exchange.chunks()) as chunks:
-                    if route.verb == "generate_stream":
-                        return await _send_events(exchange, chunks, Events(scope, protocol))
-                    answer = await _only_answer(chunks)
+                with self._core.pulses.watch(scope) if generates_text(config) else contextlib.nullcontext():
+                    async with contextlib.aclosing(exchange.chunks()) as chunks:
+                        if route.verb == "generate_stream":
+                            return await _send_events(exchange, chunks, Events(scope, protocol))
+                        answer = await _only_answer(chunks)
             finally:
                 self._departures.forget(call)
         return 200, [JSON_TYPE, *http_codec.served_headers(answer.served, answer.queue_us)], _encode(exchange, answer)

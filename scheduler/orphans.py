@@ -65,7 +65,8 @@ class Detector:
         if self._first is None or last is None or not (last.running and reading.running) or _is_serving(last, reading):
             self._first, self._since = reading, now
             return False
-        is_working = bool(reading.kv_use) or reading.generated_tokens > self._first.generated_tokens
+        # llama.cpp has no figure for KV use, and counts tokens only as a request ends.
+        is_working = reading.kv_use != 0 or reading.generated_tokens > self._first.generated_tokens
         if now < self._since + self._settle or not is_working:
             return False
         self._first, self._since = reading, now

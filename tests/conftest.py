@@ -16,9 +16,15 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 
-LONGEST_FIRST = ["test_chaos", "test_sequence_faults", "test_broker_faults", "differential", "test_autoscaling"]
-LONGEST_FIRST += ["test_crashes", "test_install", "test_roles", "test_up", "test_loading", "test_examples"]
-LONGEST_FIRST += ["test_tensorflow", "test_pytorch", "test_framework_examples", "test_mixed_fleet", "test_polling"]
+# Files that import the same large libraries run in one process.
+TOGETHER = {
+    "transformers": "test_generation test_llm_engine test_llm_exact test_openai_api test_orphans",
+    "frameworks": "test_backends test_fil test_openvino test_pytorch test_tensorflow",
+}
+GROUPS = {name: group for group, names in TOGETHER.items() for name in names.split()}
+LONGEST_FIRST = ["transformers", "test_chaos", "test_sequence_faults", "test_broker_faults", "differential"]
+LONGEST_FIRST += ["test_autoscaling", "test_crashes", "frameworks", "test_install", "test_roles", "test_up"]
+LONGEST_FIRST += ["test_loading", "test_examples", "test_framework_examples", "test_mixed_fleet", "test_polling"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,7 +32,8 @@ def pytest_collection_modifyitems(items):
     """Tests that share a fleet stay in one process, and the longest start first so that none ends alone."""
 
     def group_of(item):
-        return "differential" if item.path.parent.name == "differential" else item.path.stem
+        is_differential = item.path.parent.name == "differential"
+        return "differential" if is_differential else GROUPS.get(item.path.stem, item.path.stem)
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))

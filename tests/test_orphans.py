@@ -16,7 +16,7 @@ from support.waiting import PATIENCE, wait_until
 # A stall shows at the next chunk that asks to be acknowledged, which is up to a second later.
 BOUNDS = {"close": 1, "timeout": 1, "kill": 5, "freeze": 5, "vanish": 5, "stall": 1 + STALL_SECONDS + 1}
 WAYS = ["close_http", "close_python", "close_plain", "timeout_http", "timeout_python", "timeout_plain"]
-WAYS += ["kill_http", "kill_python", "kill_plain", "kill_gateway", "freeze_python", "freeze_gateway"]
+WAYS += ["kill_http", "kill_python", "kill_plain", "kill_gateway", "freeze_python", "freeze_gateway", "vanish_http"]
 STATES = ["queued", "prefill", "decoding", "preempted"]
 GRID = list(itertools.product(WAYS, [False, True], STATES))
 # Only a reader that has been sent something can stall.

@@ -56,11 +56,12 @@ class OpenAiRoutes:
                 return failure(405, "Method Not Allowed", headers=[JSON_TYPE, ("allow", ", ".join(methods))])
             return failure(404, f"Not Found: {quoted(scope.path)}")
         if top != "models":
-            return await self._infer(path, scope.headers, protocol, events)
+            return await self._infer(path, scope, protocol, events)
         view = self._core.view
         return 200, [JSON_TYPE], orjson.dumps(models.describe_model(view, model) if model else models.list_models(view))
 
-    async def _infer(self, path: str, headers: Any, protocol: Any, events: Events) -> Response | None:
+    async def _infer(self, path: str, scope: Any, protocol: Any, events: Events) -> Response | None:
+        headers = scope.headers
         body, size = await self._read(headers, protocol)
         if type(model := body.get("model")) is not str:
             raise invalid(f"'model' must be a model's name, not {quoted(model)}")
@@ -73,10 +74,11 @@ class OpenAiRoutes:
             parse, reply_type = _GENERATING[path]
             order = parse(body)
             del body
-            await completions.submit(self._core, fanout, order, size)
-            if order.is_streamed:
-                return await completions.stream(fanout, order, reply_type(model, order), events)
-            return await completions.gather(fanout, order, reply_type(model, order))
+            with self._core.pulses.watch(scope):
+                await completions.submit(self._core, fanout, order, size)
+                if order.is_streamed:
+                    return await completions.stream(fanout, order, reply_type(model, order), events)
+                return await completions.gather(fanout, order, reply_type(model, order))
 
     async def _read(self, headers: Any, protocol: Any) -> tuple[Body, int]:
         # Only the body says whose share of the memory it belongs to.

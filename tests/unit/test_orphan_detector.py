@@ -46,9 +46,10 @@ def test_a_busy_engine_and_an_idle_one_never_fire():
     assert alarms(lambda now: Reading(0, 0, 0.0, 7, 9)) == []
 
 
-def test_without_new_tokens_it_fires_only_if_blocks_are_known_to_be_held():
+def test_without_new_tokens_it_fires_unless_it_is_known_that_no_block_is_held():
     assert alarms(lambda now: Reading(1, 0, 0.5, 7, 9)) == [20, 40]
-    assert alarms(lambda now: Reading(1, 0, None, 7, 9)) == []
+    assert alarms(lambda now: Reading(1, 0, None, 7, 9)) == [20, 40]
+    assert alarms(lambda now: Reading(1, 0, 0.0, 7, 9)) == []
 
 
 def config(**parameters):
