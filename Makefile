@@ -35,7 +35,7 @@ benchmark: .venv/.benchmark
 gpu: BIN := .venv-gpu/bin
 gpu: .venv-gpu/.installed
 	$(BIN)/python -m pytest -m gpu tests/gpu
-	$(BIN)/python benchmarks/against_bare.py --gpu
+	$(BIN)/python benchmarks/against_bare.py --gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-gpu build dist *.egg-info
@@ -64,6 +64,6 @@ endef
 
 .venv-gpu/.installed: pyproject.toml
 	$(make_venv)
-	$(@D)/bin/$(INSTALL) --editable '.[gpu,tensorrt,torch]' 'tritonclient[http]' huggingface-hub hypothesis onnx psutil \
+	$(@D)/bin/$(INSTALL) --editable '.[gpu,llm,tensorrt,torch]' 'tritonclient[http]' huggingface-hub hypothesis onnx psutil \
 		pytest pytest-asyncio pytest-timeout pytest-xdist safetensors
 	touch $@

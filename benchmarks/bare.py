@@ -60,6 +60,8 @@ def _onnxruntime(path, x, on_gpu, threads):
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
+    if on_gpu:
+        ort.preload_dlls()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"

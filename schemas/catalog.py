@@ -242,7 +242,8 @@ def status_of(reports: list[InstanceReport]) -> Status:
     """That of the best of them."""
     for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
         for report in reports:
-            if report.state == state:
+            # One that is refused for being another model serves as soon as that has gone.
+            if (State.LOADING if report.identity and report.state == State.FAILED else report.state) == state:
                 return Status(State.READY if state is State.ASLEEP else state, report.error)
     return Status(State.ABSENT, next((r.error for r in reports if r.state == State.ABSENT and r.error), NO_WORKER))
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -109,6 +110,13 @@ async def test_a_bad_request_is_refused(fleet, ids, sampling, error):
     async with fleet.client() as client:
         with pytest.raises(InferenceError, match=f"INVALID_ARGUMENT: .*{error}"):
             await generate(client, ids, **sampling)
+
+
+async def test_rubbish_on_the_subject_for_counts_is_answered(fleet):
+    async with fleet.producer() as producer:
+        for data in (b"{}", b"", msgpack.packb({}), msgpack.packb([1])):
+            answer = await producer.connection.request("inferfleet.fleet.count-tokens.m.1", data, 10)
+            assert msgpack.unpackb(answer.data) == {"tokens": None}
 
 
 async def test_an_answer_ends_with_the_context(fleet):

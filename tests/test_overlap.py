@@ -89,6 +89,15 @@ async def test_a_request_that_is_cancelled_behind_two_batches_never_runs(gpu):
     assert gpu.batches == [[110, 1], [2, 3], [6]]
 
 
+async def test_a_request_that_fits_only_alone_waits_for_the_other_batch(gpu):
+    first = gpu.send(115, 1)
+    await gpu.launched([115, 1])
+    large = gpu.send(PretendGpu.FITS_ALONE, 2)
+    await gpu.launched([PretendGpu.FITS_ALONE])
+    gpu.open(115)
+    assert (await first, await large) == ([115, 1], [PretendGpu.FITS_ALONE, 2])
+
+
 async def test_a_sticky_error_restarts_the_instance_and_fails_only_its_cause(gpu):
     first = gpu.send(120, 1)
     await gpu.launched([120, 1])

@@ -72,7 +72,7 @@ class Keeper:
         if not self._writer:
             return
         briefing = self._owner.briefing(self.launch)
-        if (conflict := briefing.pop("conflict", "")) != self._conflict:
+        if (conflict := briefing.pop("conflict", "")) != self._conflict and not self._stopping.is_set():
             self._follow_conflict(conflict)
             return
         briefing["is_paused"] |= self.report.state == State.TRIPPED or bool(conflict)
@@ -87,7 +87,7 @@ class Keeper:
             self._log.error("two different models have one name", reason=conflict)
         else:
             spawn(self._owner.instance_loaded(self.launch, self._config))
-        if self._is_loaded and not self._stopping.is_set():
+        if self._is_loaded:
             self._update_state()
             self._owner.instance_changed()
         self.brief()
@@ -156,7 +156,7 @@ class Keeper:
                 self._owner.instance_ended(self, Holdings([], holdings.everything, []), cause)
                 return
             if not self._has_served and (load_error or tries == _TRIES_TO_FIRST_LOAD):
-                self.report.state = State.FAILED
+                self.report.state, self.report.identity = State.FAILED, ""
                 self.report.error = load_error or f"its process ended with {cause} while loading"
                 self._owner.instance_changed()
                 self._log.error("model failed to load", reason=self.report.error)

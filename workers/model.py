@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -47,6 +48,8 @@ class Model:
         self.overlaps = self.backend.overlaps and "sequence_batching" not in config
         # How a backend's `run` is called.
         self.launch: Callable[[Callable[[Any], Any], Any], Any] = lambda run, batch: run(batch)
+        # Within it, no other batch is under way.
+        self.alone: Callable[[], AbstractContextManager[None]] = nullcontext
         check_complete(config)
         self.signature = Signature(config)
         self._input_reshapes: Reshapes = {
@@ -63,7 +66,7 @@ class Model:
         self._throttle = Throttle()
         self._warm_up(context.folder)
 
-    def execute(self, requests: list[Request]) -> list[Execution]:
+    def execute(self, requests: list[Request], *, has_all_memory: bool = False) -> list[Execution]:
         """Their outcomes, joined, are in the order of the requests. There are several only after a failure."""
         started = time.monotonic()
         try:
@@ -71,12 +74,11 @@ class Model:
         except MODEL_FAULTS as error:
             exit_if_gpu_is_lost()
             ran_out = is_out_of_memory(error)
-            has_halves = ran_out and self.backend.takes_any_rows and halves.rows_in(requests[0]) > 1
-            if (len(requests) == 1 and not has_halves) or not self.may_run_again:
+            may_fit = ran_out and not has_all_memory and not requests[0].outlet
+            if (len(requests) == 1 and not may_fit) or not self.may_run_again:
                 return [self._fail(requests, error, started)._replace(ran_out=ran_out)]
             fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
-            # Its frames may hold senders in a cycle, which would keep their requests waiting for the collector.
-            error.__traceback__ = None
+            _let_go_of_frames(error)
         else:
             # A Python model may catch a CUDA error, and return it.
             if InferenceError in map(type, execution.outcomes):
@@ -89,11 +91,16 @@ class Model:
         first, *rest = (
             [_detached(execution) for part in parts for execution in self._execute_again(part, fault, started)]
             if half
-            else [self._execute_by_rows(requests[0], started)]
+            else [self._make_fit(requests[0], started)]
         )
         return [first._replace(ran_out=first.ran_out or ran_out), *rest]
 
-    def _execute_by_rows(self, request: Request, started: float) -> Execution:
+    def _make_fit(self, request: Request, started: float) -> Execution:
+        if not self.backend.takes_any_rows or halves.rows_in(request) < 2:
+            # The memory may have gone to a framework's cache, or to the other batch.
+            with self.alone():
+                self.backend.free_memory()
+                return self.execute([request], has_all_memory=True)[0]
         upper, lower = halves.halve(request)
         first = _detached(*self.execute([upper]))
         joined = first if isinstance(first.outcomes[0], InferenceError) else halves.join(first, *self.execute([lower]))
@@ -154,8 +161,8 @@ class Model:
                 request.outlet.has_raised = failure is not error
                 request.outlet.put(Piece(failure, True))
             outcomes += _LATER if request.outlet else [failure]
-        # Its frames may hold the batch's memory in a cycle.
-        error.__traceback__, ended = None, time.monotonic()
+        _let_go_of_frames(error)
+        ended = time.monotonic()
         return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)
 
     def _warm_up(self, folder: Path) -> None:
@@ -214,6 +221,12 @@ class Model:
             mark = SequenceRule.of(self.config).mark(request.parameters)
             tensors.dress(request, mark, tensors.id_tensors(mark.key), tensors.initial_state)
             request.inputs = [own.get(tensor.name, tensor) for tensor in request.inputs]
+
+
+def _let_go_of_frames(error: BaseException | None) -> None:
+    """They may hold a batch's memory, or senders whose requests would wait for the collector, in a cycle."""
+    while error and error.__traceback__:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
 
 
 def _reshape(tensors: list[Tensor], reshapes: Reshapes) -> None:

@@ -5,9 +5,11 @@ frameworks keep their handles and tuned kernels by thread, and that one has been
 """
 
 import asyncio
+import contextlib
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,15 +25,32 @@ class Overlap:
         self._threads = ThreadPoolExecutor(2, "batch")
         self._under_way = deque[tuple[asyncio.Future[list[Execution]], Callable[[list[Execution]], None]]]()
         self._free_at = 0.0
-        model.launch = self._launch
+        # Each batch holds one of the two places. One that must be alone takes both, in its turn.
+        self._places, self._turn = threading.Semaphore(2), threading.Lock()
+        model.launch, model.alone = self._launch, self._alone
 
     def start(self, requests: list[Request], finish: Callable[[list[Execution]], None]) -> None:
         """On the event loop. Batches finish in the order in which they started."""
         if not self._under_way:
             self._ledger.vitals[BUSY_SINCE] = time.monotonic()
-        running = asyncio.get_running_loop().run_in_executor(self._threads, self._model.execute, requests)
+        running = asyncio.get_running_loop().run_in_executor(self._threads, self._execute, requests)
         self._under_way.append((running, finish))
         running.add_done_callback(self._finish_in_order)
+
+    def _execute(self, requests: list[Request]) -> list[Execution]:
+        with self._places:
+            return self._model.execute(requests)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        self._places.release()
+        with self._turn:
+            self._places.acquire()
+            self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release()
 
     def _launch(self, run: Callable[[Any], Any], batch: Any) -> Any:
         launched = Future[Any]()

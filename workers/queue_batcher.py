@@ -118,17 +118,13 @@ class QueueBatcher(Batcher):
 
     def _start_early(self, now: float) -> None:
         """Only a batch that could not grow, and never beside a suspect, which has to be seen to kill alone."""
-        if self._waiting[0].is_suspect or self._running[0].is_suspect:
-            return
         if (due := self._pace.early_start) > now:
             self._next_step.set(due)
             return
         rule = self._triage(max(now, self._pace.expected_end))
-        if (
-            self._waiting
-            and self._held_rows(self._waiting) >= max(rule.preferred)
-            and not self._expects_more(now, rule)
-        ):
+        if not self._waiting or self._waiting[0].is_suspect or self._running[0].is_suspect:
+            return
+        if self._held_rows(self._waiting) >= max(rule.preferred) and not self._expects_more(now, rule):
             self._start_batch(now, rule)
 
     def _triage(self, now: float) -> BatchRule:

@@ -1,5 +1,7 @@
 """Every test of the PyTorch backend again, on a GPU, and what only a GPU shows."""
 
+import shutil
+
 import numpy as np
 import pytest
 from test_pytorch import *  # noqa: F403
@@ -39,6 +41,7 @@ def test_a_batch_that_really_runs_out_of_memory_is_halved_down_to_rows(torch, sc
     torch.cuda.empty_cache()
 
 
+@pytest.mark.skipif(not (shutil.which("g++") and shutil.which("nvcc")), reason="it needs g++ and the CUDA toolkit")
 @pytest.mark.timeout(600)
 def test_a_package_from_aotinductor(torch, models, tmp_path):
     net, x = models.perceptron().eval().cuda(), torch.randn(3, 4, device="cuda")

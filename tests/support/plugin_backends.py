@@ -28,25 +28,27 @@ class PretendGpu(JoinedBackend):
 
     overlaps = True
     # Each waits for a file that is named after it.
-    GATED, KILLS, TOO_LARGE, MOST_ROWS = range(100, 200), -1, -2, 4
+    GATED, KILLS, TOO_LARGE, FITS_ALONE, MOST_ROWS = range(100, 200), -1, -2, -3, 4
 
     def __init__(self, config, context):
         super().__init__(config, context)
-        self.folder, self.error = context.folder, ""
+        self.folder, self.error, self.on_device = context.folder, "", []
         faults._sticky_error = lambda: self.error
 
     def run(self, batch):
         rows = batch.inputs["x"][:, 0].astype(int).tolist()
         with (self.folder / "batches").open("a") as file:
             file.write(json.dumps(rows) + "\n")
-        if len(rows) > self.MOST_ROWS or self.TOO_LARGE in rows:
+        if len(rows) > self.MOST_ROWS or self.TOO_LARGE in rows or (self.FITS_ALONE in rows and self.on_device):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        self.on_device.append(rows)
         return rows, batch.inputs["x"]
 
     def wait(self, produced):
         rows, x = produced
         while any(row in self.GATED and not (self.folder / str(row)).exists() for row in rows):
             time.sleep(0.002)
+        self.on_device.remove(rows)
         if self.KILLS in rows:
             self.error = "CUDA_ERROR_ILLEGAL_ADDRESS"
         if self.error:

@@ -114,3 +114,14 @@ def test_each_frameworks_way_of_running_out_of_memory_is_known(error, verdict):
 def test_a_batch_costs_only_the_time_after_the_gpu_came_free(free_at, times):
     execution = after(free_at, Execution([], started=1, gathered=3, ran=9, scattered=10))
     assert (execution[1:4], execution.staging_seconds) == (times, 2)
+
+
+def test_a_models_own_buffer_is_fetched_before_the_next_batch_writes_to_it():
+    feeder = Feeder(gpu := LazyGpu())
+    own, flights = feeder.device_array((1,), np.dtype("u1")), [Flight(feeder, {}, ["y"]) for _ in range(2)]
+    for value, flight in enumerate(flights, 1):
+        with flight.computing():
+            gpu.compute.queued.append(lambda value=value: ctypes.memset(own.address, value, 1))
+            flight.fetch({"y": own})
+    gpu.compute.wait()
+    assert [flight.land()["y"].item() for flight in flights] == [1, 2]

@@ -6,7 +6,7 @@ from inferfleet.scheduler.affinity import Bid, choose
 from inferfleet.scheduler.costs import Saturation
 from inferfleet.scheduler.identity import conflict
 from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.catalog import InstanceReport, State
+from inferfleet.schemas.catalog import InstanceReport, State, status_of
 from inferfleet.schemas.errors import InferenceError
 from inferfleet.schemas.generation import (
     Finish,
@@ -115,6 +115,10 @@ def report(name, identity, state, since, digest="d"):
 )
 def test_one_model_keeps_a_name(reports, refused):
     assert [own.name for own in reports if conflict(own, reports)] == refused
+
+
+def test_requests_wait_while_a_refused_instance_is_about_to_take_over():
+    assert status_of([report("a", "x", State.DRAINING, 1), report("b", "y", State.FAILED, 2)]).state is State.LOADING
 
 
 def test_capacity_is_learned_only_from_time_without_room():

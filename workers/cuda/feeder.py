@@ -1,4 +1,4 @@
-"""Moves a batch's tensors to a GPU and back, on streams of their own, so that copies run beside computing.
+"""Moves a batch's tensors to a GPU and back, on streams of their own, so that uploads run beside computing.
 
 No call here waits for the GPU, except `Flight.land`. Memory that the GPU may still use is kept by the batch's Flight.
 """
@@ -105,6 +105,8 @@ class Flight:
             else:
                 self._outputs[name] = output
         self._last = self._gpu.downloads.mark()
+        # An output may be the model's own buffer, which the next batch writes to.
+        self._gpu.compute.follow(self._last)
 
     def land(self) -> dict[str, Array]:
         self._gpu.enter()

@@ -67,7 +67,7 @@ class GenerationBatcher(QueueBatcher):
     def _enqueue(self, jobs: list[Job]) -> None:
         super()._enqueue(jobs)
         for job in jobs:
-            spawn(self._prepare(job, may_move=not job.is_suspect))
+            spawn(self._prepare(job, may_move=not job.is_suspect and not job.delayed))
 
     def _take_from_peer(self, job: Job) -> None:
         if job.envelope.reply in self._intake.cancellations:
@@ -96,11 +96,9 @@ class GenerationBatcher(QueueBatcher):
         self._wake()
 
     def _bid(self, address: str, tokens: list[int], salt: str) -> Bid:
-        is_open = not (self._is_paused or self._is_draining or self._is_too_full)
-        has_room = is_open and self._generator.has_room(None)
-        return Bid(
-            address, self._generator.cached_length(tokens, salt), len(self._started) + len(self._waiting), has_room
-        )
+        has_room = not self._is_too_full and self._generator.has_room(None)
+        requests = len(self._started) + len(self._waiting)
+        return Bid(address, self._generator.cached_length(tokens, salt), requests, has_room)
 
     def _end(self, job: Job, error: InferenceError) -> None:
         self._end_where(lambda other: other is job, lambda: error)
@@ -111,6 +109,7 @@ class GenerationBatcher(QueueBatcher):
             self._is_too_full = False
             self._saturation.note_end(not job.request.is_abandoned)
         super()._step()
+        self._routing.is_bidding = not (self._is_paused or self._is_draining)
         self._prepared = {job: self._prepared[job] for job in self._waiting if job in self._prepared}
         load = self._generator.load()
         self._metrics.note_load(load._replace(waiting=load.waiting + len(self._waiting)))
@@ -147,5 +146,6 @@ class GenerationBatcher(QueueBatcher):
         for feed in self._feeds:
             if feed.priority <= most_urgent:
                 if now >= feed.free_at():
-                    feed.pull(pulling.Pull(1, pulling.STANDING_SECONDS), now)
+                    # A backlog may have gone elsewhere, and only a glance says so at once.
+                    feed.pull(pulling.glance(1) if feed.backlog else pulling.Pull(1, pulling.STANDING_SECONDS), now)
                 self._next_step.set(feed.free_at())

@@ -54,6 +54,8 @@ class Prompts:
                 body = {"tokens": None if tokens is None else len(tokens)}
             except InferenceError as error:
                 body = failure_body("", error)
+            except (ValueError, TypeError, KeyError, msgpack.UnpackException):
+                body = {"tokens": None}
             finally:
                 self._counts -= 1
             bus.send(message.reply, pack(body))

@@ -5,6 +5,7 @@ cancellation work as ever, every producer benefits, and one that is lost on the 
 """
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from ...runtime.envelope import Envelope
 from ...runtime.process import wait_for_event
 from ...scheduler.affinity import LEAST_GAIN_TOKENS, Bid, choose
 from ...schemas.messages import pack, parse_request, tensors_as_bytes
-from ...schemas.names import escape
+from ...schemas.names import escape, is_reply_subject
 from ..job import Job
 from ..launch import Launch
 
@@ -34,6 +35,8 @@ class Routing:
         """`bid` gets this instance's address, a prompt and its salt."""
         # How many other instances are ready.
         self.peers = 0
+        # Only a ready instance does, since the others count the bids.
+        self.is_bidding = False
         self._bus, self._bid, self._take = bus, bid, take
         self._asks = bus.names.internal("prefix", escape(launch.spec.name), launch.digest)
         self._address, self._answers, self._numbers = bus.new_inbox(), bus.new_inbox(), itertools.count()
@@ -66,8 +69,11 @@ class Routing:
         return len(data) <= self._bus.max_payload and self._bus.send(address, data)
 
     def _hear_ask(self, message: Msg) -> None:
-        if not message.reply.startswith(self._answers):
-            self._bus.send(message.reply, pack(self._bid(self._address, *msgpack.unpackb(message.data))))
+        is_a_peers = is_reply_subject(message.reply, self._bus.settings.reply_prefix)
+        if self.is_bidding and is_a_peers and not message.reply.startswith(self._answers):
+            # Unlike an inbox, this subject can be guessed, and rubbish must not end the instance.
+            with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
+                self._bus.send(message.reply, pack(self._bid(self._address, *msgpack.unpackb(message.data))))
 
     def _hear_bid(self, message: Msg) -> None:
         if message.data and (waiting := self._open.get(message.subject)):
