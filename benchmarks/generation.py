@@ -27,7 +27,7 @@ parameters {{ key: "model" value {{ string_value: "{model}" }} }}
 parameters {{ key: "dtype" value {{ string_value: "float32" }} }}
 instance_group {{ kind: KIND_CPU }}
 """
-REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 32, (16, 192), (8, 96)
+REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 32, (16, 128), (8, 64)
 PREFIX_TOKENS, QUESTION_TOKENS = 512, 16
 SIDES = ("generate", "continuous", "llama.cpp")
 

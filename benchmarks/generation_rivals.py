@@ -40,7 +40,7 @@ def generate(model, asks):
 
 
 @contextlib.contextmanager
-def continuous_batching(name, page_size=32, max_batch_tokens=256):
+def continuous_batching(name, page_size=32, max_batch_tokens=96):
     """It changes its model's attention, so it has a model of its own. Its default pool takes most of the memory."""
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
@@ -67,7 +67,8 @@ def llama_cpp(program, gguf, threads, slots):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     options = f"--host 127.0.0.1 --port {port} --offline -t {threads} -tb {threads} -np {slots} -c {slots * _CONTEXT}"
-    options += " --cache-ram 0 -ctk f32 -ctv f32"
+    # With FP32 keys and values, it is quicker without flash attention.
+    options += " --cache-ram 0 -ctk f32 -ctv f32 -fa off"
 
     def complete(ask):
         body = {"prompt": ask.prompt, "n_predict": ask.count, "temperature": 0, "top_k": 1}

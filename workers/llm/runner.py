@@ -33,7 +33,6 @@ class Runner:
         else:
             self._limits = Limits(queries=1024, slots=256 * _MIB // slot_bytes, padding=64 * _MIB // slot_bytes)
 
-    @torch.no_grad()
     def forward(self, spans: list[Span]) -> Any:
         """FP32 logits, with a row for each span that `is_last`, in order."""
         order = in_tile_order(spans)
