@@ -20,6 +20,7 @@ from ..schemas.config_fields import Treatment, classify
 from ..schemas.ensemble import link_ensembles
 from ..schemas.errors import ConfigError
 from ..schemas.formats import TELLING_FILES, choose_file
+from ..schemas.generation import generates_text
 from ..schemas.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
 
@@ -136,6 +137,8 @@ def _read_folder(folder: Path) -> _Model:
     if strays := misnamed_versions(folder):
         model.notes.append(f"the folders {strays} are passed over: a version's name is a plain number, such as 1")
     if spec.error or is_ensemble(spec.config) or not spec.config["backend"]:
+        return model
+    if generates_text(spec.config) and (parameter(spec.config, "model") or parameter(spec.config, "base_url")):
         return model
     environment = (parameter(spec.config, "EXECUTION_ENV_PATH") or "").replace("$$TRITON_MODEL_DIRECTORY", str(folder))
     if environment and not os.path.exists(environment):

@@ -151,6 +151,8 @@ class Fleet:
                 task.cancel()
 
     async def stop(self) -> None:
+        if self._has_started:
+            log.info("stopping once running requests have finished", drain_timeout=self._options.drain_timeout)
         # Callers get their answers before the workers go, and workers hand back before the brokers go.
         for parts in ([self._gateway], [self._worker], [self._scheduler], self._brokers):
             await asyncio.gather(

@@ -27,6 +27,8 @@ from .outbox import Outbox
 
 # Deadlines that fall this close together are found in one pass.
 _EXPIRY_GRAIN_SECONDS = 0.002
+# For chunks that arrived before a connection broke to be handled.
+_LAST_CHUNKS_SECONDS = 0.5
 
 
 class Producer:
@@ -46,6 +48,7 @@ class Producer:
         await self._bus.subscribe(self._answers + "*", self._hear_answers)
         await self.outbox.start()
         self._bus.on_reconnect.append(self._send_all_again)
+        self._bus.on_disconnect.append(self._note_outage)
 
     def open(self, model: str, subject: str, request: Request, timeout: float, is_stream: bool = False) -> Call:
         """The call still has to be sent."""
@@ -129,10 +132,17 @@ class Producer:
             body["inputs"] = tensors_as_bytes(request.inputs)
         return body
 
-    def _send_all_again(self) -> None:
-        """The outage may have taken a request or its answer. Running twice is allowed; answering twice is not."""
+    def _note_outage(self) -> None:
+        """A stream that has begun cannot outlive it, and the broker may never come back."""
+        self._loop.call_later(_LAST_CHUNKS_SECONDS, lambda: self._bus.is_connected or self._cut_streams())
+
+    def _cut_streams(self) -> None:
         for call in [call for call in self._calls.values() if call.inflow and call.inflow.run]:
             self.cancel(call, stream_cut(call.model))
+
+    def _send_all_again(self) -> None:
+        """The outage may have taken a request or its answer. Running twice is allowed; answering twice is not."""
+        self._cut_streams()
         calls = {*self._calls.values(), *self.outbox.unstored_steps()}
         self.outbox.clear()
         for subject, data in self._unsent_cancels:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ..client.call import Chunk
-from ..schemas.errors import Code, InferenceError
+from ..schemas.errors import Code, InferenceError, invalid
 from ..schemas.generation import generates_text, parse_generation
 from ..schemas.messages import Answer, dump_json, parse_request
 from . import generate, http_codec
@@ -38,7 +38,10 @@ class GenerateRoutes:
             if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
                 http_codec.apply_timeout(request, timeout)
             if generates_text(config):
-                await refuse_if_too_long(self._core.bus, target, [parse_generation(request)])
+                generation = parse_generation(request)
+                if generation.is_streamed and route.verb == "generate":
+                    raise invalid("'stream' must be false for generate, which gives one answer; use generate_stream")
+                await refuse_if_too_long(self._core.bus, target, [generation])
             call = exchange.submit_for_chunks(request)
             self._departures.watch(call, protocol)
             try:

@@ -176,7 +176,7 @@ def parse_sampling(given: Body) -> Sampling:
         if name not in _RULES:
             raise invalid(f"there is no sampling parameter {quoted(name)}; they are {', '.join(_RULES)}")
         if not _RULES[name][0](value):
-            raise invalid(f"'{name}' must be {_RULES[name][1]}, not {quoted(value)}")
+            raise invalid(f"'{name}' must be {_RULES[name][1]}, not {quoted(given[name])}")
     return Sampling(**values | {"stop": tuple(values.get("stop", ())), "top_k": max(0, values.get("top_k", 0))})
 
 
@@ -262,5 +262,5 @@ def check_length(model: str, prompt_tokens: int, max_length: int) -> None:
     if prompt_tokens >= max_length:
         raise invalid(
             f"the prompt has {prompt_tokens} tokens, and model '{model}' has room for {max_length} "
-            "with the answer: that is its context, or its KV pool if that is smaller"
+            "in all, of which the answer needs at least one: that is its context, or its KV pool if that is smaller"
         )

@@ -132,6 +132,12 @@ def test_a_misnamed_version_and_a_missing_environment_are_noted(run, tmp_path):
     assert "['02', 'v3'] are passed over" in misnamed and f"{tmp_path}/m/env is not there" in missing
 
 
+def test_a_model_from_the_hub_needs_no_files(run, tmp_path):
+    config = 'backend: "llm" parameters { key: "model" value { string_value: "a/b" } }'
+    report = run(write_model(tmp_path, "m", config, {}, versions=()))[1]["m"]
+    assert (report["passes"], report["notes"], report["ignored"]) == (True, [], [])
+
+
 def test_weights_given_as_a_configuration_are_refused_unread(run, tmp_path):
     (file := tmp_path / "model.onnx").write_bytes(bytes(3 << 20))
     assert "too large for a configuration" in run(file)[1]["model"]["error"]

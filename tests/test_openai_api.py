@@ -276,6 +276,8 @@ def test_generate_works_as_with_tritons_vllm_backend(fleet, client):
     assert [chunk["token_ids"] for chunk in chunks] == [[token] for token in whole["token_ids"]]
     refused = generate(fleet, text_input="hello", parameters={"temperature": -1})
     assert refused.status == 400 and "'temperature'" in refused.json["error"]
+    refused = generate(fleet, text_input="hello", stream=True)
+    assert refused.status == 400 and "use generate_stream" in refused.json["error"]
 
 
 def test_embeddings_come_in_order_from_batches_that_the_model_allows(client):

@@ -45,15 +45,15 @@ async def test_a_stream_whose_only_worker_dies_ends_in_an_error_long_before_its_
         assert [body["chunk"] for body in await read_all(waiting)] == [0, 1, 2, 3]
 
 
-async def test_a_stream_is_cut_and_not_repeated_when_the_broker_restarts(cluster):
+async def test_a_stream_is_cut_while_the_broker_is_away_and_not_repeated_once_it_is_back(cluster):
     streamer, broker, _ = start(cluster)
     async with cluster.client() as client:
         stream = client.stream("streamer", X, request_id="a", parameters={"gate_at": 1, "gate": "go"})
         await anext(stream)
         broker.stop()
-        broker.start()
         with pytest.raises(InferenceError, match="was cut"):
             await anext(stream)
+        broker.start()
         assert await numbers_in(client.stream("streamer", X)) == [0, 1, 2]
         assert streamer.notes("a") == ["started", "cancelled"]
 

@@ -7,6 +7,9 @@ import orjson
 from ...schemas.errors import Code, InferenceError
 from ..http_codec import JSON_TYPE, Headers, Response, error_response
 
+# In our words, in llama.cpp's, and in vLLM's and SGLang's.
+_TOO_LONG = re.compile(r"^the prompt has (more than )?\d+ tokens|exceeds the available context size|context length")
+
 
 def failure(status: int, message: str, code: str | None = None, headers: Headers | None = None) -> Response:
     # A message about one field begins with its name.
@@ -25,6 +28,6 @@ def _code_of(error: InferenceError) -> str:
     if error.code is Code.NOT_FOUND:
         return "model_not_found"
     # It may have come from an instance, and only a status and a message travel.
-    if error.code is Code.INVALID_ARGUMENT and re.match(r"the prompt has (more than )?\d+ tokens", error.message):
+    if error.code is Code.INVALID_ARGUMENT and _TOO_LONG.search(error.message):
         return "context_length_exceeded"
     return error.code.lower()

@@ -23,7 +23,7 @@ def _entry(view: FleetView, spec: ModelSpec) -> Body | None:
     version = spec.version_for(None)
     if version is None or view.status(spec, version).state is State.FAILED:
         return None
-    config = view.configs.get((spec.name, version), spec.config)
+    config = view.config_of(spec, version)
     # The fleet does not know when a model was made.
     entry = {"id": spec.name, "object": "model", "created": 0, "owned_by": "inferfleet"}
     if generates_text(config):

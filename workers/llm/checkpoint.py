@@ -36,7 +36,8 @@ class Checkpoint:
         try:
             return Path(hub.snapshot_download(self._hub_name, revision=revision, allow_patterns=list(patterns)))
         except Exception as error:
-            raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {error}") from None
+            reason = " ".join(str(error).split())
+            raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {reason}") from None
 
     def read(self, name: str) -> Body:
         """Empty if there is no such file."""

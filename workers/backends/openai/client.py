@@ -97,6 +97,8 @@ class EngineClient:
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             reason = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)[:300]
+            if isinstance(error, aiohttp.ClientPayloadError):
+                reason = "it closed in the middle of its answer"
             raise InferenceError(Code.UNAVAILABLE, f"the connection to the engine failed: {reason}") from None
 
 
