@@ -19,7 +19,7 @@ from typing import IO, Any
 from ..runtime.folders import local_folders
 from ..runtime.logs import log
 from ..runtime.process import Child, StartError, describe_exit, require_free_port
-from ..schemas.catalog import NO_GPU_WORKER, NO_WORKER, UNLOADED
+from ..schemas.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ..workers.placement import count_cores
 from .brokers import find_broker
 from .options import variable_for

@@ -12,10 +12,11 @@ from nats.errors import MaxPayloadError, NoRespondersError
 from ..runtime import uploads
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
-from ..schemas.catalog import FleetView, State, Status, worst_of
+from ..schemas.catalog import State
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.listing import is_safe_path
 from ..schemas.messages import pack
+from ..schemas.view import FleetView, Status, worst_of
 
 # As Triton's repository extension names them: `config`, `file:<path>` (bytes) and `unload_dependents`.
 ControlParameters = Mapping[str, bool | int | str | bytes]

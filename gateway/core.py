@@ -12,7 +12,7 @@ from ..runtime.process import spawn
 from ..runtime.role import Role
 from ..runtime.stats import ModelStats
 from ..scheduler.admission import Supply
-from ..schemas.catalog import FleetView, ModelSpec, State
+from ..schemas.catalog import ModelSpec, State
 from ..schemas.config import Config, is_decoupled
 from ..schemas.ensemble import as_written
 from ..schemas.errors import Code, InferenceError, expired
@@ -20,6 +20,7 @@ from ..schemas.names import Lane
 from ..schemas.queue_policy import Limits, QueuePolicy
 from ..schemas.sequences import has_sequences
 from ..schemas.signature import Signature
+from ..schemas.view import FleetView
 from .budget import Budget
 from .door import Door, Doors
 from .pulses import Pulses

@@ -17,10 +17,11 @@ from typing import Any
 import msgpack
 from nats.aio.msg import Msg
 
-from ..schemas.catalog import FleetView, Member, ModelSpec, Rejection, Roster, from_fields
+from ..schemas.catalog import Member, ModelSpec, Rejection, Roster, from_fields
 from ..schemas.config import Config
 from ..schemas.messages import pack
 from ..schemas.names import escape
+from ..schemas.view import FleetView
 from . import jetstream
 from .bus import Bus, retry
 from .logs import log

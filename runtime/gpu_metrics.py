@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgpack
 from prometheus_client.core import Metric
 
-from ..schemas.catalog import FleetView
+from ..schemas.view import FleetView
 from .bus import BROKER_ERRORS, Bus
 
 # By a GPU's UUID, then by metric.

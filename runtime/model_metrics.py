@@ -15,7 +15,8 @@ import msgpack
 from nats.aio.msg import Msg
 from prometheus_client.core import Metric
 
-from ..schemas.catalog import FleetView, State
+from ..schemas.catalog import State
+from ..schemas.view import FleetView
 from .bus import Bus
 from .logs import Throttle, log
 from .process import wait_for_event

@@ -13,9 +13,10 @@ from typing import Any
 import msgpack
 from nats.aio.msg import Msg
 
-from ..schemas.catalog import FleetView, ModelSpec, State
+from ..schemas.catalog import ModelSpec, State
 from ..schemas.sequences import has_sequences, slots_of
 from ..schemas.signals import QueueSignal, wanted_instances
+from ..schemas.view import FleetView
 from . import queues
 from .bus import BROKER_ERRORS, Bus
 from .catalog import Catalog

@@ -7,9 +7,10 @@ batch starts. Neither refuses the only work there is, so a cost that was learned
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ..schemas.catalog import FleetView, State
+from ..schemas.catalog import State
 from ..schemas.errors import Code, InferenceError
 from ..schemas.queue_policy import Limits
+from ..schemas.view import FleetView
 from .batching import BatchRule
 from .costs import Costs
 

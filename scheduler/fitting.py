@@ -1,9 +1,10 @@
 """Whether a changed model still fits the ensembles that call it."""
 
-from ..schemas.catalog import FleetView, ModelSpec, Roster, State, digest_of, status_of
+from ..schemas.catalog import ModelSpec, Roster, State, digest_of
 from ..schemas.config import Config
 from ..schemas.ensemble import Step, check_steps, is_described, ordered_steps
 from ..schemas.errors import ConfigError
+from ..schemas.view import FleetView, status_of
 
 
 def _ensembles_over(model: str, roster: Roster) -> list[ModelSpec]:

@@ -8,8 +8,9 @@
 
 import dataclasses
 
-from ..schemas.catalog import FleetView, ModelSpec, Rejection, Roster, State, status_of
+from ..schemas.catalog import ModelSpec, Rejection, Roster, State
 from ..schemas.ensemble import link_ensembles
+from ..schemas.view import FleetView, status_of
 from . import fitting
 
 _UNLOADED_VERSIONS_SHOWN = 16

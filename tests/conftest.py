@@ -18,7 +18,8 @@ hypothesis.settings.load_profile("seeded")
 
 # Files that import the same large libraries run in one process.
 TOGETHER = {
-    "transformers": "test_generation test_llm_engine test_llm_exact test_openai_api test_orphans",
+    "transformers": "test_generation test_llm_engine test_llm_exact test_llm_loading test_llm_sampling "
+    "test_openai_api test_orphans",
     "frameworks": "test_backends test_fil test_openvino test_pytorch test_tensorflow",
 }
 GROUPS = {name: group for group, names in TOGETHER.items() for name in names.split()}

@@ -1,4 +1,4 @@
-"""The llm backend in the test's own process, a step at a time. gpu/test_llm_engine.py runs the same on a GPU."""
+"""The llm backend's engine. gpu/test_llm_engine.py runs the same on a GPU."""
 
 import asyncio
 import collections
@@ -9,205 +9,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inferfleet.schemas.errors import Code, InferenceError, LoadError
-from inferfleet.schemas.generation import Finish, Generation, Progress, Sampling, Usage
-from inferfleet.workers.backends import load_backend
-from inferfleet.workers.backends.base import Context
-from inferfleet.workers.llm.generator import Load, Run
-from inferfleet.workers.llm.sequence import Sequence
-from inferfleet.workers.placement import Slot
-from support.llm_models import END_ID, VOCAB_SIZE, byte_tokenizer, tiny_model
+from inferfleet.schemas.errors import Code
+from inferfleet.schemas.generation import Finish, Usage
+from inferfleet.workers.llm.generator import Load
+from support.llm_bench import (  # noqa: F401
+    SMALL_POOL,
+    Bench,
+    bench,
+    dictate,
+    folder,
+    greedy,
+    intercept,
+    kind,
+    reference,
+    torch,
+    transformers,
+)
+from support.llm_models import END_ID, byte_tokenizer
 
-# Eight blocks of four tokens.
-SMALL_POOL = {"block_size": 4, "kv_cache_tokens": 32}
+# Fixtures are imported.
+# ruff: noqa: F811
+
 PROMPTS = [[1, 2, 3], [4, 5, 6, 7, 8, 9], [10, 11, 12, 13, 14], [15, 16]]
-HELLO = [{"role": "user", "content": "Hello"}]
-
-
-class Bench:
-    """Stands where the batcher and the model's thread do."""
-
-    def __init__(self, folder, kind, may_use_cpu=True, **parameters):
-        written = {name: {"string_value": str(value)} for name, value in parameters.items()}
-        config = {"name": "m", "backend": "llm", "default_model_filename": "", "parameters": written}
-        self.backend = load_backend(config, Context(folder, 1, Slot("test", kind, 0, may_use_cpu), 1, None))
-        self.queued, self.emitted = collections.deque(), {}
-        asyncio.run(self.backend.begin(self.queued.append))
-
-    def prepare(self, prompt, max_tokens=8, **sampling):
-        generation, emitted = Generation(prompt, Sampling(max_tokens, **{"temperature": 0} | sampling)), []
-        run = Run(generation, self.backend.encode(generation), emitted.append)
-        self.emitted[run] = emitted
-        return run
-
-    def start(self, prompt, max_tokens=8, **sampling):
-        self.backend.start(run := self.prepare(prompt, max_tokens, **sampling))
-        return run
-
-    def step(self):
-        assert len(self.queued) == 1
-        self.queued.pop()()
-
-    def answer(self, run):
-        """Joined, or its error, once the engine is idle."""
-        while self.queued:
-            self.step()
-        assert self.backend.load()[:3] == (0, 0, 0) and not self.backend.runs()
-        *earlier, last = self.emitted[run]
-        assert all(piece.finish is None for piece in earlier)
-        if isinstance(last, InferenceError):
-            return last
-        whole = Progress()
-        for piece in self.emitted[run]:
-            whole.add(piece)
-        return whole
-
-    def generate(self, prompt, max_tokens=8, **sampling):
-        return self.answer(self.start(prompt, max_tokens, **sampling))
-
-
-@pytest.fixture
-def kind():
-    return "CPU"
-
-
-@pytest.fixture(scope="module")
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture(scope="module")
-def transformers(torch):
-    return pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module")
-def folder(transformers, tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("llm") / "1", max_position_embeddings=2048).parent
-
-
-@pytest.fixture
-def bench(folder, kind):
-    return lambda **parameters: Bench(folder, kind, **{"kv_cache_tokens": 1024} | parameters)
-
-
-@pytest.fixture(scope="module")
-def reference(transformers, folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder / "1")
-
-
-@pytest.fixture
-def greedy(torch, reference):
-    def generate(prompt, count=8, **options):
-        tokens = reference.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, **options)
-        return tokens[0, len(prompt) :].tolist()
-
-    return generate
-
-
-@pytest.fixture
-def intercept(monkeypatch, transformers):
-    """From now on, steps go through `around(spans, forward)`."""
-    from inferfleet.workers.llm.runner import Runner
-
-    def install(around, forward=Runner.forward):
-        monkeypatch.setattr(Runner, "forward", lambda runner, spans: around(spans, lambda: forward(runner, spans)))
-
-    return install
-
-
-@pytest.fixture
-def dictate(intercept):
-    """Makes the model say this."""
-
-    def install(text):
-        tokens = byte_tokenizer().encode(text)
-
-        def around(spans, forward):
-            logits = forward()
-            for row, sequence in enumerate(span.sequence for span in spans if span.is_last):
-                logits[row, tokens[len(sequence.tokens) - sequence.prompt_length]] = 1000
-            return logits
-
-        intercept(around)
-
-    return install
-
-
-@pytest.fixture
-def sampling(transformers):
-    from inferfleet.workers.llm import sampling
-
-    return sampling
-
-
-@pytest.fixture
-def random_logits(torch, kind):
-    def make(rows, size):
-        logits = torch.randn(rows, size, generator=torch.Generator().manual_seed(0)) * 2
-        return logits.to("cuda" if kind == "GPU" else "cpu")
-
-    return make
-
-
-def test_penalties_and_limits_equal_transformers_processors_row_by_row(torch, transformers, sampling, random_logits):
-    cases = [
-        Sampling(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
-        for temperature, penalty in ((0.5, 1.3), (1, 1), (3, 0.7))
-        for top_k in (0, 1, 40, 2**31 - 1)
-        for top_p in (0, 0.5, 0.97, 1)
-    ]
-    logits, tokens = random_logits(len(cases), 6000), [*range(0, 6000, 3), 3, 3]
-    scores = logits.clone()
-    sampling.penalize(scores, [sampling.Draw(case, Sequence(tokens, 1000)) for case in cases])
-    for case, raw, found in zip(cases, logits.cpu(), sampling.shape(scores, cases).cpu(), strict=True):
-        processors = transformers.LogitsProcessorList(
-            [
-                transformers.RepetitionPenaltyLogitsProcessor(float(case.repetition_penalty)),
-                transformers.TemperatureLogitsWarper(float(case.temperature)),
-                transformers.TopKLogitsWarper(case.top_k or 6000),
-                transformers.TopPLogitsWarper(case.top_p),
-            ]
-        )
-        expected = processors(torch.tensor([tokens]), raw[None])[0]
-        # Where thousands of tokens are summed, rounding may decide the last.
-        assert (found.isinf() != expected.isinf()).sum() <= (expected.isfinite().sum() > 1000), case
-        both = found.isfinite() & expected.isfinite()
-        torch.testing.assert_close(found[both], expected[both])
-
-
-def test_presence_and_frequency_count_the_answer_alone(sampling, random_logits):
-    logits, sequence = random_logits(3, 4).zero_(), Sequence([0, 1, 1, 2, 2, 2], 2)
-    cases = Sampling(presence_penalty=1), Sampling(), Sampling(presence_penalty=-2, frequency_penalty=0.5)
-    sampling.penalize(logits, [sampling.Draw(case, sequence) for case in cases])
-    assert logits.tolist() == [[0, -1, -1, 0], [0, 0, 0, 0], [0, 1.5, 0.5, 0]]
-
-
-@pytest.mark.parametrize("varied", ["nothing", "seed", "place"])
-def test_draws_follow_the_distribution(torch, sampling, random_logits, varied):
-    count, row = 2000, random_logits(1, 8)
-    seeds = {"nothing": [None] * count, "seed": range(-count // 2, count // 2), "place": [7] * count}[varied]
-    draws = [
-        sampling.Draw(Sampling(temperature=2, top_k=5, seed=seed), Sequence([0] * (n if varied == "place" else 0), 0))
-        for n, seed in enumerate(seeds)
-    ]
-    drawn = collections.Counter(choice.token for choice in sampling.sample(row.repeat(count, 1), draws))
-    # The margin is over five standard deviations.
-    top = row[0].topk(5)
-    expected = dict(zip(top.indices.tolist(), (top.values / 2).softmax(0).tolist(), strict=True))
-    assert {token: times / count for token, times in drawn.items()} == pytest.approx(expected, abs=0.06)
-
-
-def test_tiny_temperatures_are_greedy_and_bad_rows_stay_apart(sampling, random_logits):
-    logits = random_logits(8, 1000) * 1e4
-    best = logits.argmax(-1).tolist()
-    logits[0, 5], logits[1], logits[2, 9], logits[3] = math.nan, math.nan, math.inf, -math.inf
-    logits[4, logits[4] < logits[4].max()] = -math.inf
-    temperatures = [0, 1, 1, 1, 100, 5e-324, 1e-30, 1e-5]
-    draws = [sampling.Draw(Sampling(temperature=t, top_p=0.9, logprobs=2), Sequence([0], 1)) for t in temperatures]
-    choices = sampling.sample(logits, draws)
-    assert choices[:4] == [None] * 4 and [choice.token for choice in choices[4:]] == best[4:]
-    assert [logprob for _, logprob in choices[4].alternatives] == [0, -9999]
 
 
 def test_a_batch_of_greedy_runs_equals_transformers(bench, greedy):
@@ -405,105 +228,3 @@ def test_a_step_that_runs_out_of_memory_runs_in_parts(torch, bench, greedy, inte
     assert [engine.answer(run).token_ids for run in runs] == [greedy(prompt) for prompt in PROMPTS]
     most = 0
     assert engine.generate([50, 51, 52]).code is Code.RESOURCE_EXHAUSTED
-
-
-@pytest.fixture
-def with_tokenizer(folder, tmp_path, transformers, kind):
-    def load(change):
-        shutil.copytree(folder / "1", tmp_path / "1")
-        (tmp_path / "1/chat_template.jinja").unlink()
-        change(tokenizer := transformers.AutoTokenizer.from_pretrained(folder / "1"))
-        tokenizer.save_pretrained(tmp_path / "1")
-        return Bench(tmp_path, kind, kv_cache_tokens=64).backend
-
-    return load
-
-
-def refusal(backend, prompt):
-    with pytest.raises(InferenceError) as raised:
-        backend.encode(Generation(prompt))
-    assert raised.value.code is Code.INVALID_ARGUMENT
-    return raised.value.message
-
-
-def test_text_gets_the_tokenizers_special_tokens_and_chat_only_its_templates(with_tokenizer):
-    from tokenizers.processors import TemplateProcessing
-
-    def change(tokenizer):
-        tokenizer.backend_tokenizer.post_processor = TemplateProcessing("bos $A", special_tokens=[("bos", END_ID)])
-        tokenizer.backend_tokenizer.enable_truncation(3)
-
-    backend, plain = with_tokenizer(change), byte_tokenizer().encode
-    expected = [[END_ID, *plain("Hello 🙂")], plain("user: Hello\nassistant: "), [0, END_ID]]
-    with ThreadPoolExecutor(4) as threads:
-        prompts = ["Hello 🙂", HELLO, [0, END_ID]] * 30
-        assert list(threads.map(backend.encode, map(Generation, prompts))) == expected * 30
-
-
-@pytest.mark.parametrize(
-    ("template", "words"),
-    [
-        (None, "has no chat template"),
-        ("{{ raise_exception('roles must alternate') }}", "refused the messages: roles must alternate"),
-        ("{# nothing #}", "has no tokens"),
-    ],
-)
-def test_messages_need_a_template_that_takes_them(with_tokenizer, template, words):
-    assert words in refusal(with_tokenizer(lambda tokenizer: setattr(tokenizer, "chat_template", template)), HELLO)
-
-
-def test_foreign_ids_are_refused_and_so_is_a_huge_prompt_from_its_beginning(bench):
-    backend = bench().backend
-    for token in (-1, VOCAB_SIZE):
-        assert f"token id {token}, and those of model 'm' are 0 to 256" in refusal(backend, [1, token])
-    # The tokenizer would raise if it came to the last character.
-    text = "word " * 10**6 + "\ud800"
-    for prompt in (text, [{"role": "user", "content": text}], HELLO * 10**5, [1] * 10**6):
-        assert "more than 1024 tokens" in refusal(backend, prompt)
-
-
-@pytest.mark.parametrize(
-    ("parameters", "words"),
-    [
-        ({"dtype": "int8"}, "parameters.dtype: must be one of auto"),
-        ({"max_sequences": "many"}, "parameters.max_sequences: must be a whole number"),
-        ({"max_model_len": 1}, "parameters.max_model_len: must be at least 2"),
-        ({"kv_cache_tokens": 31}, "parameters.kv_cache_tokens: must be at least two blocks of 16"),
-        ({"kv_cache_tokens": 10**15}, "lower kv_cache_tokens"),
-    ],
-)
-def test_bad_parameters_are_named(bench, parameters, words):
-    with pytest.raises(LoadError, match=words):
-        bench(**parameters)
-
-
-def test_the_model_is_the_version_folder_or_else_the_one_that_is_named(folder, tmp_path, kind, monkeypatch):
-    asked = []
-
-    def download(name, revision, **_):
-        asked.append((name, revision))
-        return folder / "1"
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(LoadError, match=r"has no config\.json, and the parameter 'model' names no model"):
-        Bench(tmp_path, kind)
-    parameters = {"model": "some/model", "revision": "v2", **SMALL_POOL}
-    own = Bench(folder, kind, **parameters).backend
-    assert not asked
-    assert Bench(tmp_path, kind, **parameters).backend.identity == own.identity and asked == [("some/model", "v2")]
-
-
-def test_a_model_that_cannot_run_fails_to_load(bench, intercept):
-    intercept(lambda _, forward: forward() * math.nan)
-    with pytest.raises(LoadError, match="first step gave logits that are NaN"):
-        bench()
-    intercept(lambda *_: 1 / 0)
-    with pytest.raises(LoadError, match="first step raised ZeroDivisionError"):
-        bench()
-
-
-def test_without_cuda_a_gpu_slot_falls_back_unless_the_model_insists(torch, folder, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert Bench(folder, "GPU", **SMALL_POOL).generate("Hi", 1).finish
-    with pytest.raises(LoadError, match="a PyTorch that can use CUDA"):
-        Bench(folder, "GPU", may_use_cpu=False)

@@ -112,6 +112,19 @@ async def test_direct_keeps_each_sequence_in_its_slot_and_marks_the_others_not_r
     await producer.ask_all("direct", [step(1, end=True), step(2, end=True)])
 
 
+async def test_direct_answers_each_step_whatever_order_the_slots_come_in(fleet, producer):
+    await until(lambda: fleet.metric("inferfleet_sequences_active", "direct") == 0)
+    for i in (11, 12, 13, 14):
+        await producer.ask("direct", step(i, i, start=True))
+    batches = len(fleet.direct.batches)
+    sent = [await producer.send("direct", step(11, 100, end=True, gate="reversed"))]
+    await until(lambda: len(fleet.direct.batches) > batches)
+    sent += [await producer.send("direct", step(i, 100, end=True)) for i in (14, 13, 12)]
+    await until(lambda: fleet.depth("direct") == 3)
+    fleet.direct.open("reversed")
+    assert list(map(output, await asyncio.gather(*sent))) == [111, 114, 113, 112]
+
+
 async def test_the_window_waits_for_a_preferred_size_and_controls_have_their_types(fleet, producer):
     await producer.ask_all("named", [step("a", 1, start=True), step("b", 2, start=True, end=True)])
     assert fleet.named.batches == [

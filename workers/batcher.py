@@ -236,11 +236,12 @@ class Batcher:
         return bool(unproven) and any(job.is_suspect for job in (self._waiting[0], *unproven))
 
     def _run(self, batch: list[Job]) -> None:
+        requests = self._requests_for(batch)
         self._running, self._batch_started = self._running + batch, time.monotonic()
-        self._run_on_model_thread(self._requests_for(batch))
+        self._run_on_model_thread(requests)
 
     def _requests_for(self, batch: list[Job]) -> list[Request]:
-        """Called once for each batch, as it starts."""
+        """Called once for each batch, as it starts. It may reorder the batch."""
         return [job.request for job in batch]
 
     def _run_on_model_thread(self, work: Work) -> None:

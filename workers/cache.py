@@ -14,10 +14,10 @@ from ..runtime.process import spawn
 from ..runtime.response_cache import PATIENCE_SECONDS, Found, ResponseCache
 from ..runtime.tickets import total_bytes
 from ..scheduler import pulling
-from ..schemas.catalog import FleetView
 from ..schemas.errors import InferenceError, cancelled
 from ..schemas.messages import Request, pack, parse_parameters, tensors_as_bytes
 from ..schemas.tensor import parse_tensors
+from ..schemas.view import FleetView
 from .batcher import Work
 from .cache_keys import digest_of_files, digest_of_fleet, key_of
 from .job import Job

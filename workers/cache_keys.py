@@ -6,8 +6,9 @@ import os
 from operator import attrgetter
 from pathlib import Path
 
-from ..schemas.catalog import FleetView, State
+from ..schemas.catalog import State
 from ..schemas.messages import Request, pack
+from ..schemas.view import FleetView
 
 # They say when a request runs, or how its answer travels.
 _UNKEYED_PARAMETERS = ("timeout", "priority", "binary_data_output")

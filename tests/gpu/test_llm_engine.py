@@ -4,10 +4,12 @@ import warnings
 
 import pytest
 from test_llm_engine import *  # noqa: F403
-from test_llm_engine import Bench
+from test_llm_loading import *  # noqa: F403
+from test_llm_sampling import *  # noqa: F403
 
 from inferfleet.schemas.generation import Sampling
 from inferfleet.workers.llm.sequence import Sequence
+from support.llm_bench import Bench
 
 pytestmark = pytest.mark.gpu
 

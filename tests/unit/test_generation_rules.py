@@ -6,7 +6,7 @@ from inferfleet.scheduler.affinity import Bid, choose
 from inferfleet.scheduler.costs import Saturation
 from inferfleet.scheduler.identity import conflict
 from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.catalog import InstanceReport, State, status_of
+from inferfleet.schemas.catalog import InstanceReport, State
 from inferfleet.schemas.errors import InferenceError
 from inferfleet.schemas.generation import (
     Finish,
@@ -23,6 +23,7 @@ from inferfleet.schemas.generation import (
 )
 from inferfleet.schemas.messages import Request
 from inferfleet.schemas.signature import Signature
+from inferfleet.schemas.view import status_of
 from support.models import write_model
 
 

@@ -83,7 +83,9 @@ def test_a_capsule_keeps_its_array_and_then_frees_it():
     assert watched() is None and tensor.as_numpy().tolist() == [0, 1, 2]
 
 
-def test_a_tensor_on_a_gpu_is_copied_by_its_own_library_or_refused():
+def test_a_tensor_on_a_gpu_is_copied_by_its_own_library_or_refused(monkeypatch):
+    # Another test may have imported it, and it would take the pretended address for a real one.
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
     on_gpu = Exports(np.arange(2), device=2)
     for source in (on_gpu, on_gpu.__dlpack__()):
         with pytest.raises(Refusal, match="copy it to the CPU"):

@@ -1,5 +1,6 @@
 """DLPack, to and from numpy. numpy's own reader takes neither a bare capsule nor BF16, so the header is read here."""
 
+import contextlib
 import ctypes
 import sys
 from types import SimpleNamespace
@@ -113,7 +114,9 @@ def _bring_to_host(capsule: Any, device: int) -> Any:
     """A capsule does not say who made it, so a library that the model has imported reads it."""
     for library in ("torch", "cupy"):
         if library in sys.modules:
-            return _export(sys.modules[library].from_dlpack(capsule))
+            # A build of PyTorch without CUDA fails an assertion.
+            with contextlib.suppress(AssertionError):
+                return _export(sys.modules[library].from_dlpack(capsule))
     raise _on_device(device)
 
 
