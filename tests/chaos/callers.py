@@ -15,8 +15,6 @@ from inferfleet.client import InferenceError
 from support.callers import body_of, floats_in
 from support.sequences import output, step
 
-_REST_SECONDS = 0.4
-
 
 @dataclass(slots=True)
 class Outcome:
@@ -34,15 +32,7 @@ class Callers:
     def __init__(self, fleet, dice, timeout):
         self.outcomes, self.is_running = [], False
         self._fleet, self._dice, self._timeout = fleet, dice, timeout
-        self._numbers, self._easy_until = itertools.count(1), 0.0
-
-    def ease_off(self, seconds):
-        """For that long, each caller rests between its requests."""
-        self._easy_until = time.monotonic() + seconds
-
-    def _ends_early(self):
-        """Resting callers would seldom get to the end of a sequence, or the start of the next."""
-        return not self.is_running or (time.monotonic() < self._easy_until and self._dice.random() < 0.1)
+        self._numbers = itertools.count(1)
 
     @contextlib.asynccontextmanager
     async def calling(self, ways=("http", "nats", "client")):
@@ -73,8 +63,6 @@ class Callers:
         outcome.ended_at = time.monotonic()
         if outcome.error:
             await asyncio.sleep(0.1)
-        if (left := self._easy_until - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, self._dice.uniform(0, 2 * _REST_SECONDS)))
         return not outcome.error
 
     def _value(self):
@@ -118,7 +106,7 @@ class Callers:
             sequence_id, total, length = self._value(), 0, self._dice.randint(1, 200)
             for index in range(length):
                 total += (x := self._dice.randint(1, 1000))
-                is_last = index == length - 1 or self._ends_early()
+                is_last = index == length - 1 or not self.is_running
                 call = self._post(link, number, model, step(sequence_id, x, start=not index, end=is_last))
                 if not await self._record("http", model, total, call) or is_last:
                     break
@@ -133,7 +121,7 @@ class Callers:
         while self.is_running:
             sequence_id, total, rounds = f"s{self._value()}", 0, self._dice.randint(1, 50)
             for turn in range(rounds):
-                calls, is_last = [], turn == rounds - 1 or self._ends_early()
+                calls, is_last = [], turn == rounds - 1 or not self.is_running
                 for index in range(4):
                     total += (x := self._dice.randint(1, 1000))
                     call = send(sequence_id, x, sequence_start=turn == index == 0, sequence_end=is_last and index == 3)

@@ -64,8 +64,8 @@ class Fleet:
     def roles(self):
         return [*self.parts["gateway"], *self.parts["worker"], *self.parts["scheduler"], self.observer]
 
-    def inflict(self, fault, dice, wait):
-        """Returns once it is over, and the fleet is whole again. `wait` passes the seconds for which it lasts."""
+    def inflict(self, fault, dice):
+        """Returns once it is over, and the fleet is whole again."""
         verb, part = fault.split()
         victim = dice.choice(self.parts["worker" if part == "instance" else part])
         if part == "scheduler":
@@ -73,12 +73,12 @@ class Fleet:
         targets = victim.descendants() if part == "instance" else [victim, *victim.descendants()]
         send_signal(targets, signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
         if verb == "freeze":
-            wait(FREEZE_SECONDS)
+            time.sleep(FREEZE_SECONDS)
             send_signal(targets, signal.SIGCONT)
         elif part != "instance":
             victim.popen.wait()
             # The survivor has to cope alone, where there is one.
-            wait(4 if part in ("worker", "scheduler") else 1)
+            time.sleep(4 if part in ("worker", "scheduler") else 1)
             victim.start()
         time.sleep(1)
         self.wait_until_whole()

@@ -16,28 +16,20 @@ from chaos.fleet import FAULTS, Fleet
 from support.processes import Cluster
 
 TIMEOUT_SECONDS = 20
-# In a light run, how long the callers have been at full speed when a fault strikes or ends.
-_RUN_UP_SECONDS = 0.4
 
 
-async def run(cluster, seed, requests, rounds, light=False):
+async def run(cluster, seed, requests, rounds):
     """Returns what went wrong, and a report."""
     fleet, dice, episodes = Fleet(cluster), random.Random(seed), []
     stormy, calm = (Callers(fleet, random.Random(seed), TIMEOUT_SECONDS) for _ in range(2))
-
-    def wait(seconds):
-        if light:
-            stormy.ease_off(seconds - _RUN_UP_SECONDS)
-        time.sleep(seconds)
-
     async with stormy.calling():
         faults = (fault for _ in itertools.count() for fault in dice.sample(FAULTS, len(FAULTS)))
         while len(episodes) < rounds * len(FAULTS) or len(stormy.outcomes) < requests:
             fault = next(faults)
-            await asyncio.to_thread(wait, dice.uniform(1, 1.5))
+            await asyncio.sleep(dice.uniform(1, 1.5))
             await asyncio.to_thread(cluster.samples)
             began = time.monotonic()
-            await asyncio.to_thread(fleet.inflict, fault, dice, wait)
+            await asyncio.to_thread(fleet.inflict, fault, dice)
             episodes.append(checker.Episode(fault, began, time.monotonic()))
     counted = await settled_counts(cluster)
     async with calm.calling():
@@ -82,9 +74,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--requests", type=int, default=1_000_000, help="go on until this many have been sent")
     parser.add_argument("--rounds", type=int, default=5, help="and until each fault has struck this often")
-    parser.add_argument("--light", action="store_true", help="full speed only as each fault strikes and ends")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-        problems, text = asyncio.run(run(cluster, options.seed, options.requests, options.rounds, options.light))
+        problems, text = asyncio.run(run(cluster, options.seed, options.requests, options.rounds))
     print(f"seed {options.seed}", text, *problems[:20], f"{len(problems)} problems", sep="\n")
     sys.exit(bool(problems))
