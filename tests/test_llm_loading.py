@@ -117,3 +117,10 @@ def test_without_cuda_a_gpu_slot_falls_back_unless_the_model_insists(torch, fold
     assert Bench(folder, "GPU", **SMALL_POOL).generate("Hi", 1).finish
     with pytest.raises(LoadError, match="a PyTorch that can use CUDA"):
         Bench(folder, "GPU", may_use_cpu=False)
+
+
+def test_files_that_were_saved_on_windows_give_the_same_answer(bench, folder, tmp_path, kind):
+    shutil.copytree(folder / "1", tmp_path / "1")
+    for file in [*tmp_path.glob("1/*.json"), tmp_path / "1/chat_template.jinja"]:
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert Bench(tmp_path, kind, kv_cache_tokens=64).generate(HELLO) == bench().generate(HELLO)

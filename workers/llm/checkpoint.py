@@ -1,7 +1,9 @@
 """A model's files, in a folder or from the hub, and a fingerprint of them."""
 
+import codecs
 import hashlib
 import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,20 @@ class Checkpoint:
             raise LoadError(f"{source} has no config.json")
         if (self.folder / "adapter_config.json").exists():
             raise LoadError(f"{source} has an adapter (adapter_config.json); merge it into the weights first")
+        marked = [name for name in (*_SETTINGS, *_TOKENIZER) if _has_byte_order_mark(self.folder / name)]
+        if marked and not self._hub_name:
+            self._use_copies_of(marked)
+
+    def _use_copies_of(self, marked: list[str]) -> None:
+        """transformers refuses a byte-order mark in JSON, and would put a template's into every prompt."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="inferfleet-")
+        for path in self.folder.iterdir():
+            copy = Path(self._scratch.name, path.name)
+            if path.name in marked:
+                copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                copy.symlink_to(path.absolute())
+        self.folder = Path(self._scratch.name)
 
     def _download(self, revision: str | None, *patterns: str) -> Path:
         try:
@@ -78,6 +94,13 @@ class Checkpoint:
         for path in weights:
             digest.update(_checksum(path))
         return digest.hexdigest()[:32]
+
+
+def _has_byte_order_mark(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(3) == codecs.BOM_UTF8
 
 
 def _checksum(path: Path) -> bytes:
