@@ -13,12 +13,22 @@ _TCP_INFO = struct.Struct("=B119xQ")
 _ESTABLISHED = 1
 
 
+def _copy_of(descriptor: int) -> socket.socket:
+    copy = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=copy)
+    except OSError:
+        # Its number has gone to something else meanwhile.
+        os.close(copy)
+        raise
+
+
 def _find_all(is_wanted: Callable[[socket.socket], bool]) -> Iterator[socket.socket]:
     """Copies of this process's own."""
     for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                found = stack.enter_context(socket.socket(fileno=os.dup(int(name))))
+                found = stack.enter_context(_copy_of(int(name)))
                 if found.family in (socket.AF_INET, socket.AF_INET6) and is_wanted(found):
                     stack.pop_all()
                     yield found

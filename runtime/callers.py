@@ -88,6 +88,7 @@ class Callers:
         self._listeners = Listeners(bus, self._hear_listener)
         self._round, self._checked_at, self._lenient_until = 0, 0.0, 0.0
         self._doubts: dict[str, _Doubt] = {}
+        self._asked: list[_Doubt] = []
         self._given_up: set[str] = set()
         self._awaited: dict[str, Envelope] = {}
 
@@ -136,10 +137,14 @@ class Callers:
         tokens: dict[str, list[str]] = {}
         for caller in callers:
             tokens.setdefault(caller.address, []).append(caller.reply.rpartition(".")[2])
+        self._asked = []
         for address, theirs in tokens.items():
             question = pack(theirs)
             if is_reply_subject(address, self._bus.settings.reply_prefix) and len(question) <= self._bus.max_payload:
-                self._doubts[address].unanswered += self._bus.send(address, question, self._inbox + address)
+                self._bus.send(address, question, self._inbox + address)
+                self._asked.append(self._doubts[address])
+        if self._asked:
+            self._bus.send(f"{self._inbox}{self._round}")
 
     def _ask_brokers(self, replies: set[str], now: float) -> None:
         due = [reply for reply in replies if self._doubts[reply].next_look <= self._round]
@@ -147,6 +152,10 @@ class Callers:
 
     def _hear_producer(self, message: Msg) -> None:
         address = message.subject.removeprefix(self._inbox)
+        if address == str(self._round):
+            # Our own echo. Silence counts only in a round whose questions are known to have passed the broker.
+            for doubt in self._asked:
+                doubt.unanswered += 1
         if address not in self._doubts:
             return
         if not message.data and (message.headers or {}).get("Status") == "503":

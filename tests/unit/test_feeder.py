@@ -103,6 +103,8 @@ def test_a_launch_that_fails_leaves_nothing_queued_on_its_buffers():
         (RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB"), True),
         (RuntimeError("Failed to allocate memory for requested buffer of size 9"), True),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), True),
+        (RuntimeError("CUDA failure 2: out of memory ; GPU=0"), True),
+        (RuntimeError("the database said: out of memory"), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
     ],
 )

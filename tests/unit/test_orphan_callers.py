@@ -202,3 +202,14 @@ async def test_work_in_an_external_engine_that_is_not_ours_is_reported_once_and_
     await watch.start()
     await asyncio.wait_for(asyncio.gather(watch._checking, watch._detecting), PATIENCE)
     assert reports == ["unowned"] and len(loads) > 200
+
+
+async def test_a_broker_that_stalls_is_not_held_against_our_producers(cluster, links):
+    broker = cluster.nats()
+    await (producer := Producer(await links.bus(broker.port))).start()
+    call = producer.open("m", "inferfleet.infer.m", Request([]), PATIENCE)
+    asked, callers = [Caller(producer._answers + call.token, True)], await links.callers(broker.port)
+    broker.popen.send_signal(signal.SIGSTOP)
+    assert await verdicts(callers, asked) == {}
+    broker.popen.send_signal(signal.SIGCONT)
+    assert await verdicts(callers, asked) == {}

@@ -5,6 +5,7 @@ It needs no CUDA package, since a Python model may bring its own.
 
 import ctypes
 import os
+import re
 
 from ...runtime.logs import log
 
@@ -13,13 +14,10 @@ LOST_GPU_STATUS = 86
 
 _OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError")
 # TorchScript and ONNX Runtime raise one type for everything.
-_OUT_OF_MEMORY_TEXTS = (
-    "out of memory",
-    "failed to allocate memory",
-    "is smaller than requested bytes",
-    "can't allocate memory",
-    "_status_alloc_failed",
-    "bad_alloc",
+_OUT_OF_MEMORY_TEXT = re.compile(
+    r"cuda.{0,40}out.of.memory|failed to allocate memory|is smaller than requested bytes|can't allocate memory"
+    r"|_status_alloc_failed|bad_alloc",
+    re.IGNORECASE,
 )
 _SUCCESS, _NOT_READY = 0, 600
 
@@ -27,8 +25,7 @@ _SUCCESS, _NOT_READY = 0, 600
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ in _OUT_OF_MEMORY_TYPES:
         return True
-    text = str(error).lower()
-    return any(sign in text for sign in _OUT_OF_MEMORY_TEXTS)
+    return _OUT_OF_MEMORY_TEXT.search(str(error)) is not None
 
 
 def exit_if_gpu_is_lost() -> None:
