@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Which file in benchmarks/ `make benchmark` runs.
 NAME := beside_triton
 # How many test files run at once. They are bound by CPU: this many keep two cores busy while some wait for a timer.
-JOBS := 4
+JOBS := 3
 # Most of the frameworks' files are never imported, so Python compiles each at its first use and keeps the result.
 INSTALL := pip install --quiet --no-compile
 export PYTHONDONTWRITEBYTECODE :=

@@ -320,6 +320,9 @@ class Sweeper:
         stored = await jetstream.read(self._bus, self._stream, seq=sequence)
         if stored is None or stored.stored_at != entry.stored_at:
             return
+        if (task := asyncio.current_task()) and task.cancelling():
+            # nats-py has swallowed this sweeper's dismissal, and what it concluded since may not hold.
+            raise asyncio.CancelledError
         # Answer first: a crash in between repeats an answer, where the other order would lose it.
         error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
         entry.envelope.send_failure(self._bus, error)

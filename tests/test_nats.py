@@ -35,11 +35,6 @@ def as_json(body):
     return json.dumps(body).encode()
 
 
-async def waiting_at(producer, worker, model):
-    answer = await producer.connection.request(f"inferfleet.fleet.holdings.{worker}", model.encode(), PATIENCE)
-    return msgpack.unpackb(answer.data)[1]
-
-
 async def emptied(producer, model):
     async with asyncio.timeout(PATIENCE):
         while await producer.stored(model):
@@ -84,11 +79,7 @@ async def test_the_subject_decides_the_priority(fleet, producer):
     first = await producer.send("ranked", {**body_of(gate="go"), "id": "first"})
     await until(lambda: fleet.ranked.started)
     later = [await producer.send(lane, {**body_of(), "id": lane}) for lane in ("ranked", "ranked.p2", "ranked.p1")]
-    # A request that is still on its way cannot overtake. It is the fourth in the queue.
-    worker = fleet.process.events("instance is ready")[0]["instance"].partition("/")[0]
-    async with asyncio.timeout(PATIENCE):
-        while 4 not in await waiting_at(producer, worker, "ranked"):
-            await asyncio.sleep(0.01)
+    await producer.until_newest_is_held(fleet.process, "ranked")
     fleet.ranked.open("go")
     await asyncio.gather(first, *later)
     assert fleet.ranked.started == ["first", "ranked.p1", "ranked", "ranked.p2"]

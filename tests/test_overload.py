@@ -153,6 +153,7 @@ async def test_a_delayed_request_runs_after_those_that_are_still_in_time(fleet, 
     ):
         assert not delayed.has_answer
     fresh = await producer.send("lenient", {**body_of(), "id": "fresh"})
+    await producer.until_newest_is_held(fleet.process, "lenient")
     await free()
     assert floats_in(await delayed) == [8] and code_of(await fresh) == "OK"
     assert fleet.lenient.started[1:] == ["fresh", "delayed"]

@@ -164,3 +164,14 @@ class PlainProducer:
     async def stored(self, model):
         """What JetStream itself counts, as an autoscaler reads it."""
         return (await self.connection.jetstream().stream_info(f"{self._namespace}_{model}")).state.messages
+
+    async def until_newest_is_held(self, up, model):
+        """By an instance of that fleet. A request that is still on its way there cannot overtake another."""
+        worker = up.events("instance is ready")[0]["instance"].partition("/")[0]
+        newest = (await self.connection.jetstream().stream_info(f"{self._namespace}_{model}")).state.last_seq
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                held = await self.connection.request(f"{self._namespace}.fleet.holdings.{worker}", model.encode(), 10)
+                if newest in msgpack.unpackb(held.data)[1]:
+                    return
+                await asyncio.sleep(0.01)
