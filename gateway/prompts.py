@@ -9,7 +9,6 @@ from ..schemas.config import Config, parameter
 from ..schemas.errors import Code, invalid
 from ..schemas.generation import MAX_LENGTH, Generation, check_length
 from ..schemas.messages import pack
-from ..schemas.names import escape
 from .core import Target
 
 _COUNT_SECONDS = 2.0
@@ -53,7 +52,7 @@ async def _count(bus: Bus, target: Target, prompt: Any) -> int | None:
     if len(question) > bus.max_payload:
         return None
     version = target.spec.version_for(target.lane.version)
-    subject = bus.names.internal("count-tokens", escape(target.spec.name), str(version))
+    subject = bus.names.count_tokens(target.spec.name, version)
     try:
         answer = msgpack.unpackb((await bus.request(subject, question, _COUNT_SECONDS)).data)
     except BROKER_ERRORS:

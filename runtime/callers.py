@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgpack
 from nats.aio.msg import Msg
@@ -49,10 +49,21 @@ class Absence(StrEnum):
         return InferenceError(Code.CANCELLED, self.value)
 
 
+class Asked(Protocol):
+    """A request, queued or held."""
+
+    envelope: Envelope
+    is_grouped: bool
+
+
 class Caller(NamedTuple):
     reply: str
     # A gateway, a Python client or a model that calls another.
     is_ours: bool
+
+    @classmethod
+    def of(cls, request: Asked) -> "Caller":
+        return cls(request.envelope.reply, request.is_grouped)
 
     @property
     def address(self) -> str:

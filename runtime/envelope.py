@@ -19,6 +19,10 @@ class Envelope:
     id: str | int
     is_json: bool
 
+    def is_grouped(self, body: Body) -> bool:
+        """Whether its producer is our own client."""
+        return body.get("grouped") is True and not self.is_json
+
     def send_failure(self, bus: Bus, error: InferenceError, served: Body | None = None) -> bool:
         body = failure_body(self.id, error)
         return bus.send(self.reply, encode({**body, "served": served} if served else body, self.is_json))

@@ -29,7 +29,7 @@ async def read_gpus(bus: Bus, view: FleetView) -> Readings:
 
     async def ask(worker: str) -> Readings:
         try:
-            return msgpack.unpackb((await bus.request(bus.names.internal("gpus", worker), b"", _ANSWER_SECONDS)).data)
+            return msgpack.unpackb((await bus.request(bus.names.gpus(worker), b"", _ANSWER_SECONDS)).data)
         except BROKER_ERRORS:
             return {}
 

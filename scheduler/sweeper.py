@@ -184,7 +184,7 @@ class Sweeper:
             await self._break_up(stored, envelope, lane)
         policy = self._spec.policy_of(lane or Lane())
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
-        is_grouped = body.get("grouped") is True and not envelope.is_json
+        is_grouped = envelope.is_grouped(body)
         entry = _Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
         self._entries[sequence] = entry
         self._by_reply[envelope.reply] = sequence

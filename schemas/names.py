@@ -101,6 +101,12 @@ class Names:
     def holdings(self, worker: str) -> str:
         return self.internal("holdings", worker)
 
+    def gpus(self, worker: str) -> str:
+        return self.internal("gpus", worker)
+
+    def count_tokens(self, model: str, version: int | None) -> str:
+        return self.internal("count-tokens", escape(model), str(version))
+
     def control(self, scheduler: str) -> str:
         return self.internal("control", scheduler)
 

@@ -93,3 +93,9 @@ def _check_batch_output(config: Config, path: str, entry: Config, inputs: dict[s
             raise ConfigError(
                 f"{path}.target_name", f"{name!r} has a variable dimension where input {source['name']!r} has none"
             )
+
+
+def has_plain_rows(config: Config) -> bool:
+    """Whether row n of every tensor in a batch belongs to the same item."""
+    is_ragged = ragged_inputs(config) or config["batch_input"] or config["batch_output"]
+    return bool(config["max_batch_size"]) and not is_ragged

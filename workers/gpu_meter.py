@@ -33,7 +33,7 @@ class GpuMeter:
         self._complaints: set[str] = set()
 
     async def listen(self, worker: str) -> None:
-        await self._bus.subscribe(self._bus.names.internal("gpus", worker), self._answer)
+        await self._bus.subscribe(self._bus.names.gpus(worker), self._answer)
 
     def _answer(self, message: Msg) -> None:
         if not is_reply_subject(message.reply, self._bus.settings.reply_prefix):

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 
 from ..runtime.bus import Bus
@@ -69,17 +70,19 @@ class Instance:
         self._batches.put(None)
 
     def _executor(self) -> Callable[[Work], None]:
-        if not (self._model.only_forwards or self._model.overlaps):
-            return self._batches.put
-        overlap = Overlap(self._model, self._ledger, self._batches.put) if self._model.overlaps else None
+        if self._model.only_forwards:
+            return self._execute_here
+        if self._model.overlaps:
+            return partial(self._execute_beside, Overlap(self._model, self._ledger, self._batches.put))
+        return self._batches.put
 
-        def execute(work: Work) -> None:
-            if isinstance(work, list) and overlap:
-                overlap.start(work, self._batcher.finish)
-            elif isinstance(work, list):
-                self._batcher.finish(self._model.execute(work))
+    def _execute_here(self, work: Work) -> None:
+        if isinstance(work, list):
+            self._batcher.finish(self._model.execute(work))
 
-        return execute
+    def _execute_beside(self, overlap: Overlap, work: Work) -> None:
+        if isinstance(work, list):
+            overlap.start(work, self._batcher.finish)
 
     async def _serve(self) -> None:
         bus = self._host.bus

@@ -109,7 +109,7 @@ class Intake:
         stored_at = self.clock.to_local(delivery.stored_ns / 1e9, now)
         total, in_queue = policy.limits(body.get("parameters"), self._spec.default_timeout)
         deadline = stored_at + total
-        is_grouped = body.get("grouped") is True and not envelope.is_json
+        is_grouped = envelope.is_grouped(body)
         return Job(
             envelope,
             ack_subject,

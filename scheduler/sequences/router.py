@@ -183,7 +183,7 @@ class Router:
             return
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
         deadline = stored_at + NO_POLICY.limits(parameters, self._spec.default_timeout).total
-        is_grouped = body.get("grouped") is True and not envelope.is_json
+        is_grouped = envelope.is_grouped(body)
         parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
         step = Step(
             delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end

@@ -16,7 +16,7 @@ from ...schemas.ragged import batch_input_rank, targets
 from ...schemas.sequences import server_tensors
 
 # Triton's default-max-batch-size.
-_INFERRED_MAX_BATCH_SIZE = 4
+INFERRED_MAX_BATCH_SIZE = 4
 
 
 class Declared(NamedTuple):
@@ -52,6 +52,15 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
     configured = {entry["name"] for entry in (*config["input"], *server_tensors(config, "input").values())}
     if missing := [t.name for t in inputs if not t.is_optional and t.name not in configured]:
         raise ConfigError("input", f"the model also needs {missing}")
+
+
+def require_ranks(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
+    """For a backend that can tell an unknown rank from a scalar's. Call it once the configuration is complete."""
+    for side, declared in (("input", inputs), ("output", outputs)):
+        unranked = {tensor.name for tensor in declared if tensor.dims is None}
+        for index, entry in enumerate(config[side]):
+            if entry["name"] in unranked and not entry["dims"]:
+                raise ConfigError(f"{side}[{index}].dims", f"must be written: {entry['name']!r} has an unknown rank")
 
 
 def _without_batch_inputs(config: Config, inputs: list[Declared]) -> list[Declared]:
@@ -90,7 +99,7 @@ def _infer_batching(config: Config, tensors: list[Declared]) -> None:
     if not config["max_batch_size"] and any(len(entry["dims"]) == ranks.get(entry["name"]) for entry in written):
         return
     preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
-    config["max_batch_size"] = config["max_batch_size"] or max([_INFERRED_MAX_BATCH_SIZE, *preferred])
+    config["max_batch_size"] = config["max_batch_size"] or max([INFERRED_MAX_BATCH_SIZE, *preferred])
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", blank_batching())
     fill_batching_defaults(config)

@@ -11,7 +11,7 @@ from ...schemas.arrays import Array, dtype_of, from_array, to_array
 from ...schemas.config import Config, data_type_of, datatype_of, model_dims
 from ...schemas.errors import invalid
 from ...schemas.messages import Request
-from ...schemas.ragged import Shape, batch_input_values, ragged_inputs, scattered_shape, targets
+from ...schemas.ragged import Shape, batch_input_values, has_plain_rows, ragged_inputs, scattered_shape, targets
 from ...schemas.sequences import server_tensors
 from ...schemas.tensor import Tensor
 from ..outcomes import Outcome, Result
@@ -35,7 +35,7 @@ class JoinedBackend(Backend):
 
     @property
     def takes_any_rows(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return bool(self.config["max_batch_size"]) and not (self._ragged or self._batch_inputs or self._batch_outputs)
+        return has_plain_rows(self.config)
 
     def gather(self, requests: list[Request]) -> Arrays:
         output_names = list(dict.fromkeys(name for request in requests for name in request.outputs))

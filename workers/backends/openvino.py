@@ -13,7 +13,7 @@ from ...schemas.errors import ConfigError, LoadError, missing_extra
 from ...schemas.ragged import ragged_inputs, targets
 from ...schemas.sequences import server_tensors
 from .base import Context
-from .declared import Declared, complete_config
+from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend
 from .settings import choice, switch, whole_number
 
@@ -215,11 +215,7 @@ def _complete(config: Config, model: Any, inputs: list[Declared], outputs: list[
             hidden = _entries(config, side)
             config[side] = config[side] or [blank_tensor(side, t.name) for t in declared if t.name not in hidden]
     complete_config(config, inputs, outputs)
-    for side, declared in sides.items():
-        unranked = {tensor.name for tensor in declared if tensor.dims is None}
-        for index, entry in enumerate(config[side]):
-            if entry["name"] in unranked and not entry["dims"]:
-                raise ConfigError(f"{side}[{index}].dims", f"must be written: {entry['name']!r} has an unknown rank")
+    require_ranks(config, inputs, outputs)
 
 
 def _write(tensor: Any, array: Array) -> None:

@@ -15,7 +15,7 @@ from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
 from ...schemas.ragged import targets
 from ...schemas.sequences import server_tensors
 from .base import Context
-from .declared import Declared, complete_config
+from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend
 from .settings import whole_number
 
@@ -168,10 +168,7 @@ def _complete(config: Config, inputs: list[Declared], outputs: list[Declared]) -
             if dims[side].get(entry["name"]) == [] and entry["dims"] == [1]:
                 entry.setdefault("reshape", {"shape": []})
     complete_config(config, inputs, outputs)
-    for side in dims:
-        for index, entry in enumerate(config[side]):
-            if dims[side][entry["name"]] is None and not entry["dims"]:
-                raise ConfigError(f"{side}[{index}].dims", f"must be written: {entry['name']!r} has an unknown rank")
+    require_ranks(config, inputs, outputs)
 
 
 def _reason(error: Any) -> str:

@@ -22,10 +22,6 @@ from .generator import Generator, Run
 CALLER_GONE, DETECTED, UNOWNED = KINDS = ("caller_gone", "detected", "unowned")
 
 
-def _caller_of(job: Job) -> Caller:
-    return Caller(job.envelope.reply, job.is_grouped)
-
-
 class OrphanWatch:
     def __init__(
         self,
@@ -60,9 +56,9 @@ class OrphanWatch:
     async def _check_while_held(self) -> None:
         await asyncio.sleep(ROUND_SECONDS)
         while jobs := [job for job in self._held() if not job.is_ended]:
-            absent = self._callers.check({_caller_of(job) for job in jobs})
+            absent = self._callers.check({Caller.of(job) for job in jobs})
             for job in jobs:
-                if not job.is_ended and (absence := absent.get(_caller_of(job))):
+                if not job.is_ended and (absence := absent.get(Caller.of(job))):
                     self._end_orphan(job, absence)
                     self._report(CALLER_GONE)
             if absent:
@@ -93,10 +89,10 @@ class OrphanWatch:
             runs = self._generator.runs()
             unowned.append(self._generator.load().running - len(runs))
             jobs = {run: job for run in runs if (job := self.job_of(run)) and not job.is_ended}
-            absent = self._suspects.check({_caller_of(job) for job in jobs.values()})
+            absent = self._suspects.check({Caller.of(job) for job in jobs.values()})
             for run in set(runs) - aborted:
                 job = jobs.get(run)
-                absence = absent.get(_caller_of(job)) if job else None
+                absence = absent.get(Caller.of(job)) if job else None
                 if absence or (not job and run in jobless):
                     self._abort(run, job, absence)
                     aborted.add(run)

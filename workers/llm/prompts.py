@@ -13,7 +13,7 @@ from ...schemas.config import Config
 from ...schemas.errors import InferenceError
 from ...schemas.generation import MAX_LENGTH, Generation, check_length, token_limits
 from ...schemas.messages import failure_body, pack
-from ...schemas.names import escape, is_reply_subject
+from ...schemas.names import is_reply_subject
 from ..outcomes import raised
 from .generator import Generator
 
@@ -69,4 +69,4 @@ class Prompts:
             else:
                 bus.send(message.reply, pack({"tokens": None}))
 
-        await bus.subscribe(bus.names.internal("count-tokens", escape(self._model), str(version)), hear, queue="any")
+        await bus.subscribe(bus.names.count_tokens(self._model, version), hear, queue="any")

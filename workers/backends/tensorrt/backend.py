@@ -13,7 +13,7 @@ from ...cuda.feeder import DeviceArray, Feeder, Flight
 from ..base import Context
 from ..joined import Arrays, JoinedBackend
 from ..on_gpu import GpuBackend
-from .config import complete_from_engine, filename_for, has_plain_rows, profiles_by_group
+from .config import complete_from_engine, filename_for, profiles_by_group
 from .engine import Engine
 from .lane import Lane
 from .profiles import Piece, choose_profile, cut_batch
@@ -55,7 +55,7 @@ class TensorRtBackend(GpuBackend):
         numbers = groups.get(context.slot.name.rpartition("_")[0]) or sorted(in_use)
         self._profiles = [in_use[number] for number in numbers]
         self._shape_tensors = {port.name for port in engine.inputs if port.is_shape_tensor}
-        self._has_plain_rows = has_plain_rows(config) and bool(engine.inputs)
+        self._has_plain_rows = self.takes_any_rows and bool(engine.inputs)
         # All lanes run on one stream, and so never need their activations at the same time.
         size = max(map(engine.native.get_device_memory_size_for_profile_v2, numbers))
         scratch = self.feeder.device_array((size,), np.dtype(np.uint8))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ....schemas.config import Config, blank_batching, fill_batching_defaults, model_dims
 from ....schemas.errors import ConfigError, quoted
+from ....schemas.ragged import has_plain_rows
 from ..declared import Declared, complete_config
 from .profiles import Profile, Sizes
 
@@ -65,12 +66,6 @@ def complete_from_engine(config: Config, inputs: list[Port], outputs: list[Port]
                 raise ConfigError(f"{side}[{index}].is_shape_tensor", f"the engine's {entry['name']!r} is not one")
             entry["is_shape_tensor"] = entry["name"] in shape_tensors
     _check_reachable(config, profiles)
-
-
-def has_plain_rows(config: Config) -> bool:
-    """Whether row n of every tensor in a batch belongs to the same item."""
-    is_ragged = any(entry["allow_ragged_batch"] for entry in config["input"])
-    return bool(config["max_batch_size"]) and not (is_ragged or config["batch_input"] or config["batch_output"])
 
 
 def written_dims(entry: Config) -> list[int] | None:

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from ....schemas.config import Config, fits, parameter
 from ....schemas.errors import ConfigError, quoted
 from ....schemas.sequences import server_tensors
+from ..declared import INFERRED_MAX_BATCH_SIZE
 from ..settings import whole_number
 from .config import written_dims
 from .profiles import Profile, Range, Sizes
 
 _MIN, _OPT, _MAX = "trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"
-# Triton's default-max-batch-size.
-_DEFAULT_ROWS = 4
 
 # By input, one for each profile.
 Shapes = dict[str, list[Sizes]]
@@ -56,7 +55,7 @@ class Recipe(NamedTuple):
             name: (-1,) * (dims[0] if dims else 1) if name in shape_tensors else dims for name, dims in inputs.items()
         }
         may_batch = not shape_tensors and all(dims[:1] == (-1,) for dims in inputs.values())
-        rows = self.max_batch_size or (_DEFAULT_ROWS if may_batch else 0)
+        rows = self.max_batch_size or (INFERRED_MAX_BATCH_SIZE if may_batch else 0)
         return [
             Profile(n, {name: self._range(name, p, rows, n, name in shape_tensors) for name, p in patterns.items()})
             for n in range(count)
