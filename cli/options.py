@@ -79,6 +79,11 @@ class _Command:
         self.repeatable("--model-repository", ..., "DIR", "a folder or s3:// URL of models in Triton's layout")
         self.flag("--repository-cache", values.path, None, "DIR", "where copies of models are kept")
 
+    def configuration(self) -> None:
+        meaning = "serve configs/NAME.pbtxt in place of config.pbtxt, for each model that has it"
+        self.flag("--model-config-name", str, "", "NAME", meaning)
+        self.repeatable("--backend-config", [], "[BACKEND,]NAME=VALUE", "a setting for one backend, or for all")
+
     def fleet_address(self) -> None:
         self.nats()
         self.subjects()
@@ -151,6 +156,7 @@ class _Command:
         self.flag(
             "--model-control-mode", values.one_of("none", "poll", "explicit"), "none", "MODE", "none, poll or explicit"
         )
+        self.configuration()
         self.repeatable("--load-model", [], "NAME", "in explicit mode, a model to load at the start; * for all")
         self.flag("--repository-poll-secs", values.seconds, 15.0, "SECONDS", "in poll mode, the time between two looks")
         meaning = "the deadline of a request that sets none"
@@ -263,6 +269,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = _Command(commands, "check", "Say what is honoured, ignored or unsupported; needs no weights or brokers.")
     check.argument("paths", "a repository, a model's folder or a configuration file", nargs="+", metavar="PATH")
+    check.configuration()
     check.argument("--json", "print one JSON object", action="store_true")
 
     bench_flags.add_flags(_Command(commands, "bench", bench_flags.SUMMARY))

@@ -42,6 +42,8 @@ class Request:
     outlet: Any = None
     # The trace that its queued message continues; in an instance, the one that calls made for it continue.
     trace: TraceFields | None = None
+    # Whose it is. Empty where callers have no keys.
+    tenant: str = ""
 
 
 @dataclass(slots=True)
