@@ -9,6 +9,7 @@ from hashlib import blake2s
 from pathlib import Path
 
 from ..runtime.process import StartError
+from ..runtime.secret_files import read_secret_file
 from ..schemas.errors import Code, InferenceError
 
 
@@ -109,11 +110,8 @@ def _in_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, Right]]
 
 
 def _in_file(file: Path) -> Iterator[tuple[str, Right]]:
-    """No message repeats a line, or the file's name: someone may have given a key in its place."""
-    try:
-        lines = file.read_text("utf-8-sig", "replace").splitlines()
-    except OSError as error:
-        raise StartError(f"--api-keys: cannot read the file: {error.strerror}") from None
+    """No message repeats a line. A comment may be in any encoding."""
+    lines = read_secret_file(file, "--api-keys", "replace").splitlines()
     entries = {number: line.split() for number, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")}
     if not entries:
         raise StartError("--api-keys: the file holds no key")

@@ -15,7 +15,8 @@ from ..schemas.errors import ConfigError, LoadError
 from ..schemas.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose_file
 from ..schemas.generation import describe_tensors, generates_text
 from ..schemas.messages import pack
-from ..schemas.pbtxt import decode_text, parse_config
+from ..schemas.pbtxt import parse_config
+from ..schemas.text import EncodingError, decode_text
 from .orphans import checks_plain_producers, settle_seconds
 
 # A spec travels in one NATS message, of 1 MiB by default.
@@ -135,12 +136,11 @@ def _read_label_file(field: str, file: Path) -> list[str]:
         # UTF-16 with CRLF takes up to four times the bytes.
         if file.stat().st_size > 4 * MAX_LABEL_BYTES:
             raise ConfigError(field, f"with {file}, {_TOO_MANY_LABELS}")
-        text = decode_text(file.read_bytes())
+        text = decode_text(file.read_bytes(), file)
     except OSError as error:
         raise ConfigError(field, f"cannot read {file}: {error.strerror}") from None
-    if (at := text.find("\N{REPLACEMENT CHARACTER}")) >= 0:
-        line = text.count("\n", 0, at) + 1
-        raise ConfigError(field, f"{file}:{line} is not valid UTF-8; save the file as UTF-8")
+    except EncodingError as error:
+        raise ConfigError(field, str(error)) from None
     # Not splitlines, which also splits at form feeds and Unicode's separators, and would shift every later class.
     return text.removesuffix("\n").split("\n") if text else []
 

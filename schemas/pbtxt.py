@@ -1,6 +1,5 @@
 """Reads the text of a config.pbtxt against Triton's own schema."""
 
-import codecs
 import contextlib
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from google.protobuf import text_format
 from .config import Config
 from .errors import LoadError
 from .protos import triton_protos
+from .text import EncodingError, decode_text
 
 # A string that is not closed takes the rest of its line, or each later quote would read that again.
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?|[\w.+-]+|\S""")
@@ -23,9 +23,17 @@ def config_schema() -> Any:
     return triton_protos("model_config_pb2").ModelConfig
 
 
+def config_text(data: bytes, filename: str) -> str:
+    """A comment may be in any encoding, as in Triton."""
+    try:
+        return decode_text(data, filename, "replace")
+    except EncodingError as error:
+        raise LoadError(str(error)) from None
+
+
 def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     """The configuration, and the line on which each field path starts."""
-    text = decode_text(data)
+    text = config_text(data, filename)
     fields = list(_find_fields(text, filename))
     try:
         message = text_format.Parse(text, config_schema()())
@@ -35,18 +43,6 @@ def parse_config(data: bytes, filename: str) -> tuple[Config, dict[str, int]]:
     for line, _, path in fields:
         lines.setdefault(path, line)
     return as_json(message), lines
-
-
-def decode_text(data: bytes) -> str:
-    """UTF-8 or UTF-16, with any line ending. What is neither becomes the replacement character."""
-    return re.sub(r"\r\n?", "\n", data.decode(_encoding_of(data), errors="replace"))
-
-
-def _encoding_of(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # A zero byte beside an ASCII first character means UTF-16 without a mark.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
 
 
 def _describe(error: text_format.ParseError, fields: list[tuple[int, int, str]], filename: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from ...schemas.config import Config
-from ...schemas.pbtxt import config_schema, decode_text
+from ...schemas.pbtxt import config_schema, config_text
 from .search import Setting
 
 
@@ -31,7 +31,7 @@ def config_lines(written: bytes, setting: Setting) -> list[str]:
 
 
 def _changed(written: bytes, setting: Setting) -> Any:
-    config = text_format.Parse(decode_text(written), config_schema()())
+    config = text_format.Parse(config_text(written, "config.pbtxt"), config_schema()())
     if setting.max_batch_size != config.max_batch_size and config.HasField("dynamic_batching"):
         # They were chosen for another largest size.
         del config.dynamic_batching.preferred_batch_size[:]

@@ -8,15 +8,17 @@ from ...runtime.process import StartError
 from ...schemas.config import Config, datatype_of
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.messages import Request, load_json, parse_request
-from ...schemas.pbtxt import decode_text
 from ...schemas.tensor import Tensor, join_strings, parse_tensors
+from ...schemas.text import EncodingError, decode_text
 from .inputs import Recipe, batch_shape, input_named
 
 
 def read_requests(file: Path, config: Config, recipe: Recipe) -> tuple[list[Request], list[int]]:
     """The requests, and the lengths of the sequences that they form where the file says so."""
     try:
-        entries = _entries(decode_text(file.read_bytes()))
+        entries = _entries(decode_text(file.read_bytes(), file))
+    except EncodingError as error:
+        raise StartError(f"--input: {error}") from None
     except OSError as error:
         raise StartError(f"--input: cannot read {file}: {error.strerror}") from None
     except InferenceError as error:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from ...runtime.certificates import load_authority, load_identity
 from ...runtime.process import StartError
+from ...runtime.secret_files import read_secret
 from ...schemas.urls import without_credentials
 from .flags import KEY_VARIABLE
 
@@ -75,11 +76,7 @@ def target_of(options: argparse.Namespace) -> Target:
 
 def _api_key(options: argparse.Namespace) -> str:
     file: Path | None = options.api_key_file
-    try:
-        key = (file.read_text("utf-8-sig", "replace") if file else os.environ.get(KEY_VARIABLE, "")).strip()
-    except OSError as error:
-        # Without the name: someone may have given the key in its place.
-        raise StartError(f"--api-key-file: cannot read the file: {error.strerror}") from None
-    if (key or file) and not re.fullmatch(r"[!-~]+", key):
+    key = read_secret(file, "--api-key-file") if file else os.environ.get(KEY_VARIABLE, "").strip()
+    if key and not re.fullmatch(r"[!-~]+", key):
         raise StartError(f"{'--api-key-file' if file else KEY_VARIABLE} must hold one key, in visible ASCII")
     return key

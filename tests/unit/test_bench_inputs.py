@@ -98,6 +98,11 @@ def test_kserve_requests_are_one_object_or_a_list_or_lines(tmp_path, encoding):
         assert [values_of(request)["a"][0] for request in read(tmp_path, content, encoding)[0]] == values
 
 
+def test_a_file_in_a_windows_code_page_is_refused_by_name(tmp_path):
+    with pytest.raises(StartError, match=r"--input: \S+:2 is not valid UTF-8; save the file as UTF-8"):
+        read(tmp_path, '{"data":\n[{"a": ["crème"]}]}', "cp1252")
+
+
 def test_perf_analyzers_forms_are_read_as_rows(tmp_path):
     def b64(data):
         return {"b64": base64.b64encode(data).decode()}

@@ -28,7 +28,12 @@ def read(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (b"", "utf-16-be")],
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+    ],
 )
 def test_only_line_breaks_split_labels_however_the_file_was_saved(read, mark, encoding, newline):
     labels = ["cat", "", " Bär, brown ", "a\x0cb\x1cc\x85d\u2028e", "猫"]
@@ -51,10 +56,11 @@ def test_an_empty_file_has_no_labels(read):
         (b"", "../m/labels.txt", "must stay inside"),
         (b"", "/labels.txt", "must stay inside"),
         ("cat\nBär".encode("latin-1"), "labels.txt", "labels.txt:2 is not valid UTF-8"),
+        ("cat".encode("utf-16-le"), "labels.txt", "labels.txt:1: has a zero byte.* UTF-8"),
         (b"label\n" * 140_000, "labels.txt", "over the limit of 768 KiB"),
         (b"label\n" * 1_000_000, "labels.txt", "over the limit of 768 KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_label_file_is_named_with_the_line_that_asks_for_it(read, tmp_path, data, filename, problem):
     (tmp_path / "m").mkdir()

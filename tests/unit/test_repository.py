@@ -128,14 +128,16 @@ def test_an_error_names_file_line_and_field(read, tmp_path, config, error):
         (codecs.BOM_UTF8, "utf-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (b"", "utf-16-le"),
-        (b"", "utf-16-be"),
     ],
 )
 def test_encoding_and_line_ends_change_neither_values_nor_line_numbers(read, mark, encoding, newline):
     spec = read(mark + CONFIG.replace("\n", newline).encode(encoding))
     assert (spec.config["input"][1]["name"], spec.lines["input[1].reshape"]) == ("größe#}", 5)
     assert spec.config == read(CONFIG).config
+
+
+def test_utf_16_without_its_mark_is_refused_by_name(read):
+    assert re.search("config.pbtxt:1: has a zero byte.* UTF-8", read(CONFIG.encode("utf-16-le")).error)
 
 
 def test_a_comment_may_be_in_any_encoding(read):

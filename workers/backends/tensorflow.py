@@ -14,6 +14,7 @@ from ...schemas.config import Config, blank_tensor, parameter
 from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
 from ...schemas.ragged import targets
 from ...schemas.sequences import model_tensors
+from ...schemas.text import decode_text
 from .base import Context
 from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend
@@ -126,7 +127,7 @@ def _run_init_ops(session: Any, config: Config, context: Context) -> None:
         return
     path = context.folder / str(context.version) / name
     try:
-        match json.loads((path if path.exists() else context.folder / name).read_bytes()):
+        match json.loads(decode_text((path if path.exists() else context.folder / name).read_bytes(), name)):
             case {"init_ops": [*operations]}:
                 session.run(operations)
             case _:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ....schemas.config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, quoted
+from ....schemas.text import decode_text
 from ...placement import Slot
 
 # Triton's own. Request logs are off in today's vLLM, which refuses the old flag. Without its statistics it has no load.
@@ -19,7 +20,7 @@ _OURS = ("host", "port", "uds", "api_key")
 
 def read_arguments(path: Path) -> dict[str, Any]:
     try:
-        given = json.loads(path.read_bytes())
+        given = json.loads(decode_text(path.read_bytes(), path.name))
     except FileNotFoundError:
         raise LoadError(f"{path} does not exist; a vllm model needs it, or the parameter base_url") from None
     except ValueError as error:
