@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from math import inf
 
+from .process import report_failure
+
 
 class Alarm:
     """Rings at the earliest time that it was set to. It may ring early, so its owner checks and sets it again."""
@@ -28,4 +30,8 @@ class Alarm:
 
     def _fire(self) -> None:
         self.when, self._timer = inf, None
-        self._ring()
+        try:
+            self._ring()
+        except Exception as error:
+            # uvloop runs an overdue timer as a plain callback, whose failure would only be logged.
+            report_failure("an alarm failed", error)

@@ -1,8 +1,17 @@
-"""The life of a process: its event loop, background tasks, signals and parent."""
+"""The life of a process: its event loop, background tasks, signals and parent.
+
+One rule covers background work in a role or an instance. A task, timer or thread that raises is logged with its
+traceback, and ends the process, which is then replaced. Going on without that work would only look healthy. Two
+kinds of failure end nothing: one that the task's owner awaits, and that of a task which serves a single request.
+
+On any other event loop, such as that of a program that uses the client, the failure goes to the loop's own
+exception handler, which logs it.
+"""
 
 import asyncio
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -13,11 +22,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ..schemas.errors import InferenceError
+
+if TYPE_CHECKING:
+    from .logs import Throttle
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
+# An owner that waits through `gather` or `wait` needs several turns of the loop to take a result.
+_OWNER_TURNS, _OWNER_TURN_SECONDS = 10, 0.005
 # The event loop keeps only weak references to its tasks.
 _background: set[asyncio.Task[Any]] = set()
 
@@ -26,11 +42,78 @@ class StartError(Exception):
     """A role cannot start, for a reason that its user can mend."""
 
 
-def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+def spawn(work: Coroutine[Any, Any, Any], *, is_vital: bool = True) -> asyncio.Task[Any]:
+    """Starts a background task, whose failure is reported unless its owner is awaiting it.
+
+    Pass `is_vital=False` where the process is sound without the task, as when it serves a single request.
+    """
     task = asyncio.ensure_future(work)
     _background.add(task)
-    task.add_done_callback(_background.discard)
+    task.add_done_callback(_task_ended if is_vital else _minor_task_ended)
     return task
+
+
+def _task_ended(task: asyncio.Task[Any], is_vital: bool = True, turns_left: int = _OWNER_TURNS) -> None:
+    _background.discard(task)
+    # asyncio's mark on an exception that nobody has taken. It reports one itself only once the task is collected.
+    if not task._log_traceback:  # pyright: ignore[reportAttributeAccessIssue]
+        return
+    if turns_left:
+        task.get_loop().call_later(_OWNER_TURN_SECONDS, _task_ended, task, is_vital, turns_left - 1)
+    elif error := task.exception():
+        name = getattr(task.get_coro(), "__qualname__", "")
+        report_failure(f"the task {name} failed", error, is_vital=is_vital and not isinstance(error, InferenceError))
+
+
+_minor_task_ended = functools.partial(_task_ended, is_vital=False)
+
+
+def report_failure(message: str, error: BaseException, *, is_vital: bool = True) -> None:
+    """Hands a failure of background work to the running loop's exception handler."""
+    asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error, "is_vital": is_vital})
+
+
+def supervise(loop: asyncio.AbstractEventLoop, *, every_callback: bool = False) -> None:
+    """Has a vital task or a timer that fails on this loop end the process. Other failures are only logged.
+
+    With `every_callback`, any callback that raises ends it too.
+    """
+    from .logs import Throttle  # Not before `prepare_process`.
+
+    loop.set_exception_handler(functools.partial(_hear_failure, Throttle(), every_callback))
+
+
+def _hear_failure(throttle: "Throttle", every_callback: bool, _: object, context: dict[str, Any]) -> None:
+    from .logs import log
+
+    message, error = context["message"], context.get("exception")
+    # uvloop's timers are no subclass of asyncio's.
+    if context.get("is_vital", every_callback or hasattr(context.get("handle"), "when")):
+        die(message, error)
+    if throttle.allows((type(error), message if "is_vital" in context else "")):
+        log.error("background work failed", detail=message, exc_info=error)
+
+
+def die(message: str, error: BaseException | None) -> NoReturn:
+    """Logs a failure and ends the process at once, so that others take over what it holds."""
+    try:
+        from .logs import log
+
+        log.error("the process ends, since its background work failed", detail=message, exc_info=error)
+    finally:
+        os._exit(1)
+
+
+def start_thread(name: str, work: Callable[[], object]) -> None:
+    """Starts a background thread in a role or an instance. The process ends if it raises."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            die(f"the thread {name} failed", error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
 
 
 def cancel(task: asyncio.Future[Any]) -> bool:
@@ -41,6 +124,9 @@ def cancel(task: asyncio.Future[Any]) -> bool:
 
 
 def stop_signal() -> asyncio.Event:
+    """Makes this process a service: it is supervised, and SIGTERM or SIGINT sets the event that is returned."""
+    supervise(asyncio.get_running_loop())
+    threading.excepthook = lambda failure: die("a thread failed", failure.exc_value)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

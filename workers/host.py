@@ -6,7 +6,6 @@ The loop's thread starts after the model has loaded, so that loading may fork, u
 import asyncio
 import contextlib
 import json
-import os
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import uvloop
 
 from ..runtime.bus import Bus
-from ..runtime.logs import log
+from ..runtime.process import spawn, start_thread, supervise
 from ..schemas.messages import Request
 from .job import Job
 from .launch import Launch
@@ -34,7 +33,8 @@ class Host:
         # To the supervisor. The loop takes the socket over once the model has loaded.
         self.control: socket.socket | asyncio.StreamWriter = control
         self.loop = uvloop.new_event_loop()
-        self.loop.set_exception_handler(die)
+        # A loop in an unknown state could hold requests for ever. Dying hands them back.
+        supervise(self.loop, every_callback=True)
         self.bus = Bus(launch.settings, f"inferfleet instance {launch.name}", quiet=True)
         # Until the instance serves, the warm-up stands in for these.
         self.on_output: Callable[[Outlet], None] = lambda _: None
@@ -59,15 +59,15 @@ class Host:
         with self._lock:
             if not self._is_started:
                 self._is_started = True
-                threading.Thread(target=self.loop.run_forever, name="nats", daemon=True).start()
+                start_thread("nats", self.loop.run_forever)
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     async def connect(self) -> None:
-        self._connecting = self._connecting or asyncio.ensure_future(self.bus.connect())
+        self._connecting = self._connecting or spawn(self.bus.connect())
         await asyncio.shield(self._connecting)
 
     async def linked(self) -> "Link":
-        self._linking = self._linking or asyncio.ensure_future(self._make_link())
+        self._linking = self._linking or spawn(self._make_link())
         return self.link or await asyncio.shield(self._linking)
 
     async def _make_link(self) -> "Link":
@@ -99,9 +99,3 @@ class Host:
                 schedule(advance, outlet)
 
         self.on_output = wake
-
-
-def die(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A loop in an unknown state could hold requests for ever. Dying hands them back."""
-    log.error("the instance failed", detail=context.get("message"), exc_info=context.get("exception"))
-    os._exit(1)

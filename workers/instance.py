@@ -17,14 +17,14 @@ from queue import SimpleQueue
 from ..runtime.bus import Bus
 from ..runtime.log_settings import follow_log_settings
 from ..runtime.logs import configure_logs, log
-from ..runtime.process import spawn, unless_stopped
+from ..runtime.process import die, spawn, unless_stopped
 from ..schemas.errors import ConfigError, LoadError
 from ..schemas.generation import generates_text
 from ..schemas.padding import pads
 from ..schemas.sequences import has_sequences, is_iterative
 from .batcher import Batcher, Work
 from .custom_metrics import serve_custom_metrics
-from .host import Host, die
+from .host import Host
 from .iterative import IterativeBatcher
 from .launch import Launch
 from .ledger import BUSY_SINCE, Ledger
@@ -67,7 +67,7 @@ class Instance:
 
     def _end(self, serving: Future[None]) -> None:
         if error := serving.exception():
-            die(self._loop, {"exception": error})
+            die("the instance's loop failed", error)
         self._batches.put(None)
 
     def _executor(self) -> Callable[[Work], None]:

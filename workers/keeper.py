@@ -64,12 +64,6 @@ class Keeper:
         self._config: Config = {}
         self._stopping = asyncio.Event()
         self._task = spawn(self._keep())
-        self._task.add_done_callback(self._report_failure)
-
-    def _report_failure(self, task: asyncio.Task[None]) -> None:
-        # asyncio would say nothing for as long as the task is referred to.
-        if not task.cancelled() and (error := task.exception()):
-            self._log.error("this instance will not be restarted", exc_info=error)
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
@@ -192,7 +186,7 @@ class Keeper:
             )
         reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
         tell(writer, self.launch.as_fields())
-        listening = asyncio.ensure_future(self._listen(reader, writer))
+        listening = spawn(self._listen(reader, writer))
         status = await child.wait()
         self._writer = self._briefed = None
         # Its last words may be unread, and a process that it forked may keep the socket open.

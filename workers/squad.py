@@ -109,7 +109,7 @@ class Squad:
                 self._log.warning("the model's files have changed since it was loaded, and a new instance loads them")
 
         if self._is_in_place and self._spec.fingerprints:
-            spawn(check())
+            spawn(check(), is_vital=False)
 
     async def store_config(self) -> None:
         if self.config:
