@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import shutil
 import sys
 import time
 
@@ -14,7 +15,7 @@ from ..runtime.process import StartError
 from ..runtime.survey import Survey
 from ..scheduler.summary import Summary
 from ..scheduler.summary_reading import read_summary
-from .status_text import describe
+from .status_text import describe, fit_to_screen
 
 _PAUSE_SECONDS = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -45,12 +46,17 @@ async def _watch(bus: Bus, survey: Survey, catalog: Catalog, as_json: bool) -> N
         except BROKER_ERRORS:
             return None
 
+    is_screen = sys.stdout.isatty() and not as_json
     while True:
         summary = await look()
-        if sys.stdout.isatty() and not as_json:
+        if is_screen:
             print(_CLEAR_SCREEN, end="", flush=True)
         if summary is None:
             print(f"{time.strftime('%X')}  NATS does not answer; trying again", file=sys.stderr)
+        elif is_screen:
+            columns, lines = shutil.get_terminal_size()
+            # The cursor takes the last line.
+            print(fit_to_screen(describe(summary), columns, lines - 1), flush=True)
         else:
             print(orjson.dumps(summary).decode() if as_json else f"{describe(summary)}\n", flush=True)
         await asyncio.sleep(_PAUSE_SECONDS)

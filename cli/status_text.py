@@ -1,31 +1,64 @@
-"""A fleet's summary, for a terminal."""
+"""A fleet's summary for a terminal, with what is wrong at the top."""
 
 import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from ..scheduler.problems import Problem
 from ..scheduler.summary import Model, Request, Summary
 from ..schemas.catalog import State
 from .tables import format_table, printable
 
 _STAGES = {"queue": "queue", "compute_input": "input", "compute_infer": "model", "compute_output": "output"}
-_SLOWEST = 5
+_SLOWEST, _NAMES = 5, 5
 
 
 def describe(summary: Summary) -> str:
     roles = ", ".join(f"{count} {role}{'s' * (count != 1)}" for role, count in summary.roles.items())
     clock = time.strftime("%X", time.localtime(summary.at))
-    models, lately = summary.models, f"in the last {summary.seconds} s"
+    lately = f"in the last {summary.seconds} s"
+    troubled = dict.fromkeys(name for problem in summary.problems for name in problem.models)
+    ranks = {name: rank for rank, name in enumerate(troubled)}
+    models = sorted(summary.models, key=lambda model: ranks.get(model.name, len(ranks)))
     parts = [
         f"{summary.namespace} at {clock}: {roles}",
+        "\n".join(line for problem in summary.problems for line in _problem(problem, lately)),
+        "\n".join(_findings(summary)),
         format_table(list(map(_overview, models))) or "No model is loaded.",
         "\n".join(map(printable, _remarks(summary))),
         _section(f"p50 / p99 by stage, {lately}", [_stages(model) for model in models if model.stages]),
         _section(f"Slowest requests {lately}", list(map(_slow, summary.slowest[:_SLOWEST]))),
-        "\n".join(_findings(summary)),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def fit_to_screen(text: str, columns: int, lines: int) -> str:
+    """Cuts off the end, which would otherwise scroll the problems out of sight."""
+    rows = [line[at : at + columns] for line in text.split("\n") for at in range(0, len(line) or 1, columns)]
+    if len(rows) <= lines:
+        return text
+    return "\n".join([*rows[: lines - 1], f"({len(rows) - lines + 1} more lines without --watch)"])
+
+
+def _problem(problem: Problem, lately: str) -> Iterator[str]:
+    names, more = ", ".join(problem.models[:_NAMES]), len(problem.models) - _NAMES
+    whose = f"{names} and {more} more" if more > 0 else names or "the whole fleet"
+    failed = f" ({problem.failures:,} failed {lately})" if problem.failures else ""
+    yield printable(f"{problem.severity.upper()}  {whose}: {problem.title}{failed}")
+    yield from map(_paragraph, problem.reason.splitlines())
+
+
+def _paragraph(text: str) -> str:
+    # Paths and names stay whole, so that they can be copied.
+    return textwrap.fill(
+        printable(text),
+        110,
+        initial_indent="    ",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _section(title: str, rows: list[dict[str, Any]]) -> str:
@@ -56,17 +89,10 @@ def _overview(model: Model) -> dict[str, Any]:
 
 def _remarks(summary: Summary) -> Iterator[str]:
     for model in summary.models:
-        if model.reason:
-            yield f"{model.name}: {model.reason}"
-        for one in model.instances:
-            if model.state == State.READY and one.state not in (State.READY, State.ASLEEP):
-                yield f"{model.name}: instance {one.name} is {one.state}{one.reason and ': '}{one.reason}"
         if held := model.sequences:
             yield f"{model.name}: sequences hold {held.active} of {held.slots} slots, and {held.waiting} wait"
         if uses := [f"{one.kv_use:.0%}" for one in model.instances if one.kv_use is not None]:
             yield f"{model.name}: requests hold {', '.join(uses)} of the KV cache"
-    if summary.silent:
-        yield f"The figures lack {', '.join(summary.silent)}, which did not answer."
 
 
 def _stages(model: Model) -> dict[str, Any]:
@@ -85,5 +111,4 @@ def _findings(summary: Summary) -> Iterator[str]:
     yield "The doctor finds" if summary.findings else "The doctor finds nothing that slows requests down."
     for finding in summary.findings:
         yield printable(f"  {finding.model or 'the whole fleet'}: {finding.cause}")
-        for text in (finding.evidence, f"Try: {finding.remedy}"):
-            yield textwrap.fill(printable(text), 110, initial_indent="    ", subsequent_indent="    ")
+        yield from map(_paragraph, (finding.evidence, f"Try: {finding.remedy}"))

@@ -13,6 +13,7 @@ from ..schemas.sequences import has_sequences
 from ..schemas.signals import QueueSignal
 from ..schemas.view import worst_of
 from .diagnosis import Finding, diagnose
+from .problems import Problem, find_problems
 
 _RATE_SECONDS = 5
 _SLOWEST, _SLOWEST_OF_A_MODEL = 10, 5
@@ -97,6 +98,7 @@ class Summary:
     roles: dict[str, int]
     # Members that did not answer, and whose share is missing from the figures.
     silent: list[str]
+    problems: list[Problem]
     findings: list[Finding]
     models: list[Model]
     slowest: list[Request]
@@ -108,12 +110,14 @@ def summarise(namespace: str, history: History, now: Snapshot, kv_use: Mapping[s
     specs = sorted((history.view.specs or {}).items())
     # One slow model must not hide the others' slowest.
     slowest = [request for model in history.models.values() for request in model.slowest[:_SLOWEST_OF_A_MODEL]]
+    silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
     return Summary(
         namespace=namespace,
         at=history.ended_at,
         seconds=history.seconds,
         roles={role: roles[role] for role in ("gateway", "scheduler", "worker")},
-        silent=sorted({*history.silent, *(history.view.members.keys() - now.answered)}),
+        silent=silent,
+        problems=find_problems(history, now, silent),
         findings=diagnose(history),
         models=[_model(spec, history.models[name], now, kv_use) for name, spec in specs],
         slowest=[_request(one) for one in sorted(slowest, key=lambda one: -one.seconds)[:_SLOWEST]],

@@ -29,7 +29,7 @@ def test_the_summary_has_the_models_and_where_their_time_went(fleet):
     summary = wait_until(whole_summary)
     assert summary["roles"] == {"gateway": 1, "scheduler": 1, "worker": 1}
     states = {model["name"]: model["state"] for model in summary["models"]}
-    assert states == {HOSTILE: "READY", "broken": "FAILED", "puppet": "READY", "tally": "READY"}
+    assert states == dict.fromkeys((HOSTILE, "puppet", "tally", "uneven"), "READY") | {"broken": "FAILED"}
     assert "<b>none</b>" in model_in(summary, "broken")["reason"]
     model = model_in(summary, HOSTILE)
     assert model["successes"] == sum(model["series"]["successes"]) == model["batch_sizes"]["4"]
@@ -68,7 +68,12 @@ def test_status_prints_tables_in_which_nothing_moves_the_cursor(fleet):
     assert (done.returncode, done.stderr) == (0, "")
     assert "1 gateway, 1 scheduler, 1 worker" in done.stdout and "The doctor finds" in done.stdout
     assert re.search(rf"^{re.escape(HOSTILE)} +READY +1 .* 3\.0/8 +\d", done.stdout, re.MULTILINE)
-    assert re.search(r"^broken: .*is not supported", done.stdout, re.MULTILINE)
+    problems, _, table = done.stdout.partition("\nMODEL ")
+    assert re.search(r"^ERROR  broken: failed to load.*\n .*<b>none</b>", problems, re.MULTILINE)
+    assert "WARNING  uneven: 1 of 2 instances down" in problems and "no room for the weights" in " ".join(
+        problems.split()
+    )
+    assert table.split("\n")[1].startswith("broken ")
     assert repr(HOSTILE_ID) in done.stdout and "\x1b" not in done.stdout
 
 
@@ -78,7 +83,7 @@ def test_watching_prints_the_gateways_json_a_line_at_a_time_until_it_is_interrup
     watch.popen.send_signal(signal.SIGINT)
     assert watch.popen.wait(30) == 130
     first, second, *_ = map(json.loads, watch.log.splitlines())
-    assert first["at"] < second["at"] and first.keys() == status(fleet).keys() and len(first["models"]) == 4
+    assert first["at"] < second["at"] and first.keys() == status(fleet).keys() and len(first["models"]) == 5
 
 
 def test_watching_ends_quietly_when_its_reader_leaves(fleet):

@@ -1,6 +1,6 @@
 import pytest
 
-from inferfleet.cli.status_text import describe
+from inferfleet.cli.status_text import describe, fit_to_screen
 from inferfleet.runtime import stats
 from inferfleet.runtime.history import Counts, History, ModelHistory, SlowRequest
 from inferfleet.runtime.stats import ModelStats
@@ -59,3 +59,12 @@ def test_the_text_names_silent_members_and_kv_use_and_findings_and_escapes_them(
 
 def test_a_fleet_without_models_is_described():
     assert "No model is loaded." in describe(summary_of({}))
+
+
+def test_the_text_for_a_screen_keeps_its_top_and_counts_wrapped_lines():
+    assert fit_to_screen("ab\n\ncd", 40, 3) == "ab\n\ncd"
+    assert fit_to_screen("a" * 50 + "\nb\nc", 40, 3).split("\n") == [
+        "a" * 40,
+        "a" * 10,
+        "(2 more lines without --watch)",
+    ]
