@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..web.heads import Headers
 
-_SCRIPTS = ("elements.js", "charts.js", "views.js", "main.js")
+_SCRIPTS = ("elements.js", "charts.js", "fleet.js", "models.js", "requests.js", "main.js")
 
 
 @functools.cache

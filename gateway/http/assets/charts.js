@@ -28,9 +28,7 @@ function batchChart(sizes, largest) {
   const bounds = [1];
   while (bounds.at(-1) < Math.max(largest, ...Object.keys(sizes))) bounds.push(2 * bounds.at(-1));
   const most = Math.max(0, ...Object.values(sizes));
-  const columns = bounds.map((bound) =>
-    titled(`${number(sizes[bound] ?? 0)} batches of up to ${bound}`, h("span", sized("height", sizes[bound] / most, h("i")))),
-  );
+  const columns = bounds.map((bound) => h("span", sized("height", sizes[bound] / most, h("i"))));
   const step = Math.ceil(bounds.length / 7);
   const labels = bounds.map((bound, index) => h("span", index % step === 0 && String(bound)));
   return h(".chart.columns", h(".plot", columns), h(".axis", labels));
@@ -43,8 +41,9 @@ function meter(label, value, share) {
 
 /** A request's stages, end to end, against the longest request. */
 function stageBar(stages, longest) {
-  const parts = Object.entries(stages).map(([stage, seconds]) =>
-    titled(`${STAGES[stage]}: ${duration(seconds)}`, sized("width", seconds / longest, h(`i.${stage}`))),
-  );
-  return h(".stack", parts);
+  return h(".stack", Object.entries(stages).map(([stage, seconds]) => sized("width", seconds / longest, h(`i.${stage}`))));
+}
+
+function figure(label, value, note, chart) {
+  return h(".figure", h(".label", label), h(".value", h("b", value), note), chart);
 }

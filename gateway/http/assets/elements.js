@@ -4,7 +4,7 @@
 function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag || "div");
-  element.classList.add(...classes);
+  if (classes.length) element.className = classes.join(" ");
   element.append(...children.flat().filter(Boolean));
   return element;
 }
@@ -16,7 +16,40 @@ function svg(tag, attributes, ...children) {
   return element;
 }
 
-const titled = (title, element) => Object.assign(element, { title });
+/** Tells `patch` which item of a list this is, wherever it has moved to. */
+function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+/** Makes `parent` show `children`, and keeps the elements that it can, so that focus and opened details stay. */
+function patch(parent, children) {
+  const kindOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  const unused = Map.groupBy(parent.childNodes, kindOf);
+  const nodes = children.map((fresh) => {
+    const old = unused.get(kindOf(fresh))?.shift();
+    return old ? update(old, fresh) : fresh;
+  });
+  for (const node of [...unused.values()].flat()) node.remove();
+  nodes.forEach((node, index) => {
+    // Moving an element takes the focus from it, so the others move around it.
+    if (node.contains(document.activeElement)) while (parent.childNodes[index] !== node) parent.childNodes[index].remove();
+    else if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
+  });
+}
+
+function update(old, fresh) {
+  if (old.isEqualNode(fresh)) return old;
+  if (old instanceof Text) return Object.assign(old, { data: fresh.data });
+  for (const name of old.getAttributeNames()) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    // The page's policy refuses a style that is set as an attribute.
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  patch(old, [...fresh.childNodes]);
+  return old;
+}
 
 function sized(property, share, element) {
   element.style[property] = `${100 * Math.min(1, share || 0)}%`;
@@ -24,7 +57,7 @@ function sized(property, share, element) {
 }
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 function number(value) {

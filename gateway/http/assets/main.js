@@ -1,61 +1,81 @@
-// Asks the gateway every two seconds while the page can be seen, and says so when that fails.
+// Asks the gateway every two seconds while the page can be seen. Figures that are not current turn grey, and it says why.
 
 const PAUSE_MS = 2000;
+const FRESH_MS = 7000;
 const PATIENCE_MS = 8000;
+const MODELS_AT_A_TIME = 50;
 // Beside the page, so that a proxy may serve both under a prefix.
 const SOURCE = location.origin + location.pathname.replace(/ui\/?$/, "v2/fleet/status");
 
 const part = (id) => document.getElementById(id);
-const fill = (id, children) => part(id).replaceChildren(...[children].flat().filter(Boolean));
+const fill = (id, children) => patch(part(id), [children].flat().filter(Boolean));
 
-let summary = null;
-let heardAt = null;
+// The newest summary, and the one on the page. They differ while text is selected.
+let latest = null;
+let shown = null;
+// Why no newer one has come, if none has: a label, a sentence and a tone.
+let outage = null;
+let expiry = null;
+let mostModels = MODELS_AT_A_TIME;
 // Each is a moment, and the queues by model. The fleet keeps no history of them.
 let samples = [];
 
-function pastOf(model, signal) {
-  return Array.from({ length: summary.seconds }, (_, second) => {
-    const at = summary.at - (summary.seconds - 1 - second);
-    const sample = samples.findLast((one) => one.at <= at && one.at > at - PATIENCE_MS / 1000);
-    return sample?.queues.get(model.name)?.[signal] ?? null;
-  });
-}
-
 function draw() {
+  const moments = Array.from({ length: shown.seconds }, (_, second) => shown.at - (shown.seconds - 1 - second));
+  const past = moments.map((at) => samples.findLast((one) => one.at <= at && one.at > at - PATIENCE_MS / 1000));
+  const pastOf = (model, signal) => past.map((sample) => sample?.queues.get(model.name)?.[signal] ?? null);
   const wanted = part("filter").value.trim().toLowerCase();
   const isWanted = (name) => name.toLowerCase().includes(wanted);
-  const rank = (model) => (isActive(model) ? 0 : isReady(model) ? 2 : 1);
-  const models = summary.models.filter((model) => isWanted(model.name)).sort((a, b) => rank(a) - rank(b));
-  const none = h("p.empty.card", summary.models.length ? "No model has such a name" : "No model is loaded");
-  fill("roles", rolesView(summary));
-  fill("totals", totalsView(summary.models, pastOf));
-  fill("findings", findingsView(summary));
-  fill("models", models.length ? models.map((model) => modelView(model, pastOf)) : none);
-  fill("slowest", slowestView(summary.slowest.filter((request) => isWanted(request.model)), summary.at));
+  const models = byUrgency(shown).filter((model) => isWanted(model.name));
+  // A card that someone is reading stays, however far down it moves.
+  const inUse = [...part("models").querySelectorAll(".model:is(:focus-within, :has([open]))")].map((card) => card.dataset.key);
+  const listed = models.filter((model, index) => index < mostModels || inUse.includes(model.name));
+  const none = h("p.empty.card", shown.models.length ? "No model has such a name" : "No model is loaded");
+  fill("roles", rolesView(shown));
+  fill("problems", problemsView(shown));
+  fill("findings", findingsView(shown));
+  fill("totals", totalsView(shown.models, pastOf));
+  fill("models", listed.length ? listed.map((model) => modelView(model, shown.problems, pastOf)) : none);
+  fill("more", h("span", `Show more (${number(models.length - listed.length)} left)`));
+  fill("slowest", slowestView(shown.slowest.filter((request) => isWanted(request.model)), shown.at));
+  part("more").hidden = listed.length === models.length;
   document.querySelector("main").hidden = false;
 }
 
-function showLink(tone, label, trouble = "") {
+/** Draws the newest summary, unless that would change what someone is copying, and says how current the page is. */
+function show() {
+  const isSelecting = getSelection().type === "Range" && document.activeElement !== part("filter");
+  if (shown !== latest && !(shown && isSelecting)) {
+    shown = latest;
+    draw();
+  }
+  if (!outage && !shown) return;
+  const [label, why, tone] = outage ?? (shown === latest ? ["Live", "", "good"] : ["Paused", "Paused while text is selected.", "quiet"]);
+  const since = why && shown ? ` The figures are from ${shown.heardAt.toLocaleTimeString()}.` : "";
+  fill("link", new Text(label));
+  fill("notice", new Text(why + since));
   part("link").className = `pill ${tone}`;
-  part("trouble").hidden = !trouble;
-  const text = trouble + (trouble && heardAt ? ` The figures are from ${heardAt.toLocaleTimeString()}.` : "");
-  // A screen reader would say it again for each change.
-  if (part("link").textContent !== label) part("link").textContent = label;
-  if (part("trouble").textContent !== text) part("trouble").textContent = text;
-  document.body.classList.toggle("stale", Boolean(trouble));
-  document.title = trouble ? `${label} · inferfleet` : "inferfleet";
+  part("notice").className = tone === "bad" ? "" : "floating";
+  part("notice").hidden = !why;
+  document.body.classList.toggle("stale", Boolean(why));
+  const headline = outage ? label : latest.problems.length && plural(latest.problems.length, "problem");
+  document.title = headline ? `${headline} · inferfleet` : "inferfleet";
 }
 
-function accept(latest) {
-  [summary, heardAt] = [latest, new Date()];
+function showOutage(label, why, tone = "bad") {
+  clearTimeout(expiry);
+  outage = [label, why, tone];
+  show();
+}
+
+function accept(summary) {
   const queues = new Map(summary.models.map((model) => [model.name, model.queue]));
   samples = [...samples.slice(-summary.seconds), { at: summary.at, queues }];
-  // Drawing would undo the selection of someone who is copying an id.
-  if (getSelection().type === "Range" && document.activeElement !== part("filter")) {
-    return showLink("quiet", "Paused while text is selected");
-  }
-  draw();
-  showLink("good", "Live");
+  [latest, outage] = [{ ...summary, heardAt: new Date() }, null];
+  clearTimeout(expiry);
+  // For a gateway that is slow to answer, and a tab that comes back into view.
+  expiry = setTimeout(showOutage, FRESH_MS, "Out of date", "Waiting for newer figures.", "quiet");
+  show();
 }
 
 /** False where asking again would only make the browser ask for a key again. */
@@ -65,20 +85,27 @@ async function refresh() {
     response = await fetch(SOURCE, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
     body = await response.json();
   } catch {
-    showLink("bad", "Gateway away", "The gateway does not answer. This page keeps trying.");
+    showOutage("Gateway away", "The gateway does not answer. This page keeps trying.");
     return true;
   }
   if (response.status === 401 || response.status === 403) {
-    showLink("bad", "Key refused", "The gateway refuses the key. Reload the page to give one that may manage.");
+    showOutage("Key refused", "The gateway refuses the key. Reload the page to give one that may manage.");
     return false;
   }
   if (response.ok) accept(body);
-  else showLink("bad", "Fleet away", `The gateway cannot see the fleet: ${body.error}. This page keeps trying.`);
+  else showOutage("Fleet away", `The gateway cannot see the fleet: ${body.error}. This page keeps trying.`);
   return true;
 }
 
-fill("legend", legendView());
 part("filter").addEventListener("input", draw);
+part("more").addEventListener("click", () => {
+  const before = part("models").children.length;
+  mostModels += MODELS_AT_A_TIME;
+  draw();
+  // The keyboard goes on from the first new card, and not from below the last.
+  part("models").querySelector(`.model:nth-child(n + ${before + 1}) summary`)?.focus();
+});
+document.addEventListener("selectionchange", show);
 while (await refresh()) {
   await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
   if (document.hidden) await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
