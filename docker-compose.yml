@@ -2,6 +2,23 @@
 # docs/deploy.md lists the variables and the GPU profile, and docs/monitoring.md the other.
 name: inferfleet
 
+# API keys would be worth nothing beside open brokers. Choose a password of letters and digits that begins with a letter.
+x-keys-need-a-password:
+  - ${INFERFLEET_INFER_KEYS:+${NATS_FLEET_PASSWORD:?with API keys the brokers need a password too}}
+  - ${INFERFLEET_MANAGE_KEYS:+${NATS_FLEET_PASSWORD:?with API keys the brokers need a password too}}
+
+# Files, since the host's process list would show a flag. An empty password asks for none.
+configs:
+  nats:
+    content: |
+      # The usual limit follows the free space, and NATS would leave out streams that were made when there was more.
+      jetstream { store_dir: "/data", max_file_store: 1024TB, sync_interval: "1s" }
+      http: "127.0.0.1:8222"
+      authorization { user: "${NATS_FLEET_PASSWORD:+fleet}", password: "${NATS_FLEET_PASSWORD:-}" }
+  redis:
+    content: |
+      requirepass "${NATS_FLEET_PASSWORD:-}"
+
 x-service: &service
   init: true
   restart: unless-stopped
@@ -30,7 +47,10 @@ x-role: &role
   stop_grace_period: 40s
   environment: &fleet
     INFERFLEET_NATS_URL: nats://nats:4222
+    INFERFLEET_NATS_USER: ${NATS_FLEET_PASSWORD:+fleet}
+    INFERFLEET_NATS_PASSWORD: &password ${NATS_FLEET_PASSWORD:-}
     INFERFLEET_REDIS_URL: redis://redis:6379
+    INFERFLEET_REDIS_PASSWORD: *password
     INFERFLEET_METRICS_PORT: "8002"
   depends_on: &brokers
     nats: { condition: service_healthy }
@@ -54,8 +74,9 @@ services:
     <<: *service
     # The default variant has no wget for the health check.
     image: nats:2.12-alpine
-    command: [nats-server, --jetstream, --store_dir, /data, --addr, 0.0.0.0, --port, "4222", --http_port, "8222"]
-    # It asks for no password, so keep the address. deploy/nats/compose.yml opens it, with passwords.
+    command: [nats-server, --config, /etc/nats.conf, --addr, 0.0.0.0, --port, "4222"]
+    configs: [{ source: nats, target: /etc/nats.conf }]
+    # Keep the address. deploy/nats/compose.yml opens it to producers, each with a password of its own.
     ports: ["127.0.0.1:${INFERFLEET_NATS_PORT:-4222}:4222"]
     volumes: ["nats:/data"]
     healthcheck:
@@ -65,11 +86,13 @@ services:
   redis:
     <<: *service
     image: redis:7-alpine
-    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --dir, /data, --appendonly, "yes"]
+    command: [redis-server, /etc/redis.conf, --bind, 0.0.0.0, --port, "6379", --dir, /data, --appendonly, "yes"]
+    configs: [{ source: redis, target: /etc/redis.conf }]
+    environment: { REDISCLI_AUTH: *password }
     volumes: ["redis:/data"]
     healthcheck:
       <<: *health
-      test: [CMD, redis-cli, -e, -p, "6379", ping]
+      test: [CMD, redis-cli, -e, --user, default, -p, "6379", ping]
 
   gateway:
     <<: *role
@@ -78,6 +101,8 @@ services:
       <<: *fleet
       INFERFLEET_INFER_KEYS: ${INFERFLEET_INFER_KEYS:-}
       INFERFLEET_MANAGE_KEYS: ${INFERFLEET_MANAGE_KEYS:-}
+      # It is published on loopback, where any site's page could reach it under a name of that site's.
+      INFERFLEET_ALLOWED_HOSTS: gateway,${INFERFLEET_ALLOWED_HOSTS:-}
     ports: ["127.0.0.1:${INFERFLEET_HTTP_PORT:-8000}:8000", "127.0.0.1:${INFERFLEET_GRPC_PORT:-8001}:8001"]
     depends_on:
       <<: *brokers

@@ -17,6 +17,7 @@ from ..runtime.settings import Settings
 from ..runtime.tracing import flush_traces, why_no_traces
 from ..schemas.catalog import from_fields
 from .access import check_redis_access, warnings_about
+from .local_login import with_local_login
 from .options import build_parser
 from .triton_flags import translate
 
@@ -83,7 +84,7 @@ async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
     from ..runtime.bus import BROKER_ERRORS, Bus
 
     command = importlib.import_module(_INQUIRIES[options.command], __package__)
-    bus = Bus(settings, f"inferfleet {options.command}", quiet=True)
+    bus = Bus(with_local_login(settings), f"inferfleet {options.command}", quiet=True)
     denied: asyncio.Queue[str] = asyncio.Queue()
     bus.on_denied.append(denied.put_nowait)
 

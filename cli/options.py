@@ -126,8 +126,10 @@ class _Command:
         meaning = "let callers on this host pass tensors in system shared memory"
         self.flag("--allow-client-shm", values.boolean, False, "BOOL", meaning)
         self.flag("--strict-readiness", values.boolean, False, "BOOL", "be ready only while every model is")
-        meaning = "lines of 'infer KEY' or 'manage KEY'; or set INFERFLEET_INFER_KEYS and INFERFLEET_MANAGE_KEYS"
+        meaning = "lines of 'infer|manage KEY [tenant=NAME]'; or set INFERFLEET_INFER_KEYS and INFERFLEET_MANAGE_KEYS"
         self.flag("--api-keys", values.path, None, "FILE", meaning)
+        meaning = "without keys, answer HTTP requests for these host names, besides localhost and addresses; * for any"
+        self.flag("--allowed-hosts", values.names, [], "A,B", meaning)
         self.flag("--tls-cert", values.path, None, "FILE", "serve HTTP and gRPC over TLS, with this PEM certificate")
         self.flag("--tls-key", values.path, None, "FILE", "the certificate's private key")
         self.flag("--tls-client-ca", values.path, None, "FILE", "admit only callers with a certificate from this CA")
@@ -236,7 +238,8 @@ def build_parser() -> argparse.ArgumentParser:
     up.flag("--nats-port", values.port, 4222, "PORT", "the port for producers on NATS")
     up.flag("--nats-host", str, _DEFAULTS.host, "ADDRESS", "where NATS listens; all but loopback need credentials")
     up.nats_login()
-    up.flag("--data-dir", values.path, None, "DIR", "keep queues on disk here, instead of in memory")
+    up.flag("--data-dir", values.path, None, "DIR", "where queues are kept; by default under ~/.local/state")
+    up.flag("--queue-storage", values.one_of("file", "memory"), "file", "KIND", "file, or memory to keep nothing")
     up.flag("--exit-on-error", values.boolean, False, "BOOL", "stop if a model cannot be served at the start")
     up.worker()
     up.scheduler()
@@ -295,6 +298,7 @@ def build_parser() -> argparse.ArgumentParser:
         "the model's version; without it, all are listed and the newest match is ended",
     )
     sequences.flag("--end", str, None, "ID", "end this sequence; digits mean an integer id first, then a string")
+    sequences.flag("--tenant", str, None, "NAME", "list only this tenant's sequences, or end one of them")
     sequences.flag("--json", values.boolean, False, "BOOL", "print a JSON list")
     sequences.fleet_address()
 

@@ -20,9 +20,10 @@ async def run(bus: Bus, options: argparse.Namespace) -> None:
     versions = await _versions(bus, options.model, options.model_version)
     try:
         if options.end is not None:
-            await _end(bus, options.model, versions, options.end)
+            await _end(bus, options.model, versions, options.end, options.tenant or "")
             return
         rows = [row for version in versions for row in await _list(bus, options.model, version)]
+        rows = [row for row in rows if options.tenant in (None, row["tenant"])]
     except BROKER_ERRORS:
         raise StartError(f"no scheduler or worker answers for model {quoted(options.model)}") from None
     print(json.dumps(rows, indent=2)) if options.json else print_table(rows, "no live sequences")
@@ -54,17 +55,18 @@ async def _list(bus: Bus, model: str, version: int) -> list[dict[str, Any]]:
     rows, cursor = {}, None
     while cursor != 0:
         page = await _ask(bus, model, version=version, cursor=cursor or 0)
-        rows |= {row["id"]: {"id": row["id"], "version": version, **row} for row in page["sequences"]}
+        rows |= {(row["tenant"], row["id"]): {"id": row["id"], "version": version, **row} for row in page["sequences"]}
         cursor = page["cursor"]
-    return sorted(rows.values(), key=lambda row: (isinstance(row["id"], str), row["id"]))
+    return sorted(rows.values(), key=lambda row: (row["tenant"], isinstance(row["id"], str), row["id"]))
 
 
-async def _end(bus: Bus, model: str, versions: list[int], text: str) -> None:
+async def _end(bus: Bus, model: str, versions: list[int], text: str, tenant: str) -> None:
     text = text.encode(errors="replace").decode()
     is_number = text.isascii() and text.isdecimal() and len(text) <= 20 and not text.startswith("0")
     for sequence_id in [int(text), text] if is_number else [text]:
         for version in versions:
-            if (await _ask(bus, model, version=version, end=key_of(sequence_id)))["was_live"]:
+            if (await _ask(bus, model, version=version, end=key_of(sequence_id, tenant)))["was_live"]:
                 print(f"ended sequence {quoted(sequence_id)} of version {version}")
                 return
-    raise StartError(f"model {quoted(model)} has no live sequence {quoted(text)}")
+    whose = f"of tenant {quoted(tenant)}" if tenant else "without a tenant; --tenant names one"
+    raise StartError(f"model {quoted(model)} has no live sequence {quoted(text)} {whose}")

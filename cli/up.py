@@ -3,39 +3,46 @@
 import argparse
 import asyncio
 import contextlib
-import fcntl
+import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from ..gateway.keys import KEY_VARIABLES, Keys
+from ..gateway.keys import KEY_VARIABLES, read_keys
 from ..gateway.options import GatewayOptions
 from ..gateway.tls import server_context
+from ..runtime.addresses import is_loopback
 from ..runtime.folders import local_folders
 from ..runtime.logs import log
-from ..runtime.process import Child, StartError, describe_exit, host_and_port, require_free_port
+from ..runtime.process import Child, StartError, describe_exit, first_of, host_and_port, require_free_port
 from ..runtime.settings import Settings
 from ..schemas.catalog import from_fields
 from ..schemas.names import Names
 from ..schemas.urls import without_credentials
 from ..schemas.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ..workers.placement import count_cores
-from .brokers import find_broker
+from .brokers import Program, find_broker
+from .data_folder import default_folder, lock_folder
+from .local_login import forget_login, save_login
 from .options import variable_for
-from .own_nats import Login, is_loopback, read_index
+from .own_nats import Login, access_config, ask, move_streams, storage_config
 
 # Waits for this process to end, by whatever means, then kills the children's process group, itself included.
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 _QUIET_SECONDS = 5.0
+# Of the lists whose variables do not have one value on each line.
+_SEPARATORS = {"models": ",", "allowed_hosts": ","}
 _ports_given: set[int] = set()
 
 
@@ -84,14 +91,21 @@ def _has_failed(entry: dict[str, str]) -> bool:
 class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._login, self._has_keys = Login.of(options), Keys.load(options.api_keys).is_on
+        api_keys = read_keys(options.api_keys)
+        self._has_keys = bool(api_keys)
+        self._login = Login.of(options, self._has_keys or bool(options.tls_client_ca))
         self._has_tls = server_context(from_fields(GatewayOptions, vars(options)), "http/1.1") is not None
         self._check_ports()
         folders = local_folders(options.model_repository)
         unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]
         if unknown and len(folders) == len(options.model_repository):
             raise StartError(f"--models: {', '.join(options.model_repository)} has no model {unknown[0]!r}")
-        self._data_lock = _lock_data_dir(options.data_dir) if options.data_dir else None
+        self._is_on_disk = options.queue_storage == "file"
+        if options.data_dir and not self._is_on_disk:
+            raise StartError("--queue-storage memory keeps nothing, so it takes no --data-dir")
+        kept = (options.data_dir or default_folder(options)) if self._is_on_disk else None
+        self._has_earlier_run = bool(kept and not options.data_dir and kept.exists())
+        self._data_lock = lock_folder(kept) if kept else None
         nats, redis = find_broker("nats-server"), find_broker("redis-server")
         scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
         self._guardian = subprocess.Popen(
@@ -101,33 +115,42 @@ class Fleet:
             env={"PATH": os.defpath},
             process_group=0,
         )
-        data = (options.data_dir or scratch).absolute()
-        (data / "redis").mkdir(exist_ok=True)
         self._nats_url = f"nats://{host_and_port(_reachable(options.nats_host), options.nats_port)}"
-        redis_port, monitor_port = free_port(), free_port()
-        self._redis_url = f"redis://127.0.0.1:{redis_port}"
-        self._monitor_url = f"http://127.0.0.1:{monitor_port}"
-        (scratch / "nats.conf").write_text(f"http: 127.0.0.1:{monitor_port}\n{self._login.config}")
-        nats_flags = ["-c", f"{scratch}/nats.conf", "-js", "-sd", f"{data}/nats"]
-        nats_flags += ["-a", options.nats_host, "-p", str(options.nats_port)]
-        redis_flags = ["--bind", "127.0.0.1", "--port", str(redis_port), "--dir", f"{data}/redis", "--save", ""]
-        redis_flags += ["--appendonly", "yes" if options.data_dir else "no"]
-        # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
-        nats_environment = {
-            "GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2)),
-            **nats.environment,
-        }
-        self._brokers = [
-            _Part("nats-server", [nats.path, *nats_flags], nats_environment, scratch / "nats.log"),
-            _Part("redis-server", [redis.path, *redis_flags], redis.environment, scratch / "redis.log"),
-        ]
+        self._data = (kept or scratch).absolute()
+        self._data_lock = self._data_lock or lock_folder(scratch)
+        # NATS cannot have a token beside users.
+        self._producer_keys = () if self._login.token else tuple(api_keys)
+        self._redis_password = secrets.token_hex(32) if self._login.is_needed else ""
+        # It takes no password, and shows the inboxes, which are secrets.
+        self._monitor_port = 0 if self._login.is_needed else free_port()
+        self._redis_port = free_port()
+        self._redis_url = f"redis://127.0.0.1:{self._redis_port}"
+        self._brokers = [self._nats_part(nats, scratch), self._redis_part(redis, scratch)]
+        if self._login.is_generated:
+            save_login(self._nats_url, self._login.user, self._login.password)
         self._gateway = self._role("gateway", metrics_port=0)
         self._gateway.environment |= {name: os.environ.get(name, "") for name in KEY_VARIABLES.values()}
         self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
-        self._scheduler = self._role(
-            "scheduler", queue_storage="file" if options.data_dir else "memory", queue_replicas=1
-        )
+        self._scheduler = self._role("scheduler", queue_replicas=1)
         self._has_started = False
+
+    def _nats_part(self, server: Program, scratch: Path) -> _Part:
+        options, store = self._options, self._data / "nats"
+        config = access_config(self._login, self._producer_keys, options.namespace, options.reply_prefix)
+        config += storage_config(server) + (f"http: 127.0.0.1:{self._monitor_port}\n" if self._monitor_port else "")
+        (scratch / "nats.conf").write_text(config)
+        move_streams(store, bool(self._producer_keys))
+        flags = ["-c", f"{scratch}/nats.conf", "-sd", str(store), "-a", options.nats_host, "-p", str(options.nats_port)]
+        # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
+        threads = {"GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2))}
+        return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log")
+
+    def _redis_part(self, server: Program, scratch: Path) -> _Part:
+        # Not a flag, which a process list would show.
+        (scratch / "redis.conf").write_text(f'requirepass "{self._redis_password}"\n')
+        flags = [f"{scratch}/redis.conf", "--bind", "127.0.0.1", "--port", str(self._redis_port), "--save", ""]
+        flags += ["--dir", f"{self._data}/redis", "--appendonly", "yes" if self._is_on_disk else "no"]
+        return _Part("redis-server", [server.path, *flags], server.environment, scratch / "redis.log")
 
     def _check_ports(self) -> None:
         options = self._options
@@ -146,23 +169,37 @@ class Fleet:
 
     def _role(self, name: str, **overrides: Any) -> _Part:
         values = {**vars(self._options), "nats_url": self._nats_url, "redis_url": self._redis_url, **overrides}
-        values |= {"nats_password": self._login.password, "nats_token": self._login.token}
-        values |= {"nats_password_file": None, "nats_token_file": None}
+        login = self._login
+        values |= {"nats_user": login.user, "nats_password": login.password, "nats_token": login.token}
+        values |= {"nats_password_file": None, "nats_token_file": None, "redis_password": self._redis_password}
         environment = {
-            variable_for(key): ("," if key == "models" else "\n").join(value) if isinstance(value, list) else str(value)
+            variable_for(key): _SEPARATORS.get(key, "\n").join(value) if isinstance(value, list) else str(value)
             for key, value in values.items()
             if value is not None and key not in ("command", "version")
         }
         return _Part(name, [sys.executable, "-P", "-m", __package__ or "", name], environment)
 
     async def run(self) -> None:
-        parts = [*self._brokers, self._scheduler, self._worker, self._gateway]
-        tasks = [asyncio.ensure_future(work) for work in (*map(self._keep, parts), self._announce_when_ready())]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await first_of(*map(self._keep, self._brokers), self._run_roles())
+
+    async def _run_roles(self) -> None:
+        if self._has_earlier_run:
+            await self._forget_earlier_run()
+        await first_of(*map(self._keep, (self._scheduler, self._worker, self._gateway)), self._announce_and_wait())
+
+    async def _forget_earlier_run(self) -> None:
+        """Without --data-dir the flags alone say what is loaded and logged, as in Triton. Queued work is kept."""
+        names = Names(self._options.namespace)
+        records = json.dumps({"filter": names.internal("catalog", ">")})
+        # If NATS stays silent, the roles say why.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STEADY_SECONDS):
+                while await self._ask(f"$JS.API.STREAM.PURGE.{names.catalog_stream}", records) is None:
+                    await asyncio.sleep(0.01)
+
+    async def _announce_and_wait(self) -> None:
+        await self._announce_when_ready()
+        await asyncio.Future()
 
     async def stop(self) -> None:
         if self._has_started:
@@ -172,6 +209,8 @@ class Fleet:
             await asyncio.gather(
                 *(part.child.stop(self._options.drain_timeout + _STOP_GRACE_SECONDS) for part in parts if part.child)
             )
+        if self._login.is_generated:
+            forget_login(self._nats_url)
         self._guardian.communicate()
 
     async def _keep(self, part: _Part) -> None:
@@ -221,9 +260,14 @@ class Fleet:
         print(self._summary(index), flush=True)
 
     async def _read_index(self) -> list[dict[str, str]] | None:
+        """From a gateway, or None while none knows it. Over HTTP it may want a key or a certificate."""
+        data = await self._ask(Names(self._options.namespace).internal("index"))
+        return json.loads(zlib.decompress(data)) if data else None
+
+    async def _ask(self, subject: str, body: str = "") -> bytes | None:
         options = self._options
-        host, names = _reachable(options.nats_host), Names(options.namespace)
-        return await read_index(host, options.nats_port, self._login, names, options.reply_prefix)
+        host = _reachable(options.nats_host)
+        return await ask(host, options.nats_port, self._login, options.reply_prefix, subject, body)
 
     def _summary(self, index: list[dict[str, str]]) -> str:
         options, wanted = self._options, list(filter(_is_wanted, index))
@@ -242,16 +286,19 @@ class Fleet:
             "HTTP": f"{'https' if self._has_tls else 'http'}://{host_and_port(options.host, options.http_port)}",
             "gRPC": host_and_port(options.host, options.grpc_port) if options.grpc_port else "off",
             "Callers": self._who_may_call(),
-            "NATS": f"{self._nats_url}  (subjects {options.namespace}.infer.<model>; monitoring {self._monitor_url})",
+            "NATS": f"{self._nats_url}  (subjects {options.namespace}.infer.<model>; {self._who_may_use_nats()})",
             "Metrics": f"http://{host_and_port(options.host, options.metrics_port)}/metrics"
             if options.metrics_port
             else "off",
-            "Redis": self._redis_url,
-            "Queues": f"on disk, in {options.data_dir}"
-            if options.data_dir
-            else "in memory (--data-dir keeps them on disk)",
+            "Redis": self._redis_url + ("  (only the roles have its password)" if self._redis_password else ""),
+            "Queues": f"on disk, in {self._data}" if self._is_on_disk else "in memory, so a crash loses them",
         }
         return "\n".join([*lines, "", *(f"  {name:8} {place}" for name, place in places.items()), ""])
+
+    def _who_may_use_nats(self) -> str:
+        if self._monitor_port:
+            return f"monitoring http://127.0.0.1:{self._monitor_port}"
+        return "producers log in with an API key" if self._producer_keys else "it needs the fleet's credentials"
 
     def _who_may_call(self) -> str:
         needs = {"an API key": self._has_keys, "a client certificate": self._options.tls_client_ca}
@@ -259,15 +306,3 @@ class Fleet:
             return "need " + " and ".join(what for what, is_needed in needs.items() if is_needed)
         who = "anyone on this machine" if is_loopback(self._options.host) else "ANYONE who reaches these ports"
         return f"{who} (--api-keys asks for keys)"
-
-
-def _lock_data_dir(folder: Path) -> IO[str]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise StartError(f"--data-dir: another fleet is using {folder}") from None
-    except OSError as error:
-        raise StartError(f"--data-dir: cannot use {folder}: {error.strerror}") from None
-    return lock

@@ -45,8 +45,9 @@ class Options(TypedDict, total=False):
 
 
 class Access(TypedDict, total=False):
-    """For a broker that wants credentials or TLS. All but the first three name files."""
+    """For a broker that wants credentials or TLS. All but the first four name files."""
 
+    api_key: str | None
     user: str | None
     password: str | None
     token: str | None
@@ -99,6 +100,7 @@ class AsyncClient:
         inbox_prefix = inbox_prefix.rstrip(".") + "." if inbox_prefix else reply_prefix
         if not is_reply_subject(inbox_prefix + "x", reply_prefix):
             raise ValueError(f"inbox_prefix must be the start of a literal subject under {reply_prefix}")
+        api_key = access.pop("api_key", None)
         given: dict[str, Any] = {f"nats_{name}": str(value) for name, value in access.items() if value is not None}
         self._settings = Settings(
             url,
@@ -108,6 +110,10 @@ class AsyncClient:
             shared_memory=shared_memory,
             **given,
         )
+        if api_key:
+            if self._settings.has_nats_credentials and not access.get("cert"):
+                raise ValueError("api_key takes the place of NATS's other credentials, so give only one kind")
+            self._settings = self._settings.as_producer(api_key)
         self._names = self._settings.names
         self._connect_timeout = connect_timeout
         self._connecting = asyncio.Lock()

@@ -1,6 +1,8 @@
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..schemas.errors import Code
 from ..schemas.messages import Answer, Body, Request
 from .inflow import Chunk, Inflow
 
@@ -30,8 +32,10 @@ class Call:
     chain: list[str] | None = None
     # For the models that its model calls, where that one has no priority levels.
     step_priority: int = 0
+    # Called if it cannot be queued, which no other role hears of.
+    on_refusal: Callable[[Code], None] | None = None
 
     @property
-    def sequence(self) -> tuple[str, object] | None:
+    def sequence(self) -> tuple[str, str, object] | None:
         sequence_id = self.request.parameters.get("sequence_id")
-        return (self.model, sequence_id) if sequence_id else None
+        return (self.model, self.request.tenant, sequence_id) if sequence_id else None

@@ -99,13 +99,15 @@ class Producer:
         if call.token in self._calls and call.was_published and error.code is Code.UNAVAILABLE:
             # It may have been stored after all.
             self._say_given_up(call, "reply")
+        if call.on_refusal and call.token in self._calls:
+            call.on_refusal(error.code)
         self._end(call, error)
 
     def _say_given_up(self, call: Call, field: str) -> None:
         body: Body = {field: self._answers + call.token}
         if sequence_id := call.request.parameters.get("sequence_id"):
             # The step may have been applied by now, and its router then needs to know which sequence to end.
-            body["sequence_id"] = sequence_id
+            body |= {"sequence_id": sequence_id, "tenant": call.request.tenant}
         message = (self._bus.names.cancel(call.model), pack(body))
         if not self._bus.send(*message):
             self._unsent_cancels.append(message)
@@ -125,6 +127,8 @@ class Producer:
             body["outputs"] = [{"name": name} for name in request.outputs]
         if request.parameters:
             body["parameters"] = request.parameters
+        if request.tenant:
+            body["tenant"] = request.tenant
         if call.step_priority:
             body["step_priority"] = call.step_priority
         if request.trace:

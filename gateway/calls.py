@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from nats import errors as nats_errors
 from nats.aio.msg import Msg
@@ -14,14 +15,21 @@ from ..runtime.process import spawn
 from ..runtime.role import Role
 from ..schemas.config import is_decoupled
 from ..schemas.errors import Code, InferenceError, bad_subject, invalid
-from ..schemas.messages import address_in, decode, encode, id_of, looks_like_json
+from ..schemas.messages import Body, address_in, decode, encode, id_of, looks_like_json
 from ..schemas.names import split_subject
-from .exchange import decoupled_refusal
+from .exchange import count_refusal, decoupled_refusal
+
+
+def encode_to_queue(body: Body, is_json: bool) -> bytes:
+    try:
+        return encode(body, is_json)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid(f"the body cannot be queued: {error}") from None
 
 
 class CallForwarder:
     def __init__(self, role: Role) -> None:
-        self._bus, self._catalog = role.bus, role.catalog
+        self._bus, self._role = role.bus, role
         self._subscription: Subscription | None = None
         self._forwarding: set[asyncio.Task[None]] = set()
 
@@ -36,30 +44,32 @@ class CallForwarder:
         await asyncio.gather(*self._forwarding)
 
     def _hear(self, message: Msg) -> None:
+        self.forward(message, message.subject)
+
+    def forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body] = dict) -> None:
+        """Queues a call to `subject`. `stamp` gives the body to queue, or raises why there is none."""
         if self._bus.may_answer(message.reply):
-            self._forwarding.add(task := spawn(self._forward(message)))
+            self._forwarding.add(task := spawn(self._forward(message, subject, stamp)))
             task.add_done_callback(self._forwarding.discard)
 
-    async def _forward(self, message: Msg) -> None:
+    async def _forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body]) -> None:
         envelope, body = Envelope(message.reply, "", looks_like_json(message.data)), None
+        model, lane = split_subject(subject)
         try:
             body, _ = decode(message.data, self._bus.settings.limits)
             envelope.id = id_of(body)
-            model, lane = split_subject(message.subject)
             if lane is None:
-                raise bad_subject(message.subject)
-            spec, version = self._catalog.view.resolve(model, lane)
-            if is_decoupled(self._catalog.view.config_of(spec, version)):
+                raise bad_subject(subject)
+            spec, version = self._role.catalog.view.resolve(model, lane)
+            if is_decoupled(self._role.catalog.view.config_of(spec, version)):
                 raise decoupled_refusal("NATS request/reply")
-            try:
-                data = encode({**body, "reply": message.reply, "grouped": False}, envelope.is_json)
-            except (TypeError, ValueError, OverflowError) as error:
-                raise invalid(f"the body cannot be queued: {error}") from None
+            data = encode_to_queue({**stamp(body), "reply": message.reply, "grouped": False}, envelope.is_json)
             await self._store(model, self._bus.names.infer(model, lane), data)
         except InferenceError as error:
             if body is None:
                 envelope.id = id_of(address_in(message.data))
             envelope.send_failure(self._bus, error)
+            count_refusal(self._role, model, lane.version if lane else None, error)
 
     async def _store(self, model: str, subject: str, data: bytes) -> None:
         try:

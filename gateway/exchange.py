@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..client.call import Call, Chunk
 from ..client.packing import MOST_BYTES_EACH, patience_in
 from ..runtime.logs import log, shown_levels
+from ..runtime.role import Role
 from ..runtime.stats import ARRIVALS, STAGES
 from ..schemas.config import priority_levels
 from ..schemas.errors import Code, InferenceError, invalid, quoted
@@ -35,6 +36,26 @@ def decoupled_refusal(endpoint: str) -> InferenceError:
     return InferenceError(Code.UNIMPLEMENTED, f"{endpoint} doesn't support models with decoupled transaction policy")
 
 
+def count_refusal(role: Role, model: str, version: int | None, error: InferenceError) -> None:
+    """Counts a request that is refused before it has a target. A name that no repository has gets no counter."""
+    if spec := (role.catalog.view.specs or {}).get(model):
+        # One whose configuration is at fault has no versions.
+        resolved = spec.version_for(version if version in spec.versions else None) or 0
+        role.stats[model, resolved].count_failure(error.code)
+
+
+def find_target(core: Core, model: str, version: int | None, unstreamed_endpoint: str = "") -> Target:
+    """Where a request goes. An `unstreamed_endpoint` refuses decoupled models. A refusal is counted as a failure."""
+    try:
+        target = core.target(model, version)
+        if unstreamed_endpoint and target.is_decoupled:
+            raise decoupled_refusal(unstreamed_endpoint)
+    except InferenceError as error:
+        count_refusal(core._role, model, version, error)
+        raise
+    return target
+
+
 def _with_parameters(tensors: Any) -> Iterator[tuple[Body, Body]]:
     """What is malformed is left for the parser to name."""
     for entry in tensors if type(tensors) is list else ():
@@ -51,12 +72,14 @@ def begin_trace(core: Core, target: Target, protocol: str, headers: Mapping[str,
 class Exchange(Claim):
     """It must be ended once, by `end` or by leaving its `with`."""
 
-    __slots__ = ("_core", "_level", "_started", "call", "classes", "spans", "target", "trace")
+    __slots__ = ("_core", "_level", "_started", "call", "classes", "spans", "target", "tenant", "trace")
     call: Call
 
-    def __init__(self, core: Core, target: Target, protocol: str = "", headers: Mapping[str, Any] = _NONE) -> None:
+    def __init__(
+        self, core: Core, target: Target, tenant: str, protocol: str = "", headers: Mapping[str, Any] = _NONE
+    ) -> None:
         """Without a `protocol` it has no span of its own."""
-        self._core, self.target = core, target
+        self._core, self.target, self.tenant = core, target, tenant
         self.trace = begin_trace(core, target, protocol, headers) if core.tracer and protocol else None
         self.model, self.size = target.spec.name, 0
         # Its priority level, once it has been submitted.
@@ -133,14 +156,14 @@ class Exchange(Claim):
                 if count or parameters.get("binary_data"):
                     other = "classification" if count else "binary_data"
                     raise invalid(f"Output can't set both 'shared_memory_region' and '{other}'")
-                spans[name] = self._core.regions.span(parameters)
+                spans[name] = self._core.regions.span(self.tenant, parameters)
                 del entry["parameters"]
 
     def _read_shared_inputs(self, inputs: Any) -> None:
         left = self._core.settings.max_request_bytes
         for entry, parameters in _with_parameters(inputs):
             if "shared_memory_region" in parameters:
-                span = self._core.regions.span(parameters)
+                span = self._core.regions.span(self.tenant, parameters)
                 if "data" in entry or "binary_data_size" in parameters:
                     raise invalid(f"input {quoted(entry.get('name'))} must set only one of data and shared memory")
                 if (left := left - span.size) < 0:
@@ -152,6 +175,8 @@ class Exchange(Claim):
         core, target, self._started = self._core, self.target, time.monotonic()
         spec, subject, door = target.spec, target.subject, target.door
         level, policy, limits = target.level, target.policy, target.limits
+        # Whatever the caller wrote.
+        request.tenant = self.tenant
         if core.tracer:
             self._continue_trace(request)
         fit = target.signature.check(request) if target.signature else None
@@ -172,14 +197,14 @@ class Exchange(Claim):
             raise
         call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream)
         door.own[level] += 1
-        self._level, call.step_priority = level, step_priority
+        self._level, call.step_priority, call.on_refusal = level, step_priority, target.stats.count_failure
         patience = patience_in(request.parameters) if request.parameters else 0
         is_plain = subject is target.subject and not (patience is None or step_priority or spec.has_queue_policy)
         # A pack has one trace for all its requests.
         if core.tracer and request.trace is not NOT_SAMPLED:
             is_plain = False
         if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
-            target.packer.send(call, (fit, request.outputs, patience))
+            target.packer.send(call, (fit, request.outputs, patience, self.tenant))
         else:
             core.producer.send(call)
         return call

@@ -1,4 +1,4 @@
-"""API keys, and the right that each route and method needs."""
+"""API keys with their tenants, and the right that each route and method needs."""
 
 import base64
 import os
@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from hashlib import blake2s
 from pathlib import Path
+from typing import NamedTuple
 
 from ..runtime.process import StartError
 from ..runtime.secret_files import read_secret_file
 from ..schemas.errors import Code, InferenceError
+from ..schemas.tenants import MAX_TENANT_BYTES, key_id
 
 
 class Right(IntEnum):
@@ -26,9 +28,11 @@ def _needing(names: Iterable[str], right: Right) -> dict[str, Right]:
 
 
 KEY_VARIABLES = {Right.INFER: "INFERFLEET_INFER_KEYS", Right.MANAGE: "INFERFLEET_MANAGE_KEYS"}
-_RIGHTS = {"infer": Right.INFER, "manage": Right.MANAGE}
 # Visible ASCII, which every client can put in a header.
 _KEY = re.compile(r"[!-~]{1,1024}")
+_ENTRY = re.compile(
+    rf"(?P<right>infer|manage)\s+(?P<key>{_KEY.pattern})(\s+tenant=(?P<tenant>[!-~]{{1,{MAX_TENANT_BYTES}}}))?(\s+#.*)?"
+)
 # Statistics and queues hold only counts, and load generators and autoscalers should not need to manage.
 _ACTIONS = _needing(("live", "server_ready"), Right.OPEN) | _needing(
     ("infer", "generate", "openai", "server", "metadata", "config", "ready", "statistics", "queues", "openapi"),
@@ -58,32 +62,55 @@ def right_of_method(method: str) -> Right:
     return _METHODS.get(method, Right.MANAGE)
 
 
+class Grant(NamedTuple):
+    """What a key allows, and whose work its requests are."""
+
+    right: Right
+    tenant: str
+
+
 class Keys:
     """Only digests are kept and compared, so the time of a check says nothing about how near a guess came."""
 
-    def __init__(self, rights: Mapping[str, Right]) -> None:
-        self.is_on = bool(rights)
+    def __init__(self, grants: Mapping[str, Grant]) -> None:
+        self.is_on = bool(grants)
         # By the header as clients write it, so that the usual check parses nothing.
-        self._rights = {_digest(f"Bearer {key}"): right for key, right in rights.items()}
+        self._grants = {_digest(f"Bearer {key}"): grant for key, grant in grants.items()}
+        self._tenants = {key_id(key): grant.tenant for key, grant in grants.items()}
 
     @classmethod
     def load(cls, file: Path | None, environment: Mapping[str, str] = os.environ) -> "Keys":
-        rights = dict(_in_variables(environment))
-        for key, right in _in_file(file) if file else ():
-            rights[key] = max(right, rights.get(key, right))
-        return cls(rights)
+        return cls(read_keys(file, environment))
 
-    def require(self, authorization: str | None, right: Right) -> None:
-        """`authorization` is the header's value: `Bearer KEY`, or Basic with the key as its password."""
+    def require(self, authorization: str | None, right: Right) -> str:
+        """Returns the caller's tenant, which is empty where no key is needed.
+
+        `authorization` is the header's value: `Bearer KEY`, or Basic with the key as its password.
+        """
         if not (self.is_on and right):
-            return
+            return ""
         if not authorization:
             raise InferenceError(Code.UNAUTHENTICATED, "an API key is needed, as 'Authorization: Bearer KEY'")
-        held = self._rights.get(_digest(authorization)) or self._rights.get(_digest(_as_bearer(authorization)))
-        if held is None:
+        grant = self._grants.get(_digest(authorization)) or self._grants.get(_digest(_as_bearer(authorization)))
+        if grant is None:
             raise InferenceError(Code.UNAUTHENTICATED, "the API key is not valid")
-        if held < right:
+        if grant.right < right:
             raise InferenceError(Code.PERMISSION_DENIED, "this needs an API key with the right 'manage'")
+        return grant.tenant
+
+    def tenant_of_user(self, user: str) -> str:
+        """The tenant of a user on NATS: that of the key whose id is its name, or else the tenant of its own name."""
+        return self._tenants.get(user, user)
+
+
+def read_keys(file: Path | None, environment: Mapping[str, str] = os.environ) -> dict[str, Grant]:
+    """A key that is given twice has the higher of its rights. One that names no tenant is a tenant of its own."""
+    rights, tenants = dict(_in_variables(environment)), dict[str, str]()
+    for number, key, right, tenant in _in_file(file) if file else ():
+        rights[key] = max(right, rights.get(key, right))
+        if tenant and tenants.setdefault(key, tenant) != tenant:
+            raise StartError(f"--api-keys: line {number} gives its key a second tenant")
+    return {key: Grant(right, tenants.get(key) or key_id(key)) for key, right in rights.items()}
 
 
 def _digest(text: str) -> bytes:
@@ -109,14 +136,16 @@ def _in_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, Right]]
         yield from ((key, right) for key in keys)
 
 
-def _in_file(file: Path) -> Iterator[tuple[str, Right]]:
-    """No message repeats a line. A comment may be in any encoding."""
+def _in_file(file: Path) -> Iterator[tuple[int, str, Right, str]]:
+    """Each entry's line number, key, right and tenant. No message repeats a line. A comment may be in any encoding."""
     lines = read_secret_file(file, "--api-keys", "replace").splitlines()
-    entries = {number: line.split() for number, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")}
+    entries = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")}
     if not entries:
         raise StartError("--api-keys: the file holds no key")
-    for number, words in entries.items():
-        is_entry = len(words) > 1 and words[0] in _RIGHTS and _KEY.fullmatch(words[1])
-        if not is_entry or (words[2:] and not words[2].startswith("#")):
-            raise StartError(f"--api-keys: line {number} must be 'infer KEY' or 'manage KEY', in visible ASCII")
-        yield words[1], _RIGHTS[words[0]]
+    for number, line in entries.items():
+        if not (entry := _ENTRY.fullmatch(line)):
+            raise StartError(
+                f"--api-keys: line {number} must be 'infer KEY' or 'manage KEY', and may end with 'tenant=NAME'. "
+                f"Both are visible ASCII, and a name has at most {MAX_TENANT_BYTES} characters"
+            )
+        yield number, entry["key"], Right[entry["right"].upper()], entry["tenant"] or ""

@@ -1,5 +1,6 @@
 """The gateway's own settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ class GatewayOptions:
     strict_readiness: bool = False
     drain_timeout: float = 30.0
     api_keys: Path | None = None
+    allowed_hosts: Sequence[str] = ()
     # PEM files, for HTTP and gRPC alike. With a CA, callers need a certificate that it signed.
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -7,6 +7,7 @@ has shrunk would kill the process.
 import os
 import stat
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,11 +78,13 @@ def not_found(kind: str, name: str) -> InferenceError:
 
 
 class Regions:
+    """Each tenant has its own names, and sees only its own regions."""
+
     def __init__(self, are_allowed: bool) -> None:
         self.are_allowed = are_allowed
-        self._by_name: dict[str, _Region] = {}
+        self._by_tenant: defaultdict[str, dict[str, _Region]] = defaultdict(dict)
 
-    def register(self, name: str, key: Any, offset: Any, byte_size: Any) -> None:
+    def register(self, tenant: str, name: str, key: Any, offset: Any, byte_size: Any) -> None:
         self._require_allowed()
         if not 0 < len(name) <= _LONGEST_NAME:
             raise invalid(f"a 'region name' of 1 to {_LONGEST_NAME} characters is necessary to register shared memory")
@@ -92,10 +95,14 @@ class Regions:
                 f"a 'key' names one file in {_FOLDER}"
             )
         end = _count_of_bytes("offset", offset) + _count_of_bytes("byte_size", byte_size)
-        if name in self._by_name:
+        own = self._by_tenant[tenant]
+        if name in own:
             raise InferenceError(Code.ALREADY_EXISTS, f"shared memory region {quoted(name)} already in manager")
-        if len(self._by_name) >= _MOST_REGIONS:
+        if len(own) >= _MOST_REGIONS:
             raise InferenceError(Code.RESOURCE_EXHAUSTED, f"{_MOST_REGIONS} shared memory regions are registered")
+        others = (regions for other, regions in self._by_tenant.items() if other != tenant)
+        if any(region.key.lstrip("/") == filename for regions in others for region in regions.values()):
+            raise InferenceError(Code.PERMISSION_DENIED, f"another tenant has registered the shm key {quoted(key)}")
         try:
             descriptor = os.open(f"{_FOLDER}/{filename}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
@@ -110,25 +117,25 @@ class Regions:
                 f"failed to register shared memory region {quoted(name)}: invalid args: "
                 f"{byte_size} bytes at offset {offset} are no part of a file of {found.st_size} bytes"
             )
-        self._by_name[name] = region
+        own[name] = region
 
-    def unregister(self, name: str) -> None:
+    def unregister(self, tenant: str, name: str) -> None:
         """No name means all. It never fails, since clients call it to clean up before they start."""
         if name:
-            self._by_name.pop(name, None)
+            self._by_tenant[tenant].pop(name, None)
         else:
-            self._by_name.clear()
+            self._by_tenant[tenant].clear()
 
-    def status(self, name: str) -> list[dict[str, Any]]:
-        if name and name not in self._by_name:
+    def status(self, tenant: str, name: str) -> list[dict[str, Any]]:
+        if name and name not in self._by_tenant[tenant]:
             raise not_found("system shared memory", name)
         return [
             {"name": region.name, "key": region.key, "offset": region.offset, "byte_size": region.byte_size}
-            for _, region in sorted(self._by_name.items())
+            for _, region in sorted(self._by_tenant[tenant].items())
             if name in ("", region.name)
         ]
 
-    def span(self, parameters: dict[str, Any]) -> Span:
+    def span(self, tenant: str, parameters: dict[str, Any]) -> Span:
         """What a tensor's parameters name."""
         self._require_allowed()
         name = parameters["shared_memory_region"]
@@ -136,7 +143,7 @@ class Regions:
             raise invalid(f"'shared_memory_region' must be a string, not {quoted(name)}")
         offset = _count_of_bytes("shared_memory_offset", parameters.get("shared_memory_offset", 0))
         size = _count_of_bytes("shared_memory_byte_size", parameters.get("shared_memory_byte_size"))
-        if (region := self._by_name.get(name)) is None:
+        if (region := self._by_tenant[tenant].get(name)) is None:
             raise not_found("shared memory", name)
         if offset >= region.byte_size:
             raise invalid(f"Invalid offset for shared memory region: {quoted(name)}")

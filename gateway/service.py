@@ -13,6 +13,7 @@ from .control import Control
 from .core import Core
 from .http.app import HttpApp
 from .options import GatewayOptions
+from .producers import ProducerForwarder
 from .questions import answer_questions
 from .web.server import Server
 
@@ -27,6 +28,7 @@ class Gateway:
         self._core = Core(self._role, options)
         self._control = control = Control(self._role, self._core)
         self._calls = CallForwarder(self._role)
+        self._producers = ProducerForwarder(self._role, self._core.keys, self._calls)
         app = HttpApp(self._core, control)
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None
@@ -49,6 +51,7 @@ class Gateway:
         await self._core.producer.start()
         await self._core.doors.start(self._role.bus)
         await self._calls.start()
+        await self._producers.start()
         await answer_questions(self._role.bus, self._core, self._control)
         self._core.refusal = None
         if self._rpc:
@@ -60,6 +63,7 @@ class Gateway:
         self._http.is_draining = True
         if self._rpc:
             self._rpc.drain()
+        await self._producers.stop()
         await self._calls.stop()
         deadline = time.monotonic() + self._drain_seconds
         while (self._http.in_flight or (self._rpc and self._rpc.in_flight)) and time.monotonic() < deadline:

@@ -45,9 +45,19 @@ def _require_repository(root: Path) -> None:
 
 
 def user_cache() -> Path:
+    """The folder for what can be made again."""
+    return _user_folder("XDG_CACHE_HOME", "~/.cache")
+
+
+def user_state() -> Path:
+    """The folder for what cannot be made again."""
+    return _user_folder("XDG_STATE_HOME", "~/.local/state")
+
+
+def _user_folder(variable: str, usual: str) -> Path:
     """Raises OSError where there is none, as for a container's user that the system does not know."""
-    place = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if place == "~/.cache":
+    place = os.environ.get(variable) or os.path.expanduser(usual)
+    if place == usual:
         raise OSError(errno.ENOENT, "this user has no home folder")
     return Path(place, "inferfleet").absolute()
 

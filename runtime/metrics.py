@@ -104,9 +104,10 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
     padded = {key: s for key, s in rows.items() if pads(specs[key[0]].config)}
     for name, (slot, meaning) in _PADDING_COUNTERS.items():
         yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in padded.items()])
+    unversioned = {(name, ""): snapshot.totals[name, 0] for name, spec in specs.items() if not spec.versions}
     failures = [
         ({"model": model, "reason": reason, "version": version}, totals.row[slot])
-        for (model, version), totals in rows.items()
+        for (model, version), totals in (rows | unversioned).items()
         for reason, slot in stats.FAILURES.items()
     ]
     yield _counter("nv_inference_request_failure", "Requests that failed", failures)

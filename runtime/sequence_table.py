@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # How long a record outlasts its deadline when no router runs.
 _GRACE_SECONDS = 600
+_INHERITED = "inherited:"
 _TURN, _COMMIT, _SURVEY = (
     Path(__file__).with_name(f"sequence_{name}.lua").read_text() for name in ("turn", "commit", "survey")
 )
@@ -98,6 +99,15 @@ class SequenceTable:
     async def survey_unpinned(self) -> list[tuple[str, int, bool]]:
         """For a version that is no longer the newest. See sequence_survey.lua."""
         return msgpack.unpackb(await _ask(self._redis.register_script(_SURVEY)([self.key])))
+
+    async def inherited(self) -> dict[str, str]:
+        """The sequences that format 1 left, each with the tenant that has claimed it, if one has."""
+        reading = self._redis.pipeline().hgetall(self.key).zrange(f"{self.key}:due", 0, -1)
+        table, live = await _ask(reading.execute())
+        if table.get(b"format") == b"1":
+            return dict.fromkeys(map(bytes.decode, live), "")
+        fields = {name.decode(): value.decode() for name, value in table.items()}
+        return {name.removeprefix(_INHERITED): value for name, value in fields.items() if name.startswith(_INHERITED)}
 
     async def read(self, keys: Sequence[str], *fields: str) -> list[list[bytes | None]]:
         pipeline = self._redis.pipeline(transaction=False)

@@ -7,7 +7,7 @@
 --   * A sequence gets a new generation whenever it starts or changes owner. Commits must name the current one.
 --
 -- KEYS[1] is the table's own hash and the start of every other key. Times are milliseconds.
-local FORMAT = 1
+local FORMAT = 2
 local MOST_REAPED = 500
 
 local TABLE = KEYS[1]
@@ -254,6 +254,15 @@ if format and tonumber(format) > FORMAT then
   return redis.error_reply('a later release wrote these sequences, in format ' .. format)
 end
 if leader and leader ~= turn.leader and not turn.takes_over then return false end
+
+-- Format 1 had no tenants. Each sequence that it leaves belongs to the tenant that names its id first.
+if format == '1' then
+  for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do redis.call('HSET', TABLE, 'inherited:' .. id, '') end
+end
+for _, claim in ipairs(turn.claims or {}) do
+  local field, tenant = 'inherited:' .. claim[1], claim[2]
+  if tenant == '' then redis.call('HDEL', TABLE, field) else redis.call('HSET', TABLE, field, tenant) end
+end
 
 -- A Redis that lacks a turn which the router saw has lost writes, and any record may be stale.
 last_turn = tonumber(last_turn or 0)

@@ -1,10 +1,11 @@
 """Settings that every role shares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..schemas.limits import DEFAULT_LIMITS, RequestLimits
-from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names
+from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names, producer_inbox
+from ..schemas.tenants import key_id
 
 DEFAULT_NATS_URL = "nats://127.0.0.1:4222"
 
@@ -51,6 +52,17 @@ class Settings:
     redis_ca: str = ""
     redis_cert: str = ""
     redis_key: str = ""
+
+    @property
+    def has_nats_credentials(self) -> bool:
+        given = (self.nats_user, self.nats_token, self.nats_token_file, self.nats_nkey, self.nats_creds, self.nats_cert)
+        return any(given) or "@" in self.nats_url
+
+    def as_producer(self, api_key: str) -> "Settings":
+        """The settings of a producer that logs in to NATS with an API key."""
+        user = key_id(api_key)
+        inbox_prefix = producer_inbox(self.reply_prefix, user)
+        return replace(self, nats_user=user, nats_password=api_key, inbox_prefix=inbox_prefix)
 
     @cached_property
     def names(self) -> Names:

@@ -14,6 +14,7 @@ from .json_census import check_json, json_address
 from .limits import DEFAULT_LIMITS, UNLIMITED, RequestLimits
 from .msgpack_census import load_checked, msgpack_address
 from .names import MAX_REPLY_LENGTH, Lane
+from .tenants import tenant_in
 from .tensor import Buffer, Tensor, parse_tensors
 from .traces import TraceFields
 
@@ -134,6 +135,7 @@ def parse_request(body: Body, attached: Buffer | None = None, limits: RequestLim
         request_id,
         () if outputs is None else _parse_output_names(outputs, limits),
         {} if parameters is None else parse_parameters(parameters),
+        tenant=tenant_in(body) if "tenant" in body else "",
     )
 
 

@@ -10,6 +10,8 @@ DEFAULT_REPLY_PREFIX = "_INBOX."
 MAX_ESCAPED_NAME = 150
 MAX_REPLY_LENGTH = 256
 
+# How the broker spells the reply subject of a request that comes from another account.
+_OTHER_ACCOUNT = "_R_."
 _RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
 _LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?(\.late)?")
@@ -29,10 +31,15 @@ def is_reply_subject(subject: object, prefix: str) -> bool:
     """Whether the fleet may publish to a subject that a caller named: an empty publish can delete a stream."""
     return (
         type(subject) is str
-        and subject.startswith(prefix)
+        and subject.startswith((prefix, _OTHER_ACCOUNT))
         and len(subject) <= MAX_REPLY_LENGTH
         and _LITERAL_SUBJECT.fullmatch(subject) is not None
     )
+
+
+def producer_inbox(reply_prefix: str, user: str) -> str:
+    """The start of the subjects on which a user of the permission set listens."""
+    return f"{reply_prefix}producer.{user}."
 
 
 class Lane(NamedTuple):
@@ -80,6 +87,10 @@ class Names:
 
     def every(self, verb: str) -> str:
         return f"{self.namespace}.{verb}.>"
+
+    def unchecked(self, verb: str, rest: str = ">") -> str:
+        """Where the permission set puts what producers publish, for a gateway to check."""
+        return f"{self.namespace}.unchecked.{verb}.{rest}"
 
     def internal(self, *tokens: str) -> str:
         """A subject that only the fleet's own roles use."""

@@ -31,8 +31,8 @@ def parse_pack(members: Any, first: Request) -> list[tuple[str, Request]] | None
         if datatype == "BYTES" or type(column) is not bytes or not 0 < len(column) == size * len(ids):
             return None
         tensors.append([Tensor(name, datatype, shape, column[i : i + size]) for i in range(0, len(column), size)])
-    outputs, parameters = first.outputs, first.parameters
+    outputs, parameters, tenant = first.outputs, first.parameters, first.tenant
     return [
-        (token, Request(inputs, request_id, outputs, parameters))
+        (token, Request(inputs, request_id, outputs, parameters, tenant=tenant))
         for token, request_id, *inputs in zip(tokens, ids, *tensors, strict=True)
     ]

@@ -1,11 +1,14 @@
 """What a model's `sequence_batching` asks for, what marks a request as a step, and why sequences end."""
 
+import hashlib
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from .config import Config, data_type_of, datatype_of, parameter
 from .errors import InferenceError, invalid, quoted
+from .names import escape, unescape
 
 SequenceId = int | str
 
@@ -103,18 +106,26 @@ def slots_of(config: Config) -> int:
 
 
 class Mark(NamedTuple):
-    # The id with its type, since 7 and "7" are two sequences: "i7" and "s7".
+    # See `key_of`.
     key: str
     is_start: bool
     is_end: bool
 
 
-def key_of(sequence_id: SequenceId) -> str:
-    return f"s{sequence_id}" if isinstance(sequence_id, str) else f"i{sequence_id}"
+def key_of(sequence_id: SequenceId, tenant: str = "") -> str:
+    """A sequence's name in the fleet. 7 and "7" are two sequences, "i7" and "s7"; tenant ann's 7 is "tann:i7"."""
+    key = f"s{sequence_id}" if isinstance(sequence_id, str) else f"i{sequence_id}"
+    return f"t{escape(tenant)}:{key}" if tenant else key
+
+
+def split_key(key: str) -> tuple[str, SequenceId]:
+    """The tenant and the id that `key_of` was given."""
+    tenant, _, key = key[1:].partition(":") if key[0] == "t" else ("", "", key)
+    return unescape(tenant), key[1:] if key[0] == "s" else int(key[1:])
 
 
 def id_in(key: str) -> SequenceId:
-    return key[1:] if key[0] == "s" else int(key[1:])
+    return split_key(key)[1]
 
 
 @dataclass(frozen=True)
@@ -143,7 +154,7 @@ class SequenceRule:
             next((control.datatype for control in controls_of(config) if control.kind == "CORRID"), ""),
         )
 
-    def mark(self, parameters: Any) -> Mark:
+    def mark(self, parameters: Any, tenant: str = "") -> Mark:
         given = parameters if type(parameters) is dict else {}
         sequence_id = given.get("sequence_id")
         is_start, is_end = given.get("sequence_start", False), given.get("sequence_end", False)
@@ -155,15 +166,30 @@ class SequenceRule:
         if type(is_start) is not bool or type(is_end) is not bool:
             raise invalid("the parameters sequence_start and sequence_end must be true or false")
         if type(sequence_id) is int and 0 < sequence_id < ID_LIMITS.get(self.id_datatype, 1 << 64):
-            return Mark(f"i{sequence_id}", is_start, is_end)
+            return Mark(key_of(sequence_id, tenant), is_start, is_end)
         takes_strings = self.id_datatype in ("", "BYTES")
         if type(sequence_id) is str and takes_strings and len(sequence_id.encode()) <= MAX_ID_BYTES:
-            return Mark(f"s{sequence_id}", is_start, is_end)
+            return Mark(key_of(sequence_id, tenant), is_start, is_end)
         kinds = [f"a string of at most {MAX_ID_BYTES} bytes"] if takes_strings else []
         kinds += [] if self.id_datatype == "BYTES" else [f"a positive {self.id_datatype or 'UINT64'}"]
         raise invalid(
             f"model '{self.model}' takes a sequence_id that is {' or '.join(kinds)}, not {quoted(sequence_id)}"
         )
+
+    def id_for_model(self, key: str, taken: Container[SequenceId]) -> SequenceId:
+        """The id under which a model knows a sequence, which is none of the `taken` ones.
+
+        A model keeps its own state by id, so a tenant's sequence gets an id that is derived from its whole key.
+        """
+        tenant, sequence_id = split_key(key)
+        digest, is_derived = key.encode(), bool(tenant)
+        while is_derived or sequence_id in taken:
+            digest, is_derived = hashlib.sha256(digest).digest(), False
+            if isinstance(sequence_id, str):
+                sequence_id = digest[:16].hex()
+            else:
+                sequence_id = 1 + int.from_bytes(digest) % (ID_LIMITS.get(self.id_datatype, 1 << 63) - 1)
+        return sequence_id
 
     def not_started(self, key: str, reason: str) -> InferenceError:
         """`reason` is why the sequence ended, where that is known."""

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import redis
 import tritonclient.grpc
 import yaml
 
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import DRAIN_SECONDS
+from inferfleet.client import Client, InferenceError
 from support.callers import body_of, floats_in
 from support.ports import free_port
 from support.waiting import wait_until
@@ -41,7 +43,10 @@ def read_services():
         environment = {n: v for n, v in os.environ.items() if not n.startswith(("INFERFLEET_", "COMPOSE_", "NATS_"))}
         files = ["--file", ROOT / "docker-compose.yml", "--env-file", os.devnull]
         arguments = [*command, *files, *flags, "config", "--format", "json"]
-        return json.loads(subprocess.check_output(arguments, env={**environment, **variables}))["services"]
+        project = json.loads(subprocess.check_output(arguments, env={**environment, **variables}))
+        for config in (config for service in project["services"].values() for config in service.get("configs", ())):
+            config["content"] = project["configs"][config["source"]]["content"]
+        return project["services"]
 
     return read
 
@@ -66,11 +71,32 @@ def test_nats_is_opened_only_with_a_password_for_each_user(read_services):
     opened = [name for name, one in services.items() for port in one.get("ports", ()) if "host_ip" not in port]
     assert opened == ["nats"] and len(services["nats"]["ports"]) == 1 and services["nats"]["environment"] == passwords
     mounts = {mount["target"]: mount["source"] for mount in services["nats"]["volumes"]}
-    config = Path(services["nats"]["command"][2])
-    assert "/data" in mounts and Path(mounts[str(config.parent)], config.name).exists()
+    (config,) = services["nats"]["configs"]
+    included = Path(config["target"]).parent / re.findall(r'include "(.*)"', config["content"])[0]
+    assert "/data" in mounts and Path(mounts[str(included.parent)], included.name).exists()
+    assert "authorization" not in config["content"]
     roles = {name: service["environment"] for name, service in services.items() if "build" in service}
     assert {variables["INFERFLEET_NATS_PASSWORD"] for variables in roles.values()} == {"nats_fleet_password"}
     assert [name for name, variables in roles.items() if "key" in variables.values()] == ["gateway"]
+
+
+@pytest.mark.parametrize("variable", ["INFERFLEET_INFER_KEYS", "INFERFLEET_MANAGE_KEYS"])
+def test_with_api_keys_the_brokers_start_only_with_a_password(read_services, cluster, variable):
+    with pytest.raises(subprocess.CalledProcessError):
+        read_services(**{variable: "key"})
+    services = read_services(**{variable: "key"}, NATS_FLEET_PASSWORD="s3cret")
+    nats, store = (Container(cluster, services[name], {}) for name in ("nats", "redis"))
+    for container in (nats, store):
+        container.start()
+        wait_until(container.is_healthy)
+        assert "s3cret" not in str(container.process.command)
+    with pytest.raises(redis.AuthenticationError):
+        redis.Redis("127.0.0.1", store.port(6379)).ping()
+    with pytest.raises(InferenceError, match="UNAUTHENTICATED"), Client(f"nats://127.0.0.1:{nats.port(4222)}"):
+        pass
+    scheduler = Container(cluster, services["scheduler"], {"nats": [nats], "redis": [store]})
+    scheduler.start()
+    wait_until(scheduler.is_healthy, 60)
 
 
 def test_roles_run_without_root_and_have_time_to_drain(read_services):
@@ -140,6 +166,12 @@ class Container:
             if mount["type"] == "bind" and not folder.exists():
                 shutil.copytree(mount["source"], folder)
             folder.mkdir(parents=True, exist_ok=True)
+        for config in service.get("configs", ()):
+            file = self._mounts[config["target"]] = cluster.folder / Path(config["target"]).name
+            content = re.sub(r'(?<=")[^" ]+(?=")', lambda value: self._localise(value[0]), config["content"])
+            # nats-server 2.9 does not know the setting.
+            is_old = "2.9." in subprocess.check_output([find_broker("nats-server").path, "--version"], text=True)
+            file.write_text(re.sub(r', sync_interval: "\w+"', "", content) if is_old else content)
         if "build" in service:
             self._command = [*ENTRYPOINT, *service["command"]]
             variables = {**IMAGE_ENVIRONMENT, **service["environment"]}
@@ -148,7 +180,10 @@ class Container:
         else:
             self._command = service["command"]
             broker = find_broker(self._command[0])
-            self._environment, programs = dict(broker.environment), Path(broker.path).parent
+            self._environment, programs = (
+                {**broker.environment, **service.get("environment", {})},
+                Path(broker.path).parent,
+            )
         self._environment["PATH"] = f"{programs}{os.pathsep}{os.environ['PATH']}"
 
     def port(self, inside):
@@ -161,6 +196,8 @@ class Container:
     def _localise(self, text):
         if re.fullmatch(r"\d{4}", text):
             return str(self.port(text))
+        if address := re.fullmatch(r"127.0.0.1:(\d+)", text):
+            return f"127.0.0.1:{self.port(address[1])}"
         if url := re.fullmatch(r"(\w+)://([\w.-]+):(\d+)(.*)", text):
             host = self if url[2] == "127.0.0.1" else self._peers[url[2]][0]
             return f"{url[1]}://127.0.0.1:{host.port(url[3])}{url[4]}"
@@ -209,6 +246,10 @@ async def test_the_services_own_commands_serve_with_three_workers(read_services,
         return len(workers_heard) == 3
 
     wait_until(every_worker_has_answered)
+    assert [cluster.request("GET", "/v2", None, {"host": name}).status for name in ("gateway", "a.example")] == [
+        200,
+        403,
+    ]
     with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{cluster.grpc_port}") as client:
         assert client.is_model_ready("add_one")
     async with cluster.producer() as producer:

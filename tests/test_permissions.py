@@ -173,13 +173,12 @@ async def test_no_subject_that_a_producer_names_borrows_the_fleets_rights(fleet,
                 f"inferfleet.{door}", msgpack.packb({**body_of(), "reply": subject}), subject
             )
         ticket = {"id": "a" * 16, "holder": subject, "size": 4}
-        held.append(await alice.send("puppet", {**body_of(), "ticket": ticket}))
-    rollup = await alice.connection.request("inferfleet.infer.puppet", b"{}", PATIENCE, headers={"Nats-Rollup": "all"})
-    assert "error" in json.loads(rollup.data)
+        held.append(await alice.send_refused("puppet", {**body_of(), "ticket": ticket}))
+    held.insert(0, await alice.send("puppet", body_of(), headers={"Nats-Rollup": "all"}))
     assert (await inside.connection.jetstream().stream_info("inferfleet_puppet")).state.first_seq == before
     fleet.puppet.open("later")
-    assert [floats_in(await sent) for sent in held[:3]] == [[2.0]] * 3
-    assert [(await sent)["error"]["code"] for sent in held[3:]] == ["INVALID_ARGUMENT"] * 3
+    assert [floats_in(await sent) for sent in held[:4]] == [[2.0]] * 4
+    assert [(await sent)["error"]["code"] for sent in held[4:]] == ["INVALID_ARGUMENT"] * 3
     assert not watched.pending_msgs
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from inferfleet.cli.data_folder import default_folder
 from inferfleet.cli.options import build_parser, variable_for
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
@@ -32,7 +33,7 @@ def test_it_says_what_is_ready_listens_on_loopback_and_stops_cleanly(cluster):
     puppet = Puppet(cluster.repository)
     Puppet(cluster.repository, "broken", "max_batch_sise: 8")
     up = cluster.up()
-    for text in ("serving 1 of 2", "config.pbtxt:5: max_batch_sise", f"http://127.0.0.1:{cluster.http_port}", "memory"):
+    for text in ("serving 1 of 2", "config.pbtxt:5: max_batch_sise", f"http://127.0.0.1:{cluster.http_port}", "disk"):
         assert text in up.log
     family = up.descendants()
     assert {"nats-server", "redis-server"} <= {process.name() for process in family}
@@ -62,15 +63,41 @@ def test_two_run_side_by_side(cluster, tmp_path_factory):
         assert [floats_in(fleet.infer("puppet", body_of(0)).json) for fleet in (cluster, other)] == [[1], [2]]
 
 
-async def test_with_a_data_dir_queued_requests_outlive_the_fleet(cluster):
+@pytest.mark.parametrize("flags", [[], ["--data-dir", "data"]])
+async def test_queued_requests_outlive_a_killed_fleet_and_the_turning_on_of_keys(cluster, flags):
     puppet = Puppet(cluster.repository)
     Puppet(cluster.repository, "other")
-    up = cluster.up("--data-dir", "data", "--models", "other")
+    up = cluster.up(*flags, "--models", "other")
     async with cluster.producer() as producer:
         await producer.send("puppet", {**body_of(), "id": "kept"})
-    up.stop()
-    cluster.up("--data-dir", "data")
+    family = up.descendants()
+    up.kill()
+    await until(lambda: not any(map(is_alive, family)))
+    cluster.up(*flags, environment={"INFERFLEET_INFER_KEYS": "key"})
     await until(lambda: puppet.started == ["kept"])
+
+
+def test_the_default_folder_is_that_of_one_fleet_only(tmp_path):
+    def folder(repository, *flags):
+        return default_folder(build_parser().parse_args(["up", "--model-repository", str(repository), *flags]))
+
+    (link := tmp_path / "link").symlink_to(models := tmp_path / "models")
+    assert folder(models) == folder(link, "--http-port=1", "--models=a")
+    others = [folder(tmp_path / "b/models"), folder(models, "--nats-port=1"), folder(models, "--namespace=b")]
+    assert len({folder(models), *others}) == 4
+    assert "s3cret" not in str(folder("s3://me:s3cret@bucket"))
+
+
+def test_without_a_data_dir_only_the_flags_say_what_is_loaded_and_logged(cluster):
+    Puppet(cluster.repository)
+    up = cluster.up("--model-control-mode=explicit")
+    assert cluster.request("POST", "/v2/repository/models/puppet/load").status == 200
+    assert cluster.request("POST", "/v2/logging", {"log_error": False}).status == 200
+    (kept,) = re.findall(r"on disk, in (.*)", up.log)
+    assert [Path(kept, broker).stat().st_mode & 0o077 for broker in ("nats", "redis")] == [0, 0]
+    up.stop()
+    cluster.up("--model-control-mode=explicit")
+    assert not cluster.is_ready("puppet") and cluster.get("/v2/logging").json["log_error"]
 
 
 def test_each_child_that_dies_is_restarted(cluster):
@@ -166,6 +193,7 @@ def test_every_flag_has_a_variable(monkeypatch):
         "KIND": "memory",
         "MODE": "poll",
         "FILE": "/here",
+        "[BACKEND,]NAME=VALUE": "a=b",
     }
     for command in ("up", "gateway", "worker", "scheduler"):
         flags = build_parser()._subparsers._group_actions[0].choices[command]._actions[1:]

@@ -18,7 +18,9 @@ def key_of(request: Request, model: bytes) -> str:
     inputs = sorted(request.inputs, key=attrgetter("name"))
     forms = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
     parameters = sorted(item for item in request.parameters.items() if item[0] not in _UNKEYED_PARAMETERS)
-    digest = hashlib.sha256(pack([model, forms, request.outputs, parameters]))
+    # A quick answer would show one tenant what another has asked.
+    tenant = [request.tenant] if request.tenant else []
+    digest = hashlib.sha256(pack([model, forms, request.outputs, parameters, *tenant]))
     for tensor in inputs:
         digest.update(tensor.data)
     return digest.hexdigest()

@@ -43,7 +43,7 @@ _FRESH_SECONDS = 0.1
 _LONGEST_CHAIN = 64
 _NOT_PARSED = Request([])
 # Most requests have no others.
-_BARE_FIELDS = frozenset({"id", "reply", "inputs", "outputs", "grouped"})
+_BARE_FIELDS = frozenset({"id", "reply", "inputs", "outputs", "grouped", "tenant"})
 
 
 def _chain_in(body: Body) -> Sequence[str]:
@@ -246,6 +246,9 @@ class Intake:
             job.request.trace = self._responder.traces.fields_of(job)
         fit = self._model.signature.check(job.request)
         job.rows, job.key = fit.rows, job.key or fit.key
+        if job.request.tenant and not job.step and "sequence_id" in job.request.parameters:
+            # The model may pass the id on in a nested call, and its batch then has to show whose id that is.
+            job.key = (job.key, job.request.tenant)
         self._model.prepare(job.request)
         self._on_jobs([job])
 

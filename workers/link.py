@@ -1,6 +1,7 @@
 """An instance's calls to other models. They go through the queues, with what is left of their parents' time."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -104,6 +105,7 @@ class Link:
         spec, resolved, _, _, levels, subject, packer = self.callee(model, version)
         if _are_abandoned(parents):
             raise cancelled()
+        request.tenant = _tenant_of(request, parents)
         chain = self._chain(parents, blocks)
         self._refuse_deadlock(model, resolved, chain)
         seconds = self._seconds_left(request, parents, spec.default_timeout)
@@ -171,6 +173,20 @@ class Link:
             raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
 
 
+def _tenant_of(request: Request, parents: list[Job]) -> str:
+    """Whose a call is: the tenant of the requests that it serves, or of those whose sequence id it passes on."""
+    if sequence_id := request.parameters.get("sequence_id"):
+        parents = [job for job in parents if job.request.parameters.get("sequence_id") == sequence_id] or parents
+    tenants = {job.request.tenant for job in parents}
+    if len(tenants) < 2:
+        return tenants.pop() if tenants else ""
+    if sequence_id:
+        # Not an InferenceError, which the model would get as an answer. Its batch fails, and runs again in parts.
+        raise RuntimeError("a nested call cannot continue a sequence of its own while it serves several tenants")
+    # It is nobody's, so it shares no cache with anyone.
+    return f"shared {secrets.token_hex(8)}"
+
+
 def _are_abandoned(parents: list[Job]) -> bool:
     return bool(parents) and parents[0].request.is_abandoned and all(job.request.is_abandoned for job in parents)
 
@@ -180,7 +196,7 @@ def _form_of(request: Request, chain: list[str]) -> Hashable:
     inputs = request.inputs
     if not 0 < total_bytes(inputs) <= MOST_BYTES_EACH or "BYTES" in [tensor.datatype for tensor in inputs]:
         return None
-    return request.outputs, *chain, *[(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs]
+    return request.tenant, request.outputs, *chain, *[(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs]
 
 
 def _priority_of(job: Job) -> int:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 
 from ...runtime.process import StartError
 from ...runtime.settings import Settings
+from ..local_login import with_local_login
 from .flags import KEY_VARIABLE
 from .link import Failure, Link
 from .over_http import HttpLink
@@ -24,7 +25,10 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
         inbox = options.inbox or settings.reply_prefix
         if not inbox.startswith(settings.reply_prefix):
             raise StartError(f"--inbox must be under {settings.reply_prefix} (--reply-prefix), or no answer comes")
-        link = NatsLink(target, dataclasses.replace(settings, inbox_prefix=inbox))
+        settings = with_local_login(dataclasses.replace(settings, inbox_prefix=inbox))
+        if target.api_key and not settings.has_nats_credentials:
+            settings = settings.as_producer(target.api_key)
+        link = NatsLink(target, settings)
         connect = link.connect
     elif target.protocol == "grpc":
         # Read as grpc is imported. Its errors reach us as statuses, and need no log beside that.

@@ -48,7 +48,7 @@ class Target:
 def target_of(options: argparse.Namespace) -> Target:
     model = (options.model, options.model_version, options.timeout)
     if options.protocol == "nats" and not options.url:
-        return Target("nats", *model)
+        return Target("nats", *model, api_key=_api_key(options))
     usual = options.protocol or "http"
     given: str = options.url or f"127.0.0.1:{_PORTS[usual]}"
     try:

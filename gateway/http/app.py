@@ -16,31 +16,36 @@ from .codec import failure
 from .control import answer_control
 from .generate import answer_generate
 from .infer import HttpInference
-from .origins import refuse_other_sites
+from .origins import Hosts, refuse_other_sites
 from .routes import Route, find_route
 
 
 class HttpApp:
     def __init__(self, core: Core, control: Control) -> None:
         self._core, self._control = core, control
+        hosts = Hosts(core.settings.host, core.options.allowed_hosts)
+        self._hosts = hosts if hosts.are_checked and not core.keys.is_on else None
 
     def serve(self, visit: Visit) -> None:
         core, head = self._core, visit.head
         try:
+            if self._hosts:
+                self._hosts.require(head.headers.get("host", ""))
             route = find_route(head.path)
             if route is None:
                 self._serve_other(visit)
                 return
+            tenant = ""
             if core.keys.is_on:
-                core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
+                tenant = core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
             if head.method not in route.methods:
                 visit.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":
-                HttpInference(core, route, visit).start()
+                HttpInference(core, route, visit, tenant).start()
             elif route.action == "generate":
-                spawn(self._respond(visit, answer_generate(core, route, visit)))
+                spawn(self._respond(visit, answer_generate(core, route, visit, tenant)))
             else:
-                spawn(self._respond(visit, self._manage(route, visit)))
+                spawn(self._respond(visit, self._manage(route, visit, tenant)))
         except Exception as error:
             visit.respond(*response_to(core, visit, error))
 
@@ -67,13 +72,13 @@ class HttpApp:
         else:
             visit.end_stream(is_whole=response is None)
 
-    async def _manage(self, route: Route, visit: Visit) -> Response:
+    async def _manage(self, route: Route, visit: Visit, tenant: str) -> Response:
         if visit.head.method == "POST":
             refuse_other_sites(visit.head.headers)
         core, claim = self._core, Claim("")
         try:
             content = await read_body(core, visit, claim) if visit.head.method == "POST" else b""
             body = codec.load_object(content, core.settings.limits) if content.strip() else {}
-            return await answer_control(core, self._control, route, body)
+            return await answer_control(core, self._control, route, body, tenant)
         finally:
             core.budget.release(claim)

@@ -27,7 +27,7 @@ def control_parameters(body: Body) -> Body:
     return parameters
 
 
-async def answer_control(core: Core, control: Control, route: Route, body: Body) -> Response:
+async def answer_control(core: Core, control: Control, route: Route, body: Body, tenant: str) -> Response:
     found: Any = None
     match route.action, route.verb:
         case "server", _:
@@ -60,11 +60,11 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body)
         case "trace", _:
             found = control.trace_settings(body)
         case "system_memory", "status":
-            found = core.regions.status(route.name)
+            found = core.regions.status(tenant, route.name)
         case "system_memory", "register":
-            core.regions.register(route.name, body.get("key"), body.get("offset", 0), body.get("byte_size"))
+            core.regions.register(tenant, route.name, body.get("key"), body.get("offset", 0), body.get("byte_size"))
         case "system_memory", "unregister":
-            core.regions.unregister(route.name)
+            core.regions.unregister(tenant, route.name)
         case "cuda_memory", verb:
             regions = control.cuda_memory(verb, route.name)
             found = regions if verb == "status" else None

@@ -9,7 +9,7 @@ from ...schemas.generation import generates_text, parse_generation
 from ...schemas.messages import Answer, dump_json, parse_request
 from .. import generate
 from ..core import Core
-from ..exchange import Exchange
+from ..exchange import Exchange, find_target
 from ..prompts import refuse_if_too_long
 from ..web.visit import Visit
 from . import codec
@@ -19,11 +19,11 @@ from .events import EVENT_HEADERS, send_event
 from .routes import Route
 
 
-async def answer_generate(core: Core, route: Route, visit: Visit) -> Response | None:
+async def answer_generate(core: Core, route: Route, visit: Visit, tenant: str) -> Response | None:
     """None once it has streamed the response itself."""
-    target, config = core.target(route.name, route.version), core.config(route.name, route.version)
-    limits = core.settings.limits
-    with Exchange(core, target, "http", visit.head.headers) as exchange:
+    target, limits = find_target(core, route.name, route.version), core.settings.limits
+    with Exchange(core, target, tenant, "http", visit.head.headers) as exchange:
+        config = core.config(route.name, route.version)
         body = codec.load_object(await read_body(core, visit, exchange), limits)
         request = parse_request(generate.as_inference(body, config), None, limits)
         del body

@@ -6,7 +6,7 @@ from ...runtime.process import spawn
 from ...schemas.messages import Answer
 from ..budget import BYTES_EACH
 from ..core import Core
-from ..exchange import Exchange, decoupled_refusal
+from ..exchange import Exchange, find_target
 from ..web.visit import Visit
 from . import codec, compression
 from .bodies import read_body, response_to
@@ -17,11 +17,9 @@ from .routes import Route
 class HttpInference(Exchange):
     __slots__ = ("_binary", "_route", "_visit")
 
-    def __init__(self, core: Core, route: Route, visit: Visit) -> None:
-        target = core.target(route.name, route.version)
-        if target.is_decoupled:
-            raise decoupled_refusal("HTTP end point")
-        Exchange.__init__(self, core, target, "http", visit.head.headers)
+    def __init__(self, core: Core, route: Route, visit: Visit, tenant: str) -> None:
+        target = find_target(core, route.name, route.version, "HTTP end point")
+        Exchange.__init__(self, core, target, tenant, "http", visit.head.headers)
         self._route, self._visit = route, visit
 
     def start(self) -> None:

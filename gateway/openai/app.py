@@ -7,6 +7,7 @@ from ...schemas.generation import generates_text
 from ...schemas.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core
+from ..exchange import find_target
 from ..http.bodies import read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
@@ -26,8 +27,8 @@ _GENERATING = {"completions": (parse_completion, CompletionReply), "chat/complet
 async def answer_openai(core: Core, visit: Visit) -> Response | None:
     """None once it has streamed the response itself."""
     try:
-        core.keys.require(visit.head.headers.get("authorization"), right_of_action("openai"))
-        response = await _route(core, visit)
+        tenant = core.keys.require(visit.head.headers.get("authorization"), right_of_action("openai"))
+        response = await _route(core, visit, tenant)
     except InferenceError as error:
         response = failure_of(error.with_traceback(None))
     except BodyTooLarge:
@@ -42,7 +43,7 @@ async def answer_openai(core: Core, visit: Visit) -> Response | None:
     return None
 
 
-async def _route(core: Core, visit: Visit) -> Response | None:
+async def _route(core: Core, visit: Visit, tenant: str) -> Response | None:
     path = visit.head.path.removeprefix("/v1/").removesuffix("/")
     top, _, model = path.partition("/")
     methods = ("GET", "HEAD") if top == "models" else ("POST",) if path in (*_GENERATING, "embeddings") else ()
@@ -51,17 +52,18 @@ async def _route(core: Core, visit: Visit) -> Response | None:
     if visit.head.method not in methods:
         return failure(405, "Method Not Allowed", headers=[JSON_TYPE, ("allow", ", ".join(methods))])
     if top != "models":
-        return await _infer(core, path, visit)
+        return await _infer(core, path, visit, tenant)
     found = models.describe_model(core.view, model) if model else models.list_models(core.view)
     return 200, [JSON_TYPE], orjson.dumps(found)
 
 
-async def _infer(core: Core, path: str, visit: Visit) -> Response | None:
+async def _infer(core: Core, path: str, visit: Visit, tenant: str) -> Response | None:
     body, size = await _read(core, visit)
     if type(model := body.get("model")) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
-    target = core.target(model, None)
-    with Fanout(core, target, visit, _parameters(body, visit.head.headers)) as fanout:
+    target = find_target(core, model, None)
+    with Fanout(core, target, visit, tenant) as fanout:
+        fanout.parameters = _parameters(body, visit.head.headers)
         if path == "embeddings":
             return await embeddings.embed(fanout, core.config(model, None), body, size)
         if not generates_text(target.config):

@@ -17,9 +17,11 @@ from ..web.visit import Visit
 class Fanout:
     """Leaving its `with` cancels whatever has not ended."""
 
-    def __init__(self, core: Core, target: Target, visit: Visit, parameters: Parameters) -> None:
+    def __init__(self, core: Core, target: Target, visit: Visit, tenant: str) -> None:
         self.target = target
-        self._core, self._visit, self._parameters = core, visit, parameters
+        # Of each request.
+        self.parameters: Parameters = {}
+        self._core, self._visit, self._tenant = core, visit, tenant
         self._claim, self._stack = Claim(target.spec.name), contextlib.ExitStack()
         self._exchanges: list[Exchange] = []
         self._has_submitted = False
@@ -48,8 +50,8 @@ class Fanout:
         if self._visit.has_left:
             raise cancelled()
         self._has_submitted = True
-        request.parameters, request.trace = dict(self._parameters), self._trace.fields if self._trace else None
-        exchange = self._stack.enter_context(Exchange(self._core, self.target))
+        request.parameters, request.trace = dict(self.parameters), self._trace.fields if self._trace else None
+        exchange = self._stack.enter_context(Exchange(self._core, self.target, self._tenant))
         exchange.submit_for_chunks(request)
         self._exchanges.append(exchange)
 

@@ -79,7 +79,7 @@ class Listener:
         metadata = Metadata(known[0], self._most_message_bytes if known[1] else _MOST_OPEN_BYTES)
         if self.core.keys.is_on:
             try:
-                self.core.keys.require(fields.get(b"authorization", b"").decode("latin-1"), known[1])
+                metadata.tenant = self.core.keys.require(fields.get(b"authorization", b"").decode("latin-1"), known[1])
             except InferenceError as error:
                 return refusal(error)
         if (timeout := fields.get(b"grpc-timeout")) is not None:

@@ -46,6 +46,7 @@ class Metadata:
     # In seconds.
     timeout: float | None = None
     encoding: str = "identity"
+    tenant: str = ""
     # `traceparent` and `tracestate`, where they are given.
     trace: dict[str, str] = field(default_factory=dict)
     has_triton_grpc_error: bool = False

@@ -20,7 +20,7 @@ def passes(check: Callable[[], None]) -> bool:
     return True
 
 
-async def answer(core: Core, control: Control, method: str, request: Any) -> Body:
+async def answer(core: Core, control: Control, method: str, request: Any, tenant: str) -> Body:
     match method:
         case "ServerLive":
             return {"live": True}
@@ -50,11 +50,11 @@ async def answer(core: Core, control: Control, method: str, request: Any) -> Bod
                 action, request.repository_name, request.model_name, values_in(request.parameters)
             )
         case "SystemSharedMemoryStatus":
-            return {"regions": {region["name"]: region for region in core.regions.status(request.name)}}
+            return {"regions": {region["name"]: region for region in core.regions.status(tenant, request.name)}}
         case "SystemSharedMemoryRegister":
-            core.regions.register(request.name, request.key, request.offset, request.byte_size)
+            core.regions.register(tenant, request.name, request.key, request.offset, request.byte_size)
         case "SystemSharedMemoryUnregister":
-            core.regions.unregister(request.name)
+            core.regions.unregister(tenant, request.name)
         case "CudaSharedMemoryStatus" | "CudaSharedMemoryRegister" | "CudaSharedMemoryUnregister":
             control.cuda_memory(method.removeprefix("CudaSharedMemory").lower(), request.name)
         case "TraceSetting":

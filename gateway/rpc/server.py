@@ -79,7 +79,7 @@ class RpcServer:
             try:
                 self._core.budget.grow(claim, _BYTES_EACH + len(data))
                 request = codec.parse(getattr(pb, method.input_type.name), data, self._core.settings.limits)
-                fields = await methods.answer(self._core, self._control, method.name, request)
+                fields = await methods.answer(self._core, self._control, method.name, request, call.metadata.tenant)
             finally:
                 self._core.budget.release(claim)
             response = json_format.ParseDict(fields, getattr(pb, method.output_type.name)(), ignore_unknown_fields=True)

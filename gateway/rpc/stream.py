@@ -14,7 +14,7 @@ from ...schemas.errors import Code, InferenceError
 from ...schemas.tensor import Buffer
 from ..budget import Claim
 from ..core import Core, Target
-from ..exchange import Exchange
+from ..exchange import Exchange, find_target
 from . import codec
 from .call import Call
 from .incoming import Forms, Incoming
@@ -118,16 +118,16 @@ class Stream:
 
     async def _answer(self, only_reference: list[Incoming], size: int) -> None:
         """The message comes in a list so that it can be freed once it has been submitted."""
-        reply = _Reply(only_reference[0])
+        reply, metadata = _Reply(only_reference[0]), self._call.metadata
         try:
             try:
-                target = self._core.target(reply.model, codec.version_in(reply.version))
+                target = find_target(self._core, reply.model, codec.version_in(reply.version))
                 self._join_line(reply, target)
-                with Exchange(self._core, target, "grpc", self._call.metadata.trace) as exchange:
+                with Exchange(self._core, target, metadata.tenant, "grpc", metadata.trace) as exchange:
                     self._submit(exchange, reply, only_reference.pop(), size)
                     async with contextlib.aclosing(exchange.chunks()) as chunks:
                         async for chunk in chunks:
-                            await self._send(reply, chunk, self._call.metadata.has_triton_grpc_error)
+                            await self._send(reply, chunk, metadata.has_triton_grpc_error)
             except InferenceError as error:
                 only_reference.clear()
                 if not reply.line:

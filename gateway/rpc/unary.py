@@ -6,7 +6,7 @@ from ...schemas.messages import Answer
 from ...schemas.tensor import Buffer
 from ..budget import BYTES_EACH
 from ..core import Core
-from ..exchange import Exchange, decoupled_refusal
+from ..exchange import Exchange, find_target
 from . import codec
 from .call import Call
 from .incoming import Forms, Incoming
@@ -18,10 +18,9 @@ class Unary(Exchange):
 
     def __init__(self, core: Core, forms: Forms, rpc: Call, data: Buffer) -> None:
         incoming = Incoming(data, forms, core.settings.limits)
-        target = core.target(incoming.model, codec.version_in(incoming.version) if incoming.version else None)
-        if target.is_decoupled:
-            raise decoupled_refusal("ModelInfer RPC")
-        Exchange.__init__(self, core, target, "grpc", rpc.metadata.trace)
+        version = codec.version_in(incoming.version) if incoming.version else None
+        target = find_target(core, incoming.model, version, "ModelInfer RPC")
+        Exchange.__init__(self, core, target, rpc.metadata.tenant, "grpc", rpc.metadata.trace)
         self._rpc = rpc
         try:
             core.budget.grow(self, BYTES_EACH + len(data))

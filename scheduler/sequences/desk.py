@@ -46,6 +46,8 @@ class Desk:
         self._next_tick, self._next_reap = Alarm(self._tick), Alarm(self._reap_is_due.set)
         self._next_settling = Alarm(self._settle)
         self._endings: list[tuple[str, str, str]] = []
+        # Sequences of format 1 with the tenants that have claimed them, until Redis has noted that.
+        self.claims: list[tuple[str, str]] = []
         self._waiting_for_turn: list[asyncio.Future[TurnResult]] = []
         self._instances: list[tuple[str, int]] = []
         self._to_check: set[str] = set()
@@ -134,7 +136,7 @@ class Desk:
 
     async def _turn(self) -> None:
         waiters, self._waiting_for_turn = self._waiting_for_turn, []
-        endings, self._endings = self._endings, []
+        endings, self._endings, claimed = self._endings, [], len(self.claims)
         try:
             result = await self._ask_redis(endings)
         except RedisAway as error:
@@ -142,6 +144,7 @@ class Desk:
             for waiter in waiters:
                 waiter.set_exception(error)
         else:
+            del self.claims[:claimed]
             self._apply(result)
             for waiter in waiters:
                 waiter.set_result(result)
@@ -170,6 +173,7 @@ class Desk:
             "witnessed": witness.turn,
             "loses_all": witness.all_are_broken,
             "endings": [*[(key, Reason.LOST.value, "") for key in witness.broken], *endings],
+            "claims": self.claims,
             "instances": self._instances,
             "evicts": self._role.catalog.has_heard_everyone,
             "lines": self.lines.questions(now),

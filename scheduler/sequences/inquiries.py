@@ -8,7 +8,7 @@ from nats.aio.msg import Msg
 from ...runtime.role import Role
 from ...runtime.sequence_table import RedisAway
 from ...schemas.messages import pack
-from ...schemas.sequences import id_in
+from ...schemas.sequences import split_key
 from .desk import Desk
 
 
@@ -37,10 +37,11 @@ async def _page(desk: Desk, cursor: int, names: dict[bytes, str]) -> dict[str, A
     records = await desk.table.read(list(seconds_left), "owner", "slot", "steps")
     sequences = []
     for (key, left), (owner, slot, steps) in zip(seconds_left.items(), records, strict=True):
-        queued = len(desk.lines.line(key))
+        queued, (tenant, sequence_id) = len(desk.lines.line(key)), split_key(key)
         sequences.append(
             {
-                "id": id_in(key),
+                "id": sequence_id,
+                "tenant": tenant,
                 "state": "waiting" if owner is None else "running" if queued else "idle",
                 "instance": owner and names.get(owner),
                 "slot": slot and int(slot),

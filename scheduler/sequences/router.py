@@ -27,6 +27,7 @@ from ...schemas.messages import check_envelope, pack
 from ...schemas.names import Lane, split_subject
 from ...schemas.queue_policy import NO_POLICY
 from ...schemas.sequences import Mark, Reason, SequenceRule, origin_of
+from ...schemas.tenants import tenant_in
 from ..cancellations import Cancellations
 from .courier import Courier, Parcel
 from .desk import Desk
@@ -55,6 +56,8 @@ class Router:
         self._desk_by_subject: dict[str, tuple[Desk, Lane]] = {}
         # Live sequences that name no version and began on an older one, each with the number of its START.
         self._on_older: dict[str, tuple[int, Desk]] = {}
+        # Sequences of format 1, which have no tenant in their keys, each with the tenant that has claimed it.
+        self._inherited: dict[str, str] = {}
         self._has_surveyed = False
 
     async def run(self, witnesses: dict[int, Witness]) -> None:
@@ -92,6 +95,7 @@ class Router:
 
     async def _survey(self) -> None:
         for version, desk in self.desks.items():
+            self._inherited |= await desk.table.inherited()
             for key, number, has_begun in await desk.table.survey_unpinned() if version != self._newest else ():
                 if not has_begun:
                     desk.end_later(key, Reason.RESTARTED)
@@ -110,7 +114,7 @@ class Router:
 
     def beat(self) -> None:
         self._reader.check_alive()
-        if not self._has_surveyed and any(desk.gauges for desk in self.desks.values()) and len(self.desks) > 1:
+        if not self._has_surveyed and any(desk.gauges for desk in self.desks.values()):
             # Redis is back, and the next term can ask it.
             self._is_over.set()
 
@@ -148,7 +152,7 @@ class Router:
                 desk.wake()
             # Its answer may have been on the way, and its caller does not know that it was applied.
             with contextlib.suppress(InferenceError):
-                desk.end_later(self._rule.mark(body).key, reason, reply)
+                desk.end_later(self._mark(body, tenant_in(body)).key, reason, reply)
 
     def _hear_inquiry(self, message: Msg) -> None:
         spawn(answer_inquiry(self._role, self.desks, message))
@@ -169,7 +173,8 @@ class Router:
             parameters = body.get("parameters")
             desk, lane = self._desk_for(message.subject)
             check_envelope(body, self._spec.name, lane)
-            mark = self._rule.mark(parameters)
+            tenant = tenant_in(body)
+            mark = self._mark(parameters, tenant)
             if lane.version is None:
                 desk = self._desk_of_unpinned(mark, delivery.sequence) if self._on_older else desk
             elif mark.is_start and lane.version not in self._spec.versions:
@@ -183,6 +188,8 @@ class Router:
             self._bus.send(message.reply, ACK)
             count_rubbish(totals, self._spec.name, error, envelope.id if envelope else "")
             return
+        if mark.key in self._inherited:
+            self._claim(mark, tenant)
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
         deadline = stored_at + NO_POLICY.limits(parameters, self._spec.default_timeout).total
         is_grouped = envelope.is_grouped(body)
@@ -196,6 +203,25 @@ class Router:
         desk.add(step)
         if envelope.reply in self._cancellations:
             desk.lines.disown(envelope.reply, Reason.CANCELLED)
+            desk.wake()
+
+    def _mark(self, parameters: Any, tenant: str) -> Mark:
+        """A sequence that format 1 left keeps its key, for the tenant that names its id first."""
+        if self._inherited and self._inherited.get((plain := self._rule.mark(parameters)).key) in ("", tenant):
+            return plain
+        return self._rule.mark(parameters, tenant)
+
+    def _claim(self, mark: Mark, tenant: str) -> None:
+        """A START says so again, since Redis forgets a table that has been idle."""
+        holder = self._inherited[mark.key]
+        if holder and not (holder == tenant and mark.is_start):
+            return
+        if tenant:
+            self._inherited[mark.key] = tenant
+        else:
+            del self._inherited[mark.key]
+        for desk in self.desks.values():
+            desk.claims.append((mark.key, tenant))
             desk.wake()
 
     def _desk_of_unpinned(self, mark: Mark, number: int) -> Desk:

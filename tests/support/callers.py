@@ -140,12 +140,22 @@ class PlainProducer:
     def __init__(self, connection, namespace):
         self.connection, self._namespace = connection, namespace
 
-    async def send(self, model, body, encode=msgpack.packb):
+    async def send(self, model, body, encode=msgpack.packb, headers=None):
         """Returns once the queue has stored it."""
-        reply = self.connection.new_inbox()
-        sent = Sent(reply, await self.connection.subscribe(reply))
-        await self.store(model, encode({"reply": reply, **body}))
+        sent = await self._listen()
+        await self.store(model, encode({"reply": sent.reply, **body}), headers)
         return sent
+
+    async def send_refused(self, model, body):
+        """Returns once it has been refused in place of being stored."""
+        sent = await self._listen()
+        data = msgpack.packb({"reply": sent.reply, **body})
+        assert "error" in json.loads((await self.connection.request(f"{self._namespace}.infer.{model}", data, 10)).data)
+        return sent
+
+    async def _listen(self):
+        reply = self.connection.new_inbox()
+        return Sent(reply, await self.connection.subscribe(reply))
 
     async def store(self, model, data, headers=None):
         acknowledgement = await self.connection.request(f"{self._namespace}.infer.{model}", data, 10, headers=headers)

@@ -17,7 +17,7 @@ from ...runtime.process import spawn
 from ...runtime.redis_access import connect
 from ...runtime.sequence_table import RedisAway, SequenceTable
 from ...schemas.messages import Request
-from ...schemas.sequences import Reason, SequenceRule, id_in, slots_of
+from ...schemas.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
 from ...schemas.tensor import parse_tensors
 from ..batcher import Batcher, Work
 from ..job import Job
@@ -44,6 +44,7 @@ class SequenceBatcher(Batcher):
         self._owned: dict[str, Owned] = {}
         self._latest: dict[str, OrderedStep] = {}
         self._by_slot: dict[int, Owned] = {}
+        self._ids_for_model: set[SequenceId] = set()
         self._latest_turn = 0
         self._unrestored: list[Job] = []
         self._fate = ""
@@ -137,18 +138,23 @@ class SequenceBatcher(Batcher):
             if former:
                 # Word of its end was lost, or this is the same sequence, to be read from Redis again.
                 self._let_go(former, "" if former.key == key and self._sequences.saves_state else Reason.LOST)
-        owned = self._owned[key] = self._by_slot[slot] = Owned(key, generation, slot, self._tensors.id_tensors(key))
+        # An ensemble passes the id on with its tenant, to a model that makes its own.
+        seen = id_in(key) if self._model.only_forwards else self._sequences.id_for_model(key, self._ids_for_model)
+        self._ids_for_model.add(seen)
+        owned = Owned(key, generation, slot, seen, self._tensors.id_tensors(key_of(seen)))
+        self._owned[key] = self._by_slot[slot] = owned
         return owned
 
     def _let_go(self, owned: Owned, reason: str) -> None:
         del self._owned[owned.key], self._by_slot[owned.slot]
+        self._ids_for_model.discard(owned.id_for_model)
         if not self._latest.pop(owned.key).is_reported:
             for job in self._open_jobs():
                 if step_of(job).sequence is owned:
                     self._steps.hand_back(job)
             self._waiting = [job for job in self._waiting if not job.is_ended]
         if reason and owned.state is not None:
-            self._run_on_model_thread(partial(self._model.end_sequence, id_in(owned.key), str(reason)))
+            self._run_on_model_thread(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
 
     def _is_current(self, owned: Owned) -> bool:
         return self._owned.get(owned.key) is owned
@@ -174,6 +180,7 @@ class SequenceBatcher(Batcher):
             owned.state = self._tensors.initial_state
         if owned.state is not None:
             mark = self._sequences.mark(request.parameters)
+            request.parameters["sequence_id"] = owned.id_for_model
             step.is_end, step.outputs = mark.is_end, request.outputs
             self._tensors.dress(request, mark, owned.id_tensors, owned.state)
             job.key = (job.key, *[tensor.shape for tensor in owned.state])

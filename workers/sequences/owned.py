@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...schemas.sequences import SequenceId
 from ...schemas.tensor import Tensor
 
 
@@ -10,6 +11,7 @@ class Owned:
     key: str
     generation: str
     slot: int
+    id_for_model: SequenceId
     id_tensors: list[Tensor]
     # None until it has started here, or its state has been read from Redis.
     state: list[Tensor] | None = None
