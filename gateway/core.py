@@ -65,7 +65,7 @@ class Core:
         self.bus, self.pulses = role.bus, Pulses()
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
-        self._role, self._strict_readiness = role, options.strict_readiness
+        self.role, self._strict_readiness = role, options.strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
         self._packers: dict[tuple[str, int, str], Packer] = {}
         self.tracer = open_tracer(role.settings, "gateway")
@@ -75,7 +75,7 @@ class Core:
 
     @property
     def view(self) -> FleetView:
-        return self._role.catalog.view
+        return self.role.catalog.view
 
     def _follow_catalog(self) -> None:
         self._targets.clear()
@@ -93,7 +93,7 @@ class Core:
         return self.view.roster.mode == "explicit"
 
     def require_broker(self) -> None:
-        if not self._role.bus.is_connected or not self._role.catalog.is_heard:
+        if not self.role.bus.is_connected or not self.role.catalog.is_heard:
             raise InferenceError(Code.UNAVAILABLE, "the gateway is not connected to NATS")
         if self.refusal:
             raise InferenceError(Code.UNAVAILABLE, self.refusal)
@@ -129,7 +129,7 @@ class Core:
 
         async def ask(subject: str) -> str:
             try:
-                return (await self._role.bus.request(subject, timeout=_IS_READY_SECONDS)).data.decode(errors="replace")
+                return (await self.role.bus.request(subject, timeout=_IS_READY_SECONDS)).data.decode(errors="replace")
             except BROKER_ERRORS:
                 return f"its is_ready did not return within {_IS_READY_SECONDS} s"
 
@@ -157,7 +157,7 @@ class Core:
             lane = Lane(version)
             spec, resolved = self.view.resolve(model, lane)
             config = self.view.configs.get((model, resolved))
-            subject, stats = self._role.bus.names.infer(model, lane), self._role.stats[model, resolved]
+            subject, stats = self.role.bus.names.infer(model, lane), self.role.stats[model, resolved]
             door, policy = self.doors[model, resolved], spec.policy_of(lane)
             # A sequence's step is never refused for load: that would end the sequence.
             door.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
@@ -179,7 +179,7 @@ class Core:
         # An empty list would read as no load.
         self.require_broker()
         self.view.require_specs()
-        snapshot = await self._role.survey.take()
+        snapshot = await self.role.survey.take()
         if len(snapshot.signals) < sum(bool(spec.versions) for spec in (snapshot.view.specs or {}).values()):
             raise InferenceError(Code.UNAVAILABLE, "NATS does not answer")
         return {"queues": [dataclasses.asdict(signal) for signal in snapshot.signals]}

@@ -51,7 +51,7 @@ def find_target(core: Core, model: str, version: int | None, unstreamed_endpoint
         if unstreamed_endpoint and target.is_decoupled:
             raise decoupled_refusal(unstreamed_endpoint)
     except InferenceError as error:
-        count_refusal(core._role, model, version, error)
+        count_refusal(core.role, model, version, error)
         raise
     return target
 

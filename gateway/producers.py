@@ -17,6 +17,7 @@ from ..runtime.envelope import refuse_unopened
 from ..runtime.logs import Throttle, log
 from ..runtime.process import spawn
 from ..runtime.role import Role
+from ..runtime.wire import SENDER_HEADER
 from ..schemas.errors import InferenceError, invalid, quoted
 from ..schemas.messages import Body, address_in, decode, dump_json
 from ..schemas.names import escape, producer_inbox, split_subject
@@ -25,7 +26,7 @@ from .calls import CallForwarder, encode_to_queue
 from .exchange import count_refusal
 from .keys import Keys
 
-_SENDER, _MESSAGE_ID = "Nats-Request-Info", "Nats-Msg-Id"
+_MESSAGE_ID = "Nats-Msg-Id"
 _NO_RESPONDERS = {"Status": "503"}
 # For the headers that go with a queued request.
 _HEADER_BYTES = 128
@@ -107,7 +108,7 @@ class ProducerForwarder:
 
     def _sender_of(self, message: Msg) -> str:
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            return str(orjson.loads((message.headers or {})[_SENDER])["user"])
+            return str(orjson.loads((message.headers or {})[SENDER_HEADER])["user"])
         if self._throttle.allows("sender"):
             log.error("NATS does not say who sent this; its import needs 'share: true'", subject=message.subject)
         return ""

@@ -102,7 +102,9 @@ class SequenceTable:
 
     async def inherited(self) -> dict[str, str]:
         """The sequences that format 1 left, each with the tenant that has claimed it, if one has."""
-        reading = self._redis.pipeline().hgetall(self.key).zrange(f"{self.key}:due", 0, -1)
+        reading = self._redis.pipeline()
+        reading.hgetall(self.key)
+        reading.zrange(f"{self.key}:due", 0, -1)
         table, live = await _ask(reading.execute())
         if table.get(b"format") == b"1":
             return dict.fromkeys(map(bytes.decode, live), "")

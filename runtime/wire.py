@@ -20,6 +20,9 @@ from nats.aio.transport import TcpTransport
 
 from .process import spawn
 
+# Where the broker says who sent a message from another account.
+SENDER_HEADER = "Nats-Request-Info"
+
 # Subject, subscription, reply, the size of the headers, and the size in all. A subject may hold any other byte.
 _match_plain = re.compile(rb"MSG ([^ ]+) (\d+) +(?:([^ \r]+) )?()(\d+)\r\n").match
 _match_with_headers = re.compile(rb"HMSG ([^ ]+) (\d+) +(?:([^ \r]+) )?(\d+) (\d+)\r\n").match
@@ -122,9 +125,12 @@ class Wire(Client):
         if status := _match_status(headers or b""):
             return {"Status": status[1].decode()}
         try:
-            return await super()._process_headers(headers) if headers else None
+            parsed = await super()._process_headers(headers) if headers else None
         except (IndexError, UnicodeDecodeError):
             return None
+        # The broker appends its header to whatever was sent: perhaps a forged one, and then a line with no end.
+        _, is_named, sender = (headers or b"").rpartition(f"{SENDER_HEADER}: ".encode())
+        return {**(parsed or {}), SENDER_HEADER: sender.decode(errors="replace").strip()} if is_named else parsed
 
 
 class _Sorter:
