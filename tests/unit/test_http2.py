@@ -11,6 +11,7 @@ import hpack
 import pytest
 
 from inferfleet.gateway.rpc.http2 import frames
+from inferfleet.gateway.rpc.http2.allowance import Allowance
 from inferfleet.gateway.rpc.http2.connection import MOST_STREAMS, STREAM_WINDOW
 from inferfleet.gateway.rpc.http2.frames import (
     CONTINUATION,
@@ -281,6 +282,56 @@ async def test_calls_at_once_are_bounded_and_may_all_be_cancelled_but_not_for_ev
     assert (service.cancelled, service.waiting) == (MOST_STREAMS, set())
     rapid = waiting_calls(range(10_001, 30_001, 2), lambda n: number(RST_STREAM, n, 8))
     assert endings_in(await wire.send(rapid))[0].startswith("ENHANCE_YOUR_CALM")
+
+
+PROVOKES_A_RESET = {
+    "a window of nothing": lambda n: number(WINDOW_UPDATE, n, 0),
+    "a window of nothing, with the reserved bit": lambda n: number(WINDOW_UPDATE, n | 1 << 31, 0),
+    "a huge window": lambda n: number(WINDOW_UPDATE, n, LARGEST),
+    "data after the end": lambda n: frame(DATA, 0, n, b"x"),
+    "headers after the end": lambda n: frame(HEADERS, END_HEADERS | END_STREAM, n),
+}
+
+
+@pytest.mark.parametrize("name", PROVOKES_A_RESET)
+async def test_resets_that_a_caller_provokes_count_like_those_that_it_sends(service, name):
+    endings = endings_in(
+        await Wire(service).send(GREETING + waiting_calls(range(1, 24_000, 2), PROVOKES_A_RESET[name]))
+    )
+    assert endings[0].startswith("ENHANCE_YOUR_CALM") and MOST_STREAMS < service.cancelled < 10_000
+
+
+@pytest.mark.parametrize(("pings", "is_ended"), [(0, False), (9000, True)])
+async def test_calls_that_fail_before_their_requests_end_count_for_little(service, pings, is_ended):
+    block = hpack.Encoder().encode([(*field, True) for field in headers_for("Nothing")])
+    calls = b"".join(frame(HEADERS, END_HEADERS, n, block) for n in range(1, 24_000, 2))
+    wire = Wire(service)
+    written = await wire.send(GREETING + frame(PING, 0, 0, bytes(8)) * pings + calls)
+    resets = sum(one.kind == RST_STREAM for one in frames_in(written))
+    assert (wire.is_ended, resets < 12_000) == (is_ended, is_ended) and resets > 3000
+
+
+async def test_streams_may_all_reach_their_deadlines_or_be_cancelled_again_and_again(service):
+    wire, fields = Wire(service), headers_for("EchoAll", grpc_timeout="0n")
+    block = hpack.Encoder().encode([(*field, True) for field in fields])
+    await wire.send(GREETING)
+    for first in range(1, 48_000, 16_000):
+        late, cancelled = range(first, first + 8000, 2), range(first + 8000, first + 16_000, 2)
+        written = await wire.send(b"".join(frame(HEADERS, END_HEADERS, n, block) for n in late))
+        assert sum(one.kind == RST_STREAM for one in frames_in(written)) == len(late)
+        await wire.send(waiting_calls(cancelled), b"".join(number(RST_STREAM, n, 8) for n in cancelled))
+    assert (wire.is_ended, service.cancelled) == (False, 12_000)
+
+
+def test_an_allowance_is_earned_back_up_to_where_it_began():
+    allowance = Allowance()
+    whole = allowance.left
+    allowance.refill(100.0)
+    allowance.spend(whole + 500)
+    allowance.refill(101.0)
+    assert allowance.left == 500
+    allowance.refill(999.0)
+    assert allowance.left == whole > 2 * MOST_STREAMS
 
 
 async def test_a_response_keeps_to_a_window_that_settings_shrink_below_nothing(service):

@@ -4,13 +4,15 @@
 - The connection's window is always open, so a stream that is not read holds no other back. Each stream's owner
   opens that stream's.
 - Frames for a stream that has closed are ignored, since the peer may have sent them before it knew.
-- Frames that make work and ask for none draw on an allowance. A peer that spends it loses the connection.
+- Frames that make work and ask for none draw on an allowance, as does every reset that we send. A peer that spends
+  it loses the connection.
 """
 
 from collections.abc import Callable
 from typing import Generic
 
 from . import frames
+from .allowance import ORDINARY_COST
 from .frames import (
     ACK,
     CONTINUATION,
@@ -37,8 +39,6 @@ from .sender import Sender, Stream
 
 MOST_STREAMS = 4096
 STREAM_WINDOW = 1 << 20
-# A caller may cancel all its calls at once, twice over.
-_ALLOWANCE, _ALLOWANCE_A_SECOND = 2 * MOST_STREAMS + 1000, 1000
 # New settings may touch every stream.
 _COST_OF_SETTINGS = 20
 _unpack_head, _unpack_word = frames.HEAD.unpack_from, WORD.unpack_from
@@ -65,7 +65,7 @@ class Connection(Generic[Head]):
         # Of a header block that is being continued.
         self._block, self._block_flags, self._block_stream = bytearray(), 0, 0
         self._last_id = self._last_id_before_read = self._unacknowledged = 0
-        self._allowance, self._allowance_time, self._now = float(_ALLOWANCE), 0.0, 0.0
+        self._allowance = sender.allowance
         ours = {
             Setting.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
             Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
@@ -78,8 +78,9 @@ class Connection(Generic[Head]):
         """After a Violation, only `close` may be called."""
         if self._rest:
             data = self._rest + data
-        self._now, self._last_id_before_read = now, self._last_id
-        at, end, streams = 0, len(data), self._streams
+        self._last_id_before_read = self._last_id
+        at, end, streams, allowance = 0, len(data), self._streams, self._allowance
+        allowance.refill(now)
         if not self._has_preface:
             if not PREFACE.startswith(data[: len(PREFACE)]):
                 raise Violation("this port speaks gRPC, over HTTP/2")
@@ -106,6 +107,8 @@ class Connection(Generic[Head]):
                 self._sender.widen(stream, _unpack_word(data, start)[0] & LARGEST)
             else:
                 self._on_other(kind, flags, stream_id & LARGEST, data[start:at])
+            if allowance.left < 0:
+                raise Violation("too many resets, pings, settings or empty frames", Reason.ENHANCE_YOUR_CALM)
         self._rest = data[at:]
         if at == end and self._expected is None:
             self.midway_since = None
@@ -139,12 +142,11 @@ class Connection(Generic[Head]):
         if flags & PADDED:
             data = unpadded(data)
         if not data and not flags & END_STREAM:
-            self._spend(1)
+            self._allowance.spend(1)
         stream = self._streams.get(stream_id)
         if stream is None:
             self._require_opened(stream_id)
         elif not stream.is_receiving or size > stream.receive_window:
-            self._spend(1)
             self._sender.reset(stream, Reason.FLOW_CONTROL_ERROR if stream.is_receiving else Reason.STREAM_CLOSED)
         elif flags & END_STREAM:
             stream.is_receiving = False
@@ -162,7 +164,6 @@ class Connection(Generic[Head]):
             return
         self._last_id = stream_id
         if head is None or len(self._streams) >= MOST_STREAMS:
-            self._spend(1)
             self._sender.refuse(stream_id, Reason.PROTOCOL_ERROR if head is None else Reason.REFUSED_STREAM)
             return
         stream = self._streams[stream_id] = self._new_stream(head)
@@ -174,7 +175,7 @@ class Connection(Generic[Head]):
             stream.on_data(b"", True)
 
     def _on_trailers(self, stream_id: int, are_valid: bool) -> None:
-        self._spend(1)
+        self._allowance.spend(1)
         stream = self._streams.get(stream_id)
         if stream and stream.is_receiving and are_valid:
             stream.is_receiving = False
@@ -188,7 +189,7 @@ class Connection(Generic[Head]):
         if kind != self._expected or stream_id != self._block_stream:
             raise Violation("a header block was interrupted" if self._block_stream else "SETTINGS must come first")
         if kind == CONTINUATION:
-            self._spend(1)
+            self._allowance.spend(1)
             self._add_to_block(flags, payload)
         else:
             self._expected = None
@@ -226,36 +227,30 @@ class Connection(Generic[Head]):
                 require_size(payload, 4)
                 if stream := self._require_opened(stream_id):
                     # A caller who waited before giving up is no burden, however often that happens under overload.
-                    self._spend(1 if stream_id > self._last_id_before_read else 0.05)
+                    self._allowance.spend(1 if stream_id > self._last_id_before_read else ORDINARY_COST)
                     self._sender.drop(stream)
             case frames.SETTINGS if flags & ACK:
                 require_size(payload, 0)
             case frames.SETTINGS:
-                self._spend(_COST_OF_SETTINGS)
+                self._allowance.spend(_COST_OF_SETTINGS)
                 self._sender.set_initial_window(frames.initial_window_in(payload, self._sender.initial_window))
                 self._sender.put(frame(kind, ACK, 0))
             case frames.PING:
                 require_size(payload, 8)
                 if not flags & ACK:
                     # Some clients ping once in each round trip, to size their windows.
-                    self._spend(0.05 if self._last_id_before_read else 1)
+                    self._allowance.spend(ORDINARY_COST if self._last_id_before_read else 1)
                     self._sender.put(frame(kind, ACK, 0, payload))
             case frames.PRIORITY:
                 require_size(payload, 5)
-                self._spend(1)
+                self._allowance.spend(1)
             case frames.GOAWAY:
                 require_size(payload[:8], 8)
             case _:
-                self._spend(1)
+                self._allowance.spend(1)
 
     def _require_opened(self, stream_id: int) -> Stream | None:
         """None if it has closed since."""
         if stream_id > self._last_id or not stream_id & 1:
             raise Violation(f"stream {stream_id} was never opened")
         return self._streams.get(stream_id)
-
-    def _spend(self, cost: float) -> None:
-        earned, self._allowance_time = (self._now - self._allowance_time) * _ALLOWANCE_A_SECOND, self._now
-        self._allowance = min(self._allowance + earned, _ALLOWANCE) - cost
-        if self._allowance < 0:
-            raise Violation("too many resets, pings, settings or empty frames", Reason.ENHANCE_YOUR_CALM)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ....schemas.tensor import Buffer
+from .allowance import ORDINARY_COST, Allowance
 from .frames import (
     DATA,
     DEFAULT_WINDOW,
@@ -57,7 +58,7 @@ class Sender:
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` is called when there is something to `take` where there was nothing."""
         self.streams: dict[int, Stream] = {}
-        self.initial_window = DEFAULT_WINDOW
+        self.initial_window, self.allowance = DEFAULT_WINDOW, Allowance()
         # While the transport is full, data stays with its stream.
         self.is_held = False
         self._window = DEFAULT_WINDOW
@@ -133,6 +134,9 @@ class Sender:
         return True
 
     def refuse(self, stream_id: int, reason: Reason) -> None:
+        """Sends a reset, and counts it: one that a peer provokes frees a stream just as one that it sends does."""
+        # NO_ERROR follows an answer that came before the request's end, as one for a wrong key or a deadline does.
+        self.allowance.spend(ORDINARY_COST if reason is Reason.NO_ERROR else 1)
         self.put(frame(RST_STREAM, 0, stream_id, WORD.pack(reason)))
 
     def reset(self, stream: Stream, reason: Reason) -> None:
