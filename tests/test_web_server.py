@@ -5,13 +5,17 @@ import contextlib
 import http.client
 import io
 import random
+from email.utils import parsedate_to_datetime
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from inferfleet.gateway.options import GatewayOptions
+from inferfleet.gateway.web import heads
 from inferfleet.gateway.web.server import Server
 from inferfleet.gateway.web.visit import CutShort
+from inferfleet.runtime.exposition import serve_metrics
 from inferfleet.runtime.process import spawn
 from support.ports import free_port
 from support.waiting import until
@@ -144,6 +148,26 @@ async def test_older_and_odder_callers_are_served():
         assert await web.exchange(CHUNKED + b"1;a=b\r\nx\r\n1\r\ny\r\n0\r\nT: t\r\n\r\n" + LAST) == [(200, b"xy")]
         head = await (await web.send(b"HEAD /refuse HTTP/1.1\r\nConnection: close\r\n\r\n"))[0].read()
         assert head.endswith(b"content-length: 2\r\n\r\n")
+
+
+async def test_every_response_has_the_date_at_which_it_was_sent(monkeypatch):
+    requests = [post(path, b"1", "Connection: close") for path in ("/", "/later", "/refuse", "/stream")]
+    requests += [b"HEAD / HTTP/1.0\r\n\r\n", b"\x16 is no request"]
+    async with serving() as web:
+        for second, request in enumerate(requests):
+            monkeypatch.setattr(heads, "time", SimpleNamespace(time=lambda now=86_400.9 + second: now))
+            head = (await (await web.send(request))[0].read()).partition(b"\r\n\r\n")[0]
+            dates = [line for line in head.split(b"\r\n") if line.startswith(b"date:")]
+            assert dates == [b"date: Fri, 02 Jan 1970 00:00:0%d GMT" % second]
+
+
+@pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 501)])
+def test_the_metrics_port_gives_the_date(method, status):
+    serve_metrics("127.0.0.1", port := free_port(), CollectorRegistry())
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(method, "/metrics")
+        response = connection.getresponse()
+        assert (response.status, parsedate_to_datetime(response.headers["date"]).tzname()) == (status, "UTC")
 
 
 async def test_a_callers_text_cannot_add_a_header():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .heads import BadRequest, Head, parse_head, render_head
+from .heads import BadRequest, Head, date_line, parse_head, render_head
 from .upload import Upload
 from .visit import CutShort, Visit
 
@@ -168,7 +168,7 @@ class Connection(asyncio.Protocol):
         if not (self._is_closing or (self._upload and not self.visit)):
             headers, content = self.server.describe(reason)
             framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(content)
-            self.transport.write(render_head(status, headers) + framing + content)
+            self.transport.write(render_head(status, headers) + date_line() + framing + content)
         self._close(may_be_sending=True)
 
     def give_up(self) -> None:

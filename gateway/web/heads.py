@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import time
 from dataclasses import dataclass
+from email.utils import formatdate
 from http import HTTPStatus
 from urllib.parse import quote, unquote
 
@@ -129,8 +131,21 @@ class Dechunker:
         self.is_whole = True
 
 
+@functools.lru_cache(maxsize=1)
+def _date_line_at(second: float) -> bytes:
+    return f"date: {formatdate(second, usegmt=True)}\r\n".encode()
+
+
+def date_line() -> bytes:
+    """The Date header that RFC 9110 asks of every final response. It is rendered at most once a second."""
+    return _date_line_at(time.time() // 1)
+
+
 def render_head(status: int, headers: Headers) -> bytes:
-    """Without the lines that frame the body. Values may hold a model's name, so what could end a line is escaped."""
+    """Renders the status and headers, without the date and the body's framing, so that the result can be reused.
+
+    Values may hold a model's name, so what could end a line is escaped.
+    """
     lines = [
         f"{name}: {value if value.isascii() and value.isprintable() else quote(value, _VISIBLE, errors='replace')}\r\n"
         for name, value in headers

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .heads import Head, Headers, render_head
+from .heads import Head, Headers, date_line, render_head
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -50,7 +50,7 @@ class Visit:
                 connection.prepare_response(self)
             # The usual case is written out, for speed.
             rest = b"" if self.keeps_alive and not self.head.is_http_1_0 else self._connection_line()
-            start = b"%b%bcontent-length: %d\r\n\r\n" % (head, rest, len(content))
+            start = b"%b%b%bcontent-length: %d\r\n\r\n" % (head, date_line(), rest, len(content))
             if self.head.method == "HEAD":
                 connection.transport.write(start)
             elif len(content) < _COPIED_BYTES:
@@ -69,7 +69,8 @@ class Visit:
             self.connection.prepare_response(self)
             self.connection.keep_little_unsent()
             framing = b"" if self.head.is_http_1_0 else b"transfer-encoding: chunked\r\n"
-            self.connection.transport.write(render_head(status, headers) + self._connection_line() + framing + b"\r\n")
+            head = render_head(status, headers) + date_line() + self._connection_line()
+            self.connection.transport.write(head + framing + b"\r\n")
 
     async def stream(self, data: bytes) -> bool:
         """Waits for a slow reader, and is False once the caller has left."""
