@@ -1,4 +1,4 @@
-"""A program that prints, as JSON, the GPUs that CUDA's driver shows it. It needs only the standard library."""
+"""A program that prints, as JSON, the CUDA version and the GPUs of the driver. It needs only the standard library."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ from typing import Any
 _NO_DEVICE = 100
 
 
-def _list_gpus(cuda: ctypes.CDLL) -> list[tuple[str, str]]:
+def _describe(cuda: ctypes.CDLL) -> dict[str, Any]:
     def call(function: str, *arguments: Any) -> None:
         check(function, getattr(cuda, function)(*arguments))
 
@@ -24,8 +24,9 @@ def _list_gpus(cuda: ctypes.CDLL) -> list[tuple[str, str]]:
         call(function, raw := ctypes.create_string_buffer(16), device)
         return uuid.UUID(bytes=raw.raw)
 
+    call("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
     if (status := cuda.cuInit(0)) == _NO_DEVICE:
-        return []
+        return {"cuda": version.value, "gpus": []}
     check("cuInit", status)
     count, device, gpus = ctypes.c_int(), ctypes.c_int(), []
     call("cuDeviceGetCount", ctypes.byref(count))
@@ -36,10 +37,10 @@ def _list_gpus(cuda: ctypes.CDLL) -> list[tuple[str, str]]:
         card = uuid_by("cuDeviceGetUuid", device)
         own = uuid_by("cuDeviceGetUuid_v2", device) if hasattr(cuda, "cuDeviceGetUuid_v2") else card
         gpus.append((f"{'GPU' if own == card else 'MIG'}-{own}", name.value.decode(errors="replace")))
-    return gpus
+    return {"cuda": version.value, "gpus": gpus}
 
 
 if __name__ == "__main__":
     # So that it ends even if its worker is killed while the driver hangs.
     signal.alarm(int(sys.argv[2]))
-    print(json.dumps(_list_gpus(ctypes.CDLL(sys.argv[1]))))
+    print(json.dumps(_describe(ctypes.CDLL(sys.argv[1]))))

@@ -5,6 +5,7 @@ CUDA_VISIBLE_DEVICES itself. A child asks it, because starting CUDA costs memory
 """
 
 import ctypes
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -18,6 +19,8 @@ from ..runtime.process import describe_exit
 _LIBRARY = "libcuda.so.1"
 # Without persistence mode, the driver takes seconds to wake each GPU.
 _PATIENCE_SECONDS = 60
+# By CUDA's major version, from NVIDIA's table of minor version compatibility.
+_OLDEST_DRIVERS = {12: "driver 525", 13: "driver 580"}
 
 
 class VisibleGpu(NamedTuple):
@@ -67,5 +70,28 @@ def _ask_driver(patience: float) -> list[VisibleGpu]:
         last_words = complaints.strip().rpartition("\n")[2] if child.returncode > 0 else ""
         raise _DriverError(last_words or f"the process that asked it ended with {describe_exit(child.returncode)}")
     # Libraries that share GPUs between containers print lines of their own.
-    listing = next((line for line in output.splitlines() if line.startswith(("[]", '[["'))), "[]")
-    return [VisibleGpu(*fields) for fields in json.loads(listing)]
+    answer = next((json.loads(line) for line in output.splitlines() if line.startswith('{"cuda": ')), None)
+    if not answer or not answer["gpus"]:
+        return []
+    _report_old_driver(answer["cuda"])
+    return [VisibleGpu(*fields) for fields in answer["gpus"]]
+
+
+def _report_old_driver(supported: int) -> None:
+    """Logs an error if the driver is too old for the installed CUDA. `supported` is 12040 for CUDA 12.4.
+
+    The GPUs stay in use, since TensorFlow or a model's own environment may bring an older CUDA.
+    """
+    try:
+        # Every extra that brings CUDA brings this, of the same major version.
+        needed = int(importlib.metadata.version("cuda-bindings").partition(".")[0])
+    except importlib.metadata.PackageNotFoundError:
+        return
+    major, minor = supported // 1000, supported % 1000 // 10
+    if major < needed:
+        driver = _OLDEST_DRIVERS.get(needed, f"a driver for CUDA {needed}")
+        log.error(
+            "NVIDIA's driver is too old, so PyTorch, ONNX Runtime and TensorRT cannot use the GPUs",
+            reason=f"the driver supports CUDA {major}.{minor}, and the installed packages need CUDA {needed}",
+            remedy=f"install {driver} or later, or set CUDA_VISIBLE_DEVICES to nothing to serve on the CPU",
+        )

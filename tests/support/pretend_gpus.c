@@ -16,6 +16,7 @@ int cuInit(unsigned flags) {
     if (has_fault("crash")) _exit(9);
     return has_fault("mismatch") ? DRIVER_MISMATCH : strspn(visible(), "01") ? 0 : NO_DEVICE;
 }
+int cuDriverGetVersion(int *version) { *version = atoi(setting("PRETEND_CUDA", "13000")); return 0; }
 int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"; return 0; }
 int cuDeviceGetCount(int *count) { *count = (strlen(visible()) + 1) / 2; return 0; }
 int cuDeviceGet(int *device, int index) { *device = visible()[2 * index] - '0'; return 0; }
