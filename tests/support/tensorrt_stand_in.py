@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-__version__ = "11.0.0.0"
+__version__ = "10.16.0.0"
 DataType = enum.Enum("DataType", {"FLOAT": 1, "INT32": 6, "INT64": 7, "BOOL": 9, "HALF": 10, "FP8": 17})
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")

@@ -7,7 +7,7 @@ from ...schemas.errors import LoadError, missing_extra
 try:
     from cuda.bindings import driver as _driver  # pyright: ignore[reportAttributeAccessIssue]
 except ImportError:
-    raise missing_extra("cuda-bindings", "gpu") from None
+    raise missing_extra("cuda-bindings", "cuda") from None
 
 cuda: Any = _driver
 
