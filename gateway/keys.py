@@ -34,7 +34,7 @@ _ENTRY = re.compile(
     rf"(?P<right>infer|manage)\s+(?P<key>{_KEY.pattern})(\s+tenant=(?P<tenant>[!-~]{{1,{MAX_TENANT_BYTES}}}))?(\s+#.*)?"
 )
 # Statistics and queues hold only counts, and load generators and autoscalers should not need to manage.
-_ACTIONS = _needing(("live", "server_ready"), Right.OPEN) | _needing(
+_ACTIONS = _needing(("live", "server_ready", "connected"), Right.OPEN) | _needing(
     ("infer", "generate", "openai", "server", "metadata", "config", "ready", "statistics", "queues", "openapi"),
     Right.INFER,
 )

@@ -82,7 +82,7 @@ def test_each_route_needs_its_right(fleet):
     assert f"https://127.0.0.1:{fleet.http_port}" in fleet.process.log and "need an API key" in fleet.process.log
     model = model_path()
     routes = {
-        (200, 200, 200): ["GET /v2/health/live", "GET /v2/health/ready"],
+        (200, 200, 200): ["GET /v2/health/live", "GET /v2/health/ready", "GET /v2/health/connected"],
         (401, 200, 200): [f"GET {path}" for path in ("/v2", model, f"{model}/config", f"{model}/ready", "/v1/models")]
         + [f"GET {model}/stats", "GET /v2/fleet/queues"],
         (401, 400, 400): [f"POST {model}/infer", f"POST {model}/generate", "POST /v1/completions"],

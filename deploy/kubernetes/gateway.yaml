@@ -40,10 +40,11 @@ spec:
             - { name: grpc, containerPort: 8001 }
           # Not /v2/health/ready: that fails while there is no worker, and only a request brings one.
           readinessProbe:
-            httpGet: { path: /v2/health/live, port: http }
-            # It listens before it has joined the fleet.
-            initialDelaySeconds: 5
+            httpGet: { path: /v2/health/connected, port: http }
             periodSeconds: 5
+            timeoutSeconds: 5
+            # Every gateway loses NATS when it restarts, and they stay in the Service if it is back within 10 s.
+            failureThreshold: 3
           livenessProbe:
             httpGet: { path: /v2/health/live, port: http }
             initialDelaySeconds: 10

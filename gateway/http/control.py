@@ -77,6 +77,10 @@ async def _health(core: Core, route: Route) -> Response:
     try:
         if route.action == "server_ready":
             core.require_ready()
+        elif route.action == "connected":
+            # No model counts here, since one that fails or has no worker does so behind every gateway.
+            core.require_broker()
+            core.view.require_specs()
         elif route.action == "ready":
             await core.require_model_ready(route.name, route.version)
     except InferenceError as error:

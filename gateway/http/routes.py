@@ -20,6 +20,7 @@ _PATHS = (
     ("server", _READ, "/v2"),
     ("live", _READ, "/v2/health/live"),
     ("server_ready", _READ, "/v2/health/ready"),
+    ("connected", _READ, "/v2/health/connected"),
     ("queues", _READ, "/v2/fleet/queues"),
     ("status", _READ, "/v2/fleet/status"),
     ("page", _READ, "/ui"),

@@ -87,6 +87,12 @@ OPERATIONS = (
     Operation("get", "/v2", "getServer", "The server's name, version and extensions", {JSON: ref("ServerMetadata")}),
     Operation("get", "/v2/health/live", "checkLive", "200 while the process runs"),
     Operation("get", "/v2/health/ready", "checkReady", "200 while the fleet serves, or else 400 with the cause"),
+    Operation(
+        "get",
+        "/v2/health/connected",
+        "checkConnected",
+        "200 while this gateway reaches the fleet, or else 400 with the cause",
+    ),
     Operation("get", MODEL, "getModel", "A model's inputs, outputs and versions", {JSON: ref("ModelMetadata")}),
     Operation("get", f"{MODEL}/ready", "checkModel", "200 while an instance serves it, or else 400 with the cause"),
     Operation("get", f"{MODEL}/config", "getConfig", "The completed configuration", {JSON: ref("ModelConfig")}),

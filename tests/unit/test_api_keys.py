@@ -66,7 +66,8 @@ def test_a_bad_file_of_keys_stops_the_start_and_is_not_quoted(tmp_path, text):
 
 
 def test_only_health_is_open_and_what_is_unknown_needs_the_right_to_manage():
-    assert {action for action, _, _ in routes._PATHS if not right_of_action(action)} == {"live", "server_ready"}
+    without_key = {action for action, _, _ in routes._PATHS if not right_of_action(action)}
+    assert without_key == {"live", "server_ready", "connected"}
     assert right_of_action("new") is right_of_method("New") is right_of_method("RepositoryModelLoad") is Right.MANAGE
 
 
