@@ -1,27 +1,32 @@
-"""deploy/kubernetes without a cluster: its commands run as local processes, and the broker is read as KEDA reads it."""
+"""deploy/kubernetes without a cluster: its commands run as local processes, and the signal is read as KEDA reads it."""
 
+import asyncio
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import redis
 import tritonclient.grpc
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import build_parser, variable_for
 from inferfleet.client import InferenceError
-from inferfleet.schemas.names import Names
+from inferfleet.runtime.process import spawn
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.ports import free_port
 from support.processes import INFERFLEET
+from support.proxy import Proxy
 from support.sequences import PATIENT, STATE, Tally, output, step
-from support.waiting import until, wait_until
+from support.waiting import PATIENCE, until, wait_until
 
 FOLDER = Path(__file__).parent.parent / "deploy" / "kubernetes"
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
@@ -36,12 +41,11 @@ PODS = {name: found["spec"]["template"] for name, found in of_kind("Deployment",
 CONTAINERS = {name: pod["spec"]["containers"][0] for name, pod in PODS.items()}
 (SCALED,) = [found["spec"] for found in of_kind("ScaledObject").values()]
 WORKER = SCALED["scaleTargetRef"]["name"]
-TRIGGER, PINNED_TRIGGER = [trigger["metadata"] for trigger in SCALED["triggers"]]
-SEQUENCE_TRIGGER = {**TRIGGER, "stream": "inferfleet_tally", "consumer": "sequences"}
+(TRIGGER,) = SCALED["triggers"]
 MODEL = "add_one"
 SECRETS = {
     "brokers": {"INFERFLEET_NATS_PASSWORD": "for1nats", "INFERFLEET_REDIS_PASSWORD": "for1redis"},
-    "api-keys": {},
+    "api-keys": {"INFERFLEET_INFER_KEYS": "for1callers"},
 }
 
 
@@ -86,7 +90,7 @@ def flag_of(name, flag):
 def test_arguments_and_variables_parse_and_addresses_lead_to_listening_ports(options):
     known = {variable_for(flag) for parsed in options.values() for flag in vars(parsed)}
     for name, parsed in options.items():
-        assert environment_of(name).keys() <= known and parsed.host == "0.0.0.0"
+        assert environment_of(name).keys() - SECRETS["api-keys"].keys() <= known and parsed.host == "0.0.0.0"
         for broker, url in (("nats", urlsplit(parsed.nats_url)), ("redis", urlsplit(parsed.redis_url))):
             assert behind(url.hostname, url.port) == (broker, int(flag_of(broker, "--port")))
         if "model_repository" in parsed:
@@ -107,14 +111,12 @@ def test_pods_have_time_to_drain(options):
 def test_the_autoscaler_watches_the_workers_model_down_to_zero(options):
     assert SCALED["minReplicaCount"] == 0 and "replicas" not in of_kind("Deployment")[WORKER]["spec"]
     assert options[WORKER].models == [MODEL]
-    assert {trigger["type"] for trigger in SCALED["triggers"]} == {"nats-jetstream"}
-    for trigger in (TRIGGER, PINNED_TRIGGER):
-        assert all(type(value) is str for value in trigger.values())
-        assert trigger["stream"] == Names(options[WORKER].namespace).stream(MODEL)
-        address = urlsplit(f"//{trigger['natsServerMonitoringEndpoint']}")
-        service, namespace, _ = address.hostname.split(".")
-        assert namespace == KUSTOMIZATION["namespace"]
-        assert behind(service, address.port) == ("nats", int(flag_of("nats", "--http_port")))
+    metadata = TRIGGER["metadata"]
+    assert (TRIGGER["type"], metadata["format"], metadata["targetValue"]) == ("metrics-api", "prometheus", "1")
+    address = urlsplit(metadata["url"])
+    service, namespace, _ = address.hostname.split(".")
+    assert namespace == KUSTOMIZATION["namespace"]
+    assert behind(service, address.port) == ("scheduler", options["scheduler"].metrics_port)
 
 
 @pytest.mark.skipif(not shutil.which("kustomize") and not shutil.which("kubectl"), reason="needs kustomize or kubectl")
@@ -130,7 +132,12 @@ class Pods:
 
     def __init__(self, cluster):
         self.cluster, self.monitor_port = cluster, free_port()
-        (config := cluster.folder / "nats.conf").write_text(of_kind("ConfigMap")["nats"]["data"]["nats.conf"])
+        text = of_kind("ConfigMap")["nats"]["data"]["nats.conf"].replace(":8222", f":{self.monitor_port}")
+        broker = find_broker("nats-server")
+        if b"v2.9." in subprocess.check_output([broker.path, "-v"], env=os.environ | broker.environment):
+            # The image's release has this setting, and 2.9 refuses it.
+            text = re.sub("sync_interval: .*", "", text)
+        (config := cluster.folder / "nats.conf").write_text(text)
         self._local = {
             "/etc/inferfleet/nats.conf": config,
             "0.0.0.0": "127.0.0.1",
@@ -141,91 +148,140 @@ class Pods:
             "8000": cluster.http_port,
             "8001": cluster.grpc_port,
             "8002": cluster.metrics_port,
-            "8222": self.monitor_port,
             "nats://nats:4222": cluster.nats_url,
             "redis://redis:6379": cluster.redis_url,
             MODEL: f"{MODEL},tally",
         }
 
-    def start(self, name, port=None):
+    def start(self, name, port=None, **variables):
         container = CONTAINERS[name]
         arguments = [self._local.get(argument, argument) for argument in container["args"]]
         environment = {variable: self._local.get(value, value) for variable, value in environment_of(name).items()}
+        environment |= variables
         if "command" in container:
             *shell, program = container["command"]
             broker = find_broker(program)
             return self.cluster.run([*shell, broker.path, *arguments], environment | broker.environment, port)
         return self.cluster.run([*INFERFLEET, *arguments], environment, port)
 
-    def lag(self, trigger):
-        """What KEDA's nats-jetstream scaler computes; None where it finds no such consumer."""
-        query = urlencode({"acc": trigger["account"], "consumers": "true", "config": "true"})
-        page = self.cluster.request("GET", f"/jsz?{query}", port=self.monitor_port).json
-        for account in page.get("account_details", ()):
-            for stream in account.get("stream_detail", ()) if account["name"] == trigger["account"] else ():
-                for consumer in stream.get("consumer_detail", ()) if stream["name"] == trigger["stream"] else ():
-                    if consumer["name"] == trigger["consumer"]:
-                        return consumer["num_pending"] + consumer["num_ack_pending"]
-        return None
+    def wanted(self, model=MODEL):
+        """What KEDA's metrics-api scaler reads; None where it reports an error."""
+        metadata = TRIGGER["metadata"]
+        name, label, value = re.fullmatch(
+            r'(\w+){(\w+)="(.+)"}', metadata["valueLocation"].replace(MODEL, model)
+        ).groups()
+        with contextlib.suppress(ConnectionError):
+            page = self.cluster.request("GET", urlsplit(metadata["url"]).path, port=self.cluster.metrics_port)
+            families = text_string_to_metric_families(page.content.decode())
+            samples = [sample for family in families if family.name == name for sample in family.samples]
+            return next((sample.value for sample in samples if sample.labels[label] == value), None)
 
-    async def lag_reaches(self, lag, trigger=TRIGGER):
-        with contextlib.suppress(AssertionError):
-            await until(lambda: self.lag(trigger) == lag, 15)
-        assert self.lag(trigger) == lag
+    def lag(self, model, consumer):
+        """Waiting and running requests, as an autoscaler that reads the broker's consumers counts them."""
+        (account,) = self.cluster.request("GET", "/jsz?consumers=true", port=self.monitor_port).json["account_details"]
+        (stream,) = [one for one in account["stream_detail"] if one["name"] == f"inferfleet_{model}"]
+        (found,) = [one for one in stream["consumer_detail"] if one["name"] == consumer]
+        return found["num_pending"] + found["num_ack_pending"]
+
+    def passes(self, probe):
+        with contextlib.suppress(ConnectionError):
+            return self.cluster.get(CONTAINERS["gateway"][probe]["httpGet"]["path"]).status == 200
 
 
 @pytest.fixture
 def pods(cluster):
     pods = Pods(cluster)
-    pods.puppet = Puppet(cluster.repository, MODEL, "max_batch_size: 1")
+    # It has no version 1.
+    config = "max_batch_size: 1 dynamic_batching { priority_levels: 2 default_priority_level: 2 }"
+    pods.puppet = Puppet(cluster.repository, MODEL, config, versions=(7,))
     pods.tally = Tally(cluster.repository, "tally", f"{PATIENT} oldest {{}} {STATE}")
-    pods.start("nats", pods.monitor_port), pods.start("redis", cluster.redis_port), pods.start("scheduler")
-    wait_until(lambda: pods.lag(TRIGGER) == pods.lag(SEQUENCE_TRIGGER) == 0)
+    pods.nats = pods.start("nats", cluster.nats_port)
+    pods.start("redis", cluster.redis_port), pods.start("scheduler")
+    wait_until(lambda: pods.wanted() == pods.wanted("tally") == 0)
     return pods
 
 
-async def test_lag_counts_waiting_and_running_requests_from_zero_workers_and_back(pods, cluster):
+@pytest.mark.parametrize(("broker", "variable"), [("nats", "PASSWORD"), ("redis", "REDISCLI_AUTH")])
+def test_a_broker_does_not_start_with_an_empty_password(cluster, broker, variable):
+    process = Pods(cluster).start(broker, **{variable: ""})
+    assert process.popen.wait(PATIENCE) != 0 and variable in process.log
+
+
+async def test_with_keys_on_a_pod_without_credentials_finds_no_way_in(pods, cluster):
     gateway = pods.start("gateway")
     await until(lambda: gateway.events("gateway is ready"))
-    assert not cluster.is_ready()
+    assert cluster.infer(MODEL, body_of()).status == 401
     with pytest.raises(InferenceError, match="UNAUTHENTICATED"):
         await cluster.client().infer(MODEL, {})
     with pytest.raises(redis.AuthenticationError), redis.Redis("127.0.0.1", cluster.redis_port, retry=None) as stranger:
         stranger.ping()
-    for probe in ("readinessProbe", "livenessProbe"):
-        assert cluster.get(CONTAINERS["gateway"][probe]["httpGet"]["path"]).status == 200
     with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{cluster.grpc_port}") as client:
         assert client.is_server_live()
-    nats_probe = CONTAINERS["nats"]["readinessProbe"]["httpGet"]["path"]
-    assert cluster.request("GET", nats_probe, port=pods.monitor_port).status == 200
-    async with cluster.producer(user="fleet", password="for1nats") as producer:
-        kept = [await producer.send(MODEL, body_of(gate="go")) for _ in range(2)]
-        unwanted = await producer.send(MODEL, body_of())
-        pinned = await producer.send(f"{MODEL}.v1", body_of(gate="go"))
-        await pods.lag_reaches(3)
-        await pods.lag_reaches(1, PINNED_TRIGGER)
-        await producer.cancel(MODEL, unwanted)
-        assert (await producer.ask(MODEL, body_of(timeout=100_000)))["error"]["code"] == "DEADLINE_EXCEEDED"
-        await pods.lag_reaches(2)
 
-        steps = [await producer.send("tally", step(key, start=True, gate="go")) for key in (1, 2)]
-        await pods.lag_reaches(2, SEQUENCE_TRIGGER)
-        await producer.cancel("tally", steps[1])
-        late = await producer.ask("tally", step(3, start=True, timeout=100_000))
-        assert late["error"]["code"] == "DEADLINE_EXCEEDED"
-        await pods.lag_reaches(1, SEQUENCE_TRIGGER)
+    # Here every port is on loopback, so it is the configuration that shows where monitoring listens in a pod.
+    probe = urlsplit(CONTAINERS["nats"]["readinessProbe"]["exec"]["command"][-1])
+    assert f'http: "{probe.netloc}"' in of_kind("ConfigMap")["nats"]["data"]["nats.conf"]
+    assert probe.hostname == "127.0.0.1"
+    assert cluster.request("GET", f"{probe.path}?{probe.query}", port=pods.monitor_port).status == 200
+    ports = {one.laddr.port for one in psutil.Process(pods.nats.pid).net_connections() if one.status == "LISTEN"}
+    assert ports == {cluster.nats_port, pods.monitor_port}
+
+
+async def test_any_request_asks_for_a_worker_from_zero_and_the_signal_returns_there(pods, cluster):
+    gateway = pods.start("gateway")
+    await until(lambda: gateway.events("gateway is ready"))
+    assert pods.passes("readinessProbe") and pods.passes("livenessProbe") and not cluster.is_ready()
+    path, key = f"/v2/models/{MODEL}/versions/7/infer", {"authorization": "Bearer for1callers"}
+    pinned = spawn(asyncio.to_thread(cluster.request, "POST", path, body_of(priority=1), key))
+    async with cluster.producer(user="fleet", password="for1nats") as producer:
+        first = await producer.send("tally", step(1, start=True))
+        # By then they no longer count as arrivals, but only as what waits.
+        await until(lambda: cluster.metric("inferfleet_queue_oldest_age_seconds", MODEL) > 1)
+        await until(lambda: not any(one.value for one in cluster.samples("inferfleet_queue_arrivals_per_second")))
+        assert pods.wanted() == pods.wanted("tally") == 1
 
         pods.start(WORKER)
-        await until(lambda: pods.puppet.started and pods.tally.batches)
-        assert [pods.lag(trigger) for trigger in (TRIGGER, PINNED_TRIGGER, SEQUENCE_TRIGGER)] == [2, 1, 1]
-        pods.puppet.open("go"), pods.tally.open("go")
-        assert [floats_in(await sent) for sent in (*kept, pinned)] == [[2.0]] * 3 and output(await steps[0]) == 1
-        for trigger in (TRIGGER, PINNED_TRIGGER, SEQUENCE_TRIGGER):
-            await pods.lag_reaches(0, trigger)
+        assert floats_in((await pinned).json) == [8.0] and output(await first) == 1
+        await until(lambda: pods.wanted() == 0)
+        # A sequence keeps its worker between steps.
+        assert pods.wanted("tally") == 1
+        assert output(await producer.ask("tally", step(1, end=True))) == 2
+        await until(lambda: pods.wanted("tally") == 0)
+
+    # With no broker the signal is missing, and not 0, so KEDA leaves the workers alone.
+    pods.nats.kill()
+    await until(lambda: pods.wanted() is None)
+
+
+async def test_a_gateway_is_ready_while_it_reaches_the_fleet_even_if_every_model_fails(pods, cluster):
+    async with Proxy(cluster.nats_port) as proxy:
+        proxy.cut()
+        pods.start("gateway", cluster.http_port, INFERFLEET_NATS_URL=f"nats://127.0.0.1:{proxy.port}")
+        assert pods.passes("livenessProbe") and not pods.passes("readinessProbe")
+        proxy.mend()
+        await until(lambda: pods.passes("readinessProbe"))
+
+        for model in cluster.repository.glob("*/*/model.py"):
+            model.write_text("raise OSError('no weights')")
+        pods.start(WORKER)
+        key = {"authorization": "Bearer for1callers"}
+        for model in (MODEL, "tally"):
+            path = f"/v2/models/{model}/ready"
+            await until(lambda path=path: b"no weights" in cluster.request("GET", path, headers=key).content)
+        assert pods.passes("readinessProbe") and not cluster.is_ready()
+
+        # The rest of the fleet goes on, and nothing tells this gateway that its connection is dead.
+        proxy.cut()
+        await until(lambda: not pods.passes("readinessProbe"))
+        assert pods.passes("livenessProbe") and pods.wanted() == 0
+        proxy.mend()
+        await until(lambda: pods.passes("readinessProbe"))
 
 
 @pytest.mark.parametrize("departure", ["hands back", "is killed"])
-async def test_lag_reaches_zero_when_delivered_requests_end_without_a_worker(pods, cluster, departure):
+async def test_the_signal_and_the_consumers_lag_reach_zero_when_delivered_requests_end_without_a_worker(
+    pods, cluster, departure
+):
     worker = pods.start(WORKER)
     async with cluster.producer(user="fleet", password="for1nats") as producer:
         # A quick model keeps a standing pull, so the instance takes more than it runs.
@@ -235,17 +291,16 @@ async def test_lag_reaches_zero_when_delivered_requests_end_without_a_worker(pod
         late = await producer.send(MODEL, body_of(gate="never", timeout=3_000_000))
         held_step = await producer.send("tally", step(1, start=True, gate="go"))
         await until(lambda: "running" in pods.puppet.started and pods.tally.batches)
-        consumer = await producer.connection.jetstream().consumer_info(TRIGGER["stream"], TRIGGER["consumer"])
-        assert consumer.num_ack_pending > 1
+        consumer_info = producer.connection.jetstream().consumer_info
+        assert (await consumer_info(f"inferfleet_{MODEL}", "default")).num_ack_pending > 1
         if departure == "is killed":
             worker.kill()
         else:
             worker.popen.terminate()
             await until(lambda: cluster.metric("inferfleet_instances_ready", MODEL) == 0)
             pods.puppet.open("go"), pods.tally.open("go")
-            assert floats_in(await running) == [2.0] and await until(lambda: worker.popen.poll() == 0)
+            assert floats_in(await running) == [8.0] and await until(lambda: worker.popen.poll() == 0)
         for model, sent in ((MODEL, unwanted), (MODEL, running), ("tally", held_step)):
             await producer.cancel(model, sent)
         assert (await late)["error"]["code"] == "DEADLINE_EXCEEDED"
-        await pods.lag_reaches(0)
-        await pods.lag_reaches(0, SEQUENCE_TRIGGER)
+        await until(lambda: pods.wanted() == pods.lag(MODEL, "default") == pods.lag("tally", "sequences") == 0)

@@ -10,24 +10,13 @@ spec:
   maxReplicaCount: 8
   pollingInterval: 2
   cooldownPeriod: 300
-  # One for each consumer that callers use. A sequence model has only `sequences`.
   triggers:
-    - type: nats-jetstream
+    # The fleet's own signal covers all of a model's versions, priorities and sequences, and needs no API key.
+    - type: metrics-api
       metadata:
         # KEDA runs in another namespace, so the address names this one.
-        natsServerMonitoringEndpoint: nats.inferfleet.svc:8222
-        account: $G
-        stream: inferfleet_add_one
-        consumer: default
-        # Waiting and running requests for each worker.
-        lagThreshold: "16"
-        activationLagThreshold: "0"
-    # Requests that name version 1.
-    - type: nats-jetstream
-      metadata:
-        natsServerMonitoringEndpoint: nats.inferfleet.svc:8222
-        account: $G
-        stream: inferfleet_add_one
-        consumer: v1
-        lagThreshold: "16"
-        activationLagThreshold: "0"
+        url: http://metrics.inferfleet.svc:8002/metrics
+        format: prometheus
+        valueLocation: inferfleet_queue_wanted_instances{model="add_one"}
+        # The instances that one worker runs: the `count` of the model's instance_group, times the pod's GPUs if it has any.
+        targetValue: "1"

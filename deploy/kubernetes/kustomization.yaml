@@ -2,7 +2,7 @@
 # These manifests have never run on a cluster. docs/autoscaling.md says what they need, and what is tested.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-# autoscaler.yaml names it too, in the address of NATS.
+# autoscaler.yaml names it too, in the address of the metrics.
 namespace: inferfleet
 resources:
   - fleet.yaml
