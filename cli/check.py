@@ -1,4 +1,4 @@
-"""`inferfleet check`: what would become of each model, told without weights or brokers."""
+"""`inferfleet check`: what would become of each model, told without brokers. Weights may be missing."""
 
 import argparse
 import contextlib
@@ -12,17 +12,19 @@ from pathlib import Path
 
 from ..runtime.folders import misnamed_versions, version_folders
 from ..runtime.process import StartError
+from ..scheduler.choices import NO_CHOICES, Choices
 from ..scheduler.model_folder import preview_config, preview_model
 from ..scheduler.repository import NOT_MODELS, is_model_name
-from ..schemas.catalog import ModelSpec
+from ..schemas.catalog import ModelSpec, from_fields
 from ..schemas.config import Config, environment_of, is_ensemble, parameter
-from ..schemas.config_fields import Treatment, classify
+from ..schemas.config_fields import Treatment, classify, zeros_taken_as_unset
 from ..schemas.ensemble import link_ensembles
 from ..schemas.errors import ConfigError
 from ..schemas.formats import TELLING_FILES, choose_file
 from ..schemas.generation import generates_text
 from ..schemas.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
+from .check_batching import describe_batching
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Report:
     backend: str = ""
     passes: bool = True
     error: str | None = None
+    # Whether requests are joined, and why.
+    batching: str = ""
     honoured: list[str] = field(default_factory=list)
     ignored: list[Remark] = field(default_factory=list)
     unsupported: list[Remark] = field(default_factory=list)
@@ -54,12 +58,17 @@ class _Model:
     # As its file has it, without defaults. Empty if it does not parse.
     written: Config
     notes: list[str] = field(default_factory=list)
+    has_files: bool = False
 
 
 def run(options: argparse.Namespace) -> int:
     """Returns the exit status."""
     try:
-        reports = check([Path(os.path.abspath(os.path.expanduser(path))) for path in map(_local, options.paths)])
+        choices = from_fields(Choices, vars(options))
+        for warning in choices.check():
+            print(f"inferfleet check: warning: {warning}", file=sys.stderr)
+        paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in map(_local, options.paths)]
+        reports = check(paths, choices)
     except (StartError, OSError) as error:
         print(f"inferfleet check: {error}", file=sys.stderr)
         return 2
@@ -79,33 +88,35 @@ def _local(path: str) -> str:
     return path
 
 
-def check(paths: list[Path]) -> list[Report]:
-    groups = [_read(path) for path in paths]
+def check(paths: list[Path], choices: Choices = NO_CHOICES) -> list[Report]:
+    groups = [_read(path, choices) for path in paths]
     in_folders = {model.spec.name: model.spec for group in groups for model in group if model.path.is_dir()}
     for group in groups:
         if folders := [model for model in group if model.path.is_dir()]:
-            _link(folders, in_folders)
+            _link(folders, in_folders, choices)
     return [_report(model) for group in groups for model in group]
 
 
-def _read(path: Path) -> list[_Model]:
+def _read(path: Path, choices: Choices) -> list[_Model]:
     if not path.exists():
         raise StartError(f"{path} does not exist")
     if not path.is_dir():
-        return [_read_file(path)]
+        return [_read_file(path, choices)]
     if _is_model_folder(path):
-        return [_read_folder(path)]
+        return [_read_folder(path, choices)]
     folders = [f for f in sorted(path.iterdir()) if f.is_dir() and f.name[0] != "." and f.name not in NOT_MODELS]
-    models = [model for folder in folders for model in _read_loose_files(folder) or [_read_folder(folder)]]
-    if not (models := models or _read_loose_files(path)):
+    models = [
+        model for folder in folders for model in _read_loose_files(folder, choices) or [_read_folder(folder, choices)]
+    ]
+    if not (models := models or _read_loose_files(path, choices)):
         raise StartError(f"{path} holds no model")
     return models
 
 
-def _read_loose_files(folder: Path) -> list[_Model]:
+def _read_loose_files(folder: Path, choices: Choices) -> list[_Model]:
     """A folder that is no model's may be a collection of configurations."""
     files = [] if _is_model_folder(folder) else sorted(folder.glob("[!.]*.pbtxt"))
-    return list(map(_read_file, files))
+    return [_read_file(file, choices) for file in files]
 
 
 def _is_model_folder(path: Path) -> bool:
@@ -118,8 +129,8 @@ def _is_model_folder(path: Path) -> bool:
     return has_model(path) or any(not has_model(folder) and not version_folders(folder) for folder in numbered)
 
 
-def _read_file(path: Path) -> _Model:
-    model = _Model(path, *preview_config(path))
+def _read_file(path: Path, choices: Choices) -> _Model:
+    model = _Model(path, *preview_config(path, choices))
     _require_backend(model)
     if is_ensemble(model.written):
         model.notes.append("its steps were not checked against their models; for that, check the repository")
@@ -128,9 +139,11 @@ def _read_file(path: Path) -> _Model:
     return model
 
 
-def _read_folder(folder: Path) -> _Model:
-    model = _Model(folder, *preview_model(folder))
+def _read_folder(folder: Path, choices: Choices) -> _Model:
+    model = _Model(folder, *preview_model(folder, choices))
     spec = model.spec
+    if (config_file := choices.config_file(folder)).parent != folder:
+        model.notes.append(f"its configuration is {config_file}")
     if not is_model_name(folder.name):
         spec.error = f"a model's name must be printable, and at most {MAX_ESCAPED_NAME} characters once escaped"
     _require_backend(model)
@@ -145,7 +158,8 @@ def _read_folder(folder: Path) -> _Model:
         model.notes.append(f"its environment {environment} is not there yet, and serving needs it")
     for files in (folder / str(version) for version in spec.versions):
         file = files / choose_file(spec.config, lambda name, files=files: os.path.exists(files / name))
-        if os.path.exists(file):
+        model.has_files = os.path.exists(file)
+        if model.has_files:
             continue
         if spec.config["backend"] == "python":
             spec.error = f"{file} is missing"
@@ -172,13 +186,13 @@ def _backend_remark(model: _Model) -> Remark | None:
     return Remark(name, model.spec.lines.get(name), why)
 
 
-def _link(group: list[_Model], elsewhere: dict[str, ModelSpec]) -> None:
+def _link(group: list[_Model], elsewhere: dict[str, ModelSpec], choices: Choices) -> None:
     """A step is looked for beside its ensemble first, and then under the other paths."""
     specs, repository = {model.spec.name: model.spec for model in group}, group[0].path.parent
     waiting = list(specs.values())
     while waiting:
         for name, _ in waiting.pop().steps:
-            if name not in specs and (spec := _beside(repository, name) or elsewhere.get(name)):
+            if name not in specs and (spec := _beside(repository, name, choices) or elsewhere.get(name)):
                 specs[name] = spec
                 waiting.append(spec)
     linked = {spec.name: spec for spec in link_ensembles(list(specs.values()))}
@@ -186,10 +200,10 @@ def _link(group: list[_Model], elsewhere: dict[str, ModelSpec]) -> None:
         model.spec = linked[model.spec.name]
 
 
-def _beside(repository: Path, name: str) -> ModelSpec | None:
+def _beside(repository: Path, name: str, choices: Choices) -> ModelSpec | None:
     with contextlib.suppress(OSError):
         if name in os.listdir(repository) and (repository / name).is_dir():
-            return _read_folder(repository / name).spec
+            return _read_folder(repository / name, choices).spec
     return None
 
 
@@ -208,6 +222,9 @@ def _report(model: _Model) -> Report:
             remarks.append(Remark(name, spec.lines.get(name), why))
         elif not (refused and name in ("backend", "platform")) and (name != "backend" or written["backend"]):
             report.honoured.append(name)
+    report.ignored += [Remark(name, spec.lines[name], why) for name, why in zeros_taken_as_unset(written, spec.lines)]
+    if report.passes:
+        report.batching = describe_batching(spec, model.path if model.has_files else None)
     return report
 
 
@@ -220,6 +237,7 @@ def _describe(report: Report) -> list[str]:
     if report.honoured:
         tops = (name if name.startswith("parameters.") else re.split(r"[.\[]", name)[0] for name in report.honoured)
         rows.append(("honoured", ", ".join(dict.fromkeys(tops))))
+    rows += [("batching", report.batching)] if report.batching else []
     rows += [("note", note) for note in report.notes]
     heading = f"{report.name}{f' ({report.backend})' if report.backend else ''} {verdict}: {report.path}"
     return [heading, *(f"  {label:12} {text}" for label, text in rows), ""]

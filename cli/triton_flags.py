@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..runtime.process import StartError
+from ..scheduler.choices import check_setting
 from . import values
 
 _TRACING = "trace-file trace-level trace-rate trace-count trace-log-frequency"
 _NO_EFFECT_BECAUSE = {
     "traces go only to an OpenTelemetry collector; use --otlp-endpoint": _TRACING,
-    "a configuration is always completed from its model": "disable-auto-complete-config strict-model-config",
-    "each model's configuration is its config.pbtxt": "model-config-name",
     "a name means the same model in every repository": "model-namespacing",
     "each instance loads in a process of its own": "model-load-thread-count model-load-retry-count",
-    "backends are built in, and take no settings": "backend-directory backend-config",
-    "there are no repository agents": "repoagent-directory",
+    "a model that names a repository agent is refused": "repoagent-directory",
     "the cache is in the fleet's Redis": "cache-directory",
     "there is no rate limiter": "rate-limit rate-limit-resource",
     "instances are not bound to cores or NUMA nodes": "host-policy",
@@ -25,7 +23,6 @@ _NO_EFFECT_BECAUSE = {
     "the server's name is fixed": "id",
     "logs go to standard error": "log-file",
     "the set of metrics is fixed": "allow-gpu-metrics allow-cpu-metrics metrics-interval-ms metrics-config",
-    "headers do not become parameters": "http-header-forward-pattern grpc-header-forward-pattern",
     "each gateway needs ports of its own": "reuse-http-port reuse-grpc-port",
     "a gateway has one event loop; run more gateways": "http-thread-count grpc-infer-thread-count "
     "grpc-infer-allocation-pool-size grpc-max-response-pool-size",
@@ -41,6 +38,8 @@ _TAKES_NO_VALUE = "--disable-auto-complete-config"
 _RENAMED = {"--model-store": "--model-repository", "--http-max-input-size": "--max-request-bytes"}
 _ADDRESSES = ("--http-address", "--grpc-address", "--metrics-address")
 _RESTRICTIONS = ("--http-restricted-api", "--grpc-restricted-protocol")
+_FORWARDING = ("--http-header-forward-pattern", "--grpc-header-forward-pattern")
+_USUAL_BACKENDS = "/opt/tritonserver/backends"
 _TLS = ("--grpc-use-ssl", "--grpc-use-ssl-mutual")
 _TLS_FILES = {
     "--grpc-server-cert": "--tls-cert",
@@ -51,9 +50,11 @@ _LISTENERS = ("--allow-http", "--allow-grpc", "--allow-metrics")
 _LEVELS = ("--log-verbose", "--log-info", "--log-warning", "--log-error")
 _CACHES = ("--cache-config", "--response-cache-byte-size")
 _LOG_FORMATS = {"default": "text", "iso8601": "json"}
-# The first two are also flags of `up`.
-_READ = {"--host", "--log-format", "--exit-timeout-secs", *_NO_EFFECT, *_RENAMED, *_ADDRESSES, *_RESTRICTIONS, *_TLS}
-_READ |= {*_TLS_FILES, *_LISTENERS, *_LEVELS, *_CACHES, "--trace-config"}
+# These are also flags of `up`.
+_READ = {"--host", "--log-format", "--backend-config"}
+_READ |= {*_NO_EFFECT, *_RENAMED, *_ADDRESSES, *_RESTRICTIONS, *_FORWARDING, *_TLS, *_TLS_FILES, *_LISTENERS, *_LEVELS}
+_READ |= {*_CACHES, _TAKES_NO_VALUE, "--exit-timeout-secs", "--trace-config", "--strict-model-config"}
+_READ |= {"--backend-directory"}
 _SHORTEST_DRAIN_SECONDS = 0.001
 
 
@@ -63,7 +64,7 @@ class Translation(NamedTuple):
 
 
 def translate(arguments: list[str]) -> Translation:
-    """Raises StartError for a flag that asks for protection which `up` does not give."""
+    """Raises StartError for a flag that `up` cannot honour, if it could change an answer or who may ask."""
     result, given, tracing = Translation([], []), dict[str, str](), dict[str, str]()
     for flag, value in _split(arguments):
         if value is None:
@@ -111,6 +112,18 @@ def _is_on(given: dict[str, str], flag: str, default: bool) -> bool:
 def _translate_one(flag: str, value: str, result: Translation) -> None:
     if flag in _NO_EFFECT:
         result.warnings.append(f"{flag} has no effect: {_NO_EFFECT[flag]}")
+    elif flag == "--backend-config":
+        warning = check_setting(value)
+        (result.warnings if warning else result.arguments).append(warning or f"{flag}={value}")
+    elif flag == _TAKES_NO_VALUE or (flag == "--strict-model-config" and _parse(flag, values.boolean, value)):
+        # This is how Triton tells its own backends.
+        result.arguments.append("--backend-config=auto-complete-config=false")
+    elif flag in _FORWARDING:
+        raise StartError(f"{flag}: headers do not become parameters, so a model would answer without them")
+    elif flag == "--backend-directory":
+        if value.rstrip("/") != _USUAL_BACKENDS:
+            raise StartError(f"{flag}: backends are built in or installed as packages, so those there would not run")
+        result.warnings.append(f"{flag} has no effect: backends are built in")
     elif flag in _RENAMED:
         result.arguments.append(f"{_RENAMED[flag]}={value}")
     elif flag == "--log-format":

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import threading
 from typing import Any
 
@@ -150,7 +151,13 @@ class Control:
 def _as_text(model: str, config: str) -> str:
     """From Triton's JSON. Never empty, which would mean that there is no override."""
     try:
-        return text_format.MessageToString(json_format.Parse(config, config_schema()()), as_utf8=True) + "\n"
-    except (json_format.Error, ValueError, TypeError, RecursionError) as error:
+        message = json_format.Parse(config, config_schema()())
+        given = json.loads(config)
+        is_zero = not message.max_batch_size and any(
+            given.get(k) is not None for k in ("max_batch_size", "maxBatchSize")
+        )
+        # The text format leaves a zero out, and this one turns batching off.
+        return text_format.MessageToString(message, as_utf8=True) + ("max_batch_size: 0\n" if is_zero else "\n")
+    except (json_format.Error, ValueError, TypeError, AttributeError, RecursionError) as error:
         problem = " ".join(str(error).split())[:300]
         raise invalid(f"failed to load {quoted(model)}, Invalid config override: {problem}") from None

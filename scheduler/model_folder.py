@@ -8,7 +8,16 @@ from pathlib import Path
 
 from ..runtime.folders import misnamed_versions, version_folders
 from ..schemas.catalog import ModelSpec
-from ..schemas.config import Config, fill_batching_defaults, is_ensemble
+from ..schemas.config import (
+    DEFAULT_BATCH_SIZE,
+    NO_AUTO_COMPLETE,
+    Config,
+    fill_batching_defaults,
+    is_ensemble,
+    may_infer_batching,
+    set_parameter,
+)
+from ..schemas.config_fields import NO_BATCH_STRATEGY
 from ..schemas.config_rules import check_config, check_devices
 from ..schemas.engine_urls import check_engine_urls
 from ..schemas.errors import ConfigError, LoadError
@@ -17,6 +26,7 @@ from ..schemas.generation import describe_tensors, generates_text
 from ..schemas.messages import pack
 from ..schemas.pbtxt import parse_config
 from ..schemas.text import EncodingError, decode_text
+from .choices import NO_CHOICES, Choices
 from .orphans import checks_plain_producers, settle_seconds
 
 # A spec travels in one NATS message, of 1 MiB by default.
@@ -30,34 +40,41 @@ _UNTELLING = {"config.json": "llm", **dict.fromkeys(FORMATS["fil"].files, "fil")
 _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >> 10} KiB"
 
 
-def read_model(folder: Path, default_timeout: float, config_text: bytes | None = None) -> ModelSpec:
+def read_model(
+    folder: Path, default_timeout: float, config_text: bytes | None = None, choices: Choices = NO_CHOICES
+) -> ModelSpec:
     """`config_text` stands in for config.pbtxt. A model that cannot be served is returned too, with its error."""
-    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(folder / "config.pbtxt"))
+    file = folder / "config.pbtxt" if config_text else choices.config_file(folder)
+    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(file))
     with _noting_error(spec):
-        config = _checked(spec, _parse(spec, config_text or _config_text(folder), len(config_text or b"")))
+        config = _checked(spec, _parse(spec, config_text or _config_text(file), len(config_text or b"")))
         # Git drops an empty version folder.
         folders = version_folders(folder) or ({1: folder} if is_ensemble(config) or generates_text(config) else {})
         versions = _choose_versions(config, folder, sorted(folders))
         _choose_backend(config, folders[versions[-1]])
+        _refuse_batch_strategy(config, [folder, *(folders[version] for version in versions)])
+        _limit_inference(config, spec, choices)
         spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
     return spec
 
 
-def preview_model(folder: Path) -> tuple[ModelSpec, Config]:
+def preview_model(folder: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpec, Config]:
     """The model as it would be read once its weights were there, and its configuration as it is written."""
-    spec, written = ModelSpec(folder.name, config_file=str(folder / "config.pbtxt")), {}
+    spec, written = ModelSpec(folder.name, config_file=str(file := choices.config_file(folder))), {}
     with _noting_error(spec):
-        written = _parse(spec, _config_text(folder))
+        written = _parse(spec, _config_text(file))
         config, folders = _checked(spec, written), version_folders(folder)
         is_a_model = folders or os.path.lexists(spec.config_file)
         versions = _choose_versions(config, folder, _expected_versions(config, folders) if is_a_model else [])
         newest = folders.get(versions[-1])
         _choose_backend(config, newest if newest and any(newest.glob("[!.]*")) else None)
+        _refuse_batch_strategy(config, [folder, *(folder / str(version) for version in versions)])
+        _limit_inference(config, spec, choices)
         spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
     return spec, written
 
 
-def preview_config(file: Path) -> tuple[ModelSpec, Config]:
+def preview_config(file: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpec, Config]:
     """The same for a configuration that has no folder."""
     spec, written = ModelSpec(file.parent.name if file.stem == "config" else file.stem, config_file=str(file)), {}
     with _noting_error(spec):
@@ -66,6 +83,7 @@ def preview_config(file: Path) -> tuple[ModelSpec, Config]:
         config = _checked(spec, written)
         versions = _choose_versions(config, file.parent, _expected_versions(config, {}))
         _choose_backend(config, None)
+        _limit_inference(config, spec, choices)
         spec.config, spec.versions = config, versions
     return spec, written
 
@@ -78,9 +96,8 @@ def _noting_error(spec: ModelSpec) -> Iterator[None]:
         spec.error = (spec.locate(error) if isinstance(error, ConfigError) else str(error))[:_MAX_ERROR_LENGTH]
 
 
-def _config_text(folder: Path) -> bytes:
-    file = folder / "config.pbtxt"
-    if not file.exists() and (misnamed := folder / "config.pbtxt.txt").exists():
+def _config_text(file: Path) -> bytes:
+    if not file.exists() and (misnamed := file.with_name("config.pbtxt.txt")).exists():
         raise LoadError(f"{misnamed} must be named config.pbtxt")
     # A link that leads nowhere is an error, not a model without a configuration.
     return _read_config_file(file) if os.path.lexists(file) else b""
@@ -111,6 +128,30 @@ def _checked(spec: ModelSpec, written: Config) -> Config:
     check_config(config)
     _fill_defaults(config, spec.name)
     return config
+
+
+def _limit_inference(config: Config, spec: ModelSpec, choices: Choices) -> None:
+    """Notes in the configuration what the flags, or a written `max_batch_size: 0`, let its backend infer."""
+    if is_ensemble(config) or generates_text(config):
+        return
+    backend, is_listed = config["backend"], bool(config["input"] and config["output"])
+    size = "0" if "max_batch_size" in spec.lines else choices.default_batch_size(backend)
+    if not choices.auto_completes(backend):
+        if not is_listed:
+            raise ConfigError("output" if config["input"] else "input", "must be written, since auto-complete is off")
+        set_parameter(config, NO_AUTO_COMPLETE, "true")
+        size = "0"
+    # Only where it can matter, since a parameter changes the digest, and that would end a model's sequences.
+    may_be_set_by_model = backend == "python" and not (is_listed and "sequence_batching" in config)
+    if size and not config["max_batch_size"] and (not is_listed or backend == "tensorrt" or may_be_set_by_model):
+        set_parameter(config, DEFAULT_BATCH_SIZE, size)
+
+
+def _refuse_batch_strategy(config: Config, folders: list[Path]) -> None:
+    """Triton loads a file of this name without being told to."""
+    for file in (folder / "batchstrategy.so" for folder in folders):
+        if file.exists() and ("dynamic_batching" in config or may_infer_batching(config)):
+            raise LoadError(f"{file} is not supported: {NO_BATCH_STRATEGY}")
 
 
 def _expected_versions(config: Config, folders: dict[int, Path]) -> list[int]:
@@ -186,6 +227,8 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
     if config["platform"] == "tensorflow_graphdef":
         raise ConfigError("platform", "tensorflow_graphdef is not supported; convert the graph to a SavedModel")
     config["backend"] = _backend_of(config, version_folder)
+    # Some fields are refused for some backends only.
+    check_config(config)
     if generates_text(config):
         describe_tensors(config)
         for check in (check_engine_urls, settle_seconds, checks_plain_producers):

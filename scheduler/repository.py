@@ -14,6 +14,7 @@ from ..schemas.config_rules import ignored_fields
 from ..schemas.errors import LoadError
 from ..schemas.listing import Listing, fingerprint, version_fingerprint
 from ..schemas.names import MAX_ESCAPED_NAME, escape
+from .choices import NO_CHOICES, Choices
 from .model_folder import read_model
 
 NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
@@ -37,11 +38,19 @@ def is_model_name(name: str) -> bool:
 
 class Repositories:
     def __init__(
-        self, places: list[str], cache: Path | None, namespace: str, default_timeout: float, *, follows_files: bool
+        self,
+        places: list[str],
+        cache: Path | None,
+        namespace: str,
+        default_timeout: float,
+        *,
+        follows_files: bool,
+        choices: Choices = NO_CHOICES,
     ) -> None:
         """Unless it `follows_files`, only a folder's configuration and versions tell one reading from another."""
         require_cache_outside(cache, places)
         self._stores, self._default_timeout, self._follows_files = open_stores(places), default_timeout, follows_files
+        self._choices = choices
         self._copies = Copies(cache, f"{namespace}-scheduler")
         if not all(isinstance(store, Folder) for store in self._stores):
             self._copies.open()
@@ -92,6 +101,9 @@ class Repositories:
         for name in self.names:
             self._looks[name], files = self._look_at(name)
             self._specs[name] = self._read(name, files, "", stop)
+        wanted = f"/configs/{self._choices.model_config_name}.pbtxt"
+        if self._choices.model_config_name and not any(s.config_file.endswith(wanted) for s in self._specs.values()):
+            log.warning("no model has the file that --model-config-name names, so each has its config.pbtxt")
         return dict(self._specs)
 
     def poll(self, stop: threading.Event) -> dict[str, ModelSpec]:
@@ -162,7 +174,7 @@ class Repositories:
             folder = store.root / name if isinstance(store, Folder) else self._copy(store, name, files, stop)
         except LoadError as error:
             return self._failed(name, str(error))
-        spec = read_model(folder, self._default_timeout, override.encode() or None)
+        spec = read_model(folder, self._default_timeout, override.encode() or None, self._choices)
 
         def as_given(text: str) -> str:
             text = text.replace(str(folder / "config.pbtxt"), "the config parameter") if override else text

@@ -15,6 +15,7 @@ from ..runtime.settings import Settings
 from ..runtime.stores import StoreError, in_thread
 from ..schemas.catalog import ModelSpec, Roster, digest_of
 from . import rollout
+from .choices import Choices
 from .control import Control
 from .leadership import Leadership
 from .registrar import Registrar
@@ -37,6 +38,8 @@ class SchedulerOptions:
     queue_storage: str
     queue_replicas: int
     max_queue_bytes: int
+    model_config_name: str
+    backend_config: list[str]
 
 
 class Scheduler:
@@ -44,12 +47,16 @@ class Scheduler:
 
     def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
         self._options, self._mode = options, options.model_control_mode
+        choices = Choices(options.model_config_name, options.backend_config)
+        for warning in choices.check():
+            log.warning(warning)
         self._repositories = Repositories(
             options.model_repository,
             options.repository_cache,
             settings.namespace,
             options.default_timeout,
             follows_files=self._mode != "none",
+            choices=choices,
         )
         self._role = Role(settings, "scheduler")
         self._catalog = self._role.catalog

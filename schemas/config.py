@@ -1,13 +1,19 @@
 """A model's configuration, held as the JSON that Triton gives its clients and backends."""
 
 from collections.abc import Sequence
+from math import prod
 from pathlib import PurePosixPath
 from typing import Any
 
 Config = dict[str, Any]
 
-# An entry in `parameters`.
+# Entries in `parameters`.
 HANG_LIMIT = "inferfleet_hang_microseconds"
+# A request with more rows than max_batch_size is taken, and runs alone.
+ANY_ROWS = "inferfleet_any_rows"
+# With these two a scheduler tells instances what its flags, or a written `max_batch_size: 0`, allow them to infer.
+# Being in the configuration, they are part of its digest. The completed configuration does not have them.
+DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE = "inferfleet_default_max_batch_size", "inferfleet_no_auto_complete"
 
 
 def datatype_of(data_type: str) -> str:
@@ -45,9 +51,66 @@ def reshaped(shape: Sequence[int], source: Sequence[int], target: Sequence[int])
     return tuple(next(variable) if dim == -1 else dim for dim in target)
 
 
+def output_shape(config: Config, output: Config, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that callers get for an output with a `reshape`, given the one that the model returned.
+
+    As in Triton, that need not be the written one: with batching, a scalar for `dims: [1]` becomes [1], without rows.
+    A shape that cannot hold the same elements is left as it is.
+    """
+    if fits(shape, source := model_dims(config, output)):
+        return reshaped(shape, source, caller_dims(config, output))
+    rows = shape[:1] if config["max_batch_size"] else ()
+    target = (*rows, *output["dims"])
+    return target if -1 not in target and prod(target) == prod(shape) else shape
+
+
 def parameter(config: Config, name: str) -> str | None:
     entry = config["parameters"].get(name)
     return None if entry is None else entry["string_value"]
+
+
+def set_parameter(config: Config, name: str, value: str) -> None:
+    config["parameters"][name] = {"string_value": value}
+
+
+def takes_any_rows(config: Config) -> bool:
+    """Whether a request may have any number of rows."""
+    return not config["max_batch_size"] or (
+        ANY_ROWS in config.get("parameters", ()) and "sequence_batching" not in config
+    )
+
+
+def default_batch_size(config: Config, usual: int) -> int:
+    """The max_batch_size that a backend may infer. `usual` is the backend's own choice."""
+    return int(parameter(config, DEFAULT_BATCH_SIZE) or usual)
+
+
+def may_infer_batching(config: Config) -> bool:
+    """Whether a backend may still give the model a max_batch_size or dynamic_batching, as Triton's would."""
+    if NO_AUTO_COMPLETE in config["parameters"] or not (config["max_batch_size"] or default_batch_size(config, 1)):
+        return False
+    return config["backend"] == "tensorrt" or not (config["input"] and config["output"])
+
+
+def drop_inference_limits(config: Config) -> None:
+    """Removes the parameters that were only the scheduler's word to the instance."""
+    for name in (DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE):
+        config["parameters"].pop(name, None)
+
+
+def limit_preferred_sizes(config: Config) -> None:
+    """Drops the preferred sizes that a max_batch_size, once settled, leaves no room for."""
+    for batching in (config.get("dynamic_batching"), config.get("sequence_batching", {}).get("oldest")):
+        if batching:
+            sizes = batching["preferred_batch_size"]
+            batching["preferred_batch_size"] = [size for size in sizes if size <= config["max_batch_size"]]
+
+
+def add_first_dimension(tensor: Config, size: int = -1) -> None:
+    """Writes out the dimension that `dims` leave out where there is batching."""
+    tensor["dims"] = [size, *tensor["dims"]]
+    if "reshape" in tensor:
+        tensor["reshape"] = {"shape": [size, *tensor["reshape"]["shape"]]}
 
 
 def environment_of(config: Config, model_folder: str) -> str:

@@ -4,12 +4,12 @@ A path leaves out list positions and map keys. An ignored or unsupported message
 fields are listed one by one, so that a field which Triton adds is never taken for one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from .config import HANG_LIMIT, Config, is_ensemble
-from .formats import FORMATS, Devices
+from .config import ANY_ROWS, DEFAULT_BATCH_SIZE, HANG_LIMIT, NO_AUTO_COMPLETE, Config, is_ensemble
+from .formats import BACKEND_OF, FORMATS, Devices
 from .padding import CUT_OUTPUTS, MAX_TOKENS, PAD_INPUTS
 from .sequences import COUNTS, SAVE_STATE
 
@@ -57,14 +57,12 @@ HONOURED = {f"{parent}.{name}".lstrip(".") for parent, names in _HONOURED_IN.ite
 
 _FOR_TENSORRT = "only TensorRT uses it"
 _ALWAYS_PINNED = "the backend decides what it stages in pinned memory"
+NO_BATCH_STRATEGY = "custom batching libraries are not loaded, so requests that it keeps apart would be joined"
 _LINEAR = "tensors are always row-major"
 _OWN_STATE_BUFFERS = "each step's state is a new tensor"
 IGNORED = {
-    "runtime": "backends are Python modules, not libraries",
     "input.is_shape_tensor": _FOR_TENSORRT,
-    "input.is_non_linear_format_io": _LINEAR,
     "output.is_shape_tensor": _FOR_TENSORRT,
-    "output.is_non_linear_format_io": _LINEAR,
     "optimization.graph": "only ONNX Runtime has levels of optimization",
     "optimization.priority": "CUDA streams have no priorities",
     "optimization.cuda": "CUDA graphs and stream settings are not used",
@@ -87,7 +85,11 @@ IGNORED = {
     "model_operations": "libraries of custom operations are not loaded",
     "model_metrics": "histograms have fixed buckets",
 }
+# Ignoring one of these could change an answer.
 UNSUPPORTED = {
+    "runtime": "backends are built in or installed as packages, so another library or model.py would not be run",
+    "input.is_non_linear_format_io": _LINEAR,
+    "output.is_non_linear_format_io": _LINEAR,
     "instance_group.passive": "every instance takes requests",
     "model_repository_agents": "no agent would verify or convert the model's files",
 }
@@ -105,12 +107,26 @@ def classify(config: Config) -> Iterator[Finding]:
     for field, path in _set_fields(config, "", ""):
         if path == "parameters":
             yield from (_classify_parameter(config, name) for name in config["parameters"])
-        elif path in UNSUPPORTED:
-            yield Finding(field, Treatment.UNSUPPORTED, UNSUPPORTED[path])
+        elif path == "runtime" and _is_usual_runtime(config):
+            yield Finding(field, Treatment.IGNORED, "it names the backend's usual runtime")
+        elif why := _why_unsupported(config, path):
+            yield Finding(field, Treatment.UNSUPPORTED, why)
         elif why := _why_ignored(config, path):
             yield Finding(field, Treatment.IGNORED, why)
         else:
             yield Finding(field, Treatment.HONOURED)
+
+
+def zeros_taken_as_unset(written: Config, paths: Container[str]) -> Iterator[tuple[str, str]]:
+    """Each field among `paths` that is written as 0 and gets its default, as in Triton, with what it then means."""
+    fields = [
+        (f"{name}[{index}].count", entry["count"], meaning)
+        for name, meaning in (("instance_group", "one instance"), ("model_warmup", "one run"))
+        for index, entry in enumerate(written[name])
+    ]
+    idle = "max_sequence_idle_microseconds"
+    fields.append((f"sequence_batching.{idle}", written.get("sequence_batching", {}).get(idle), "one second"))
+    return ((field, f"as in Triton, 0 means {meaning}") for field, n, meaning in fields if n == 0 and field in paths)
 
 
 def _set_fields(message: Config, field_prefix: str, path_prefix: str) -> Iterator[tuple[str, str]]:
@@ -132,6 +148,25 @@ def _is_set(path: str, value: Any) -> bool:
     if path == "model_repository_agents":
         return bool(value.get("agents"))
     return path == "version_policy.all" or (bool(value) and value not in _UNWRITTEN)
+
+
+def _is_usual_runtime(config: Config) -> bool:
+    backend = _backend_named(config)
+    if not backend:
+        # It is checked again once the model's files have told its backend.
+        return config["runtime"].removeprefix("libtriton_").removesuffix(".so") in FORMATS
+    return config["runtime"] == ("model.py" if backend == "vllm" else f"libtriton_{backend}.so")
+
+
+def _backend_named(config: Config) -> str:
+    return config["backend"] or BACKEND_OF.get(config["platform"], "")
+
+
+def _why_unsupported(config: Config, path: str) -> str | None:
+    if path == "cc_model_filenames" and _backend_named(config) in ("onnxruntime", "pytorch", "tensorflow"):
+        is_on_cpu = {group["kind"] for group in config["instance_group"]} == {"KIND_CPU"}
+        return None if is_on_cpu else "only TensorRT chooses its file by the GPU; use default_model_filename"
+    return UNSUPPORTED.get(path)
 
 
 def _why_ignored(config: Config, path: str) -> str | None:
@@ -161,19 +196,19 @@ def _holds_a_batch_back(config: Config, path: str) -> bool:
 
 
 def _classify_parameter(config: Config, name: str) -> Finding:
+    if name == "TRITON_BATCH_STRATEGY_PATH":
+        return Finding(f"parameters.{name}", Treatment.UNSUPPORTED, NO_BATCH_STRATEGY)
     why = _why_unread(config, name)
     return Finding(f"parameters.{name}", Treatment.IGNORED if why else Treatment.HONOURED, why)
 
 
 def _why_unread(config: Config, name: str) -> str:
-    if name in (HANG_LIMIT, PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
+    if name in (HANG_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
         return ""
     if name in (SAVE_STATE, *COUNTS):
         return "" if "sequence_batching" in config else "it is for models with sequence_batching"
     if name.startswith("inferfleet_"):
         return "inferfleet has no such parameter"
-    if name == "TRITON_BATCH_STRATEGY_PATH":
-        return "custom batching libraries are not loaded"
     if is_ensemble(config):
         return "an ensemble does not read it"
     if (known := FORMATS.get(config["backend"])) and known.parameters is not None:

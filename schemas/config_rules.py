@@ -1,8 +1,19 @@
 """What makes a parsed configuration wrong."""
 
+import re
 from collections.abc import Iterator
 
-from .config import HANG_LIMIT, Config, datatype_of, is_decoupled, is_ensemble, leaves_its_folder, parameter
+from .config import (
+    ANY_ROWS,
+    DEFAULT_BATCH_SIZE,
+    HANG_LIMIT,
+    Config,
+    datatype_of,
+    is_decoupled,
+    is_ensemble,
+    leaves_its_folder,
+    parameter,
+)
 from .config_fields import Treatment, classify
 from .ensemble import check_ensemble
 from .errors import ConfigError
@@ -29,6 +40,10 @@ def check_config(config: Config) -> None:
         text.isdecimal() and 0 < len(text.lstrip("0")) < 16
     ):
         raise ConfigError("parameters", f"{HANG_LIMIT} must be a whole number above 0, not {text!r}")
+    if not re.fullmatch("[0-9]{1,9}", parameter(config, DEFAULT_BATCH_SIZE) or "0"):
+        raise ConfigError(f"parameters.{DEFAULT_BATCH_SIZE}", "must be a whole number")
+    if parameter(config, ANY_ROWS) not in (None, "true"):
+        raise ConfigError(f"parameters.{ANY_ROWS}", 'must be "true", or be left out')
     for side in ("input", "output"):
         _check_tensors(config, side)
     check_ragged(config)

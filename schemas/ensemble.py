@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .catalog import ModelSpec
-from .config import Config, dims_agree, is_decoupled, is_ensemble
+from .config import Config, dims_agree, is_decoupled, is_ensemble, takes_any_rows
 from .errors import ConfigError
 from .sequences import has_sequences
 from .steps import Step, ordered_steps, split_by_stream, steps_for, written_steps
@@ -70,7 +70,7 @@ def check_steps(config: Config, configs: Mapping[int, Config]) -> None:
     for step in ordered_steps(config):
         if (theirs := configs.get(step.number)) is None:
             continue
-        if 0 < theirs["max_batch_size"] < config["max_batch_size"]:
+        if theirs["max_batch_size"] < config["max_batch_size"] and not takes_any_rows(theirs):
             sizes = f"{theirs['max_batch_size']}, and the ensemble's is {config['max_batch_size']}"
             raise ConfigError(step.field, f"the max_batch_size of {step.model!r} is {sizes}")
         for side, mapping in (("input", step.inputs), ("output", step.outputs)):
@@ -116,6 +116,7 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
         if spec.name not in linked:
             try:
                 steps = {step.number: find(step, (*above, spec.name)) for step in written_steps(spec.config)}
+                _check_version_zero(spec, steps)
                 config = _completed(spec.config, {number: theirs.config for number, theirs in steps.items()})
                 inferred = [theirs.digest for theirs in steps.values() if not is_described(theirs.config)]
                 linked[spec.name] = dataclasses.replace(spec, config=config, inferred_steps=inferred)
@@ -138,6 +139,14 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
         return theirs
 
     return [link(spec, ()) for spec in specs]
+
+
+def _check_version_zero(spec: ModelSpec, steps: dict[int, ModelSpec]) -> None:
+    """A step's `model_version` of 0 is run as the newest, like one that is left out. Written, it asks for version 0."""
+    for number, step in enumerate(spec.config["ensemble_scheduling"]["step"]):
+        field, versions = f"ensemble_scheduling.step[{number}].model_version", steps[number].versions
+        if step["model_version"] == 0 and field in spec.lines and versions != [0]:
+            raise ConfigError(field, f"cannot be 0, since {step['model_name']!r} serves {versions}; -1 is the newest")
 
 
 def _completed(written: Config, steps: dict[int, Config]) -> Config:

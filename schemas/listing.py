@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .catalog import digest_of
 
 VERSION_NAME = re.compile(r"0|[1-9][0-9]{0,17}")
+_CONFIGURATION = re.compile(r"config\.pbtxt|configs/([^/]+\.pbtxt)?")
 _LITTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -48,6 +49,5 @@ def fingerprint(files: Listing) -> str:
 
 def version_fingerprint(files: Listing, version: int) -> str:
     """The configuration is compared by its meaning instead."""
-    return fingerprint(
-        {path: file for path, file in files_of_version(files, version).items() if path != "config.pbtxt"}
-    )
+    own = files_of_version(files, version)
+    return fingerprint({path: file for path, file in own.items() if not _CONFIGURATION.fullmatch(path)})

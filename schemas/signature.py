@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from .config import Config, caller_dims, datatype_of, fits
+from .config import Config, caller_dims, datatype_of, fits, takes_any_rows
 from .errors import invalid, quoted
 from .messages import Request
 from .padding import Padding, pads
@@ -29,6 +29,7 @@ class Signature:
     def __init__(self, config: Config) -> None:
         self._model: str = config["name"]
         self._max_rows: int = config["max_batch_size"]
+        self._takes_any_rows = takes_any_rows(config)
         self._inputs = {t["name"]: (datatype_of(t["data_type"]), caller_dims(config, t)) for t in config["input"]}
         self._required = [t["name"] for t in config["input"] if not t.get("optional")]
         self._ragged = ragged_inputs(config)
@@ -102,7 +103,7 @@ class Signature:
                 f"inference request to model '{self._model}' must specify batch-size 1 due to requirements of "
                 f"sequence batcher, got {rows}"
             )
-        if rows > self._max_rows:
+        if rows > self._max_rows and not self._takes_any_rows:
             raise invalid(f"inference request batch-size must be <= {self._max_rows} for '{self._model}', got {rows}")
         # A request with no rows still takes a place, or a batch could grow without bound.
         return rows or 1

@@ -45,6 +45,7 @@ def test_the_command_describes_each_model_and_fails_only_for_one_that_cannot_be_
         "  ignored      optimization.cuda (line 4): CUDA graphs and stream settings are not used",
         "  ignored      parameters.\\x1b[2J: the onnxruntime backend does not read it",
         "  honoured     backend, input, output",
+        "  batching     each request runs alone: max_batch_size is 0",
         f"  note         {tmp_path}/tuned/1/model.onnx is not there yet, and serving needs it",
         "",
         "1 of 1 pass",

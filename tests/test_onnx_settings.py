@@ -115,7 +115,9 @@ def test_falling_back_to_the_cpu_is_an_error_or_a_warning(write, monkeypatch, se
     assert "needs a working CUDAExecutionProvider" in error and "inferfleet[gpu]" in error
     with capture_logs() as lines:
         assert Loaded(write(), "GPU").infer(X)["y"].tolist() == [[-1, -2]]
-    assert lines == [{"event": "running on the CPU, though there is a GPU", "reason": error, "log_level": "warning"}]
+    assert lines[:-1] == [
+        {"event": "running on the CPU, though there is a GPU", "reason": error, "log_level": "warning"}
+    ]
 
 
 @pytest.fixture

@@ -207,3 +207,13 @@ def test_the_telemetry_package_is_never_imported(tmp_path):
     source = "import inferfleet.workers.backends.openvino"
     result = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_layout_that_names_a_batch_is_not_enough_to_join_requests(tmp_path):
+    def load(name, forward):
+        return Loaded(ir_model(tmp_path, name, {"x": ("f32", [-1, 4])}, forward, layout="NC"))
+
+    assert load("along", lambda ops, x: {"y": ops.softmax(x, 1)}).model.batching.joins
+    model = load("across", lambda ops, x: {"y": ops.softmax(x, 0)})
+    assert model.config["max_batch_size"] == 0
+    np.testing.assert_allclose(model.infer({"x": np.ones((5, 4), "f4")})["y"], np.full((5, 4), 0.2), 1e-6)

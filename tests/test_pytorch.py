@@ -236,3 +236,19 @@ def test_the_bounds_of_an_exported_dimension_hold_and_a_file_that_is_cut_short_s
     assert "max_batch_size: must be at most 3" in load_error(folder, kind=kind)
     (file := folder / "1/model.pt2").write_bytes(file.read_bytes()[:-200])
     assert "is not a whole" in load_error(folder, kind=kind)
+
+
+def test_an_exported_program_is_joined_only_if_its_rows_are_independent(tmp_path):
+    import torch
+
+    from support.torch_models import exported_model
+
+    def load(name, forward):
+        module = type("Model", (torch.nn.Module,), {"forward": forward})()
+        shapes = ({0: torch.export.Dim("rows")},)
+        return Loaded(exported_model(tmp_path, name, None, module, torch.ones(3, 2), dynamic_shapes=shapes))
+
+    model = load("sums", lambda _, x: x.cumsum(0))
+    assert model.config["max_batch_size"] == 0
+    assert model.infer({"x": np.ones((5, 2), "f4")})["OUTPUT__0"][:, 0].tolist() == [1, 2, 3, 4, 5]
+    assert "its graph has aten.index" in load("drops", lambda _, x: x[x[:, 0] < 1e6]).model.batching.reason

@@ -220,7 +220,7 @@ def test_falling_back_to_the_cpu_is_never_silent(configured, tf, monkeypatch):
     assert "does not see GPU 0" in load_error(configured(), kind="GPU", may_use_cpu=False)
     with structlog.testing.capture_logs() as lines:
         Loaded(configured(), kind="GPU")
-    assert [line["event"][:18] for line in lines] == ["running on the CPU"]
+    assert [line["event"][:18] for line in lines if line["log_level"] == "warning"] == ["running on the CPU"]
 
 
 @pytest.mark.parametrize(("kind", "visible", "counts"), [("GPU", "1", {}), ("CPU", "", {"GPU": 0}), ("MODEL", "", {})])
@@ -243,3 +243,12 @@ def test_look_ups_are_off_before_the_import_and_a_missing_library_names_the_extr
     monkeypatch.delitem(sys.modules, "inferfleet.workers.backends.tensorflow")
     assert "inferfleet[tensorflow]" in load_error(folder)
     assert {name: os.environ.get(name) for name in wanted} == wanted
+
+
+def test_batching_is_not_inferred_where_rows_meet_and_the_test_leaves_no_trace_in_a_variable(tmp_path, tf):
+    spec, total = tf.TensorSpec([None, 2], name="x"), tf.Variable(0.0)
+    counts = saved_model(tmp_path, "a", {"s": (lambda x: {"y": x + total.assign_add(1.0)}, spec)}, total=total)
+    assert (model := Loaded(counts)).config["max_batch_size"] == 0
+    assert model.infer({"x": np.zeros((5, 2), "f4")})["y"].tolist() == [[1, 1]] * 5
+    drops = saved_model(tmp_path, "b", {"s": (lambda x: {"y": tf.boolean_mask(x, x[:, 0] < 1e6)}, spec)})
+    assert "its graph has Where" in Loaded(drops).model.batching.reason

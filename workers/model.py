@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +10,16 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..runtime.logs import Throttle, log
-from ..schemas.config import Config, caller_dims, fits, model_dims, reshaped
-from ..schemas.config_rules import check_complete
+from ..schemas.config import Config, caller_dims, fits, model_dims, output_shape, reshaped
 from ..schemas.errors import ConfigError, InferenceError
+from ..schemas.generation import generates_text
 from ..schemas.messages import Request
 from ..schemas.padding import pads
 from ..schemas.sequences import SequenceId, SequenceRule
 from ..schemas.signature import Signature
-from ..schemas.tensor import Tensor
 from . import halves
-from .backends import load_backend
 from .backends.base import Context
+from .backends.batching import load_with_batching
 from .cuda.faults import exit_if_gpu_is_lost, is_out_of_memory
 from .host import Host
 from .launch import Launch
@@ -57,11 +56,12 @@ class Model:
             if group["kind"] == "KIND_AUTO":
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
         context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host)
-        self.backend = load_backend(config, context)
+        self.backend, self.batching = load_with_batching(config, context, launch.name)
+        if not (self.backend.only_forwards or generates_text(config)):
+            log.info("model is loaded", batching=str(self.batching), max_batch_size=config["max_batch_size"])
         self.only_forwards, self.is_ready = self.backend.only_forwards, self.backend.is_ready
         # A sequence's next step needs the result of its last.
         self.overlaps = self.backend.overlaps and "sequence_batching" not in config
-        check_complete(config)
         # For a result that came through an outlet.
         self.cut_late: Callable[[Result, Request], Outcome] | None = None
         if pads(config):
@@ -73,16 +73,14 @@ class Model:
         self._input_reshapes: Reshapes = {
             t["name"]: (caller_dims(config, t), model_dims(config, t)) for t in config["input"] if "reshape" in t
         }
-        self._output_reshapes: Reshapes = {
-            t["name"]: (model_dims(config, t), caller_dims(config, t)) for t in config["output"] if "reshape" in t
-        }
+        self._output_reshapes = {t["name"]: t for t in config["output"] if "reshape" in t}
         self.sequence_tensors = SequenceTensors(config, context.folder) if "sequence_batching" in config else None
         # Running a step twice would apply it twice to whatever state the model keeps for itself.
         self.may_run_again = not (
             self.sequence_tensors and self.backend.may_keep_state and not SequenceRule.of(config).saves_state
         )
         self._throttle = Throttle()
-        self._warm_up(context.folder)
+        self._warm_up(context.folder, launch.spec.lines)
 
     def execute(
         self, requests: list[Request], turns: Turns = _ONE_AT_A_TIME, *, has_all_memory: bool = False
@@ -116,7 +114,7 @@ class Model:
         return [first._replace(ran_out=first.ran_out or ran_out), *rest]
 
     def _make_fit(self, request: Request, turns: Turns, started: float) -> Execution:
-        if not self.backend.takes_any_rows or halves.rows_in(request) < 2:
+        if not self.backend.takes_any_rows or self.batching.is_doubted or halves.rows_in(request) < 2:
             # The memory may have gone to a framework's cache, or to the other batch.
             with turns.alone():
                 self.backend.free_memory()
@@ -162,13 +160,17 @@ class Model:
         return Execution(outcomes, started, gathered, ran, time.monotonic())
 
     def reshape_outputs(self, result: Result) -> None:
-        _reshape(result.outputs, self._output_reshapes)
+        for tensor in result.outputs:
+            if entry := self._output_reshapes.get(tensor.name):
+                tensor.shape = output_shape(self.config, entry, tensor.shape)
 
     def prepare(self, request: Request) -> None:
         """Make a checked request what the backend expects."""
         request.outputs = request.outputs or self.signature.outputs
         if self._input_reshapes:
-            _reshape(request.inputs, self._input_reshapes)
+            for tensor in request.inputs:
+                if (pair := self._input_reshapes.get(tensor.name)) and fits(tensor.shape, pair[0]):
+                    tensor.shape = reshaped(tensor.shape, *pair)
 
     def _as_failure(self, requests: list[Request], error: BaseException) -> InferenceError:
         if isinstance(error, InferenceError):
@@ -189,8 +191,11 @@ class Model:
         ended = time.monotonic()
         return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)
 
-    def _warm_up(self, folder: Path) -> None:
+    def _warm_up(self, folder: Path, lines: Container[str]) -> None:
         for index, sample in enumerate(self.config["model_warmup"]):
+            # As in Triton, this turns a sample off. One that leaves it out has a batch of one.
+            if not sample["batch_size"] and f"model_warmup[{index}].batch_size" in lines:
+                continue
             try:
                 requests = warmup_batch(self.config, sample, folder)
                 for number, request in enumerate(requests, 1):
@@ -251,12 +256,6 @@ def _let_go_of_frames(error: BaseException | None) -> None:
     """They may hold a batch's memory, or senders whose requests would wait for the collector, in a cycle."""
     while error and error.__traceback__:
         error.__traceback__, error = None, error.__cause__ or error.__context__
-
-
-def _reshape(tensors: list[Tensor], reshapes: Reshapes) -> None:
-    for tensor in tensors:
-        if (pair := reshapes.get(tensor.name)) and fits(tensor.shape, pair[0]):
-            tensor.shape = reshaped(tensor.shape, *pair)
 
 
 def _detached(execution: Execution) -> Execution:

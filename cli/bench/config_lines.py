@@ -15,7 +15,10 @@ def setting_in(config: Config) -> Setting:
 
 
 def whole_config(written: bytes, setting: Setting) -> str:
-    return text_format.MessageToString(_changed(written, setting))
+    # The text format leaves a zero out, and batching would then be inferred.
+    return text_format.MessageToString(_changed(written, setting)) + "max_batch_size: 0\n" * (
+        not setting.max_batch_size
+    )
 
 
 def config_lines(written: bytes, setting: Setting) -> list[str]:

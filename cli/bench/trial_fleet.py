@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...runtime.folders import local_folders, require_repositories
 from ...runtime.process import Child, StartError, describe_exit
+from ...scheduler.choices import Choices
 from ...schemas.errors import quoted
 from ..up import free_port
 
@@ -40,7 +41,7 @@ def find_model(repositories: list[str], name: str) -> Path:
 
 
 @contextlib.asynccontextmanager
-async def trial_fleet(model: Path, helpers: list[Path]) -> AsyncIterator[TrialFleet]:
+async def trial_fleet(model: Path, helpers: list[Path], choices: Choices) -> AsyncIterator[TrialFleet]:
     """`helpers` are loaded, and `model` is left for the caller to load."""
     with tempfile.TemporaryDirectory(prefix="inferfleet-tune-") as scratch:
         repository, log_file = Path(scratch, "models"), Path(scratch, "up.log")
@@ -52,13 +53,18 @@ async def trial_fleet(model: Path, helpers: list[Path]) -> AsyncIterator[TrialFl
         command += ["--metrics-port=0", "--drain-timeout=1", "--model-control-mode=explicit", "--exit-on-error=true"]
         # A cache would answer the repeated inputs in the model's place.
         command += ["--cache-bytes=0", *(f"--load-model={folder.name}" for folder in helpers)]
+        command += [f"--model-config-name={choices.model_config_name}"]
+        command += [f"--backend-config={setting}" for setting in choices.backend_config]
+        config_file = choices.config_file(repository / model.name)
+        # The copy may be read-only, as its original was.
+        config_file.parent.chmod(0o700)
         # The variables are meant for the user's fleet: its addresses, keys and folders.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
         with log_file.open("w") as log:
             up = Child(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
         try:
             await _until_ready(up, log_file)
-            yield TrialFleet(repository / model.name / "config.pbtxt", ports)
+            yield TrialFleet(config_file, ports)
         finally:
             await up.stop(_STOP_SECONDS)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from ...runtime.process import StartError
 from ...runtime.settings import Settings
+from ...scheduler.choices import Choices
 from ...scheduler.model_folder import read_model
+from ...schemas.catalog import from_fields
 from ...schemas.config import Config, is_decoupled, is_ensemble
 from ...schemas.generation import generates_text
 from ...schemas.messages import DEFAULT_TIMEOUT_SECONDS
@@ -40,12 +42,14 @@ class Tuning:
 async def tune(options: argparse.Namespace, plan: Plan, progress: Progress, tell: Callable[[Trial], None]) -> Tuning:
     folder = find_model(options.model_repository, options.model)
     helpers = [find_model(options.model_repository, name) for name in options.load_model if name != options.model]
-    spec = read_model(folder, DEFAULT_TIMEOUT_SECONDS)
+    choices = from_fields(Choices, vars(options))
+    choices.check()
+    spec = read_model(folder, DEFAULT_TIMEOUT_SECONDS, choices=choices)
     if reason := spec.error or _why_not(spec.config):
         raise StartError(reason)
     protocol = options.protocol or ("grpc" if is_decoupled(spec.config) else "http")
     progress.show("starting a fleet on a copy of the model")
-    async with trial_fleet(folder, helpers) as fleet, contextlib.AsyncExitStack() as links:
+    async with trial_fleet(folder, helpers, choices) as fleet, contextlib.AsyncExitStack() as links:
         control = HttpLink(Target("http", options.model, port=fleet.ports["http"]))
         links.push_async_callback(control.close)
         try:

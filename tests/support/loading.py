@@ -3,6 +3,7 @@
 import pytest
 
 from inferfleet.runtime.settings import Settings
+from inferfleet.scheduler.choices import Choices
 from inferfleet.scheduler.model_folder import read_model
 from inferfleet.schemas.arrays import from_array, to_array
 from inferfleet.schemas.errors import InferenceError, LoadError
@@ -13,8 +14,8 @@ from inferfleet.workers.placement import Slot
 
 
 class Loaded:
-    def __init__(self, folder, kind="CPU", may_use_cpu=True, threads=1):
-        spec = read_model(folder, 60)
+    def __init__(self, folder, kind="CPU", may_use_cpu=True, threads=1, **choices):
+        spec = read_model(folder, 60, choices=Choices(**choices))
         if spec.error:
             raise LoadError(spec.error)
         slot = Slot("test", kind, 0, may_use_cpu)

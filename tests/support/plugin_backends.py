@@ -1,6 +1,7 @@
 """Another package's backends. `install` puts them where an instance finds them."""
 
 import json
+import os
 import shutil
 import time
 
@@ -21,6 +22,19 @@ class Linear(JoinedBackend):
 
     def run(self, batch):
         return {"y": batch.inputs["x"] @ self.weights}
+
+
+class Brittle(JoinedBackend):
+    """Negates x, and ends its process at a negative value."""
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        complete_config(config, [Declared("x", "FP32", [-1, 1])], [Declared("y", "FP32", [-1, 1])])
+
+    def run(self, batch):
+        if (batch.inputs["x"] < 0).any():
+            os._exit(3)
+        return {"y": -batch.inputs["x"]}
 
 
 class PretendGpu(JoinedBackend):
@@ -61,7 +75,7 @@ def install(folder):
     (about := folder / "plugin_backends-1.dist-info").mkdir(parents=True)
     shutil.copy(__file__, folder)
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin-backends\nVersion: 1\n")
-    entries = {"linear": "Linear", "pretend_gpu": "PretendGpu", "mistaken": "install"}
+    entries = {"linear": "Linear", "brittle": "Brittle", "pretend_gpu": "PretendGpu", "mistaken": "install"}
     lines = [f"{name} = plugin_backends:{target}" for name, target in entries.items()]
     (about / "entry_points.txt").write_text("\n".join(["[inferfleet.backends]", *lines]))
     return {"PYTHONPATH": str(folder)}

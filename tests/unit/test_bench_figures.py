@@ -228,4 +228,5 @@ def test_the_printed_lines_are_those_that_were_tried_and_keep_the_rest_of_their_
     ]
     tried, printed = whole_config(written, Setting(16, 2, 500)), "\n".join(['backend: "python"', *lines])
     assert parse_config(tried.encode(), "")[0] == parse_config(printed.encode(), "")[0]
+    assert "max_batch_size" in parse_config(whole_config(b"max_batch_size: 0", Setting(0, 2, None)).encode(), "")[1]
     assert config_lines(b"", Setting(8, 1, 0))[1] == "dynamic_batching { }"

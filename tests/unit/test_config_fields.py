@@ -46,7 +46,7 @@ def test_every_field_of_the_schema_is_classified_once_and_reported_so(path):
     assert len(classes) == 1, f"list {path} in schemas/config_fields.py"
     config, _ = parse_config(LEAVES[path].encode(), "")
     top = path.partition(".")[0]
-    backend = "python" if top == "parameters" else "tensorflow"
+    backend = "python" if top in ("parameters", "cc_model_filenames") else "tensorflow"
     found = [finding for finding in classify(config | {"backend": backend}) if finding.field.startswith(top)]
     assert found and (classes[0] in {finding.treatment for finding in found})
     assert classes != ["honoured"] or {finding.treatment for finding in found} == {"honoured"}
@@ -75,7 +75,6 @@ def read(tmp_path):
         ("", "EXECUTION_ENV_PATH", "env.tar.gz", True),
         ("", "FORCE_CPU_ONLY_INPUT_TENSORS", "yes", True),
         ("", "FORCE_CPU_ONLY_INPUT_TENSORS", "no", False),
-        ("", "TRITON_BATCH_STRATEGY_PATH", "b.so", False),
         ("", "inferfleet_hang_seconds", "1", False),
         ("", "inferfleet_backlog_size", "1", False),
         ("sequence_batching {}", "inferfleet_backlog_size", "1", True),
@@ -108,6 +107,23 @@ def test_a_default_that_is_filled_in_is_not_reported(read, config):
     assert not list(ignored_fields(read(f"{X_TO_Y} max_batch_size: 2 {config}").config))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        'backend: "python" runtime: "libtriton_python.so"',
+        'default_model_filename: "model.py" runtime: "libtriton_python.so"',
+        'backend: "onnxruntime" instance_group { kind: KIND_CPU } cc_model_filenames { key: "9.0" value: "b" }',
+    ],
+)
+def test_a_field_that_could_change_an_answer_is_only_ignored_where_it_cannot(read, config):
+    assert len(list(ignored_fields(read(config).config))) == 1
+
+
+def test_a_batching_library_that_triton_would_find_by_itself_is_refused(tmp_path):
+    folder = write_model(tmp_path, "m", f"{X_TO_Y} dynamic_batching {{}}", {"model.py": "", "batchstrategy.so": ""})
+    assert "batchstrategy.so is not supported" in read_model(folder, 60).error
+
+
 def test_a_delay_is_ignored_where_nothing_can_be_batched(read):
     delay = "dynamic_batching { max_queue_delay_microseconds: 5 }"
     assert list(ignored_fields(read(X_TO_Y + delay).config)) == ["dynamic_batching.max_queue_delay_microseconds"]
@@ -121,6 +137,11 @@ def test_a_delay_is_ignored_where_nothing_can_be_batched(read):
         ("response_cache { enable: true } model_transaction_policy { decoupled: true }", "for a decoupled model"),
         ("instance_group { passive: true }", "instance_group[0].passive: is not supported"),
         ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents: is not supported"),
+        ('runtime: "libtriton_mine.so"', "runtime: is not supported"),
+        ('backend: "pytorch" runtime: "model.py"', "runtime: is not supported"),
+        ('input { name: "x" is_non_linear_format_io: true }', "is_non_linear_format_io: is not supported"),
+        ('default_model_filename: "a.onnx" cc_model_filenames { key: "9.0" value: "b" }', "cc_model_filenames: is not"),
+        ('parameters { key: "TRITON_BATCH_STRATEGY_PATH" value {} }', "keeps apart would be joined"),
         ('platform: "ensemble"', "platform: an ensemble needs ensemble_scheduling"),
     ],
 )

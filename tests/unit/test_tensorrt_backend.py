@@ -95,3 +95,21 @@ def test_a_run_that_is_out_of_memory_is_tried_in_parts(models, trt, monkeypatch)
     backend = model.model.backend
     with pytest.raises(MemoryError, match="cannot run the batch: Cuda Runtime"):
         backend.run(backend.gather([Request([from_array("x", numbers(1, 4))], outputs=("y",))]))
+
+
+def test_an_engine_whose_rows_meet_is_neither_joined_nor_cut(models, monkeypatch):
+    from inferfleet.workers.backends import batching
+    from inferfleet.workers.backends.probe import Doubt
+
+    # The stand-in has no operator that reads other rows.
+    monkeypatch.setattr(batching, "probe_rows", lambda *_, **__: Doubt("its rows meet", is_proven=True))
+    model = Loaded(models.plan(DOUBLE, max="x:8x4"), "GPU")
+    assert (model.config["max_batch_size"], model.config["input"][0]["dims"]) == (0, [-1, -1])
+    np.testing.assert_array_equal(model.infer({"x": numbers(8, 4)})["z"], -numbers(8, 4))
+    assert "no optimization profile" in model.batch({"x": numbers(9, 4)})[0].message
+
+
+def test_a_written_zero_turns_an_engines_batching_off(models):
+    config = 'max_batch_size: 0 input { name: "x" dims: 4 } output { name: "y" dims: 4 }'
+    model = Loaded(models.plan(DOUBLE, config, max="x:8x4"), "GPU")
+    assert (model.config["max_batch_size"], model.config["input"][0]["dims"]) == (0, [-1, 4])

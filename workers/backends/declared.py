@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 from ...schemas.config import (
     Config,
+    add_first_dimension,
     blank_batching,
     blank_tensor,
     data_type_of,
     datatype_of,
+    default_batch_size,
     dims_agree,
     fill_batching_defaults,
+    limit_preferred_sizes,
+    may_infer_batching,
     model_dims,
 )
 from ...schemas.errors import ConfigError, LoadError
@@ -30,6 +34,7 @@ class Declared(NamedTuple):
 
 
 def complete_config(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
+    """Batching that is inferred here is only proposed: `batching.py` tests the model before it is kept."""
     inputs = _without_batch_inputs(config, inputs)
     if not (config["input"] and config["output"]):
         _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
@@ -69,16 +74,31 @@ def written_dims(entry: Config) -> list[int] | None:
     return entry["reshape"]["shape"] if "reshape" in entry else entry["dims"] or None
 
 
-def is_written_unbatched(config: Config, ranks: dict[str, int]) -> bool:
+def _is_written_unbatched(config: Config, ranks: dict[str, int]) -> bool:
     """Dims that have the model's whole rank were written for a model without batching, and keep that meaning."""
     entries = (*model_tensors(config, "input").values(), *config["output"])
     return any((dims := written_dims(entry)) is not None and len(dims) == ranks.get(entry["name"]) for entry in entries)
 
 
-def turn_on_batching(config: Config) -> None:
-    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+def propose_batching(config: Config, tensors: list[Declared], size: int) -> None:
+    """For tensors whose first dimension could be the batch. `size` is the max_batch_size if none is written."""
+    ranks = {tensor.name: len(tensor.dims or ()) for tensor in tensors}
+    if not config["max_batch_size"] and not _is_written_unbatched(config, ranks):
+        config["max_batch_size"] = size
+        if not size:
+            _write_out_rows(config, tensors)
+        limit_preferred_sizes(config)
+    if config["max_batch_size"] > 1 and "sequence_batching" not in config and may_infer_batching(config):
         config.setdefault("dynamic_batching", blank_batching())
     fill_batching_defaults(config)
+
+
+def _write_out_rows(config: Config, tensors: list[Declared]) -> None:
+    """Dims that were written for a batch go on meaning the same shapes in a model that gets none."""
+    first_sizes = {tensor.name: tensor.dims[0] for tensor in tensors if tensor.dims}
+    for entry in (*config["input"], *config["output"]):
+        if written_dims(entry) is not None and entry["name"] in first_sizes:
+            add_first_dimension(entry, first_sizes[entry["name"]])
 
 
 def _without_batch_inputs(config: Config, inputs: list[Declared]) -> list[Declared]:
@@ -105,14 +125,10 @@ def _check_ragged_dims(path: str, entry: Config, declared: Declared) -> None:
 
 
 def _infer_batching(config: Config, tensors: list[Declared]) -> None:
-    if not all(tensor.dims and tensor.dims[0] == -1 for tensor in tensors):
-        return
-    ranks = {tensor.name: len(tensor.dims or ()) for tensor in tensors}
-    if not config["max_batch_size"] and is_written_unbatched(config, ranks):
-        return
-    preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
-    config["max_batch_size"] = config["max_batch_size"] or max([INFERRED_MAX_BATCH_SIZE, *preferred])
-    turn_on_batching(config)
+    if all(tensor.dims and tensor.dims[0] == -1 for tensor in tensors):
+        size = default_batch_size(config, INFERRED_MAX_BATCH_SIZE)
+        preferred = config.get("dynamic_batching", {}).get("preferred_batch_size", [])
+        propose_batching(config, tensors, size and max([size, *preferred]))
 
 
 def _complete_type(path: str, entry: Config, declared: Declared) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...schemas.arrays import Array
-from ...schemas.config import Config, model_dims, parameter
+from ...schemas.config import Config, default_batch_size, model_dims, parameter
 from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
 from .base import Context
 from .declared import Declared, complete_config
@@ -44,6 +44,8 @@ class _Forest(NamedTuple):
 
 
 class FilBackend(JoinedBackend):
+    has_independent_rows = True
+
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         wants_probabilities = switch(config, "predict_proba", False)
@@ -63,7 +65,7 @@ class FilBackend(JoinedBackend):
             shapes[_SHAP] = [targets * classes, self._forest.features + 1]
         outputs = [Declared(name, "FP32", _dims(shape, written.get(name))) for name, shape in shapes.items()]
         if not (config["input"] or config["output"] or config["max_batch_size"]):
-            config["max_batch_size"] = _INFERRED_MAX_BATCH_SIZE
+            config["max_batch_size"] = default_batch_size(config, _INFERRED_MAX_BATCH_SIZE)
         complete_config(config, [Declared(_INPUT, "FP32", [-1, self._forest.features])], outputs)
 
         # Triton drops every dimension of 1, so its clients expect [rows] from `dims: [ 1 ]`.

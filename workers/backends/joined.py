@@ -28,6 +28,8 @@ class JoinedBackend(Backend):
     """Subclasses `run` an Arrays into a dict of arrays."""
 
     may_keep_state = False
+    # Whether the kind of model computes each row by itself, so that inferred batching needs no test.
+    has_independent_rows = False
 
     def __init__(self, config: Config, context: Context) -> None:
         self.config = config
@@ -37,6 +39,10 @@ class JoinedBackend(Backend):
     @property
     def takes_any_rows(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return has_plain_rows(self.config)
+
+    def selecting_operators(self) -> set[str]:
+        """The graph's operators whose output's size depends on the values. A test could miss what they drop."""
+        return set()
 
     def gather(self, requests: list[Request]) -> Arrays:
         output_names = list(dict.fromkeys(name for request in requests for name in request.outputs))
@@ -98,8 +104,7 @@ def _cut_rows(name: str, array: Array, requests: list[Request]) -> list[Array]:
     if np.shape(array)[:1] != (edges[-1],):
         raise ValueError(
             f"output '{name}' has shape {list(array.shape)} for a batch of {edges[-1]}; "
-            "a model whose first dimension is not the batch needs max_batch_size: 0, "
-            "with its inputs and outputs listed"
+            "a model whose first dimension is not the batch needs max_batch_size: 0"
         )
     return [array[start:end] for start, end in pairwise(edges)]
 

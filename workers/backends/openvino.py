@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...schemas.arrays import Array, dtype_of
-from ...schemas.config import Config, blank_tensor, datatype_of, model_dims, parameter
+from ...schemas.config import Config, blank_tensor, datatype_of, may_infer_batching, model_dims, parameter
 from ...schemas.errors import ConfigError, LoadError, missing_extra
 from ...schemas.ragged import ragged_inputs, targets
 from ...schemas.sequences import model_tensors
@@ -36,6 +36,7 @@ _TYPES = {
     "BYTES": ov.Type.string,
 }
 _SIDES = ("input", "output")
+_SELECTING = {"NonZero", "Unique", "NonMaxSuppression", "MulticlassNms", "MatrixNms", "NMSRotated", "GenerateProposals"}
 _HINTS = {"LATENCY": "LATENCY", "THROUGHPUT": "THROUGHPUT", "CUMULATIVE_THROUGHPUT": "THROUGHPUT"}
 
 
@@ -54,6 +55,10 @@ class OpenVinoBackend(JoinedBackend):
         except RuntimeError as error:
             raise LoadError(f"OpenVINO cannot load {path}: {_reason(error)}") from None
         self.may_keep_state = bool(self._request.query_state())
+        self._operators = {operation.get_type_name() for operation in model.get_ops()}
+
+    def selecting_operators(self) -> set[str]:
+        return self._operators & _SELECTING
 
     def run(self, batch: Arrays) -> dict[str, Array]:
         rows = len(next(iter(batch.inputs.values()))) if self._padded_rows else 0
@@ -158,7 +163,7 @@ def _fit_batch(config: Config, model: Any) -> int:
         return 0
     if not limit:
         infers = _names_batch(model) and not any(entry["dims"] for side in _SIDES for entry in config[side])
-        if infers and not (config["input"] and config["output"]) and _takes(config, model, 1, 2, -1):
+        if infers and may_infer_batching(config) and _takes(config, model, 1, 2, -1):
             _set_rows(model, -1)
         return 0
     if not _takes(config, model, limit):

@@ -7,7 +7,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...schemas.config import Config, blank_batching, blank_tensor, fill_batching_defaults
+from ...schemas.config import (
+    NO_AUTO_COMPLETE,
+    Config,
+    add_first_dimension,
+    blank_batching,
+    blank_tensor,
+    default_batch_size,
+    drop_inference_limits,
+    fill_batching_defaults,
+    limit_preferred_sizes,
+)
 from ...schemas.config_rules import check_complete
 from ...schemas.errors import ConfigError, LoadError, missing_extra
 from . import pb_utils
@@ -29,8 +39,12 @@ def load_model(config: Config, context: Context) -> Any:
 
 def _start_model(config: Config, context: Context) -> Any:
     model_class = _import_model_class(context.model_file(config), context.folder)
-    if hasattr(model_class, "auto_complete_config"):
+    may_batch, may_complete = default_batch_size(config, 1), NO_AUTO_COMPLETE not in config["parameters"]
+    drop_inference_limits(config)
+    if may_complete and hasattr(model_class, "auto_complete_config"):
         _take_completion(config, model_class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config))))
+    if config["max_batch_size"] and not may_batch:
+        _turn_off_batching(config)
     check_complete(config)
     model = model_class()
     if hasattr(model, "initialize"):
@@ -65,6 +79,14 @@ def _take_completion(config: Config, completed: Any) -> None:
     if "model_transaction_policy" in draft:
         config["model_transaction_policy"] = {"decoupled": bool(draft["model_transaction_policy"].get("decoupled"))}
     fill_batching_defaults(config)
+
+
+def _turn_off_batching(config: Config) -> None:
+    """A written `max_batch_size: 0` wins over the model's own. Its tensors keep the shapes that it expects."""
+    config["max_batch_size"] = 0
+    limit_preferred_sizes(config)
+    for tensor in (*config["input"], *config["output"]):
+        add_first_dimension(tensor)
 
 
 def _import_model_class(path: Path, model_folder: Path) -> Any:

@@ -4,6 +4,7 @@ import importlib
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ except ModuleNotFoundError:
 _DEFAULT_SIGNATURE = "serving_default"
 # TensorFlow aborts the process when it cannot start a thread.
 _MAX_THREADS = 1024
+_SELECTING = re.compile(r"Where|ListDiff|DynamicPartition|(NonMaxSuppression|Unique)\w*")
 
 
 class TensorFlowBackend(JoinedBackend):
@@ -53,6 +55,11 @@ class TensorFlowBackend(JoinedBackend):
             for infos in (signature.inputs, signature.outputs)
         )
         _complete(config, _declared(signature.inputs, self._inputs), _declared(signature.outputs, self._outputs))
+
+    def selecting_operators(self) -> set[str]:
+        graph = self._session.graph_def
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return {node.op for node in nodes if _SELECTING.fullmatch(node.op)}
 
     def run(self, batch: Arrays) -> dict[str, Array]:
         # A variable that is assigned an input shares its memory, which is ours only until the request is answered.

@@ -20,6 +20,7 @@ from ..base import Context
 from ..declared import Declared, complete_config
 from ..joined import Arrays, JoinedBackend, as_text
 from ..on_gpu import GpuBackend
+from .operators import selecting_operators_in
 from .session import (
     CPU,
     CUDA,
@@ -53,12 +54,15 @@ class OnnxBackend(JoinedBackend):
 
     def __init__(self, config: Config, context: Context, session: Any) -> None:
         super().__init__(config, context)
-        self._session, self._options = session, run_options(config)
+        self._session, self._options, self._path = session, run_options(config), context.model_file(config)
         takes, gives = _data_types(config, "input"), _data_types(config, "output")
         # The runtime passes BF16 only as its own values, and cannot make such a value of strings.
         self._takes_bfloat16, self._gives_bfloat16 = "TYPE_BF16" in takes, "TYPE_BF16" in gives
         if self._gives_bfloat16 and "TYPE_STRING" in takes:
             raise ConfigError("output", "ONNX Runtime cannot return BF16 from a model that takes strings")
+
+    def selecting_operators(self) -> set[str]:
+        return selecting_operators_in(self._path)
 
     def run(self, batch: Arrays) -> dict[str, Array]:
         feeds = {name: as_text(name, array) if array.dtype == object else array for name, array in batch.inputs.items()}
@@ -77,8 +81,11 @@ class OnnxOnGpu(GpuBackend):
 
     def __init__(self, config: Config, context: Context, session: Any) -> None:
         super().__init__(config, context)
-        self._session, self._options = session, run_options(config)
+        self._session, self._options, self._path = session, run_options(config), context.model_file(config)
         self._dtypes = {d.name: dtype_of(d.datatype) for d in map(_declared, session.get_outputs()) if d.datatype}
+
+    def selecting_operators(self) -> set[str]:
+        return selecting_operators_in(self._path)
 
     def gather(self, requests: list[Request]) -> Flight:
         flight = super().gather(requests)

@@ -40,14 +40,14 @@ class _Module:
             if parameter(config, name) is not None:
                 getattr(torch._C, setter)(switch(config, name, True))
         self._mode = torch.inference_mode if switch(config, "INFERENCE_MODE", True) else torch.no_grad
-        self._config, self._program = config, open_program(context.model_file(config), config, device)
+        self._config, self.program = config, open_program(context.model_file(config), config, device)
         self._outputs = model_tensors(config, "output")
 
     def call(self, inputs: dict[str, Any], output_names: list[str]) -> dict[str, Any]:
         """Each output is a row-major tensor, or an array of strings."""
         with self._mode():
             try:
-                results = self._program(inputs)
+                results = self.program.call(inputs)
             except (RuntimeError, torch.jit.Error) as error:
                 # TorchScript puts its traceback first. The log keeps that.
                 if cause := _AFTER_TRACEBACK.match(str(error)):
@@ -89,6 +89,9 @@ class PytorchBackend(JoinedBackend):
         keep_freed_memory(1 << 30)
         self._module = _Module(config, context, None if context.slot.kind == "MODEL" else torch.device("cpu"))
 
+    def selecting_operators(self) -> set[str]:
+        return set(self._module.program.selecting_operators)
+
     def assemble(self, parts: list[Tensor], shape: tuple[int, ...]) -> Array:
         """A copy, since a model may write to its inputs."""
         if parts[0].datatype == "BYTES":
@@ -119,6 +122,9 @@ class PytorchOnGpu(GpuBackend):
         torch.cuda.set_stream(torch.cuda.ExternalStream(self.gpu.compute.handle, self._device))
         self._module = _Module(config, context, self._device)
         self._empties_cache = switch(config, "ENABLE_CACHE_CLEANING", False)
+
+    def selecting_operators(self) -> set[str]:
+        return set(self._module.program.selecting_operators)
 
     def launch(self, flight: Flight) -> dict[str, DeviceArray | Array]:
         inputs = {

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....runtime.logs import log
 from ....schemas.config import Config
@@ -22,7 +22,14 @@ try:
 except ModuleNotFoundError:
     raise missing_extra("torch", "torch") from None
 
-Program = Callable[[dict[str, Any]], dict[str, Any]]
+Call = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Program(NamedTuple):
+    call: Call
+    # The operators whose output's size depends on the values, where the file tells.
+    selecting_operators: frozenset[str] = frozenset()
+
 
 DATATYPES = {
     **{
@@ -83,7 +90,7 @@ def _open_script(path: Path, config: Config, device: Any) -> Program:
         name_results(results)
     arguments = schema.arguments[1:]
     if [str(argument.type) for argument in arguments] == ["Dict[str, Tensor]"]:
-        return lambda inputs: name_results(module.forward(inputs))
+        return Program(lambda inputs: name_results(module.forward(inputs)))
     chosen = {n: arguments[i] for n, i in match(config, "input", [Place((a.name,)) for a in arguments]).items()}
     for name, argument in chosen.items():
         if str(argument.type) not in _TENSOR_TYPES:
@@ -95,7 +102,7 @@ def _open_script(path: Path, config: Config, device: Any) -> Program:
     if needed := [argument.name for argument in absent if not str(argument.type).startswith("Optional")]:
         raise ConfigError("input", f"the model cannot run without {needed}" if chosen else _UNDESCRIBED)
     nothing, keywords = dict.fromkeys(a.name for a in absent), {name: a.name for name, a in chosen.items()}
-    return lambda inputs: name_results(module.forward(**nothing | {keywords[n]: value for n, value in inputs.items()}))
+    return Program(lambda inputs: name_results(module.forward(**nothing | {keywords[n]: v for n, v in inputs.items()})))
 
 
 _UNDESCRIBED = "must be written, with data_type and dims, since this kind of file does not describe its tensors"
@@ -154,7 +161,9 @@ def _open_exported(path: Path, config: Config, device: Any) -> Program:
         log.warning("the program was exported without .eval(), so its dropout makes the answers random")
     # An argument that was no tensor at the export is part of the program, and must be given again.
     constants = [getattr(argument, "value", None) for argument in taken]
-    return _flat_caller(program.module(), in_spec, constants, chosen["input"], chosen["output"])
+    # The export notes each size that depends on values, and not only on shapes.
+    selecting = frozenset(str(node.target) for node in program.graph.nodes if node.meta.get("unbacked_bindings"))
+    return Program(_flat_caller(program.module(), in_spec, constants, chosen["input"], chosen["output"]), selecting)
 
 
 def _symbol(size: Any) -> Any:
@@ -184,12 +193,13 @@ def _open_compiled(path: Path, config: Config, device: Any) -> Program:
     inputs = match(config, "input", arguments)
     if missing := [place.names[0] for index, place in enumerate(arguments) if index not in inputs.values()]:
         raise ConfigError("input", f"the model also needs {missing}")
-    return _flat_caller(compiled, in_spec, [None] * len(arguments), inputs, match(config, "output", _results(out_spec)))
+    outputs = match(config, "output", _results(out_spec))
+    return Program(_flat_caller(compiled, in_spec, [None] * len(arguments), inputs, outputs))
 
 
 def _flat_caller(
     function: Any, in_spec: Any, constants: list[Any], inputs: dict[str, int], outputs: dict[str, int]
-) -> Program:
+) -> Call:
     def call(given: dict[str, Any]) -> dict[str, Any]:
         flat = constants.copy()
         for name, value in given.items():

@@ -13,6 +13,7 @@ from ...cuda.feeder import DeviceArray, Feeder, Flight
 from ..base import Context
 from ..joined import Arrays, JoinedBackend
 from ..on_gpu import GpuBackend
+from ..onnx.operators import selecting_operators_in
 from .config import complete_from_engine, filename_for, profiles_by_group
 from .engine import Engine
 from .lane import Lane
@@ -48,6 +49,7 @@ class TensorRtBackend(GpuBackend):
         )
         # A model with external weights is a folder.
         engine = Engine(path / "model.onnx" if path.is_dir() else path, config, self.gpu)
+        self._source = path if engine.is_built_here else None
         default = list(range(engine.profile_count)) if engine.is_built_here else [0]
         groups = profiles_by_group(config, engine.profile_count, default)
         in_use = {number: engine.profile(number) for numbers in groups.values() for number in numbers}
@@ -63,6 +65,9 @@ class TensorRtBackend(GpuBackend):
             number: deque(Lane(engine, number, self.feeder, scratch) for _ in range(_LANES_PER_PROFILE))
             for number in numbers
         }
+
+    def selecting_operators(self) -> set[str]:
+        return selecting_operators_in(self._source) if self._source else set()
 
     def gather(self, requests: list[Request]) -> _Batch:
         self.gpu.enter()

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ....schemas.config import Config, leaves_its_folder, model_dims
+from ....schemas.config import Config, default_batch_size, leaves_its_folder, model_dims
 from ....schemas.errors import ConfigError, quoted
 from ....schemas.ragged import has_plain_rows
-from ..declared import Declared, complete_config, is_written_unbatched, turn_on_batching
+from ..declared import Declared, complete_config, propose_batching
 from .profiles import Profile, Sizes
 
 
@@ -51,10 +51,9 @@ def complete_from_engine(config: Config, inputs: list[Port], outputs: list[Port]
     if shape_tensors and config["max_batch_size"]:
         raise ConfigError("max_batch_size", f"must be 0: shape tensors cannot be batched, and {shape_tensors} are such")
     may_batch = bool(inputs) and not shape_tensors and first_sizes in ({-1}, {1})
-    ranks = {port.name: len(port.dims) for port in ports}
-    if not config["max_batch_size"] and may_batch and not is_written_unbatched(config, ranks):
-        config["max_batch_size"] = max(profile.most_rows for profile in profiles)
-    turn_on_batching(config)
+    if may_batch or config["max_batch_size"]:
+        most = max(profile.most_rows for profile in profiles) if inputs else 0
+        propose_batching(config, [_declared(port, False) for port in ports], default_batch_size(config, most))
     # An engine for one batch size takes any other too, cut or filled up.
     frees_rows = bool(config["max_batch_size"]) and has_plain_rows(config) and len(first_sizes - {-1}) == 1
     complete_config(config, *([_declared(port, frees_rows) for port in side] for side in (inputs, outputs)))

@@ -1,0 +1,15 @@
+"""Finds operators in an ONNX file, with neither the onnx package nor a runtime."""
+
+import mmap
+from pathlib import Path
+
+_SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
+def selecting_operators_in(path: Path) -> set[str]:
+    """Those whose output's size depends on the values, in subgraphs and functions too."""
+    # A model with external weights is a folder.
+    path = path / "model.onnx" if path.is_dir() else path
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        # A node's op_type is protobuf field 4: the tag 0x22, the length and the name.
+        return {name for name in _SELECTING if data.find(bytes([0x22, len(name)]) + name.encode()) >= 0}
