@@ -45,6 +45,10 @@ def fetch(filename):
         raise Failed(f"cannot fetch {filename} of {HUB_MODEL} from Hugging Face: {reason}") from None
 
 
+def fetch_files():
+    return {"minilm/1/model.onnx": fetch("onnx/model.onnx"), "tokenizer/1/tokenizer.json": fetch("tokenizer.json")}
+
+
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -53,15 +57,15 @@ def free_ports(count):
 @contextlib.contextmanager
 def fleet(files, http_port, grpc_port, nats_port):
     """`files` are the fetched ones, by their places in the repository."""
-    with tempfile.TemporaryDirectory(prefix="inferfleet-demo-") as folder, tempfile.TemporaryFile("w+") as log:
-        shutil.copytree(EXAMPLES / "embedding", folder, dirs_exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="inferfleet-demo-") as scratch, tempfile.TemporaryFile("w+") as log:
+        folder = shutil.copytree(EXAMPLES / "embedding", Path(scratch, "models"))
         for place, file in files.items():
             Path(folder, place).parent.mkdir(exist_ok=True)
             Path(folder, place).symlink_to(file.resolve())
 
         command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", folder, "--log-format=text"]
         command += [f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--nats-port={nats_port}"]
-        command += ["--metrics-port=0"]
+        command += ["--metrics-port=0", "--data-dir", Path(scratch, "data")]
         # Settings meant for another fleet must not reach this one.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
         # In a group of its own it misses Ctrl-C, and so can answer the calls in flight before it is stopped.
@@ -132,7 +136,7 @@ def show_neighbours(sentences, vectors):
 
 def main():
     print(f"Fetching {HUB_MODEL} (90 MB, the first time only)", flush=True)
-    files = {"minilm/1/model.onnx": fetch("onnx/model.onnx"), "tokenizer/1/tokenizer.json": fetch("tokenizer.json")}
+    files = fetch_files()
     sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
 
     print("Starting NATS, Redis, a gateway, a scheduler and a worker", flush=True)
@@ -152,9 +156,13 @@ def main():
             "NATS": functools.partial(over_nats, nats_client),
         }
         runs = [measure(name, call, sentences, n, http_port) for name, call in calls.items() for n in (1, CALLERS)]
-    if not np.allclose(runs, runs[0], atol=1e-4):
+        long_text = " ".join(sentences)
+        long_runs = [call(long_text) for call in calls.values()]
+        usage = ask(http_port, "/v1/embeddings", {"model": MODEL, "input": long_text})["usage"]
+    if not all(np.allclose(vectors, vectors[0], atol=1e-4) for vectors in (runs, long_runs)):
         raise Failed("the runs gave different embeddings")
     print("\nEvery run gave the same embeddings.")
+    print(f"So did all sentences as one text, of which the model read its limit of {usage['prompt_tokens']} tokens.")
     show_neighbours(sentences, runs[-1])
     print("\nThe fleet has stopped. To keep one running: .venv/bin/inferfleet up --model-repository examples/models")
 

@@ -147,6 +147,7 @@ def test_the_demo_batches_over_every_protocol_and_finds_paraphrases(fetched_mode
     rows = re.findall(r"^  (HTTP|gRPC|NATS) +(\d+) +(\d+) +[\d.]+ ms", demo.log, re.MULTILINE)
     is_batched = {(protocol, int(callers) > 1): int(batches) < 48 for protocol, callers, batches in rows}
     assert is_batched == {(protocol, many): many for protocol in ("HTTP", "gRPC", "NATS") for many in (False, True)}
+    assert "its limit of 256 tokens" in demo.log
     # The file holds its sentences in pairs of like meaning.
     sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
     neighbours = re.findall(r"^  (\S.*)\n    0\.\d\d  (.*)$", demo.log, re.MULTILINE)
