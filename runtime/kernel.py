@@ -69,14 +69,22 @@ def _throttled_in(path: str) -> float:
 
 @cache
 def _statistics_files(membership: str) -> list[str]:
-    return [path for path in _candidates(membership) if "throttled" in _read(path)]
+    paths = (f"{group}/cpu.stat" for group in _groups(membership, "cpu"))
+    return [path for path in paths if "throttled" in _read(path)]
 
 
-def _candidates(membership: str) -> Iterator[str]:
-    """A container sees its own group as the root, whatever path it is told."""
+def memory_bytes() -> int:
+    """The host's memory, or the limit of this process's control group, or of one above it, if that is less."""
+    groups = _groups(_read("/proc/self/cgroup"), "memory")
+    limits = [_read(f"{group}/{name}").strip() for group in groups for name in ("memory.max", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _groups(membership: str, controller: str) -> Iterator[str]:
+    """The folders of a process's control groups. A container sees its own as the root, whatever path it is told."""
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             parts = path.rstrip("/").split("/")
             for depth in range(len(parts)):
-                yield f"/sys/fs/cgroup/{controllers}{'/'.join(parts[: depth + 1])}/cpu.stat"
+                yield f"/sys/fs/cgroup/{controllers}{'/'.join(parts[: depth + 1])}"

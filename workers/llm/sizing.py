@@ -1,8 +1,8 @@
 """How large the KV pool and a step are: as configured, or else from the model and its device."""
 
-import os
 from typing import NamedTuple
 
+from ...runtime.kernel import memory_bytes
 from ...schemas.config import Config
 from ...schemas.errors import ConfigError
 from ...schemas.generation import MAX_LENGTH
@@ -63,7 +63,7 @@ def _pool_bytes(loaded: Loaded) -> int:
     if loaded.device.type == "cuda":
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(loaded.device)[0] * _GPU_POOL_SHARE)
-    return min(_CPU_POOL_BYTES, int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _CPU_POOL_SHARE))
+    return min(_CPU_POOL_BYTES, int(memory_bytes() * _CPU_POOL_SHARE))
 
 
 def _cpu_step_tokens(loaded: Loaded, threads: int) -> int:
