@@ -3,6 +3,8 @@
 The tensors are those of Triton's vLLM backend, with token ids and chat messages added.
 """
 
+import hashlib
+import json
 import re
 import struct
 from collections.abc import Callable
@@ -54,31 +56,34 @@ def describe_tensors(config: Config) -> None:
     config["max_batch_size"], config["model_transaction_policy"] = 0, {"decoupled": True}
 
 
-def token_limits(config: Config) -> tuple[int, int]:
-    """The default of `max_tokens`, and its ceiling."""
+def token_limits(config: Config, models_default: int | None = None) -> tuple[int, int]:
+    """The default of `max_tokens`, and its ceiling. The configuration's default comes before the model's own."""
     given = {name: parameter(config, name) for name in ("default_max_tokens", "max_tokens_limit")}
     for name, text in given.items():
         if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", text):
             raise ConfigError(f"parameters.{name}", f"must be a whole number above 0, not {quoted(text)}")
-    default = int(given["default_max_tokens"] or _DEFAULT_MAX_TOKENS)
+    default = int(given["default_max_tokens"] or models_default or _DEFAULT_MAX_TOKENS)
     return default, int(given["max_tokens_limit"] or max(_MAX_TOKENS_LIMIT, default))
 
 
 @dataclass(frozen=True)
 class Sampling:
-    # None is the model's default.
+    """What a request says. None is what it leaves out, which stays so until the model fills in its own default."""
+
     max_tokens: int | None = None
     # 0 is greedy.
-    temperature: float = 1.0
+    temperature: float | None = None
     # 0 is no limit.
-    top_k: int = 0
-    top_p: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    # The least probability that a token may have, as a share of the likeliest's.
+    min_p: float | None = None
     # Over the prompt and the answer, as in transformers. The next two are over the answer, as in OpenAI's API.
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
-    stop: tuple[str, ...] = ()
+    stop: tuple[str, ...] | None = None
     # How many alternatives to give beside each token's own. None gives nothing.
     logprobs: int | None = None
     ignore_eos: bool = False
@@ -97,6 +102,14 @@ class Generation:
     is_streamed: bool = False
     # Whether the answer's text begins with the prompt's.
     echoes: bool = False
+    # That of its request.
+    tenant: str = ""
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests may share cached prompts only if this is equal. It is empty with no tenant and no salt."""
+        parts = [self.tenant, self.sampling.cache_salt]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
     @property
     def is_chat(self) -> bool:
@@ -154,6 +167,7 @@ _RULES = {
     "temperature": _number(0, 100),
     "top_k": _whole(-1, 2**31 - 1),
     "top_p": _number(0, 1),
+    "min_p": _number(0, 1),
     "repetition_penalty": _number(0.01, 100),
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
@@ -178,7 +192,11 @@ def parse_sampling(given: Body) -> Sampling:
             raise invalid(f"there is no sampling parameter {quoted(name)}; they are {', '.join(_RULES)}")
         if not _RULES[name][0](value):
             raise invalid(f"'{name}' must be {_RULES[name][1]}, not {quoted(given[name])}")
-    return Sampling(**values | {"stop": tuple(values.get("stop", ())), "top_k": max(0, values.get("top_k", 0))})
+    if "stop" in values:
+        values["stop"] = tuple(values["stop"])
+    if values.get("top_k") == -1:
+        values["top_k"] = 0
+    return Sampling(**values)
 
 
 def parse_messages(messages: Any) -> list[dict[str, str]]:
@@ -213,7 +231,7 @@ def parse_generation(request: Request) -> Generation:
     is_streamed = bool(given.get("stream", [False])[0])
     # As in Triton's vLLM backend.
     echoes = type(prompt) is str and not given.get("exclude_input_in_output", [is_streamed])[0]
-    return Generation(prompt, parse_sampling(options), is_streamed, echoes)
+    return Generation(prompt, parse_sampling(options), is_streamed, echoes, request.tenant)
 
 
 def _text(name: str, text: str | bytes) -> Tensor:
@@ -234,9 +252,10 @@ def as_inputs(generation: Generation) -> list[Tensor]:
     else:
         first = _text("text_input", prompt) if isinstance(prompt, str) else _ids("input_ids", prompt)
     flags = {"stream": generation.is_streamed, "exclude_input_in_output": not generation.echoes}
+    given = {name: value for name, value in asdict(generation.sampling).items() if value is not None}
     return [
         first,
-        _text("sampling_parameters", dump_json(asdict(generation.sampling))),
+        _text("sampling_parameters", dump_json(given)),
         *(Tensor(name, "BOOL", (1,), bytes([value])) for name, value in flags.items()),
     ]
 

@@ -146,10 +146,17 @@ async def test_a_request_goes_to_the_instance_that_holds_its_prefix(fleet):
     async with fleet.client() as client:
         first = await generate(client, [*prefix, 0])
         later = [await generate(client, [*prefix, number]) for number in range(1, 9)]
-        salted = await generate(client, [*prefix, 0], cache_salt="another tenant")
+        salted = await generate(client, [*prefix, 0], cache_salt="another")
     assert [(answer.instance, answer.parameters["cached_tokens"]) for answer in later] == [(first.instance, 64)] * 8
     assert (salted.parameters["cached_tokens"], list(salted["token_ids"])) == (0, list(first["token_ids"]))
     await until(lambda: llm(fleet, "cache_hit_tokens_total") == hits + 8 * 64 and llm(fleet, "cache_hit_rate") > 0)
+
+
+async def test_each_tenant_is_routed_to_its_own_prefix_and_finds_no_other(fleet):
+    request = body("Two tenants and a caller without one all send this prompt, which fills five blocks.", False)
+    async with fleet.producer() as producer:
+        answers = [await producer.ask("m", request | tenant) for tenant in ({"tenant": "a"}, {"tenant": "b"}, {}) * 5]
+    assert [answer["parameters"]["cached_tokens"] for answer in answers] == [0] * 3 + [80] * 12
 
 
 async def test_a_holder_that_is_full_is_passed_over_and_requests_outlive_it(fleet):

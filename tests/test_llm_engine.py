@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferfleet.schemas.errors import Code
-from inferfleet.schemas.generation import Finish, Usage
+from inferfleet.schemas.generation import Finish, Generation, Sampling, Usage
 from inferfleet.workers.llm.generator import Load
 from support.llm_bench import (  # noqa: F401
     SMALL_POOL,
@@ -77,6 +77,10 @@ def test_logprobs_are_the_models_own_and_only_for_who_asks(torch, bench, referen
         ({"ignore_eos": True}, "a🙂bcde", 10, Finish.LENGTH),
         ({"max_tokens": 4}, "a", 4, Finish.LENGTH),
         ({"stop": ("🙂b", "c")}, "a", 6, Finish.STOP),
+        ({"stop": ("<|end|>",), "ignore_eos": True}, "a🙂bc", 8, Finish.STOP),
+        ({"stop": ("c<|end|>d",), "ignore_eos": True}, "a🙂b", 9, Finish.STOP),
+        ({"stop": ("c<|end|>",)}, "a🙂b", 8, Finish.STOP),
+        ({"stop": ("c<|end|>x", "end"), "ignore_eos": True}, "a🙂bcde", 10, Finish.LENGTH),
         ({"stop": ("bcx",)}, "a🙂bc", 8, Finish.STOP),
         ({"stop": ("bc",), "max_tokens": 6}, "a🙂b", 6, Finish.LENGTH),
     ],
@@ -101,7 +105,15 @@ def test_the_guard_is_off_unless_asked_for(bench, dictate, monkeypatch):
 def test_usage_says_what_was_cached_under_the_same_salt(bench, prefix_cache, cached):
     engine, prompt = bench(prefix_cache=prefix_cache, block_size=4), list(range(10))
     assert [engine.generate(prompt, cache_salt=salt).usage.cached_tokens for salt in "aab"] == [0, cached, 0]
-    assert [engine.backend.cached_length(prompt, salt) for salt in "ac"] == [cached, 0]
+    scopes = [Generation(prompt, Sampling(cache_salt=salt)).cache_scope for salt in "ac"]
+    assert [engine.backend.cached_length(prompt, scope) for scope in scopes] == [cached, 0]
+
+
+def test_a_tenant_finds_only_its_own_prompts_cached(bench):
+    engine, prompt = bench(block_size=4), list(range(10))
+    callers = [{"tenant": "a"}, {"tenant": "b"}, {}, {"cache_salt": "a"}, {"tenant": "a", "cache_salt": "a"}]
+    cached = [engine.generate(prompt, **caller).usage.cached_tokens for caller in callers * 2]
+    assert cached == [0] * 5 + [8] * 5
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,16 @@ def test_without_cuda_a_gpu_slot_falls_back_unless_the_model_insists(torch, fold
         Bench(folder, "GPU", may_use_cpu=False)
 
 
-def test_files_that_were_saved_on_windows_give_the_same_answer(bench, folder, tmp_path, kind):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_were_saved_on_windows_give_the_same_answer(bench, folder, tmp_path, kind, encoding):
     shutil.copytree(folder / "1", tmp_path / "1")
     for file in [*tmp_path.glob("1/*.json"), tmp_path / "1/chat_template.jinja"]:
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
     assert Bench(tmp_path, kind, kv_cache_tokens=64).generate(HELLO) == bench().generate(HELLO)
+
+
+def test_a_file_that_cannot_be_decoded_is_named(folder, tmp_path, kind):
+    shutil.copytree(folder / "1", tmp_path / "1")
+    (tmp_path / "1/chat_template.jinja").write_bytes("Café".encode("cp1252"))
+    with pytest.raises(LoadError, match=r"chat_template\.jinja:1 is not valid UTF-8"):
+        Bench(tmp_path, kind, kv_cache_tokens=64)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from inferfleet.schemas.generation import Sampling
+from inferfleet.workers.llm.decoding import Decoding
 from inferfleet.workers.llm.sequence import Sequence
 from support.llm_bench import kind, torch, transformers  # noqa: F401
 
@@ -31,10 +31,10 @@ def random_logits(torch, kind):
 
 def test_penalties_and_limits_equal_transformers_processors_row_by_row(torch, transformers, sampling, random_logits):
     cases = [
-        Sampling(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
+        Decoding(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty)
         for temperature, penalty in ((0.5, 1.3), (1, 1), (3, 0.7))
         for top_k in (0, 1, 40, 2**31 - 1)
-        for top_p in (0, 0.5, 0.97, 1)
+        for top_p, min_p in ((0, 0), (0.5, 0), (0.97, 0), (1, 0), (0.97, 0.1), (1, 0.02), (1, 1))
     ]
     logits, tokens = random_logits(len(cases), 6000), [*range(0, 6000, 3), 3, 3]
     scores = logits.clone()
@@ -46,6 +46,7 @@ def test_penalties_and_limits_equal_transformers_processors_row_by_row(torch, tr
                 transformers.TemperatureLogitsWarper(float(case.temperature)),
                 transformers.TopKLogitsWarper(case.top_k or 6000),
                 transformers.TopPLogitsWarper(case.top_p),
+                transformers.MinPLogitsWarper(case.min_p),
             ]
         )
         expected = processors(torch.tensor([tokens]), raw[None])[0]
@@ -57,7 +58,7 @@ def test_penalties_and_limits_equal_transformers_processors_row_by_row(torch, tr
 
 def test_presence_and_frequency_count_the_answer_alone(sampling, random_logits):
     logits, sequence = random_logits(3, 4).zero_(), Sequence([0, 1, 1, 2, 2, 2], 2)
-    cases = Sampling(presence_penalty=1), Sampling(), Sampling(presence_penalty=-2, frequency_penalty=0.5)
+    cases = Decoding(presence_penalty=1), Decoding(), Decoding(presence_penalty=-2, frequency_penalty=0.5)
     sampling.penalize(logits, [sampling.Draw(case, sequence) for case in cases])
     assert logits.tolist() == [[0, -1, -1, 0], [0, 0, 0, 0], [0, 1.5, 0.5, 0]]
 
@@ -67,7 +68,7 @@ def test_draws_follow_the_distribution(torch, sampling, random_logits, varied):
     count, row = 2000, random_logits(1, 8)
     seeds = {"nothing": [None] * count, "seed": range(-count // 2, count // 2), "place": [7] * count}[varied]
     draws = [
-        sampling.Draw(Sampling(temperature=2, top_k=5, seed=seed), Sequence([0] * (n if varied == "place" else 0), 0))
+        sampling.Draw(Decoding(temperature=2, top_k=5, seed=seed), Sequence([0] * (n if varied == "place" else 0), 0))
         for n, seed in enumerate(seeds)
     ]
     drawn = collections.Counter(choice.token for choice in sampling.sample(row.repeat(count, 1), draws))
@@ -83,7 +84,7 @@ def test_tiny_temperatures_are_greedy_and_bad_rows_stay_apart(sampling, random_l
     logits[0, 5], logits[1], logits[2, 9], logits[3] = math.nan, math.nan, math.inf, -math.inf
     logits[4, logits[4] < logits[4].max()] = -math.inf
     temperatures = [0, 1, 1, 1, 100, 5e-324, 1e-30, 1e-5]
-    draws = [sampling.Draw(Sampling(temperature=t, top_p=0.9, logprobs=2), Sequence([0], 1)) for t in temperatures]
+    draws = [sampling.Draw(Decoding(temperature=t, top_p=0.9, logprobs=2), Sequence([0], 1)) for t in temperatures]
     choices = sampling.sample(logits, draws)
     assert choices[:4] == [None] * 4 and [choice.token for choice in choices[4:]] == best[4:]
     assert [logprob for _, logprob in choices[4].alternatives] == [0, -9999]

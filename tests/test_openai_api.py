@@ -6,11 +6,13 @@ import contextlib
 import http.client
 import json
 import os
+import queue
 import select
 import signal
 
 import numpy as np
 import pytest
+import tritonclient.grpc
 
 from inferfleet.schemas.names import escape
 from support.llm_models import byte_tokenizer, tiny_model
@@ -27,6 +29,7 @@ GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 24, "extra_body": {"ig
 # It lasts far longer than a test.
 ENDLESS = {"model": MODEL, "prompt": "on and on", "max_tokens": CONTEXT, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "héllo"}]
+NO_PROXY = [("grpc.enable_http_proxy", 0)]
 EMBEDDER = """
     class TritonPythonModel:
         def execute(self, requests):
@@ -61,11 +64,12 @@ def fleet(shared_cluster):
     parameters = (f'parameters {{ key: "{key}" value {{ string_value: "{n}" }} }}\n' for key, n in settings.items())
     folder = write_model(repository, MODEL, 'backend: "llm"\n' + "".join(parameters), {})
     tiny_model(folder / "1", max_position_embeddings=CONTEXT, num_hidden_layers=1)
+    (folder / "1/generation_config.json").write_text('{"repetition_penalty": 1.5, "max_new_tokens": 30}')
     counts = 'output { name: "prompt_tokens" data_type: TYPE_INT32 dims: [ 1 ] }'
     python_model(repository, "embedder", EMBEDDER_CONFIG + counts, EMBEDDER)
     write_model(repository, "ensemble", EMBEDDER_CONFIG + ENSEMBLE_STEP, {})
     Puppet(repository)
-    shared_cluster.process = shared_cluster.up("--max-request-bytes", 4 << 20)
+    shared_cluster.process = shared_cluster.up("--max-request-bytes", 4 << 20, "--grpc-port", shared_cluster.grpc_port)
     return shared_cluster
 
 
@@ -162,8 +166,9 @@ def test_chat_is_the_completion_of_its_template(client):
 
 
 def test_both_formats_of_logprobs_tell_the_same(client):
-    chat = client.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=3, **GREEDY).choices[0]
-    plain = client.completions.create(prompt="user: héllo\nassistant: ", logprobs=3, **GREEDY).choices[0].logprobs
+    options = GREEDY | {"extra_body": {"ignore_eos": True, "repetition_penalty": 1}}
+    chat = client.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=3, **options).choices[0]
+    plain = client.completions.create(prompt="user: héllo\nassistant: ", logprobs=3, **options).choices[0].logprobs
     entries = chat.logprobs.content
     assert len(entries) == 24
     assert bytes(b for entry in entries for b in entry.bytes).decode(errors="replace").startswith(chat.message.content)
@@ -280,6 +285,31 @@ def test_generate_works_as_with_tritons_vllm_backend(fleet, client):
     assert refused.status == 400 and "'temperature'" in refused.json["error"]
     refused = generate(fleet, text_input="hello", stream=True)
     assert refused.status == 400 and "use generate_stream" in refused.json["error"]
+
+
+@pytest.mark.parametrize("route", ["completions", "chat", "generate", "grpc", "nats"])
+async def test_what_a_request_leaves_out_comes_from_the_checkpoint_on_every_route(fleet, route):
+    async def answer(**given):
+        given |= {"temperature": 0, "ignore_eos": True}
+        if route in ("completions", "chat"):
+            path, prompt = ("chat/", {"messages": HELLO}) if route == "chat" else ("", {"prompt": "hello"})
+            return fleet.request("POST", f"/v1/{path}completions", {"model": MODEL, **prompt, **given}).json["choices"]
+        if route == "generate":
+            return generate(fleet, text_input="hello", parameters=given).json["token_ids"]
+        if route == "grpc":
+            text, results = tritonclient.grpc.InferInput("text_input", [1], "BYTES"), queue.Queue()
+            text.set_data_from_numpy(np.array([b"hello"], object))
+            with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{fleet.grpc_port}", channel_args=NO_PROXY) as link:
+                link.start_stream(lambda result, error: results.put(result or error))
+                link.async_stream_infer(MODEL, [text], parameters=given)
+                return results.get(timeout=PATIENCE).as_numpy("token_ids").tolist()
+        async with fleet.client() as client:
+            (whole,) = [one async for one in client.stream(MODEL, {"text_input": ["hello"]}, parameters=given)]
+            return whole["token_ids"].tolist()
+
+    left_out = await answer()
+    assert left_out == await answer(repetition_penalty=1.5, max_tokens=30)
+    assert left_out != await answer(repetition_penalty=1, max_tokens=30)
 
 
 def test_embeddings_come_in_order_from_batches_that_the_model_allows(client):

@@ -8,14 +8,17 @@ import re
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
-from support.llama_cpp import CONTEXT, llama_server, tiny_gguf
-from support.loading import load_error
+from inferfleet.schemas.generation import Generation, Sampling
+from inferfleet.workers.llm.generator import Run
+from support.llama_cpp import CONTEXT, SPECIAL, llama_server, tiny_gguf
+from support.loading import Loaded, load_error
 from support.models import write_model
 from support.ports import free_port
 from support.processes import is_alive
@@ -28,9 +31,9 @@ VLLM = """#!{python} -S
 import json, os, subprocess, sys
 with open("{record}", "w") as record:
     json.dump({{"arguments": sys.argv[1:], "variables": dict(os.environ)}}, record)
-port = sys.argv[sys.argv.index("--port") + 1]
+path = sys.argv[sys.argv.index("--uds") + 1]
 variables = dict(os.environ, LLAMA_API_KEY=os.environ["VLLM_API_KEY"])
-sys.exit(subprocess.call([*{command}, "--port", port, "--alias", sys.argv[2]], env=variables))
+sys.exit(subprocess.call([*{command}, "--host", path, "--alias", sys.argv[2]], env=variables))
 """
 
 
@@ -104,8 +107,10 @@ def complete(fleet, model="large", **body):
     [
         {"prompt": "hello", "temperature": 0},
         {"prompt": [1, 270, 271], "temperature": 0, "presence_penalty": 1.5, "frequency_penalty": 0.5},
-        {"prompt": "hello", "temperature": 0, "stop": ["dgd"]},
+        {"prompt": "hello", "temperature": 0, "stop": ["zzz"]},
         {"prompt": "hello", "temperature": 1.5, "top_p": 0.9, "top_k": 5, "seed": 7},
+        {"prompt": "hello", "seed": 7},
+        {"prompt": "hello", "seed": 7, "temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0},
         {"messages": [{"role": "user", "content": "hi"}], "temperature": 0, "logprobs": True, "top_logprobs": 2},
     ],
 )
@@ -122,9 +127,42 @@ def test_answers_equal_the_engines_own(fleet, engine, body):
         assert got["text"] == wanted["text"] != ""
         return
     assert got["message"]["content"] == wanted["message"]["content"]
-    for entry, theirs in zip(got["logprobs"]["content"], wanted["logprobs"]["content"], strict=True):
+    # The engine streams nothing for a special token.
+    with_text = [entry for entry in wanted["logprobs"]["content"] if entry["bytes"]]
+    for entry, theirs in zip(got["logprobs"]["content"], with_text, strict=True):
         assert (entry["bytes"], entry["logprob"]) == (theirs["bytes"], pytest.approx(theirs["logprob"], abs=1e-3))
         assert [top["token"] for top in entry["top_logprobs"]] == [top["token"] for top in theirs["top_logprobs"]]
+
+
+@pytest.mark.parametrize("stop", [SPECIAL, f"d{SPECIAL}r"])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_stop_that_spells_a_special_token_stops(fleet, engine, stop, is_chat):
+    body, prompt = {"temperature": 0, "max_tokens": 60}, "user: hi\nassistant:"
+    spelled = engine.ask("/v1/completions", body | {"prompt": prompt, "preserved_tokens": [SPECIAL]}).json
+    before, found, _ = spelled["choices"][0]["text"].partition(stop)
+    body |= {"messages": [{"role": "user", "content": "hi"}]} if is_chat else {"prompt": prompt}
+    (choice,) = complete(fleet, stop=[stop, "</s>"], **body).json["choices"]
+    text = choice["message"]["content"] if is_chat else choice["text"]
+    assert found and (text, choice["finish_reason"]) == (before, "stop")
+
+
+@pytest.mark.parametrize("shares", [False, True])
+async def test_a_tenant_does_not_read_the_engines_cache_unless_the_model_says_so(engine, tmp_path, monkeypatch, shares):
+    monkeypatch.setenv("ENGINE_KEY", KEY)
+    config = config_of(
+        base_url=engine.url, api_key_variable="ENGINE_KEY", metrics_url="none", tenants_share_cache=shares
+    )
+    loaded = await asyncio.to_thread(Loaded, write_model(tmp_path, "model", config, {}), "MODEL")
+    await (proxy := loaded.model.backend).begin(None)
+    cached = []
+    for tenant in ("a", "b", ""):
+        pieces = asyncio.Queue()
+        proxy.start(Run(Generation("a secret", Sampling(max_tokens=1), tenant=tenant), None, pieces.put_nowait))
+        while not (last := await asyncio.wait_for(pieces.get(), PATIENCE)).finish:
+            pass
+        cached.append(last.usage.cached_tokens)
+    await proxy._watch.client.close()
+    assert cached[1:] == [last.usage.prompt_tokens - 1 if shares else 0] * 2
 
 
 def test_a_refusal_is_the_callers_and_the_key_shows_nowhere(fleet):
@@ -192,11 +230,25 @@ async def test_requests_wait_while_the_engine_is_away_or_serves_another_model(fl
 
 def test_a_vllm_model_starts_its_own_engine(fleet):
     record = json.loads((fleet.folder / "vllm.json").read_text())
-    assert shlex.join(record["arguments"]).startswith("serve org/tiny --gpu-memory-utilization 0.5 --host 127.0.0.1 ")
+    assert shlex.join(record["arguments"]).startswith("serve org/tiny --gpu-memory-utilization 0.5 --uds /")
     assert record["variables"]["VLLM_NO_USAGE_STATS"] == record["variables"]["DO_NOT_TRACK"] == "1"
     body = {"text_input": "hello", "parameters": {"temperature": 0, "max_tokens": 8}}
     text = complete(fleet, prompt="hello", temperature=0, max_tokens=8).json["choices"][0]["text"]
     assert fleet.request("POST", "/v2/models/own/generate", body).json["text_output"] == f"hello{text}"
+
+
+def socket_of_vllm(fleet):
+    arguments = json.loads((fleet.folder / "vllm.json").read_text())["arguments"]
+    return Path(arguments[arguments.index("--uds") + 1])
+
+
+def test_its_engine_listens_in_a_private_folder_with_a_key_that_shows_nowhere(fleet):
+    path, record = socket_of_vllm(fleet), json.loads((fleet.folder / "vllm.json").read_text())
+    assert path.is_socket() and path.parent.stat().st_mode & 0o777 == 0o700
+    assert record["variables"]["VLLM_RPC_BASE_PATH"] == str(path.parent)
+    assert not {"--host", "--port"} & set(record["arguments"])
+    key = record["variables"]["VLLM_API_KEY"]
+    assert len(key) >= 32 and key not in shlex.join(record["arguments"]) + fleet.process.log
 
 
 def test_the_guard_ends_a_repetition(fleet):
@@ -223,11 +275,12 @@ def test_the_engine_and_its_instance_die_together_and_come_back(fleet, victim):
             return process.cmdline()[3:5] == ["serve", "org/tiny"]
 
     (vllm,) = filter(is_vllm, fleet.process.descendants())
-    instance = vllm.parent()
+    instance, private = vllm.parent(), socket_of_vllm(fleet).parent
     family = [instance, *instance.children(recursive=True)]
     assert "llama-server" in [process.name() for process in family]
     {"instance": instance, "vllm": vllm}[victim].send_signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, family)))
+    assert not private.exists()
     wait_until(lambda: fleet.is_ready("own"))
     assert complete(fleet, "own", prompt="hello", max_tokens=2).status == 200
 

@@ -32,6 +32,7 @@ _GENERATING = {
     "temperature": between(0, 100),
     "top_k": whole(-1),
     "top_p": between(0, 1),
+    "min_p": between(0, 1),
     "repetition_penalty": between(0.01, 100),
     "presence_penalty": between(-2, 2),
     "frequency_penalty": between(-2, 2),

@@ -7,7 +7,7 @@ from test_llm_engine import *  # noqa: F403
 from test_llm_loading import *  # noqa: F403
 from test_llm_sampling import *  # noqa: F403
 
-from inferfleet.schemas.generation import Sampling
+from inferfleet.workers.llm.decoding import Decoding
 from inferfleet.workers.llm.sequence import Sequence
 from support.llm_bench import Bench
 
@@ -34,9 +34,9 @@ def test_the_slot_decides_the_device(folder, intercept, slot, device):
 
 def test_sampling_waits_for_the_gpu_once(torch, sampling, random_logits):
     cases = [
-        Sampling(temperature=0, logprobs=3),
-        Sampling(top_k=5, seed=1, repetition_penalty=1.2),
-        Sampling(top_p=0.9, frequency_penalty=1),
+        Decoding(temperature=0, logprobs=3),
+        Decoding(top_k=5, seed=1, repetition_penalty=1.2),
+        Decoding(top_p=0.9, frequency_penalty=1),
     ]
     logits, draws = random_logits(3, 50000), [sampling.Draw(case, Sequence([1, 2, 3], 1)) for case in cases]
     torch.cuda.set_sync_debug_mode("warn")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 CONTEXT, SLOTS = 32768, 4
+SPECIAL = "<|turn|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -37,7 +38,7 @@ def llama_server(model):
 
 
 def tiny_gguf(path, width=32):
-    """A Llama of one layer with random weights. It writes letters and spaces, and never ends by itself."""
+    """A Llama of one layer with random weights. It writes letters, spaces and SPECIAL, and never ends by itself."""
     import gguf
 
     kinds = gguf.TokenType
@@ -45,6 +46,8 @@ def tiny_gguf(path, width=32):
     vocabulary |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
     letters = "▁é語" + string.ascii_lowercase
     vocabulary |= dict.fromkeys(letters, kinds.NORMAL)
+    # In the place of a letter that it often writes.
+    vocabulary = dict((SPECIAL, kinds.CONTROL) if token == "g" else (token, kind) for token, kind in vocabulary.items())
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(width)

@@ -27,8 +27,9 @@ class Bench:
         self.queued, self.emitted = collections.deque(), {}
         asyncio.run(self.backend.begin(self.queued.append))
 
-    def prepare(self, prompt, max_tokens=8, **sampling):
-        generation, emitted = Generation(prompt, Sampling(max_tokens, **{"temperature": 0} | sampling)), []
+    def prepare(self, prompt, max_tokens=8, tenant="", **sampling):
+        generation = Generation(prompt, Sampling(max_tokens, **{"temperature": 0} | sampling), tenant=tenant)
+        emitted = []
         run = Run(generation, self.backend.encode(generation), emitted.append)
         self.emitted[run] = emitted
         return run

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -13,6 +14,7 @@ from inferfleet.workers.backends.openai.answer import Answer, Events, refusal
 from inferfleet.workers.backends.openai.figures import Tally, parse_figures
 from inferfleet.workers.backends.openai.request import as_request
 from inferfleet.workers.backends.openai.served import Dialect, Served, choose_served
+from inferfleet.workers.backends.openai.special_stops import with_special_stops
 from inferfleet.workers.backends.openai.vllm_arguments import (
     as_flags,
     device_variables,
@@ -28,22 +30,60 @@ def config_of(**parameters):
     return {"backend": "openai", "parameters": {name: {"string_value": text} for name, text in parameters.items()}}
 
 
-def body_for(dialect, prompt="hi", **sampling):
-    return as_request(Generation(prompt, Sampling(max_tokens=5, **sampling)), Served("m", "m", 0, dialect))[1]
+def body_for(dialect, prompt="hi", tenant="", **sampling):
+    generation = Generation(prompt, Sampling(max_tokens=5, **sampling), tenant=tenant)
+    return as_request(generation, Served("m", "m", 0, dialect))[1]
 
 
 def read(answer, **chunk):
     return answer.read(json.dumps(chunk).encode())
 
 
-def test_extensions_are_sent_only_when_set():
+def test_values_are_sent_only_when_set():
     plain = body_for(Dialect.TENSORRT_LLM)
-    assert plain.keys() == {"model", "prompt", "stream", "stream_options", "max_tokens", "temperature", "top_p"}
-    given = {"top_k": 3, "repetition_penalty": 1.2, "seed": 0, "ignore_eos": True, "cache_salt": "s", "stop": ("x",)}
+    assert plain.keys() == {"model", "prompt", "stream", "stream_options", "max_tokens"}
+    given = {"top_k": 3, "repetition_penalty": 1.2, "seed": 0, "ignore_eos": True, "min_p": 0.1, "stop": ("x",)}
     assert body_for(Dialect.SGLANG, **given) == plain | given
     assert body_for(Dialect.VLLM, logprobs=0) == plain | {"logprobs": 1, "return_token_ids": True}
     chat = body_for(Dialect.OTHER, [{"role": "user", "content": "hi"}], logprobs=3)
     assert (chat["logprobs"], chat["top_logprobs"], "prompt" in chat) == (True, 3, False)
+
+
+def test_a_value_that_asks_for_nothing_overrides_the_engines_default():
+    usual = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    given = usual | {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    assert body_for(Dialect.TENSORRT_LLM, **given) == body_for(Dialect.TENSORRT_LLM) | given
+    assert body_for(Dialect.VLLM, **given) == body_for(Dialect.VLLM) | given | {"top_k": -1}
+    assert body_for(Dialect.OTHER, **given) == body_for(Dialect.OTHER) | usual
+
+
+def test_the_salt_is_made_of_the_tenant_and_the_callers_salt():
+    callers = [("a", ""), ("b", ""), ("", "a"), ("a", "a/@" * 80)]
+    salts = {body_for(Dialect.VLLM, tenant=tenant, cache_salt=salt)["cache_salt"] for tenant, salt in callers * 2}
+    # vLLM refuses a longer one, and some punctuation.
+    assert len(salts) == 4 and all(salt.isalnum() and len(salt) <= 128 for salt in salts)
+    assert body_for(Dialect.LLAMA_CPP, tenant="a") == body_for(Dialect.LLAMA_CPP) | {"cache_prompt": False}
+    read(answer := Answer(None, tells_cached=False), usage={"prompt_tokens_details": {"cached_tokens": 16}})
+    assert answer.usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("stops", "fields"),
+    [
+        (("</answer>", "."), {}),
+        (("<|turn|>", "."), {"stop_token_ids": [7]}),
+        (("b<|turn|>",), {"skip_special_tokens": False, "spaces_between_special_tokens": False}),
+    ],
+)
+async def test_vllm_is_told_of_the_special_tokens_in_stops(stops, fields):
+    class Client:
+        async def ask(self, route, question):
+            assert route == "/tokenize" and question["return_token_strs"]
+            pieces = re.findall(r"<\|turn\|>|.", question["prompt"])
+            return 200, {"token_strs": pieces, "tokens": [7 if len(piece) > 1 else ord(piece) for piece in pieces]}
+
+    body = body_for(Dialect.VLLM, stop=stops)
+    assert await with_special_stops(Client(), Dialect.VLLM, "/completions", body) == ("/completions", body | fields)
 
 
 def test_llama_cpp_has_its_own_names_and_no_salt():

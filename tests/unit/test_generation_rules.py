@@ -23,6 +23,7 @@ from inferfleet.schemas.generation import (
 )
 from inferfleet.schemas.messages import Request
 from inferfleet.schemas.signature import Signature
+from inferfleet.schemas.tensor import Tensor, join_strings
 from inferfleet.schemas.view import status_of
 from support.models import write_model
 
@@ -40,6 +41,31 @@ def test_what_is_sent_is_what_arrives(read, prompt):
     assert parse_generation(request) == generation
     progress = Progress("ñ", [1, 2], [{"logprob": -1.5}], Finish.LENGTH, Usage(5, 2, 4))
     assert parse_progress(*as_outputs(progress)) == progress
+
+
+def test_what_a_request_leaves_out_is_told_from_what_it_says():
+    for given in ({}, {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "stop": []}):
+        sampling = parse_generation(Request(as_inputs(Generation("x", parse_sampling(given))))).sampling
+        assert {name for name, value in vars(sampling).items() if value != getattr(Sampling(), name)} == given.keys()
+
+
+def test_a_request_that_an_older_gateway_queued_with_every_field_is_read():
+    written = (
+        '{"max_tokens":null,"temperature":1.0,"top_k":0,"top_p":1.0,"repetition_penalty":1.0,"presence_penalty":0.0,'
+        '"frequency_penalty":0.0,"seed":null,"stop":[],"logprobs":null,"ignore_eos":false,"cache_salt":"",'
+        '"cache_priority":35,"cache_seconds":null}'
+    )
+    inputs = [as_inputs(Generation("x"))[0], Tensor("sampling_parameters", "BYTES", (1,), join_strings([written]))]
+    assert parse_generation(Request(inputs)).sampling == Sampling(None, 1, 0, 1, None, 1, 0, 0, stop=())
+
+
+def test_no_salt_reaches_another_tenants_cache():
+    def scope(tenant, salt):
+        request = Request(as_inputs(Generation("x", Sampling(cache_salt=salt))), tenant=tenant)
+        return parse_generation(request).cache_scope
+
+    callers = [("", ""), ("a", ""), ("", "a"), ("a", "b"), ("ab", ""), ("", "ab"), ("", scope("a", ""))]
+    assert len({scope(*caller) for caller in callers * 2}) == len(callers) and scope("", "") == ""
 
 
 def test_as_in_triton_parameters_can_say_how_to_sample_and_an_unstreamed_answer_echoes():
@@ -75,6 +101,8 @@ def test_the_limits_of_max_tokens_are_checked_as_the_configuration_is_read(read)
     parameter = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}'.format
     assert token_limits(read().config) == (256, 4096)
     assert token_limits(read(parameter("default_max_tokens", 5000)).config) == (5000, 5000)
+    assert token_limits(read().config, models_default=9) == (9, 4096)
+    assert token_limits(read(parameter("default_max_tokens", 7)).config, models_default=9) == (7, 4096)
     assert "config.pbtxt:2: parameters.max_tokens_limit: must be" in read(parameter("max_tokens_limit", 0)).error
     assert "sequence_batching: cannot be set for the llm backend" in read("sequence_batching {}").error
 

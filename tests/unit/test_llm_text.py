@@ -100,7 +100,7 @@ def test_logprobs_have_each_tokens_true_bytes(tokenizer):
 def streamed(stops, parts):
     cutter, chunks = StopStrings(stops), []
     for part in parts:
-        chunks.append(cutter.add(part))
+        chunks.append(cutter.add_special(part) if part == END else cutter.add(part))
         if cutter.is_found:
             return chunks
     return [*chunks, cutter.held]
@@ -123,6 +123,14 @@ def cut_plainly(text, stops):
         (["abcd", "bc"], ["abcd"], ["a"]),
         (["c", "abc"], ["xab", "c"], ["x", ""]),
         ([], ["a", "b"], ["a", "b", ""]),
+        ([], ["a", END, "b"], ["a", "", "b", ""]),
+        ([END], ["a", END], ["a", ""]),
+        ([END], ["a<|e", "nd|>"], ["a", ""]),
+        ([f"a{END}b"], ["xa", END, "b"], ["x", "", ""]),
+        ([f"a{END}b"], ["xa", END, "c"], ["x", "", "ac", ""]),
+        ([f"a{END}b"], ["xa", END], ["x", "", "a"]),
+        (["end", "|"], ["a", END, "b"], ["a", "", "b", ""]),
+        (["ac", f"{END}b"], ["xa", END, "c"], ["x", "", ""]),
     ],
 )
 def test_text_is_held_only_while_it_may_be_a_stop(stops, parts, chunks):

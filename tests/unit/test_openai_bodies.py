@@ -41,7 +41,7 @@ def refusal(parse, body):
         {"best_of": 2},
         {"suffix": "end"},
         {"logit_bias": {"1": 1}},
-        {"min_p": 0.1},
+        {"typical_p": 0.1},
         {"messages": HI},
     ],
 )

@@ -16,6 +16,7 @@ from ...schemas.generation import Generation, check_length
 from ..backends.base import Context
 from ..backends.settings import choice, switch
 from ..cuda.faults import is_out_of_memory
+from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
 from .generator import Generator, Load, Run
@@ -30,10 +31,12 @@ class LlmBackend(Generator):
         # A mistake in these should not wait for a download.
         wanted, dtype = read_wanted(config), choice(config, "dtype", {name: name for name in DTYPES}, "auto")
         reuses, guards = switch(config, "prefix_cache", True), switch(config, "guard", False)
+        takes_defaults = switch(config, SWITCH, True)
         # Its threads would take the model's cores.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         torch.set_num_threads(context.threads)
-        loaded = load_model(_source(config, context), parameter(config, "revision"), _device(context), dtype)
+        source, revision = _source(config, context), parameter(config, "revision")
+        loaded = load_model(source, revision, _device(context), dtype, takes_defaults)
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise LoadError(f"{type(loaded.tokenizer).__name__} cannot be served: the model needs a tokenizer.json")
         sizes = choose_sizes(wanted, loaded, context.threads)
@@ -46,6 +49,7 @@ class LlmBackend(Generator):
                 raise
             raise LoadError(f"there is no memory for a KV pool of {pool_mib} MiB; lower kv_cache_tokens") from error
         self.identity, self.max_length = loaded.identity, self._engine.max_length
+        self.default_max_tokens = loaded.defaults.max_tokens
         self._encoder = Encoder(self._name, loaded.tokenizer, loaded.vocab_size, self.max_length)
         self._block_size, self._pool_tokens = sizes.layout.block_size, pool_tokens
         self._lock = threading.Lock()

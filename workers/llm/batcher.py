@@ -87,8 +87,7 @@ class GenerationBatcher(QueueBatcher):
         except InferenceError as error:
             self._end(job, error)
             return
-        salt = generation.sampling.cache_salt
-        place = await self._routing.better_place(tokens, salt) if may_move and tokens else None
+        place = await self._routing.better_place(tokens, generation.cache_scope) if may_move and tokens else None
         if job not in self._waiting:
             return
         if place and self._routing.hand_over(job, place):

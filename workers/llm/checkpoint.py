@@ -10,6 +10,7 @@ import numpy as np
 
 from ...schemas.errors import LoadError
 from ...schemas.messages import Body
+from ...schemas.text import EncodingError, decode_text
 from .libraries import hub
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -17,6 +18,10 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json
 _TOKENIZER = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
 # In the order that transformers prefers: a single file, and a pattern for it, its shards and their index.
 _WEIGHTS = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}
+_TEXTS = (
+    *(name for name in (*_SETTINGS, *_TOKENIZER) if name != "tokenizer.model"),
+    *(f"{name}.index.json" for name in _WEIGHTS),
+)
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
 _PAGE_WORDS, _CHUNK_BYTES = 512, 1 << 20
 
@@ -33,17 +38,25 @@ class Checkpoint:
             raise LoadError(f"{source} has no config.json")
         if (self.folder / "adapter_config.json").exists():
             raise LoadError(f"{source} has an adapter (adapter_config.json); merge it into the weights first")
-        marked = [name for name in (*_SETTINGS, *_TOKENIZER) if _has_byte_order_mark(self.folder / name)]
+        # Reading each one names a file that cannot be decoded, which transformers would not.
+        texts = {name: self._text(name) for name in _TEXTS if (self.folder / name).is_file()}
+        marked = {name: text for name, text in texts.items() if _has_byte_order_mark(self.folder / name)}
         if marked and not self._hub_name:
             self._use_copies_of(marked)
 
-    def _use_copies_of(self, marked: list[str]) -> None:
-        """transformers refuses a byte-order mark in JSON, and would put a template's into every prompt."""
+    def _text(self, name: str) -> str:
+        try:
+            return decode_text((self.folder / name).read_bytes(), name)
+        except EncodingError as error:
+            raise LoadError(str(error)) from None
+
+    def _use_copies_of(self, texts: dict[str, str]) -> None:
+        """Gives transformers plain UTF-8. It refuses a byte-order mark in JSON, and puts a template's into prompts."""
         self._scratch = tempfile.TemporaryDirectory(prefix="inferfleet-")
         for path in self.folder.iterdir():
             copy = Path(self._scratch.name, path.name)
-            if path.name in marked:
-                copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            if path.name in texts:
+                copy.write_bytes(texts[path.name].encode())
             else:
                 copy.symlink_to(path.absolute())
         self.folder = Path(self._scratch.name)
@@ -58,7 +71,7 @@ class Checkpoint:
     def read(self, name: str) -> Body:
         """Empty if there is no such file."""
         try:
-            content = json.loads((self.folder / name).read_bytes())
+            content = json.loads(self._text(name))
         except FileNotFoundError:
             return {}
         except ValueError as error:
@@ -97,10 +110,8 @@ class Checkpoint:
 
 
 def _has_byte_order_mark(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
-        return file.read(3) == codecs.BOM_UTF8
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def _checksum(path: Path) -> bytes:

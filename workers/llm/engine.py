@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from ...runtime.logs import Throttle, log
 from ...schemas.errors import Code, InferenceError, LoadError
-from ...schemas.generation import Progress, Sampling
+from ...schemas.generation import Progress
 from ..cuda.faults import exit_if_gpu_is_lost, is_out_of_memory
 from ..outcomes import raised
 from .completion import Completion
+from .decoding import Decoding
 from .generator import Run
 from .guard import Guard
 from .libraries import torch
@@ -47,8 +48,9 @@ class Engine:
         """Its prompt has at least one token, and fewer than `max_length`."""
         assert run.tokens
         guard = Guard() if self._guards else None
+        decoding = self._loaded.defaults.updated(run.generation.sampling)
         completion = Completion(
-            run.generation, run.tokens, self._vocabulary, self._loaded.eos_ids, self.max_length, guard
+            run.generation, decoding, run.tokens, self._vocabulary, self._loaded.eos_ids, self.max_length, guard
         )
         self.scheduler.add(completion.sequence)
         self.sequences[run], self._entries[completion.sequence] = completion.sequence, _Entry(run, completion)
@@ -105,7 +107,7 @@ class Engine:
     def _run(self, spans: list[Span]) -> list[Outcome]:
         logits = self._runner.forward(spans)
         draws = [
-            Draw(self._entries[span.sequence].completion.sampling, span.sequence) for span in spans if span.is_last
+            Draw(self._entries[span.sequence].completion.decoding, span.sequence) for span in spans if span.is_last
         ]
         choices = iter(sample(logits, draws) if draws else ())
         return [(next(choices) or self._not_numbers()) if span.is_last else None for span in spans]
@@ -123,7 +125,7 @@ class Engine:
         blocks = [0] if sizes.layout.block_size > 1 else [0, 1]
         sequence = Sequence([0, 0], 2, tables=[blocks.copy() for _ in sizes.layout.windows])
         try:
-            (choice,) = sample(self._runner.forward([Span(sequence, 0, 2)]), [Draw(Sampling(seed=0), sequence)])
+            (choice,) = sample(self._runner.forward([Span(sequence, 0, 2)]), [Draw(Decoding(seed=0), sequence)])
         except Exception as error:
             raise LoadError(f"the model's first step raised {type(error).__name__}: {error}") from error
         if choice is None:

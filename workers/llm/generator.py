@@ -38,6 +38,8 @@ class Generator(Backend):
 
     # The most tokens of a prompt and its answer together. 0 where that is not known.
     max_length = 0
+    # The model's own default, if it has one.
+    default_max_tokens: int | None = None
     # Call it, on any thread, when `has_room` may have changed.
     on_change: Callable[[], None] = staticmethod(lambda: None)
 
@@ -67,7 +69,7 @@ class Generator(Backend):
     def load(self) -> Load: ...
 
     def cached_length(self, tokens: list[int], salt: str) -> int:
-        """About how many of these tokens it would not have to compute."""
+        """About how many of these tokens it would not have to compute. `salt` is a generation's `cache_scope`."""
         return 0
 
     def gather(self, requests: list[Request]) -> Any:

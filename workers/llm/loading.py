@@ -8,6 +8,7 @@ from typing import Any
 from ...schemas.errors import LoadError
 from .attention import register_attention
 from .checkpoint import Checkpoint
+from .decoding import Decoding, read_defaults
 from .families import check_files, check_rope, head_shape, layer_windows
 from .libraries import torch, transformers, without_collections
 from .packing import pack_linear_layers
@@ -24,6 +25,8 @@ class Loaded:
     context_length: int
     vocab_size: int
     eos_ids: frozenset[int]
+    # For what a request leaves out.
+    defaults: Decoding
     # One for each group of layers.
     windows: tuple[int | None, ...]
     # For each layer, its group.
@@ -34,23 +37,28 @@ class Loaded:
     device: Any
 
 
-def load_model(source: Path | str, revision: str | None, device: Any, dtype: str) -> Loaded:
-    """`source` is a folder, or a name on the hub."""
+def load_model(
+    source: Path | str, revision: str | None, device: Any, dtype: str, takes_defaults: bool = True
+) -> Loaded:
+    """`source` is a folder, or a name on the hub. `takes_defaults` says whether its generation settings count."""
     if dtype not in DTYPES:
         raise LoadError(f"'dtype' must be one of {', '.join(DTYPES)}, not '{dtype}'")
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
     try:
         with without_collections(), warnings.catch_warnings(action="ignore"):
-            return _load(Checkpoint(source, revision), device, dtype)
+            return _load(Checkpoint(source, revision), device, dtype, takes_defaults)
     except LoadError:
         raise
     except Exception as error:
         raise LoadError(f"cannot load {source}: {type(error).__name__}: {error}") from error
 
 
-def _load(checkpoint: Checkpoint, device: Any, dtype: str) -> Loaded:
+def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool) -> Loaded:
     check_files(checkpoint.read("config.json"), checkpoint.read("tokenizer_config.json"))
+    # Older checkpoints keep these settings in config.json, where transformers and vLLM look for them too.
+    file = "generation_config.json" if (checkpoint.folder / "generation_config.json").is_file() else "config.json"
+    defaults = read_defaults(checkpoint.read(file), file) if takes_defaults else Decoding()
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL)
     check_rope(config)
     by_layer = layer_windows(config)
@@ -68,6 +76,7 @@ def _load(checkpoint: Checkpoint, device: Any, dtype: str) -> Loaded:
         context_length=config.max_position_embeddings,
         vocab_size=config.vocab_size,
         eos_ids=_eos_ids(model.generation_config, config, tokenizer),
+        defaults=defaults,
         windows=windows,
         layer_groups=tuple(map(windows.index, by_layer)),
         kv_bytes_per_token=2 * len(by_layer) * heads * head_size * model.dtype.itemsize,

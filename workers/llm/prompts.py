@@ -24,7 +24,7 @@ class Prompts:
     def __init__(self, config: Config, generator: Generator) -> None:
         """Adds the generator's length to `config`."""
         self._model, self._generator = config["name"], generator
-        self._default, self._ceiling = token_limits(config)
+        self._default, self._ceiling = token_limits(config, generator.default_max_tokens)
         if generator.max_length:
             config["parameters"][MAX_LENGTH] = {"string_value": str(generator.max_length)}
         self._threads, self._counts = ThreadPoolExecutor(2, "tokenizer"), 0

@@ -65,9 +65,8 @@ class Routing:
         body = {"inputs": tensors_as_bytes(request.inputs), "outputs": [{"name": name} for name in request.outputs]}
         times = [moment - now for moment in (job.stored_at, job.deadline, job.start_by)]
         fields = [envelope.reply, envelope.id, envelope.is_json], job.ack_subject, job.priority, job.is_grouped
-        data = pack(
-            [*fields, times, {**body, "id": request.id, "parameters": request.parameters, "trace": request.trace}]
-        )
+        rest = {"id": request.id, "parameters": request.parameters, "trace": request.trace, "tenant": request.tenant}
+        data = pack([*fields, times, body | rest])
         return len(data) <= self._bus.max_payload and self._bus.send(address, data)
 
     def _hear_ask(self, message: Msg) -> None:
@@ -87,7 +86,7 @@ class Routing:
     def _hear_request(self, message: Msg) -> None:
         envelope, ack_subject, priority, is_grouped, times, body = msgpack.unpackb(message.data)
         request = parse_request(body)
-        request.trace = body.get("trace")
+        request.trace, request.tenant = body.get("trace"), body.get("tenant", "")
         stored_at, deadline, start_by = (time.monotonic() + offset for offset in times)
         fields = (ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, request)
         self._take(Job(Envelope(*envelope), *fields, start_by=start_by))

@@ -1,4 +1,4 @@
-"""Chooses the next token for each row of logits: penalties, then temperature, top-k and top-p.
+"""Chooses the next token for each row of logits: penalties, then temperature, top-k, top-p and min-p.
 
 Nothing is kept between steps. A seeded draw depends on the seed and on its place in the answer alone, so neither
 its neighbours nor preemption change it. Rows never mix, and only the end of `sample` waits for a GPU.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schemas.generation import Sampling
+from .decoding import Decoding
 from .libraries import torch
 from .sequence import Sequence
 
@@ -23,7 +23,7 @@ _FIRST_CANDIDATES = 256
 
 
 class Draw(NamedTuple):
-    sampling: Sampling
+    sampling: Decoding
     sequence: Sequence
 
 
@@ -87,8 +87,8 @@ def penalize(logits: Any, draws: list[Draw]) -> None:
         flat[_beside(flat, np.concatenate(answered))] -= _beside(flat, np.concatenate(costs))
 
 
-def shape(scores: Any, samplings: list[Sampling]) -> Any:
-    """Applies temperature, top-k and top-p in place. A token that ties with the last one kept is kept too."""
+def shape(scores: Any, samplings: list[Decoding]) -> Any:
+    """Applies temperature, top-k, top-p and min-p in place. A token that ties with the last one kept is kept too."""
     size = scores.shape[1]
     scores /= _beside(scores, [float(sampling.temperature) for sampling in samplings])[:, None]
     limits = [min(sampling.top_k or size, size) for sampling in samplings]
@@ -98,6 +98,9 @@ def shape(scores: Any, samplings: list[Sampling]) -> Any:
     if rows := [row for row, sampling in enumerate(samplings) if sampling.top_p < 1]:
         masses = _beside(scores, [float(samplings[row].top_p) for row in rows])[:, None]
         _drop_below(scores, rows, _nucleus_floors(_rows(scores, rows), masses, max(limits[row] for row in rows)))
+    if rows := [row for row, sampling in enumerate(samplings) if sampling.min_p]:
+        gaps = _beside(scores, [math.log(samplings[row].min_p) for row in rows])
+        _drop_below(scores, rows, (_rows(scores, rows).amax(-1) + gaps)[:, None])
     return scores
 
 

@@ -7,7 +7,7 @@ string, so nothing is ever taken back.
 import codecs
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...schemas.messages import Body
 
@@ -74,26 +74,56 @@ class Detokenizer:
         return text
 
 
+class _Piece(NamedTuple):
+    """One character, or the spelling of a special token."""
+
+    spelling: str
+    is_special: bool = False
+
+
 class StopStrings:
-    """The stop that is complete first counts, and the longest of those, however the text was cut into tokens."""
+    """Cuts an answer before its first stop string.
+
+    The stop that is complete first counts, and the longest of those, however the text was cut into tokens. A special
+    token has no text, and only a stop that spells all of it sees it: "b<|turn|>" does, and "turn" does not.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        # The end of the text, which may yet become a stop. It belongs to an answer that ends for another reason.
-        self.held = ""
+        self._held: list[_Piece] = []
         self.is_found = False
+
+    @property
+    def held(self) -> str:
+        """The end of the text, which may yet become a stop. It belongs to an answer that ends for another reason."""
+        return _text_of(self._held)
 
     def add(self, text: str) -> str:
         """Returns what is now sure to come before any stop."""
-        if not self._stops:
-            return text
-        text = self.held + text
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.held, self.is_found = "", True
-            return text[: min(found)[1]]
-        sure = min(_start_of_part(text, stop) for stop in self._stops)
-        self.held = text[sure:]
-        return text[:sure]
+        return self._cut([*self._held, *map(_Piece, text)]) if self._stops else text
+
+    def add_special(self, spelling: str) -> str:
+        """As `add`, for a special token."""
+        is_named = any(spelling in stop for stop in self._stops)
+        return self._cut([*self._held, _Piece(spelling, True)]) if is_named else ""
+
+    def _cut(self, pieces: list[_Piece]) -> str:
+        found: list[tuple[int, int]] = []
+        sure = len(pieces)
+        for stop in self._stops:
+            seen = [spelling if not is_special or spelling in stop else "" for spelling, is_special in pieces]
+            # For each character that this stop sees, its piece.
+            text, places = "".join(seen), [place for place, spelling in enumerate(seen) for _ in spelling]
+            if (start := text.find(stop)) >= 0:
+                found.append((places[start + len(stop) - 1], places[start]))
+            elif (start := _start_of_part(text, stop)) < len(text):
+                sure = min(sure, places[start])
+        self._held, self.is_found = [] if found else pieces[sure:], bool(found)
+        return _text_of(pieces[: min(found)[1] if found else sure])
+
+
+def _text_of(pieces: list[_Piece]) -> str:
+    return "".join(piece.spelling for piece in pieces if not piece.is_special)
 
 
 def _start_of_part(text: str, stop: str) -> int:

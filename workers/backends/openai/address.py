@@ -16,6 +16,8 @@ class Address:
     key: str = field(default="", repr=False)
     # None is the engine's usual place, and "" is nowhere.
     metrics_url: str | None = None
+    # A Unix socket to connect to, whatever host the URLs name.
+    socket_path: str | None = None
 
     @property
     def origin(self) -> str:

@@ -53,9 +53,9 @@ class Events:
 class Answer:
     """One stream's chunks. The finish is kept for the end, because the usage may come after it."""
 
-    def __init__(self, alternatives: int | None) -> None:
+    def __init__(self, alternatives: int | None, tells_cached: bool = True) -> None:
         self.finish: Finish | None = None
-        self._alternatives = alternatives
+        self._alternatives, self._tells_cached = alternatives, tells_cached
         self._told: Usage | None = None
         self._counted = 0
 
@@ -78,7 +78,8 @@ class Answer:
         if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
             status = error.get("code") if type(error) is dict else None
             raise refusal(status if type(status) is int else 500, error)
-        self._told = _usage_in(chunk) or self._told
+        if usage := _usage_in(chunk):
+            self._told = usage if self._tells_cached else usage._replace(cached_tokens=0)
         if not chunk.get("choices"):
             return None
         choice = chunk["choices"][0]

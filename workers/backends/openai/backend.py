@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from ....runtime.logs import log
 from ....runtime.process import cancel, spawn
@@ -17,6 +18,8 @@ from .address import read_address
 from .answer import Answer
 from .figures import Tally
 from .request import as_request
+from .served import Dialect
+from .special_stops import with_special_stops
 from .vllm_arguments import served_name
 from .vllm_server import VllmServer
 from .watch import Watch, wait_for_engine
@@ -28,6 +31,7 @@ _DEFAULT_STARTUP_SECONDS = 900
 class EngineProxy(Generator):
     def __init__(self, config: Config, context: Context) -> None:
         self._name, self._guards = config["name"], switch(config, "guard", False)
+        self._shares_cache, self._has_tenants = switch(config, "tenants_share_cache", False), False
         self._most = whole_number(config, "max_concurrency", _DEFAULT_CONCURRENCY)
         if not 1 <= self._most <= _MOST_CONCURRENCY:
             raise ConfigError("parameters.max_concurrency", f"must be from 1 to {_MOST_CONCURRENCY}, not {self._most}")
@@ -114,8 +118,14 @@ class EngineProxy(Generator):
 
     async def _relay(self, run: Run) -> Progress:
         """Emits every piece but the last, which it returns once the connection is closed."""
-        answer, guard = Answer(run.generation.sampling.logprobs), Guard() if self._guards else None
-        events = self._watch.client.stream(*as_request(run.generation, self._served, may_end_early=self._guards))
+        generation = replace(run.generation, tenant="") if self._shares_cache else run.generation
+        client, dialect = self._watch.client, self._served.dialect
+        # An unknown engine may ignore the salt, and would then tell a tenant what others have asked.
+        tells_cached = not (generation.tenant and dialect is Dialect.OTHER)
+        answer, guard = Answer(generation.sampling.logprobs, tells_cached), Guard() if self._guards else None
+        self._has_tenants |= bool(generation.tenant)
+        request = as_request(generation, self._served, self._guards, self._has_tenants)
+        events = client.stream(*await with_special_stops(client, dialect, *request))
         async with contextlib.aclosing(events):
             async for event in events:
                 before, progress = answer.usage, answer.read(event)

@@ -26,11 +26,11 @@ class EngineClient:
     def __init__(self, address: Address) -> None:
         self._address, self._root = address, address.base_url.removesuffix("/v1")
         # A connection for each request: closing it is the cancellation, and none can have gone stale.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trust_env=False,
-        )
+        if address.socket_path:
+            connector = aiohttp.UnixConnector(address.socket_path, limit=0, force_close=True)
+        else:
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), trust_env=False)
 
     async def close(self) -> None:
         await self._session.close()
@@ -64,6 +64,12 @@ class EngineClient:
                 status, body = await self._get(url)
                 return parse_figures(body.decode(errors="replace")) if status == 200 else {}
         return {}
+
+    async def ask(self, route: str, body: Body | None) -> tuple[int, Any]:
+        """The status and JSON of a route outside /v1, for a request whose own deadline bounds it."""
+        timeout = aiohttp.ClientTimeout(connect=_PATIENCE_SECONDS)
+        async with self._open(self._root + route, dump_json(body) if body else None, timeout) as response:
+            return response.status, _parse(await _read(response))
 
     async def stream(self, route: str, body: Body) -> AsyncGenerator[bytes, None]:
         """The data of each event. The request's own deadline bounds it."""

@@ -15,7 +15,8 @@ from ...placement import Slot
 _NOT_PASSED = ("model", "resolve_model_relative_to_config_file", "disable_log_requests", "disable_log_stats")
 # It goes in a variable, since a process list shows flags.
 _HUB_TOKEN = "hf_token"
-_OURS = ("host", "port", "uds", "api_key")
+# Each would open another way in.
+_OURS = ("host", "port", "uds", "api_key", "grpc", "grpc_port")
 
 
 def read_arguments(path: Path) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import contextlib
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import deque
 from pathlib import Path
@@ -21,9 +21,9 @@ from .vllm_arguments import as_flags, device_variables, read_arguments, secret_v
 
 _STOP_SECONDS = 5.0
 _NO_STATISTICS = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
-# Kills its process group once our end of its input closes, as it does however we end. A parent-death signal would
-# reach only vLLM's front end, and leave the processes that hold the GPUs.
-_WARDEN = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+# Removes a folder and kills its process group once our end of its input closes, as it does however we end.
+# A parent-death signal would reach only vLLM's front end, and leave the processes that hold the GPUs.
+_WARDEN = ["/bin/sh", "-c", 'read _; command -p rm -rf -- "$0"; kill -s KILL 0']
 
 
 class VllmServer:
@@ -37,12 +37,13 @@ class VllmServer:
                 "this model needs the command vllm on the worker's PATH (pip install vllm, in any environment), "
                 "or the parameter base_url of an engine that is running"
             )
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        # The key keeps other users of this host from going round the queue.
-        self.address = Address(f"http://127.0.0.1:{port}/v1", secrets.token_hex(16))
-        listening = ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
-        self._warden = subprocess.Popen(_WARDEN, stdin=subprocess.PIPE, process_group=0)
+        # vLLM's key does not guard /invocations, which generates too, nor /tokenize or /metrics.
+        # So it listens in a folder that only our user can enter.
+        private = tempfile.mkdtemp(prefix="inferfleet-")
+        socket_path = os.path.join(private, "vllm.sock")
+        self.address = Address("http://localhost/v1", secrets.token_hex(16), socket_path=socket_path)
+        listening = ["--uds", socket_path, "--disable-uvicorn-access-log"]
+        self._warden = subprocess.Popen([*_WARDEN, private], stdin=subprocess.PIPE, process_group=0)
         try:
             self._process = subprocess.Popen(
                 [os.path.abspath(program), "serve", arguments["model"], *as_flags(arguments), *listening],
@@ -52,6 +53,8 @@ class VllmServer:
                     **secret_variables(arguments),
                     **_NO_STATISTICS,
                     "VLLM_API_KEY": self.address.key,
+                    # For the sockets between its front end and its core, which carry the prompts.
+                    "VLLM_RPC_BASE_PATH": private,
                 },
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
