@@ -2,7 +2,6 @@ import gc
 import os
 import signal
 import sys
-import tempfile
 
 import hypothesis
 import pytest
@@ -12,9 +11,6 @@ from support.processes import Cluster
 # The frameworks are installed without bytecode, so each process would otherwise compile them again.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# Where `up` keeps its queues by default.
-_state = tempfile.TemporaryDirectory(prefix="inferfleet-tests-", ignore_cleanup_errors=True)
-os.environ["XDG_STATE_HOME"] = _state.name
 # OpenBLAS's idle threads would otherwise spin for 0.1 s in each process that imports numpy.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 # A shell's background job ignores Ctrl-C, and nohup a hang-up. So would every command that a test sends them to,

@@ -91,6 +91,19 @@ async def test_a_model_can_opt_out_of_saving_its_state(cluster):
     assert "sequence lost" in cluster.infer("fast", step(1)).json["error"]
 
 
+async def test_a_model_with_implicit_state_and_its_own_loses_a_sequence_rather_than_half_of_its_state(cluster):
+    tally = Tally(cluster.repository, "both", f"{PATIENT} oldest {{}} {STATE}")
+    cluster.nats(), cluster.redis(), cluster.scheduler(), cluster.gateway()
+    worker = cluster.worker()
+    cluster.wait_for("both")
+    assert output(cluster.infer("both", step(1, 5, start=True)).json) == 5
+    answer = cluster.infer("both", step(1, 2, remember=True)).json
+    assert output(answer) == 7 and [e["variable"] for e in worker.events() if "variable" in e] == ["sums"]
+    assert output(cluster.infer("both", step(1)).json) == 8
+    os.kill(output(answer, "pid"), signal.SIGKILL)
+    assert "sequence lost" in cluster.infer("both", step(1, 70)).json["error"] and tally.runs_of(70) == 0
+
+
 async def test_a_draining_worker_passes_on_saved_sequences_and_finishes_the_others(fleet, producer):
     saved, own = await start_both(producer)
     second_worker(fleet)

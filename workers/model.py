@@ -75,12 +75,19 @@ class Model:
         }
         self._output_reshapes = {t["name"]: t for t in config["output"] if "reshape" in t}
         self.sequence_tensors = SequenceTensors(config, context.folder) if "sequence_batching" in config else None
-        # Running a step twice would apply it twice to whatever state the model keeps for itself.
-        self.may_run_again = not (
-            self.sequence_tensors and self.backend.may_keep_state and not SequenceRule.of(config).saves_state
-        )
+        self._is_told_to_save = bool(self.sequence_tensors) and SequenceRule.of(config).saves_state
         self._throttle = Throttle()
         self._warm_up(context.folder, launch.spec.lines)
+
+    @property
+    def saves_state(self) -> bool:
+        """Whether all of a sequence's state is in Redis, so that another instance can carry it on."""
+        return self._is_told_to_save and not self.backend.has_own_state
+
+    @property
+    def may_run_again(self) -> bool:
+        """False where running a step twice would apply it twice to state that the model keeps for itself."""
+        return not (self.sequence_tensors and self.backend.may_keep_state) or self.saves_state
 
     def execute(
         self, requests: list[Request], turns: Turns = _ONE_AT_A_TIME, *, has_all_memory: bool = False

@@ -35,6 +35,8 @@ class TritonPythonModel:
         if "sum_in" in arrays:
             total = arrays["sum_in"] + x
             outputs = [pb_utils.Tensor("sum_out", total)]
+            if "remember" in orders:
+                self.sums[request.correlation_id()] = total
         else:
             key = request.correlation_id()
             is_start = request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START

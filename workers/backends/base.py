@@ -54,6 +54,8 @@ class Backend(ABC):
 
     # Whether a model can keep state of its own from one run to the next.
     may_keep_state = True
+    # It has been seen to do so, and its sequences' implicit state is therefore not the whole of their state.
+    has_own_state = False
     # It only calls other models, so its batches run on the event loop, and no request can have killed it.
     only_forwards = False
     # Whether a request's rows can be run apart, and their results joined.

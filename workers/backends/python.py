@@ -10,10 +10,10 @@ from typing import Any
 
 from ...runtime.logs import Throttle, log
 from ...runtime.process import spawn
-from ...schemas.config import Config, is_decoupled
+from ...schemas.config import Config, is_decoupled, parameter
 from ...schemas.errors import Code, InferenceError
 from ...schemas.messages import Request
-from ...schemas.sequences import has_sequences, is_iterative, model_tensors
+from ...schemas.sequences import SAVE_STATE, SequenceRule, has_sequences, is_iterative, model_tensors
 from ..outcomes import MODEL_FAULTS, Outcome, Pending, raised
 from ..outlet import Grip, Piece
 from .base import Backend, Context
@@ -21,6 +21,7 @@ from .pb_utils import nested
 from .pb_utils.requests import TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from .pb_utils.responses import ResponseRules, outcome_of
 from .python_loading import load_model
+from .python_state import StateWatch
 
 Batch = tuple[list[Request], list[InferenceRequest]]
 
@@ -56,6 +57,9 @@ class PythonBackend(Backend):
         # A decoupled model's coroutines run side by side. An iterative one must say what to reschedule first.
         self._overlaps = self._rules.is_decoupled and not is_iterative(config)
         self._coroutines, self._throttle = _Coroutines(), Throttle()
+        is_saved_by_default = has_sequences(config) and SequenceRule.of(config).saves_state
+        is_watched = is_saved_by_default and not parameter(config, SAVE_STATE)
+        self._state_watch = StateWatch(self._model, context.folder) if is_watched else None
         if hasattr(self._model, "is_ready"):
             self.is_ready = self._ask_model
 
@@ -82,6 +86,13 @@ class PythonBackend(Backend):
             if running.blocks:
                 running.is_over = True
             nested.current_batch.reset(token)
+            if self._state_watch and (variable := self._state_watch.changed()):
+                self.has_own_state, self._state_watch = True, None
+                log.warning(
+                    "the model changes a variable of its own, so its sequences cannot move to another instance. "
+                    f"If they do not depend on it, set the parameter {SAVE_STATE} to true",
+                    variable=variable,
+                )
 
     async def _run_beside_others(self, execution: Any, running: nested.Batch, _grips: list[Grip]) -> None:
         """Treats a batch that raises as `Model` does. The grips keep its requests open until then."""

@@ -65,7 +65,7 @@ class SequenceBatcher(Batcher):
     @property
     def _must_finish_sequences(self) -> bool:
         """Those whose state is in Redis can go on elsewhere, unless elsewhere runs something else."""
-        return self._fate != Fate.UNLOADED and (self._fate == Fate.REPLACED or not self._sequences.saves_state)
+        return self._fate != Fate.UNLOADED and (self._fate == Fate.REPLACED or not self._model.saves_state)
 
     async def drain(self) -> None:
         if self._owned and self._must_finish_sequences:
@@ -137,7 +137,7 @@ class SequenceBatcher(Batcher):
         for former in {self._owned.get(key), self._by_slot.get(slot)}:
             if former:
                 # Word of its end was lost, or this is the same sequence, to be read from Redis again.
-                self._let_go(former, "" if former.key == key and self._sequences.saves_state else Reason.LOST)
+                self._let_go(former, "" if former.key == key and self._model.saves_state else Reason.LOST)
         # An ensemble passes the id on with its tenant, to a model that makes its own.
         seen = id_in(key) if self._model.only_forwards else self._sequences.id_for_model(key, self._ids_for_model)
         self._ids_for_model.add(seen)
@@ -185,7 +185,7 @@ class SequenceBatcher(Batcher):
             self._tensors.dress(request, mark, owned.id_tensors, owned.state)
             job.key = (job.key, *[tensor.shape for tensor in owned.state])
             super()._enqueue(jobs)
-        elif self._sequences.saves_state:
+        elif self._model.saves_state:
             if not self._unrestored:
                 spawn(self._restore())
             self._unrestored.append(job)
@@ -194,7 +194,7 @@ class SequenceBatcher(Batcher):
 
     async def _restore(self) -> None:
         jobs, self._unrestored = self._unrestored, []
-        problem = "the state that Redis has for it is missing, or does not fit the model"
+        problem = "its state was in an instance that has gone, or what Redis has does not fit the model"
         try:
             records = await self._table.read([step_of(job).sequence.key for job in jobs], "generation", "state")
         except RedisAway as error:
@@ -219,6 +219,6 @@ class SequenceBatcher(Batcher):
             return
         for owned, (generation, reason) in zip(known, records, strict=True):
             if generation != owned.generation.encode() and self._is_current(owned):
-                elsewhere = Reason.MOVED if self._sequences.saves_state else Reason.RESTARTED
+                elsewhere = Reason.MOVED if self._model.saves_state else Reason.RESTARTED
                 self._let_go(owned, reason.decode() if reason else elsewhere if generation else Reason.LOST)
         self._wake()

@@ -39,7 +39,7 @@ class StepResponder(Responder):
     ) -> None:
         super().__init__(bus, launch, totals, on_change)
         assert model.sequence_tensors
-        self._tensors, self._table, self._may_run_again = model.sequence_tensors, table, model.may_run_again
+        self._tensors, self._table, self._model = model.sequence_tensors, table, model
         self._saves_state = SequenceRule.of(model.config).saves_state
         self._router, self._version_number = bus.names.router(launch.spec.name), launch.version
         self._uncommitted: list[tuple[Job, Commit]] = []
@@ -65,7 +65,7 @@ class StepResponder(Responder):
                 else:
                     body = {}
             # What a model did to its own state before it raised is unknown.
-            is_spoilt = execution.has_raised and not self._may_run_again
+            is_spoilt = execution.has_raised and not self._model.may_run_again
             self._record(job, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(job).is_end else "", True)
         self._commit_then(partial(super().answer, jobs, execution))
 
@@ -123,9 +123,9 @@ class StepResponder(Responder):
 
     def _record(self, job: Job, answer: Body, ending: str, has_run: bool) -> None:
         step, reply = step_of(job), job.envelope.reply
-        state = (
-            pack(tensors_as_bytes(step.sequence.state or [])) if has_run and self._saves_state and not ending else b""
-        )
+        # For a model with state of its own an empty list is saved, from which no other instance can go on.
+        tensors = (step.sequence.state or []) if self._model.saves_state else []
+        state = pack(tensors_as_bytes(tensors)) if has_run and self._saves_state and not ending else b""
         origin = origin_of(reply) if job.is_grouped else ("", 0)
         place = (step.sequence.key, step.sequence.generation, step.queue, step.number)
         self._uncommitted.append(
