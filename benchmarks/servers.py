@@ -67,11 +67,18 @@ def _is_ready(url):
         return False
 
 
+@contextlib.contextmanager
 def inferfleet(repository, *flags):
     port, others = free_port(), {f"{name}_port": free_port() for name in ("grpc", "metrics", "nats")}
     ports = [f"--{name.replace('_', '-')}={number}" for name, number in {"http_port": port, **others}.items()]
     command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", repository, "--drain-timeout", 1]
-    return running([*command, *ports, *flags], port, **others)
+    # For its queues. The folder for temporary files may be memory.
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=CACHE) as state,
+        running([*command, *ports, *flags], port, {"XDG_STATE_HOME": state}, **others) as server,
+    ):
+        yield server
 
 
 def triton(repository, *flags, free_port=free_port):

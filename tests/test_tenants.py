@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import socket
@@ -116,7 +115,7 @@ async def test_a_producer_cannot_cancel_answer_or_displace_anothers_request(flee
 
 
 async def test_steps_keep_their_order_through_several_gateways(fleet):
-    login = json.loads(Path(os.environ["XDG_STATE_HOME"], "inferfleet/logins", str(fleet.nats_port)).read_text())
+    login = json.loads((fleet.folder / "state/inferfleet/logins" / str(fleet.nats_port)).read_text())
     variables = {"INFERFLEET_NATS_PASSWORD": login["nats_password"]}
     flags = ["--nats-user=fleet", "--http-port", free_port(), "--api-keys", fleet.folder / "keys"]
     second = fleet.role("gateway", *flags, environment=variables)

@@ -4,10 +4,10 @@ from html import escape
 from math import ceil
 
 from .report import quartiles
-from .rows import DISK, MOSEC, OURS, ROWS, TRITON, Ratio
+from .rows import MEMORY, MOSEC, OURS, ROWS, TRITON, Ratio
 
 _INK = "#737d88"
-_SERIES = {OURS: ("inferfleet", "#2f81f7"), DISK: ("with queues on disk", "#7fa6d6"), MOSEC: ("mosec", "#cc8033")}
+_SERIES = {OURS: ("inferfleet", "#2f81f7"), MEMORY: ("with queues in memory", "#7fa6d6"), MOSEC: ("mosec", "#cc8033")}
 _WIDTH, _LEFT, _RIGHT, _TOP = 820, 270, 50, 84
 _BAR, _GAP = 14, 14
 

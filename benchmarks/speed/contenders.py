@@ -77,12 +77,8 @@ def _has_loaded(server, work, settings):
     return sum(map(int, counts)) >= len(work.loaded) * settings.instances + (work.folder == "three_steps")
 
 
-@contextlib.contextmanager
-def on_disk(work, settings):
-    # The folder for temporary files may be memory.
-    servers.CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=servers.CACHE) as data, inferfleet(work, settings, "--data-dir", data) as s:
-        yield s
+def in_memory(work, settings):
+    return inferfleet(work, settings, "--queue-storage=memory")
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from . import work
 from .callers import from_python, over_grpc, over_http, over_nats
-from .contenders import Settings, bare, in_a_loop, inferfleet, mosec, on_disk, triton
+from .contenders import Settings, bare, in_a_loop, in_memory, inferfleet, mosec, triton
 
-OURS, DISK, TRITON, MOSEC = "inferfleet", "on disk", "Triton", "mosec"
+OURS, MEMORY, TRITON, MOSEC = "inferfleet", "in memory", "Triton", "mosec"
 
 
 class Side(NamedTuple):
@@ -49,11 +49,11 @@ def grid(**choices):
 def beside_rivals(title, work, connections, target, tries, **duration):
     sides = {
         OURS: Side(inferfleet, work, connections, tries),
-        DISK: Side(on_disk, work, connections),
+        MEMORY: Side(in_memory, work, connections),
         TRITON: Side(triton, work, connections, tries),
         MOSEC: Side(mosec, work, connections, tries),
     }
-    return Row(title, sides, [Ratio(OURS, TRITON, target), Ratio(DISK, TRITON), Ratio(OURS, MOSEC)], **duration)
+    return Row(title, sides, [Ratio(OURS, TRITON, target), Ratio(MEMORY, TRITON), Ratio(OURS, MOSEC)], **duration)
 
 
 def with_more(row, sides, *ratios):
@@ -80,20 +80,20 @@ ROWS = {
         "The same, from producers on NATS",
         {
             OURS: Side(inferfleet, work.small, 64, SMALL, over_nats),
-            DISK: Side(on_disk, work.small, 64, load=over_nats),
+            MEMORY: Side(in_memory, work.small, 64, load=over_nats),
             "Python client": Side(inferfleet, work.small, 64, load=from_python),
             TRITON: _small.sides[TRITON],
         },
-        [Ratio(OURS, TRITON, 2), Ratio(DISK, TRITON), Ratio("Python client", TRITON)],
+        [Ratio(OURS, TRITON, 2), Ratio(MEMORY, TRITON), Ratio("Python client", TRITON)],
     ),
     "grpc": Row(
         "The same, over gRPC",
         {
             OURS: Side(inferfleet, work.small, 64, SMALL, over_grpc),
-            DISK: Side(on_disk, work.small, 64, load=over_grpc),
+            MEMORY: Side(in_memory, work.small, 64, load=over_grpc),
             TRITON: Side(triton, work.small, 64, SMALL, over_grpc),
         },
-        [Ratio(OURS, TRITON, 0.7), Ratio(DISK, TRITON)],
+        [Ratio(OURS, TRITON, 0.7), Ratio(MEMORY, TRITON)],
     ),
     "one-caller": with_more(
         beside_rivals("One caller", work.small, 1, 0.55, ALONE), {}, Ratio(OURS, "", at_most=3, figure="p99_over_p50")
