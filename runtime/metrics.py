@@ -94,9 +94,11 @@ class MetricsServer:
 def _families(snapshot: Snapshot) -> Iterator[Metric]:
     served = [(spec.name, version) for spec in (snapshot.view.specs or {}).values() for version in spec.versions]
     rows = {(model, str(version)): snapshot.totals[model, version] for model, version in served}
-    for name, (slot, meaning) in _COUNTERS.items():
-        yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in rows.items()])
     specs = snapshot.view.specs or {}
+    # A model with no version only fails, but a share of failures cannot be computed without its successes.
+    counted = rows | {(name, ""): snapshot.totals[name, 0] for name, spec in specs.items() if not spec.versions}
+    for name, (slot, meaning) in _COUNTERS.items():
+        yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in counted.items()])
     cached = {key: s for key, s in rows.items() if specs[key[0]].config.get("response_cache", {}).get("enable")}
     for name, (slot, meaning) in _CACHE_COUNTERS.items():
         counts = [({"model": m, "version": v}, s.row[slot]) for (m, v), s in cached.items()]
@@ -104,10 +106,9 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
     padded = {key: s for key, s in rows.items() if pads(specs[key[0]].config)}
     for name, (slot, meaning) in _PADDING_COUNTERS.items():
         yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in padded.items()])
-    unversioned = {(name, ""): snapshot.totals[name, 0] for name, spec in specs.items() if not spec.versions}
     failures = [
         ({"model": model, "reason": reason, "version": version}, totals.row[slot])
-        for (model, version), totals in (rows | unversioned).items()
+        for (model, version), totals in counted.items()
         for reason, slot in stats.FAILURES.items()
     ]
     yield _counter("nv_inference_request_failure", "Requests that failed", failures)

@@ -1,6 +1,8 @@
 """What a gateway refuses: it is counted as a failure, by whichever route it came."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +12,15 @@ from tritonclient.utils import InferenceServerException
 from support.callers import body_of
 from support.models import X_TO_Y, Puppet, python_model
 from support.pipelines import Streamer
+from support.programs import installed
 from support.waiting import PATIENCE, until, wait_until
 
 FAILURES = "nv_inference_request_failure"
+ALERTS = Path(__file__).parents[1] / "deploy/monitoring/alerts.yml"
+
+
+def labels_of(sample):
+    return "{" + ",".join(f'{name}="{value}"' for name, value in sample.labels.items()) + "}"
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +50,34 @@ async def test_each_route_counts_its_refusal_for_a_model_that_failed_to_load(fle
         called = await producer.connection.request(f"inferfleet.call.{model}", json.dumps(body_of()).encode(), PATIENCE)
         assert b"failed to load" in called.data
     await until(lambda: fleet.metric(FAILURES, model, reason="REJECTED") == 6)
+
+    def problem():
+        return next(one for one in fleet.get("/v2/fleet/status").json["problems"] if one["models"] == [model])
+
+    await until(lambda: problem()["failures"] == 6)
+
+
+def test_the_alert_fires_for_models_that_failed_to_load(fleet, tmp_path):
+    """The series are the fleet's own, and those that have grown grow on."""
+    models = ("bad_code", "bad_config")
+    assert [fleet.infer(model, body_of()).status for model in models] == [503, 503]
+    wait_until(lambda: all(fleet.metric(FAILURES, model) for model in models))
+    series = [
+        {"series": one.name + labels_of(one), "values": f"0+{one.value}x10"}
+        for one in fleet.samples("nv_inference_request_")
+        if one.labels["model"] in models
+    ]
+    alerts = [
+        {
+            "exp_labels": {"severity": "critical", "model": model},
+            "exp_annotations": {"summary": f"100% of the requests for {model} time out or are refused."},
+        }
+        for model in models
+    ]
+    check = {"alertname": "InferfleetRequestsRejected", "eval_time": "10m", "exp_alerts": alerts}
+    case = {"interval": "1m", "input_series": series, "alert_rule_test": [check]}
+    (file := tmp_path / "case.json").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [case]}))
+    subprocess.run([installed("promtool"), "test", "rules", file], check=True)
 
 
 def test_a_wrong_endpoint_and_a_queue_that_has_no_room_count_too(fleet):
