@@ -14,9 +14,14 @@ _SECONDS = 60
 
 
 async def read_summary(bus: Bus, survey: Survey, view: FleetView) -> Summary:
-    found = await asyncio.gather(read_history(bus, _SECONDS, view), survey.take(), _read_kv_use(bus, view))
+    history, now, kv_use = await asyncio.gather(
+        read_history(bus, _SECONDS, view), survey.take(), _read_kv_use(bus, view)
+    )
+    # A broker that hangs still counts as connected for a while, and the summary would be zeros that look current.
+    if view.members and not now.answered and view.members.keys() <= set(history.silent):
+        raise TimeoutError("no member of the fleet was heard")
     # In a thread, so that a gateway's requests do not wait for the diagnosis of a large fleet.
-    return await asyncio.to_thread(summarise, bus.settings.namespace, *found)
+    return await asyncio.to_thread(summarise, bus.settings.namespace, history, now, kv_use)
 
 
 async def _read_kv_use(bus: Bus, view: FleetView) -> dict[str, float]:

@@ -6,9 +6,18 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.catalog import Catalog, new_member
+from inferfleet.runtime.history_reading import look_at_fleet
+from inferfleet.runtime.settings import Settings
+from inferfleet.runtime.survey import Survey
+from inferfleet.scheduler.summary_reading import read_summary
 from support.callers import body_of
 from support.openapi import Described
 from support.processes import INFERFLEET
+from support.proxy import Proxy
 from support.waiting import wait_until
 
 from .fleet import CALLER, HOSTILE, HOSTILE_ID, MANAGER, model_in, send_slow_request, start_sequence, status
@@ -91,6 +100,20 @@ def test_watching_ends_quietly_when_its_reader_leaves(fleet):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watch:
         watch.stdout.close()
         assert "Traceback" not in watch.stderr.read() and watch.wait() == 141
+
+
+async def test_a_broker_that_hangs_gives_no_summary_of_zeros(fleet):
+    async with Proxy(fleet.nats_port) as proxy:
+        bus = Bus(Settings(nats_url=f"nats://127.0.0.1:{proxy.port}"), "test", quiet=True)
+        await bus.connect()
+        try:
+            view = await look_at_fleet(bus)
+            proxy.cut()
+            with pytest.raises(TimeoutError, match="no member"):
+                await read_summary(bus, Survey(bus, Catalog(bus, new_member("reader"), only_watches=True)), view)
+        finally:
+            proxy.mend()
+            await bus.close()
 
 
 def test_status_says_that_a_namespace_has_no_fleet(fleet):

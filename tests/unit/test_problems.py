@@ -90,10 +90,16 @@ def test_models_that_nothing_runs_share_an_entry_which_is_an_error_for_those_tha
 def test_failed_requests_are_counted_once_and_are_an_error_where_most_fail():
     counts = {"a": {"OK": 1000, "BACKEND": 2, "CANCELED": 1}, "b": {"OK": 1, "REJECTED": 2}}
     assert problems_of({"a": [READY], "b": [READY, ("FAILED", "why")]}, counts) == [
-        ("error", "requests fail", "Of 3: 2 refused or timed out.", ["b"], 2),
-        ("warning", "requests fail", "Of 1,003: 2 failed in the model, 1 cancelled.", ["a"], 3),
+        ("error", "requests fail", "Of 3 in all: 2 refused or timed out.", ["b"], 2),
         ("warning", "1 of 2 instances down", "w/b/1: why", ["b"], 0),
+        ("warning", "requests fail", "Of 1,003 in all: 2 failed in the model, 1 cancelled.", ["a"], 3),
     ]
+
+
+def test_failing_requests_do_not_bury_a_failed_model_and_the_most_come_first():
+    instances = {"a": [READY], "b": [READY], "z": [("FAILED", "why")]}
+    summary = summary_of(instances, {"a": {"BACKEND": 1}, "b": {"BACKEND": 9}})
+    assert [problem.models for problem in summary.problems] == [["z"], ["b"], ["a"]]
 
 
 def test_a_change_that_failed_or_cannot_start_is_told_although_the_old_model_serves():

@@ -41,8 +41,9 @@ function problemsView({ problems, findings }) {
 
 function findingsView({ findings }) {
   return findings.map(({ cause, model, evidence, remedy }) =>
-    h("article.finding.warn",
-      h("h3", cause.replaceAll("_", " ").replace(/\b(cpu|gpu|gc|nats)\b/, (word) => word.toUpperCase()),
+    // The other causes only slow requests down.
+    h(`article.finding.${cause.endsWith("cannot_store") ? "bad" : "warn"}`,
+      h("h3", cause.replaceAll("_", " ").replace(/\b(cpu|gpu|gc|nats)\b/, (word) => word.toUpperCase()).replace("redis", "Redis"),
         h("bdi.tag", model ?? "The whole fleet")),
       h("p", evidence),
       h("p", h("b", "Try: "), remedy.split("`").map((text, index) => (index % 2 ? h("code", text) : text)))),
