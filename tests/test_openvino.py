@@ -110,6 +110,7 @@ def test_strings(tmp_path):
     model = Loaded(ir_model(tmp_path, "m", {"x": ("string", [-1, 2])}, lambda ops, x: {"x": x}))
     for rows in ([[b"", "é".encode()], [b"\xff", b"a\0b"]], [[b"a", b"bcd"]], [[b"", b""]]):
         assert model.infer({"x": np.array(rows, object)})["x"].tolist() == rows
+    assert "ends in a zero byte" in model.batch({"x": np.array([[b"a", b"b\0"]], object)})[0].message
 
 
 def test_scalars_nameless_outputs_and_only_the_wanted_ones(tmp_path):
@@ -132,16 +133,38 @@ def test_an_output_outlives_the_next_run(tmp_path):
     np.testing.assert_allclose(first, exact(X), atol=1e-5)
 
 
-def test_a_model_with_variables_keeps_state(tmp_path):
+def running_total(tmp_path, config=None):
     ov = framework()
     x = ov.opset13.parameter([1], np.float32, name="x")
     total = ov.opset13.add(ov.opset6.read_value(ov.opset13.constant(np.zeros(1, "f4")), "total"), x)
     total.output(0).tensor.set_names({"y"})
-    folder = write_model(tmp_path, "m", None, {})
+    folder = write_model(tmp_path, "m", config, {})
     ov.save_model(ov.Model([ov.opset13.result(total)], [ov.opset6.assign(total, "total")], [x]), folder / "1/model.xml")
-    model = Loaded(folder)
-    assert model.model.backend.may_keep_state
-    assert [model.infer({"x": np.ones(1, "f4")})["y"][0] for _ in range(3)] == [1, 2, 3]
+    return folder
+
+
+def test_variables_carry_nothing_from_one_request_to_the_next(tmp_path):
+    model = Loaded(running_total(tmp_path))
+    assert [model.infer({"x": np.ones(1, "f4")})["y"][0] for _ in range(3)] == [1, 1, 1]
+
+
+def test_variables_last_for_one_sequence(cluster):
+    running_total(cluster.repository, "sequence_batching { max_sequence_idle_microseconds: 60000000 }")
+    cluster.up()
+    cluster.wait_for("m")
+
+    def step(sequence, start=False, end=False):
+        marks = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end}
+        body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}], "parameters": marks}
+        return cluster.infer("m", body).json["outputs"][0]["data"][0]
+
+    assert [step(1, start=True), step(1), step(1, end=True)] == [1, 2, 3]
+    assert [step(2, start=True), step(2), step(2, start=True), step(2, end=True)] == [1, 2, 1, 2]
+
+
+def test_sequences_cannot_share_variables(tmp_path):
+    config = "sequence_batching { oldest { max_candidate_sequences: 2 } }"
+    assert "2 sequences would share the model's variables" in load_error(running_total(tmp_path, config))
 
 
 def test_a_request_that_fails_in_an_onnx_file_never_gets_the_answer_before_it(tmp_path):

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...schemas.arrays import Array, dtype_of
 from ...schemas.config import Config, blank_tensor, datatype_of, may_infer_batching, model_dims, parameter
-from ...schemas.errors import ConfigError, LoadError, missing_extra
+from ...schemas.errors import ConfigError, LoadError, invalid, missing_extra
 from ...schemas.ragged import ragged_inputs, targets
-from ...schemas.sequences import model_tensors
+from ...schemas.sequences import controls_of, model_tensors, slots_of
 from .base import Context
 from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend
@@ -44,6 +44,8 @@ class OpenVinoBackend(JoinedBackend):
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         properties, path, core = _properties(config, context), context.model_file(config), _open_core(config)
+        has_sequences = "sequence_batching" in config
+        written_slots = slots_of(config) if has_sequences else 0
         try:
             model = _with_configured_types(config, core.read_model(path))
             _reshape_inputs(config, model)
@@ -54,7 +56,17 @@ class OpenVinoBackend(JoinedBackend):
             self._request = core.compile_model(model, "CPU", properties).create_infer_request()
         except RuntimeError as error:
             raise LoadError(f"OpenVINO cannot load {path}: {_reason(error)}") from None
-        self.may_keep_state = bool(self._request.query_state())
+        # Variables hold what earlier inputs have left, so they last for one batch, or for one sequence.
+        has_variables = bool(self._request.query_state())
+        self.may_keep_state = has_variables and has_sequences
+        self._resets_each_batch = has_variables and not has_sequences
+        self._resets_each_sequence = self.may_keep_state and slots_of(config) == 1
+        if has_variables and written_slots > 1 and not controls_of(config):
+            raise ConfigError(
+                "sequence_batching",
+                f"{written_slots} sequences would share the model's variables; give an instance one slot, "
+                "or the model control inputs",
+            )
         self._operators = {operation.get_type_name() for operation in model.get_ops()}
 
     def selecting_operators(self) -> set[str]:
@@ -63,8 +75,12 @@ class OpenVinoBackend(JoinedBackend):
     def run(self, batch: Arrays) -> dict[str, Array]:
         rows = len(next(iter(batch.inputs.values()))) if self._padded_rows else 0
         try:
+            if self._resets_each_batch:
+                self._request.reset_state()
             for index, (name, *_) in enumerate(self._inputs):
                 array = batch.inputs[name]
+                if array.dtype == object and any(value.endswith(b"\0") for value in array.flat):
+                    raise invalid(f"input '{name}' has a string that ends in a zero byte, which OpenVINO would drop")
                 if rows < self._padded_rows:
                     # The last row is one that the model accepts, which zeros may not be.
                     array = array[np.minimum(np.arange(self._padded_rows), rows - 1)]
@@ -80,6 +96,10 @@ class OpenVinoBackend(JoinedBackend):
             if name in batch.output_names
         }
         return {name: array[:rows] for name, array in outputs.items()} if self._padded_rows else outputs
+
+    def end_sequence(self, sequence_id: int | str, reason: str) -> None:
+        if self._resets_each_sequence:
+            self._request.reset_state()
 
 
 def _open_core(config: Config) -> Any:
