@@ -231,3 +231,34 @@ def test_instances_hold_the_environment_that_they_have_moved_into(fleet):
     lock = Path(tell(fleet, "packed", "__import__('sys').prefix")).parent.with_suffix(".lock")
     with lock.open("r+") as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+FILLS = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            xs = [request.inputs()[0].as_numpy() for request in requests]
+            return [pb_utils.InferenceResponse([tensor]) for tensor in getattr(self, "%s")(xs)]
+
+        def one_buffer(self, xs):
+            buffer = np.empty(8, np.float32)
+            return [pb_utils.Tensor("y", np.negative(x, out=buffer[: x.size].reshape(x.shape))) for x in xs]
+
+        def afterwards(self, xs):
+            results = np.zeros((len(xs), 1, 1), np.float32)
+            tensors = [pb_utils.Tensor("y", result) for result in results]
+            np.negative(xs, out=results)
+            return tensors
+"""
+
+
+def test_each_request_gets_its_own_values_from_a_shared_array(cluster):
+    config = X_TO_Y + " max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 30000000 }"
+    ways = ("one_buffer", "afterwards")
+    for way in ways:
+        python_model(cluster.repository, way, config, FILLS % way)
+    cluster.up()
+    for way in ways:
+        cluster.wait_for(way)
+        with ThreadPoolExecutor(3) as pool:
+            answers = pool.map(cluster.infer, [way] * 3, map(body_of, (1, 2, 3)))
+        assert [answer.json["outputs"][0]["data"] for answer in answers] == [[-1], [-2], [-3]]

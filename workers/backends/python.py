@@ -20,6 +20,7 @@ from .base import Backend, Context
 from .pb_utils import nested
 from .pb_utils.requests import TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from .pb_utils.responses import ResponseRules, outcome_of
+from .pb_utils.tensors import reused_buffers
 from .python_loading import load_model
 from .python_state import StateWatch
 
@@ -74,6 +75,7 @@ class PythonBackend(Backend):
     def run(self, batch: Batch) -> tuple[list[InferenceRequest], Any]:
         requests, received = batch
         token = nested.current_batch.set(running := nested.Batch(requests))
+        reused_buffers.latest = {} if len(requests) > 1 else None
         try:
             # A model may change the list that it is given.
             returned = self._model.execute(received.copy())
@@ -83,6 +85,7 @@ class PythonBackend(Backend):
                 return received, None
             return received, self._coroutines.start(returned).result() if inspect.iscoroutine(returned) else returned
         finally:
+            reused_buffers.latest = None
             if running.blocks:
                 running.is_over = True
             nested.current_batch.reset(token)

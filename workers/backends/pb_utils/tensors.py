@@ -1,5 +1,6 @@
 """Tensors and their datatypes."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,32 @@ _NUMBERED += ("FP16", "FP32", "FP64", "BYTES", "BF16")
 TRITON_STRING_TO_NUMPY = {data_type_of(name): dtype_of(name).type for name in _NUMBERED[:-1]} | {"TYPE_BOOL": bool}
 
 
+class _ReusedBuffers:
+    """Keeps requests' results apart where a model fills one buffer for each request of a batch in turn.
+
+    A tensor shares its array, since a model may fill that afterwards. Once another tensor is made of the same memory,
+    it goes back to the values that it was made with.
+    """
+
+    def __init__(self) -> None:
+        # By address, the latest tensor of that memory. None unless a batch of several requests is running.
+        self.latest: dict[int, weakref.ref[Tensor]] | None = None
+
+    def note(self, tensor: "Tensor") -> None:
+        if (latest := self.latest) is None:
+            return
+        address, tensor._as_made = tensor._array.ctypes.data, tensor._array.copy()
+        if (reference := latest.get(address)) and (earlier := reference()):
+            earlier._array = earlier._as_made
+        latest[address] = weakref.ref(tensor)
+
+
+reused_buffers = _ReusedBuffers()
+
+
 class Tensor:
-    __slots__ = ("_array", "_name")
+    __slots__ = ("__weakref__", "_array", "_as_made", "_name")
+    _as_made: Array
 
     def __init__(self, name: str, array: Array) -> None:
         if not isinstance(array, np.ndarray):
@@ -32,6 +57,8 @@ class Tensor:
         # As in Triton, strings and strided views are copied, and any other array is shared with its maker.
         self._name = name if type(name) is str else text(name)
         self._array = array if array.flags.c_contiguous and array.dtype.kind not in "OS" else array.copy()
+        if self._array is array:
+            reused_buffers.note(self)
 
     @classmethod
     def _received(cls, tensor: wire.Tensor) -> "Tensor":
