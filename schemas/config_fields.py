@@ -118,7 +118,7 @@ def classify(config: Config) -> Iterator[Finding]:
 
 
 def zeros_taken_as_unset(written: Config, paths: Container[str]) -> Iterator[tuple[str, str]]:
-    """Each field among `paths` that is written as 0 and gets its default, as in Triton, with what it then means."""
+    """Each field among `paths` that is written as 0 and gets its default, with what it then means."""
     fields = [
         (f"{name}[{index}].count", entry["count"], meaning)
         for name, meaning in (("instance_group", "one instance"), ("model_warmup", "one run"))
@@ -126,7 +126,9 @@ def zeros_taken_as_unset(written: Config, paths: Container[str]) -> Iterator[tup
     ]
     idle = "max_sequence_idle_microseconds"
     fields.append((f"sequence_batching.{idle}", written.get("sequence_batching", {}).get(idle), "one second"))
-    return ((field, f"as in Triton, 0 means {meaning}") for field, n, meaning in fields if n == 0 and field in paths)
+    candidates = written.get("sequence_batching", {}).get("oldest", {}).get("max_candidate_sequences")
+    fields.append(("sequence_batching.oldest.max_candidate_sequences", candidates, "max_batch_size"))
+    return ((field, f"0 means {meaning}") for field, n, meaning in fields if n == 0 and field in paths)
 
 
 def _set_fields(message: Config, field_prefix: str, path_prefix: str) -> Iterator[tuple[str, str]]:

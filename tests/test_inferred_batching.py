@@ -130,6 +130,11 @@ def test_a_model_that_runs_alone_takes_and_gives_any_number_of_rows(load, config
     assert load(DETECTOR, config).infer({"x": x})["y"].tolist() == x[[0, 2, 5]].tolist()
 
 
+def test_a_model_is_tested_where_no_file_can_be_written(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert joins(load(NEGATE))
+
+
 def test_an_inferred_size_limits_batches_and_not_requests(load):
     x = np.ones((9, 3), "f4")
     assert load(NEGATE).infer({"x": x})["y"].tolist() == (-x).tolist()

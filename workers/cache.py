@@ -28,7 +28,8 @@ from .outcomes import Result
 from .padding_batcher import PaddingBatcher
 from .queue_batcher import QueueBatcher
 
-_FORMAT = 1
+# Entries of format 1 may hold another caller's result, from batching that was inferred without a test.
+_FORMAT = 2
 # Of a request's tensors, and of an answer's. Hashing more would stall the instance, and storing more would stall Redis.
 _MOST_BYTES = 16 << 20
 # How many misses a model's only instance holds, to reach the hits that are queued behind them.

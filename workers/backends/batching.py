@@ -1,5 +1,6 @@
 """Loads a backend, and keeps the batching that it inferred only if the model's rows are shown to be independent."""
 
+import contextlib
 import copy
 import faulthandler
 import gc
@@ -119,18 +120,21 @@ def _find_doubt(backend: JoinedBackend, config: Config, context: Context, instan
     if backend.has_independent_rows:
         return None
     # Made-up inputs may crash the model, or keep it busy for ever. This file tells the process that is started next.
-    mark = Path(tempfile.gettempdir(), f"inferfleet-probe-{digest_of([os.getppid(), instance, ascii(context.folder)])}")
-    try:
-        mark.touch(exist_ok=False)
-    except FileExistsError:
-        mark.unlink()
-        return Doubt(f"the test with made-up inputs ended its process, or took over {_PROBE_SECONDS} s")
+    name, mark = f"inferfleet-probe-{digest_of([os.getppid(), instance, ascii(context.folder)])}", None
+    # A disk that is full or read-only must not keep a model from loading.
+    with contextlib.suppress(OSError):
+        if (file := Path(tempfile.gettempdir(), name)).exists():
+            file.unlink()
+            return Doubt(f"the test with made-up inputs ended its process, or took over {_PROBE_SECONDS} s")
+        file.touch(exist_ok=False)
+        mark = file
     faulthandler.dump_traceback_later(_PROBE_SECONDS, exit=True, file=2)
     try:
         doubt = probe_rows(backend, config, is_on_gpu=context.slot.kind != "CPU")
     finally:
         faulthandler.cancel_dump_traceback_later()
-        mark.unlink(missing_ok=True)
+        if mark:
+            mark.unlink(missing_ok=True)
     if not doubt and (selecting := backend.selecting_operators()):
         return Doubt(f"its graph has {', '.join(sorted(selecting))}, so other values may give another number of rows")
     return doubt
