@@ -120,6 +120,7 @@ def test_a_step_that_would_break_its_ensemble_waits_until_the_ensemble_changes_t
         return entries(model).get(version, {}).get("reason", "")
 
     (fleet.repository / "step").mkdir()
+    (fleet.repository / "step/config.pbtxt").write_text("max_batch_size: 4")
     publish(1, "y")
     ensemble(fleet.repository, "over", chain("step"), max_batch_size=8)
     wait_until(lambda: "the max_batch_size of 'step' is 4" in reason("over", "1"))
