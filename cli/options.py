@@ -143,7 +143,8 @@ class _Command:
 
     def worker(self) -> None:
         self.flag("--models", values.names, [], "A,B", "run only these models")
-        self.flag("--hang-timeout", values.seconds, 600.0, "SECONDS", "kill an instance whose batch takes longer")
+        meaning = "kill an instance whose batch takes longer; a load gets at least three times that"
+        self.flag("--hang-timeout", values.seconds, 600.0, "SECONDS", meaning)
         meaning = "the most that Redis holds for response_cache; 0 turns it off"
         self.flag("--cache-bytes", values.count_or_none, _DEFAULTS.cache_bytes, "BYTES", meaning)
         self.flag("--max-instances", values.count, None, "N", "scale each model by its load, up to this many instances")

@@ -23,7 +23,7 @@ from ..gateway.tls import server_context
 from ..runtime.addresses import is_loopback
 from ..runtime.folders import local_folders
 from ..runtime.logs import log
-from ..runtime.process import Child, StartError, describe_exit, first_of, host_and_port, require_free_port
+from ..runtime.process import SPAWN_ERRORS, Child, StartError, describe_exit, first_of, host_and_port, require_free_port
 from ..runtime.settings import Settings
 from ..schemas.catalog import from_fields
 from ..schemas.names import Names
@@ -213,21 +213,28 @@ class Fleet:
             forget_login(self._nats_url)
         self._guardian.communicate()
 
+    async def _run_once(self, part: _Part) -> tuple[str, str]:
+        """Returns how it ended, and the last lines of its output."""
+        with part.output.open("w") if part.output else contextlib.nullcontext() as output:
+            part.child = Child(
+                part.command,
+                env={**_inherited(), **part.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                process_group=self._guardian.pid,
+            )
+        cause = describe_exit(await part.child.wait())
+        return cause, "\n".join(part.output.read_text(errors="replace").splitlines()[-5:]) if part.output else ""
+
     async def _keep(self, part: _Part) -> None:
         pause = 0.1
         while True:
             started = time.monotonic()
-            with part.output.open("w") if part.output else contextlib.nullcontext() as output:
-                part.child = Child(
-                    part.command,
-                    env={**_inherited(), **part.environment},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    process_group=self._guardian.pid,
-                )
-            cause = describe_exit(await part.child.wait())
-            said = "\n".join(part.output.read_text(errors="replace").splitlines()[-5:]) if part.output else ""
+            try:
+                cause, said = await self._run_once(part)
+            except SPAWN_ERRORS as error:
+                cause, said = f"an error ({error})", ""
             if not self._has_started:
                 raise StartError(f"{part.name} ended with {cause} while starting\n{said}".strip())
             pause = 0.1 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause, _STEADY_SECONDS)

@@ -12,6 +12,7 @@ from nats.errors import MaxPayloadError, NoRespondersError
 from ..runtime import uploads
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
+from ..runtime.process import spawn
 from ..schemas.catalog import State
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.listing import is_safe_path
@@ -135,7 +136,7 @@ async def _order(bus: Bus, catalog: Catalog, **order: Any) -> None:
 
 async def _ask_schedulers(bus: Bus, catalog: Catalog, data: bytes) -> dict[str, Any]:
     for scheduler in reversed(catalog.view.schedulers):
-        asking = asyncio.ensure_future(bus.request(bus.names.control(scheduler.id), data, _ANSWER_SECONDS))
+        asking = spawn(bus.request(bus.names.control(scheduler.id), data, _ANSWER_SECONDS), is_vital=False)
         try:
             epoch = bus.epoch
             while scheduler.id in catalog.view.members and not asking.done():

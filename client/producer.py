@@ -214,7 +214,7 @@ class Producer:
         elif "chunk" in body:
             self._hear_chunk(call, body, message.reply)
         elif "ticket" in body:
-            spawn(self._redeem(call, body))
+            spawn(self._redeem(call, body), is_vital=False)
         elif call:
             self._deliver(call, body, None)
 
@@ -230,13 +230,13 @@ class Producer:
             if call and not call.inflow:
                 self.cancel(call, needs_a_stream(call.model))
             if "ticket" in body:
-                spawn(self._redeem(None, body))
+                spawn(self._redeem(None, body), is_vital=False)
             if acknowledgement:
                 self._bus.send(acknowledgement, NOT_WANTED)
             return
         self.outbox.note_answer(call)
         is_final = body.get("final", False)
-        chunk = spawn(self._fetch_chunk(call, body)) if "ticket" in body else _as_chunk(body, None)
+        chunk = spawn(self._fetch_chunk(call, body), is_vital=False) if "ticket" in body else _as_chunk(body, None)
         call.inflow.add(chunk, acknowledgement, is_final=is_final)
         if is_final:
             self._end(call, None)

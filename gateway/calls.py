@@ -49,7 +49,7 @@ class CallForwarder:
     def forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body] = dict) -> None:
         """Queues a call to `subject`. `stamp` gives the body to queue, or raises why there is none."""
         if self._bus.may_answer(message.reply):
-            self._forwarding.add(task := spawn(self._forward(message, subject, stamp)))
+            self._forwarding.add(task := spawn(self._forward(message, subject, stamp), is_vital=False))
             task.add_done_callback(self._forwarding.discard)
 
     async def _forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body]) -> None:

@@ -134,7 +134,7 @@ class Core:
                 return f"its is_ready did not return within {_IS_READY_SECONDS} s"
 
         reason = ""
-        for answer in asyncio.as_completed([spawn(ask(subject)) for subject in probes]):
+        for answer in asyncio.as_completed([spawn(ask(subject), is_vital=False) for subject in probes]):
             if not (reason := await answer):
                 break
         return reason

@@ -37,6 +37,6 @@ async def _answer(bus: Bus, subject: str, find: Callable[[], Awaitable[bytes]]) 
 
     def hear(message: Msg) -> None:
         if bus.may_answer(message.reply):
-            spawn(send(message.reply))
+            spawn(send(message.reply), is_vital=False)
 
     await bus.subscribe(subject, hear, queue="gateways")

@@ -18,13 +18,14 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from ..schemas.errors import LoadError, quoted
 from ..schemas.listing import File, Listing, is_safe_path
 from .folders import user_cache
 from .logs import log
-from .process import StartError
+from .process import StartError, start_thread
 from .stores import Store, StoreError
 
 FORMAT = 1
@@ -122,10 +123,11 @@ class Copies:
         if kept == self._kept or not self._is_open:
             return
         self._kept = kept
-        with contextlib.suppress(OSError):
+        # What cannot be removed now, for want of a descriptor or a thread, goes at the next change.
+        with contextlib.suppress(OSError, RuntimeError):
             for copy in set(self._root.iterdir()) - kept:
                 gone = copy.rename(self._root / f"gone-{secrets.token_hex(8)}")
-                threading.Thread(target=shutil.rmtree, args=(gone, True), daemon=True).start()
+                start_thread("remove a copy", partial(shutil.rmtree, gone, ignore_errors=True))
 
 
 def _claim(folder: Path) -> bool:

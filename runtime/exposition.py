@@ -4,7 +4,6 @@ import gzip
 import re
 import socket
 import sys
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from prometheus_client.exposition import choose_encoder
 
 from .logs import log
+from .process import start_thread
 
 # Nothing else is untyped. OpenMetrics forbids such a counter, so there it stays "unknown".
 _UNTYPED = re.compile(rb"^(# TYPE \S+) untyped$", re.MULTILINE)
@@ -47,6 +47,5 @@ def serve_metrics(host: str, port: int, collector: Any) -> None:
             if not isinstance(error := sys.exception(), OSError):
                 log.error("cannot serve the metrics", exc_info=error)
 
-    threading.Thread(
-        target=Server((host, port), Handler).serve_forever, args=[None], name="metrics", daemon=True
-    ).start()
+    server = Server((host, port), Handler)
+    start_thread("metrics", lambda: server.serve_forever(None))  # pyright: ignore[reportArgumentType]

@@ -34,6 +34,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
 # An owner that waits through `gather` or `wait` needs several turns of the loop to take a result.
 _OWNER_TURNS, _OWNER_TURN_SECONDS = 10, 0.005
+SPAWN_ERRORS = (OSError, MemoryError, subprocess.SubprocessError)
 # The event loop keeps only weak references to its tasks.
 _background: set[asyncio.Task[Any]] = set()
 
@@ -104,7 +105,7 @@ def die(message: str, error: BaseException | None) -> NoReturn:
         os._exit(1)
 
 
-def start_thread(name: str, work: Callable[[], object]) -> None:
+def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """Starts a background thread in a role or an instance. The process ends if it raises."""
 
     def run() -> None:
@@ -113,7 +114,8 @@ def start_thread(name: str, work: Callable[[], object]) -> None:
         except BaseException as error:
             die(f"the thread {name} failed", error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    (thread := threading.Thread(target=run, name=name, daemon=True)).start()
+    return thread
 
 
 def cancel(task: asyncio.Future[Any]) -> bool:
@@ -178,7 +180,10 @@ def _dies_with_parent() -> Callable[[], None] | None:
 
 
 class Child:
-    """A process that, on Linux, cannot outlive this one. Start it from the main thread."""
+    """A process that, on Linux, cannot outlive this one. Start it from the main thread.
+
+    Starting raises one of `SPAWN_ERRORS` when the host or this process is out of descriptors, memory or processes.
+    """
 
     def __init__(self, command: list[str], **options: Any) -> None:
         self._process = subprocess.Popen(command, preexec_fn=_dies_with_parent(), **options)
@@ -191,7 +196,12 @@ class Child:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(self._ended.set)
 
-        threading.Thread(target=watch, daemon=True).start()
+        try:
+            threading.Thread(target=watch, daemon=True).start()
+        except RuntimeError as error:
+            self._process.kill()
+            self._process.wait()
+            raise OSError(str(error)) from None
 
     async def wait(self) -> int:
         await self._ended.wait()

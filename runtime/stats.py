@@ -40,8 +40,8 @@ STAGES = {
 }
 BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
 REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
-# RAISED counts requests for which the model raised, and ARRIVALS every request, refused or not.
-RAISED, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
+# ARRIVALS counts every request, refused or not. The first slot is unused: releases in one fleet share these numbers.
+_, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
 OUT_OF_MEMORY = next(_slots)
 TOKENS, PADDING_TOKENS = (next(_slots) for _ in range(2))
 CACHE_HITS, CACHE_HIT_US, CACHE_MISSES, CACHE_MISS_US = (next(_slots) for _ in range(4))

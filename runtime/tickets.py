@@ -22,6 +22,7 @@ from ..schemas.errors import Code, InferenceError, invalid
 from ..schemas.messages import Body, decode, pack
 from ..schemas.tensor import Buffer, Tensor
 from .bus import BROKER_ERRORS, Bus
+from .process import spawn
 from .shared_files import SharedFile, SharedFiles, read_shared
 
 # Beyond this, sharing the bytes is cheaper than copying them through the broker.
@@ -162,7 +163,7 @@ async def fetch_ticket(bus: Bus, ticket: Body, patience: float) -> memoryview:
                 buffer[offset : offset + len(chunk)] = chunk
                 offset += len(chunk)
 
-    tasks = [asyncio.ensure_future(fetch_chunks()) for _ in range(min(_CHUNKS_IN_FLIGHT, size // _CHUNK_BYTES + 1))]
+    tasks = [spawn(fetch_chunks(), is_vital=False) for _ in range(min(_CHUNKS_IN_FLIGHT, size // _CHUNK_BYTES + 1))]
     try:
         await asyncio.gather(*tasks)
     except BROKER_ERRORS as error:

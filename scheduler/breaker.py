@@ -1,39 +1,35 @@
-"""Says when an instance has failed for so long that its callers are better told at once."""
+"""Says when an instance is restarted, and when it has failed for so long that its callers are better told at once.
 
-from math import inf
+Only failures that no request can explain count: a process that does not start, does not load, or ends before it has
+run anything. Requests that raise or kill prove nothing, since the next one may be good.
+"""
 
-# What each failure counts. A request that kills counts three, and a few of those must not trip it.
-RAISED, DIED, DID_NOT_LOAD = 1, 1, 3
-_TRIPS_AT = 10
-_FOR_AT_LEAST_SECONDS = 5.0
-_OPEN_SECONDS = 2.0
-_FORGETS_AFTER_SECONDS = 60.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
+# A process that stayed loaded for this long could serve.
+_STEADY_SECONDS = 10.0
+_OPENS_AT_FAILURES, _OPENS_AFTER_SECONDS = 4, 5.0
+# Slow failures, such as loads that hang, need not be as many.
+_ALWAYS_OPENS_AFTER_SECONDS = 60.0
 
 
 class Breaker:
-    """Closed until it trips; then open for a while and on trial after that, until one success closes it."""
+    """While it is open, callers are refused whenever the instance has no loaded process."""
 
     def __init__(self) -> None:
-        self._close()
+        self.is_open = False
+        # The seconds to wait before the next start.
+        self.pause = _FIRST_PAUSE_SECONDS
+        self._failures, self._failing_since = 0, 0.0
 
-    def _close(self) -> None:
-        self.has_tripped = False
-        self._score = 0
-        self._first_failure, self._last_failure, self._open_until = inf, -inf, -inf
-
-    def observe(self, now: float, successes: int, failures: int) -> None:
-        """Both count what has happened since the last call."""
-        if successes or now - self._last_failure > _FORGETS_AFTER_SECONDS:
-            self._close()
-        if failures and not successes:
-            self._score += failures
-            self._first_failure, self._last_failure = min(self._first_failure, now), now
-            if self._score >= _TRIPS_AT and now - self._first_failure >= _FOR_AT_LEAST_SECONDS:
-                self.has_tripped, self._open_until = True, now + _OPEN_SECONDS
-
-    @property
-    def is_failing(self) -> bool:
-        return self._score > 0
-
-    def is_open(self, now: float) -> bool:
-        return now < self._open_until
+    def note_end(self, started_at: float, now: float, *, loaded_at: float | None, ran_requests: bool) -> None:
+        """Takes note of one process that has ended, or could not be started."""
+        if loaded_at is not None and (ran_requests or now - loaded_at > _STEADY_SECONDS):
+            self.is_open, self.pause, self._failures = False, _FIRST_PAUSE_SECONDS, 0
+            return
+        if self._failures:
+            self.pause = min(2 * self.pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            self._failing_since = started_at if loaded_at is None else now
+        self._failures += 1
+        patience = _OPENS_AFTER_SECONDS if self._failures >= _OPENS_AT_FAILURES else _ALWAYS_OPENS_AFTER_SECONDS
+        self.is_open = now - self._failing_since >= patience

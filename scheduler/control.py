@@ -33,7 +33,7 @@ class Control:
 
     async def start(self) -> None:
         subject = self._bus.names.control(self._catalog.me.id)
-        await self._bus.subscribe(subject, lambda message: spawn(self._answer(message)) and None)
+        await self._bus.subscribe(subject, lambda message: spawn(self._answer(message), is_vital=False) and None)
 
     async def at_start(self, names: list[str]) -> Change:
         """What is loaded stays so. It is read again only if nothing serves it, since its files may be gone by now."""
@@ -74,7 +74,7 @@ class Control:
                 await self._unload(order["model"], order["dependents"])
             else:
                 # Callers share the one that has not begun, or with a slow store they would pile up in front of loads.
-                self._next_listing = self._next_listing or spawn(self._list())
+                self._next_listing = self._next_listing or spawn(self._list(), is_vital=False)
                 await self._next_listing
         except InferenceError as error:
             answer = {"code": error.code, "message": error.message}

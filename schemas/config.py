@@ -9,6 +9,7 @@ Config = dict[str, Any]
 
 # Entries in `parameters`.
 HANG_LIMIT = "inferfleet_hang_microseconds"
+LOAD_LIMIT = "inferfleet_load_microseconds"
 # A request with more rows than max_batch_size is taken, and runs alone.
 ANY_ROWS = "inferfleet_any_rows"
 # With these two a scheduler tells instances what its flags, or a written `max_batch_size: 0`, allow them to infer.

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from .config import ANY_ROWS, DEFAULT_BATCH_SIZE, HANG_LIMIT, NO_AUTO_COMPLETE, Config, is_ensemble
+from .config import ANY_ROWS, DEFAULT_BATCH_SIZE, HANG_LIMIT, LOAD_LIMIT, NO_AUTO_COMPLETE, Config, is_ensemble
 from .formats import BACKEND_OF, FORMATS, Devices
 from .padding import CUT_OUTPUTS, MAX_TOKENS, PAD_INPUTS
 from .sequences import COUNTS, SAVE_STATE
@@ -205,7 +205,9 @@ def _classify_parameter(config: Config, name: str) -> Finding:
 
 
 def _why_unread(config: Config, name: str) -> str:
-    if name in (HANG_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
+    if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE):
+        return ""
+    if name in (PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
         return ""
     if name in (SAVE_STATE, *COUNTS):
         return "" if "sequence_batching" in config else "it is for models with sequence_batching"

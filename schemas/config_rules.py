@@ -7,6 +7,7 @@ from .config import (
     ANY_ROWS,
     DEFAULT_BATCH_SIZE,
     HANG_LIMIT,
+    LOAD_LIMIT,
     Config,
     datatype_of,
     is_decoupled,
@@ -36,10 +37,9 @@ def check_config(config: Config) -> None:
     if config.get("response_cache", {}).get("enable"):
         _check_cache(config)
     _check_inside_folder("default_model_filename", config["default_model_filename"])
-    if (text := parameter(config, HANG_LIMIT)) is not None and not (
-        text.isdecimal() and 0 < len(text.lstrip("0")) < 16
-    ):
-        raise ConfigError("parameters", f"{HANG_LIMIT} must be a whole number above 0, not {text!r}")
+    for limit in (HANG_LIMIT, LOAD_LIMIT):
+        if (text := parameter(config, limit)) is not None and not (text.isdecimal() and 0 < len(text.lstrip("0")) < 16):
+            raise ConfigError("parameters", f"{limit} must be a whole number above 0, not {text!r}")
     if not re.fullmatch("[0-9]{1,9}", parameter(config, DEFAULT_BATCH_SIZE) or "0"):
         raise ConfigError(f"parameters.{DEFAULT_BATCH_SIZE}", "must be a whole number")
     if parameter(config, ANY_ROWS) not in (None, "true"):

@@ -111,7 +111,9 @@ class FleetView:
             state, reason = self.status(step, step.version_for(pinned), (*callers, spec.name))
             if state is State.FAILED:
                 return Status(state, f"its step '{model}' failed to load: {reason}")
-            if state is not State.READY and status.state is State.READY:
+            # An ensemble loads for as long as a step is unknown to it, which must not keep the fleet unready.
+            is_held_up = status.state is State.LOADING and state in (State.ABSENT, State.TRIPPED)
+            if is_held_up or (state is not State.READY and status.state is State.READY):
                 status = Status(state, f"its step '{model}' is not ready: {reason or 'it is loading'}")
         return status
 

@@ -34,8 +34,6 @@ FRAGILE = """
                 raise OSError("the weights are away")
 
         def execute(self, requests):
-            if (self.folder / "raises").exists():
-                raise ValueError("out of order")
             inputs = [pb_utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
             if (self.folder / "dies").exists() and any(x.min() < 0 for x in inputs):
                 os._exit(7)
@@ -172,7 +170,6 @@ async def test_requests_that_kill_are_kept_listed_and_replayed(cluster):
         head = json.dumps({"id": f"{name}-1", "inputs": [{**tensor, "parameters": {"binary_data_size": len(data)}}]})
         answer = cluster.infer(name, head.encode() + data, {"Inference-Header-Content-Length": str(len(head))})
         assert answer.status == 500 and "died 3 times" in answer.json["error"]
-        # One such request does not trip the breaker.
         assert floats_in(cluster.infer(name, body_of()).json) == [2]
 
     await asyncio.gather(*(asyncio.to_thread(poison, name) for name in widths))
@@ -199,27 +196,40 @@ async def test_requests_that_kill_are_kept_listed_and_replayed(cluster):
     assert (config.max_msgs, config.max_bytes, config.discard) == (1000, 64 << 20, "old")
 
 
-def test_restarts_back_off_and_a_model_that_keeps_failing_trips_its_breaker_and_recovers(cluster):
-    faults = {"raises": fragile(cluster, "raises"), "cannot-load": fragile(cluster, "cannot-load")}
+def test_the_summary_says_why_one_instance_of_a_model_that_serves_is_down(cluster):
+    folder = fragile(cluster, "fragile")
+    with (folder / "config.pbtxt").open("a") as config:
+        config.write("\ninstance_group { count: 2 }")
     worker = start(cluster)
-    for name, folder in faults.items():
-        assert cluster.infer(name, body_of()).status == 200
-        (folder / name).touch()
-    os.kill(pids_of(worker, "cannot-load")[0], signal.SIGKILL)
+    cluster.wait_for("fragile", 2)
+    (folder / "cannot-load").touch()
+    os.kill(pids_of(worker, "fragile")[0], signal.SIGKILL)
 
-    def is_refused(name, cause):
-        answer = cluster.infer(name, body_of(timeout=200_000))
-        is_told = answer.status == 503 and "keeps failing" in answer.json["error"] and cause in answer.json["error"]
-        return is_told and not cluster.is_ready(name)
+    def reasons():
+        problems = cluster.get("/v2/fleet/status").json["problems"]
+        return "".join(one["reason"] for one in problems if one["title"] == "1 of 2 instances down")
 
-    wait_until(lambda: is_refused("raises", "raises for every request"))
-    (faults["raises"] / "raises").unlink()
-    wait_until(lambda: is_refused("cannot-load", "the weights are away"))
-    (faults["cannot-load"] / "cannot-load").unlink()
-    for name in faults:
-        wait_until(lambda name=name: cluster.is_ready(name) and cluster.infer(name, body_of()).status == 200)
+    wait_until(lambda: "the weights are away" in reasons())
+    assert cluster.infer("fragile", body_of()).status == 200
+
+
+def test_restarts_back_off_and_a_model_that_cannot_load_again_opens_its_breaker_and_recovers(cluster):
+    folder = fragile(cluster, "fragile")
+    worker = start(cluster)
+    (folder / "cannot-load").touch()
+    os.kill(pids_of(worker, "fragile")[0], signal.SIGKILL)
+
+    def is_refused():
+        answer = cluster.infer("fragile", body_of(timeout=200_000))
+        return answer.status == 503 and "keeps failing" in (error := answer.json["error"]) and "weights are" in error
+
+    wait_until(is_refused)
+    assert not cluster.is_ready("fragile")
+    (folder / "cannot-load").unlink()
+    cluster.wait_for("fragile")
+    assert cluster.infer("fragile", body_of()).status == 200
     pauses = [event["restart_in_seconds"] for event in worker.events("instance died")]
-    assert pauses[:4] == pytest.approx([0.1, 0.2, 0.4, 0.8])
+    assert pauses[:3] == pytest.approx([0.1, 0.2, 0.4])
 
 
 async def test_a_stopping_gateway_is_unready_first_and_finishes_what_it_has(cluster):

@@ -5,7 +5,6 @@ One that has moved into its model's own Python environment is given a third desc
 
 import json
 import os
-import signal
 import socket
 import sys
 import traceback
@@ -20,8 +19,6 @@ from .ledger import Ledger
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole process group, and the supervisor decides what follows.
-    signal.signal(signal.SIGINT, lambda *_: None)
     descriptors = [int(argument) for argument in sys.argv[1:4]]
     del sys.argv[1:]
     for descriptor in descriptors:
@@ -61,8 +58,6 @@ def _move_into(environment: str, model_folder: str, launch_line: bytes, descript
         passed = [*descriptors, launch.fileno()]
         for descriptor in passed:
             os.set_inheritable(descriptor, True)
-        # A handler would not survive the move.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         os.execve(command.arguments[0], [*command.arguments, *map(str, passed)], command.variables)
 
 

@@ -29,6 +29,7 @@ from .notebook import Notebook
 from .outcomes import Execution, Pending
 from .outlet import Outlet
 from .responder import Responder
+from .self_check import SelfCheck
 from .streams import Streams
 
 # For the model's thread: a batch, or anything else that the model must do between batches.
@@ -61,7 +62,8 @@ class Batcher:
         self._told_capacity_at, self._capacity_is_due = 0.0, False
         self._responder = responder
         self._intake = Intake(bus, launch.spec, model, responder, ledger.stats, self._enqueue, self._wake)
-        self._model, self._streams = model, Streams(bus, launch, model, responder, ledger.stats, self._wake)
+        self._model, self._self_check = model, SelfCheck(model, ledger, self._holdings)
+        self._streams = Streams(bus, launch, model, responder, ledger.stats, self._wake, self._self_check.observe)
         model.host.serve_outlets(self._hear_output)
         model.host.open_jobs = lambda: [*self._running, *self._streams.jobs]
         model.host.running_jobs = lambda: self._running
@@ -100,7 +102,9 @@ class Batcher:
         return await wait_for_event(self._changed, patience)
 
     def finish(self, executions: list[Execution]) -> None:
-        count = sum([len(execution.outcomes) for execution in executions])
+        outcomes = [outcome for execution in executions for outcome in execution.outcomes]
+        count = len(outcomes)
+        self._self_check.observe(self._running[:count], outcomes)
         jobs, self._running = self._running[:count], self._running[count:]
         batch = jobs
         for execution in executions:
@@ -194,21 +198,19 @@ class Batcher:
         else:
             self._advance(now)
         self._changed.set()
-        self._write_ledger()
+        self._ledger.write(self._holdings())
 
-    def _write_ledger(self) -> None:
+    def _holdings(self) -> Holdings:
         started, answered = self._running, list(self._responder.answered_by_ticket)
         if self._streams or self._model.only_forwards:
             started = [*started, *self._streams.jobs]
             # Only a request that can be run again is worth suspecting of a crash.
             answered += {job for job in started if not job.is_ended and (job.has_begun or self._model.only_forwards)}
             started = [job for job in started if not (job.has_begun or self._model.only_forwards)]
-        self._ledger.write(
-            Holdings(
-                list({job.ack_subject for job in started if not job.is_ended}),
-                list({job.ack_subject for job in (*self._waiting, *self._intake.fetching)}),
-                [job.ack_subject for job in answered],
-            )
+        return Holdings(
+            list({job.ack_subject for job in started if not job.is_ended}),
+            list({job.ack_subject for job in (*self._waiting, *self._intake.fetching)}),
+            [job.ack_subject for job in answered],
         )
 
     def _advance(self, now: float) -> None:

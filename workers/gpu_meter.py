@@ -42,7 +42,8 @@ class GpuMeter:
 
     def _start_reading(self) -> asyncio.Task[Readings]:
         if self._reading is None or self._reading.done():
-            self._reading, self._began_at = spawn(in_thread(lambda _: self._read())), time.monotonic()
+            self._reading = spawn(in_thread(lambda _: self._read()), is_vital=False)
+            self._began_at = time.monotonic()
         return self._reading
 
     def _answer(self, message: Msg) -> None:

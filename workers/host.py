@@ -8,15 +8,15 @@ import contextlib
 import json
 import socket
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import uvloop
-
 from ..runtime.bus import Bus
 from ..runtime.process import spawn, start_thread, supervise
 from ..schemas.messages import Request
+from .forks import UnsharedLoop, keep_from_children
 from .job import Job
 from .launch import Launch
 from .outlet import Outlet
@@ -29,10 +29,11 @@ T = TypeVar("T")
 
 class Host:
     def __init__(self, launch: Launch, control: socket.socket) -> None:
-        self.launch = launch
+        self.launch, self.created_at = launch, time.monotonic()
         # To the supervisor. The loop takes the socket over once the model has loaded.
         self.control: socket.socket | asyncio.StreamWriter = control
-        self.loop = uvloop.new_event_loop()
+        keep_from_children(control.fileno())
+        self.loop = UnsharedLoop()
         # A loop in an unknown state could hold requests for ever. Dying hands them back.
         supervise(self.loop, every_callback=True)
         self.bus = Bus(launch.settings, f"inferfleet instance {launch.name}", quiet=True)

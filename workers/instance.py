@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import os
-import signal
 import socket
 import sys
 import time
@@ -24,6 +23,7 @@ from ..schemas.padding import pads
 from ..schemas.sequences import has_sequences, is_iterative
 from .batcher import Batcher, Work
 from .custom_metrics import serve_custom_metrics
+from .forks import exit_if_child, handle_sigterm
 from .host import Host
 from .iterative import IterativeBatcher
 from .launch import Launch
@@ -43,7 +43,7 @@ class Instance:
         self._report_metrics: Callable[[], None] = lambda: None
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._stop.set))
+        handle_sigterm(lambda: self._loop.call_soon_threadsafe(self._stop.set))
         # A model that computes in Python would otherwise keep the loop waiting 5 ms at each turn.
         sys.setswitchinterval(0.001)
         gc.freeze()
@@ -60,7 +60,9 @@ class Instance:
     def _do_watched(self, work: Work) -> None:
         self._ledger.vitals[BUSY_SINCE] = time.monotonic()
         if isinstance(work, list):
-            self._loop.call_soon_threadsafe(self._batcher.finish, self._model.execute(work))
+            executions = self._model.execute(work)
+            exit_if_child()
+            self._loop.call_soon_threadsafe(self._batcher.finish, executions)
         else:
             work()
         self._ledger.vitals[BUSY_SINCE] = 0
@@ -161,6 +163,8 @@ def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
     try:
         model = Model(launch, host)
     except (Exception, SystemExit) as error:
+        exit_if_child(error)
         host.tell_supervisor({"error": _explain(error, launch)})
         return
+    exit_if_child()
     Instance(launch, model, ledger, control).run()

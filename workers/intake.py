@@ -224,7 +224,7 @@ class Intake:
             spawn(self._fetch(job, body, ticket))
 
     async def _fetch(self, job: Job, body: Body, ticket: Body) -> None:
-        fetch = asyncio.ensure_future(tickets.fetch_ticket(self._bus, ticket, _HOLDER_PATIENCE_SECONDS))
+        fetch = spawn(tickets.fetch_ticket(self._bus, ticket, _HOLDER_PATIENCE_SECONDS), is_vital=False)
         try:
             await asyncio.wait([fetch], timeout=_SLOW_FETCH_SECONDS)
             self.fetching[job] = False

@@ -4,26 +4,28 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import time
+from math import inf
 from typing import Any, Protocol
 
 from ..runtime import stats
-from ..runtime.logs import log
-from ..runtime.process import Child, describe_exit, spawn, wait_for_event
+from ..runtime.logs import Throttle, log
+from ..runtime.process import SPAWN_ERRORS, Child, cancel, describe_exit, spawn, wait_for_event
 from ..runtime.vitals import Vitals
+from ..scheduler.breaker import Breaker
 from ..schemas.catalog import InstanceReport, State
 from ..schemas.config import Config
-from ..schemas.sequences import has_sequences
 from .cuda.faults import LOST_GPU_STATUS
-from .health import Health
+from .guardian import MARK_VARIABLE, Guardian
+from .health import Health, TimeLimits
 from .launch import Launch
-from .ledger import BUSY_SINCE, CAPACITY, Holdings, Ledger
+from .ledger import BUSY_SINCE, CAPACITY, NO_LEDGER, REPLACED_STATUS, Holdings, Ledger
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
-_STEADY_SECONDS = 10.0
+_EXIT_CAUSES = {LOST_GPU_STATUS: "a CUDA error", REPLACED_STATUS: "failures that a fresh process may not have"}
 _TRIES_TO_FIRST_LOAD = 3
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 
@@ -45,22 +47,25 @@ def tell(writer: asyncio.StreamWriter, message: dict[str, Any]) -> None:
 
 
 class Keeper:
-    def __init__(self, launch: Launch, owner: Owner, hang_seconds: float) -> None:
+    def __init__(self, launch: Launch, owner: Owner, guardian: Guardian, limits: TimeLimits) -> None:
         self.launch = launch
-        self.ledger = Ledger.create()
+        self.ledger = NO_LEDGER
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING, digest=launch.digest)
         # The models that it has called.
         self.callees: set[str] = set()
         # Its process's vitals so far.
         self.totals: dict[str, float] = {}
-        self._owner = owner
+        self._owner, self._guardian, self._limits = owner, guardian, limits
         self._log = log.bind(model=launch.spec.name, instance=launch.name)
-        self._health = Health(self.ledger, hang_seconds)
+        self._health, self._breaker, self._throttle = Health(limits.hang_seconds), Breaker(), Throttle(60)
         self._child: Child | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._briefed: dict[str, Any] | None = None
-        self._has_served = self._is_loaded = False
-        self._last_trouble = self._killed_for = self._conflict = ""
+        self._has_served = False
+        # Of the current process: when its model must have loaded, and when it became ready.
+        self._load_by = inf
+        self._loaded_at: float | None = None
+        self._last_trouble = self._killed_for = self._load_error = self._conflict = ""
         self._config: Config = {}
         self._stopping = asyncio.Event()
         self._task = spawn(self._keep())
@@ -73,7 +78,7 @@ class Keeper:
         if (conflict := briefing.pop("conflict", "")) != self._conflict and not self._stopping.is_set():
             self._follow_conflict(conflict)
             return
-        briefing["is_paused"] |= self.report.state == State.TRIPPED or bool(conflict)
+        briefing["is_paused"] |= bool(conflict)
         if briefing != self._briefed:
             self._briefed = briefing
             tell(self._writer, briefing)
@@ -85,7 +90,7 @@ class Keeper:
             self._log.error("two different models have one name", reason=conflict)
         else:
             spawn(self._owner.instance_loaded(self.launch, self._config))
-        if self._is_loaded:
+        if self._loaded_at is not None:
             self._update_state()
             self._owner.instance_changed()
         self.brief()
@@ -107,48 +112,49 @@ class Keeper:
 
     def check(self, now: float) -> bool:
         """Called each second. Returns whether its report has changed."""
-        if self._child and (problem := self._health.reason_to_kill(self._child.pid, now)):
-            self._killed_for = problem
-            self._child.kill()
-        if self._stopping.is_set() or not self._has_served:
-            return False
-        self._health.count(now)
-        before = (self.report.state, self.report.capacity)
+        if self._child:
+            self._killed_for = self._killed_for or self._health.reason_to_kill(
+                self._child.pid, self.ledger.vitals[BUSY_SINCE], now
+            )
+            if now > self._load_by:
+                self._killed_for = self._load_error = self._limits.load_failure
+            if self._killed_for:
+                self._child.kill()
         capacity = self.ledger.vitals[CAPACITY]
-        if abs(capacity - self.report.capacity) > capacity / 10:
+        if has_changed := not self._stopping.is_set() and abs(capacity - self.report.capacity) > capacity / 10:
             self.report.capacity = capacity
-        self._update_state()
-        return (self.report.state, self.report.capacity) != before
+        return has_changed
 
     def _update_state(self) -> None:
-        breaker, was_tripped = self._health.breaker, self.report.state == State.TRIPPED
-        # An instance that holds sequences would lose them by pausing.
-        is_paused = breaker.is_open(time.monotonic()) and not has_sequences(self.launch.spec.config)
-        if self._conflict and self._is_loaded:
-            self.report.state, self.report.error = State.FAILED, self._conflict
-        elif is_paused if self._is_loaded else breaker.has_tripped:
-            self.report.state, self.report.error = State.TRIPPED, self._last_trouble or "it raises for every request"
-            if not was_tripped and self._health.throttle.allows("tripped"):
-                self._log.error("the model keeps failing, so its breaker is open", reason=self.report.error)
+        if self._loaded_at is not None:
+            self.report.state, self.report.error = State.FAILED if self._conflict else State.READY, self._conflict
         else:
-            self.report.state = State.READY if self._is_loaded else State.LOADING
-            self.report.error = "" if self._is_loaded else self._last_trouble
-        if self._is_loaded and not breaker.is_failing:
-            self._last_trouble = ""
+            state = State.TRIPPED if self._breaker.is_open else State.LOADING
+            if state is State.TRIPPED and self.report.state != state and self._throttle.allows(state):
+                self._log.error("the model keeps failing, so its breaker is open", reason=self._last_trouble)
+            self.report.state, self.report.error = state, self._last_trouble
         self.brief()
 
     async def _keep(self) -> None:
-        pause, tries = _FIRST_PAUSE_SECONDS, 0
+        tries = 0
         while not self._stopping.is_set():
-            started, served_before = time.monotonic(), self.ledger.stats.row[stats.SUCCESSES]
-            self._owner.instance_starting(self.launch)
-            load_error, cause = await self._run_once()
-            was_loaded, self._is_loaded, self._child, tries = self._is_loaded, False, None, tries + 1
-            cause, self._killed_for = self._killed_for or cause, ""
+            started, counted_before = time.monotonic(), sum(self.ledger.stats.row)
+            try:
+                child, control, mark = self._start_process()
+            except SPAWN_ERRORS as error:
+                await self._wait_after_failed_start(started, error)
+                continue
+            cause = await self._follow_process(child, control, mark)
+            loaded_at, load_error, self._loaded_at, tries = self._loaded_at, self._load_error, None, tries + 1
             holdings = self.ledger.read()
+            # A request that was cancelled as it ran is in no holdings, and only requests move the counters.
+            has_counted = sum(self.ledger.stats.row) != counted_before
+            ran = bool(holdings.everything or self.ledger.vitals[BUSY_SINCE] or has_counted)
             self.ledger.write(Holdings([], [], []))
             self.ledger.vitals[BUSY_SINCE] = 0
             if self._stopping.is_set():
+                if self._killed_for:
+                    self._log.warning("killed an instance that was stopping", reason=cause)
                 self.report.state = State.ABSENT
                 self._owner.instance_ended(self, Holdings([], holdings.everything, []), cause)
                 return
@@ -160,50 +166,82 @@ class Keeper:
                 return
             # A model that has served may fail to load for a passing reason, so its requests keep waiting.
             self._last_trouble = load_error or f"restarting after {cause}"
-            self._health.note_death(was_loaded)
+            self._breaker.note_end(started, time.monotonic(), loaded_at=loaded_at, ran_requests=ran)
             self.ledger.stats.row[stats.RESTARTS] += 1
             # Announced together with the suspects, so that no router moves one before it is known.
             self._update_state()
             self._owner.instance_ended(self, holdings, cause)
-            made_progress = self.ledger.stats.row[stats.SUCCESSES] > served_before or holdings.running
-            if was_loaded and (made_progress or time.monotonic() - started > _STEADY_SECONDS):
-                pause = _FIRST_PAUSE_SECONDS
-            self._log.warning("instance died", reason=load_error or cause, restart_in_seconds=pause)
-            await wait_for_event(self._stopping, pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self._log.warning("instance died", reason=load_error or cause, restart_in_seconds=self._breaker.pause)
+            await wait_for_event(self._stopping, self._breaker.pause)
 
-    async def _run_once(self) -> tuple[str, str]:
-        """Returns the load error, if there was one, and how the process ended."""
+    async def _wait_after_failed_start(self, started: float, error: BaseException) -> None:
+        self._last_trouble = f"its worker cannot start a process: {str(error) or type(error).__name__}"
+        if self._throttle.allows(self._last_trouble):
+            self._log.error("cannot start the instance yet; still trying", reason=self._last_trouble)
+        self._breaker.note_end(started, time.monotonic(), loaded_at=None, ran_requests=False)
+        self._update_state()
+        self._owner.instance_changed()
+        await wait_for_event(self._stopping, self._breaker.pause)
+
+    def _start_process(self) -> tuple[Child, socket.socket, str]:
+        """Returns the process, the socket to it, and the mark in its environment."""
+        if self.ledger is NO_LEDGER:
+            self.ledger = Ledger.create()
+        self._guardian.start()
+        mark, threads = secrets.token_hex(8), dict.fromkeys(_THREAD_VARIABLES, str(self.launch.threads))
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             descriptors = (theirs.fileno(), self.ledger.descriptor)
-            threads = dict.fromkeys(_THREAD_VARIABLES, str(self.launch.threads))
-            self._child = child = Child(
+            child = Child(
                 [sys.executable, "-P", "-u", "-m", __package__ or "", *map(str, descriptors)],
                 pass_fds=descriptors,
-                env={**threads, **os.environ},
+                env={**threads, **os.environ, MARK_VARIABLE: mark},
                 stdin=subprocess.DEVNULL,
+                process_group=0,
             )
-        reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+            on_failure.pop_all()
+        return child, ours, mark
+
+    async def _follow_process(self, child: Child, control: socket.socket, mark: str) -> str:
+        """Returns how it ended."""
+        self._child, self._killed_for, self._load_error = child, "", ""
+        self._load_by = time.monotonic() + self._limits.load_seconds
+        # Before it hears which model to load, and so before it can start anything.
+        self._guardian.watch(mark, child.pid)
+        self._owner.instance_starting(self.launch)
+        reader, writer = await asyncio.open_connection(sock=control, limit=1 << 24)
         tell(writer, self.launch.as_fields())
         listening = spawn(self._listen(reader, writer))
         status = await child.wait()
-        self._writer = self._briefed = None
-        # Its last words may be unread, and a process that it forked may keep the socket open.
-        done, _ = await asyncio.wait([listening], timeout=0.05)
-        listening.cancel()
+        self._guardian.end(mark)
+        self._child = None
+        # Its last words may be unread.
+        await asyncio.wait([listening], timeout=0.05)
+        cancel(listening)
         writer.close()
-        cause = "a CUDA error" if status == LOST_GPU_STATUS else describe_exit(status)
-        return listening.result() if done else "", cause
+        self._writer = self._briefed = None
+        return self._killed_for or _EXIT_CAUSES.get(status) or describe_exit(status)
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> str:
+    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            await self._hear_messages(reader, writer)
+        except Exception as error:
+            # A model can write anything there, which must not end the worker and its other models.
+            self._log.error("cannot use what the instance said", exc_info=error)
+            self._killed_for = f"a message that its worker cannot use ({type(error).__name__})"
+
+    async def _hear_messages(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(ConnectionError):
-            while line := await reader.readline():
+            # A process that is killed may leave half a line.
+            while (line := await reader.readline()).endswith(b"\n"):
                 message = json.loads(line)
                 if "error" in message:
-                    return message["error"][:4096].encode(errors="replace").decode()
+                    self._load_error = message["error"][:4096].encode(errors="replace").decode()
+                    return
                 if "config" in message:
-                    self._writer, self._config = writer, message["config"]
+                    # From here on it waits only for the brokers.
+                    self._writer, self._config, self._load_by = writer, message["config"], inf
                     if message["identity"] != self.report.identity:
                         self.report.identity, self.report.identified_at = message["identity"], time.time()
                     self.brief()
@@ -219,10 +257,9 @@ class Keeper:
                         self._owner.instance_sampled(self.launch, self._child.pid, vitals, message["notes"])
                 else:
                     self._hear_ready(**message["ready"])
-        return ""
 
     def _hear_ready(self, address: str = "", slots: int = 0, probe: str = "") -> None:
-        self._has_served = self._is_loaded = True
+        self._has_served, self._loaded_at = True, time.monotonic()
         self.report.address, self.report.slots, self.report.probe = address, slots, probe
         if not self._stopping.is_set():
             self._update_state()

@@ -21,9 +21,12 @@ _PAGE_BYTES = 4 << 20
 _HEADER = struct.Struct("=II")
 # When the model's current call began, in `time.monotonic()`, or 0; and the requests a second that it can serve.
 BUSY_SINCE, CAPACITY = range(2)
+# The earliest time at which the instance may next ask for a fresh process, which it does by this exit status.
+REPLACEABLE_AT, REPLACED_STATUS = 2, 87
 _VITALS = 8 * ROW_LENGTH
-_CURRENT_PAGE = _VITALS + 16
+_CURRENT_PAGE = _VITALS + 24
 _FIRST_PAGE = _CURRENT_PAGE + 8
+_SIZE = _FIRST_PAGE + 2 * _PAGE_BYTES
 
 
 class Holdings(NamedTuple):
@@ -42,7 +45,7 @@ class Holdings(NamedTuple):
 class Ledger:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._memory = mmap.mmap(descriptor, 0)
+        self._memory = mmap.mmap(descriptor, _SIZE)
         self.stats = ModelStats(memoryview(self._memory)[:_VITALS].cast("q"))
         self.vitals = memoryview(self._memory)[_VITALS:_CURRENT_PAGE].cast("d")
 
@@ -53,10 +56,12 @@ class Ledger:
         else:
             with tempfile.TemporaryFile() as file:
                 descriptor = os.dup(file.fileno())
-        os.ftruncate(descriptor, _FIRST_PAGE + 2 * _PAGE_BYTES)
-        ledger = cls(descriptor)
-        ledger.write(Holdings([], [], []))
-        return ledger
+        try:
+            os.ftruncate(descriptor, _SIZE)
+            return cls(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
 
     def write(self, holdings: Holdings) -> None:
         """Into the spare page, so that death halfway leaves the last one whole."""
@@ -73,8 +78,13 @@ class Ledger:
             length, checksum = _HEADER.unpack_from(self._memory, start)
             data = self._memory[start + _HEADER.size : start + _HEADER.size + length]
             if zlib.crc32(data) == checksum:
-                return Holdings(*msgpack.unpackb(data))
+                return Holdings(*msgpack.unpackb(data)) if data else Holdings([], [], [])
         return Holdings([], [], [])
 
     def close(self) -> None:
-        os.close(self.descriptor)
+        if self is not NO_LEDGER:
+            os.close(self.descriptor)
+
+
+# Reads as empty, in place of a ledger that could not be created yet. Nothing writes to it.
+NO_LEDGER = Ledger(-1)

@@ -89,7 +89,6 @@ class Responder:
         totals.row[stats.SUCCESSES] += len(successes)
         totals.row[stats.ROWS] += sum([job.rows for job in successes])
         if not execution.batch_rows:
-            totals.row[stats.RAISED] += execution.has_raised
             totals.count_batch(served["batch_size"], *[served[f"{stage}_us"] for stage in _STAGES])
         for stage in _STAGES:
             totals.observe(stats.STAGES[stage], served[f"{stage}_us"], len(successes))

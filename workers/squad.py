@@ -85,7 +85,8 @@ class Squad:
             try:
                 self.folder = await self._sources.fetch(self._spec, self._version, must_match=is_candidate)
                 self.resize(self._size)
-            except StoreError as error:
+            # The last two come from a worker that is out of descriptors or threads.
+            except (StoreError, OSError, RuntimeError) as error:
                 if self._without_files.state != State.ABSENT:
                     self._log.error("cannot fetch the model's files yet; still trying", reason=str(error))
                 self._without_files = self._report(State.ABSENT, f"a worker cannot fetch its files: {error}")

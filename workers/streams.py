@@ -10,7 +10,7 @@ from math import inf
 
 from nats.aio.msg import Msg
 
-from ..runtime import begun, stats
+from ..runtime import begun
 from ..runtime.alarm import Alarm
 from ..runtime.answers import send_answer
 from ..runtime.bus import Bus, retry
@@ -66,10 +66,11 @@ class Streams:
         responder: Responder,
         totals: ModelStats,
         on_change: Callable[[], None],
+        before_answer: Callable[[list[Job], list[Outcome]], None],
     ) -> None:
         self._bus, self._model, self._responder, self._totals = bus, model, responder, totals
         self._name, self._instance, self._on_change = launch.spec.name, launch.name, on_change
-        self._is_decoupled = is_decoupled(model.config)
+        self._is_decoupled, self._before_answer = is_decoupled(model.config), before_answer
         self._open: dict[Outlet, _Stream] = {}
         self._by_run: dict[str, _Stream] = {}
         self._finished: list[_Stream] = []
@@ -167,11 +168,12 @@ class Streams:
             self._finished.append(stream)
             self._on_change()
             return
+        if isinstance(outcome, InferenceError):
+            exit_if_gpu_is_lost()
+        self._before_answer([stream.job], [outcome or Result([])])
         if self._is_decoupled and not isinstance(outcome, InferenceError):
             outcome = (outcome or Result([]))._replace(marks={**self._marks(stream), "final": True})
         assert outcome is not None
-        if isinstance(outcome, InferenceError):
-            exit_if_gpu_is_lost()
         self._forget(stream)
         started, now, has_raised = stream.started, time.monotonic(), stream.outlet.has_raised
         execution = Execution([outcome], started, started, now, now, has_raised, stream.batch_rows)
@@ -272,4 +274,3 @@ class Streams:
     def count_batch(self, rows: int, execution: Execution) -> None:
         times = (execution.started, execution.gathered, execution.ran, execution.scattered)
         self._totals.count_batch(rows, *[int((end - start) * 1e6) for start, end in itertools.pairwise(times)])
-        self._totals.row[stats.RAISED] += execution.has_raised

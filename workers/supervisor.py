@@ -24,7 +24,7 @@ from ..scheduler.declaring import restore
 from ..scheduler.identity import conflict
 from ..scheduler.leadership import Leadership
 from ..schemas.catalog import InstanceReport, ModelSpec, State
-from ..schemas.config import HANG_LIMIT, Config, is_ensemble, parameter
+from ..schemas.config import Config, is_ensemble
 from ..schemas.messages import pack
 from ..schemas.names import escape
 from ..schemas.sequences import has_sequences
@@ -32,6 +32,8 @@ from . import casualties
 from .crew import Crew, WorkerOptions
 from .gpu_meter import GpuMeter
 from .gpus import find_gpus, may_have_gpus
+from .guardian import Guardian
+from .health import TimeLimits
 from .keeper import Keeper
 from .launch import Fate, Launch
 from .ledger import BUSY_SINCE, Holdings
@@ -49,6 +51,7 @@ class Supervisor:
         self._threads, self._unknown = 1, list[str]()
         self._warned: set[tuple[str, str]] = set()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
+        self._guardian = Guardian()
         self._crews: dict[str, Crew] = {}
         # By model, as last announced.
         self._own_reports: dict[str, list[InstanceReport]] = {}
@@ -170,13 +173,13 @@ class Supervisor:
         self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
 
     def _muster(self, spec: ModelSpec, version: int) -> Squad:
-        options, own_limit = self._options, parameter(spec.config, HANG_LIMIT)
+        limits = TimeLimits.of(spec.config, self._options.hang_timeout)
         slots = self._place(spec).slots
 
         def start(folder: str, slot: Slot) -> Keeper:
             name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
             launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
-            return Keeper(launch, self, int(own_limit) / 1e6 if own_limit else options.hang_timeout)
+            return Keeper(launch, self, self._guardian, limits)
 
         # A stopping worker starts a model only for the last calls of another.
         slots, threads = (slots[:1], 1) if self._is_stopping else (slots, self._threads)
@@ -270,6 +273,7 @@ class Supervisor:
 
     def _beat(self) -> None:
         now = time.monotonic()
+        self._guardian.check()
         # Once for all of them, since each announcement has every member of the fleet rebuild its view.
         if sum([keeper.check(now) for keeper in self._keepers()]):
             self.instance_changed()

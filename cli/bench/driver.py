@@ -8,7 +8,7 @@ from itertools import chain
 from random import Random
 from typing import Any
 
-from ...runtime.process import StartError
+from ...runtime.process import StartError, spawn
 from .figures import Load, Run, Tally, arrivals, doubts_about, mean_stages
 from .link import Failure, Link
 from .workload import Workload
@@ -65,7 +65,7 @@ class Driver:
         began, cpu_before = _now(), time.process_time()
         start = began + min(_LONGEST_WARM_UP_SECONDS, _WARM_UP_SHARE * plan.seconds)
         self._tally = Tally(start, start + plan.seconds, plan.deadline)
-        progress = asyncio.create_task(self._show_progress(load))
+        progress = spawn(self._show_progress(load), is_vital=False)
         try:
             async with asyncio.TaskGroup() as callers:
                 for _ in range(load.concurrency or 0):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...runtime.folders import local_folders, require_repositories
-from ...runtime.process import Child, StartError, describe_exit
+from ...runtime.process import Child, StartError, describe_exit, spawn
 from ...scheduler.choices import Choices
 from ...schemas.errors import quoted
 from ..up import free_port
@@ -79,7 +79,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 async def _until_ready(up: Child, log_file: Path) -> None:
-    ended = asyncio.ensure_future(up.wait())
+    ended = spawn(up.wait())
     try:
         while _READY_LINE not in (said := log_file.read_text(errors="replace")):
             if ended.done():

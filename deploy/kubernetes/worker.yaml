@@ -13,6 +13,8 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true }
+      # The pod's first process then collects the ended processes that a model has left.
+      shareProcessNamespace: true
       # Above the drain.
       terminationGracePeriodSeconds: 45
       containers:

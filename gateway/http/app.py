@@ -43,9 +43,9 @@ class HttpApp:
             elif route.action == "infer":
                 HttpInference(core, route, visit, tenant).start()
             elif route.action == "generate":
-                spawn(self._respond(visit, answer_generate(core, route, visit, tenant)))
+                spawn(self._respond(visit, answer_generate(core, route, visit, tenant)), is_vital=False)
             else:
-                spawn(self._respond(visit, self._manage(route, visit, tenant)))
+                spawn(self._respond(visit, self._manage(route, visit, tenant)), is_vital=False)
         except Exception as error:
             visit.respond(*response_to(core, visit, error))
 
@@ -57,7 +57,7 @@ class HttpApp:
         if visit.head.path.startswith("/v1/"):
             from ..openai.app import answer_openai  # A gateway that is never asked saves the time and the memory.
 
-            spawn(self._respond(visit, answer_openai(self._core, visit)))
+            spawn(self._respond(visit, answer_openai(self._core, visit)), is_vital=False)
         else:
             visit.respond(*failure(404, f"Not Found: {quoted(visit.head.path)}"))
 

@@ -29,7 +29,7 @@ class HttpInference(Exchange):
             or "content-encoding" in self._visit.head.headers
             or len(content) > core.settings.max_request_bytes
         ):
-            spawn(self._read_and_submit())
+            spawn(self._read_and_submit(), is_vital=False)
             return
         try:
             core.budget.grow(self, BYTES_EACH + len(content))
@@ -63,7 +63,7 @@ class HttpInference(Exchange):
         accepted = self._visit.head.headers.get("accept-encoding")
         encoding = compression.choose_encoding(accepted) if accepted else None
         if encoding or self.classes or self.spans:
-            spawn(self._finish_slowly(outcome.result(), encoding))
+            spawn(self._finish_slowly(outcome.result(), encoding), is_vital=False)
             return
         answer = outcome.result()
         try:

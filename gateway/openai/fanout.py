@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from ...client.call import Chunk
+from ...runtime.process import spawn
 from ...schemas.errors import InferenceError, cancelled
 from ...schemas.messages import Answer, Parameters, Request
 from ..budget import BYTES_EACH, Claim
@@ -67,7 +68,7 @@ class Fanout:
             except Exception as error:
                 await arrived.put((index, error))
 
-        readers = [asyncio.ensure_future(read(*numbered)) for numbered in enumerate(self._exchanges)]
+        readers = [spawn(read(*numbered), is_vital=False) for numbered in enumerate(self._exchanges)]
         unfinished = len(readers)
         try:
             while unfinished:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
+from ...runtime.process import spawn
 from ...schemas.errors import Code, InferenceError, cancelled, expired, invalid
 from ...schemas.tensor import Buffer
 from ..budget import Claim
@@ -102,7 +103,7 @@ class Call(Stream):
 
     def run(self, work: Callable[["Call"], Awaitable[None]]) -> None:
         """In a task, which is cancelled if the call ends first."""
-        self.cancel = asyncio.ensure_future(self._run(work)).cancel
+        self.cancel = spawn(self._run(work), is_vital=False).cancel
 
     def begin_work(self) -> None:
         if self.is_open:

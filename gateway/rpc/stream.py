@@ -9,6 +9,7 @@ import contextlib
 from collections import deque
 
 from ...client.call import Chunk
+from ...runtime.process import spawn
 from ...schemas.config import Config
 from ...schemas.errors import Code, InferenceError
 from ...schemas.tensor import Buffer
@@ -59,7 +60,7 @@ class Stream:
         self._writing = asyncio.Lock()
         self._one_ended = asyncio.Event()
         self._is_reading = True
-        self._reader = asyncio.ensure_future(self._read())
+        self._reader = spawn(self._read(), is_vital=False)
         self._ended: asyncio.Future[InferenceError | None] = asyncio.get_running_loop().create_future()
         # The status with which it ends once every request has been answered.
         self._last_word: InferenceError | None = None
@@ -99,7 +100,7 @@ class Stream:
                 self._one_ended.clear()
                 await self._one_ended.wait()
             # Tasks start in the order in which they are made, and each submits its request before it first waits.
-            task = asyncio.ensure_future(self._answer([incoming], size))
+            task = spawn(self._answer([incoming], size), is_vital=False)
             del incoming
             self._tasks.add(task)
             task.add_done_callback(self._note_end)

@@ -155,7 +155,7 @@ class Router:
                 desk.end_later(self._mark(body, tenant_in(body)).key, reason, reply)
 
     def _hear_inquiry(self, message: Msg) -> None:
-        spawn(answer_inquiry(self._role, self.desks, message))
+        spawn(answer_inquiry(self._role, self.desks, message), is_vital=False)
 
     def _hear_report(self, message: Msg) -> None:
         report = msgpack.unpackb(message.data)

@@ -201,7 +201,7 @@ async def bad_input(callers, dice):
 @errand(1)
 async def a_model_that_raises(callers, dice):
     assert (await callers.post("puppet", body_of(**{"raise": uuid.uuid4().hex})))[0] == 500
-    # Or its breaker would open.
+    # Or its process would be replaced in the end.
     assert (await callers.post("puppet", body_of()))[0] == 200
 
 

@@ -5,6 +5,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,18 +15,20 @@ from support.waiting import PATIENCE, until
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli")
-# The code that starts these either takes their result, or the work catches all that it raises.
-OWN_THEIR_TASKS = {
-    "runtime/process.py",
-    "runtime/tickets.py",
-    "client/management.py",
-    "workers/intake.py",
-    "gateway/rpc/call.py",
-    "gateway/rpc/stream.py",
-    "gateway/openai/fanout.py",
-    "cli/up.py",
-    "cli/bench/driver.py",
-    "cli/bench/trial_fleet.py",
+# Every bare task and thread in the source. Anything else goes through `spawn` or `start_thread`.
+BARE = {
+    "runtime/process.py": {"ensure_future": 4, "Thread": 2},
+    # In a task group, which raises what they raise.
+    "cli/bench/driver.py": {"create_task": 2},
+    # Whoever waits gets its exception.
+    "runtime/stores.py": {"Thread": 1},
+    # These run in a user's program too, which is not ours to end.
+    "client/api.py": {"Thread": 1},
+    "runtime/otel.py": {"Thread": 1},
+    # It runs nothing.
+    "workers/exhaustion.py": {"Thread": 1},
+    # A script that imports nothing of ours.
+    "workers/guardian.py": {"Thread": 1},
 }
 
 SERVICE = """
@@ -100,11 +103,12 @@ async def test_a_users_loop_hears_only_of_failures_that_no_owner_takes():
     assert heard == [kept.exception().args]
 
 
-def test_background_tasks_are_started_with_spawn():
-    def starts_a_task(path):
-        names = (getattr(node, "attr", getattr(node, "id", "")) for node in ast.walk(ast.parse(path.read_text())))
-        return not {"ensure_future", "create_task"}.isdisjoint(names)
+def test_background_work_is_started_with_spawn_or_start_thread():
+    starters = {"ensure_future", "create_task", "Task", "Thread", "Timer", "start_new_thread"}
+
+    def bare_in(path):
+        called = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
+        return Counter(name for one in called if (name := getattr(one, "attr", getattr(one, "id", ""))) in starters)
 
     files = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
-    assert len(files) > 100
-    assert {str(path.relative_to(ROOT)) for path in files if starts_a_task(path)} <= OWN_THEIR_TASKS
+    assert {str(path.relative_to(ROOT)): found for path in files if (found := bare_in(path))} == BARE

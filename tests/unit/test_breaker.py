@@ -1,59 +1,55 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from inferfleet.scheduler.breaker import DID_NOT_LOAD, DIED, RAISED, Breaker
-from inferfleet.schemas.catalog import CRASHES_ALLOWED
+from inferfleet.scheduler.breaker import Breaker
 
-
-def after(failures_by_time):
-    breaker = Breaker()
-    for now, failures in failures_by_time.items():
-        breaker.observe(now, 0, failures)
-    return breaker
+DURATIONS = st.floats(0, 1000)
 
 
-def tripped_at_5():
-    return after(dict.fromkeys(range(6), 2 * RAISED))
+class Instance:
+    """Runs one process after another, with the pauses that its breaker asks for."""
+
+    def __init__(self):
+        self.breaker, self.now = Breaker(), 0.0
+
+    def live(self, loading, loaded_for=None, ran_requests=False):
+        started = self.now + self.breaker.pause
+        self.now = started + loading + (loaded_for or 0)
+        loaded_at = None if loaded_for is None else started + loading
+        self.breaker.note_end(started, self.now, loaded_at=loaded_at, ran_requests=ran_requests)
+        return self.breaker.is_open
 
 
-@pytest.mark.parametrize("failures", [2 * RAISED, 2 * DIED, DID_NOT_LOAD])
-def test_it_trips_after_five_seconds_of_nothing_but_failure(failures):
-    breaker = after(dict.fromkeys(range(5), failures))
-    assert breaker.is_failing and not breaker.is_open(4)
-    breaker.observe(5, 0, failures)
-    assert breaker.has_tripped and breaker.is_open(5)
+@given(st.lists(st.tuples(DURATIONS, DURATIONS)))
+def test_requests_that_kill_neither_open_it_nor_slow_restarts(lives):
+    instance = Instance()
+    for loading, loaded_for in lives:
+        assert not instance.live(loading, loaded_for, ran_requests=True)
+        assert instance.breaker.pause == 0.1
 
 
-def test_a_burst_does_not_trip_it():
-    assert not after({0: 1000 * RAISED, 1: 1000 * RAISED, 6: 0}).has_tripped
+@given(st.lists(st.tuples(DURATIONS, st.none() | st.floats(0, 9)), min_size=7, max_size=30))
+def test_failures_that_no_request_explains_open_it_and_keep_it_open(lives):
+    instance = Instance()
+    states = [instance.live(*life) for life in lives]
+    assert states[-1] and states == sorted(states)
+    assert 6 < instance.breaker.pause <= 10
 
 
-def test_three_poison_requests_do_not_trip_it():
-    assert not after({10 * n: DIED for n in range(3 * CRASHES_ALLOWED)}).has_tripped
+@pytest.mark.parametrize("sound_life", [(1, 0.1, True), (1, 11, False)])
+def test_a_process_that_ran_requests_or_lasted_closes_it(sound_life):
+    instance = Instance()
+    assert [instance.live(2) for _ in range(4)] == [False, False, False, True]
+    assert not instance.live(*sound_life) and instance.breaker.pause == 0.1
+    assert not instance.live(2)
 
 
-def test_a_model_that_serves_some_is_not_failing():
-    breaker = Breaker()
-    for now in range(100):
-        breaker.observe(now, 1, 100 * RAISED)
-    assert not breaker.is_failing and not breaker.has_tripped
+def test_a_burst_of_failed_starts_does_not_open_it():
+    instance = Instance()
+    assert not any(instance.live(0) for _ in range(6))
 
 
-def test_on_trial_one_failure_opens_it_again():
-    breaker = tripped_at_5()
-    assert breaker.is_open(6.9) and not breaker.is_open(7) and breaker.has_tripped
-    breaker.observe(8, 0, RAISED)
-    assert breaker.is_open(8)
-
-
-def test_on_trial_one_success_closes_it():
-    breaker = tripped_at_5()
-    breaker.observe(8, 1, 0)
-    breaker.observe(9, 0, RAISED)
-    assert not breaker.has_tripped and not breaker.is_open(9)
-
-
-def test_old_failures_are_forgotten():
-    assert not after({61 * n: 9 * RAISED for n in range(10)}).has_tripped
-    breaker = tripped_at_5()
-    breaker.observe(66, 0, 0)
-    assert not breaker.has_tripped
+def test_one_load_that_hangs_opens_it_and_one_death_after_a_slow_load_does_not():
+    assert Instance().live(600)
+    assert not Instance().live(600, loaded_for=1)

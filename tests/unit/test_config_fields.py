@@ -79,6 +79,7 @@ def read(tmp_path):
         ("", "inferfleet_backlog_size", "1", False),
         ("sequence_batching {}", "inferfleet_backlog_size", "1", True),
         ('backend: "onnxruntime"', "inferfleet_hang_microseconds", "1", True),
+        ('backend: "onnxruntime"', "inferfleet_load_microseconds", "1", True),
         ('backend: "onnxruntime"', "intra_op_thread_count", "1", True),
         ('backend: "onnxruntime"', "execution_style", "1", False),
     ],

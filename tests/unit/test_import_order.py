@@ -12,7 +12,7 @@ POLICIES = {"scheduler.batching", "scheduler.pulling", "scheduler.cancellations"
 POLICIES |= {"scheduler.sequences.lines", "scheduler.election", "scheduler.admission", "scheduler.costs"}
 POLICIES |= {"scheduler.breaker", "scheduler.fitting", "scheduler.scaling", "scheduler.rollout"}
 POLICIES |= {"scheduler.affinity", "scheduler.identity", "scheduler.orphans"}
-POLICIES |= {"scheduler.lengths", "scheduler.shape_costs"}
+POLICIES |= {"scheduler.lengths", "scheduler.shape_costs", "scheduler.replacement"}
 # What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
 WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),

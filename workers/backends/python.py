@@ -6,10 +6,11 @@ import inspect
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from ...runtime.logs import Throttle, log
-from ...runtime.process import spawn
+from ...runtime.process import spawn, start_thread
 from ...schemas.config import Config, is_decoupled, parameter
 from ...schemas.errors import Code, InferenceError
 from ...schemas.messages import Request
@@ -38,7 +39,7 @@ class _Coroutines:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._run_for_ever, args=[self._loop], name="execute", daemon=True).start()
+                start_thread("execute", partial(self._run_for_ever, self._loop))
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _run_for_ever(self, loop: asyncio.AbstractEventLoop) -> None:

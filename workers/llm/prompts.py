@@ -64,7 +64,7 @@ class Prompts:
                 return
             if self._counts < _MOST_COUNTS:
                 self._counts += 1
-                spawn(count(message))
+                spawn(count(message), is_vital=False)
             else:
                 bus.send(message.reply, pack({"tokens": None}))
 

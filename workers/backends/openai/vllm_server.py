@@ -7,12 +7,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections import deque
 from pathlib import Path
 
 from ....runtime.logs import log
-from ....runtime.process import describe_exit
+from ....runtime.process import describe_exit, start_thread
 from ....schemas.config import Config
 from ....schemas.errors import LoadError
 from ..base import Context
@@ -67,8 +66,7 @@ class VllmServer:
             raise LoadError(f"cannot run {program}: {error.strerror}") from None
         self._last_lines = deque[str](maxlen=5)
         self._is_stopping = False
-        self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._relay.start()
+        self._relay = start_thread("vllm output", self._relay_output)
 
     def _relay_output(self) -> None:
         for raw in self._process.stdout or ():
@@ -91,7 +89,7 @@ class VllmServer:
                 log.error("vllm ended, so the instance does too", reason=describe_exit(status))
                 os._exit(1)
 
-        threading.Thread(target=wait, daemon=True).start()
+        start_thread("vllm exit", wait)
 
     def stop(self) -> None:
         self._is_stopping = True
