@@ -4,6 +4,7 @@ import argparse
 import fcntl
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +12,8 @@ from ..runtime.folders import user_state
 from ..runtime.process import StartError
 from ..schemas.catalog import digest_of
 from ..schemas.urls import without_credentials
+
+_ENOUGH_BYTES = 16 << 20
 
 
 def default_folder(options: argparse.Namespace) -> Path:
@@ -41,3 +44,8 @@ def lock_folder(folder: Path) -> IO[str]:
     except OSError as error:
         raise StartError(f"--data-dir: cannot use {folder}: {error.strerror}") from None
     return lock
+
+
+def has_room(folder: Path) -> bool:
+    """Whether NATS can start there. On a full disk it would hang, or leave out the streams that it cannot write to."""
+    return shutil.disk_usage(folder).free >= _ENOUGH_BYTES

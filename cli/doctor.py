@@ -6,6 +6,7 @@ import dataclasses
 import json
 import sys
 import textwrap
+import time
 from collections.abc import Iterator
 
 from ..runtime.bus import Bus
@@ -13,9 +14,11 @@ from ..runtime.catalog import HEARTBEAT_SECONDS
 from ..runtime.history import KEPT_SECONDS, History
 from ..runtime.history_reading import look_at_fleet, read_history
 from ..runtime.process import StartError
+from ..runtime.storage_probe import probe_from_outside
 from ..scheduler.diagnosis import Finding, diagnose
 from ..scheduler.diagnosis.finding import duration, several
 from ..schemas.catalog import State
+from ..schemas.view import FleetView
 from .tables import printable
 
 _WIDTH = 100
@@ -25,6 +28,20 @@ async def run(bus: Bus, options: argparse.Namespace) -> None:
     seconds = options.seconds
     if seconds and seconds > KEPT_SECONDS:
         raise StartError(f"--seconds can be {KEPT_SECONDS} at most, which is as much as a fleet keeps")
+    fault = await probe_from_outside(bus)
+    # The catalog cannot be read from a JetStream that does not answer.
+    history = History(FleetView(), 0, time.time()) if fault and fault.is_silent else await _watch(bus, seconds)
+    history.faults += [fault] if fault else []
+    findings = diagnose(history, options.slow_ms / 1000)
+    if history.silent:
+        print(f"inferfleet doctor: warning: no answer from {', '.join(history.silent)}", file=sys.stderr)
+    if options.json:
+        print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
+    else:
+        print(report(history, findings))
+
+
+async def _watch(bus: Bus, seconds: float | None) -> History:
     if not (await look_at_fleet(bus)).members:
         raise StartError(f"no fleet answers at {bus.address} in the namespace '{bus.names.namespace}'")
     if seconds and sys.stderr.isatty():
@@ -33,14 +50,7 @@ async def run(bus: Bus, options: argparse.Namespace) -> None:
     await asyncio.sleep(seconds or HEARTBEAT_SECONDS)
     if not bus.is_connected:
         raise StartError(f"NATS at {bus.address} went away meanwhile")
-    history = await read_history(bus, seconds or KEPT_SECONDS)
-    findings = diagnose(history, options.slow_ms / 1000)
-    if history.silent:
-        print(f"inferfleet doctor: warning: no answer from {', '.join(history.silent)}", file=sys.stderr)
-    if options.json:
-        print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
-    else:
-        print(report(history, findings))
+    return await read_history(bus, seconds or KEPT_SECONDS)
 
 
 def report(history: History, findings: list[Finding]) -> str:

@@ -93,6 +93,12 @@ class Login:
     def is_needed(self) -> bool:
         return bool(self.password or self.token)
 
+    @property
+    def greeting(self) -> str:
+        """The line with which a client logs in."""
+        fields = {"user": self.user, "pass": self.password, "auth_token": self.token}
+        return f"CONNECT {json.dumps({**fields, 'verbose': False, 'headers': True, 'no_responders': True})}\r\n"
+
 
 def access_config(login: Login, api_keys: Collection[str], namespace: str, reply_prefix: str) -> str:
     """Who may connect, for the server's file. Its flags would show in a process list."""
@@ -146,15 +152,13 @@ def _quoted(text: str) -> str:
 
 async def ask(host: str, port: int, login: Login, prefix: str, subject: str, body: str) -> bytes | None:
     """The answer to one request in ASCII, or None if there is none. It spares `up` the memory that nats-py costs."""
-    hello = {"user": login.user, "pass": login.password, "auth_token": login.token}
-    hello = json.dumps({**hello, "verbose": False, "headers": True, "no_responders": True})
     inbox = prefix + secrets.token_hex(10)
     with contextlib.suppress(OSError, EOFError):
         async with asyncio.timeout(_ANSWER_SECONDS):
             reader, writer = await asyncio.open_connection(host, port)
             with contextlib.closing(writer):
                 request = f"PUB {subject} {inbox} {len(body)}\r\n{body}\r\n"
-                writer.write(f"CONNECT {hello}\r\nSUB {inbox} 1\r\n{request}".encode())
+                writer.write(f"{login.greeting}SUB {inbox} 1\r\n{request}".encode())
                 # "No responders" comes as HMSG.
                 while (words := (await reader.readline()).split()) and words[0] not in (b"HMSG", b"-ERR"):
                     if words[0] == b"MSG":

@@ -17,15 +17,16 @@ from ..scheduler.summary import Summary
 from ..scheduler.summary_reading import read_summary
 from .status_text import describe, fit_to_screen
 
-_PAUSE_SECONDS = 2.0
+_PAUSE_SECONDS, _CATALOG_SECONDS = 2.0, 20.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 async def run(bus: Bus, options: argparse.Namespace) -> None:
     catalog = Catalog(bus, new_member("reader"), only_watches=True)
     survey = Survey(bus, catalog)
-    await catalog.start()
     try:
+        # It would keep trying for as long as JetStream is stuck.
+        await asyncio.wait_for(catalog.start(), _CATALOG_SECONDS)
         # Once that returns, this catalog too has heard every member.
         if not (await look_at_fleet(bus)).members and catalog.view.specs is None:
             raise StartError(f"no fleet answers at {bus.address} in the namespace '{bus.names.namespace}'")

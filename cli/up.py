@@ -31,10 +31,11 @@ from ..schemas.urls import without_credentials
 from ..schemas.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ..workers.placement import count_cores
 from .brokers import Program, find_broker
-from .data_folder import default_folder, lock_folder
+from .data_folder import default_folder, has_room, lock_folder
 from .local_login import forget_login, save_login
 from .options import variable_for
 from .own_nats import Login, access_config, ask, move_streams, storage_config
+from .stuck_nats import restart_when_stuck
 
 # Waits for this process to end, by whatever means, then kills the children's process group, itself included.
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
@@ -106,6 +107,8 @@ class Fleet:
         kept = (options.data_dir or default_folder(options)) if self._is_on_disk else None
         self._has_earlier_run = bool(kept and not options.data_dir and kept.exists())
         self._data_lock = lock_folder(kept) if kept else None
+        if kept and not has_room(kept):
+            raise StartError(f"no space is left on the disk of {kept}. Free some, or give another --data-dir")
         nats, redis = find_broker("nats-server"), find_broker("redis-server")
         scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
         self._guardian = subprocess.Popen(
@@ -180,7 +183,17 @@ class Fleet:
         return _Part(name, [sys.executable, "-P", "-m", __package__ or "", name], environment)
 
     async def run(self) -> None:
-        await first_of(*map(self._keep, self._brokers), self._run_roles())
+        await first_of(*map(self._keep, self._brokers), self._run_roles(), self._restart_nats_when_stuck())
+
+    async def _restart_nats_when_stuck(self) -> None:
+        def kill() -> None:
+            # One that is deadlocked does not end on SIGTERM. `_keep` starts the next.
+            if child := self._brokers[0].child:
+                child.kill()
+
+        options = self._options
+        host, names = _reachable(options.nats_host), Names(options.namespace)
+        await restart_when_stuck(host, options.nats_port, self._login, names, self._data, kill)
 
     async def _run_roles(self) -> None:
         if self._has_earlier_run:

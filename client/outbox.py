@@ -10,6 +10,8 @@ from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
 from ..runtime.bus import Bus
+from ..runtime.jetstream import JetStreamError
+from ..runtime.storage_probe import UNACKNOWLEDGED, fault_of
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
 from ..schemas.messages import Body, pack
 from .call import Call
@@ -20,9 +22,12 @@ _SILENCE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
 _PATIENCE_SECONDS = 60.0
 # Without a connection, new requests wait this long for one.
 _RECONNECT_SECONDS = 2.0
-_NOT_NOW = 10008
 _MOST_BROKEN = 100_000
 _UNENCODABLE = (TypeError, ValueError, OverflowError)
+
+
+class _QueueFull(InferenceError):
+    """One model is overloaded, which is no sign of a fault in the broker."""
 
 
 def refusal_in(acknowledgement: Msg, model: str) -> InferenceError | None:
@@ -31,9 +36,10 @@ def refusal_in(acknowledgement: Msg, model: str) -> InferenceError | None:
         return unknown_model(model)
     if b'"error"' not in acknowledgement.data:
         return None
-    error = orjson.loads(acknowledgement.data)["error"]
-    code = Code.UNAVAILABLE if error.get("err_code") == _NOT_NOW else Code.RESOURCE_EXHAUSTED
-    return InferenceError(code, f"the queue of model '{model}' refused the request: {error.get('description')}")
+    error = JetStreamError(orjson.loads(acknowledgement.data)["error"])
+    if error.is_full_stream:
+        return _QueueFull(Code.RESOURCE_EXHAUSTED, f"the queue of model '{model}' refused the request: {error}")
+    return InferenceError(Code.UNAVAILABLE if error.is_temporary else Code.RESOURCE_EXHAUSTED, str(fault_of(error)))
 
 
 @dataclass(slots=True)
@@ -47,6 +53,8 @@ class Outbox:
     def __init__(self, bus: Bus, fail: Callable[[Call, InferenceError], None], unpack: Callable[[str], None]) -> None:
         # Models whose queue is known to exist, so that "no responders" means it is away for a moment.
         self.known_models: set[str] = set()
+        # Called with a model whose queue has failed to store a request, or has not said that it did.
+        self.on_doubt: Callable[[str], None] = lambda _: None
         self._bus, self._fail, self._unpack = bus, fail, unpack
         self._acknowledgements = bus.new_inbox() + "."
         self._unstored: dict[str, _Unstored] = {}
@@ -149,6 +157,8 @@ class Outbox:
             if message.data.startswith(b'{"stream"') and b'"error"' not in message.data
             else refusal_in(message, call.model)
         )
+        if refusal and not isinstance(refusal, _QueueFull):
+            self.on_doubt(call.model)
         if refusal is None:
             self.known_models.add(call.model)
             if self._steps:
@@ -178,14 +188,15 @@ class Outbox:
         now = time.monotonic()
         for token, unstored in [item for item in self._unstored.items() if item[1].retry_at <= now]:
             call = self._unstored.pop(token).calls[0]
+            if self._bus.is_connected:
+                self.on_doubt(call.model)
             if token != call.token:
                 self._unpack(token)
             elif call.answer.done() and not call.sequence:
                 continue
             elif now - unstored.first_sent_at > _PATIENCE_SECONDS and self._bus.is_connected:
-                self._give_up(
-                    call, InferenceError(Code.UNAVAILABLE, f"the queue of model '{call.model}' does not answer")
-                )
+                why = f"the queue of model '{call.model}' does not answer: {UNACKNOWLEDGED}"
+                self._give_up(call, InferenceError(Code.UNAVAILABLE, why))
             else:
                 self._publish(call, unstored.first_sent_at, is_late=True)
         earliest = min((unstored.retry_at for unstored in self._unstored.values()), default=float("inf"))

@@ -72,6 +72,8 @@ class Core:
         self._has_settled = False
         self._throttle = Throttle()
         role.catalog.on_change.append(self._follow_catalog)
+        role.catalog.on_change.append(role.storage.check_what_others_found)
+        self.producer.outbox.on_doubt = role.storage.doubt
 
     @property
     def view(self) -> FleetView:
@@ -98,12 +100,21 @@ class Core:
         if self.refusal:
             raise InferenceError(Code.UNAVAILABLE, self.refusal)
 
+    def require_storage(self, model: str = "") -> None:
+        """Raises unless NATS is there and stores requests; with a model, also that model's requests and sequences."""
+        # First, since a broker that is stuck on a write also stops passing this gateway's heartbeats on.
+        if self.bus.is_connected and (fault := self.role.storage.fault_for(model)):
+            raise InferenceError(Code.UNAVAILABLE, str(fault))
+        self.require_broker()
+
     def require_ready(self) -> None:
         """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
-        self.require_broker()
+        self.require_storage()
         statuses = list(self.view.statuses())
         unready = [
-            f"{spec.name}: {status.reason or 'loading'}" for spec, _, status in statuses if status.state != State.READY
+            f"{spec.name}: {status.reason or fault or 'loading'}"
+            for spec, _, status in statuses
+            if (fault := self.role.storage.fault_for(spec.name)) or status.state != State.READY
         ]
         self.view.require_specs()
         # A load balancer must not hide the gateway through which a model would be loaded.
@@ -114,7 +125,7 @@ class Core:
             raise InferenceError(Code.UNAVAILABLE, why)
 
     async def require_model_ready(self, model: str, version: int | None) -> None:
-        self.require_broker()
+        self.require_storage(model)
         spec, resolved = self.view.resolve(model, Lane(version))
         state, reason = self.view.status(spec, resolved)
         probes = [report.probe for report in self.view.instances(model, resolved) if report.state == State.READY]
@@ -171,6 +182,8 @@ class Core:
 
     def explain(self, target: Target, error: InferenceError) -> InferenceError:
         if error.code is Code.DEADLINE_EXCEEDED and error.message == expired().message:
+            if fault := self.role.storage.fault_for(target.spec.name):
+                return InferenceError(error.code, f"{error.message}: {fault}")
             return self.view.expiry(target.spec, target.lane, error)
         return error
 

@@ -6,11 +6,11 @@ from ..schemas.messages import pack
 from ..schemas.names import escape
 from . import jetstream
 from .bus import Bus
-from .queues import Storage, ensure_stream
+from .stream_setup import Storage, ensure_stream
 
 FORMAT = 1
 # The oldest note goes first, so none has to be deleted.
-MOST_NOTES = 50_000
+MOST_NOTES, _MOST_BYTES = 50_000, 8 << 20
 
 
 def _subject(bus: Bus, model: str, number: int) -> str:
@@ -20,8 +20,12 @@ def _subject(bus: Bus, model: str, number: int) -> str:
 async def ensure(bus: Bus, model: str) -> None:
     """The notes are kept as safely as the model's queue is."""
     queue = (await jetstream.call(bus, f"STREAM.INFO.{bus.names.stream(model)}"))["config"]
+    await ensure_in(bus, Storage(queue["storage"], queue["num_replicas"]))
+
+
+async def ensure_in(bus: Bus, storage: Storage) -> None:
     config = {"name": bus.names.begun_stream, "subjects": [bus.names.internal("begun", ">")], "max_msgs": MOST_NOTES}
-    await ensure_stream(bus, Storage(queue["storage"], queue["num_replicas"]), config)
+    await ensure_stream(bus, storage, config, _MOST_BYTES)
 
 
 def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> None:

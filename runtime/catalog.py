@@ -27,7 +27,8 @@ from . import jetstream
 from .bus import Bus, retry
 from .logs import log
 from .process import spawn, wait_for_event
-from .queues import Storage, ensure_stream
+from .storage_probe import StorageFault
+from .stream_setup import Storage, ensure_stream
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
@@ -35,6 +36,7 @@ HEARTBEAT_SECONDS = 1.0
 RECORD_KINDS = ("model", "config", "capacity")
 _MISSED_HEARTBEATS = 3
 _ECHO_SECONDS = 2.0
+_FEWEST_BYTES, _BYTES_EACH = 4 << 20, 16 << 10
 _TABLES = ("wanted", "serving", "candidates")
 
 
@@ -61,6 +63,13 @@ def keys_of(roster: Roster) -> set[str]:
     return {*keys, *(f"model.{spec.digest}" for spec in roster.specs())}
 
 
+def _bytes_for(roster: Roster) -> int:
+    """The size of the catalog's stream, with room for completed configurations and for the roster before this one."""
+    specs = {spec.digest: spec for spec in roster.specs()}.values()
+    needed = sum(len(pack([spec.config, spec.labels, spec.override])) * (4 + len(spec.versions)) for spec in specs)
+    return _FEWEST_BYTES * (1 + (needed + _BYTES_EACH * len(specs)) // (_FEWEST_BYTES // 2))
+
+
 class Catalog:
     def __init__(self, bus: Bus, me: Member, *, only_watches: bool = False) -> None:
         """One that `only_watches` follows the fleet, which does not know of it."""
@@ -70,6 +79,9 @@ class Catalog:
         self.on_change: list[Callable[[], None]] = []
         self.on_heartbeat: list[Callable[[], None]] = []
         self.heard_at: dict[str, float] = {}
+        # What this member knows that the brokers cannot store. It is announced with the member.
+        self.own_faults: list[StorageFault] = []
+        self._faults: dict[str, list[StorageFault]] = {}
         self._bus = bus
         self._beats = self._unheard_beats = 0
         self._records: dict[str, dict[str, Any]] = {}
@@ -118,6 +130,10 @@ class Catalog:
         return self._unheard_beats <= _MISSED_HEARTBEATS
 
     @property
+    def announced_faults(self) -> list[StorageFault]:
+        return [fault for faults in self._faults.values() for fault in faults]
+
+    @property
     def storage(self) -> Storage:
         return from_fields(Storage, self._records["index"]["storage"])
 
@@ -128,7 +144,8 @@ class Catalog:
 
     def announce(self) -> None:
         if not self._only_watches:
-            self._bus.send(self._bus.names.internal("member", self.me.id), pack(self.me.as_fields()))
+            fields = {**self.me.as_fields(), "storage_faults": list(map(dataclasses.asdict, self.own_faults))}
+            self._bus.send(self._bus.names.internal("member", self.me.id), pack(fields))
 
     def has_config(self, spec: ModelSpec, version: int) -> bool:
         return f"config.{spec.digest_for(version)}" in self._records
@@ -140,9 +157,8 @@ class Catalog:
         """`stored` is known to be in the stream. Returns once the view has the new one."""
         names = self._bus.names
         subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
-        await ensure_stream(
-            self._bus, storage, {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1}
-        )
+        config = {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1, "discard": "new"}
+        await ensure_stream(self._bus, storage, config, _bytes_for(roster))
         known = {spec.digest for spec in stored.specs()} if stored else set()
         for digest, spec in {spec.digest: spec for spec in roster.specs() if spec.digest not in known}.items():
             await self._store({"spec": dataclasses.asdict(spec), "digests": spec.digests}, "model", digest)
@@ -212,7 +228,8 @@ class Catalog:
             self._forget(member_id)
             return
         if self._announcements.get(member_id) != message.data:
-            self._members[member_id] = Member.parse(msgpack.unpackb(message.data))
+            self._members[member_id] = Member.parse(fields := msgpack.unpackb(message.data))
+            self._faults[member_id] = [from_fields(StorageFault, one) for one in fields.get("storage_faults", ())]
             self._announcements[member_id] = message.data
             self._rebuild_soon()
         if member_id == self.me.id or self._only_watches:
@@ -220,7 +237,7 @@ class Catalog:
         self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
 
     def _forget(self, member_id: str) -> None:
-        for table in (self._members, self._announcements, self._silent_beats, self.heard_at):
+        for table in (self._members, self._faults, self._announcements, self._silent_beats, self.heard_at):
             table.pop(member_id, None)
         self._rebuild_soon()
 

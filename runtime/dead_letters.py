@@ -14,7 +14,8 @@ from ..schemas.tensor import parse_tensors
 from . import jetstream, tickets
 from .bus import BROKER_ERRORS, Bus
 from .logs import log
-from .queues import Storage, ensure_stream
+from .storage_probe import fault_of
+from .stream_setup import Storage, ensure_stream
 
 FORMAT = 1
 _MOST_LETTERS, _MOST_BYTES = 1000, 64 << 20
@@ -40,7 +41,7 @@ async def ensure(bus: Bus, storage: Storage, share: float) -> None:
     """`share` is below 1 on a broker that is short of room."""
     config = {"name": bus.names.dead_letter_stream, "subjects": [bus.names.internal("dead")], "discard": "old"}
     max_bytes = max(int(_MOST_BYTES * share), 2 * bus.max_payload)
-    await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS, "max_bytes": max_bytes})
+    await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS}, max_bytes)
 
 
 async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
@@ -54,7 +55,7 @@ async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
     try:
         await jetstream.store(bus, bus.names.internal("dead"), data)
     except BROKER_ERRORS as error:
-        log.error("cannot keep a dead letter", request_id=record["id"], reason=str(error))
+        log.error("cannot keep a dead letter", request_id=record["id"], reason=fault_of(error).reason)
 
 
 async def _self_contained(bus: Bus, body: Body) -> Body:

@@ -9,6 +9,7 @@ from . import stats
 from .recorder import KEPT_SECONDS as KEPT_SECONDS
 from .slowest import SlowBatch as SlowBatch
 from .slowest import SlowRequest as SlowRequest
+from .storage_probe import StorageFault
 from .vitals import Vitals
 
 
@@ -117,6 +118,8 @@ class History:
     processes: list[ProcessHistory] = field(default_factory=list)
     # Members that did not answer.
     silent: list[str] = field(default_factory=list)
+    # What the brokers cannot store at its end.
+    faults: list[StorageFault] = field(default_factory=list)
 
     @property
     def slowest(self) -> list[SlowRequest]:

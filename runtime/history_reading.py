@@ -10,6 +10,7 @@ from typing import Any
 import msgpack
 from nats.aio.msg import Msg
 
+from ..schemas.catalog import from_fields
 from ..schemas.messages import pack
 from ..schemas.view import FleetView
 from .bus import Bus
@@ -18,6 +19,7 @@ from .history import CallTime, Counts, History, ModelHistory, ProcessHistory
 from .process import wait_for_event
 from .recorder import FORMAT, KEPT_SECONDS
 from .slowest import SlowBatch, SlowRequest
+from .storage_probe import StorageFault
 from .vitals import Vitals
 
 _ANSWER_SECONDS, _CATALOG_SECONDS = 2.0, 20.0
@@ -31,6 +33,7 @@ class _Answer:
     length: int
     # How many members it knows of.
     peers: int
+    faults: list[StorageFault]
     data: bytearray = field(default_factory=bytearray)
 
 
@@ -44,6 +47,7 @@ async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView 
         history.models[name] = ModelHistory(name, [Counts() for _ in range(length)], [{} for _ in range(length)])
     for member, answer in answers.items():
         _add_answer(history, member, answer)
+        history.faults += answer.faults
     for model in history.models.values():
         model.totals = Counts.of(model.series)
         model.slowest.sort(key=lambda request: -request.seconds)
@@ -72,7 +76,8 @@ async def _ask(bus: Bus, seconds: int, is_enough: Callable[[dict[str, _Answer]],
         if not message.data:  # The broker says that nobody listens.
             done.set()
         elif (part := msgpack.unpackb(message.data))["format"] == FORMAT:
-            fresh = _Answer(time.time() - part["now"], part["beat_at"], part["length"], part["peers"])
+            faults = [from_fields(StorageFault, fault) for fault in part.get("faults", ())]
+            fresh = _Answer(time.time() - part["now"], part["beat_at"], part["length"], part["peers"], faults)
             answer = begun.setdefault(part["member"], fresh)
             answer.data += part["data"]
             if len(answer.data) == answer.length:

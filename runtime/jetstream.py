@@ -14,12 +14,33 @@ _ANSWER_SECONDS = 2.0
 _STREAM_NOT_FOUND = 10059
 _CONSUMER_NOT_FOUND = 10014
 _MESSAGE_NOT_FOUND = 10037
+_NOT_STORED = 10077
+_NOT_NOW = 10008
+# By an error's code, the settings behind it, which the broker's own words leave out.
+_SETTINGS = {
+    10002: "the account's max_file or max_mem",
+    10023: "the server's max_file_store or max_memory_store",
+    10026: "the account's max_consumers",
+    10027: "the account's max_streams",
+    10028: "the server's max_memory_store and the account's max_mem",
+    10047: "the server's max_file_store, which follows its free disk unless it is set, and the account's max_file",
+    10113: "the account's max_bytes_required",
+    10121: "max_ack_pending",
+    10122: "the account's disk_max_stream_bytes or memory_max_stream_bytes",
+}
 
 
 class JetStreamError(nats_errors.Error):
     def __init__(self, error: dict[str, Any]) -> None:
-        super().__init__(error.get("description", "unknown JetStream error"))
         self.code: int = error.get("err_code", 0)
+        said: str = error.get("description", "unknown JetStream error")
+        if self.code == _NOT_STORED:
+            # What comes before the reason is a path on the broker's host, which callers need not learn.
+            said = said.rpartition(": ")[2]
+        # One code stands for a stream at its own limits and for a write that failed.
+        self.is_full_stream = self.code == _NOT_STORED and said.startswith("maximum ")
+        self.is_temporary = self.code == _NOT_NOW
+        super().__init__(f"{said} (see {_SETTINGS[self.code]} in NATS)" if self.code in _SETTINGS else said)
 
 
 class Stored(NamedTuple):
@@ -89,8 +110,8 @@ async def find(bus: Bus, operation: str, request: dict[str, Any] | None = None) 
         raise
 
 
-async def store(bus: Bus, subject: str, data: bytes) -> None:
-    _checked((await bus.request(subject, data)).data)
+async def store(bus: Bus, subject: str, data: bytes, timeout: float = 5.0) -> None:
+    _checked((await bus.request(subject, data, timeout)).data)
 
 
 async def look_into(bus: Bus, stream: str, operation: str, request: dict[str, Any]) -> dict[str, Any] | None:

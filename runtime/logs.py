@@ -1,10 +1,11 @@
 """Logs go to standard error: readable on a terminal, one JSON object a line otherwise."""
 
+import contextlib
 import logging
 import sys
 import time
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TextIO, cast
 
 import structlog
 
@@ -59,10 +60,25 @@ def configure_logs(settings: Settings, **context: Any) -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger("debug"),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, _Forgiving(sys.stderr))),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
+
+
+class _Forgiving:
+    """Drops the lines that a stream cannot take, as on a full disk, where raising would end the process."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(line)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
 
 
 class _Forward(logging.Handler):

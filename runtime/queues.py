@@ -1,8 +1,6 @@
 """A model's queue: one work-queue stream, with one pull consumer for each lane."""
 
-import secrets
 import time
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -14,53 +12,17 @@ from ..schemas.names import Lane, split_subject
 from ..schemas.sequences import has_sequences
 from . import jetstream
 from .bus import BROKER_ERRORS, Bus
-from .logs import log
+from .stream_setup import Storage, ensure_stream
 
 # A worker vouches for what its instances hold every second, so this only passes when a machine is lost.
 ACK_WAIT_SECONDS = 3
 # A backstop against unbounded memory, not an admission policy.
 MAX_QUEUED = 250_000
-_OUT_OF_ROOM = (10023, 10028, 10047)
-_NO_PLACE = 10005
 
 # A sequence model's only consumer, which its router makes.
 SEQUENCE_CONSUMER = "sequences"
 
 ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
-
-
-@dataclass(frozen=True)
-class Storage:
-    kind: str = "file"
-    replicas: int = 1
-    queue_bytes: int = 256 << 20
-
-
-async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any]) -> None:
-    name = config["name"]
-    wanted = {**config, "storage": storage.kind, "num_replicas": storage.replicas}
-    found = await jetstream.find(bus, f"STREAM.INFO.{name}")
-    if found is None:
-        # The description tells it from an earlier stream of the same name.
-        await jetstream.call(bus, f"STREAM.CREATE.{name}", {**wanted, "description": secrets.token_hex(8)})
-        return
-    if found["config"]["storage"] != storage.kind:
-        # NATS cannot change this in place, and making the stream again would lose what it holds.
-        wanted["storage"] = found["config"]["storage"]
-        log.warning("a stream keeps the storage it was made with", stream=name, storage=wanted["storage"])
-    if "max_bytes" in wanted:
-        # A limit below what it holds would delete the difference.
-        wanted["max_bytes"] = max(
-            wanted["max_bytes"],
-            2 * found["state"]["bytes"] if wanted["max_bytes"] != found["config"]["max_bytes"] else 0,
-        )
-    if any(found["config"].get(key) != value for key, value in wanted.items()):
-        await jetstream.call(bus, f"STREAM.UPDATE.{name}", {**found["config"], **wanted})
-
-
-def is_out_of_room(error: jetstream.JetStreamError) -> bool:
-    # A cluster has one code for every reason not to place a stream, a missing node included.
-    return error.code in _OUT_OF_ROOM or (error.code == _NO_PLACE and "insufficient" in str(error))
 
 
 async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
@@ -72,9 +34,8 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: i
         "retention": "workqueue",
         "discard": "new",
         "max_msgs": MAX_QUEUED,
-        "max_bytes": max_bytes,
     }
-    await ensure_stream(bus, storage, config)
+    await ensure_stream(bus, storage, config, max_bytes)
     if spec.error:
         return
     wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes if not has_sequences(spec.config)}

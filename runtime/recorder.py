@@ -4,6 +4,7 @@ A record is ["counts", at, changes by model, gauges by model] or ["vitals", proc
 Its moments are in this host's `time.monotonic()`.
 """
 
+import dataclasses
 import os
 import struct
 import time
@@ -112,6 +113,7 @@ class Recorder:
         size = min(_PART_BYTES, self._bus.max_payload // 2)
         head = {"format": FORMAT, "member": self._catalog.me.id, "now": time.monotonic(), "beat_at": self._beat_at}
         head["peers"] = len(self._catalog.view.members)
+        head["faults"] = list(map(dataclasses.asdict, self._catalog.own_faults))
         for start in range(0, len(data) or 1, size):
             part = {"start": start, "length": len(data), "data": data[start : start + size]}
             self._bus.send(message.reply, pack(head | part))

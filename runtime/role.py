@@ -16,6 +16,7 @@ from .recorder import LiveStats as LiveStats
 from .recorder import Recorder
 from .settings import Settings
 from .stats import ARRIVALS, StatsBook
+from .storage_watch import StorageWatch
 from .survey import Survey
 
 _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
@@ -34,6 +35,7 @@ class Role:
         self.settings = settings
         self.bus = Bus(settings, f"inferfleet {name}")
         self.catalog = Catalog(self.bus, new_member(name))
+        self.storage = StorageWatch(self.bus, self.catalog)
         self.stats = StatsBook()
         self.live_stats: list[Callable[[], Iterable[LiveStats]]] = []
         # The vitals so far of the processes that it runs, by their names.

@@ -9,25 +9,36 @@ from ..schemas.listing import FOLDER, File, Listing
 from ..schemas.names import Names
 from . import jetstream
 from .bus import BROKER_ERRORS, Bus
-from .queues import Storage, ensure_stream
 from .stores import StoreError
+from .stream_setup import Storage, ensure_stream
 
 # By path: the size, and the last tokens of the subject whose messages, joined, are the file.
 Manifest = dict[str, tuple[int, str]]
 
 _CHUNK_BYTES = 512 << 10
+# The stream's size, in queues.
+_QUEUES = 4
+
+
+async def ensure(bus: Bus, storage: Storage, queue_bytes: int) -> None:
+    config = {"name": bus.names.upload_stream, "subjects": [bus.names.upload(">")], "discard": "new"}
+    await ensure_stream(bus, storage, config, _QUEUES * queue_bytes)
 
 
 async def upload(bus: Bus, storage: Storage, files: Mapping[str, bytes]) -> Manifest:
-    await ensure_stream(bus, storage, {"name": bus.names.upload_stream, "subjects": [bus.names.upload(">")]})
+    if not await jetstream.find(bus, f"STREAM.INFO.{bus.names.upload_stream}"):
+        await ensure(bus, storage, storage.queue_bytes)
     token, size = secrets.token_hex(8), min(_CHUNK_BYTES, bus.max_payload)
     manifest = {path: (len(content), f"{token}.{index}") for index, (path, content) in enumerate(files.items())}
     try:
         for path, (_, key) in manifest.items():
             for start in range(0, len(files[path]), size):
                 await jetstream.store(bus, bus.names.upload(key), files[path][start : start + size])
-    except jetstream.JetStreamError:
+    except jetstream.JetStreamError as error:
         await discard(bus, bus.names.upload(f"{token}.*"))
+        if error.is_full_stream:
+            reason = f"all uploaded files together may take {_QUEUES} times the scheduler's --max-queue-bytes at most"
+            raise jetstream.JetStreamError({"description": reason}) from None
         raise
     return manifest
 

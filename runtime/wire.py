@@ -26,7 +26,7 @@ SENDER_HEADER = "Nats-Request-Info"
 # Subject, subscription, reply, the size of the headers, and the size in all. A subject may hold any other byte.
 _match_plain = re.compile(rb"MSG ([^ ]+) (\d+) +(?:([^ \r]+) )?()(\d+)\r\n").match
 _match_with_headers = re.compile(rb"HMSG ([^ ]+) (\d+) +(?:([^ \r]+) )?(\d+) (\d+)\r\n").match
-_match_status = re.compile(rb"NATS/1\.0 (4\d\d) ").match
+_match_status = re.compile(rb"NATS/1\.0 (4\d\d) ([ -~]*)").match
 
 
 def _at_once(work: Any) -> Any:
@@ -121,9 +121,9 @@ class Wire(Client):
         return Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers)
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
-        """And at a header that is cut off. Of a status, as ends most pulls, only the number is of use."""
+        """Parses headers, where nats-py would stop reading at one that is cut off. A pull's status is read here."""
         if status := _match_status(headers or b""):
-            return {"Status": status[1].decode()}
+            return {"Status": status[1].decode(), "Description": status[2].decode()}
         try:
             parsed = await super()._process_headers(headers) if headers else None
         except (IndexError, UnicodeDecodeError):

@@ -1,10 +1,11 @@
 """Makes the streams that a set of models needs, and announces the models."""
 
-from ..runtime import dead_letters, jetstream, queues
+from ..runtime import begun, dead_letters, jetstream, queues, uploads
 from ..runtime.logs import log
-from ..runtime.queues import Storage
 from ..runtime.role import Role
+from ..runtime.stream_setup import Storage, is_out_of_room
 from ..schemas.catalog import Roster
+from ..schemas.config import is_decoupled
 
 _FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
 
@@ -20,14 +21,19 @@ async def declare(role: Role, storage: Storage, roster: Roster, stored: Roster |
         try:
             if stored is None:
                 await dead_letters.ensure(role.bus, storage, share)
+                if roster.mode == "explicit":
+                    await uploads.ensure(role.bus, storage, max_bytes)
             done = {spec.digest for spec in stored.serving.values()} if stored else ()
-            for spec in roster.serving.values():
-                if spec.digest not in done:
-                    await queues.ensure_queue(role.bus, storage, spec, max_bytes)
+            new = [spec for spec in roster.serving.values() if spec.digest not in done]
+            if any(is_decoupled(spec.config) for spec in new):
+                # Their instances would make it too, but by then the queues may have taken all the room.
+                await begun.ensure_in(role.bus, storage)
+            for spec in new:
+                await queues.ensure_queue(role.bus, storage, spec, max_bytes)
             await role.catalog.store_roster(storage, roster, stored)
             break
         except jetstream.JetStreamError as error:
-            if not queues.is_out_of_room(error) or share < _LEAST_SHARE:
+            if not is_out_of_room(error) or share < _LEAST_SHARE:
                 raise
             share, stored = share / 2, None
     if share < 1:

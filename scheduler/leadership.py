@@ -15,6 +15,7 @@ from ..runtime.logs import log
 from ..runtime.process import cancel, spawn
 from ..runtime.role import LiveStats, Role
 from ..runtime.stats import ModelStats
+from ..runtime.storage_probe import REDIS, StorageFault
 from ..runtime.tickets import TicketHolder
 from ..schemas.catalog import ModelSpec
 from ..schemas.errors import InferenceError
@@ -45,6 +46,7 @@ class Leadership:
         self._routers: dict[str, Router] = {}
         self._sweepers: dict[str, Sweeper] = {}
         self._witnesses: dict[str, dict[int, Witness]] = {}
+        self._redis_check: asyncio.Task[None] | None = None
         self._next_review = Alarm(self._review)
         self._unopposed_since: float | None = None
         self._restoring: asyncio.Task[None] | None = None
@@ -58,12 +60,17 @@ class Leadership:
     async def start(self) -> None:
         await self._holder.start()
         await self._bus.subscribe(self._bus.names.every("cancel"), self._hear_cancel)
+        await self._bus.subscribe(self._bus.names.internal("reconnected"), self._hear_reconnection)
         self._is_running = True
         self._review()
 
     def stop(self) -> None:
         self._is_running = False
         self._step_down()
+
+    def _hear_reconnection(self, message: Msg) -> None:
+        if (model := message.data.decode(errors="replace")) in self._tasks:
+            spawn(self._role.storage.look_at(model))
 
     def _follow_catalog(self) -> None:
         self._review()
@@ -77,6 +84,30 @@ class Leadership:
             router.beat()
             for desk in router.desks.values() if is_news else ():
                 desk.wake()
+        if self._redis_check is None or self._redis_check.done():
+            if self._models_without_redis():
+                self._redis_check = spawn(self._check_redis())
+            else:
+                self._role.storage.note_redis([])
+
+    def _models_without_redis(self) -> list[str]:
+        """Their routers keep trying, so this empties by itself."""
+        return [name for name, router in self._routers.items() if not all(d.gauges for d in router.desks.values())]
+
+    async def _check_redis(self) -> None:
+        """Asks Redis why, and has that announced. A router that has only just started is no fault."""
+        from redis.exceptions import RedisError
+
+        from ..runtime.redis_access import connect
+
+        faults = []
+        try:
+            async with connect(self._role.settings, _REDIS_PATIENCE_SECONDS) as redis:
+                await redis.set(f"{self._bus.names.namespace}:probe", b"", ex=1)
+        except (RedisError, OSError) as error:
+            reason = str(error) or type(error).__name__
+            faults = [StorageFault(REDIS, model, reason) for model in self._models_without_redis()]
+        self._role.storage.note_redis(faults)
 
     def _review(self) -> None:
         now, catalog = time.monotonic(), self._catalog
@@ -138,6 +169,7 @@ class Leadership:
         from .sequences.router import Router
 
         async def serve_a_term() -> None:
+            await self._role.storage.look_at(spec.name)
             await self._clock.measure()
             router = Router(self._role, spec, redis, self._clock, self._holder, self._cancellations)
             self._routers[spec.name] = router

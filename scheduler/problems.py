@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ..runtime import stats
 from ..runtime.history import Counts, History
+from ..runtime.storage_probe import by_broker
 from ..runtime.survey import Snapshot
 from ..schemas.catalog import ModelSpec, State
 from ..schemas.view import FleetView
@@ -58,8 +59,14 @@ def find_problems(history: History, now: Snapshot, silent: list[str]) -> list[Pr
             shared.models.append(name)
             shared.failures += one.failures
     # In a large fleet some requests always fail, and must not bury what is down.
-    problems = [*_of_fleet(now.view, silent), *merged.values(), *sorted(of_requests, key=lambda one: -one.failures)]
+    problems = [*_of_brokers(history), *_of_fleet(now.view, silent), *merged.values()]
+    problems += sorted(of_requests, key=lambda one: -one.failures)
     return sorted(problems, key=lambda one: one.severity != ERROR)
+
+
+def _of_brokers(history: History) -> Iterator[Problem]:
+    for fault, models in by_broker(history.faults):
+        yield Problem(ERROR, fault.title, fault.reason, models)
 
 
 def _of_fleet(view: FleetView, silent: list[str]) -> Iterator[Problem]:

@@ -8,8 +8,8 @@ from math import inf
 
 from ..runtime.bus import BROKER_ERRORS, retry
 from ..runtime.logs import log
-from ..runtime.queues import Storage
 from ..runtime.role import Role
+from ..runtime.stream_setup import Storage
 from ..schemas.catalog import ModelSpec, Roster
 from ..schemas.errors import Code, InferenceError
 from ..schemas.messages import pack

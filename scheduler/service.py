@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ..runtime.logs import log
 from ..runtime.process import StartError, first_of
-from ..runtime.queues import Storage
 from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..runtime.stores import StoreError, in_thread
+from ..runtime.stream_setup import Storage
 from ..schemas.catalog import ModelSpec, Roster, digest_of
 from . import rollout
 from .choices import Choices

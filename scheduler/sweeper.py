@@ -11,7 +11,7 @@ from math import inf
 
 from ..runtime import jetstream, queues
 from ..runtime.bell import next_arrival
-from ..runtime.bus import retry
+from ..runtime.bus import BROKER_ERRORS, retry
 from ..runtime.callers import ROUND_SECONDS
 from ..runtime.clock import BrokerClock
 from ..runtime.envelope import Envelope, count_rubbish, open_envelope, refuse_unopened
@@ -19,6 +19,7 @@ from ..runtime.holdings import ask_workers
 from ..runtime.jetstream import Stored
 from ..runtime.queues import QueueState
 from ..runtime.role import Role
+from ..runtime.storage_probe import is_probe
 from ..schemas.catalog import ModelSpec, Rank, State
 from ..schemas.errors import Code, InferenceError, bad_subject, cancelled, expired
 from ..schemas.generation import generates_text
@@ -47,6 +48,8 @@ class Sweeper:
         self._role, self._bus, self._clock, self._spec = role, role.bus, clock, spec
         self._stream, self._cancellations = role.bus.names.stream(spec.name), cancellations
         self._alert_until = 0.0
+        # Whether a request has been published since the last look, and the queue's last number at that look.
+        self._expects_more, self._last_stored = False, 0
         self._gauge = Gauge(role, spec)
         self._orphans = QueuedCallers(role.bus, spec.config) if generates_text(spec.config) else None
         self._start_over()
@@ -69,7 +72,9 @@ class Sweeper:
                 await self._orphans.callers.start()
             while True:
                 await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
+                epoch = self._bus.epoch
                 await next_arrival(self._bus, self._spec.name)
+                self._expects_more = epoch == self._bus.epoch
                 # With many models that keep up, looks at their empty queues are most of a scheduler's work.
                 await self._rest(time.monotonic() + _READ_AGE_SECONDS)
         finally:
@@ -78,7 +83,7 @@ class Sweeper:
 
     async def sweep_until_empty(self) -> None:
         while True:
-            state = await self._gauge.look()
+            state = await self._look()
             if not state.messages:
                 self._start_over()
                 return
@@ -97,6 +102,19 @@ class Sweeper:
             await self._rescue_the_skipped(state)
             if read_at > 0:
                 await self._rest(read_at)
+
+    async def _look(self) -> QueueState:
+        """Also notices a request that was published and not stored, since producers on NATS pass no gateway."""
+        expects_more, self._expects_more = self._expects_more, False
+        try:
+            state = await self._gauge.look()
+        except BROKER_ERRORS:
+            self._role.storage.doubt(self._spec.name)
+            raise
+        if expects_more and state.last == self._last_stored:
+            self._role.storage.doubt(self._spec.name)
+        self._last_stored = state.last
+        return state
 
     async def _rest(self, until: float) -> None:
         """For one pass at least, and no longer if there is something to do."""
@@ -132,6 +150,9 @@ class Sweeper:
 
     async def _note(self, stored: Stored, stored_at: float) -> Limits | None:
         """Returns its limits if it is a request that can be served."""
+        if is_probe(stored.data):
+            await jetstream.delete(self._bus, self._stream, stored.sequence)
+            return None
         try:
             envelope, body = open_envelope(stored.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
         except InferenceError as error:

@@ -44,6 +44,7 @@ LONGEST_FIRST += ["test_loading", "test_examples", "test_framework_examples", "t
 # These start many roles, and test what comes after the start. See support/forking.py.
 FORKED_ROLES = {"test_sequence_faults", "test_broker_faults", "test_autoscaling", "test_crashes", "test_stream_faults"}
 FORKED_ROLES |= {"test_kubernetes", "test_response_cache_changes", "test_roles", "test_loading", "test_chaos"}
+FORKED_ROLES |= {"test_broker_limits", "test_broker_storage"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,6 +15,7 @@ from inferfleet.client import AsyncClient
 from inferfleet.runtime import jetstream, queues
 from inferfleet.runtime.bus import Bus
 from inferfleet.runtime.settings import Settings
+from inferfleet.runtime.stream_setup import Storage, ensure_stream
 from inferfleet.schemas.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
@@ -252,7 +253,7 @@ async def test_reading_a_queue_while_it_is_being_made_does_not_crash_the_broker(
     for model in map(str, range(100)):
         stream = maker.names.stream(model)
         config = {"name": stream, "subjects": [maker.names.infer(model)]}
-        making = asyncio.ensure_future(queues.ensure_stream(maker, queues.Storage(), config))
+        making = asyncio.ensure_future(ensure_stream(maker, Storage(), config, 1 << 20))
         while not making.done():
             assert await asyncio.gather(*[jetstream.read_from(reader, stream, 1) for _ in range(8)]) == [None] * 8
             assert await queues.state_of(reader, model) == queues.QueueState()

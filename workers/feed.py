@@ -6,6 +6,8 @@ queue group, and whoever stops pulling wakes one of them. It also retries, ever 
 
 import asyncio
 import contextlib
+import re
+import sys
 import time
 from collections.abc import Callable
 from math import inf
@@ -15,6 +17,7 @@ from nats.aio.subscription import Subscription
 
 from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.jetstream import Delivery
+from ..runtime.logs import log
 from ..runtime.process import spawn
 from ..runtime.queues import takes_turns
 from ..scheduler.pulling import STANDING_SECONDS, Pull
@@ -25,6 +28,8 @@ from ..schemas.names import Lane
 _SILENT_EXPIRY_SECONDS = 0.05
 _FIRST_RETRY_SECONDS = 0.002
 _JUST_NOW_SECONDS = 0.01
+# The server's max_request_batch, or the consumer's own max_batch.
+_match_batch_limit = re.compile(r"Exceeded MaxRequestBatch of (\d+)").match
 
 
 class Feed:
@@ -57,6 +62,8 @@ class Feed:
         self._closed_until = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._has_turn = False
+        self._most_requests = sys.maxsize
+        self._log, self._logged_refusal = log.bind(model=spec.name, consumer=lane.consumer), ""
 
     @property
     def is_started(self) -> bool:
@@ -75,6 +82,7 @@ class Feed:
 
     def reset(self) -> None:
         self._credit, self._closed_until, self.backlog, self._retry_seconds = 0, 0.0, 0, _FIRST_RETRY_SECONDS
+        self._most_requests = sys.maxsize
 
     def free_at(self) -> float:
         """When the next pull may be sent: once the open one has ended, or a refusal has been waited out."""
@@ -92,10 +100,10 @@ class Feed:
 
     def pull(self, pull: Pull, now: float) -> None:
         self._pulls += 1
-        self._credit, self._has_turn, self._is_glancing = pull.requests, True, pull.is_glance
+        self._credit, self._has_turn, self._is_glancing = min(pull.requests, self._most_requests), True, pull.is_glance
         self._closed_until = now + pull.seconds + _SILENT_EXPIRY_SECONDS
         no_wait = b"true" if pull.is_glance else b"false"
-        request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (pull.requests, pull.seconds * 1e9, no_wait)
+        request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (self._credit, pull.seconds * 1e9, no_wait)
         self._bus.send(self._request_subject, request, f"{self._inbox}.{self._pulls}")
 
     def pass_turn(self) -> None:
@@ -119,15 +127,25 @@ class Feed:
                 self._leave_standby()
             self._on_message(self, message, delivery)
         elif message.subject == f"{self._inbox}.{self._pulls}":
-            self._hear_status((message.headers or {}).get("Status"))
+            headers = message.headers or {}
+            self._hear_status(headers.get("Status"), headers.get("Description", ""))
         self._on_change()
 
-    def _hear_status(self, status: str | None) -> None:
+    def _hear_status(self, status: str | None, text: str) -> None:
+        if limit := _match_batch_limit(text):
+            # This says nothing of the queue, so the same pull is made again at once, for fewer.
+            self._most_requests, self._credit, self._closed_until = int(limit[1]), 0, 0.0
+            self.has_glanced = False
+            self._log.info("NATS's max_request_batch limits each pull", requests=self._most_requests)
+            return
         self._credit = self.backlog = 0
         self._is_glancing, self._empty_at = False, time.monotonic()
         if status in ("404", "408"):
             self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
             return
+        if text.startswith(("Exceeded MaxRequest", "Bad Request")) and text != self._logged_refusal:
+            self._logged_refusal = text
+            self._log.error("NATS refuses this model's pulls; see its consumer's configuration", reason=text)
         # Someone else has the turn, or the consumer does not exist yet.
         self._has_turn = False
         self.was_overtaken, self._is_filling = self._is_filling, False

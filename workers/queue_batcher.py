@@ -47,8 +47,12 @@ class QueueBatcher(Batcher):
             await unstarted[0].start()
         self._has_started = True
         self._bus.on_disconnect.append(self._forget_deliveries)
-        self._bus.on_reconnect.append(self._wake)
+        self._bus.on_reconnect += [self._report_reconnection, self._wake]
         return await super().start()
+
+    def _report_reconnection(self) -> None:
+        """Has the leader look at the queue. One that is deadlocked cuts off its readers, and may give no other sign."""
+        self._bus.send(self._bus.names.internal("reconnected"), self._launch.spec.name.encode())
 
     def hear_from_supervisor(
         self, is_alone: bool, suspects: list[str], is_paused: bool, is_newest: bool | None = None, **rest: Any

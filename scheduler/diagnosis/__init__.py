@@ -10,6 +10,7 @@ from . import batches, brokers, callers, machine, pipelines, queueing, spikes
 from .case import Case
 from .finding import Cause, Finding, Suspicion
 from .pauses import pauses
+from .storage import storage_faults
 
 __all__ = ["SLOW_SECONDS", "Cause", "Finding", "diagnose"]
 
@@ -64,7 +65,8 @@ def diagnose(history: History, slow: float = SLOW_SECONDS) -> list[Finding]:
     for name, case in cases.items():
         if not found[name] and (suspicion := machine.crowded_host(case)):
             found[name].append(suspicion)
-    return _ranked([*((name, one) for name, own in found.items() for one in own), *machine.growing_memory(history)])
+    suspicions = [(name, one) for name, own in found.items() for one in own]
+    return [*storage_faults(history), *_ranked([*suspicions, *machine.growing_memory(history)])]
 
 
 def _examine(case: Case) -> list[Suspicion]:

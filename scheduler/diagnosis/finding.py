@@ -20,6 +20,8 @@ class Cause(StrEnum):
     SLOW_NESTED_CALL = auto()
     SLOW_NATS = auto()
     SLOW_REDIS = auto()
+    NATS_CANNOT_STORE = auto()
+    REDIS_CANNOT_STORE = auto()
     GC_PAUSES = auto()
     BLOCKED_EVENT_LOOP = auto()
     MEMORY_GROWTH = auto()

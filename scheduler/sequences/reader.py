@@ -13,7 +13,8 @@ from nats.aio.msg import Msg
 from ...runtime import jetstream
 from ...runtime.bus import Bus
 from ...runtime.jetstream import Delivery
-from ...runtime.queues import SEQUENCE_CONSUMER
+from ...runtime.queues import ACK, SEQUENCE_CONSUMER
+from ...runtime.storage_probe import is_probe
 
 _HEARTBEAT_SECONDS = 1
 _SILENT_SECONDS = 2.5
@@ -85,7 +86,9 @@ class Reader:
             self._end_term()
             return
         self._deliveries += 1
-        if delivery.sequence > self._last_number:
+        if is_probe(message.data):
+            self._bus.send(message.reply, ACK)
+        elif delivery.sequence > self._last_number:
             self._last_number = delivery.sequence
             self._on_message(message, delivery)
 
