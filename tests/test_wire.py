@@ -1,9 +1,16 @@
 """The short way through nats-py, against a real broker."""
 
+import ast
+import inspect
 import random
+import re
+from pathlib import Path
 
+import nats.aio.client
+import nats.aio.transport
 import pytest
 
+from inferfleet.runtime import wire
 from inferfleet.runtime.bus import Bus
 from inferfleet.runtime.settings import Settings
 from support.waiting import until
@@ -53,3 +60,39 @@ async def test_a_handler_that_raises_costs_only_its_own_message(bus):
     for data in (b"1", b"two", b"3"):
         bus.send("numbers", data)
     await until(lambda: heard == [1, 3] and isinstance(bus.last_error, ValueError))
+
+
+# By the expression in wire.py that holds them, the private names that it reads, replaces or overrides.
+PRIVATE_NAMES = {
+    "self": "_nuid _status _max_payload _pending _pending_data_size _transport _subs _error_cb _process_op_err "
+    "_send_ping _process_connect_init _process_err _build_message _process_headers",
+    "transport": "_io_reader _io_writer",
+}
+# Those of asyncio's streams, and wire.py's own.
+OTHER_NAMES = "_buffer _protocol _over_ssl _is_direct _write_is_due _call_soon _write _wire _pass_on _parts _missing"
+
+
+def test_nats_py_still_has_every_private_name_that_we_use():
+    tree = ast.parse(inspect.getsource(wire))
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)} | vars(wire.Wire).keys()
+    used = {name for name in used if re.match("_[a-z]", name)} - set(OTHER_NAMES.split())
+    assert used == set(" ".join(PRIVATE_NAMES.values()).split()), "list what wire.py uses in PRIVATE_NAMES"
+    for holder, plain in (("self", nats.aio.client.Client()), ("transport", nats.aio.transport.TcpTransport())):
+        gone = [name for name in PRIVATE_NAMES[holder].split() if not hasattr(plain, name)]
+        assert not gone, f"this nats-py's {type(plain).__name__} has no {gone}, which runtime/wire.py relies on"
+
+
+@pytest.mark.parametrize(
+    "method", [name for name in PRIVATE_NAMES["self"].split() if inspect.isfunction(vars(wire.Wire).get(name))]
+)
+def test_nats_py_still_calls_what_we_override_in_the_same_way(method):
+    ours, theirs = getattr(wire.Wire, method), getattr(nats.aio.client.Client, method)
+    assert f"self.{method}(" in inspect.getsource(nats.aio.client.Client), "nats-py no longer calls it"
+    assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+    assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(theirs)
+
+
+def test_only_the_wire_reaches_into_nats_py():
+    """The bus holds the only connection, so nothing else could."""
+    source = Path(wire.__file__).with_name("bus.py").read_text()
+    assert not re.findall(r"(?:_client|subscription|message)\._\w+", source)
