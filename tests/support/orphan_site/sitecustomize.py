@@ -41,14 +41,15 @@ def patch_engine(module):
     @around(module.Engine, "step")
     def step(real, engine):
         model, scheduler = engine._name, engine.scheduler
-        states = {one.salt: state_of(one, one in scheduler.running) for one in engine.sequences.values()}
+        names = {one: run.generation.sampling.cache_salt for run, one in engine.sequences.items()}
+        states = {name: state_of(one, one in scheduler.running) for one, name in names.items()}
         owned = {block for one in scheduler.running for block in one.tables[0] if block >= 0}
         held = round(scheduler.kv_use * scheduler.cache.groups[0].pool.size)
         note(model, "steps", {"at": time.time(), "states": states, "held": held, "owned": len(owned)})
         while (NOTES / f"{model}.shut").exists():
             time.sleep(0.02)
         # Steps are fast while a request that has such a file is running.
-        if states and not any((NOTES / f"{one.salt}.hurry").exists() for one in scheduler.running):
+        if states and not any((NOTES / f"{names[one]}.hurry").exists() for one in scheduler.running):
             time.sleep(PREFILL_SECONDS if "prefill" in states.values() else DECODE_SECONDS)
         real(engine)
 
