@@ -60,8 +60,8 @@ class HttpCaller(Caller):
         # Large events and a small buffer, since the buffer hides a stall until it is full.
         streaming = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": 20} if order.stream else {}
         body = json.dumps({"model": order.model, "prompt": "a" * order.prompt_tokens, **order.sampling, **streaming})
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {len(body)}\r\n"
-        head += f"inferfleet-timeout-ms: {order.timeout * 1000:.0f}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+        head += f"content-length: {len(body)}\r\ninferfleet-timeout-ms: {order.timeout * 1000:.0f}\r\n\r\n"
         loop, received = asyncio.get_running_loop(), b""
         with socket.socket() as link, contextlib.suppress(ConnectionError):
             self.links.append(link)
