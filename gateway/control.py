@@ -80,10 +80,15 @@ class Control:
         """Already as JSON."""
         from .status import Status
 
-        self._core.require_broker()
-        self._core.view.require_specs()
         self._status = self._status or Status(self._role)
-        return await self._status.read()
+        try:
+            self._core.require_broker()
+            self._core.view.require_specs()
+            return await self._status.read()
+        except InferenceError:
+            # A broker that is stuck on a write answers nothing else, and that is the better cause.
+            self._core.require_storage()
+            raise
 
     async def log_settings(self, changes: Mapping[str, Any]) -> Body:
         if changes := log_settings.checked(changes):

@@ -96,6 +96,8 @@ def test_callers_readiness_and_the_doctor_tell_of_a_store_that_cannot_be_written
 
     wait_until(lambda: CANNOT_STORE in error() and CANNOT_STORE in why_unready(cluster), 60)
     assert not cluster.grpc_client().is_server_ready()
+    # As a problem in the summary, or as the reason why a stuck broker gives none.
+    wait_until(lambda: CANNOT_STORE in cluster.get("/v2/fleet/status").content.decode())
     assert len(complaints(gateway)) == 1 and str(cluster.folder) not in error()
     assert "Free space" in findings(cluster)["nats_cannot_store"]["remedy"]
 

@@ -120,7 +120,6 @@ def everything(crowd):
     crowd["problems"] += [problem | {"severity": "error", "models": [one, LONG, *BUSY]} for one in states[:2]]
     crowd["problems"] += [problem | {"severity": "warning", "models": [one]} for one in states[2:4]]
     crowd["findings"] = [{"cause": "cpu_saturation", "model": LONG, "evidence": LONG, "remedy": f"Set `{LONG}`."}]
-    crowd["findings"].append(crowd["findings"][0] | {"cause": "nats_cannot_store", "model": None})
     crowd["slowest"].append(
         crowd["slowest"][0] | {"model": LONG, "id": LONG, "instance": LONG, "error": "DEADLINE_EXCEEDED"}
     )

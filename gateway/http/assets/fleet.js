@@ -41,8 +41,7 @@ function problemsView({ problems, findings }) {
 
 function findingsView({ findings }) {
   return findings.map(({ cause, model, evidence, remedy }) =>
-    // The other causes only slow requests down.
-    h(`article.finding.${cause.endsWith("cannot_store") ? "bad" : "warn"}`,
+    h("article.finding.warn",
       h("h3", cause.replaceAll("_", " ").replace(/\b(cpu|gpu|gc|nats)\b/, (word) => word.toUpperCase()).replace("redis", "Redis"),
         h("bdi.tag", model ?? "The whole fleet")),
       h("p", evidence),
