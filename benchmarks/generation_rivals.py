@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import servers
 
-from inferfleet.cli.up import free_port
+from inferfleet.cli.up.fleet import free_port
 
 # For each of llama.cpp's sequences.
 _CONTEXT = 512
 
 
 def load(name, threads=None):
-    from inferfleet.workers.llm.libraries import torch, transformers
+    from inferfleet.workers.backends.llm.libraries import torch, transformers
 
     if threads:
         torch.set_num_threads(threads)

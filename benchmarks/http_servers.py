@@ -7,9 +7,9 @@ import sys
 import servers
 from load import describe, requests_per_second
 
-from inferfleet.cli.up import free_port
+from inferfleet.cli.up.fleet import free_port
+from inferfleet.gateway.http.server.listener import Server as OurServer
 from inferfleet.gateway.options import GatewayOptions
-from inferfleet.gateway.web.server import Server as OurServer
 from inferfleet.runtime.process import keep_freed_memory
 
 ROUNDS = 5

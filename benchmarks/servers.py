@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from inferfleet.cli.up import free_port
+from inferfleet.cli.up.fleet import free_port
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferfleet")
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -10,19 +10,19 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime.folders import misnamed_versions, version_folders
 from ..runtime.process import StartError
-from ..scheduler.choices import NO_CHOICES, Choices
-from ..scheduler.model_folder import preview_config, preview_model
-from ..scheduler.repository import NOT_MODELS, is_model_name
-from ..schemas.catalog import ModelSpec, from_fields
-from ..schemas.config import Config, environment_of, is_ensemble, parameter
-from ..schemas.config_fields import Treatment, classify, zeros_taken_as_unset
-from ..schemas.ensemble import link_ensembles
+from ..runtime.storage.folders import misnamed_versions, version_folders
+from ..scheduler.repository.choices import NO_CHOICES, Choices
+from ..scheduler.repository.model_folder import preview_config, preview_model
+from ..scheduler.repository.reading import NOT_MODELS, is_model_name
+from ..schemas.config.ensemble import link_ensembles
+from ..schemas.config.fields import Treatment, classify, zeros_taken_as_unset
+from ..schemas.config.formats import TELLING_FILES, choose_file
+from ..schemas.config.model_config import Config, environment_of, is_ensemble, parameter
 from ..schemas.errors import ConfigError
-from ..schemas.formats import TELLING_FILES, choose_file
-from ..schemas.generation import generates_text
-from ..schemas.names import MAX_ESCAPED_NAME
+from ..schemas.fleet.catalog import ModelSpec, from_fields
+from ..schemas.wire.generation import generates_text
+from ..schemas.wire.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
 from .check_batching import describe_batching
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.process import describe_exit
-from ..schemas.catalog import ModelSpec
-from ..schemas.config import is_ensemble, may_infer_batching
+from ..schemas.config.formats import Devices, devices_of
+from ..schemas.config.model_config import is_ensemble, may_infer_batching
 from ..schemas.errors import ConfigError
-from ..schemas.formats import Devices, devices_of
-from ..schemas.generation import generates_text
+from ..schemas.fleet.catalog import ModelSpec
+from ..schemas.wire.generation import generates_text
 from ..workers.backends.base import Context
 from ..workers.backends.batching import joins, load_with_batching, written_batching
 from ..workers.placement import Slot, count_cores

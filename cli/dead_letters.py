@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..client.producer import Producer
-from ..runtime import dead_letters, jetstream
-from ..runtime.bus import Bus
-from ..runtime.dead_letters import DeadLetter
+from ..runtime.nats import jetstream
+from ..runtime.nats.bus import Bus
 from ..runtime.process import StartError
+from ..runtime.queue import dead_letters
+from ..runtime.queue.dead_letters import DeadLetter
 from ..schemas.errors import InferenceError, quoted
-from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, parse_request
+from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, parse_request
 from .tables import print_table
 
 

@@ -9,16 +9,16 @@ import textwrap
 import time
 from collections.abc import Iterator
 
-from ..runtime.bus import Bus
 from ..runtime.catalog import HEARTBEAT_SECONDS
-from ..runtime.history import KEPT_SECONDS, History
-from ..runtime.history_reading import look_at_fleet, read_history
+from ..runtime.nats.bus import Bus
+from ..runtime.nats.storage_probe import probe_from_outside
 from ..runtime.process import StartError
-from ..runtime.storage_probe import probe_from_outside
+from ..runtime.telemetry.history import KEPT_SECONDS, History
+from ..runtime.telemetry.history_reading import look_at_fleet, read_history
 from ..scheduler.diagnosis import Finding, diagnose
 from ..scheduler.diagnosis.finding import duration, several
-from ..schemas.catalog import State
-from ..schemas.view import FleetView
+from ..schemas.fleet.catalog import State
+from ..schemas.fleet.view import FleetView
 from .tables import printable
 
 _WIDTH = 100

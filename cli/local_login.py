@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..runtime.folders import user_state
 from ..runtime.logs import log
 from ..runtime.settings import Settings
+from ..runtime.storage.folders import user_state
 
 _FORMAT = 1
 _THIS_MACHINE = ("127.0.0.1", "::1", "localhost")

@@ -11,15 +11,15 @@ from typing import Any, Protocol
 
 import uvloop
 
-from ..runtime.folders import require_repositories
 from ..runtime.process import StartError, first_of, prepare_process, prepare_role, stop_signal, unless_stopped
 from ..runtime.settings import Settings
-from ..runtime.tracing import flush_traces, why_no_traces
-from ..schemas.catalog import from_fields
+from ..runtime.storage.folders import require_repositories
+from ..runtime.telemetry.tracing import flush_traces, why_no_traces
+from ..schemas.fleet.catalog import from_fields
 from .access import check_redis_access, warnings_about
 from .local_login import with_local_login
 from .options import build_parser
-from .triton_flags import translate
+from .up.triton_flags import translate
 
 _INQUIRIES = {"sequences": ".sequences", "dead-letters": ".dead_letters", "doctor": ".doctor", "status": ".status"}
 _CONNECT_SECONDS = 3.0
@@ -45,7 +45,7 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
         # A platform may set OpenTelemetry's variables for every process, which must not keep one from serving.
         print(f"inferfleet {options.command}: warning: {problem}", file=sys.stderr)
     if options.command == "up":
-        from .up import Fleet
+        from .up.fleet import Fleet
 
         return Fleet(options)
     check_redis_access(settings)
@@ -56,8 +56,8 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
 
         return Gateway(settings, from_fields(GatewayOptions, vars(options)))
     if options.command == "worker":
-        from ..workers.crew import WorkerOptions
-        from ..workers.supervisor import Supervisor
+        from ..workers.supervisor.model_manager import WorkerOptions
+        from ..workers.supervisor.service import Supervisor
 
         return Supervisor(settings, from_fields(WorkerOptions, vars(options)))
     from ..scheduler.service import Scheduler, SchedulerOptions
@@ -81,7 +81,7 @@ async def _serve(options: argparse.Namespace, settings: Settings) -> None:
 async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
     """A command that talks to a fleet without joining it."""
     prepare_role(settings.nats_url)
-    from ..runtime.bus import BROKER_ERRORS, Bus
+    from ..runtime.nats.bus import BROKER_ERRORS, Bus
 
     command = importlib.import_module(_INQUIRIES[options.command], __package__)
     bus = Bus(with_local_login(settings), f"inferfleet {options.command}", quiet=True)

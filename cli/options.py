@@ -7,7 +7,7 @@ from typing import Any
 
 from ..gateway.options import GatewayOptions
 from ..runtime.settings import Settings
-from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS
+from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from . import values
 from .bench import flags as bench_flags
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgpack
 
-from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import read_spec
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
+from ..schemas.config.sequences import has_sequences, key_of
 from ..schemas.errors import quoted
-from ..schemas.messages import pack
-from ..schemas.sequences import has_sequences, key_of
+from ..schemas.wire.messages import pack
 from .tables import print_table
 
 

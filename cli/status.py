@@ -8,13 +8,13 @@ import time
 
 import orjson
 
-from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog, new_member
-from ..runtime.history_reading import look_at_fleet
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
-from ..runtime.survey import Survey
-from ..scheduler.summary import Summary
-from ..scheduler.summary_reading import read_summary
+from ..runtime.telemetry.history_reading import look_at_fleet
+from ..runtime.telemetry.survey import Survey
+from ..scheduler.status.reading import read_summary
+from ..scheduler.status.summary import Summary
 from .status_text import describe, fit_to_screen
 
 _PAUSE_SECONDS, _CATALOG_SECONDS = 2.0, 20.0

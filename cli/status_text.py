@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..scheduler.problems import Problem
-from ..scheduler.summary import Model, Request, Summary
-from ..schemas.catalog import State
+from ..scheduler.status.problems import Problem
+from ..scheduler.status.summary import Model, Request, Summary
+from ..schemas.fleet.catalog import State
 from .tables import format_table, printable
 
 _STAGES = {"queue": "queue", "compute_input": "input", "compute_infer": "model", "compute_output": "output"}

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..schemas.limits import HIGHEST_NESTING, HIGHEST_RANK, LOWEST_NESTING
-from ..schemas.names import Names, is_reply_subject
 from ..schemas.urls import without_credentials
+from ..schemas.wire.limits import HIGHEST_NESTING, HIGHEST_RANK, LOWEST_NESTING
+from ..schemas.wire.names import Names, is_reply_subject
 
 
 def _checked(convert: Callable[[str], Any], is_valid: Callable[[Any], Any], wanted: str) -> Callable[[str], Any]:

@@ -13,16 +13,23 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..runtime.bus import BROKER_ERRORS, Bus
-from ..runtime.nats_access import Refused
+from ..runtime.nats.access import Refused
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
 from ..runtime.settings import DEFAULT_NATS_URL, Settings
-from ..schemas.arrays import Array, from_array, to_array
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
-from ..schemas.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request, parse_parameters
-from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, MAX_ESCAPED_NAME, Lane, escape, is_reply_subject
-from ..schemas.tensor import Tensor
-from ..schemas.traces import Parent, TraceFields, parent_in
+from ..schemas.wire.arrays import Array, from_array, to_array
+from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request, parse_parameters
+from ..schemas.wire.names import (
+    DEFAULT_NAMESPACE,
+    DEFAULT_REPLY_PREFIX,
+    MAX_ESCAPED_NAME,
+    Lane,
+    escape,
+    is_reply_subject,
+)
+from ..schemas.wire.tensor import Tensor
+from ..schemas.wire.traces import Parent, TraceFields, parent_in
 from .call import Call
 from .producer import Producer
 

@@ -3,8 +3,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..schemas.errors import Code
-from ..schemas.messages import Answer, Body, Request
-from .inflow import Chunk, Inflow
+from ..schemas.wire.messages import Answer, Body, Request
+from .stream_reader import Chunk, Inflow
 
 __all__ = ["Call", "Chunk"]
 

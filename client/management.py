@@ -9,15 +9,15 @@ from typing import Any
 import msgpack
 from nats.errors import MaxPayloadError, NoRespondersError
 
-from ..runtime import uploads
-from ..runtime.bus import BROKER_ERRORS, Bus
 from ..runtime.catalog import Catalog
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import spawn
-from ..schemas.catalog import State
+from ..runtime.storage import uploads
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.listing import is_safe_path
-from ..schemas.messages import pack
-from ..schemas.view import FleetView, Status, worst_of
+from ..schemas.fleet.catalog import State
+from ..schemas.fleet.listing import is_safe_path
+from ..schemas.fleet.view import FleetView, Status, worst_of
+from ..schemas.wire.messages import pack
 
 # As Triton's repository extension names them: `config`, `file:<path>` (bytes) and `unload_dependents`.
 ControlParameters = Mapping[str, bool | int | str | bytes]

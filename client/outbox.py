@@ -9,11 +9,11 @@ import orjson
 from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
-from ..runtime.bus import Bus
-from ..runtime.jetstream import JetStreamError
-from ..runtime.storage_probe import UNACKNOWLEDGED, fault_of
+from ..runtime.nats.bus import Bus
+from ..runtime.nats.jetstream import JetStreamError
+from ..runtime.nats.storage_probe import UNACKNOWLEDGED, fault_of
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
-from ..schemas.messages import Body, pack
+from ..schemas.wire.messages import Body, pack
 from .call import Call
 
 # How long JetStream may be silent about a message before it is sent again, and how soon after "not now".

@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Hashable
 
-from ..schemas.messages import Answer, Body, Parameters
+from ..schemas.wire.messages import Answer, Body, Parameters
 from .call import Call
 from .producer import Producer
 

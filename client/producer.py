@@ -11,19 +11,19 @@ from typing import Any
 import msgpack
 from nats.aio.msg import Msg
 
-from ..runtime import tickets
 from ..runtime.alarm import Alarm
-from ..runtime.bus import Bus
-from ..runtime.callers import QUESTION_TOKEN
+from ..runtime.nats.bus import Bus
 from ..runtime.process import spawn
+from ..runtime.queue import tickets
+from ..runtime.queue.callers import QUESTION_TOKEN
 from ..schemas.errors import Code, InferenceError, cancelled, expired
-from ..schemas.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
-from ..schemas.packs import pack_members
-from ..schemas.streams import NOT_WANTED, needs_a_stream, stream_cut
-from ..schemas.tensor import Buffer, Tensor
+from ..schemas.wire.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
+from ..schemas.wire.packs import pack_members
+from ..schemas.wire.streams import NOT_WANTED, needs_a_stream, stream_cut
+from ..schemas.wire.tensor import Buffer, Tensor
 from .call import Call
-from .inflow import Chunk, Inflow
 from .outbox import Outbox
+from .stream_reader import Chunk, Inflow
 
 # Deadlines that fall this close together are found in one pass.
 _EXPIRY_GRAIN_SECONDS = 0.002

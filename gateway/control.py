@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..client import management
 from ..runtime import log_settings
-from ..runtime.bus import BROKER_ERRORS
+from ..runtime.nats.bus import BROKER_ERRORS
 from ..runtime.role import Role
-from ..schemas.config import metadata
+from ..schemas.config.model_config import metadata
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.messages import Body
-from ..schemas.names import Lane
+from ..schemas.wire.messages import Body
+from ..schemas.wire.names import Lane
 from .core import Core
-from .regions import not_found
-from .statistics import model_statistics
+from .extensions.regions import not_found
+from .extensions.statistics import model_statistics
 
 if TYPE_CHECKING:
     from .status import Status

@@ -6,28 +6,28 @@ from typing import Any
 
 from ..client.packing import Packer
 from ..client.producer import Producer
-from ..runtime.bus import BROKER_ERRORS
 from ..runtime.logs import Throttle, log
+from ..runtime.nats.bus import BROKER_ERRORS
 from ..runtime.process import spawn
 from ..runtime.role import Role
-from ..runtime.stats import ModelStats
-from ..runtime.tracing import open_tracer
-from ..scheduler.admission import Supply
-from ..schemas.catalog import ModelSpec, State
-from ..schemas.config import Config, is_decoupled, is_ensemble
-from ..schemas.ensemble import as_written
+from ..runtime.telemetry.stats import ModelStats
+from ..runtime.telemetry.tracing import open_tracer
+from ..scheduler.policy.admission import Supply
+from ..schemas.config.ensemble import as_written
+from ..schemas.config.model_config import Config, is_decoupled, is_ensemble
+from ..schemas.config.queue_policy import Limits, QueuePolicy
+from ..schemas.config.sequences import has_sequences
+from ..schemas.config.signature import Signature
 from ..schemas.errors import Code, InferenceError, expired
-from ..schemas.names import Lane
-from ..schemas.queue_policy import Limits, QueuePolicy
-from ..schemas.sequences import has_sequences
-from ..schemas.signature import Signature
-from ..schemas.view import FleetView
+from ..schemas.fleet.catalog import ModelSpec, State
+from ..schemas.fleet.view import FleetView
+from ..schemas.wire.names import Lane
+from .admission import Door, Doors
 from .budget import Budget
-from .door import Door, Doors
+from .extensions.regions import Regions
+from .http.server.keepalive import Pulses
 from .keys import Keys
 from .options import GatewayOptions
-from .regions import Regions
-from .web.pulses import Pulses
 
 _IS_READY_SECONDS = 5
 

@@ -11,20 +11,20 @@ from ..client.call import Call, Chunk
 from ..client.packing import MOST_BYTES_EACH, patience_in
 from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
-from ..runtime.stats import ARRIVALS, STAGES
-from ..schemas.config import priority_levels
+from ..runtime.telemetry.stats import ARRIVALS, STAGES
+from ..schemas.config.model_config import priority_levels
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.messages import Answer, Body, Request, parse_request
-from ..schemas.names import Lane
-from ..schemas.tensor import Buffer, Tensor
-from ..schemas.traces import NOT_SAMPLED
+from ..schemas.wire.messages import Answer, Body, Request, parse_request
+from ..schemas.wire.names import Lane
+from ..schemas.wire.tensor import Buffer, Tensor
+from ..schemas.wire.traces import NOT_SAMPLED
 from .budget import Claim
-from .classification import classify, labels_of
 from .core import Core, Target
-from .regions import Span
+from .extensions.classification import classify, labels_of
+from .extensions.regions import Span
 
 if TYPE_CHECKING:
-    from ..runtime import otel
+    from ..runtime.telemetry import otel
 
 _GATEWAY_STAGE = STAGES["gateway"]
 _CLASSIFIED_INLINE_BYTES = 64 << 10

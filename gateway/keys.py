@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..runtime.process import StartError
 from ..runtime.secret_files import read_secret_file
 from ..schemas.errors import Code, InferenceError
-from ..schemas.tenants import MAX_TENANT_BYTES, key_id
+from ..schemas.wire.tenants import MAX_TENANT_BYTES, key_id
 
 
 class Right(IntEnum):

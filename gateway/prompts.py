@@ -4,11 +4,11 @@ from typing import Any
 
 import msgpack
 
-from ..runtime.bus import BROKER_ERRORS, Bus
-from ..schemas.config import Config, parameter
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
+from ..schemas.config.model_config import Config, parameter
 from ..schemas.errors import Code, invalid
-from ..schemas.generation import MAX_LENGTH, Generation, check_length
-from ..schemas.messages import pack
+from ..schemas.wire.generation import MAX_LENGTH, Generation, check_length
+from ..schemas.wire.messages import pack
 from .core import Target
 
 _COUNT_SECONDS = 2.0

@@ -8,14 +8,14 @@ from ..runtime.process import StartError, require_free_port
 from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError
-from .calls import CallForwarder
 from .control import Control
 from .core import Core
 from .http.app import HttpApp
+from .http.server.listener import Server
+from .nats.calls import CallForwarder
+from .nats.producers import ProducerForwarder
+from .nats.questions import answer_questions
 from .options import GatewayOptions
-from .producers import ProducerForwarder
-from .questions import answer_questions
-from .web.server import Server
 
 
 class Gateway:
@@ -33,7 +33,7 @@ class Gateway:
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None
         if options.grpc_port:
-            from .rpc.server import RpcServer  # A gateway without it saves the memory.
+            from .grpc.server import RpcServer  # A gateway without it saves the memory.
 
             self._rpc = RpcServer(self._role, self._core, control, options.grpc_port)
         self._drain_seconds = options.drain_timeout

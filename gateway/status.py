@@ -5,9 +5,9 @@ import time
 
 import orjson
 
-from ..runtime.bus import BROKER_ERRORS
+from ..runtime.nats.bus import BROKER_ERRORS
 from ..runtime.role import Role
-from ..scheduler.summary_reading import read_summary
+from ..scheduler.status.reading import read_summary
 from ..schemas.errors import Code, InferenceError
 
 _FRESH_SECONDS = 1.0

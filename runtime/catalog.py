@@ -18,17 +18,17 @@ import msgpack
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from ..schemas.catalog import Member, ModelSpec, Rejection, Roster, from_fields
-from ..schemas.config import Config
-from ..schemas.messages import pack
-from ..schemas.names import escape
-from ..schemas.view import FleetView
-from . import jetstream
-from .bus import Bus, retry
+from ..schemas.config.model_config import Config
+from ..schemas.fleet.catalog import Member, ModelSpec, Rejection, Roster, from_fields
+from ..schemas.fleet.view import FleetView
+from ..schemas.wire.messages import pack
+from ..schemas.wire.names import escape
 from .logs import log
+from .nats import jetstream
+from .nats.bus import Bus, retry
+from .nats.storage_probe import StorageFault
+from .nats.stream_setup import Storage, ensure_stream
 from .process import spawn, wait_for_event
-from .storage_probe import StorageFault
-from .stream_setup import Storage, ensure_stream
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0

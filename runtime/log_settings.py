@@ -9,9 +9,10 @@ from typing import Any
 import msgpack
 
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.messages import pack
-from . import jetstream, logs
-from .bus import BROKER_ERRORS, Bus, retry
+from ..schemas.wire.messages import pack
+from . import logs
+from .nats import jetstream
+from .nats.bus import BROKER_ERRORS, Bus, retry
 from .process import spawn
 from .settings import Settings
 

@@ -5,19 +5,19 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ..schemas.messages import pack
-from ..schemas.signals import RATE_SECONDS
-from .bus import Bus
+from ..schemas.fleet.signals import RATE_SECONDS
+from ..schemas.wire.messages import pack
 from .catalog import HEARTBEAT_SECONDS, Catalog, new_member
 from .log_settings import follow_log_settings
 from .logs import log
+from .nats.bus import Bus
+from .nats.storage_watch import StorageWatch
 from .process import require_free_port
-from .recorder import LiveStats as LiveStats
-from .recorder import Recorder
 from .settings import Settings
-from .stats import ARRIVALS, StatsBook
-from .storage_watch import StorageWatch
-from .survey import Survey
+from .telemetry.recorder import LiveStats as LiveStats
+from .telemetry.recorder import Recorder
+from .telemetry.stats import ARRIVALS, StatsBook
+from .telemetry.survey import Survey
 
 _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
@@ -45,7 +45,7 @@ class Role:
         self._arrivals: deque[tuple[float, dict[tuple[str, int], int]]] = deque([(time.monotonic(), {})], _RATE_BEATS)
         self.catalog.on_heartbeat.append(self._sample_arrivals)
         if settings.metrics_port:
-            from .metrics import MetricsServer  # Most processes serve none, and save the import.
+            from .telemetry.metrics import MetricsServer  # Most processes serve none, and save the import.
 
             require_free_port(settings.host, settings.metrics_port, "--metrics-port")
             MetricsServer(self.survey, self.bus).listen(settings.host, settings.metrics_port)

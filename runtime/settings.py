@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ..schemas.limits import DEFAULT_LIMITS, RequestLimits
-from ..schemas.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names, producer_inbox
-from ..schemas.tenants import key_id
+from ..schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
+from ..schemas.wire.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names, producer_inbox
+from ..schemas.wire.tenants import key_id
 
 DEFAULT_NATS_URL = "nats://127.0.0.1:4222"
 

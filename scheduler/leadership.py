@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING
 from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
-from ..runtime.bus import retry
-from ..runtime.clock import BrokerClock
 from ..runtime.logs import log
+from ..runtime.nats.bus import retry
+from ..runtime.nats.clock import BrokerClock
+from ..runtime.nats.storage_probe import REDIS, StorageFault
 from ..runtime.process import cancel, spawn
+from ..runtime.queue.tickets import TicketHolder
 from ..runtime.role import LiveStats, Role
-from ..runtime.stats import ModelStats
-from ..runtime.storage_probe import REDIS, StorageFault
-from ..runtime.tickets import TicketHolder
-from ..schemas.catalog import ModelSpec
+from ..runtime.telemetry.stats import ModelStats
+from ..schemas.config.sequences import has_sequences
 from ..schemas.errors import InferenceError
-from ..schemas.messages import cancelled_reply, decode
-from ..schemas.names import split_subject
-from ..schemas.sequences import has_sequences
-from .cancellations import Cancellations
-from .declaring import restore
-from .election import leads_from
-from .sequences.witness import Witness
-from .sweeper import Sweeper
+from ..schemas.fleet.catalog import ModelSpec
+from ..schemas.wire.messages import cancelled_reply, decode
+from ..schemas.wire.names import split_subject
+from .policy.cancellations import Cancellations
+from .policy.election import leads_from
+from .repository.declaring import restore
+from .sequences.checkpoint import Witness
+from .sweeper.sweeper import Sweeper
 
 if TYPE_CHECKING:
     from .sequences.router import Router
@@ -98,7 +98,7 @@ class Leadership:
         """Asks Redis why, and has that announced. A router that has only just started is no fault."""
         from redis.exceptions import RedisError
 
-        from ..runtime.redis_access import connect
+        from ..runtime.redis.access import connect
 
         faults = []
         try:
@@ -165,7 +165,7 @@ class Leadership:
 
     async def _route(self, spec: ModelSpec) -> None:
         # A fleet with no sequence model does without the Redis client's start-up time and memory.
-        from ..runtime.redis_access import connect
+        from ..runtime.redis.access import connect
         from .sequences.router import Router
 
         async def serve_a_term() -> None:

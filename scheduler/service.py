@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.logs import log
+from ..runtime.nats.stream_setup import Storage
 from ..runtime.process import StartError, first_of
 from ..runtime.role import Role
 from ..runtime.settings import Settings
-from ..runtime.stores import StoreError, in_thread
-from ..runtime.stream_setup import Storage
-from ..schemas.catalog import ModelSpec, Roster, digest_of
-from . import rollout
-from .choices import Choices
-from .control import Control
+from ..runtime.storage.stores import StoreError, in_thread
+from ..schemas.fleet.catalog import ModelSpec, Roster, digest_of
 from .leadership import Leadership
-from .registrar import Registrar
-from .repository import Repositories
-from .tidying import Tidier
+from .policy import rollout
+from .repository.choices import Choices
+from .repository.control import Control
+from .repository.reading import Repositories
+from .repository.registrar import Registrar
+from .repository.tidying import Tidier
 
 # For the other members to answer a newcomer.
 _LISTEN_SECONDS = 0.3

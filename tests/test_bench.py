@@ -16,7 +16,7 @@ from inferfleet.cli.bench import command
 from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.pbtxt import parse_config
+from inferfleet.schemas.config.pbtxt import parse_config
 from support.callers import body_of
 from support.locks import Certificates, as_windows_file
 from support.models import X_TO_Y, Puppet, python_model, write_model

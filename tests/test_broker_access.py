@@ -12,9 +12,9 @@ from redis.exceptions import RedisError
 from inferfleet.cli import values
 from inferfleet.cli.access import check_redis_access, warnings_about
 from inferfleet.client import AsyncClient, InferenceError
-from inferfleet.runtime import redis_access
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.process import StartError
+from inferfleet.runtime.redis import access as redis_access
 from inferfleet.runtime.settings import Settings
 from support.locks import Certificates, Nkey, as_windows_file
 from support.processes import INFERFLEET

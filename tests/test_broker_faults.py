@@ -10,13 +10,14 @@ import time
 import numpy as np
 import pytest
 
-from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.up.brokers import find_broker
 from inferfleet.client import AsyncClient
-from inferfleet.runtime import jetstream, queues
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats import jetstream
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.stream_setup import Storage, ensure_stream
+from inferfleet.runtime.queue import queues
 from inferfleet.runtime.settings import Settings
-from inferfleet.runtime.stream_setup import Storage, ensure_stream
-from inferfleet.schemas.names import escape
+from inferfleet.schemas.wire.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.ports import free_port

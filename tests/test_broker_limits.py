@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from inferfleet.runtime import jetstream
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats import jetstream
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.stream_setup import Storage, ensure_stream
 from inferfleet.runtime.settings import Settings
-from inferfleet.runtime.stream_setup import Storage, ensure_stream
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.sequences import PATIENT, STATE, Tally, output, step

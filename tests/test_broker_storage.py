@@ -15,18 +15,19 @@ import psutil
 import pytest
 import redis
 
-from inferfleet.cli import stuck_nats
-from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import build_parser
-from inferfleet.cli.own_nats import Login
-from inferfleet.cli.up import Fleet
-from inferfleet.runtime import dead_letters, jetstream
-from inferfleet.runtime.bus import Bus
+from inferfleet.cli.up import stuck_nats
+from inferfleet.cli.up.brokers import find_broker
+from inferfleet.cli.up.fleet import Fleet
+from inferfleet.cli.up.own_nats import Login
+from inferfleet.runtime.nats import jetstream
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.storage_probe import probe
 from inferfleet.runtime.process import StartError
+from inferfleet.runtime.queue import dead_letters
 from inferfleet.runtime.settings import Settings
-from inferfleet.runtime.storage_probe import probe
-from inferfleet.schemas.messages import pack
-from inferfleet.schemas.names import Names
+from inferfleet.schemas.wire.messages import pack
+from inferfleet.schemas.wire.names import Names
 from support.callers import body_of, floats_in
 from support.models import Puppet
 from support.ports import free_port
@@ -55,7 +56,7 @@ def complaints(role):
 
 
 def test_up_recovers_from_a_failed_write_with_what_was_queued(cluster):
-    """Each release of nats-server fails in its own way: see runtime/storage_probe.py."""
+    """Each release of nats-server fails in its own way: see runtime/nats/storage_probe.py."""
     Puppet(cluster.repository)
     Puppet(cluster.repository, "unserved")
     up = cluster.up("--models", "puppet", "--data-dir", "data")

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inferfleet.cli import brokers
-from inferfleet.cli.brokers import Program, find_broker
+from inferfleet.cli.up import brokers
+from inferfleet.cli.up.brokers import Program, find_broker
 from inferfleet.runtime.process import StartError
 
 ANY_SYSTEM_LINE = (

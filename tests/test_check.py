@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli import check
-from inferfleet.schemas.formats import FORMATS
+from inferfleet.schemas.config.formats import FORMATS
 from support.models import X_TO_Y, write_model
 from support.processes import INFERFLEET
 

@@ -16,8 +16,8 @@ import redis
 import tritonclient.grpc
 import yaml
 
-from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import DRAIN_SECONDS
+from inferfleet.cli.up.brokers import find_broker
 from inferfleet.client import Client, InferenceError
 from support.callers import body_of, floats_in
 from support.ports import free_port

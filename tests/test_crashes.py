@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import uvloop
 
-from inferfleet.workers.keeper import tell
+from inferfleet.workers.supervisor.instance_process import tell
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
 from support.processes import INFERFLEET

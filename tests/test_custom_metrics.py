@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from inferfleet.runtime.model_metrics import Series, add_up
+from inferfleet.runtime.telemetry.model_metrics import Series, add_up
 from support.callers import body_of
 from support.models import X_TO_Y, python_model
 from support.waiting import wait_until

@@ -23,7 +23,7 @@ import tritonclient.http
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from inferfleet.schemas.names import escape
+from inferfleet.schemas.wire.names import escape
 from support.callers import PlainProducer, Response, body_of, floats_in
 from support.locks import Certificates, as_windows_file
 from support.models import Puppet

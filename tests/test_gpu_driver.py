@@ -7,7 +7,7 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from inferfleet.workers.gpus import find_gpus
+from inferfleet.workers.supervisor.gpus import find_gpus
 from support.placement import pretend_driver
 from support.waiting import wait_until
 
@@ -46,7 +46,7 @@ def test_a_driver_that_will_do_or_is_not_used_gets_no_line(driver, monkeypatch, 
 
     monkeypatch.setattr(importlib.metadata, "version", version)
     # This process's loader has already read LD_LIBRARY_PATH.
-    monkeypatch.setattr("inferfleet.workers.gpus.may_have_gpus", lambda: True)
+    monkeypatch.setattr("inferfleet.workers.supervisor.gpus.may_have_gpus", lambda: True)
     for name, value in {**driver, "PRETEND_CUDA": supported, "CUDA_VISIBLE_DEVICES": visible}.items():
         monkeypatch.setenv(name, value)
     with capture_logs() as logs:

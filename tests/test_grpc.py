@@ -14,7 +14,7 @@ from test_http import extremes_of
 from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2
 from tritonclient.utils import InferenceServerException
 
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.wire.tensor import DATATYPES
 from support.models import X_TO_Y, Puppet, echo_model, python_model, write_model
 from support.rpc import ExtraGateway, OpenStream, channel_to, first_value, is_final, message_of, stub_for
 from support.waiting import PATIENCE, wait_until

@@ -12,8 +12,8 @@ import pytest
 import trustme
 import uvloop
 
+from inferfleet.gateway.grpc.http2.frames import DATA, LARGEST, PING, WINDOW_UPDATE, frame
 from inferfleet.gateway.keys import Right
-from inferfleet.gateway.rpc.http2.frames import DATA, LARGEST, PING, WINDOW_UPDATE, frame
 from support.http2 import GREETING, Service, endings_in, headers_for, message, number, opening, setting, whole_call
 from support.orphan_callers import fall_silent
 from support.ports import free_port

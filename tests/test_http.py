@@ -11,8 +11,8 @@ import pytest
 from tritonclient.http import InferInput, InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
-from inferfleet.schemas.arrays import dtype_of
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.wire.arrays import dtype_of
+from inferfleet.schemas.wire.tensor import DATATYPES
 from support.callers import body_of, floats_in
 from support.models import Puppet, echo_model
 from support.waiting import wait_until

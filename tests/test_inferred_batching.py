@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferfleet.cli import check
-from inferfleet.scheduler.batching import BatchRule
+from inferfleet.scheduler.policy.batching import BatchRule
 from inferfleet.schemas.errors import InferenceError
 from support import plugin_backends
 from support.callers import body_of

@@ -16,8 +16,8 @@ import tritonclient.grpc
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferfleet.cli.brokers import find_broker
 from inferfleet.cli.options import build_parser, variable_for
+from inferfleet.cli.up.brokers import find_broker
 from inferfleet.client import InferenceError
 from inferfleet.runtime.process import spawn
 from support.callers import body_of, floats_in

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from inferfleet.schemas.errors import LoadError
-from inferfleet.schemas.generation import Finish
-from inferfleet.workers.llm.decoding import Decoding, read_defaults
+from inferfleet.schemas.wire.generation import Finish
+from inferfleet.workers.backends.llm.decoding import Decoding, read_defaults
 from support.llm_bench import Bench, dictate, folder, intercept, torch, transformers  # noqa: F401
 from support.llm_models import END_ID, byte_tokenizer
 

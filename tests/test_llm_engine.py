@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferfleet.schemas.errors import Code
-from inferfleet.schemas.generation import Finish, Generation, Sampling, Usage
-from inferfleet.workers.llm.generator import Load
+from inferfleet.schemas.wire.generation import Finish, Generation, Sampling, Usage
+from inferfleet.workers.generation.generator import Load
 from support.llm_bench import (  # noqa: F401
     SMALL_POOL,
     Bench,
@@ -93,7 +93,7 @@ def test_how_an_answer_ends(bench, dictate, options, text, tokens, finish):
 
 
 def test_the_guard_is_off_unless_asked_for(bench, dictate, monkeypatch):
-    monkeypatch.setattr("inferfleet.workers.llm.guard.LONGEST_BLANK", 32)
+    monkeypatch.setattr("inferfleet.workers.backends.llm.guard.LONGEST_BLANK", 32)
     plain, guarded = bench(), bench(guard="true")
     dictate(" " * 40)
     assert plain.generate("Hi", 40).finish is Finish.LENGTH
@@ -197,7 +197,7 @@ def test_starts_and_aborts_race_with_a_real_model_thread(bench):
 @pytest.mark.parametrize(("fault", "words"), [("raises", "raised IndexError: no such row"), ("NaN", "NaN")])
 def test_one_runs_fault_stays_its_own(bench, greedy, intercept, monkeypatch, fault, words):
     engine, checks = bench(block_size=2), []
-    monkeypatch.setattr("inferfleet.workers.llm.engine.exit_if_gpu_is_lost", lambda: checks.append(True))
+    monkeypatch.setattr("inferfleet.workers.backends.llm.engine.exit_if_gpu_is_lost", lambda: checks.append(True))
 
     def around(spans, forward):
         logits = forward()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError, LoadError
-from inferfleet.schemas.generation import Generation
+from inferfleet.schemas.wire.generation import Generation
 from support.llm_bench import SMALL_POOL, Bench, bench, folder, intercept, kind, torch, transformers  # noqa: F401
 from support.llm_models import END_ID, VOCAB_SIZE, byte_tokenizer
 

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from inferfleet.workers.llm.decoding import Decoding
-from inferfleet.workers.llm.sequence import Sequence
+from inferfleet.workers.backends.llm.decoding import Decoding
+from inferfleet.workers.backends.llm.sequence import Sequence
 from support.llm_bench import kind, torch, transformers  # noqa: F401
 
 # Fixtures are imported.
@@ -15,7 +15,7 @@ from support.llm_bench import kind, torch, transformers  # noqa: F401
 
 @pytest.fixture
 def sampling(transformers):
-    from inferfleet.workers.llm import sampling
+    from inferfleet.workers.backends.llm import sampling
 
     return sampling
 

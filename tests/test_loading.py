@@ -12,10 +12,11 @@ import pytest
 import redis
 from tritonclient.utils import InferenceServerException
 
-from inferfleet.runtime import jetstream, queues
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats import jetstream
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.queue import queues
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.names import Lane
+from inferfleet.schemas.wire.names import Lane
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y
 from support.ports import free_port

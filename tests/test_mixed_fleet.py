@@ -7,7 +7,7 @@ import psutil
 import pytest
 from structlog.testing import capture_logs
 
-from inferfleet.workers.gpus import find_gpus
+from inferfleet.workers.supervisor.gpus import find_gpus
 from support.callers import body_of
 from support.models import X_TO_Y, write_model
 from support.placement import MIG_SLICE, WHOLE_GPU, gpu_metrics, place_of_answer, places, pretend_driver, telling_model
@@ -69,7 +69,7 @@ def test_the_driver_says_which_gpus_there_are_and_a_broken_one_gets_one_line(
     driver, monkeypatch, setting, uuids, reason
 ):
     # This process's loader has already read LD_LIBRARY_PATH.
-    monkeypatch.setattr("inferfleet.workers.gpus.may_have_gpus", lambda: True)
+    monkeypatch.setattr("inferfleet.workers.supervisor.gpus.may_have_gpus", lambda: True)
     for name, value in {**driver, **setting}.items():
         monkeypatch.setenv(name, value)
     with capture_logs() as logs:

@@ -8,10 +8,10 @@ from urllib.parse import unquote
 
 import pytest
 
-from inferfleet.runtime.copies import Copies
 from inferfleet.runtime.process import StartError
-from inferfleet.runtime.stores import StoreError, open_stores
-from inferfleet.scheduler.repository import Repositories
+from inferfleet.runtime.storage.copies import Copies
+from inferfleet.runtime.storage.stores import StoreError, open_stores
+from inferfleet.scheduler.repository.reading import Repositories
 from support.minio import BUCKET, CREDENTIALS, Minio
 from support.releases import CONFIG, Releases, traffic
 from support.waiting import until, wait_until

@@ -5,10 +5,10 @@ import onnxruntime as ort
 import pytest
 from structlog.testing import capture_logs
 
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.arrays import dtype_of
-from inferfleet.schemas.config_rules import ignored_fields
+from inferfleet.scheduler.repository.model_folder import read_model
+from inferfleet.schemas.config.rules import ignored_fields
 from inferfleet.schemas.errors import ConfigError
+from inferfleet.schemas.wire.arrays import dtype_of
 from inferfleet.workers.backends.onnx import backend
 from inferfleet.workers.backends.onnx.session import CUDA, TENSORRT, gpu_providers, open_session
 from support import lazy_gpu

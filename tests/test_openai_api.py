@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from inferfleet.schemas.names import escape
+from inferfleet.schemas.wire.names import escape
 from support.llm_models import byte_tokenizer, tiny_model
 from support.models import Puppet, python_model, write_model
 from support.monitoring import OF_GENERATION, unserved

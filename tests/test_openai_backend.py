@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.generation import Generation, Sampling
-from inferfleet.workers.llm.generator import Run
+from inferfleet.schemas.wire.generation import Generation, Sampling
+from inferfleet.workers.generation.generator import Run
 from support.llama_cpp import CONTEXT, SPECIAL, llama_server, tiny_gguf
 from support.loading import Loaded, load_error
 from support.models import write_model

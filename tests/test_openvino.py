@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from inferfleet.schemas.arrays import dtype_of
 from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.wire.arrays import dtype_of
 from inferfleet.workers.backends.joined import Arrays
 from support.loading import Loaded, load_error
 from support.models import onnx_model, write_model

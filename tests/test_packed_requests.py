@@ -12,13 +12,13 @@ import pytest
 from inferfleet.gateway.core import Core
 from inferfleet.gateway.exchange import Exchange
 from inferfleet.gateway.http.codec import answer_head, answer_headers
+from inferfleet.gateway.http.server.heads import render_head
 from inferfleet.gateway.options import GatewayOptions
-from inferfleet.gateway.web.heads import render_head
 from inferfleet.runtime.role import Role
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.arrays import from_array, to_array
 from inferfleet.schemas.errors import Code
-from inferfleet.schemas.messages import Answer, Request
+from inferfleet.schemas.wire.arrays import from_array, to_array
+from inferfleet.schemas.wire.messages import Answer, Request
 from support.callers import body_of
 from support.models import Puppet
 from support.pipelines import chain, ensemble

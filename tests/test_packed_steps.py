@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.arrays import from_array, to_array
 from inferfleet.schemas.errors import Code
-from inferfleet.schemas.messages import Answer, Request
-from inferfleet.workers import link as links
+from inferfleet.schemas.wire.arrays import from_array, to_array
+from inferfleet.schemas.wire.messages import Answer, Request
+from inferfleet.workers.model import nested_calls as links
 from support.callers import body_of
 from support.models import Puppet
 from support.pipelines import chain, ensemble

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from inferfleet.client import AsyncClient, InferenceError
-from inferfleet.runtime.bus import Bus
-from inferfleet.runtime.callers import Absence, Caller, Callers
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.queue.callers import Absence, Caller, Callers
 from inferfleet.runtime.settings import Settings
 from support.callers import PlainProducer, body_of, floats_in
 from support.locks import Certificates, as_windows_file

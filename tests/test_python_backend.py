@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from inferfleet.schemas.errors import LoadError
-from inferfleet.workers.archives import unpacked
+from inferfleet.workers.envs.archives import unpacked
 from support.callers import body_of
 from support.models import X_TO_Y, python_model
 from support.waiting import wait_until
@@ -215,7 +215,7 @@ def test_unpacking_removes_what_nothing_runs_on_if_it_is_the_same_models_or_long
         return write_archive(tmp_path / "env.tar.gz", ("lib/a", tarfile.REGTYPE, ""))
 
     def by_an_instance_that_has_ended(model):
-        source = "import sys, pathlib, inferfleet.workers.archives as a; "
+        source = "import sys, pathlib, inferfleet.workers.envs.archives as a; "
         source += "print(a.unpacked(pathlib.Path(sys.argv[1]), sys.argv[2]))"
         return Path(subprocess.check_output([sys.executable, "-c", source, archive(), model], text=True).strip())
 

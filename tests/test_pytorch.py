@@ -6,9 +6,9 @@ import io
 import numpy as np
 import pytest
 
-from inferfleet.schemas.arrays import dtype_of
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.wire.arrays import dtype_of
+from inferfleet.schemas.wire.tensor import DATATYPES
 from support.loading import Loaded, load_error
 from support.models import write_model
 

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from inferfleet.schemas.config_rules import check_config
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.rules import check_config
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.schemas.pbtxt import parse_config
 from support.models import onnx_model, python_model
 
 # Only a full batch runs.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import redis
 
-from inferfleet.runtime.response_cache import ResponseCache
+from inferfleet.runtime.redis.response_cache import ResponseCache
 from inferfleet.runtime.settings import Settings
 from support.callers import body_of, floats_in
 from support.models import Puppet
@@ -158,7 +158,7 @@ async def test_the_cache_comes_back_after_redis_has_died(fleet):
 
 
 async def test_the_least_recently_used_goes_first_and_other_keys_are_left_alone(fleet, monkeypatch):
-    monkeypatch.setattr("inferfleet.runtime.response_cache.PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("inferfleet.runtime.redis.response_cache.PATIENCE_SECONDS", 60)
     cache = ResponseCache(Settings(redis_url=fleet.redis_url, namespace="small", cache_bytes=35_000))
     with redis.Redis(port=fleet.redis_port) as client:
         client.set("small:sequences:m:1", b"state")

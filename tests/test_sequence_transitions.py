@@ -11,12 +11,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from inferfleet.runtime.redis_access import connect
-from inferfleet.runtime.sequence_table import Commit, Deposed, SequenceTable
+from inferfleet.runtime.redis.access import connect
+from inferfleet.runtime.redis.sequence_table import Commit, Deposed, SequenceTable
 from inferfleet.runtime.settings import Settings
-from inferfleet.scheduler.sequences.lines import Lines, Step
-from inferfleet.schemas.names import Names
-from inferfleet.schemas.sequences import Reason, SequenceRule
+from inferfleet.scheduler.sequences.step_queues import Lines, Step
+from inferfleet.schemas.config.sequences import Reason, SequenceRule
+from inferfleet.schemas.wire.names import Names
 
 SLOTS, BACKLOG, IDLE, TIMEOUT = 2, 2, 5, 20
 ids = st.sampled_from(["i1", "i2", "i3", "s1", "s:id:1", "i6"])

@@ -16,8 +16,8 @@ import redis
 import tritonclient.grpc
 
 from inferfleet.client import InferenceError
-from inferfleet.schemas.sequences import SequenceRule, key_of, split_key
-from inferfleet.schemas.tenants import key_id
+from inferfleet.schemas.config.sequences import SequenceRule, key_of, split_key
+from inferfleet.schemas.wire.tenants import key_id
 from support.callers import body_of, floats_in
 from support.models import Puppet, python_model, write_model
 from support.ports import free_port

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import structlog
 
-from inferfleet.schemas.arrays import dtype_of
 from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.wire.arrays import dtype_of
 from inferfleet.workers.backends.joined import Arrays
 from inferfleet.workers.placement import Slot
 from support.loading import Loaded, load_error

@@ -233,7 +233,7 @@ def test_tritons_route_says_that_tracing_is_on_and_cannot_turn_it_off(fleet):
 
 def test_while_off_nothing_of_opentelemetry_is_imported():
     program = """
-import sys, inferfleet.cli.main, inferfleet.client.api, inferfleet.gateway.service, inferfleet.workers.instance
+import sys, inferfleet.cli.main, inferfleet.client.api, inferfleet.gateway.service, inferfleet.workers.instance.process
 from inferfleet.runtime import settings, tracing
 assert tracing.open_tracer(settings.Settings(), "gateway") is None and not tracing.why_no_traces(settings.Settings())
 assert "opentelemetry" not in sys.modules

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from inferfleet.cli.data_folder import default_folder
 from inferfleet.cli.options import build_parser, variable_for
+from inferfleet.cli.up.data_folder import default_folder
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
 from support.processes import INFERFLEET, Cluster, is_alive

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
+from inferfleet.gateway.http.server import heads
+from inferfleet.gateway.http.server.listener import Server
+from inferfleet.gateway.http.server.request import CutShort
 from inferfleet.gateway.options import GatewayOptions
-from inferfleet.gateway.web import heads
-from inferfleet.gateway.web.server import Server
-from inferfleet.gateway.web.visit import CutShort
-from inferfleet.runtime.exposition import serve_metrics
 from inferfleet.runtime.process import spawn
+from inferfleet.runtime.telemetry.exposition import serve_metrics
 from support.ports import free_port
 from support.waiting import until
 

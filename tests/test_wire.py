@@ -10,8 +10,8 @@ import nats.aio.client
 import nats.aio.transport
 import pytest
 
-from inferfleet.runtime import wire
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats import wire
+from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
 from support.waiting import until
 
@@ -79,7 +79,7 @@ def test_nats_py_still_has_every_private_name_that_we_use():
     assert used == set(" ".join(PRIVATE_NAMES.values()).split()), "list what wire.py uses in PRIVATE_NAMES"
     for holder, plain in (("self", nats.aio.client.Client()), ("transport", nats.aio.transport.TcpTransport())):
         gone = [name for name in PRIVATE_NAMES[holder].split() if not hasattr(plain, name)]
-        assert not gone, f"this nats-py's {type(plain).__name__} has no {gone}, which runtime/wire.py relies on"
+        assert not gone, f"this nats-py's {type(plain).__name__} has no {gone}, which runtime/nats/wire.py relies on"
 
 
 @pytest.mark.parametrize(

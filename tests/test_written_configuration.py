@@ -9,11 +9,11 @@ import pytest
 
 from inferfleet.cli import check
 from inferfleet.runtime.process import StartError
-from inferfleet.scheduler.choices import Choices
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.scheduler.repository import Repositories
-from inferfleet.schemas.config import output_shape
-from inferfleet.schemas.ensemble import link_ensembles
+from inferfleet.scheduler.repository.choices import Choices
+from inferfleet.scheduler.repository.model_folder import read_model
+from inferfleet.scheduler.repository.reading import Repositories
+from inferfleet.schemas.config.ensemble import link_ensembles
+from inferfleet.schemas.config.model_config import output_shape
 from support.callers import body_of
 from support.models import X_TO_Y, onnx_model, python_model, write_model
 from support.waiting import PATIENCE, wait_until

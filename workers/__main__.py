@@ -11,8 +11,8 @@ import traceback
 from typing import NoReturn
 
 from ..runtime.process import prepare_role
-from ..runtime.tracing import flush_traces
-from ..schemas.config import environment_of
+from ..runtime.telemetry.tracing import flush_traces
+from ..schemas.config.model_config import environment_of
 from ..schemas.errors import ConfigError, LoadError
 from .launch import Launch
 from .ledger import Ledger
@@ -38,7 +38,7 @@ def main() -> None:
             control.sendall(json.dumps({"error": reason}).encode() + b"\n")
             return
     prepare_role(launch.settings.nats_url)
-    from .instance import serve
+    from .instance.process import serve
 
     serve(launch, control, Ledger(descriptors[1]))
     flush_traces()
@@ -48,7 +48,7 @@ def _move_into(environment: str, model_folder: str, launch_line: bytes, descript
     """The process keeps its id, so its supervisor sees no change."""
     import tempfile
 
-    from .environment import command_for
+    from .envs.environment import command_for
 
     command = command_for(environment, model_folder)
     with tempfile.TemporaryFile() as launch:

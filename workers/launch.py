@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ..runtime.settings import Settings
-from ..schemas.catalog import ModelSpec
+from ..schemas.fleet.catalog import ModelSpec
 from .placement import Slot
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import msgpack
 
-from ..runtime.stats import ROW_LENGTH, ModelStats
-from ..schemas.messages import pack
+from ..runtime.telemetry.stats import ROW_LENGTH, ModelStats
+from ..schemas.wire.messages import pack
 
 # Only pages that are written take memory.
 _PAGE_BYTES = 4 << 20

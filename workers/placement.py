@@ -6,8 +6,8 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from ..schemas.config import Config, is_ensemble
-from ..schemas.formats import Devices, devices_of
+from ..schemas.config.formats import Devices, devices_of
+from ..schemas.config.model_config import Config, is_ensemble
 
 
 class Slot(NamedTuple):

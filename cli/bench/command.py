@@ -11,9 +11,9 @@ from typing import Any
 
 from ...runtime.process import StartError, raise_descriptor_limit
 from ...runtime.settings import Settings
-from ...schemas.config import Config
+from ...schemas.config.model_config import Config
 from ...schemas.errors import quoted
-from ...schemas.names import escape
+from ...schemas.wire.names import escape
 from . import terminal
 from .connecting import connected
 from .driver import Driver, Plan
@@ -168,7 +168,7 @@ def _as_fields(trial: Trial) -> dict[str, Any]:
 
 
 def _read_config(file: Path) -> Config:
-    from ...scheduler.model_folder import preview_config
+    from ...scheduler.repository.model_folder import preview_config
 
     spec, _ = preview_config(file.absolute())
     if spec.error:

@@ -4,8 +4,8 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ...schemas.config import Config
-from ...schemas.pbtxt import config_schema, config_text
+from ...schemas.config.model_config import Config
+from ...schemas.config.pbtxt import config_schema, config_text
 from .search import Setting
 
 

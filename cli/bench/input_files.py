@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.process import StartError
-from ...schemas.config import Config, datatype_of
+from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.errors import InferenceError, invalid, quoted
-from ...schemas.messages import Request, load_json, parse_request
-from ...schemas.tensor import Tensor, join_strings, parse_tensors
 from ...schemas.text import EncodingError, decode_text
+from ...schemas.wire.messages import Request, load_json, parse_request
+from ...schemas.wire.tensor import Tensor, join_strings, parse_tensors
 from .inputs import Recipe, batch_shape, input_named
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...runtime.process import StartError
-from ...schemas.arrays import dtype_of, from_array
-from ...schemas.config import Config, datatype_of, fits
+from ...schemas.config.model_config import Config, datatype_of, fits
 from ...schemas.errors import InferenceError, quoted
-from ...schemas.generation import Generation, Sampling, as_inputs, generates_text
-from ...schemas.messages import Request
-from ...schemas.tensor import DATATYPES, Tensor, parse_tensors
+from ...schemas.wire.arrays import dtype_of, from_array
+from ...schemas.wire.generation import Generation, Sampling, as_inputs, generates_text
+from ...schemas.wire.messages import Request
+from ...schemas.wire.tensor import DATATYPES, Tensor, parse_tensors
 
 # Enough that a cache or a lucky input does not decide the result.
 _MOST_REQUESTS, _MOST_BYTES = 500, 32 << 20

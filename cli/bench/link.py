@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple, Protocol
 
-from ...schemas.config import Config
-from ...schemas.messages import Request
+from ...schemas.config.model_config import Config
+from ...schemas.wire.messages import Request
 
 STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 _TIMING = re.compile(r"(\w+);dur=([^,;]+)")

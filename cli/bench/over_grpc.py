@@ -6,11 +6,11 @@ from typing import Any
 
 import grpc
 
-from ...gateway.rpc.messages import pb
+from ...gateway.grpc.messages import pb
 from ...runtime.process import host_and_port
-from ...schemas.config import Config
-from ...schemas.messages import Request
-from ...schemas.pbtxt import as_json
+from ...schemas.config.model_config import Config
+from ...schemas.config.pbtxt import as_json
+from ...schemas.wire.messages import Request
 from .link import Failure, Served, served_in
 from .target import Target
 

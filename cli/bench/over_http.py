@@ -8,9 +8,9 @@ from urllib.parse import quote
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from ...runtime.process import StartError, host_and_port
-from ...schemas.config import Config
+from ...schemas.config.model_config import Config
 from ...schemas.errors import InferenceError
-from ...schemas.messages import Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
+from ...schemas.wire.messages import Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
 from .link import Failure, Served, served_in
 from .target import Target
 

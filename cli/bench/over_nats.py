@@ -7,13 +7,13 @@ from typing import Any
 
 from ...client.call import Call
 from ...client.producer import Producer
-from ...runtime.bus import BROKER_ERRORS, Bus
 from ...runtime.catalog import Catalog, new_member
+from ...runtime.nats.bus import BROKER_ERRORS, Bus
 from ...runtime.settings import Settings
-from ...schemas.config import Config
+from ...schemas.config.model_config import Config
 from ...schemas.errors import InferenceError
-from ...schemas.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request
-from ...schemas.names import Lane
+from ...schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request
+from ...schemas.wire.names import Lane
 from .link import STAGES, Failure, Served
 from .target import Target
 

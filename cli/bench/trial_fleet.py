@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.folders import local_folders, require_repositories
 from ...runtime.process import Child, StartError, describe_exit, spawn
-from ...scheduler.choices import Choices
+from ...runtime.storage.folders import local_folders, require_repositories
+from ...scheduler.repository.choices import Choices
 from ...schemas.errors import quoted
-from ..up import free_port
+from ..up.fleet import free_port
 
 _READY_LINE = "inferfleet is ready"
 _STOP_SECONDS = 15.0
@@ -48,7 +48,7 @@ async def trial_fleet(model: Path, helpers: list[Path], choices: Choices) -> Asy
         for folder in {model, *helpers}:
             _copy(folder, repository / folder.name)
         ports = {name: free_port() for name in ("http", "grpc", "nats")}
-        command = [sys.executable, "-P", "-m", (__package__ or "").rpartition(".")[0], "up"]
+        command = [sys.executable, "-P", "-m", "inferfleet.cli", "up"]
         command += [f"--model-repository={repository}", *(f"--{name}-port={port}" for name, port in ports.items())]
         command += ["--metrics-port=0", "--drain-timeout=1", "--model-control-mode=explicit", "--exit-on-error=true"]
         # A cache would answer the repeated inputs in the model's place.

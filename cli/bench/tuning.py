@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from ...runtime.process import StartError
 from ...runtime.settings import Settings
-from ...scheduler.choices import Choices
-from ...scheduler.model_folder import read_model
-from ...schemas.catalog import from_fields
-from ...schemas.config import Config, is_decoupled, is_ensemble
-from ...schemas.generation import generates_text
-from ...schemas.messages import DEFAULT_TIMEOUT_SECONDS
+from ...scheduler.repository.choices import Choices
+from ...scheduler.repository.model_folder import read_model
+from ...schemas.config.model_config import Config, is_decoupled, is_ensemble
+from ...schemas.fleet.catalog import from_fields
+from ...schemas.wire.generation import generates_text
+from ...schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from .config_lines import config_lines, setting_in, whole_config
 from .connecting import connected
 from .driver import Driver, Plan

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...runtime.process import StartError
-from ...schemas.config import Config, is_decoupled
-from ...schemas.generation import generates_text
-from ...schemas.messages import Request
-from ...schemas.sequences import ID_LIMITS, controls_of, has_sequences
+from ...schemas.config.model_config import Config, is_decoupled
+from ...schemas.config.sequences import ID_LIMITS, controls_of, has_sequences
+from ...schemas.wire.generation import generates_text
+from ...schemas.wire.messages import Request
 from .input_files import read_requests
 from .inputs import Recipe, make_requests, parse_shapes, parse_values
 from .link import Link

@@ -8,8 +8,6 @@ from ..budget import Claim
 from ..control import Control
 from ..core import Core
 from ..keys import right_of_action
-from ..web.heads import Headers
-from ..web.visit import Response, Visit
 from . import codec
 from .bodies import read_body, response_to
 from .codec import failure
@@ -18,6 +16,8 @@ from .generate import answer_generate
 from .infer import HttpInference
 from .origins import Hosts, refuse_other_sites
 from .routes import Route, find_route
+from .server.heads import Headers
+from .server.request import Response, Visit
 
 
 class HttpApp:

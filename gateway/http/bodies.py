@@ -5,11 +5,11 @@ import functools
 from ...schemas.errors import Code, InferenceError
 from ..budget import BYTES_EACH, Claim
 from ..core import Core
-from ..web.visit import CutShort, Response, Visit
 from . import compression
 from .codec import error_response, failure, json_length_in
 from .compression import BodyTooLarge
 from .inspection import Inspection
+from .server.request import CutShort, Response, Visit
 
 
 def too_large(core: Core) -> str:

@@ -5,21 +5,13 @@ from collections.abc import Callable, Container
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from ...schemas.config import Config, datatype_of
+from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.errors import Code, InferenceError, invalid, quoted
-from ...schemas.limits import DEFAULT_LIMITS, RequestLimits
-from ...schemas.messages import (
-    Answer,
-    Body,
-    Request,
-    dump_json,
-    load_json,
-    tensor_as_attached,
-    tensor_as_list,
-)
-from ...schemas.tensor import DATATYPES, Buffer, Tensor, join_strings
-from ..web.heads import Headers, render_head
-from ..web.visit import Response
+from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
+from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
+from ...schemas.wire.tensor import DATATYPES, Buffer, Tensor, join_strings
+from .server.heads import Headers, render_head
+from .server.request import Response
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 TIMEOUT_HEADER = "inferfleet-timeout-ms"

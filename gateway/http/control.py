@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from ...schemas.errors import InferenceError, invalid, quoted
-from ...schemas.messages import Body, dump_json
+from ...schemas.wire.messages import Body, dump_json
 from ..control import Control
 from ..core import Core
 from .codec import JSON_TYPE, Response, failure
@@ -44,7 +44,7 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "status", _:
             return 200, [JSON_TYPE, ("cache-control", "no-store")], await control.status()
         case "page", _:
-            from .page import page
+            from ..ui.page import page
 
             return 200, *page()
         case "openapi", _:

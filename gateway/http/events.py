@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..web.visit import Visit
+from .server.request import Visit
 
 # The last asks nginx not to hold events back.
 EVENT_HEADERS = [

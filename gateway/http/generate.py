@@ -5,18 +5,18 @@ from collections.abc import AsyncIterator
 
 from ...client.call import Chunk
 from ...schemas.errors import Code, InferenceError, invalid
-from ...schemas.generation import generates_text, parse_generation
-from ...schemas.messages import Answer, dump_json, parse_request
-from .. import generate
+from ...schemas.wire.generation import generates_text, parse_generation
+from ...schemas.wire.messages import Answer, dump_json, parse_request
 from ..core import Core
 from ..exchange import Exchange, find_target
+from ..extensions import generate
 from ..prompts import refuse_if_too_long
-from ..web.visit import Visit
 from . import codec
 from .bodies import read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
 from .events import EVENT_HEADERS, send_event
 from .routes import Route
+from .server.request import Visit
 
 
 async def answer_generate(core: Core, route: Route, visit: Visit, tenant: str) -> Response | None:

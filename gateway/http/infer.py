@@ -3,15 +3,15 @@
 import asyncio
 
 from ...runtime.process import spawn
-from ...schemas.messages import Answer
+from ...schemas.wire.messages import Answer
 from ..budget import BYTES_EACH
 from ..core import Core
 from ..exchange import Exchange, find_target
-from ..web.visit import Visit
 from . import codec, compression
 from .bodies import read_body, response_to
 from .codec import JSON_LENGTH_HEADER, TIMEOUT_HEADER
 from .routes import Route
+from .server.request import Visit
 
 
 class HttpInference(Exchange):

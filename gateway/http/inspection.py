@@ -3,9 +3,9 @@
 from math import prod
 from typing import Any
 
-from ...schemas.json_census import JsonCensus
-from ...schemas.limits import RequestLimits
-from ...schemas.messages import load_json
+from ...schemas.wire.json_limits import JsonCensus
+from ...schemas.wire.limits import RequestLimits
+from ...schemas.wire.messages import load_json
 
 # Less binary data than this is not worth reading the JSON twice for.
 _LARGE_BYTES = 4 << 20

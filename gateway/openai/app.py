@@ -3,8 +3,8 @@
 import orjson
 
 from ...schemas.errors import InferenceError, invalid, quoted
-from ...schemas.generation import generates_text
-from ...schemas.messages import Body, Parameters
+from ...schemas.wire.generation import generates_text
+from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core
 from ..exchange import find_target
@@ -12,8 +12,8 @@ from ..http.bodies import read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
 from ..http.events import send_event
+from ..http.server.request import Visit
 from ..keys import right_of_action
-from ..web.visit import Visit
 from . import completions, embeddings, models
 from .errors import failure, failure_of
 from .fanout import Fanout

@@ -5,13 +5,13 @@ import contextlib
 import orjson
 
 from ...schemas.errors import Code, InferenceError, invalid
-from ...schemas.generation import Progress, as_inputs, parse_progress
-from ...schemas.messages import Request
+from ...schemas.wire.generation import Progress, as_inputs, parse_progress
+from ...schemas.wire.messages import Request
 from ..core import Core
 from ..http.codec import JSON_TYPE, Headers, Response, served_headers
 from ..http.events import send_event
+from ..http.server.request import Visit
 from ..prompts import refuse_if_too_long
-from ..web.visit import Visit
 from .fanout import Fanout
 from .orders import Order
 from .replies import Reply

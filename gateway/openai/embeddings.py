@@ -8,10 +8,10 @@ from math import prod
 
 import orjson
 
-from ...schemas.config import Config, caller_dims, is_decoupled
+from ...schemas.config.model_config import Config, caller_dims, is_decoupled
 from ...schemas.errors import Code, InferenceError, invalid, quoted
-from ...schemas.messages import Answer, Body, Request
-from ...schemas.tensor import Tensor, join_strings
+from ...schemas.wire.messages import Answer, Body, Request
+from ...schemas.wire.tensor import Tensor, join_strings
 from ..http.codec import JSON_TYPE, Response, served_headers
 from .fanout import Fanout
 from .fields import refuse_others, whole

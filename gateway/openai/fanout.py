@@ -8,11 +8,11 @@ from typing import Any
 from ...client.call import Chunk
 from ...runtime.process import spawn
 from ...schemas.errors import InferenceError, cancelled
-from ...schemas.messages import Answer, Parameters, Request
+from ...schemas.wire.messages import Answer, Parameters, Request
 from ..budget import BYTES_EACH, Claim
 from ..core import Core, Target
 from ..exchange import Exchange, begin_trace
-from ..web.visit import Visit
+from ..http.server.request import Visit
 
 
 class Fanout:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from ...schemas.errors import invalid, quoted
-from ...schemas.messages import Body
+from ...schemas.wire.messages import Body
 
 # Every route reads these.
 _COMMON = ("model", "priority")

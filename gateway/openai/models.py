@@ -1,10 +1,10 @@
 """The models that these routes can serve."""
 
-from ...schemas.catalog import ModelSpec, State
 from ...schemas.errors import unknown_model
-from ...schemas.generation import generates_text
-from ...schemas.messages import Body
-from ...schemas.view import FleetView
+from ...schemas.fleet.catalog import ModelSpec, State
+from ...schemas.fleet.view import FleetView
+from ...schemas.wire.generation import generates_text
+from ...schemas.wire.messages import Body
 from ..prompts import max_length_of
 from .embeddings import Embedder
 

@@ -6,8 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 
-from ...schemas.generation import Progress, Usage
-from ...schemas.messages import Body
+from ...schemas.wire.generation import Progress, Usage
+from ...schemas.wire.messages import Body
 from .orders import Order
 
 # JSON has no infinity, and this is what OpenAI writes for it.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from importlib.metadata import version
 
-from ...schemas.messages import Body
+from ...schemas.wire.messages import Body
 from ..http.routes import find_route
 from ..keys import Right, right_of_action
 from . import extensions, fleet, inference, openai

@@ -1,7 +1,7 @@
 """The routes that are our own."""
 
-from ...scheduler.summary import Summary
-from ...schemas.signals import QueueSignal
+from ...scheduler.status.summary import Summary
+from ...schemas.fleet.signals import QueueSignal
 from .notation import JSON, TEXT, Operation, list_of, map_of, record, ref, schema_of
 
 SCHEMAS = {"Queue": schema_of(QueueSignal), "Status": schema_of(Summary)}

@@ -1,6 +1,6 @@
 """KServe v2: health, metadata and inference."""
 
-from ...schemas.tensor import DATATYPES
+from ...schemas.wire.tensor import DATATYPES
 from .notation import (
     BINARY,
     COUNT,

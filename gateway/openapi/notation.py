@@ -7,7 +7,7 @@ from itertools import product
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from ...schemas.messages import Body
+from ...schemas.wire.messages import Body
 
 JSON, EVENTS, BINARY = "application/json", "text/event-stream", "application/octet-stream"
 TEXT: Body = {"type": "string"}

@@ -1,6 +1,6 @@
 """OpenAI's API, as far as it is served."""
 
-from ...schemas.generation import LONGEST_STOP, MOST_LOGPROBS, MOST_STOPS, Finish
+from ...schemas.wire.generation import LONGEST_STOP, MOST_LOGPROBS, MOST_STOPS, Finish
 from ..openai.embeddings import MOST_INPUTS
 from ..openai.orders import MOST_CHOICES_EACH
 from .notation import (

@@ -5,7 +5,7 @@ Rules start from a symptom: slow requests, spikes, timeouts or refusals. A busy 
 
 from collections.abc import Iterable
 
-from ...runtime.history import History
+from ...runtime.telemetry.history import History
 from . import batches, brokers, callers, machine, pipelines, queueing, spikes
 from .case import Case
 from .finding import Cause, Finding, Suspicion

@@ -1,8 +1,8 @@
 """Requests are slow in every batch: in its window, in its preparation or in the model."""
 
-from ...runtime import stats
-from ...runtime.history import BatchCost, Counts
-from ..batching import BatchRule
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import BatchCost, Counts
+from ..policy.batching import BatchRule
 from .case import LASTING, Case
 from .finding import Cause, Suspicion, duration, several
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from statistics import median
 
-from ...runtime.history import Counts, ProcessHistory
-from ...runtime.vitals import LOOK_SECONDS, Vitals
+from ...runtime.telemetry.history import Counts, ProcessHistory
+from ...runtime.telemetry.vitals import LOOK_SECONDS, Vitals
 from .case import LASTING, Case, Spell, latency_of, longest_at_gateways, title_of
 from .finding import Cause, Suspicion, Tier, duration
 

@@ -1,6 +1,6 @@
 """What callers do to themselves: they allow too little time, or vanish."""
 
-from ...runtime import stats
+from ...runtime.telemetry import stats
 from .batches import warm_costs
 from .case import Case
 from .finding import Cause, Suspicion, Tier, duration, several

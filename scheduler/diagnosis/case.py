@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from ...runtime import stats
-from ...runtime.history import Counts, History, ProcessHistory
-from ...runtime.recorder import has_work
-from ...runtime.vitals import Vitals
-from ...schemas.config import Config, is_decoupled, is_ensemble
-from ...schemas.generation import generates_text
-from ...schemas.sequences import has_sequences
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import Counts, History, ProcessHistory
+from ...runtime.telemetry.recorder import has_work
+from ...runtime.telemetry.vitals import Vitals
+from ...schemas.config.model_config import Config, is_decoupled, is_ensemble
+from ...schemas.config.sequences import has_sequences
+from ...schemas.wire.generation import generates_text
 from .finding import several
 
 # What lasts for fewer seconds is left to the rules for spikes.

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ...runtime import stats
-from ...runtime.history import History, ProcessHistory
-from ...runtime.vitals import LOOK_SECONDS, Vitals
-from ...schemas.generation import generates_text
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import History, ProcessHistory
+from ...runtime.telemetry.vitals import LOOK_SECONDS, Vitals
+from ...schemas.wire.generation import generates_text
 from .case import LASTING, Case, longest_at_gateways, share, title_of
 from .finding import Cause, Suspicion, Tier, duration, several
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...runtime.vitals import Vitals
+from ...runtime.telemetry.vitals import Vitals
 from .case import Case, title_of
 from .finding import Cause, Suspicion, Tier, duration, several
 

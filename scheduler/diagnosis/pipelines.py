@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...schemas.steps import ordered_steps
+from ...schemas.config.steps import ordered_steps
 from .case import LASTING, Case
 from .finding import Cause, Suspicion, Tier, duration, several
 from .queueing import has_backlog, waiting_of

@@ -1,10 +1,10 @@
 """Requests wait for their turn: what is short?"""
 
-from ...runtime import stats
-from ...schemas.catalog import State
-from ...schemas.generation import generates_text
-from ...schemas.sequences import slots_of
-from ..batching import BatchRule
+from ...runtime.telemetry import stats
+from ...schemas.config.sequences import slots_of
+from ...schemas.fleet.catalog import State
+from ...schemas.wire.generation import generates_text
+from ..policy.batching import BatchRule
 from .case import LASTING, Case, Spell, share
 from .finding import Cause, Suspicion, Tier, duration, several
 

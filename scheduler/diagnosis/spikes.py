@@ -2,9 +2,9 @@
 
 from statistics import median
 
-from ...runtime import stats
-from ...runtime.history import SlowBatch
-from ...runtime.recorder import BATCH_AGE
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import SlowBatch
+from ...runtime.telemetry.recorder import BATCH_AGE
 from ...schemas.errors import quoted
 from .case import LASTING, Case, Spell
 from .finding import Cause, Suspicion, Tier, duration, several

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...runtime.history import History
-from ...runtime.storage_probe import REDIS, by_broker
+from ...runtime.nats.storage_probe import REDIS, by_broker
+from ...runtime.telemetry.history import History
 from .finding import Cause, Finding
 
 _FOR_NATS = (

@@ -5,11 +5,11 @@ from typing import Any
 import msgpack
 from nats.aio.msg import Msg
 
+from ...runtime.redis.sequence_table import RedisAway
 from ...runtime.role import Role
-from ...runtime.sequence_table import RedisAway
-from ...schemas.messages import pack
-from ...schemas.sequences import split_key
-from .desk import Desk
+from ...schemas.config.sequences import split_key
+from ...schemas.wire.messages import pack
+from .version_router import Desk
 
 
 async def answer_inquiry(role: Role, desks: dict[int, Desk], message: Msg) -> None:

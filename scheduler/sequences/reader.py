@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from ...runtime import jetstream
-from ...runtime.bus import Bus
-from ...runtime.jetstream import Delivery
-from ...runtime.queues import ACK, SEQUENCE_CONSUMER
-from ...runtime.storage_probe import is_probe
+from ...runtime.nats import jetstream
+from ...runtime.nats.bus import Bus
+from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.storage_probe import is_probe
+from ...runtime.queue.queues import ACK, SEQUENCE_CONSUMER
 
 _HEARTBEAT_SECONDS = 1
 _SILENT_SECONDS = 2.5

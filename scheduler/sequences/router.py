@@ -12,29 +12,29 @@ import msgpack
 from nats.aio.msg import Msg
 from redis.asyncio import Redis
 
-from ...runtime.bus import BROKER_ERRORS
-from ...runtime.clock import BrokerClock
-from ...runtime.envelope import count_rubbish, open_envelope, refuse_unopened
-from ...runtime.jetstream import Delivery
+from ...runtime.nats.bus import BROKER_ERRORS
+from ...runtime.nats.clock import BrokerClock
+from ...runtime.nats.jetstream import Delivery
 from ...runtime.process import first_of, spawn
-from ...runtime.queues import ACK
+from ...runtime.queue.envelope import count_rubbish, open_envelope, refuse_unopened
+from ...runtime.queue.queues import ACK
+from ...runtime.queue.tickets import TicketHolder
+from ...runtime.redis.sequence_table import Deposed, RedisAway, SequenceTable
 from ...runtime.role import Role
-from ...runtime.sequence_table import Deposed, RedisAway, SequenceTable
-from ...runtime.tickets import TicketHolder
-from ...schemas.catalog import CRASHES_ALLOWED, ModelSpec
+from ...schemas.config.queue_policy import NO_POLICY
+from ...schemas.config.sequences import Mark, Reason, SequenceRule, origin_of
 from ...schemas.errors import Code, InferenceError, bad_subject, unknown_model
-from ...schemas.messages import check_envelope, pack
-from ...schemas.names import Lane, split_subject
-from ...schemas.queue_policy import NO_POLICY
-from ...schemas.sequences import Mark, Reason, SequenceRule, origin_of
-from ...schemas.tenants import tenant_in
-from ..cancellations import Cancellations
-from .courier import Courier, Parcel
-from .desk import Desk
+from ...schemas.fleet.catalog import CRASHES_ALLOWED, ModelSpec
+from ...schemas.wire.messages import check_envelope, pack
+from ...schemas.wire.names import Lane, split_subject
+from ...schemas.wire.tenants import tenant_in
+from ..policy.cancellations import Cancellations
+from .checkpoint import Witness
+from .dispatcher import Courier, Parcel
 from .inquiries import answer_inquiry
-from .lines import Step
 from .reader import Reader
-from .witness import Witness
+from .step_queues import Step
+from .version_router import Desk
 
 
 class Router:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from inferfleet.schemas.config import data_type_of
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.config.model_config import data_type_of
+from inferfleet.schemas.wire.tensor import DATATYPES
 from support.models import write_model
 
 

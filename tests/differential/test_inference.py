@@ -7,7 +7,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.wire.tensor import DATATYPES
 from support.waiting import PATIENCE
 
 from .callers import comparable, ints, plain, values

@@ -8,7 +8,7 @@ import pytest
 import servers
 
 from inferfleet.cli.options import build_parser
-from inferfleet.cli.triton_flags import translate
+from inferfleet.cli.up.triton_flags import translate
 from inferfleet.runtime.process import StartError
 
 # It counts requests instead of time, and takes any spread between its windows for stable.

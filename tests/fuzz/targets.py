@@ -12,37 +12,37 @@ from types import SimpleNamespace
 import hpack
 import msgpack
 
-from inferfleet.gateway import generate
 from inferfleet.gateway.exchange import Exchange
+from inferfleet.gateway.extensions import generate
+from inferfleet.gateway.extensions.regions import Regions
+from inferfleet.gateway.grpc import codec
+from inferfleet.gateway.grpc.http2 import frames
+from inferfleet.gateway.grpc.http2.headers import HeaderReader
+from inferfleet.gateway.grpc.incoming import Incoming
+from inferfleet.gateway.grpc.limits import check_protobuf
+from inferfleet.gateway.grpc.messages import pb
 from inferfleet.gateway.http import codec as http_codec
 from inferfleet.gateway.http import compression
 from inferfleet.gateway.http.inspection import Inspection
+from inferfleet.gateway.http.server.heads import BadRequest, Dechunker, parse_head
 from inferfleet.gateway.openai import embeddings, orders
-from inferfleet.gateway.regions import Regions
-from inferfleet.gateway.rpc import codec
-from inferfleet.gateway.rpc.census import check_protobuf
-from inferfleet.gateway.rpc.http2 import frames
-from inferfleet.gateway.rpc.http2.headers import HeaderReader
-from inferfleet.gateway.rpc.incoming import Incoming
-from inferfleet.gateway.rpc.messages import pb
-from inferfleet.gateway.web.heads import BadRequest, Dechunker, parse_head
-from inferfleet.runtime import tickets
-from inferfleet.runtime.bus import Bus
-from inferfleet.runtime.envelope import open_envelope, refuse_unopened
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.queue import tickets
+from inferfleet.runtime.queue.envelope import open_envelope, refuse_unopened
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas import messages, names
-from inferfleet.schemas.arrays import from_array, to_array
-from inferfleet.schemas.config_rules import check_config
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.queue_policy import NO_POLICY
+from inferfleet.schemas.config.rules import check_config
 from inferfleet.schemas.errors import InferenceError, LoadError
-from inferfleet.schemas.generation import as_inputs, parse_generation
-from inferfleet.schemas.json_census import JsonCensus
-from inferfleet.schemas.limits import UNLIMITED, RequestLimits
-from inferfleet.schemas.msgpack_census import check_msgpack, load_checked
-from inferfleet.schemas.packs import parse_pack
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.schemas.queue_policy import NO_POLICY
-from inferfleet.schemas.tensor import DATATYPES, join_strings, parse_tensors, split_strings
-from inferfleet.schemas.traces import parent_in
+from inferfleet.schemas.wire import messages, names
+from inferfleet.schemas.wire.arrays import from_array, to_array
+from inferfleet.schemas.wire.generation import as_inputs, parse_generation
+from inferfleet.schemas.wire.json_limits import JsonCensus
+from inferfleet.schemas.wire.limits import UNLIMITED, RequestLimits
+from inferfleet.schemas.wire.msgpack_limits import check_msgpack, load_checked
+from inferfleet.schemas.wire.packs import parse_pack
+from inferfleet.schemas.wire.tensor import DATATYPES, join_strings, parse_tensors, split_strings
+from inferfleet.schemas.wire.traces import parent_in
 from support import http2
 
 # Low, so that short inputs reach both sides of each.

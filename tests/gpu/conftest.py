@@ -1,6 +1,6 @@
 import pytest
 
-from inferfleet.workers.gpus import find_gpus
+from inferfleet.workers.supervisor.gpus import find_gpus
 
 
 @pytest.fixture(scope="session", autouse=True)

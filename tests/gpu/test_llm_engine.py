@@ -7,8 +7,8 @@ from test_llm_engine import *  # noqa: F403
 from test_llm_loading import *  # noqa: F403
 from test_llm_sampling import *  # noqa: F403
 
-from inferfleet.workers.llm.decoding import Decoding
-from inferfleet.workers.llm.sequence import Sequence
+from inferfleet.workers.backends.llm.decoding import Decoding
+from inferfleet.workers.backends.llm.sequence import Sequence
 from support.llm_bench import Bench
 
 pytestmark = pytest.mark.gpu

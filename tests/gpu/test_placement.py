@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from inferfleet.workers.gpus import find_gpus
+from inferfleet.workers.supervisor.gpus import find_gpus
 from support.placement import gpu_metrics, place_of_answer, places, telling_model
 from support.waiting import wait_until
 

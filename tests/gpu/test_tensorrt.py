@@ -38,7 +38,7 @@ class Repository:
         return onnx_model(self.folder, "built", graph, f'backend: "tensorrt"\n{config}')
 
     def plan(self, graph, config=None, filename="model.plan", **bounds):
-        from inferfleet.scheduler.model_folder import read_model
+        from inferfleet.scheduler.repository.model_folder import read_model
         from inferfleet.workers.backends.tensorrt.build import build_plan
         from inferfleet.workers.backends.tensorrt.recipe import Recipe
 
@@ -84,8 +84,8 @@ class TestServing:
             np.testing.assert_array_equal(model.infer({"x": x})["y"], -x)
 
     def test_batches_in_flight_keep_apart(self, models):
-        from inferfleet.schemas.arrays import from_array
-        from inferfleet.schemas.messages import Request
+        from inferfleet.schemas.wire.arrays import from_array
+        from inferfleet.schemas.wire.messages import Request
 
         backend = Loaded(models.plan(DOUBLE, max="x:16x4096"), "GPU").model.backend
         flying = []

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inferfleet.runtime.bus import Bus
 from inferfleet.runtime.catalog import Catalog, new_member
-from inferfleet.runtime.history_reading import look_at_fleet
+from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
-from inferfleet.runtime.survey import Survey
-from inferfleet.scheduler.summary_reading import read_summary
+from inferfleet.runtime.telemetry.history_reading import look_at_fleet
+from inferfleet.runtime.telemetry.survey import Survey
+from inferfleet.scheduler.status.reading import read_summary
 from support.callers import body_of
 from support.openapi import Described
 from support.processes import INFERFLEET

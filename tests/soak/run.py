@@ -12,7 +12,7 @@ from pathlib import Path
 import msgpack
 import psutil
 
-from inferfleet.runtime.begun import MOST_NOTES
+from inferfleet.runtime.queue.stream_marks import MOST_NOTES
 from soak.errands import ERRANDS, Callers, write_models
 from soak.flatness import Sample, ends_of, growth_in
 from support.processes import Cluster

@@ -93,7 +93,7 @@ if __name__ == "__main__":
     from inferfleet.runtime.process import prepare_role
 
     prepare_role("nats://")
-    for module in ("gateway.service", "runtime.metrics", "scheduler.service", "workers.supervisor"):
+    for module in ("gateway.service", "runtime.telemetry.metrics", "scheduler.service", "workers.supervisor.service"):
         __import__(f"inferfleet.{module}")
     gc.freeze()
     _serve()

@@ -9,13 +9,13 @@ from urllib.parse import unquote
 import hpack
 
 from inferfleet.gateway.budget import Budget
+from inferfleet.gateway.grpc.call import Method
+from inferfleet.gateway.grpc.channel import Link
+from inferfleet.gateway.grpc.http2 import frames
+from inferfleet.gateway.grpc.http2.frames import DATA, END_HEADERS, END_STREAM, HEADERS, frame
+from inferfleet.gateway.grpc.listener import Listener
 from inferfleet.gateway.keys import Keys
 from inferfleet.gateway.options import GatewayOptions
-from inferfleet.gateway.rpc.call import Method
-from inferfleet.gateway.rpc.http2 import frames
-from inferfleet.gateway.rpc.http2.frames import DATA, END_HEADERS, END_STREAM, HEADERS, frame
-from inferfleet.gateway.rpc.link import Link
-from inferfleet.gateway.rpc.listener import Listener
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.errors import Code, InferenceError
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from inferfleet.workers.llm.scheduling import StepScheduler
-from inferfleet.workers.llm.sequence import HOLE, Layout, Retention, Sequence
+from inferfleet.workers.backends.llm.scheduling import StepScheduler
+from inferfleet.workers.backends.llm.sequence import HOLE, Layout, Retention, Sequence
 
 
 class Bench:

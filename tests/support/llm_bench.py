@@ -6,10 +6,10 @@ import collections
 import pytest
 
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.generation import Generation, Progress, Sampling
+from inferfleet.schemas.wire.generation import Generation, Progress, Sampling
 from inferfleet.workers.backends import load_backend
 from inferfleet.workers.backends.base import Context
-from inferfleet.workers.llm.generator import Run
+from inferfleet.workers.generation.generator import Run
 from inferfleet.workers.placement import Slot
 from support.llm_models import byte_tokenizer, tiny_model
 
@@ -102,7 +102,7 @@ def greedy(torch, reference):
 @pytest.fixture
 def intercept(monkeypatch, transformers):
     """From now on, steps go through `around(spans, forward)`."""
-    from inferfleet.workers.llm.runner import Runner
+    from inferfleet.workers.backends.llm.runner import Runner
 
     def install(around, forward=Runner.forward):
         monkeypatch.setattr(Runner, "forward", lambda runner, spans: around(spans, lambda: forward(runner, spans)))

@@ -3,13 +3,13 @@
 import pytest
 
 from inferfleet.runtime.settings import Settings
-from inferfleet.scheduler.choices import Choices
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.arrays import from_array, to_array
+from inferfleet.scheduler.repository.choices import Choices
+from inferfleet.scheduler.repository.model_folder import read_model
 from inferfleet.schemas.errors import InferenceError, LoadError
-from inferfleet.schemas.messages import Request
+from inferfleet.schemas.wire.arrays import from_array, to_array
+from inferfleet.schemas.wire.messages import Request
 from inferfleet.workers.launch import Launch
-from inferfleet.workers.model import Model
+from inferfleet.workers.model.loaded import Model
 from inferfleet.workers.placement import Slot
 
 

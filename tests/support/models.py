@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 import onnx.parser
 
-from inferfleet.schemas.config import data_type_of
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.config.model_config import data_type_of
+from inferfleet.schemas.wire.tensor import DATATYPES
 
 X_TO_Y = """
 input [ { name: "x" data_type: TYPE_FP32 dims: [ -1 ] } ]

@@ -10,7 +10,7 @@ import sys
 
 import psutil
 
-from inferfleet.cli.brokers import find_broker
+from inferfleet.cli.up.brokers import find_broker
 from support.callers import Endpoints
 from support.forking import Forked
 from support.ports import free_port

@@ -1,7 +1,7 @@
 import threading
 
-from inferfleet.scheduler.repository import Repositories
-from inferfleet.schemas.ensemble import link_ensembles
+from inferfleet.scheduler.repository.reading import Repositories
+from inferfleet.schemas.config.ensemble import link_ensembles
 
 
 def read_repository(root, default_timeout):

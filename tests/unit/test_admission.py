@@ -8,13 +8,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from inferfleet.gateway.admission import Door
 from inferfleet.gateway.budget import Budget, Claim
-from inferfleet.gateway.door import Door
-from inferfleet.scheduler.admission import Supply, latest_start, triage
-from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
-from inferfleet.scheduler.costs import Costs
+from inferfleet.scheduler.policy.admission import Supply, latest_start, triage
+from inferfleet.scheduler.policy.batching import BatchRule, Run, Wait, plan
+from inferfleet.scheduler.policy.costs import Costs
+from inferfleet.schemas.config.queue_policy import NO_POLICY, Limits, QueuePolicy
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.queue_policy import NO_POLICY, Limits, QueuePolicy
 
 RULE = BatchRule(8, frozenset({8}), joins=True)
 

@@ -9,7 +9,7 @@ from inferfleet.gateway.options import GatewayOptions
 from inferfleet.gateway.tls import server_context
 from inferfleet.runtime.process import StartError
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.tenants import key_id
+from inferfleet.schemas.wire.tenants import key_id
 from support.locks import Certificates, as_windows_file
 
 

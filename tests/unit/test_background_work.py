@@ -21,14 +21,14 @@ BARE = {
     # In a task group, which raises what they raise.
     "cli/bench/driver.py": {"create_task": 2},
     # Whoever waits gets its exception.
-    "runtime/stores.py": {"Thread": 1},
+    "runtime/storage/stores.py": {"Thread": 1},
     # These run in a user's program too, which is not ours to end.
     "client/api.py": {"Thread": 1},
-    "runtime/otel.py": {"Thread": 1},
+    "runtime/telemetry/otel.py": {"Thread": 1},
     # It runs nothing.
-    "workers/exhaustion.py": {"Thread": 1},
+    "workers/instance/exhaustion.py": {"Thread": 1},
     # A script that imports nothing of ours.
-    "workers/guardian.py": {"Thread": 1},
+    "workers/supervisor/guardian.py": {"Thread": 1},
 }
 
 SERVICE = """

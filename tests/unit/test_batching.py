@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.batching import BatchRule, MemoryLimit, Run, Wait, plan
-from inferfleet.schemas.config import fill_batching_defaults
-from inferfleet.schemas.pbtxt import parse_config
+from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Run, Wait, plan
+from inferfleet.schemas.config.model_config import fill_batching_defaults
+from inferfleet.schemas.config.pbtxt import parse_config
 
 
 @dataclass(eq=False)

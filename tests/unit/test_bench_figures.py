@@ -21,7 +21,7 @@ from inferfleet.cli.bench.search import Setting, Space, Trial, best_of, keeps, n
 from inferfleet.cli.bench.workload import Workload
 from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
-from inferfleet.schemas.pbtxt import parse_config
+from inferfleet.schemas.config.pbtxt import parse_config
 
 
 def test_a_percentile_is_a_measured_value_by_its_rank():

@@ -11,12 +11,12 @@ from inferfleet.cli.bench.inputs import Recipe, make_requests, parse_shapes, par
 from inferfleet.cli.bench.target import target_of
 from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
-from inferfleet.schemas.config import data_type_of
-from inferfleet.schemas.generation import describe_tensors, parse_generation
-from inferfleet.schemas.messages import decode, pack, parse_request, tensors_as_bytes
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.schemas.signature import Signature
-from inferfleet.schemas.tensor import DATATYPES
+from inferfleet.schemas.config.model_config import data_type_of
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.signature import Signature
+from inferfleet.schemas.wire.generation import describe_tensors, parse_generation
+from inferfleet.schemas.wire.messages import decode, pack, parse_request, tensors_as_bytes
+from inferfleet.schemas.wire.tensor import DATATYPES
 
 
 def config_of(max_batch_size=4, **inputs):

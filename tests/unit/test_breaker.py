@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.breaker import Breaker
+from inferfleet.scheduler.policy.breaker import Breaker
 
 DURATIONS = st.floats(0, 1000)
 

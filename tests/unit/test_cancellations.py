@@ -1,4 +1,4 @@
-from inferfleet.scheduler.cancellations import Cancellations
+from inferfleet.scheduler.policy.cancellations import Cancellations
 
 
 def test_a_cancel_holds_for_its_own_reply_only():

@@ -2,10 +2,10 @@
 
 import pytest
 
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.config_fields import HONOURED, IGNORED, UNSUPPORTED, classify
-from inferfleet.schemas.config_rules import ignored_fields
-from inferfleet.schemas.pbtxt import config_schema, parse_config
+from inferfleet.scheduler.repository.model_folder import read_model
+from inferfleet.schemas.config.fields import HONOURED, IGNORED, UNSUPPORTED, classify
+from inferfleet.schemas.config.pbtxt import config_schema, parse_config
+from inferfleet.schemas.config.rules import ignored_fields
 from support.models import X_TO_Y, write_model
 
 ITERATIVE = "sequence_batching { iterative_sequence: true %s }"
@@ -43,7 +43,7 @@ def covers(entry, path):
 @pytest.mark.parametrize("path", LEAVES)
 def test_every_field_of_the_schema_is_classified_once_and_reported_so(path):
     classes = [name for name, entries in CLASSES.items() for entry in entries if covers(entry, path)]
-    assert len(classes) == 1, f"list {path} in schemas/config_fields.py"
+    assert len(classes) == 1, f"list {path} in schemas/config/fields.py"
     config, _ = parse_config(LEAVES[path].encode(), "")
     top = path.partition(".")[0]
     backend = "python" if top in ("parameters", "cc_model_filenames") else "tensorflow"

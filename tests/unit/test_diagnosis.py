@@ -6,15 +6,23 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli.doctor import report
-from inferfleet.runtime import stats
-from inferfleet.runtime.history import CallTime, Counts, History, ModelHistory, ProcessHistory, SlowBatch, SlowRequest
-from inferfleet.runtime.recorder import BATCH_AGE
-from inferfleet.runtime.stats import ModelStats
-from inferfleet.runtime.vitals import Vitals
+from inferfleet.runtime.telemetry import stats
+from inferfleet.runtime.telemetry.history import (
+    CallTime,
+    Counts,
+    History,
+    ModelHistory,
+    ProcessHistory,
+    SlowBatch,
+    SlowRequest,
+)
+from inferfleet.runtime.telemetry.recorder import BATCH_AGE
+from inferfleet.runtime.telemetry.stats import ModelStats
+from inferfleet.runtime.telemetry.vitals import Vitals
 from inferfleet.scheduler.diagnosis import Cause, Finding, diagnose
-from inferfleet.schemas.catalog import InstanceReport, Member, ModelSpec, State
-from inferfleet.schemas.config import blank_batching
-from inferfleet.schemas.view import FleetView
+from inferfleet.schemas.config.model_config import blank_batching
+from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, State
+from inferfleet.schemas.fleet.view import FleetView
 
 SECONDS = 60
 LATELY = range(50, 60)

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from inferfleet.schemas.engine_urls import check_engine_urls
+from inferfleet.schemas.config.engine_urls import check_engine_urls
 from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
-from inferfleet.schemas.generation import Finish, Generation, Progress, Sampling, Usage
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Sampling, Usage
 from inferfleet.workers.backends.openai.address import Address, read_address
 from inferfleet.workers.backends.openai.answer import Answer, Events, refusal
 from inferfleet.workers.backends.openai.figures import Tally, parse_figures
@@ -22,7 +22,7 @@ from inferfleet.workers.backends.openai.vllm_arguments import (
     secret_variables,
     served_name,
 )
-from inferfleet.workers.llm.generator import Load
+from inferfleet.workers.generation.generator import Load
 from inferfleet.workers.placement import Slot
 
 

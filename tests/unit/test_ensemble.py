@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.ensemble import as_written, link_ensembles
-from inferfleet.schemas.sequences import has_sequences
-from inferfleet.schemas.steps import Step, steps_for
+from inferfleet.scheduler.repository.model_folder import read_model
+from inferfleet.schemas.config.ensemble import as_written, link_ensembles
+from inferfleet.schemas.config.sequences import has_sequences
+from inferfleet.schemas.config.steps import Step, steps_for
 from support.models import X_TO_Y, python_model
 from support.pipelines import DECOUPLED, chain, ensemble
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from inferfleet.workers.cuda.faults import exit_if_gpu_is_lost, is_out_of_memory
 from inferfleet.workers.cuda.feeder import Feeder, Flight
 from inferfleet.workers.cuda.pool import Pool, block_size
-from inferfleet.workers.outcomes import Execution
-from inferfleet.workers.overlap import after
+from inferfleet.workers.model.outcomes import Execution
+from inferfleet.workers.model.overlap import after
 from support.lazy_gpu import LazyGpu
 
 

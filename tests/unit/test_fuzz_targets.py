@@ -7,8 +7,8 @@ from fuzz.mutations import damaged, mutated, with_another_token
 from fuzz.run import FINDINGS
 from fuzz.targets import TARGETS
 
+from inferfleet.schemas.config.pbtxt import _TOKEN, parse_config
 from inferfleet.schemas.errors import LoadError
-from inferfleet.schemas.pbtxt import _TOKEN, parse_config
 
 
 @pytest.mark.parametrize("name", TARGETS)

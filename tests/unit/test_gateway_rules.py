@@ -4,16 +4,16 @@ import base64
 
 import pytest
 
-from inferfleet.gateway.classification import labels_of
-from inferfleet.gateway.generate import as_inference
+from inferfleet.gateway.extensions.classification import labels_of
+from inferfleet.gateway.extensions.generate import as_inference
+from inferfleet.gateway.grpc.codec import encode_answer
+from inferfleet.gateway.grpc.messages import pb
 from inferfleet.gateway.http.control import control_parameters
-from inferfleet.gateway.rpc.codec import encode_answer
-from inferfleet.gateway.rpc.messages import pb
-from inferfleet.runtime import stats
-from inferfleet.schemas.catalog import ModelSpec
+from inferfleet.runtime.telemetry import stats
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.messages import Answer
-from inferfleet.schemas.tensor import Tensor
+from inferfleet.schemas.fleet.catalog import ModelSpec
+from inferfleet.schemas.wire.messages import Answer
+from inferfleet.schemas.wire.tensor import Tensor
 
 
 def shape_given(value, dims, max_batch_size=0):

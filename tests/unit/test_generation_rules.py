@@ -2,13 +2,15 @@
 
 import pytest
 
-from inferfleet.scheduler.affinity import Bid, choose
-from inferfleet.scheduler.costs import Saturation
-from inferfleet.scheduler.identity import conflict
-from inferfleet.scheduler.model_folder import read_model
-from inferfleet.schemas.catalog import InstanceReport, State
+from inferfleet.scheduler.policy.affinity import Bid, choose
+from inferfleet.scheduler.policy.costs import Saturation
+from inferfleet.scheduler.policy.identity import conflict
+from inferfleet.scheduler.repository.model_folder import read_model
+from inferfleet.schemas.config.signature import Signature
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.generation import (
+from inferfleet.schemas.fleet.catalog import InstanceReport, State
+from inferfleet.schemas.fleet.view import status_of
+from inferfleet.schemas.wire.generation import (
     Finish,
     Generation,
     Progress,
@@ -21,10 +23,8 @@ from inferfleet.schemas.generation import (
     parse_sampling,
     token_limits,
 )
-from inferfleet.schemas.messages import Request
-from inferfleet.schemas.signature import Signature
-from inferfleet.schemas.tensor import Tensor, join_strings
-from inferfleet.schemas.view import status_of
+from inferfleet.schemas.wire.messages import Request
+from inferfleet.schemas.wire.tensor import Tensor, join_strings
 from support.models import write_model
 
 

@@ -10,10 +10,10 @@ import h2.settings
 import hpack
 import pytest
 
-from inferfleet.gateway.rpc.http2 import frames
-from inferfleet.gateway.rpc.http2.allowance import Allowance
-from inferfleet.gateway.rpc.http2.connection import MOST_STREAMS, STREAM_WINDOW
-from inferfleet.gateway.rpc.http2.frames import (
+from inferfleet.gateway.grpc.http2 import frames
+from inferfleet.gateway.grpc.http2.allowance import Allowance
+from inferfleet.gateway.grpc.http2.connection import MOST_STREAMS, STREAM_WINDOW
+from inferfleet.gateway.grpc.http2.frames import (
     CONTINUATION,
     DATA,
     END_HEADERS,
@@ -27,8 +27,8 @@ from inferfleet.gateway.rpc.http2.frames import (
     frame,
     header_frames,
 )
-from inferfleet.gateway.rpc.http2.headers import HeaderReader
-from inferfleet.gateway.rpc.metadata import seconds_in, trailers_of
+from inferfleet.gateway.grpc.http2.headers import HeaderReader
+from inferfleet.gateway.grpc.metadata import seconds_in, trailers_of
 from inferfleet.schemas.errors import Code, InferenceError
 from support.http2 import (
     GREETING,

@@ -8,11 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 ORDER = ["schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli"]
-POLICIES = {"scheduler.batching", "scheduler.pulling", "scheduler.cancellations"}
-POLICIES |= {"scheduler.sequences.lines", "scheduler.election", "scheduler.admission", "scheduler.costs"}
-POLICIES |= {"scheduler.breaker", "scheduler.fitting", "scheduler.scaling", "scheduler.rollout"}
-POLICIES |= {"scheduler.affinity", "scheduler.identity", "scheduler.orphans"}
-POLICIES |= {"scheduler.lengths", "scheduler.shape_costs", "scheduler.replacement"}
+POLICIES = {"scheduler.policy", "scheduler.sequences.step_queues"}
 # What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
 WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),
@@ -71,7 +67,7 @@ def test_the_source_keeps_the_import_order(package):
 
 def test_every_package_and_policy_that_is_checked_exists_and_no_package_is_left_out():
     assert {file.parent.name for file in ROOT.glob("*/__init__.py")} - {"tests"} == set(ORDER)
-    assert all((ROOT / f"{policy.replace('.', '/')}.py").is_file() for policy in POLICIES)
+    assert all(any(ROOT.glob(f"{policy.replace('.', '/')}*")) for policy in POLICIES)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +81,9 @@ def test_every_package_and_policy_that_is_checked_exists_and_no_package_is_left_
         ("cli.main", "from schemas import tensor", "must be a relative import"),
         ("schemas.tensor", "import socket", "may do I/O"),
         ("schemas.config_rules", "from pathlib import Path", "may do I/O"),
-        ("scheduler.batching", "from time import monotonic", "may do I/O"),
-        ("scheduler.pulling", "from ..runtime.logs import log", "may do I/O"),
-        ("scheduler.pulling", "from . import sweeper", "may do I/O"),
+        ("scheduler.policy.batching", "from time import monotonic", "may do I/O"),
+        ("scheduler.policy.pulling", "from ...runtime.logs import log", "may do I/O"),
+        ("scheduler.policy.pulling", "from .. import sweeper", "may do I/O"),
     ],
 )
 def test_a_planted_violation_is_caught(module, source, fault):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferfleet.runtime import kernel
+from inferfleet.runtime.telemetry import kernel
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferfleet.workers.llm.sequence import HOLE
+from inferfleet.workers.backends.llm.sequence import HOLE
 from support.kv_bench import Bench
 
 GROUPS = st.lists(st.tuples(st.none() | st.integers(1, 9), st.integers(2, 12)), min_size=1, max_size=3)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferfleet.workers.llm.ranking import Ranking
-from inferfleet.workers.llm.sequence import HOLE
+from inferfleet.workers.backends.llm.ranking import Ranking
+from inferfleet.workers.backends.llm.sequence import HOLE
 from support.kv_bench import Bench
 
 FULL, WINDOWED = 0, 1

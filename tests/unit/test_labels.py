@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from inferfleet.scheduler.model_folder import MAX_CONFIG_BYTES, MAX_LABEL_BYTES, read_model
-from inferfleet.schemas.messages import pack
+from inferfleet.scheduler.repository.model_folder import MAX_CONFIG_BYTES, MAX_LABEL_BYTES, read_model
+from inferfleet.schemas.wire.messages import pack
 from support.models import write_model
 
 NATS_MESSAGE = 1 << 20

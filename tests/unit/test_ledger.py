@@ -2,7 +2,7 @@ import mmap
 
 import pytest
 
-from inferfleet.runtime import stats
+from inferfleet.runtime.telemetry import stats
 from inferfleet.workers.ledger import Holdings, Ledger
 
 

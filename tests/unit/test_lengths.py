@@ -8,9 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.admission import model_seconds
-from inferfleet.scheduler.lengths import Budget, choose, hopeless, rows_ahead, seconds_for_all, shape_of, to_share
-from inferfleet.scheduler.shape_costs import ShapeCosts
+from inferfleet.scheduler.policy.admission import model_seconds
+from inferfleet.scheduler.policy.lengths import (
+    Budget,
+    choose,
+    hopeless,
+    rows_ahead,
+    seconds_for_all,
+    shape_of,
+    to_share,
+)
+from inferfleet.scheduler.policy.shape_costs import ShapeCosts
 
 BUDGET = Budget(rows=16, tokens=16384)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from inferfleet.workers.llm.guard import Guard
+from inferfleet.workers.backends.llm.guard import Guard
 
 ROOT = Path(__file__).parents[2]
 OPENING = "Here is the answer that you asked for:"
@@ -49,7 +49,7 @@ HARMLESS = {
     "a matrix of zeros": json.dumps([[0] * 16] * 16),
     "an identity matrix": json.dumps([[int(row == column) for column in range(64)] for row in range(64)]),
     "a chorus": noise(600) * 4,
-    "code": (ROOT / "workers/model.py").read_text(),
+    "code": (ROOT / "workers/model/loaded.py").read_text(),
     "a manual": (ROOT / "docs/architecture.md").read_text(),
 }
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from inferfleet.workers.llm.text import Detokenizer, StopStrings, Vocabulary
+from inferfleet.workers.backends.llm.text import Detokenizer, StopStrings, Vocabulary
 
 COMMON = ["the", "cat", "sat", "on", "mat", "été", "日本", " ", " ", " ", "  ", "\n", ",", " ."]
 # The tokenizers have never seen these, so each takes several tokens.

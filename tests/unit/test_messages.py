@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.schemas import messages
+from inferfleet.schemas.config.queue_policy import NO_POLICY
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.messages import check_envelope, decode, encode, parse_answer, parse_request
-from inferfleet.schemas.names import Lane
-from inferfleet.schemas.packs import pack_members, parse_pack
-from inferfleet.schemas.queue_policy import NO_POLICY
-from inferfleet.schemas.tensor import DATATYPES, Tensor
+from inferfleet.schemas.wire import messages
+from inferfleet.schemas.wire.messages import check_envelope, decode, encode, parse_answer, parse_request
+from inferfleet.schemas.wire.names import Lane
+from inferfleet.schemas.wire.packs import pack_members, parse_pack
+from inferfleet.schemas.wire.tensor import DATATYPES, Tensor
 
 X = {"name": "x", "datatype": "UINT8", "shape": [2], "data": [1, 2]}
 ENCODINGS = {

@@ -4,7 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.schemas.names import MAX_ESCAPED_NAME, Lane, Names, escape, is_reply_subject, split_subject, unescape
+from inferfleet.schemas.wire.names import (
+    MAX_ESCAPED_NAME,
+    Lane,
+    Names,
+    escape,
+    is_reply_subject,
+    split_subject,
+    unescape,
+)
 
 models = st.text(min_size=1) | st.text("~2E.v1*> ", min_size=1)
 lanes = st.builds(Lane, st.none() | st.integers(0, 10**17), st.none() | st.integers(1, 32))

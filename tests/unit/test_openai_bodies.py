@@ -10,9 +10,9 @@ from inferfleet.gateway.openai.errors import failure_of
 from inferfleet.gateway.openai.orders import parse_chat, parse_completion
 from inferfleet.gateway.openai.replies import ChatReply, CompletionReply
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.generation import Finish, Progress, Sampling, Usage
-from inferfleet.schemas.messages import Answer
-from inferfleet.schemas.tensor import Tensor
+from inferfleet.schemas.wire.generation import Finish, Progress, Sampling, Usage
+from inferfleet.schemas.wire.messages import Answer
+from inferfleet.schemas.wire.tensor import Tensor
 
 HI = [{"role": "user", "content": "hi"}]
 

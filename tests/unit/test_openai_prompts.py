@@ -7,12 +7,12 @@ import msgpack
 import pytest
 
 from inferfleet.gateway.prompts import refuse_if_too_long
-from inferfleet.runtime.bus import Bus
+from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.catalog import ModelSpec
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.generation import MAX_LENGTH, Generation
-from inferfleet.schemas.names import Lane
+from inferfleet.schemas.fleet.catalog import ModelSpec
+from inferfleet.schemas.wire.generation import MAX_LENGTH, Generation
+from inferfleet.schemas.wire.names import Lane
 
 TARGET = SimpleNamespace(
     spec=ModelSpec("a.b", [1, 2]), lane=Lane(), config={"parameters": {MAX_LENGTH: {"string_value": "1000"}}}

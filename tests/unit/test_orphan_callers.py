@@ -10,15 +10,15 @@ import nats
 import pytest
 
 from inferfleet.client.producer import Producer
-from inferfleet.runtime import callers as callers_module
-from inferfleet.runtime.bus import Bus
-from inferfleet.runtime.callers import MOST_ROUNDS, Absence, Caller, Callers
-from inferfleet.runtime.envelope import Envelope
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.queue import callers as callers_module
+from inferfleet.runtime.queue.callers import MOST_ROUNDS, Absence, Caller, Callers
+from inferfleet.runtime.queue.envelope import Envelope
 from inferfleet.runtime.settings import Settings
-from inferfleet.scheduler import queued_callers
-from inferfleet.schemas.messages import Request
-from inferfleet.workers.llm import orphans
-from inferfleet.workers.llm.generator import Load
+from inferfleet.scheduler.sweeper import queued_callers
+from inferfleet.schemas.wire.messages import Request
+from inferfleet.workers.generation import orphans
+from inferfleet.workers.generation.generator import Load
 from support.ports import free_port
 from support.waiting import PATIENCE, until
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inferfleet.scheduler.orphans import Detector, Reading, checks_plain_producers, settle_seconds
+from inferfleet.scheduler.policy.orphans import Detector, Reading, checks_plain_producers, settle_seconds
 from inferfleet.schemas.errors import ConfigError
 
 

@@ -3,7 +3,7 @@ import contextlib
 import socket
 import time
 
-from inferfleet.gateway.web.pulses import Pulses
+from inferfleet.gateway.http.server.keepalive import Pulses
 from support.orphan_callers import fall_silent
 from support.waiting import PATIENCE
 

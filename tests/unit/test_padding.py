@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from inferfleet.cli.check import check
-from inferfleet.schemas.arrays import from_array, to_array
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.signature import Signature
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.schemas.messages import Request
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.schemas.signature import Signature
+from inferfleet.schemas.wire.arrays import from_array, to_array
+from inferfleet.schemas.wire.messages import Request
 from inferfleet.workers.backends.joined import JoinedBackend
 from inferfleet.workers.backends.padded import PaddedBackend
 from support.models import parameters

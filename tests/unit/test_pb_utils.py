@@ -15,7 +15,7 @@ import pytest
 import structlog.testing
 import triton_python_backend_utils as pb_utils
 
-from inferfleet.schemas.pbtxt import parse_config
+from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.workers.backends.pb_utils import dlpack
 from inferfleet.workers.backends.pb_utils.metrics import registry
 

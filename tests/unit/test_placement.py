@@ -1,11 +1,11 @@
 import pytest
 
-from inferfleet.scheduler import rollout
-from inferfleet.schemas.catalog import InstanceReport, Member, ModelSpec, Roster
-from inferfleet.schemas.config_rules import check_devices
+from inferfleet.scheduler.policy import rollout
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.rules import check_devices
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.schemas.view import NO_GPU_WORKER, NO_WORKER, FleetView
+from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Roster
+from inferfleet.schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, FleetView
 from inferfleet.workers.placement import place, threads_each
 
 PLAN = 'backend: "tensorrt" default_model_filename: "model.plan"'

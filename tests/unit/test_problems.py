@@ -5,13 +5,13 @@ from dataclasses import astuple
 import pytest
 
 from inferfleet.cli.status_text import describe
-from inferfleet.runtime import stats
-from inferfleet.runtime.history import Counts, History, ModelHistory
-from inferfleet.runtime.survey import Snapshot
-from inferfleet.scheduler.summary import summarise
-from inferfleet.schemas.catalog import InstanceReport, Member, ModelSpec, Rejection, Roster
-from inferfleet.schemas.signals import QueueSignal
-from inferfleet.schemas.view import NO_WORKER, FleetView
+from inferfleet.runtime.telemetry import stats
+from inferfleet.runtime.telemetry.history import Counts, History, ModelHistory
+from inferfleet.runtime.telemetry.survey import Snapshot
+from inferfleet.scheduler.status.summary import summarise
+from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Rejection, Roster
+from inferfleet.schemas.fleet.signals import QueueSignal
+from inferfleet.schemas.fleet.view import NO_WORKER, FleetView
 
 CONFIG = {"backend": "python", "max_batch_size": 0}
 READY = ("READY", "")

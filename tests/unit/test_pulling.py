@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.batching import BatchRule, Wait
-from inferfleet.scheduler.pulling import STANDING_SECONDS, Pace, Pull, hand_back_at, next_pull, patience
+from inferfleet.scheduler.policy.batching import BatchRule, Wait
+from inferfleet.scheduler.policy.pulling import STANDING_SECONDS, Pace, Pull, hand_back_at, next_pull, patience
 
 RULE = BatchRule(8, frozenset({4, 8}), joins=True)
 

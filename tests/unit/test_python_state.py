@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from inferfleet.workers.backends.python_state import StateWatch
+from inferfleet.workers.backends.python.own_state import StateWatch
 
 MODEL = """
 import collections, logging, numpy as np

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.replacement import FailureStreak, wait_after_replacing
+from inferfleet.scheduler.policy.replacement import FailureStreak, wait_after_replacing
+from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.workers.exhaustion import is_exhaustion
-from inferfleet.workers.health import TimeLimits
-from inferfleet.workers.outcomes import raised
+from inferfleet.workers.instance.exhaustion import is_exhaustion
+from inferfleet.workers.model.outcomes import raised
+from inferfleet.workers.supervisor.health import TimeLimits
 from support.models import parameters
 
 SIZES, GAPS = st.integers(0, 1000), st.floats(0, 100)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.runtime.folders import require_repositories
 from inferfleet.runtime.process import StartError
-from inferfleet.schemas.config import blank_batching, blank_tensor
-from inferfleet.schemas.config_rules import check_config, ignored_fields
+from inferfleet.runtime.storage.folders import require_repositories
+from inferfleet.schemas.config.model_config import blank_batching, blank_tensor
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.rules import check_config, ignored_fields
 from inferfleet.schemas.errors import LoadError
-from inferfleet.schemas.pbtxt import parse_config
 from support.models import write_model
 from support.repositories import read_repository
 

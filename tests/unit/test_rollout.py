@@ -3,9 +3,9 @@
 import pytest
 
 from inferfleet.client import management
-from inferfleet.scheduler import rollout
-from inferfleet.schemas.catalog import InstanceReport, Member, ModelSpec, Roster, State
-from inferfleet.schemas.view import FleetView
+from inferfleet.scheduler.policy import rollout
+from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Roster, State
+from inferfleet.schemas.fleet.view import FleetView
 
 OLD, NEW = ModelSpec("m", [1], {"a": 1}), ModelSpec("m", [2], {"a": 1})
 ON_TRIAL = Roster(revision=7, wanted={"m": NEW}, serving={"m": OLD}, candidates={"m": NEW}, available=["m"])

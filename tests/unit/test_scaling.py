@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.scaling import Damper, share_of
-from inferfleet.schemas.signals import wanted_instances
+from inferfleet.scheduler.policy.scaling import Damper, share_of
+from inferfleet.schemas.fleet.signals import wanted_instances
 
 counts = st.integers(0, 1000)
 rates = st.integers(0, 100_000).map(lambda hundredths: hundredths / 100)

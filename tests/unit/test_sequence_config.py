@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferfleet.scheduler.batching import BatchRule, Run, Wait, plan
-from inferfleet.scheduler.election import leads_from
-from inferfleet.schemas.catalog import Member
+from inferfleet.scheduler.policy.batching import BatchRule, Run, Wait, plan
+from inferfleet.scheduler.policy.election import leads_from
+from inferfleet.schemas.config.sequences import Mark, SequenceRule, slots_of
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.schemas.sequences import Mark, SequenceRule, slots_of
-from inferfleet.workers.sequences.tensors import SequenceTensors
+from inferfleet.schemas.fleet.catalog import Member
+from inferfleet.workers.instance.sequences.tensors import SequenceTensors
 from support.repositories import read_repository
 from support.sequences import STATE, Tally, controls
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from inferfleet.runtime.shared_files import SharedFiles, read_shared
+from inferfleet.runtime.queue.shared_files import SharedFiles, read_shared
 from support.waiting import until
 
 FIRST, SECOND = "a" * 32, "b" * 32

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.schemas.config import caller_dims, reshaped
+from inferfleet.schemas.config.model_config import caller_dims, reshaped
+from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.config.signature import Signature
 from inferfleet.schemas.errors import Code, InferenceError, LoadError
-from inferfleet.schemas.messages import Request
-from inferfleet.schemas.pbtxt import parse_config
-from inferfleet.schemas.signature import Signature
-from inferfleet.schemas.tensor import Tensor
+from inferfleet.schemas.wire.messages import Request
+from inferfleet.schemas.wire.tensor import Tensor
 from inferfleet.workers.backends.declared import Declared, complete_config
 
 TENSORS = """

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.runtime import stats
-from inferfleet.runtime.stats import ModelStats
+from inferfleet.runtime.telemetry import stats
+from inferfleet.runtime.telemetry.stats import ModelStats
 
 
 @given(st.lists(st.integers(-5, 10**9) | st.sampled_from(stats.STAGES["queue"][0]).map(int)))

@@ -6,13 +6,13 @@ import threading
 
 import pytest
 
-from inferfleet.runtime.bucket_access import access_to
-from inferfleet.runtime.copies import Copies
 from inferfleet.runtime.process import StartError
-from inferfleet.runtime.stores import Folder, open_stores
-from inferfleet.scheduler.repository import Repositories
+from inferfleet.runtime.storage.bucket_access import access_to
+from inferfleet.runtime.storage.copies import Copies
+from inferfleet.runtime.storage.stores import Folder, open_stores
+from inferfleet.scheduler.repository.reading import Repositories
 from inferfleet.schemas.errors import LoadError
-from inferfleet.schemas.listing import File
+from inferfleet.schemas.fleet.listing import File
 from support.models import write_model
 
 GO_ON = threading.Event()
@@ -77,7 +77,7 @@ def test_requests_are_unsigned_unless_a_variable_says_how_to_sign(access, url, v
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    monkeypatch.delitem(sys.modules, "inferfleet.runtime.buckets", raising=False)
+    monkeypatch.delitem(sys.modules, "inferfleet.runtime.storage.buckets", raising=False)
     with pytest.raises(StartError, match=r"object storage needs obstore.*inferfleet\[s3\]"):
         open_stores(["s3://127.0.0.1:1/b"])
 

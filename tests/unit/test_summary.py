@@ -1,14 +1,14 @@
 import pytest
 
 from inferfleet.cli.status_text import describe, fit_to_screen
-from inferfleet.runtime import stats
-from inferfleet.runtime.history import Counts, History, ModelHistory, SlowRequest
-from inferfleet.runtime.stats import ModelStats
-from inferfleet.runtime.survey import Snapshot
+from inferfleet.runtime.telemetry import stats
+from inferfleet.runtime.telemetry.history import Counts, History, ModelHistory, SlowRequest
+from inferfleet.runtime.telemetry.stats import ModelStats
+from inferfleet.runtime.telemetry.survey import Snapshot
 from inferfleet.scheduler.diagnosis import Finding
-from inferfleet.scheduler.summary import summarise
-from inferfleet.schemas.catalog import InstanceReport, Member, ModelSpec
-from inferfleet.schemas.view import FleetView
+from inferfleet.scheduler.status.summary import summarise
+from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec
+from inferfleet.schemas.fleet.view import FleetView
 
 
 def summary_of(seconds_by_model, answered=("w",), kv_use=None):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from gpu.test_tensorrt import DOUBLE, TestServing, models, numbers, shapes  # noqa: F401
 
-from inferfleet.schemas.arrays import from_array
-from inferfleet.schemas.messages import Request
+from inferfleet.schemas.wire.arrays import from_array
+from inferfleet.schemas.wire.messages import Request
 from support import lazy_gpu, tensorrt_stand_in
 from support.loading import Loaded, load_error
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferfleet.scheduler.model_folder import read_model
+from inferfleet.scheduler.repository.model_folder import read_model
 from inferfleet.schemas.errors import ConfigError, InferenceError
 from inferfleet.workers.backends.tensorrt.config import Port, complete_from_engine, filename_for, profiles_by_group
 from inferfleet.workers.backends.tensorrt.profiles import Profile, Range, choose_profile, cut_batch

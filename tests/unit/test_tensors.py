@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.schemas.arrays import datatype_of, dtype_of, from_array, to_array
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.tensor import DATATYPES, Tensor, parse_tensors
+from inferfleet.schemas.wire.arrays import datatype_of, dtype_of, from_array, to_array
+from inferfleet.schemas.wire.tensor import DATATYPES, Tensor, parse_tensors
 
 EXTREMES = {
     "BOOL": [True, False],

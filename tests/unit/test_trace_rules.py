@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from inferfleet.cli.triton_flags import translate
+from inferfleet.cli.up.triton_flags import translate
 from inferfleet.runtime.settings import Settings
-from inferfleet.runtime.tracing import export_of, why_no_traces
-from inferfleet.schemas.traces import Parent, parent_in
+from inferfleet.runtime.telemetry.tracing import export_of, why_no_traces
+from inferfleet.schemas.wire.traces import Parent, parent_in
 
 TRACE, SPAN = "0" * 31 + "a", "0" * 15 + "b"
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://c/base/"}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli.options import build_parser
-from inferfleet.cli.triton_flags import translate
+from inferfleet.cli.up.triton_flags import translate
 from inferfleet.runtime.process import StartError
 from inferfleet.schemas.urls import without_credentials
 

@@ -6,9 +6,9 @@ A module's BACKEND is its class, or a function that chooses one and loads it.
 import importlib
 from typing import TYPE_CHECKING
 
-from ...schemas.config import Config, is_ensemble
+from ...schemas.config.formats import FORMATS
+from ...schemas.config.model_config import Config, is_ensemble
 from ...schemas.errors import ConfigError, LoadError
-from ...schemas.formats import FORMATS
 from .base import Backend, Context
 
 if TYPE_CHECKING:
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 # Where a backend is not in the module of its name.
 _MODULES = {
-    "llm": ".llm.backend",
+    "llm": "llm.backend",
     "onnxruntime": "onnx.backend",
     "openai": "openai.backend",
+    "python": "python.backend",
     "pytorch": "pytorch.backend",
     "vllm": "openai.backend",
 }
@@ -27,7 +28,7 @@ _MODULES = {
 def load_backend(config: Config, context: Context) -> Backend:
     name = config["backend"]
     if name in FORMATS or is_ensemble(config):
-        module = "ensemble" if is_ensemble(config) else _MODULES.get(name, name)
+        module = "ensemble.backend" if is_ensemble(config) else _MODULES.get(name, name)
         return importlib.import_module(f".{module}", __name__).BACKEND(config, context)
     if why := why_unsupported(name):
         raise ConfigError("backend", why)

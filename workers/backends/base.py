@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...runtime.logs import log
-from ...schemas.config import Config
+from ...schemas.config.formats import choose_file
+from ...schemas.config.model_config import Config
 from ...schemas.errors import LoadError
-from ...schemas.formats import choose_file
-from ...schemas.messages import Request
-from ..outcomes import Outcome, Pending
+from ...schemas.wire.messages import Request
+from ..model.outcomes import Outcome, Pending
 from ..placement import Slot
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..model.host import Host
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from ...schemas.catalog import digest_of
-from ...schemas.config import (
+from ...schemas.config.model_config import (
     ANY_ROWS,
     DEFAULT_BATCH_SIZE,
     Config,
@@ -18,8 +17,9 @@ from ...schemas.config import (
     may_infer_batching,
     set_parameter,
 )
-from ...schemas.config_rules import check_complete
-from ...schemas.ragged import has_plain_rows
+from ...schemas.config.ragged import has_plain_rows
+from ...schemas.config.rules import check_complete
+from ...schemas.fleet.catalog import digest_of
 from . import load_backend
 from .base import Backend, Context
 from .joined import JoinedBackend

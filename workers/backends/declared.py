@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...schemas.config import (
+from ...schemas.config.model_config import (
     Config,
     add_first_dimension,
     blank_batching,
@@ -16,9 +16,9 @@ from ...schemas.config import (
     may_infer_batching,
     model_dims,
 )
+from ...schemas.config.ragged import batch_input_rank, targets
+from ...schemas.config.sequences import model_tensors, server_tensors
 from ...schemas.errors import ConfigError, LoadError
-from ...schemas.ragged import batch_input_rank, targets
-from ...schemas.sequences import model_tensors, server_tensors
 
 # Triton's default-max-batch-size.
 INFERRED_MAX_BATCH_SIZE = 4

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schemas.arrays import Array
-from ...schemas.config import Config, default_batch_size, model_dims, parameter
+from ...schemas.config.model_config import Config, default_batch_size, model_dims, parameter
 from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
+from ...schemas.wire.arrays import Array
 from .base import Context
 from .declared import Declared, complete_config
 from .joined import Arrays, JoinedBackend

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schemas import arrays
-from ...schemas.arrays import Array, dtype_of, from_array, to_array
-from ...schemas.config import Config, data_type_of, datatype_of, model_dims
+from ...schemas.config.model_config import Config, data_type_of, datatype_of, model_dims
+from ...schemas.config.ragged import Shape, batch_input_values, has_plain_rows, ragged_inputs, scattered_shape, targets
+from ...schemas.config.sequences import model_tensors
 from ...schemas.errors import invalid
-from ...schemas.messages import Request
-from ...schemas.ragged import Shape, batch_input_values, has_plain_rows, ragged_inputs, scattered_shape, targets
-from ...schemas.sequences import model_tensors
-from ...schemas.tensor import Tensor
-from ..outcomes import Outcome, Result
+from ...schemas.wire import arrays
+from ...schemas.wire.arrays import Array, dtype_of, from_array, to_array
+from ...schemas.wire.messages import Request
+from ...schemas.wire.tensor import Tensor
+from ..model.outcomes import Outcome, Result
 from .base import Backend, Context
 
 

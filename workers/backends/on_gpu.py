@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.arrays import Array, dtype_of
-from ...schemas.config import Config
-from ...schemas.messages import Request
-from ...schemas.tensor import Tensor
+from ...schemas.config.model_config import Config
+from ...schemas.wire.arrays import Array, dtype_of
+from ...schemas.wire.messages import Request
+from ...schemas.wire.tensor import Tensor
 from ..cuda.feeder import DeviceArray, Feeder, Flight
 from .base import Context
 from .joined import JoinedBackend

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.arrays import Array, dtype_of
-from ...schemas.config import Config, blank_tensor, datatype_of, may_infer_batching, model_dims, parameter
+from ...schemas.config.model_config import Config, blank_tensor, datatype_of, may_infer_batching, model_dims, parameter
+from ...schemas.config.ragged import ragged_inputs, targets
+from ...schemas.config.sequences import controls_of, model_tensors, slots_of
 from ...schemas.errors import ConfigError, LoadError, invalid, missing_extra
-from ...schemas.ragged import ragged_inputs, targets
-from ...schemas.sequences import controls_of, model_tensors, slots_of
+from ...schemas.wire.arrays import Array, dtype_of
 from .base import Context
 from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.arrays import from_array, to_array
-from ...schemas.config import Config
+from ...schemas.config.model_config import Config
+from ...schemas.config.padding import CUT_OUTPUTS, Padding, check_described, resized
 from ...schemas.errors import Code, InferenceError
-from ...schemas.messages import Request
-from ...schemas.padding import CUT_OUTPUTS, Padding, check_described, resized
-from ...schemas.tensor import Tensor
-from ..outcomes import Outcome, Pending, Result
+from ...schemas.wire.arrays import from_array, to_array
+from ...schemas.wire.messages import Request
+from ...schemas.wire.tensor import Tensor
+from ..model.outcomes import Outcome, Pending, Result
 from .base import Backend
 
 

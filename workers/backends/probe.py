@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...schemas.arrays import Array, dtype_of, from_array
-from ...schemas.config import Config, datatype_of, model_dims
-from ...schemas.messages import Request
-from ...schemas.sequences import model_tensors
+from ...schemas.config.model_config import Config, datatype_of, model_dims
+from ...schemas.config.sequences import model_tensors
+from ...schemas.wire.arrays import Array, dtype_of, from_array
+from ...schemas.wire.messages import Request
 from ..cuda.faults import exit_if_gpu_is_lost
-from ..outcomes import MODEL_FAULTS
+from ..model.outcomes import MODEL_FAULTS
 from .base import Backend
 
 # By tensor. The first dimension is the rows.

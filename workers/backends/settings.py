@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ...schemas.config import Config, parameter
+from ...schemas.config.model_config import Config, parameter
 from ...schemas.errors import ConfigError, quoted
 
 T = TypeVar("T")

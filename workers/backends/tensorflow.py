@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...schemas.arrays import Array, datatype_of
-from ...schemas.config import Config, blank_tensor, parameter
+from ...schemas.config.model_config import Config, blank_tensor, parameter
+from ...schemas.config.ragged import targets
+from ...schemas.config.sequences import model_tensors
 from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
-from ...schemas.ragged import targets
-from ...schemas.sequences import model_tensors
 from ...schemas.text import decode_text
+from ...schemas.wire.arrays import Array, datatype_of
 from .base import Context
 from .declared import Declared, complete_config, require_ranks
 from .joined import Arrays, JoinedBackend

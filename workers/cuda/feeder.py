@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...schemas.arrays import Array
+from ...schemas.wire.arrays import Array
 from .pool import Block, Pool
 
 if TYPE_CHECKING:

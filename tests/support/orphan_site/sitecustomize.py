@@ -60,7 +60,7 @@ def patch_engine(module):
 
 
 def patch_batcher(module):
-    from inferfleet.scheduler.orphans import Detector
+    from inferfleet.scheduler.policy.orphans import Detector
 
     batcher = module.GenerationBatcher
     # Otherwise the detector could cover up for the ordinary ways.
@@ -81,7 +81,10 @@ def patch_batcher(module):
 
 
 class Patcher:
-    patches = (("inferfleet.workers.llm.backend", patch_engine), ("inferfleet.workers.llm.batcher", patch_batcher))
+    patches = (
+        ("inferfleet.workers.backends.llm.backend", patch_engine),
+        ("inferfleet.workers.generation.batcher", patch_batcher),
+    )
 
     def find_spec(self, name, path, target=None):
         if not (patch := dict(self.patches).get(name)):

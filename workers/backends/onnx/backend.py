@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ....runtime.logs import log
-from ....schemas.arrays import Array, dtype_of
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
+from ....schemas.config.sequences import model_tensors
 from ....schemas.errors import ConfigError
-from ....schemas.messages import Request
-from ....schemas.sequences import model_tensors
+from ....schemas.wire.arrays import Array, dtype_of
+from ....schemas.wire.messages import Request
 from ...cuda.feeder import DeviceArray, Flight
 from ..base import Context
 from ..declared import Declared, complete_config

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ....schemas.config import Config, parameter
+from ....schemas.config.formats import GPU_ACCELERATORS
+from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, missing_extra
-from ....schemas.formats import GPU_ACCELERATORS
 from ..settings import choice, switch, whole_number
 
 try:

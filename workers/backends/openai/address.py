@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from ....schemas.config import Config, parameter
-from ....schemas.engine_urls import NO_METRICS, check_engine_urls
+from ....schemas.config.engine_urls import NO_METRICS, check_engine_urls
+from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError
 
 

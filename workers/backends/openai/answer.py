@@ -3,8 +3,8 @@
 from typing import Any
 
 from ....schemas.errors import Code, InferenceError, invalid, quoted
-from ....schemas.generation import Finish, Progress, Usage
-from ....schemas.messages import Body, load_json
+from ....schemas.wire.generation import Finish, Progress, Usage
+from ....schemas.wire.messages import Body, load_json
 
 # vLLM's first chunk repeats the prompt's tokens.
 _LONGEST_EVENT = 32 << 20

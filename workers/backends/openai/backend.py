@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from ....runtime.logs import log
 from ....runtime.process import cancel, spawn
-from ....schemas.config import Config, parameter
+from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import Code, ConfigError, InferenceError
-from ....schemas.generation import Finish, Generation, Progress
-from ...llm.generator import Generator, Load, Run
-from ...llm.guard import Guard
+from ....schemas.wire.generation import Finish, Generation, Progress
+from ...generation.generator import Generator, Load, Run
 from ..base import Context
+from ..llm.guard import Guard
 from ..settings import switch, whole_number
 from .address import read_address
 from .answer import Answer

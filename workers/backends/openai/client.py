@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from ....schemas.errors import Code, InferenceError, LoadError, missing_extra
-from ....schemas.messages import Body, dump_json, load_json
+from ....schemas.wire.messages import Body, dump_json, load_json
 from .address import Address
 from .answer import Events, refusal
 from .figures import Figures, parse_figures

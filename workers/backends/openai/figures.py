@@ -3,7 +3,7 @@
 import math
 import re
 
-from ...llm.generator import Load
+from ...generation.generator import Load
 
 # For each field of Load, its name in vLLM, SGLang, TensorRT-LLM and llama.cpp. The first that is there counts.
 _NAMES = {

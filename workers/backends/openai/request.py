@@ -3,8 +3,8 @@
 from typing import Any
 
 from ....schemas.errors import invalid
-from ....schemas.generation import Generation
-from ....schemas.messages import Body
+from ....schemas.wire.generation import Generation
+from ....schemas.wire.messages import Body
 from .served import Dialect, Served
 
 _OF_OPENAI = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")

@@ -7,7 +7,7 @@ which tokens the stops hold, and told to keep those. Nothing is remembered, sinc
 import re
 from typing import Any
 
-from ....schemas.messages import Body
+from ....schemas.wire.messages import Body
 from .answer import refusal
 from .client import EngineClient
 from .served import Dialect

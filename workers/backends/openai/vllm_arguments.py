@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....schemas.config import Config, parameter
+from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, quoted
 from ....schemas.text import decode_text
 from ...placement import Slot

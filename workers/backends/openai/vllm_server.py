@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ....runtime.logs import log
 from ....runtime.process import describe_exit, start_thread
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from ..base import Context
 from .address import Address

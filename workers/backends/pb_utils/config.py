@@ -2,7 +2,7 @@
 
 import json
 
-from ....schemas.config import Config, blank_batching
+from ....schemas.config.model_config import Config, blank_batching
 
 _NEEDED = ("name", "data_type", "dims")
 

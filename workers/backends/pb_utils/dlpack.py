@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ....schemas.arrays import Array, datatype_of, dtype_of
+from ....schemas.wire.arrays import Array, datatype_of, dtype_of
 from .errors import TritonModelException
 
 CPU = (1, 0)

@@ -1,4 +1,4 @@
-"""The metrics that a model defines. They are kept here, and `workers/custom_metrics.py` carries them to the fleet."""
+"""The metrics that a model defines. They are kept here, and their instance reports them to the fleet."""
 
 import re
 import threading

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ....runtime.process import spawn
-from ....runtime.tickets import total_bytes
-from ....schemas.arrays import from_array
-from ....schemas.catalog import State
-from ....schemas.config import is_decoupled
+from ....runtime.queue.tickets import total_bytes
+from ....schemas.config.model_config import is_decoupled
 from ....schemas.errors import Code, InferenceError
-from ....schemas.messages import Answer, Request
-from ....schemas.names import Lane
-from ....schemas.streams import needs_a_stream
+from ....schemas.fleet.catalog import State
+from ....schemas.wire.arrays import from_array
+from ....schemas.wire.messages import Answer, Request
+from ....schemas.wire.names import Lane
+from ....schemas.wire.streams import needs_a_stream
 from .errors import TritonError, TritonModelException
 from .responses import CODES, InferenceResponse
 from .tensors import Tensor
@@ -24,8 +24,8 @@ from .text import text
 
 if TYPE_CHECKING:
     from ....client.call import Call
-    from ...host import Host
-    from ...link import Link
+    from ...model.host import Host
+    from ...model.nested_calls import Link
 
 T = TypeVar("T")
 Started = Future["InferenceResponse | ResponseIterator"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from ....schemas.messages import Request
-from ....schemas.traces import NOT_SAMPLED, TraceFields
+from ....schemas.wire.messages import Request
+from ....schemas.wire.traces import NOT_SAMPLED, TraceFields
 from . import nested
 from .errors import TritonModelException
 from .responses import InferenceResponse, InferenceResponseSender, ResponseRules, checked_parameters

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....schemas.arrays import from_array
 from ....schemas.errors import Code, InferenceError
-from ....schemas.messages import Parameters, Request, pack
-from ...outcomes import Outcome, Result
-from ...outlet import Outlet, Piece
+from ....schemas.wire.arrays import from_array
+from ....schemas.wire.messages import Parameters, Request, pack
+from ...model.outcomes import Outcome, Result
+from ...model.response_queue import Outlet, Piece
 from .errors import TritonError, TritonModelException
 from .tensors import Tensor
 

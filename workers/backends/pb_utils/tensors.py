@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ....schemas import tensor as wire
-from ....schemas.arrays import Array, datatype_of, dtype_of, join_elements, to_array
-from ....schemas.config import data_type_of
+from ....schemas.config.model_config import data_type_of
+from ....schemas.wire import tensor as wire
+from ....schemas.wire.arrays import Array, datatype_of, dtype_of, join_elements, to_array
 from . import dlpack
 from .errors import TritonModelException
 from .text import text

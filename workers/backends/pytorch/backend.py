@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ....runtime.process import keep_freed_memory
-from ....schemas.arrays import Array, datatype_of, dtype_of
-from ....schemas.config import Config, model_dims, parameter
+from ....schemas.config.model_config import Config, model_dims, parameter
+from ....schemas.config.sequences import model_tensors
 from ....schemas.errors import missing_extra
-from ....schemas.sequences import model_tensors
-from ....schemas.tensor import Tensor
+from ....schemas.wire.arrays import Array, datatype_of, dtype_of
+from ....schemas.wire.tensor import Tensor
 from ...cuda.feeder import DeviceArray, Flight
 from ..base import Context
 from ..joined import Arrays, JoinedBackend, as_text

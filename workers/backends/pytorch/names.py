@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ....runtime.logs import log
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
+from ....schemas.config.ragged import targets
+from ....schemas.config.sequences import server_tensors
 from ....schemas.errors import ConfigError
-from ....schemas.ragged import targets
-from ....schemas.sequences import server_tensors
 
 # The way to a value through tuples and dicts. A named tuple's field is both a position and a name.
 Path = tuple[tuple[int | str, str], ...]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ....runtime.logs import log
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
 from ....schemas.errors import ConfigError, LoadError, invalid, missing_extra
 from ..declared import Declared, complete_config
 from .names import Path as ValuePath

@@ -1,6 +1,6 @@
 """TensorRT. Only `backend` and what it imports need the library."""
 
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from ..base import Backend, Context
 

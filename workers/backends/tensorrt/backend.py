@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....schemas.arrays import Array
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
-from ....schemas.messages import Request
+from ....schemas.wire.arrays import Array
+from ....schemas.wire.messages import Request
 from ...cuda.feeder import DeviceArray, Feeder, Flight
 from ..base import Context
 from ..joined import Arrays, JoinedBackend

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ....runtime.folders import user_cache
 from ....runtime.logs import log
+from ....runtime.storage.folders import user_cache
 from ....schemas.errors import LoadError
 
 T = TypeVar("T")

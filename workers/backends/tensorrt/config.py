@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ....schemas.config import Config, default_batch_size, leaves_its_folder, model_dims
+from ....schemas.config.model_config import Config, default_batch_size, leaves_its_folder, model_dims
+from ....schemas.config.ragged import has_plain_rows
 from ....schemas.errors import ConfigError, quoted
-from ....schemas.ragged import has_plain_rows
 from ..declared import Declared, complete_config, propose_batching
 from .profiles import Profile, Sizes
 

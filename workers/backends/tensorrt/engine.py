@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ....schemas.config import Config
+from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from .build import build_plan
 from .cache import cache_key, cached

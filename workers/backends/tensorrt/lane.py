@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ....schemas.arrays import Array, dtype_of
 from ....schemas.errors import LoadError, invalid
+from ....schemas.wire.arrays import Array, dtype_of
 from ...cuda.feeder import DeviceArray, Feeder, Flight
 from .config import Port
 from .engine import Engine

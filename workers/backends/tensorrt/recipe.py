@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ....schemas.config import Config, fits, parameter
+from ....schemas.config.model_config import Config, fits, parameter
+from ....schemas.config.sequences import server_tensors
 from ....schemas.errors import ConfigError, quoted
-from ....schemas.sequences import server_tensors
 from ..declared import INFERRED_MAX_BATCH_SIZE, written_dims
 from ..settings import whole_number
 from .profiles import Profile, Range, Sizes

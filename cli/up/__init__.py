@@ -1,0 +1,1 @@
+"""`inferfleet up`: a whole fleet on one machine, brokers included."""

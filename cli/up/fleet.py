@@ -1,0 +1,336 @@
+"""`inferfleet up`: the same roles and real brokers that a cluster runs, as children of one process."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from ...gateway.keys import KEY_VARIABLES, read_keys
+from ...gateway.options import GatewayOptions
+from ...gateway.tls import server_context
+from ...runtime.addresses import is_loopback
+from ...runtime.logs import log
+from ...runtime.process import (
+    SPAWN_ERRORS,
+    Child,
+    StartError,
+    describe_exit,
+    first_of,
+    host_and_port,
+    require_free_port,
+)
+from ...runtime.settings import Settings
+from ...runtime.storage.folders import local_folders
+from ...schemas.fleet.catalog import from_fields
+from ...schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
+from ...schemas.urls import without_credentials
+from ...schemas.wire.names import Names
+from ...workers.placement import count_cores
+from ..local_login import forget_login, save_login
+from ..options import variable_for
+from .brokers import Program, find_broker
+from .data_folder import default_folder, has_room, lock_folder
+from .own_nats import Login, access_config, ask, move_streams, storage_config
+from .stuck_nats import restart_when_stuck
+
+# Waits for this process to end, by whatever means, then kills the children's process group, itself included.
+_GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
+_STOP_GRACE_SECONDS = 5.0
+_STEADY_SECONDS = 10.0
+_QUIET_SECONDS = 5.0
+# Of the lists whose variables do not have one value on each line.
+_SEPARATORS = {"models": ",", "allowed_hosts": ","}
+_ports_given: set[int] = set()
+
+
+@dataclass
+class _Part:
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+    # Brokers are chatty, so their output is kept and shown only if they fail.
+    output: Path | None = None
+    child: Child | None = None
+
+
+def free_port() -> int:
+    """Never the same one twice, since whoever asked first may not be listening yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
+
+
+def _reachable(host: str) -> str:
+    """The address at which this machine reaches a listener on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _inherited() -> dict[str, str]:
+    """Without the API keys, which are the gateway's alone, and what was meant for other brokers than ours."""
+    withheld = {variable_for(name) for name in Settings.__dataclass_fields__ if name.startswith(("nats_", "redis_"))}
+    withheld.update(KEY_VARIABLES.values())
+    return {name: value for name, value in os.environ.items() if name not in withheld}
+
+
+def _is_wanted(entry: dict[str, str]) -> bool:
+    """The index also lists the models that nobody has asked to load."""
+    return bool(entry.get("state")) and entry.get("reason") != UNLOADED
+
+
+def _has_failed(entry: dict[str, str]) -> bool:
+    """One that `--models` leaves to other workers has not, and nor has an ensemble with such a step."""
+    return _is_wanted(entry) and entry["state"] != "READY" and not entry.get("reason", "").endswith(NO_WORKER)
+
+
+class Fleet:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        api_keys = read_keys(options.api_keys)
+        self._has_keys = bool(api_keys)
+        self._login = Login.of(options, self._has_keys or bool(options.tls_client_ca))
+        self._has_tls = server_context(from_fields(GatewayOptions, vars(options)), "http/1.1") is not None
+        self._check_ports()
+        folders = local_folders(options.model_repository)
+        unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]
+        if unknown and len(folders) == len(options.model_repository):
+            raise StartError(f"--models: {', '.join(options.model_repository)} has no model {unknown[0]!r}")
+        self._is_on_disk = options.queue_storage == "file"
+        if options.data_dir and not self._is_on_disk:
+            raise StartError("--queue-storage memory keeps nothing, so it takes no --data-dir")
+        kept = (options.data_dir or default_folder(options)) if self._is_on_disk else None
+        self._has_earlier_run = bool(kept and not options.data_dir and kept.exists())
+        self._data_lock = lock_folder(kept) if kept else None
+        if kept and not has_room(kept):
+            raise StartError(f"no space is left on the disk of {kept}. Free some, or give another --data-dir")
+        nats, redis = find_broker("nats-server"), find_broker("redis-server")
+        scratch = Path(tempfile.mkdtemp(prefix="inferfleet-"))
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARDIAN, "inferfleet-guardian", str(scratch)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            process_group=0,
+        )
+        self._nats_url = f"nats://{host_and_port(_reachable(options.nats_host), options.nats_port)}"
+        self._data = (kept or scratch).absolute()
+        self._data_lock = self._data_lock or lock_folder(scratch)
+        # NATS cannot have a token beside users.
+        self._producer_keys = () if self._login.token else tuple(api_keys)
+        self._redis_password = secrets.token_hex(32) if self._login.is_needed else ""
+        # It takes no password, and shows the inboxes, which are secrets.
+        self._monitor_port = 0 if self._login.is_needed else free_port()
+        self._redis_port = free_port()
+        self._redis_url = f"redis://127.0.0.1:{self._redis_port}"
+        self._brokers = [self._nats_part(nats, scratch), self._redis_part(redis, scratch)]
+        if self._login.is_generated:
+            save_login(self._nats_url, self._login.user, self._login.password)
+        self._gateway = self._role("gateway", metrics_port=0)
+        self._gateway.environment |= {name: os.environ.get(name, "") for name in KEY_VARIABLES.values()}
+        self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
+        self._scheduler = self._role("scheduler", queue_replicas=1)
+        self._has_started = False
+
+    def _nats_part(self, server: Program, scratch: Path) -> _Part:
+        options, store = self._options, self._data / "nats"
+        config = access_config(self._login, self._producer_keys, options.namespace, options.reply_prefix)
+        config += storage_config(server) + (f"http: 127.0.0.1:{self._monitor_port}\n" if self._monitor_port else "")
+        (scratch / "nats.conf").write_text(config)
+        move_streams(store, bool(self._producer_keys))
+        flags = ["-c", f"{scratch}/nats.conf", "-sd", str(store), "-a", options.nats_host, "-p", str(options.nats_port)]
+        # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
+        threads = {"GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2))}
+        return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log")
+
+    def _redis_part(self, server: Program, scratch: Path) -> _Part:
+        # Not a flag, which a process list would show.
+        (scratch / "redis.conf").write_text(f'requirepass "{self._redis_password}"\n')
+        flags = [f"{scratch}/redis.conf", "--bind", "127.0.0.1", "--port", str(self._redis_port), "--save", ""]
+        flags += ["--dir", f"{self._data}/redis", "--appendonly", "yes" if self._is_on_disk else "no"]
+        return _Part("redis-server", [server.path, *flags], server.environment, scratch / "redis.log")
+
+    def _check_ports(self) -> None:
+        options = self._options
+        listeners = [
+            (options.host, options.http_port, "--http-port"),
+            (options.host, options.grpc_port, "--grpc-port"),
+            (options.nats_host, options.nats_port, "--nats-port"),
+            (options.host, options.metrics_port, "--metrics-port"),
+        ]
+        listeners = [(host, port, flag) for host, port, flag in listeners if port]
+        if len({port for _, port, _ in listeners}) < len(listeners):
+            raise StartError("--http-port, --grpc-port, --nats-port and --metrics-port must differ")
+        for listener in listeners:
+            require_free_port(*listener)
+        _ports_given.update(port for _, port, _ in listeners)
+
+    def _role(self, name: str, **overrides: Any) -> _Part:
+        values = {**vars(self._options), "nats_url": self._nats_url, "redis_url": self._redis_url, **overrides}
+        login = self._login
+        values |= {"nats_user": login.user, "nats_password": login.password, "nats_token": login.token}
+        values |= {"nats_password_file": None, "nats_token_file": None, "redis_password": self._redis_password}
+        environment = {
+            variable_for(key): _SEPARATORS.get(key, "\n").join(value) if isinstance(value, list) else str(value)
+            for key, value in values.items()
+            if value is not None and key not in ("command", "version")
+        }
+        return _Part(name, [sys.executable, "-P", "-m", "inferfleet.cli", name], environment)
+
+    async def run(self) -> None:
+        await first_of(*map(self._keep, self._brokers), self._run_roles(), self._restart_nats_when_stuck())
+
+    async def _restart_nats_when_stuck(self) -> None:
+        def kill() -> None:
+            # One that is deadlocked does not end on SIGTERM. `_keep` starts the next.
+            if child := self._brokers[0].child:
+                child.kill()
+
+        options = self._options
+        host, names = _reachable(options.nats_host), Names(options.namespace)
+        await restart_when_stuck(host, options.nats_port, self._login, names, self._data, kill)
+
+    async def _run_roles(self) -> None:
+        if self._has_earlier_run:
+            await self._forget_earlier_run()
+        await first_of(*map(self._keep, (self._scheduler, self._worker, self._gateway)), self._announce_and_wait())
+
+    async def _forget_earlier_run(self) -> None:
+        """Without --data-dir the flags alone say what is loaded and logged, as in Triton. Queued work is kept."""
+        names = Names(self._options.namespace)
+        records = json.dumps({"filter": names.internal("catalog", ">")})
+        # If NATS stays silent, the roles say why.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STEADY_SECONDS):
+                while await self._ask(f"$JS.API.STREAM.PURGE.{names.catalog_stream}", records) is None:
+                    await asyncio.sleep(0.01)
+
+    async def _announce_and_wait(self) -> None:
+        await self._announce_when_ready()
+        await asyncio.Future()
+
+    async def stop(self) -> None:
+        if self._has_started:
+            log.info("stopping once running requests have finished", drain_timeout=self._options.drain_timeout)
+        # Callers get their answers before the workers go, and workers hand back before the brokers go.
+        for parts in ([self._gateway], [self._worker], [self._scheduler], self._brokers):
+            await asyncio.gather(
+                *(part.child.stop(self._options.drain_timeout + _STOP_GRACE_SECONDS) for part in parts if part.child)
+            )
+        if self._login.is_generated:
+            forget_login(self._nats_url)
+        self._guardian.communicate()
+
+    async def _run_once(self, part: _Part) -> tuple[str, str]:
+        """Returns how it ended, and the last lines of its output."""
+        with part.output.open("w") if part.output else contextlib.nullcontext() as output:
+            part.child = Child(
+                part.command,
+                env={**_inherited(), **part.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                process_group=self._guardian.pid,
+            )
+        cause = describe_exit(await part.child.wait())
+        return cause, "\n".join(part.output.read_text(errors="replace").splitlines()[-5:]) if part.output else ""
+
+    async def _keep(self, part: _Part) -> None:
+        pause = 0.1
+        while True:
+            started = time.monotonic()
+            try:
+                cause, said = await self._run_once(part)
+            except SPAWN_ERRORS as error:
+                cause, said = f"an error ({error})", ""
+            if not self._has_started:
+                raise StartError(f"{part.name} ended with {cause} while starting\n{said}".strip())
+            pause = 0.1 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause, _STEADY_SECONDS)
+            log.warning(f"{part.name} ended; restarting it", cause=cause, **({"output": said} if said else {}))
+            await asyncio.sleep(pause)
+
+    async def _announce_when_ready(self) -> None:
+        def is_settled(entry: dict[str, str]) -> bool:
+            is_expected = not self._options.models or entry["name"] in self._options.models
+            # A worker that has no GPU for a model gives a reason of its own.
+            awaits_worker = is_expected and entry.get("reason") in (NO_WORKER, NO_GPU_WORKER)
+            return entry.get("state") != "LOADING" and not awaits_worker
+
+        speak_at = time.monotonic() + _QUIET_SECONDS
+        pause = 0.025
+        while (index := await self._read_index()) is None or not all(map(is_settled, index)):
+            self._has_started |= index is not None
+            if index and time.monotonic() > speak_at:
+                # In explicit mode each look lists the repositories.
+                speak_at, pause = inf, 0.25
+                log.info(
+                    "still loading; the other models serve", models=[e["name"] for e in index if not is_settled(e)]
+                )
+            await asyncio.sleep(pause)
+        self._has_started = True
+        failed = [entry for entry in index if _has_failed(entry)]
+        if failed and self._options.exit_on_error:
+            reasons = dict.fromkeys(f"  {entry['name']}: {entry.get('reason', '')}" for entry in failed)
+            raise StartError("\n".join(["failed to load all models, and --exit-on-error is set", *reasons]))
+        print(self._summary(index), flush=True)
+
+    async def _read_index(self) -> list[dict[str, str]] | None:
+        """From a gateway, or None while none knows it. Over HTTP it may want a key or a certificate."""
+        data = await self._ask(Names(self._options.namespace).internal("index"))
+        return json.loads(zlib.decompress(data)) if data else None
+
+    async def _ask(self, subject: str, body: str = "") -> bytes | None:
+        options = self._options
+        host = _reachable(options.nats_host)
+        return await ask(host, options.nats_port, self._login, options.reply_prefix, subject, body)
+
+    def _summary(self, index: list[dict[str, str]]) -> str:
+        options, wanted = self._options, list(filter(_is_wanted, index))
+        repositories = ", ".join(without_credentials(r) if "://" in r else r for r in options.model_repository)
+        ready = sum(entry["state"] == "READY" for entry in wanted)
+        width = max((len(entry["name"]) for entry in index), default=0)
+        lines = [
+            f"inferfleet is ready: serving {ready} of {len(wanted)} model versions in {repositories}",
+            "",
+        ]
+        for entry in index:
+            version = f"v{entry['version']}" if "version" in entry else ""
+            state = f"{entry['state']}  {entry.get('reason', '')}" if _is_wanted(entry) else "not loaded"
+            lines.append(f"  {entry['name']:{width}}  {version:4} {state}".rstrip())
+        places = {
+            "HTTP": f"{'https' if self._has_tls else 'http'}://{host_and_port(options.host, options.http_port)}",
+            "gRPC": host_and_port(options.host, options.grpc_port) if options.grpc_port else "off",
+            "Callers": self._who_may_call(),
+            "NATS": f"{self._nats_url}  (subjects {options.namespace}.infer.<model>; {self._who_may_use_nats()})",
+            "Metrics": f"http://{host_and_port(options.host, options.metrics_port)}/metrics"
+            if options.metrics_port
+            else "off",
+            "Redis": self._redis_url + ("  (only the roles have its password)" if self._redis_password else ""),
+            "Queues": f"on disk, in {self._data}" if self._is_on_disk else "in memory, so a crash loses them",
+        }
+        return "\n".join([*lines, "", *(f"  {name:8} {place}" for name, place in places.items()), ""])
+
+    def _who_may_use_nats(self) -> str:
+        if self._monitor_port:
+            return f"monitoring http://127.0.0.1:{self._monitor_port}"
+        return "producers log in with an API key" if self._producer_keys else "it needs the fleet's credentials"
+
+    def _who_may_call(self) -> str:
+        needs = {"an API key": self._has_keys, "a client certificate": self._options.tls_client_ca}
+        if any(needs.values()):
+            return "need " + " and ".join(what for what, is_needed in needs.items() if is_needed)
+        who = "anyone on this machine" if is_loopback(self._options.host) else "ANYONE who reaches these ports"
+        return f"{who} (--api-keys asks for keys)"

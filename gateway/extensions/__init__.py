@@ -1,0 +1,1 @@
+"""Triton's protocol extensions, for HTTP and gRPC alike."""

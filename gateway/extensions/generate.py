@@ -1,0 +1,55 @@
+"""The bodies of Triton's generate extension: flat JSON whose keys are tensors or parameters."""
+
+from collections.abc import Container
+from math import prod
+from typing import Any
+
+from ...schemas.config.model_config import Config, caller_dims, datatype_of
+from ...schemas.errors import invalid
+from ...schemas.wire.messages import Answer, Body, tensor_as_list
+
+
+def as_inference(given: Body, config: Config) -> Body:
+    """A key that names an input is a tensor, at the top or under `parameters`. Any other is a parameter."""
+    nested = given.get("parameters", {})
+    if type(nested) is not dict:
+        raise invalid("Expected JSON object for keyword: 'parameters'")
+    declared = {entry["name"]: entry for entry in config["input"]}
+    body: Body = {"id": given.get("id"), "inputs": [], "parameters": {}}
+    for name, value in [*(item for item in given.items() if item[0] != "parameters"), *nested.items()]:
+        if entry := declared.get(name):
+            data = value if type(value) is list else [value]
+            shape = _shape_of(name, data, caller_dims(config, entry))
+            body["inputs"].append(
+                {"name": name, "datatype": datatype_of(entry["data_type"]), "shape": shape, "data": data}
+            )
+        else:
+            body["parameters"][name] = value
+    return body
+
+
+def _shape_of(name: str, data: list[Any], dims: list[int]) -> list[int]:
+    """The last variable dimension takes what the fixed ones leave: 6 values in [-1, -1, 2] are [1, 3, 2]."""
+    nesting = [len(data)]
+    while data and type(data := data[0]) is list:
+        nesting.append(len(data))
+    if len(nesting) == len(dims) > 1:
+        return nesting
+    shape = [abs(dim) for dim in dims]
+    if variable := [axis for axis, dim in enumerate(dims) if dim == -1]:
+        shape[variable[-1]] = prod(nesting) // (prod(shape) or 1)
+    if prod(shape) != prod(nesting):
+        raise invalid(f"The schema can not convert input '{name}' to tensor with proper shape {dims}")
+    return shape
+
+
+def as_generated(model: str, request_id: str | int, answer: Answer, lists: Container[str] = ()) -> Body:
+    """An output of one element is that element, unless it is one of `lists`. Any other is a flat list."""
+    outputs = {tensor.name: tensor_as_list(tensor)["data"] for tensor in answer.outputs}
+    return {
+        **({} if request_id == "" else {"id": request_id}),
+        "model_name": model,
+        "model_version": answer.model_version,
+        **answer.parameters,
+        **{name: values[0] if len(values) == 1 and name not in lists else values for name, values in outputs.items()},
+    }

@@ -1,0 +1,45 @@
+"""The fleet's counters, as Triton's statistics extension reports them."""
+
+from typing import Any
+
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.stats import ModelStats
+
+_COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
+
+
+def _duration(count: int, microseconds: int) -> dict[str, int]:
+    # Clock offsets are estimates, and the protocol's fields are unsigned.
+    return {"count": count, "ns": max(0, microseconds) * 1000}
+
+
+def model_statistics(model: str, version: int, totals: ModelStats) -> dict[str, Any]:
+    row = totals.row
+
+    def stage(name: str) -> dict[str, int]:
+        _, first, total = stats.STAGES[name]
+        return _duration(sum(row[first:total]), row[total])
+
+    return {
+        "name": model,
+        "version": str(version),
+        "last_inference": row[stats.LAST_INFERENCE_MS],
+        "inference_count": row[stats.ROWS],
+        "execution_count": row[stats.EXECUTIONS],
+        "inference_stats": {
+            "success": _duration(row[stats.SUCCESSES], row[stats.STAGES["request"].total]),
+            "fail": _duration(sum(row[slot] for slot in stats.FAILURES.values()), 0),
+            **{name: stage(name) for name in ("queue", *_COMPUTE_STAGES)},
+            "cache_hit": _duration(row[stats.CACHE_HITS], row[stats.CACHE_HIT_US]),
+            "cache_miss": _duration(row[stats.CACHE_MISSES], row[stats.CACHE_MISS_US]),
+        },
+        "response_stats": {},
+        "batch_stats": [
+            {
+                "batch_size": size,
+                **{name: _duration(count, us) for name, us in zip(_COMPUTE_STAGES, times, strict=True)},
+            }
+            for size, count, times in totals.batches()
+        ],
+        "memory_usage": [],
+    }

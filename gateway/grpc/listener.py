@@ -1,0 +1,134 @@
+"""Listens, decides from its headers whether a call may start, and keeps what spans connections."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Mapping
+
+from ...runtime.alarm import Alarm
+from ...runtime.logs import Throttle, log
+from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ..core import Core
+from ..http.server.listener import listening_socket
+from ..keys import right_of_method
+from ..tls import server_context
+from .call import Method
+from .channel import LOOK_SECONDS, Link
+from .http2.frames import LARGEST, Reason
+from .metadata import Metadata, refusal, seconds_in
+
+_CONTENT_TYPES = (b"application/grpc", b"application/grpc+proto")
+# Of a message to a method that needs no key, which must not be a way to fill the gateway's memory.
+_MOST_OPEN_BYTES = 1024
+
+
+class Listener:
+    def __init__(self, core: Core, methods: Mapping[str, Method]) -> None:
+        """`methods` are by path, as in /package.Service/Method."""
+        self.core, self.methods = core, methods
+        self._most_message_bytes = min(core.settings.max_request_bytes, LARGEST)
+        self.links: set[Link] = set()
+        self._watched: set[Link] = set()
+        self._is_looking = False
+        self._throttle = Throttle()
+        self._rights = {path.encode(): (path, right_of_method(path.rpartition("/")[2])) for path in methods}
+        self._tls = server_context(core.options, "h2")
+        self._next_look, self._may_evict_at = Alarm(self._look), 0.0
+        self._server: asyncio.Server | None = None
+
+    async def start(self, host: str, port: int) -> None:
+        listener = listening_socket(host, port, self.core.settings.stall_timeout)
+        # Connections inherit it. One that is idle is kept, but not for a host that has long gone.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Link(self),
+            sock=listener,
+            backlog=4096,
+            ssl=self._tls,
+            ssl_handshake_timeout=self.core.options.body_timeout if self._tls else None,
+        )
+
+    def drain(self) -> None:
+        """New connections are still taken, so that health checks can say why."""
+        for link in self.links:
+            link.ask_to_leave()
+
+    async def stop(self, seconds: float) -> None:
+        """Calls get this long to end, and their responses to leave."""
+        if self._server:
+            self._server.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.links:
+                    for link in [link for link in self.links if not link.calls]:
+                        link.close(Reason.NO_ERROR, "the gateway is stopping")
+                    await asyncio.sleep(0.005)
+
+    def interpret(self, fields: dict[bytes, bytes] | None) -> Metadata:
+        if fields is None:
+            message = f"the metadata is over the limit of {self.core.options.max_header_bytes} bytes"
+            return refusal(InferenceError(Code.RESOURCE_EXHAUSTED, f"{message} (--max-header-bytes)"))
+        if fields[b":method"] != b"POST":
+            return refusal(invalid("this port speaks gRPC, whose calls are POSTs"), 405)
+        if fields.get(b"content-type", b"").partition(b";")[0] not in _CONTENT_TYPES:
+            return refusal(invalid("this port speaks gRPC, whose content-type is application/grpc"), 415)
+        if (known := self._rights.get(fields[b":path"])) is None:
+            name = quoted(fields[b":path"].decode("latin-1"))
+            return refusal(InferenceError(Code.UNIMPLEMENTED, f"there is no method {name}"))
+        metadata = Metadata(known[0], self._most_message_bytes if known[1] else _MOST_OPEN_BYTES)
+        if self.core.keys.is_on:
+            try:
+                metadata.tenant = self.core.keys.require(fields.get(b"authorization", b"").decode("latin-1"), known[1])
+            except InferenceError as error:
+                return refusal(error)
+        if (timeout := fields.get(b"grpc-timeout")) is not None:
+            metadata.timeout = seconds_in(timeout)
+            if metadata.timeout is None:
+                return refusal(invalid(f"grpc-timeout must be a number and a unit, not {quoted(timeout)}"))
+        # A call keeps these, so they are kept short.
+        if encoding := fields.get(b"grpc-encoding"):
+            metadata.encoding = encoding[:32].decode("latin-1")
+        if traceparent := fields.get(b"traceparent"):
+            state = fields.get(b"tracestate", b"")[:1024].decode("latin-1")
+            metadata.trace = {"traceparent": traceparent[:128].decode("latin-1"), "tracestate": state}
+        metadata.has_triton_grpc_error = fields.get(b"triton_grpc_error") == b"true"
+        return metadata
+
+    def admit(self, link: Link) -> None:
+        most = self.core.options.max_connections
+        if len(self.links) >= most:
+            self._evict_the_idle()
+        if len(self.links) < most:
+            self.links.add(link)
+            return
+        # A client that is greeted and then told why connects again at once. One that is not backs off.
+        link.transport.abort()
+        if self._throttle.allows("full"):
+            log.warning("gRPC connections are refused: the gateway is at --max-connections", connections=most)
+
+    def forget(self, link: Link) -> None:
+        self.links.discard(link)
+        self._watched.discard(link)
+
+    def watch(self, link: Link) -> None:
+        self._watched.add(link)
+        if not self._is_looking:
+            self._is_looking = True
+            self._next_look.set(time.monotonic() + LOOK_SECONDS)
+
+    def _evict_the_idle(self) -> None:
+        if (now := time.monotonic()) < self._may_evict_at:
+            return
+        self._may_evict_at, idle_before = now + LOOK_SECONDS, now - self.core.options.body_timeout
+        for link in [link for link in self.links if link.heard_at < idle_before and not link.calls]:
+            self.links.discard(link)
+            link.close(Reason.NO_ERROR, "the connection is idle, and the gateway is at --max-connections")
+
+    def _look(self) -> None:
+        now, links = time.monotonic(), list(self._watched)
+        self._watched.clear()
+        self._is_looking = False
+        for link in links:
+            if link.needs_watching(now):
+                self.watch(link)

@@ -1,0 +1,113 @@
+"""Listens, and keeps the limits that span connections: how many there are, and how long each may dawdle."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+
+from ....runtime.alarm import Alarm
+from ...options import GatewayOptions
+from ...tls import server_context
+from .connection import Connection
+from .heads import Headers
+from .request import Visit
+
+_LINGER_SECONDS = 5.0
+_LOOK_SECONDS = 0.1
+# Connections past the limit are kept until they have read why, but only so many.
+_MOST_TURNED_AWAY = 256
+
+
+def listening_socket(host: str, port: int, stall_seconds: float) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # A response stays in memory until it is read, even after a close. Connections inherit this, which only Linux has.
+    with contextlib.suppress(AttributeError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(stall_seconds * 1000), 1 << 30))
+    return listener
+
+
+class Server:
+    def __init__(
+        self,
+        options: GatewayOptions,
+        max_body_bytes: int,
+        serve: Callable[[Visit], None],
+        describe: Callable[[str], tuple[Headers, bytes]],
+    ) -> None:
+        """`serve` must not raise. `describe` gives the headers and body of a refusal."""
+        self.serve, self.describe = serve, describe
+        self.max_header_bytes, self.max_body_bytes = options.max_header_bytes, max_body_bytes
+        self.patience = options.body_timeout
+        self.in_flight = 0
+        self.is_draining = False
+        # When each connection that owes us bytes is given up.
+        self.due: dict[Connection, float] = {}
+        self._most_connections, self._port = options.max_connections, options.http_port
+        self._tls = server_context(options, "http/1.1")
+        self._connections: set[Connection] = set()
+        self._turned_away: set[Connection] = set()
+        self._next_look, self._may_evict_at = Alarm(self._give_up_the_late), 0.0
+        self._listener: asyncio.Server | None = None
+
+    async def start(self, host: str, stall_seconds: float) -> None:
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: Connection(self),
+            sock=listening_socket(host, self._port, stall_seconds),
+            backlog=4096,
+            ssl=self._tls,
+            ssl_handshake_timeout=self.patience if self._tls else None,
+        )
+
+    async def stop(self, seconds: float) -> None:
+        """Responses that have been written get this long to leave."""
+        if self._listener:
+            self._listener.close()
+        deadline = time.monotonic() + seconds
+        while self._connections and time.monotonic() < deadline:
+            for connection in [connection for connection in self._connections if not connection.visit]:
+                connection.transport.close()
+            await asyncio.sleep(0.005)
+
+    def admit(self, connection: Connection) -> None:
+        if len(self._connections) >= self._most_connections:
+            self._evict_the_idle()
+        if len(self._connections) < self._most_connections:
+            self._connections.add(connection)
+            return
+        self._turned_away.add(connection)
+        connection.refuse(503, f"the gateway has its {self._most_connections} connections (--max-connections)")
+        if len(self._turned_away) > _MOST_TURNED_AWAY:
+            connection.transport.close()
+
+    def _evict_the_idle(self) -> None:
+        """Only to make room, since not every client tries again when a kept connection closes under it."""
+        if (now := time.monotonic()) < self._may_evict_at:
+            return
+        self._may_evict_at = now + _LOOK_SECONDS
+        for connection in [c for c in self._connections if not c.visit and now - c.idle_since > self.patience]:
+            self._connections.discard(connection)
+            connection.transport.close()
+
+    def forget(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        self._turned_away.discard(connection)
+        self.due.pop(connection, None)
+
+    def expect(self, connection: Connection) -> None:
+        self._next_look.set(self.due.setdefault(connection, time.monotonic() + self.patience))
+
+    def extend(self, connection: Connection, seconds: float) -> None:
+        self.due[connection] = min(self.due[connection] + seconds, time.monotonic() + self.patience)
+
+    def linger(self, connection: Connection) -> None:
+        self.due[connection] = due = time.monotonic() + min(self.patience, _LINGER_SECONDS)
+        self._next_look.set(due)
+
+    def _give_up_the_late(self) -> None:
+        now = time.monotonic()
+        for connection in [connection for connection, due in self.due.items() if due <= now]:
+            del self.due[connection]
+            connection.give_up()
+        if self.due:
+            self._next_look.set(max(min(self.due.values()), now + _LOOK_SECONDS))

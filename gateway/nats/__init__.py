@@ -1,0 +1,1 @@
+"""What a gateway serves on NATS: calls, the permission set's producers, and questions about the fleet."""

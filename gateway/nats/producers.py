@@ -1,0 +1,153 @@
+"""Passes on what the producers of the NATS permission set publish, with the tenant that each really is.
+
+A queue forgets who published a message, so these producers cannot write to one. The broker hands their messages to a
+gateway instead, with the sender's user in a header of its own making.
+"""
+
+import contextlib
+import hashlib
+from functools import partial
+
+import orjson
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from ...runtime.logs import Throttle, log
+from ...runtime.nats.bus import BROKER_ERRORS
+from ...runtime.nats.wire import SENDER_HEADER
+from ...runtime.process import spawn
+from ...runtime.queue.envelope import refuse_unopened
+from ...runtime.role import Role
+from ...schemas.config.sequences import has_sequences
+from ...schemas.errors import InferenceError, invalid, quoted
+from ...schemas.wire.messages import Body, address_in, decode, dump_json
+from ...schemas.wire.names import escape, producer_inbox, split_subject
+from ..exchange import count_refusal
+from ..keys import Keys
+from .calls import CallForwarder, encode_to_queue
+
+_MESSAGE_ID = "Nats-Msg-Id"
+_NO_RESPONDERS = {"Status": "503"}
+# For the headers that go with a queued request.
+_HEADER_BYTES = 128
+
+
+class ProducerForwarder:
+    def __init__(self, role: Role, keys: Keys, calls: CallForwarder) -> None:
+        self._role, self._bus, self._keys, self._calls = role, role.bus, keys, calls
+        self._subscriptions: list[Subscription] = []
+        self._sequence_models: set[str] = set()
+        self._acknowledgements = role.bus.new_inbox() + "."
+        self._throttle = Throttle(60)
+
+    async def start(self) -> None:
+        await self._bus.subscribe(self._acknowledgements + ">", self._hear_acknowledgement)
+        for verb, hear in (("infer", self._hear_infer), ("call", self._hear_call), ("cancel", self._hear_cancel)):
+            subject = self._bus.names.unchecked(verb)
+            self._subscriptions.append(await self._bus.subscribe(subject, hear, queue="gateways"))
+        self._role.catalog.on_change.append(self._follow_catalog)
+        self._follow_catalog()
+
+    async def stop(self) -> None:
+        """What has reached this gateway is still passed on."""
+        with contextlib.suppress(*BROKER_ERRORS):
+            for subscription in self._subscriptions if self._bus.is_connected else ():
+                await subscription.drain()
+
+    def _follow_catalog(self) -> None:
+        for spec in (self._role.catalog.view.specs or {}).values():
+            if has_sequences(spec.config) and spec.name not in self._sequence_models:
+                self._sequence_models.add(spec.name)
+                spawn(self._listen_for_steps(escape(spec.name)))
+
+    async def _listen_for_steps(self, token: str) -> None:
+        """Gateways that took turns would reorder a producer's steps. So each passes on all, and the queue keeps one."""
+        for rest in (token, f"{token}.>"):
+            hear = partial(self._hear_infer, only_steps=True)
+            self._subscriptions.append(await self._bus.subscribe(self._bus.names.unchecked("infer", rest), hear))
+
+    def _hear_infer(self, message: Msg, only_steps: bool = False) -> None:
+        if not (user := self._sender_of(message)):
+            return
+        subject = self._subject_of(message)
+        try:
+            body, is_json = decode(message.data, self._bus.settings.limits)
+            is_step = type(parameters := body.get("parameters")) is dict and "sequence_id" in parameters
+            if only_steps and not is_step:
+                return
+            self._require_own(user, "'reply'", body.get("reply"))
+            data = encode_to_queue(self._stamped(user, body), is_json)
+            if len(data) > (room := self._bus.max_payload - _HEADER_BYTES):
+                raise invalid(f"with its tenant the request is over NATS's limit, {room} bytes")
+        except InferenceError as error:
+            if not only_steps:
+                self._refuse(message, user, error)
+                model, lane = split_subject(subject)
+                count_refusal(self._role, model, lane.version if lane else None, error)
+            return
+        # The broker does not let the producer's reply subject be used as one again.
+        reply = self._acknowledgements + message.reply if self._bus.may_answer(message.reply) else ""
+        self._bus.send(subject, data, reply, _identity_of(message, user, is_step))
+
+    def _hear_acknowledgement(self, message: Msg) -> None:
+        reply = message.subject.removeprefix(self._acknowledgements)
+        self._acknowledge(reply, message.data, None if message.data else _NO_RESPONDERS)
+
+    def _hear_call(self, message: Msg) -> None:
+        if user := self._sender_of(message):
+            self._calls.forward(message, self._subject_of(message), partial(self._stamped, user))
+
+    def _hear_cancel(self, message: Msg) -> None:
+        if user := self._sender_of(message):
+            with contextlib.suppress(InferenceError):
+                body, is_json = decode(message.data)
+                field = "expired" if body.get("reply") is None else "reply"
+                self._require_own(user, field, body.get(field))
+                named = {field: body[field], "sequence_id": body.get("sequence_id")}
+                self._bus.send(self._subject_of(message), encode_to_queue(self._stamped(user, named), is_json))
+
+    def _sender_of(self, message: Msg) -> str:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return str(orjson.loads((message.headers or {})[SENDER_HEADER])["user"])
+        if self._throttle.allows("sender"):
+            log.error("NATS does not say who sent this; its import needs 'share: true'", subject=message.subject)
+        return ""
+
+    def _subject_of(self, message: Msg) -> str:
+        """The subject to which its producer published."""
+        namespace, _, rest = message.subject.split(".", 2)
+        return f"{namespace}.{rest}"
+
+    def _stamped(self, user: str, body: Body) -> Body:
+        if type(ticket := body.get("ticket")) is dict:
+            self._require_own(user, "a ticket's 'holder'", ticket.get("holder"))
+        return {**body, "tenant": self._keys.tenant_of_user(user)}
+
+    def _inbox_of(self, user: str) -> str:
+        return producer_inbox(self._bus.settings.reply_prefix, user)
+
+    def _is_own(self, user: str, subject: object) -> bool:
+        return self._bus.may_answer(subject) and str(subject).startswith(self._inbox_of(user))
+
+    def _require_own(self, user: str, what: str, subject: object) -> None:
+        if not self._is_own(user, subject):
+            raise invalid(f"{what} must be a literal subject under {self._inbox_of(user)}, not {quoted(subject)}")
+
+    def _refuse(self, message: Msg, user: str, error: InferenceError) -> None:
+        self._acknowledge(message.reply, dump_json({"error": {"code": 400, "description": error.message}}))
+        if self._is_own(user, address_in(message.data).get("reply")):
+            refuse_unopened(self._bus, message.data, error)
+
+    def _acknowledge(self, reply: str, data: bytes, headers: dict[str, str] | None = None) -> None:
+        if self._bus.may_answer(reply):
+            self._bus.send(reply, data, "", headers)
+
+
+def _identity_of(message: Msg, user: str, is_step: bool) -> dict[str, str] | None:
+    """The header by which a queue drops copies. One producer's ids do not clash with another's."""
+    given = (message.headers or {}).get(_MESSAGE_ID)
+    if not (given or is_step):
+        return None
+    # The broker makes a new reply subject for each message, and gives every gateway the same.
+    identity = (given or message.reply).encode() or message.data
+    return {_MESSAGE_ID: hashlib.sha256(b"%b\0%b" % (user.encode(), identity)).hexdigest()[:32]}

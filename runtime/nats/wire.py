@@ -1,0 +1,176 @@
+"""nats-py, with a short way for messages.
+
+Its own way takes two tasks and a queue for each message in, and a task for each one out, which costs more than a
+small model does. Here they are handled as their bytes arrive, and written once in a turn of the loop. All else is
+still nats-py's: connecting, TLS, pings, clusters, requests and websockets.
+"""
+
+import asyncio
+import contextlib
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from nats import errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.aio.transport import TcpTransport
+
+from ..process import spawn
+
+# Where the broker says who sent a message from another account.
+SENDER_HEADER = "Nats-Request-Info"
+
+# Subject, subscription, reply, the size of the headers, and the size in all. A subject may hold any other byte.
+_match_plain = re.compile(rb"MSG ([^ ]+) (\d+) +(?:([^ \r]+) )?()(\d+)\r\n").match
+_match_with_headers = re.compile(rb"HMSG ([^ ]+) (\d+) +(?:([^ \r]+) )?(\d+) (\d+)\r\n").match
+_match_status = re.compile(rb"NATS/1\.0 (4\d\d) ([ -~]*)").match
+
+
+def _at_once(work: Any) -> Any:
+    """The result of a coroutine that never waits."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        return end.value
+    raise RuntimeError("nats-py waited where it does not with pending_size=0")
+
+
+class _Unguessable:
+    """Names the replies to requests. nats-py's own names count up, and a ticket's holder sees some of them."""
+
+    def next(self) -> bytearray:
+        # It counts on their having 22 characters.
+        return bytearray(secrets.token_hex(11), "ascii")
+
+
+def _tell_stream_of_tls(transport: Any) -> None:
+    """nats-py turns TLS on behind its stream's back, and asyncio would then log a warning when the connection ends."""
+
+    async def connect_tls(*arguments: Any, **named: Any) -> None:
+        await TcpTransport.connect_tls(transport, *arguments, **named)
+        transport._io_writer._protocol._over_ssl = True
+
+    transport.connect_tls = connect_tls
+
+
+class Wire(Client):
+    def __init__(self) -> None:
+        super().__init__()
+        self._nuid = _Unguessable()  # pyright: ignore[reportAttributeAccessIssue]
+        self._is_direct = self._write_is_due = False
+
+    def hand_over(self, subscription: Subscription, handle: Callable[[Msg], None]) -> None:
+        """Its callback stays, for connections on which there is no short way."""
+        subscription.handle = handle  # pyright: ignore[reportAttributeAccessIssue]
+
+    def send(self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None) -> bool:
+        if headers or not self._is_direct or self._status != Client.CONNECTED or len(data) > self._max_payload:
+            try:
+                _at_once(self.publish(subject, data, reply, headers))
+            except (errors.OutboundBufferLimitError, errors.ConnectionClosedError):
+                return False
+            return True
+        # nats-py's own buffer, so that subscriptions and messages keep their order.
+        command = b"PUB %b %b %d\r\n%b\r\n" % (subject.encode(), reply.encode(), len(data), data)
+        self._pending.append(command)
+        self._pending_data_size += len(command)
+        if not self._write_is_due:
+            self._write_is_due = True
+            self._call_soon(self.write_pending)
+        return True
+
+    def write_pending(self) -> None:
+        self._write_is_due = False
+        if self._pending and self._is_direct and self._status == Client.CONNECTED:
+            pending, self._pending, self._pending_data_size = self._pending, [], 0
+            # The connection has just broken, which the reader reports.
+            with contextlib.suppress(RuntimeError, OSError):
+                self._write(pending[0] if len(pending) == 1 else b"".join(pending))
+
+    async def _send_ping(self, future: Any = None) -> None:
+        """It would overtake what is pending, and a flush would then prove nothing."""
+        self.write_pending()
+        await super()._send_ping(future)
+
+    async def _process_connect_init(self) -> None:
+        transport: Any = self._transport
+        if is_tcp := isinstance(self._transport, TcpTransport):
+            _tell_stream_of_tls(transport)
+        await super()._process_connect_init()
+        self._is_direct = is_tcp
+        if self._is_direct:
+            self._call_soon, self._write = asyncio.get_running_loop().call_soon, transport._io_writer.transport.write
+            reader = transport._io_reader
+            early = bytes(reader._buffer)
+            reader._buffer.clear()
+            reader.feed_data = _Sorter(self, reader.feed_data).feed
+            reader.feed_data(early)
+
+    async def _process_err(self, err_msg: str) -> None:
+        """nats-py closes for good when the broker takes its credentials back, though they may be good again soon."""
+        if "authorization violation" in err_msg or "authentication" in err_msg:
+            await self._process_op_err(errors.AuthorizationError())
+        else:
+            await super()._process_err(err_msg)
+
+    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
+        """nats-py would stop reading for good at a subject that is not UTF-8, which producers can send."""
+        return Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers)
+
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        """Parses headers, where nats-py would stop reading at one that is cut off. A pull's status is read here."""
+        if status := _match_status(headers or b""):
+            return {"Status": status[1].decode(), "Description": status[2].decode()}
+        try:
+            parsed = await super()._process_headers(headers) if headers else None
+        except (IndexError, UnicodeDecodeError):
+            return None
+        # The broker appends its header to whatever was sent: perhaps a forged one, and then a line with no end.
+        _, is_named, sender = (headers or b"").rpartition(f"{SENDER_HEADER}: ".encode())
+        return {**(parsed or {}), SENDER_HEADER: sender.decode(errors="replace").strip()} if is_named else parsed
+
+
+class _Sorter:
+    """Of one connection's bytes, it takes the messages that have a handler, and passes on the rest."""
+
+    def __init__(self, wire: Wire, pass_on: Callable[[bytes], None]) -> None:
+        self._wire, self._pass_on = wire, pass_on
+        self._parts: list[bytes] = []
+        self._missing = 0
+
+    def feed(self, data: bytes) -> None:
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return
+            data, self._parts = b"".join(self._parts), []
+        wire, position, size = self._wire, 0, len(data)
+        while position < size:
+            line = _match_plain(data, position) or _match_with_headers(data, position)
+            if line is None:
+                if not (end := data.find(b"\n", position) + 1):
+                    self._parts, self._missing = [data[position:]], 0
+                    return
+                self._pass_on(data[position:end])
+                position = end
+                continue
+            subject, sid, reply, header_size, whole_size = line.groups(b"")
+            start = line.end()
+            if (end := start + int(whole_size) + 2) > size:
+                self._parts, self._missing = [data[position:]], end - size
+                return
+            if handle := getattr(wire._subs.get(int(sid)), "handle", None):
+                headers = None
+                if header_size:
+                    headers = _at_once(wire._process_headers(data[start : (start := start + int(header_size))]))
+                try:
+                    handle(wire._build_message(0, subject, reply, data[start : end - 2], headers))
+                except Exception as error:
+                    spawn(wire._error_cb(error))  # pyright: ignore[reportArgumentType]
+            else:
+                self._pass_on(data[position:end])
+            position = end

@@ -1,0 +1,140 @@
+"""A model's queue: one work-queue stream, with one pull consumer for each lane."""
+
+import time
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ...schemas.config.model_config import window_seconds
+from ...schemas.config.sequences import has_sequences
+from ...schemas.errors import Code, InferenceError
+from ...schemas.fleet.catalog import ModelSpec
+from ...schemas.wire.messages import Body, encode
+from ...schemas.wire.names import Lane, split_subject
+from ..nats import jetstream
+from ..nats.bus import BROKER_ERRORS, Bus
+from ..nats.stream_setup import Storage, ensure_stream
+
+# A worker vouches for what its instances hold every second, so this only passes when a machine is lost.
+ACK_WAIT_SECONDS = 3
+# A backstop against unbounded memory, not an admission policy.
+MAX_QUEUED = 250_000
+
+# A sequence model's only consumer, which its router makes.
+SEQUENCE_CONSUMER = "sequences"
+
+ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
+
+
+async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
+    stream, subject = bus.names.stream(spec.name), bus.names.infer(spec.name)
+    config = {
+        "name": stream,
+        # Subjects that no lane serves are stored too, so that the scheduler can say what is wrong with them.
+        "subjects": [subject, f"{subject}.>"],
+        "retention": "workqueue",
+        "discard": "new",
+        "max_msgs": MAX_QUEUED,
+    }
+    await ensure_stream(bus, storage, config, max_bytes)
+    if spec.error:
+        return
+    wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes if not has_sequences(spec.config)}
+    # One that is being deleted is listed as null.
+    for consumer in filter(None, (await jetstream.call(bus, f"CONSUMER.LIST.{stream}"))["consumers"] or ()):
+        name = consumer["name"]
+        if name in wanted and all(consumer["config"].get(key) == value for key, value in wanted[name].items()):
+            del wanted[name]
+        elif name in wanted or (name == SEQUENCE_CONSUMER) != has_sequences(spec.config):
+            # Some fields cannot be updated. The stream keeps the messages meanwhile.
+            await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+    for name, config in wanted.items():
+        await jetstream.call(bus, f"CONSUMER.DURABLE.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+
+
+async def remove_unused_lanes(bus: Bus, spec: ModelSpec) -> None:
+    """Only once their instances have gone, since these acknowledge through them."""
+    stream, used = bus.names.stream(spec.name), {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes)}
+    for name in set((await jetstream.find(bus, f"CONSUMER.NAMES.{stream}") or {}).get("consumers") or ()) - used:
+        await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+
+
+async def close_queue(bus: Bus, model: str) -> None:
+    """It keeps what it holds, and accepts no more requests until `ensure_queue`."""
+    stream = bus.names.stream(model)
+    if info := await jetstream.find(bus, f"STREAM.INFO.{stream}"):
+        # A stream must keep the subjects that its consumers read.
+        for name in (await jetstream.call(bus, f"CONSUMER.NAMES.{stream}"))["consumers"] or ():
+            await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+        closed = {**info["config"], "subjects": [f"{bus.names.infer(model)}.closed"]}
+        await jetstream.call(bus, f"STREAM.UPDATE.{stream}", closed)
+
+
+def takes_turns(spec: ModelSpec) -> bool:
+    """With a delay window, one instance pulls at a time; several would split a batch and each wait for the rest."""
+    return window_seconds(spec.config) > 0
+
+
+def _consumer_config(bus: Bus, spec: ModelSpec, lane: Lane) -> dict[str, Any]:
+    return {
+        "durable_name": lane.consumer,
+        "filter_subject": bus.names.infer(spec.name, lane),
+        "ack_policy": "explicit",
+        "ack_wait": ACK_WAIT_SECONDS * 10**9,
+        "max_deliver": -1,
+        "max_ack_pending": -1,
+        "max_waiting": 1 if takes_turns(spec) else 8192,
+    }
+
+
+async def consumer_of(bus: Bus, model: str, lane: Lane) -> dict[str, Any] | None:
+    info = await jetstream.find(bus, f"CONSUMER.INFO.{bus.names.stream(model)}.{lane.consumer}")
+    # Of one that is being deleted, the broker says nothing, not even an error.
+    return info if info and "delivered" in info else None
+
+
+async def queued_models(bus: Bus) -> set[str]:
+    """Every model that has a queue in this namespace."""
+    models: set[str] = set()
+    while True:
+        page = await jetstream.call(bus, "STREAM.LIST", {"subject": bus.names.every("infer"), "offset": len(models)})
+        before = len(models)
+        for stream in page["streams"] or []:
+            subject = stream["config"]["subjects"][0]
+            if (
+                subject.count(".") >= 2
+                and bus.names.stream(model := split_subject(subject)[0]) == stream["config"]["name"]
+            ):
+                models.add(model)
+        if len(models) in (before, page["total"]):
+            return models
+
+
+class QueueState(NamedTuple):
+    """Counts include requests that are being run."""
+
+    messages: int = 0
+    first: int = 0
+    last: int = 0
+    # On the broker's clock.
+    oldest_stored_at: float = 0.0
+    by_lane: dict[Lane, int] = {}  # noqa: RUF012
+
+
+async def state_of(bus: Bus, model: str) -> QueueState:
+    info = await jetstream.look_into(bus, bus.names.stream(model), "STREAM.INFO", {"subjects_filter": ">"})
+    if info is None:
+        return QueueState()
+    state = info["state"]
+    lanes = [(split_subject(subject)[1], count) for subject, count in (state.get("subjects") or {}).items()]
+    oldest = datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else 0.0
+    by_lane = {lane: count for lane, count in lanes if lane is not None}
+    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane)
+
+
+async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, deadline: float) -> None:
+    """Stores a copy of a request at the end of a lane, with the deadline that it has now."""
+    try:
+        parameters = {**(body.get("parameters") or {}), "timeout": max(1, int((deadline - time.monotonic()) * 1e6))}
+        await jetstream.store(bus, subject, encode({**body, "parameters": parameters}, is_json))
+    except (*BROKER_ERRORS, TypeError, ValueError) as error:
+        raise InferenceError(Code.UNAVAILABLE, f"the request had to be queued again, which failed: {error}") from None

@@ -1,0 +1,1 @@
+"""What a fleet keeps in Redis: sequences and cached responses."""

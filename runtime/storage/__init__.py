@@ -1,0 +1,1 @@
+"""Models' files: repositories in folders and buckets, local copies and uploads."""

@@ -1,0 +1,1 @@
+"""What a fleet measures: counters, metrics, its recent history and traces."""

@@ -1,0 +1,126 @@
+"""A fleet's last minutes, as plain data. Lengths of time are seconds, and moments are in the reader's `time.time()`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...schemas.fleet.view import FleetView
+from ..nats.storage_probe import StorageFault
+from . import stats
+from .recorder import KEPT_SECONDS as KEPT_SECONDS
+from .slowest import SlowBatch as SlowBatch
+from .slowest import SlowRequest as SlowRequest
+from .vitals import Vitals
+
+
+class BatchCost(NamedTuple):
+    rows: int
+    times: int
+    seconds: float
+
+
+class Counts(dict[int, int]):
+    """By how much a model's counters changed, by their slots in `stats`."""
+
+    def __missing__(self, slot: int) -> int:
+        return 0
+
+    @classmethod
+    def of(cls, parts: Iterable[Mapping[int, int]]) -> "Counts":
+        total = cls()
+        for part in parts:
+            total.add(part)
+        return total
+
+    def add(self, other: Mapping[int, int]) -> None:
+        for slot, value in other.items():
+            self[slot] = self.get(slot, 0) + value
+
+    @property
+    def successes(self) -> int:
+        return self[stats.SUCCESSES]
+
+    @property
+    def failures(self) -> int:
+        return sum(self[slot] for slot in stats.FAILURES.values())
+
+    def count(self, stage: str) -> int:
+        histogram = stats.STAGES[stage]
+        return sum(self[slot] for slot in range(histogram.first, histogram.total))
+
+    def mean(self, stage: str) -> float:
+        return self[stats.STAGES[stage].total] / 1e6 / max(1, self.count(stage))
+
+    def percentile(self, stage: str, share: float) -> float:
+        """Interpolated within a bucket. Where that holds nearly all, the total narrows it down."""
+        bounds, first, total = stats.STAGES[stage]
+        edges = zip((0, *bounds), (*bounds, max(bounds[-1], self[total])), strict=True)
+        buckets = [(self[slot], low, high) for slot, (low, high) in enumerate(edges, first) if self[slot]]
+        least, most = (sum(bucket[0] * bucket[side] for bucket in buckets) for side in (1, 2))
+        rank = share * self.count(stage)
+        for here, low, high in buckets:
+            if rank <= here:
+                below, above = 2 * (self[total] - least) / here, 2 * (most - self[total]) / here
+                low, high = max(low, high - above), min(high, low + below)
+                return (low + (high - low) * rank / here) / 1e6
+            rank -= here
+        return 0.0
+
+    @property
+    def mean_batch_size(self) -> float:
+        return self[stats.BATCH_SIZE.total] / max(1, self[stats.EXECUTIONS])
+
+    def batches(self) -> list[BatchCost]:
+        """Each size that has run, smallest first."""
+        sizes = [(rows, slot) for slot in sorted(self) if (rows := stats.batch_size_at(slot)) and self[slot]]
+        return [BatchCost(rows, self[s], sum(self[s + n] for n in (1, 2, 3)) / 1e6 / self[s]) for rows, s in sizes]
+
+
+class CallTime(NamedTuple):
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class ModelHistory:
+    """All its versions together."""
+
+    name: str
+    # These two have an entry for each second, oldest first.
+    series: list[Counts] = field(default_factory=list)
+    gauges: list[dict[str, float]] = field(default_factory=list)
+    totals: Counts = field(default_factory=Counts)
+    # These two have at most one for each instance and second, slowest first.
+    slowest: list[SlowRequest] = field(default_factory=list)
+    slowest_batches: list[SlowBatch] = field(default_factory=list)
+    # Its steps or nested calls, by the model that they went to.
+    calls: dict[str, CallTime] = field(default_factory=dict)
+
+
+@dataclass
+class ProcessHistory:
+    name: str
+    role: str
+    # The member that it is, or whose instance it is.
+    member: str
+    model: str = ""
+    pid: int = 0
+    # Oldest first. There are none for the time in which it was idle.
+    samples: list[Vitals] = field(default_factory=list)
+
+
+@dataclass
+class History:
+    view: FleetView
+    seconds: int
+    ended_at: float
+    models: dict[str, ModelHistory] = field(default_factory=dict)
+    processes: list[ProcessHistory] = field(default_factory=list)
+    # Members that did not answer.
+    silent: list[str] = field(default_factory=list)
+    # What the brokers cannot store at its end.
+    faults: list[StorageFault] = field(default_factory=list)
+
+    @property
+    def slowest(self) -> list[SlowRequest]:
+        return sorted((one for model in self.models.values() for one in model.slowest), key=lambda one: -one.seconds)

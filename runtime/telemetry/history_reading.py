@@ -1,0 +1,131 @@
+"""Asks every member for what it has recorded, and joins the answers. Hosts' clocks need not agree."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Any
+
+import msgpack
+from nats.aio.msg import Msg
+
+from ...schemas.fleet.catalog import from_fields
+from ...schemas.fleet.view import FleetView
+from ...schemas.wire.messages import pack
+from ..catalog import Catalog, new_member
+from ..nats.bus import Bus
+from ..nats.storage_probe import StorageFault
+from ..process import wait_for_event
+from .history import CallTime, Counts, History, ModelHistory, ProcessHistory
+from .recorder import FORMAT, KEPT_SECONDS
+from .slowest import SlowBatch, SlowRequest
+from .vitals import Vitals
+
+_ANSWER_SECONDS, _CATALOG_SECONDS = 2.0, 20.0
+
+
+@dataclass
+class _Answer:
+    # What turns its moments into the reader's.
+    offset: float
+    beat_at: float
+    length: int
+    # How many members it knows of.
+    peers: int
+    faults: list[StorageFault]
+    data: bytearray = field(default_factory=bytearray)
+
+
+async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView | None = None) -> History:
+    """A caller that follows the catalog gives its `view`."""
+    length = min(max(1, ceil(seconds)), KEPT_SECONDS)
+    view = await look_at_fleet(bus) if view is None else view
+    answers = await _ask(bus, length, lambda heard: heard.keys() >= view.members.keys())
+    history = History(view, length, time.time(), silent=sorted(view.members.keys() - answers.keys()))
+    for name in view.specs or ():
+        history.models[name] = ModelHistory(name, [Counts() for _ in range(length)], [{} for _ in range(length)])
+    for member, answer in answers.items():
+        _add_answer(history, member, answer)
+        history.faults += answer.faults
+    for model in history.models.values():
+        model.totals = Counts.of(model.series)
+        model.slowest.sort(key=lambda request: -request.seconds)
+        model.slowest_batches.sort(key=lambda batch: -batch.seconds)
+    return history
+
+
+async def look_at_fleet(bus: Bus) -> FleetView:
+    """For a command that does not join the fleet. The view has no members where there is none."""
+    catalog = Catalog(bus, new_member("reader"), only_watches=True)
+    try:
+        # It would keep trying for as long as JetStream is away.
+        await asyncio.wait_for(catalog.start(), _CATALOG_SECONDS)
+        # Members announce themselves to a newcomer before they answer this, and say how many there are.
+        await _ask(bus, 0, lambda heard: len(heard) >= max((answer.peers for answer in heard.values()), default=1))
+        await asyncio.sleep(0)
+        return catalog.view
+    finally:
+        await catalog.stop_watching()
+
+
+async def _ask(bus: Bus, seconds: int, is_enough: Callable[[dict[str, _Answer]], bool]) -> dict[str, _Answer]:
+    begun, whole, done, inbox = dict[str, _Answer](), dict[str, _Answer](), asyncio.Event(), bus.new_inbox()
+
+    def hear(message: Msg) -> None:
+        if not message.data:  # The broker says that nobody listens.
+            done.set()
+        elif (part := msgpack.unpackb(message.data))["format"] == FORMAT:
+            faults = [from_fields(StorageFault, fault) for fault in part.get("faults", ())]
+            fresh = _Answer(time.time() - part["now"], part["beat_at"], part["length"], part["peers"], faults)
+            answer = begun.setdefault(part["member"], fresh)
+            answer.data += part["data"]
+            if len(answer.data) == answer.length:
+                whole[part["member"]] = answer
+                if is_enough(whole):
+                    done.set()
+
+    subscription = await bus.subscribe(inbox, hear)
+    try:
+        if bus.send(bus.names.internal("history"), pack({"seconds": seconds}), inbox):
+            await wait_for_event(done, _ANSWER_SECONDS)
+    finally:
+        await bus.unsubscribe(subscription)
+    return whole
+
+
+def _add_answer(history: History, member: str, answer: _Answer) -> None:
+    records = msgpack.Unpacker(strict_map_key=False)
+    records.feed(answer.data)
+    processes: dict[tuple[str, int], ProcessHistory] = {}
+    for kind, *fields in records:
+        if kind == "counts":
+            # From its last heartbeat, so that each second gets one record however the members' beats are spread.
+            _add_counts(history, history.seconds - 1 - round(answer.beat_at - fields[0]), *fields[1:])
+            continue
+        name, role, model, pid, values, notes = fields
+        vitals = Vitals(*values)
+        vitals = vitals._replace(at=vitals.at + answer.offset, stall_at=vitals.stall_at + answer.offset)
+        if vitals.at > history.ended_at - history.seconds:
+            processes.setdefault((name, pid), ProcessHistory(name, role, member, model, pid)).samples.append(vitals)
+            if model in history.models:
+                _add_notes(history.models[model], notes, answer.offset)
+    history.processes += processes.values()
+
+
+def _add_counts(history: History, second: int, changes: dict[str, Any], gauges: dict[str, Any]) -> None:
+    for name in history.models.keys() & {*changes, *gauges} if second >= 0 else ():
+        model = history.models[name]
+        model.series[second].add(changes.get(name, {}))
+        for gauge, value in gauges.get(name, {}).items():
+            model.gauges[second][gauge] = model.gauges[second].get(gauge, 0) + value
+
+
+def _add_notes(model: ModelHistory, notes: dict[str, Any], offset: float) -> None:
+    if request := notes.get("request"):
+        model.slowest.append(SlowRequest(request[0] + offset, *request[1:]))
+    if batch := notes.get("batch"):
+        model.slowest_batches.append(SlowBatch(batch[0] + offset, *batch[1:]))
+    for callee, (calls, seconds) in notes.get("calls", {}).items():
+        before = model.calls.get(callee, CallTime())
+        model.calls[callee] = CallTime(before.calls + calls, before.seconds + seconds)

@@ -1,0 +1,139 @@
+"""Counters for one version of one model, as a flat row of integers.
+
+A flat row can live in memory that a supervisor shares with its instance, so a killed instance loses no count.
+"""
+
+import time
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from ...schemas.errors import Code
+
+_slots = count()
+_STAGE_BOUNDS_US = (
+    *(base * scale for scale in (100, 1_000, 10_000, 100_000, 1_000_000) for base in (1, 2.5, 5)),
+    10_000_000,
+    60_000_000,
+)
+
+
+class Histogram(NamedTuple):
+    bounds: Sequence[float]
+    # One slot for each bound, then one for what is above them all.
+    first: int
+    total: int
+
+    @classmethod
+    def allocate(cls, bounds: Sequence[float]) -> "Histogram":
+        slots = [next(_slots) for _ in range(len(bounds) + 2)]
+        return cls(bounds, slots[0], slots[-1])
+
+
+SUCCESSES, ROWS, EXECUTIONS, RUBBISH, HANDED_BACK, RESTARTS = (next(_slots) for _ in range(6))
+FAILURES = {reason: next(_slots) for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")}
+STAGES = {
+    stage: Histogram.allocate(_STAGE_BOUNDS_US)
+    for stage in ("queue", "compute_input", "compute_infer", "compute_output", "request", "gateway")
+}
+BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
+REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
+# ARRIVALS counts every request, refused or not. The first slot is unused: releases in one fleet share these numbers.
+_, ARRIVALS, DEAD_LETTERS = (next(_slots) for _ in range(3))
+OUT_OF_MEMORY = next(_slots)
+TOKENS, PADDING_TOKENS = (next(_slots) for _ in range(2))
+CACHE_HITS, CACHE_HIT_US, CACHE_MISSES, CACHE_MISS_US = (next(_slots) for _ in range(4))
+TIMEOUTS, REFUSALS = (next(_slots) for _ in range(2))
+# Requests that an instance held when they were late, refused or cancelled, and the time that their callers allowed.
+GIVEN_UP, PATIENCE_US = (next(_slots) for _ in range(2))
+# What requests waited in delay windows, and for how long an instance ran nothing although a request was stored.
+WINDOW_US, IDLE_WAIT_US = (next(_slots) for _ in range(2))
+ORPHANS = {kind: next(_slots) for kind in ("caller_gone", "detected", "unowned")}
+# Since 1970. Rows are combined by taking the latest, where every other slot is summed.
+LAST_INFERENCE_MS = next(_slots)
+# The rest is by batch size: a count, and microseconds in each of the three stages. Reports leave out the unused end.
+_EXACT_SIZES = 512
+_BATCH_SIZES = (*range(1, _EXACT_SIZES + 1), *(2**power for power in range(10, 32)))
+_BY_BATCH_SIZE = next(_slots)
+ROW_LENGTH = _BY_BATCH_SIZE + 4 * len(_BATCH_SIZES)
+
+_REASONS = {
+    Code.DEADLINE_EXCEEDED: "REJECTED",
+    Code.RESOURCE_EXHAUSTED: "REJECTED",
+    Code.UNAVAILABLE: "REJECTED",
+    Code.CANCELLED: "CANCELED",
+}
+_SYMPTOMS = {Code.DEADLINE_EXCEEDED: TIMEOUTS, Code.RESOURCE_EXHAUSTED: REFUSALS}
+
+
+def batch_size_at(slot: int) -> int:
+    """The size of the batches that this slot counts, or 0 if it counts something else."""
+    index, stage = divmod(slot - _BY_BATCH_SIZE, 4)
+    return _BATCH_SIZES[index] if 0 <= index < len(_BATCH_SIZES) and not stage else 0
+
+
+class ModelStats:
+    def __init__(self, row: "array[int] | memoryview[int] | None" = None) -> None:
+        # Most rows never count a batch, so the slots for that are added on demand.
+        self.row = array("q", bytes(8 * _BY_BATCH_SIZE)) if row is None else row
+
+    def _make_room(self, slots: int) -> None:
+        if slots > len(self.row) and isinstance(self.row, array):
+            self.row.frombytes(bytes(8 * (ROW_LENGTH - len(self.row))))
+
+    def observe(self, histogram: Histogram, value: int, times: int = 1) -> None:
+        bounds, first, total = histogram
+        self.row[first + bisect_left(bounds, value)] += times
+        self.row[total] += value * times
+
+    def observe_all(self, histogram: Histogram, values: list[int]) -> None:
+        """One batch's values fall into few buckets."""
+        bounds, first, total = histogram
+        values, counted = sorted(values), 0
+        while counted < len(values):
+            bucket = bisect_left(bounds, values[counted])
+            end = bisect_right(values, bounds[bucket]) if bucket < len(bounds) else len(values)
+            self.row[first + bucket] += end - counted
+            counted = end
+        self.row[total] += sum(values)
+
+    def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int, times: int = 1) -> None:
+        row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
+        self._make_room(first + 4)
+        row[EXECUTIONS] += times
+        row[LAST_INFERENCE_MS] = int(time.time() * 1000)
+        self.observe(BATCH_SIZE, rows, times)
+        row[first] += times
+        row[first + 1] += input_us * times
+        row[first + 2] += infer_us * times
+        row[first + 3] += output_us * times
+
+    def batches(self) -> Iterator[tuple[int, int, Sequence[int]]]:
+        """Each size that has run, how often, and its microseconds by stage. Large ones are rounded up."""
+        for first, size in zip(range(_BY_BATCH_SIZE, len(self.row), 4), _BATCH_SIZES, strict=False):
+            if self.row[first]:
+                yield size, self.row[first], self.row[first + 1 : first + 4]
+
+    def used_slots(self) -> list[int]:
+        return list(self.row[: (len(self.row.tobytes().rstrip(b"\0")) + 7) // 8])
+
+    def count_failure(self, code: Code, *, from_model: bool = False) -> None:
+        self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
+        if not from_model and code in _SYMPTOMS:
+            self.row[_SYMPTOMS[code]] += 1
+
+    def add(self, row: Sequence[int]) -> None:
+        self._make_room(len(row))
+        for slot, value in zip(range(ROW_LENGTH), row, strict=False):
+            if value:
+                self.row[slot] = max(self.row[slot], value) if slot == LAST_INFERENCE_MS else self.row[slot] + value
+
+
+class StatsBook(dict[tuple[str, int], ModelStats]):
+    """By model and version."""
+
+    def __missing__(self, key: tuple[str, int]) -> ModelStats:
+        stats = self[key] = ModelStats()
+        return stats

@@ -1,0 +1,130 @@
+"""Asks every member and the broker how the fleet stands. Any role can, so the figures depend on no one of them."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Any
+
+import msgpack
+from nats.aio.msg import Msg
+
+from ...schemas.config.sequences import has_sequences, slots_of
+from ...schemas.fleet.catalog import ModelSpec, State
+from ...schemas.fleet.signals import QueueSignal, wanted_instances
+from ...schemas.fleet.view import FleetView
+from ..catalog import Catalog
+from ..nats.bus import BROKER_ERRORS, Bus
+from ..nats.clock import BrokerClock
+from ..process import wait_for_event
+from ..queue import queues
+from .stats import StatsBook
+
+_ANSWER_SECONDS = 1.0
+# A member that is silent for this long is not coming back with the same counters.
+_GONE_SECONDS = 3600.0
+
+
+@dataclass
+class Snapshot:
+    view: FleetView
+    totals: StatsBook = field(default_factory=StatsBook)
+    answered: set[str] = field(default_factory=set)
+    # By model, version and name, from the members that answered.
+    gauges: Counter[tuple[str, int, str]] = field(default_factory=Counter)
+    # By name: the role and the vitals so far of each of their processes.
+    processes: dict[str, tuple[str, dict[str, float]]] = field(default_factory=dict)
+    # These two are empty while the broker is away.
+    depths: dict[tuple[str, int], int] = field(default_factory=dict)
+    signals: list[QueueSignal] = field(default_factory=list)
+
+
+class Survey:
+    """Keeps the last report of members that have left, so that no counter goes down."""
+
+    def __init__(self, bus: Bus, catalog: Catalog) -> None:
+        self._bus, self._catalog, self._clock = bus, catalog, BrokerClock(bus)
+        self._reports: dict[str, tuple[float, list[Any]]] = {}
+        self._processes: dict[str, list[Any]] = {}
+        self._of_the_gone = StatsBook()
+        self._listeners: dict[str, Callable[[str], None]] = {}
+        self._is_listening = False
+
+    async def listen(self) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            await self._bus.subscribe(self._bus.names.internal("report"), self._hear_report)
+
+    async def take(self, models: Collection[str] | None = None) -> Snapshot:
+        live = await self._ask_members() if self._bus.is_connected else set[str]()
+        snapshot = Snapshot(self._catalog.view, answered=live)
+        self._processes = {member: rows for member, rows in self._processes.items() if member in snapshot.view.members}
+        snapshot.processes = {name: (role, own) for rows in self._processes.values() for name, role, own in rows}
+        for key, totals in self._of_the_gone.items():
+            snapshot.totals[key].add(totals.used_slots())
+        for member, (heard_at, rows) in list(self._reports.items()):
+            is_gone = member not in snapshot.view.members and time.monotonic() - heard_at > _GONE_SECONDS
+            for model, version, gauges, row in rows:
+                snapshot.totals[model, version].add(row)
+                if member in live:
+                    snapshot.gauges.update({(model, version, name): value for name, value in gauges.items()})
+                if is_gone:
+                    self._of_the_gone[model, version].add(row)
+            if is_gone:
+                del self._reports[member]
+        with contextlib.suppress(*BROKER_ERRORS):
+            for spec in (snapshot.view.specs or {}).values():
+                if spec.versions and (models is None or spec.name in models):
+                    self._add_queue(snapshot, spec, await queues.state_of(self._bus, spec.name))
+        return snapshot
+
+    def _hear_report(self, message: Msg) -> None:
+        report = msgpack.unpackb(message.data)
+        self._reports[report["member"]] = (time.monotonic(), report["rows"])
+        self._processes[report["member"]] = report.get("processes", [])
+        if listener := self._listeners.get(report["token"]):
+            listener(report["member"])
+
+    async def _ask_members(self) -> set[str]:
+        await self.listen()
+        token, heard, done = secrets.token_hex(8), set[str](), asyncio.Event()
+        # One that has missed a heartbeat is likely dead, and would only hold the others up.
+        recently = time.monotonic() - 1.5
+        expected = {member for member, heard_at in self._catalog.heard_at.items() if heard_at > recently}
+
+        def note(member: str) -> None:
+            heard.add(member)
+            if heard >= expected:
+                done.set()
+
+        self._listeners[token] = note
+        try:
+            if self._bus.send(self._bus.names.internal("ask"), token.encode()):
+                await wait_for_event(done, _ANSWER_SECONDS)
+        finally:
+            del self._listeners[token]
+        return heard
+
+    def _add_queue(self, snapshot: Snapshot, spec: ModelSpec, state: queues.QueueState) -> None:
+        def total(gauge: str) -> Any:
+            return sum(snapshot.gauges[spec.name, version, gauge] for version in spec.versions)
+
+        view, now = snapshot.view, time.monotonic()
+        for version in spec.versions:
+            stored = sum(count for lane, count in state.by_lane.items() if spec.version_for(lane.version) == version)
+            snapshot.depths[spec.name, version] = max(0, stored - snapshot.gauges[spec.name, version, "running"])
+        depth = sum(snapshot.depths[spec.name, version] for version in spec.versions)
+        age = now - self._clock.to_local(state.oldest_stored_at, now) if depth else 0.0
+        ready = [report for report in view.instances(spec.name, spec.versions[-1]) if report.state == State.READY]
+        known = [report.capacity for report in ready if report.capacity]
+        capacity = sum(known) / len(known) if known else view.capacities.get(spec.name)
+        config = view.config_of(spec, spec.versions[-1])
+        for_sequences = ceil((total("active") + total("waiting")) / slots_of(config)) if has_sequences(config) else 0
+        in_flight, arrivals = total("running"), total("arrivals_per_second")
+        wanted = wanted_instances(depth, in_flight, arrivals, capacity, for_sequences)
+        figures = (round(age, 3), round(arrivals, 2), capacity and round(capacity, 4))
+        snapshot.signals.append(QueueSignal(spec.name, depth, in_flight, *figures, len(ready), wanted))

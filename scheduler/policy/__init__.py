@@ -1,0 +1,1 @@
+"""Decisions, as functions of a state and the time. Nothing here does I/O."""

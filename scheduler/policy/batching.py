@@ -1,0 +1,116 @@
+"""Which waiting requests run next, and when. The rules are those of Triton's dynamic batcher."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from math import ceil, inf
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from ...schemas.config.model_config import Config, is_ensemble, window_seconds
+
+_ENSEMBLE_ROWS = 64
+_MEMORY_LIMIT_SECONDS = 10.0
+
+
+class Waiting(Protocol):
+    rows: int
+    # Only requests with equal keys can be joined.
+    key: Hashable
+    stored_at: float
+
+
+W = TypeVar("W", bound=Waiting)
+
+
+@dataclass(frozen=True)
+class BatchRule:
+    max_rows: int = 1
+    preferred: frozenset[int] = frozenset({1})
+    window: float = 0.0
+    # Without dynamic batching each request runs alone, and counts as one row whatever it holds.
+    joins: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "BatchRule":
+        if is_ensemble(config):
+            # Each request goes its own way, so this is only how many are started in one turn.
+            return cls(_ENSEMBLE_ROWS, frozenset({_ENSEMBLE_ROWS}), joins=True)
+        if config["max_batch_size"] and "sequence_batching" in config:
+            return cls._of_sequences(config["max_batch_size"], config["sequence_batching"])
+        if not config["max_batch_size"] or "dynamic_batching" not in config:
+            return cls()
+        preferred = frozenset(config["dynamic_batching"]["preferred_batch_size"])
+        return cls(config["max_batch_size"], preferred, window_seconds(config), joins=True)
+
+    @classmethod
+    def _of_sequences(cls, max_rows: int, batching: Config) -> "BatchRule":
+        if oldest := batching.get("oldest"):
+            window = oldest["max_queue_delay_microseconds"] / 1e6
+            return cls(max_rows, frozenset(oldest["preferred_batch_size"]), window, joins=True)
+        # `direct` waits only while too few slots have a step. The share is an FP32, so 0.1 is a little more.
+        direct = batching.get("direct", {})
+        enough = max(1, ceil(max_rows * direct.get("minimum_slot_utilization", 0) - 1e-4))
+        window = direct.get("max_queue_delay_microseconds", 0) / 1e6
+        return cls(max_rows, frozenset(range(enough, max_rows + 1)), window, joins=True)
+
+    def within(self, max_rows: int) -> "BatchRule":
+        preferred = frozenset({size for size in self.preferred if size < max_rows} | {max_rows})
+        return self if max_rows >= self.max_rows else BatchRule(max_rows, preferred, self.window, self.joins)
+
+    def rows_to_preferred(self, rows: int) -> int:
+        """How many more rows would make a preferred size."""
+        return min((size - rows for size in self.preferred if size > rows), default=0)
+
+
+class MemoryLimit:
+    """Keeps batches to a size that has fitted, for a while: the memory may have gone to another model's peak."""
+
+    def __init__(self) -> None:
+        self._rows, self._until = 0, -inf
+
+    def lower_to(self, rows: int, now: float) -> None:
+        self._rows, self._until = rows, now + _MEMORY_LIMIT_SECONDS
+
+    def apply(self, rule: BatchRule, now: float) -> BatchRule:
+        return rule.within(self._rows) if now < self._until else rule
+
+
+@dataclass(slots=True)
+class Run(Generic[W]):
+    batch: list[W]
+
+
+class Wait(NamedTuple):
+    until: float
+
+
+def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = inf) -> Run[W] | Wait:
+    """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves.
+
+    The delay window ends by `closes_at`, whatever the rule says.
+    """
+    first = waiting[0]
+    if not rule.joins:
+        return Run([first])
+    largest_preferred = max(rule.preferred)
+    batch: list[W] = []
+    rows = preferred_length = 0
+    for request in waiting:
+        if request.key != first.key:
+            continue
+        if rows + request.rows > largest_preferred and not preferred_length:
+            preferred_length = len(batch)
+        if rows + request.rows > rule.max_rows and batch:
+            break
+        batch.append(request)
+        rows += request.rows
+        if rows in rule.preferred:
+            preferred_length = len(batch)
+    window_ends = min(min([request.stored_at for request in batch]) + rule.window, closes_at)
+    if rule.window and now >= window_ends:
+        return Run(batch)
+    if preferred_length:
+        return Run(batch[:preferred_length])
+    # A batch's worth is waiting even if other shapes make up part of it.
+    if not rule.window or sum([request.rows for request in waiting]) >= largest_preferred:
+        return Run(batch)
+    return Wait(window_ends)

@@ -1,0 +1,125 @@
+"""Moves a roster from what serves towards what is wanted.
+
+- What does not serve is replaced at once. What does is replaced only by a candidate that every worker has loaded.
+- A candidate that fails is rejected, and is not tried again until something else is wanted.
+- A change that would break an ensemble is rejected, until that or one of its steps changes too.
+- An ensemble is checked against the steps that serve, so it waits while any of them has a candidate.
+"""
+
+import dataclasses
+
+from ...schemas.config.ensemble import link_ensembles
+from ...schemas.fleet.catalog import ModelSpec, Rejection, Roster, State
+from ...schemas.fleet.view import FleetView, status_of
+from . import fitting
+
+_UNLOADED_VERSIONS_SHOWN = 16
+# They all travel in one message.
+_LONGEST_REASON = 2000
+
+
+def want(roster: Roster, wanted: dict[str, ModelSpec]) -> Roster:
+    return dataclasses.replace(roster, wanted=wanted, named=[name for name in roster.named if name in wanted])
+
+
+def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting: bool = False) -> Roster:
+    """At a scheduler's start, a model that no instance is serving has nothing to protect."""
+    new = dataclasses.replace(roster, serving={}, candidates={}, rejections={})
+
+    def settle(spec: ModelSpec, is_held: bool = False) -> None:
+        name, old = spec.name, roster.serving.get(spec.name)
+        if old is None or old.digest == spec.digest or not _is_worth_keeping(old, view, is_starting):
+            new.serving[name] = spec
+            return
+        is_on_trial = name in view.roster.candidates and view.roster.candidates[name].digest == spec.digest
+        rejection, cause = roster.rejections.get(name), spec.digest
+        if is_held:
+            state, reason = State.FAILED, ""
+        elif spec.error or (rejection and rejection.digest == spec.digest):
+            state, reason = State.FAILED, spec.error or (rejection.reason if rejection else "")
+        elif rejection and rejection.digest == fitting.digest_with_ensembles(spec, roster):
+            state, (cause, reason) = State.FAILED, rejection
+        elif reason := fitting.misfit(spec, roster, view):
+            state, cause = State.FAILED, fitting.digest_with_ensembles(spec, roster)
+        elif set(spec.digests) <= set(old.digests):
+            state, reason = State.READY, ""
+        elif is_on_trial and knows_workers and view.workers_are_current:
+            state, reason = view.candidate_status(spec)
+        else:
+            state, reason = State.LOADING, ""
+        new.serving[name] = spec if state is State.READY else old
+        if state not in (State.READY, State.FAILED):
+            new.candidates[name] = spec
+        elif state is State.FAILED and reason:
+            new.rejections[name] = Rejection(cause, reason[:_LONGEST_REASON])
+
+    ensembles = {name: spec for name, spec in roster.wanted.items() if spec.steps}
+    for name, spec in roster.wanted.items():
+        if name not in ensembles:
+            settle(spec)
+    linked = (
+        {spec.name: spec for spec in link_ensembles([*new.serving.values(), *ensembles.values()])} if ensembles else {}
+    )
+    for name in _steps_first(ensembles):
+        settle(linked[name], any(step in new.candidates for step, _ in ensembles[name].steps))
+    new.serving = dict(sorted(new.serving.items()))
+    new.unloaded = _unloaded(roster, new)
+    return new
+
+
+def _is_worth_keeping(spec: ModelSpec, view: FleetView, is_starting: bool) -> bool:
+    states = {status_of(view.instances(spec.name, version)).state for version in spec.versions}
+    return not spec.error and (State.READY in states if is_starting else states != {State.FAILED})
+
+
+def _steps_first(ensembles: dict[str, ModelSpec]) -> list[str]:
+    order: dict[str, None] = {}
+    seen: set[str] = set()
+
+    def visit(name: str) -> None:
+        if name in ensembles and name not in seen:
+            seen.add(name)
+            for step, _ in ensembles[name].steps:
+                visit(step)
+            order[name] = None
+
+    for name in ensembles:
+        visit(name)
+    return list(order)
+
+
+def _unloaded(before: Roster, after: Roster) -> dict[str, list[int]]:
+    unloaded = {}
+    for name in after.available:
+        was, now = (roster.serving[name].versions if name in roster.serving else [] for roster in (before, after))
+        if versions := sorted({*before.unloaded.get(name, ()), *was} - set(now)):
+            unloaded[name] = versions[-_UNLOADED_VERSIONS_SHOWN:]
+    return unloaded
+
+
+def load(roster: Roster, specs: list[ModelSpec], named: list[str], view: FleetView) -> Roster:
+    """`named` were asked for, and the others are their steps. What has failed is tried again."""
+    wanted = dict(roster.wanted)
+    for spec in specs:
+        if old := roster.serving.get(spec.name):
+            has_failed = any(status_of(view.instances(old.name, v)).state is State.FAILED for v in old.versions)
+            spec = dataclasses.replace(spec, attempt=old.attempt + has_failed)
+        wanted[spec.name] = spec
+    names = {spec.name for spec in specs}
+    rejections = {name: rejection for name, rejection in roster.rejections.items() if name not in names}
+    named = sorted({*roster.named, *named})
+    return dataclasses.replace(roster, wanted=wanted, rejections=rejections, named=named)
+
+
+def unload(roster: Roster, models: set[str]) -> Roster:
+    return want(roster, {name: spec for name, spec in roster.wanted.items() if name not in models})
+
+
+def steps_of(roster: Roster, models: set[str]) -> set[str]:
+    specs = [spec for spec in roster.specs() if spec.name in models]
+    return {step for spec in specs for step, _ in spec.steps}
+
+
+def unneeded(roster: Roster, steps: set[str]) -> set[str]:
+    """Those of them that were loaded only for ensembles which have gone."""
+    return (steps & roster.wanted.keys()) - set(roster.named) - steps_of(roster, set(roster.wanted))

@@ -1,0 +1,50 @@
+"""Makes the streams that a set of models needs, and announces the models."""
+
+from ...runtime.logs import log
+from ...runtime.nats import jetstream
+from ...runtime.nats.stream_setup import Storage, is_out_of_room
+from ...runtime.queue import dead_letters, queues, stream_marks
+from ...runtime.role import Role
+from ...runtime.storage import uploads
+from ...schemas.config.model_config import is_decoupled
+from ...schemas.fleet.catalog import Roster
+
+_FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
+
+
+async def declare(role: Role, storage: Storage, roster: Roster, stored: Roster | None = None) -> None:
+    """Leaves out what `stored` already has.
+
+    The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share.
+    """
+    share = 1.0
+    while True:
+        max_bytes = max(int(storage.queue_bytes * share), min(storage.queue_bytes, _FEWEST_BYTES))
+        try:
+            if stored is None:
+                await dead_letters.ensure(role.bus, storage, share)
+                if roster.mode == "explicit":
+                    await uploads.ensure(role.bus, storage, max_bytes)
+            done = {spec.digest for spec in stored.serving.values()} if stored else ()
+            new = [spec for spec in roster.serving.values() if spec.digest not in done]
+            if any(is_decoupled(spec.config) for spec in new):
+                # Their instances would make it too, but by then the queues may have taken all the room.
+                await stream_marks.ensure_in(role.bus, storage)
+            for spec in new:
+                await queues.ensure_queue(role.bus, storage, spec, max_bytes)
+            await role.catalog.store_roster(storage, roster, stored)
+            break
+        except jetstream.JetStreamError as error:
+            if not is_out_of_room(error) or share < _LEAST_SHARE:
+                raise
+            share, stored = share / 2, None
+    if share < 1:
+        log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
+
+
+async def restore(role: Role) -> None:
+    """With no scheduler, a worker makes again from its own memory what an emptied broker forgot."""
+    bus, catalog = role.bus, role.catalog
+    index = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", "index"))
+    if index is None and catalog.view.specs is not None:
+        await declare(role, catalog.storage, catalog.view.roster)

@@ -1,0 +1,144 @@
+"""Writes the roster, one change at a time, while its scheduler is the newest."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+from math import inf
+
+from ...runtime.logs import log
+from ...runtime.nats.bus import BROKER_ERRORS, retry
+from ...runtime.nats.stream_setup import Storage
+from ...runtime.role import Role
+from ...schemas.errors import Code, InferenceError
+from ...schemas.fleet.catalog import ModelSpec, Roster
+from ...schemas.wire.messages import pack
+from ..policy import rollout
+from .declaring import declare
+from .reading import log_problems
+
+Change = Callable[[Roster], Roster]
+
+# For what a record holds besides its spec.
+_SPARE_BYTES = 8192
+_ORDER_SECONDS = 5.0
+
+
+class Registrar:
+    def __init__(self, role: Role, storage: Storage, wish: Change) -> None:
+        """`wish` puts what this scheduler wants into a roster."""
+        # Held while queues are made or removed.
+        self.lock = asyncio.Lock()
+        self.has_started = asyncio.Event()
+        self._role, self._catalog, self._storage, self._wish = role, role.catalog, storage, wish
+        self._work = asyncio.Event()
+        # The roster that the broker is known to hold, with every queue for it.
+        self._stored: Roster | None = None
+        self._knew_workers = False
+
+    @property
+    def is_writer(self) -> bool:
+        me = self._catalog.me
+        return all((other.started_at, other.id) <= (me.started_at, me.id) for other in self._catalog.view.schedulers)
+
+    async def start(self, change: Change | None) -> None:
+        # The broker may have come back empty.
+        self._role.bus.on_reconnect.append(self._doubt_the_broker)
+        await self._keep_writing(change, is_starting=True)
+        self._catalog.on_change.append(self.wake)
+        self._catalog.on_heartbeat.append(self._beat)
+        self.has_started.set()
+        self.wake()
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            if self.is_writer:
+                await self._keep_writing(None)
+
+    def wake(self) -> None:
+        self._work.set()
+
+    def _beat(self) -> None:
+        if self._catalog.has_heard_everyone and not self._knew_workers:
+            self._knew_workers = True
+            self.wake()
+
+    def _doubt_the_broker(self) -> None:
+        self._stored = None
+        self.wake()
+
+    async def change(self, change: Change) -> None:
+        """Returns once the catalog shows it. Gives it up, with an InferenceError, if NATS keeps refusing it."""
+        await self._keep_writing(change, _ORDER_SECONDS)
+
+    async def _keep_writing(self, change: Change | None, patience: float = inf, *, is_starting: bool = False) -> None:
+        gives_up_at = time.monotonic() + patience
+
+        async def write() -> None:
+            try:
+                # Not held between tries, since an unload may be what lets the next one through.
+                async with self.lock:
+                    await self._write(change, is_starting)
+            except BROKER_ERRORS as error:
+                if time.monotonic() < gives_up_at:
+                    raise
+                self.wake()
+                reason = str(error) or "it does not answer"
+                raise InferenceError(Code.UNAVAILABLE, f"NATS did not confirm the change: {reason}") from None
+
+        await retry(write, "create the queues")
+
+    async def _write(self, change: Change | None, is_starting: bool) -> None:
+        view, epoch = self._catalog.view, self._role.bus.epoch
+        before, roster = view.roster, self._wish(view.roster)
+        roster = change(roster) if change else roster
+        if _digests(roster.wanted) != _digests(before.wanted):
+            roster = rollout.want(roster, {name: self._fitted(spec) for name, spec in roster.wanted.items()})
+        roster = rollout.advance(roster, view, knows_workers=self._catalog.has_heard_everyone, is_starting=is_starting)
+        stored = self._stored if self._stored and self._stored.revision == before.revision else None
+        if stored and _essence(roster) == _essence(before):
+            return
+        # By the clock too, so that it still grows after a broker has forgotten the last one.
+        roster.revision, self._stored = max(before.revision + 1, time.time_ns() // 1000), None
+        await declare(self._role, self._storage, roster, stored)
+        self._stored = roster if epoch == self._role.bus.epoch else None
+        _log_changes(Roster() if is_starting else before, roster, is_starting)
+
+    def _fitted(self, spec: ModelSpec) -> ModelSpec:
+        """One that the broker would refuse must not hold up every other."""
+        if (size := len(pack(dataclasses.asdict(spec)))) + _SPARE_BYTES <= self._role.bus.max_payload:
+            return spec
+        return ModelSpec(spec.name, error=f"its configuration and labels take {size} bytes, over NATS's max_payload")
+
+
+def _digests(specs: dict[str, ModelSpec]) -> dict[str, str]:
+    return {name: spec.digest for name, spec in specs.items()}
+
+
+def _essence(roster: Roster) -> object:
+    tables = [_digests(table) for table in (roster.wanted, roster.serving, roster.candidates)]
+    return tables, roster.mode, roster.rejections, roster.available, roster.unloaded, roster.named
+
+
+def _log_changes(before: Roster, after: Roster, is_starting: bool) -> None:
+    for name in before.serving.keys() - after.serving.keys():
+        log.info("unloaded a model", model=name)
+    for name, spec in _news(before.serving, after.serving):
+        log_problems(spec)
+        if not spec.error and not is_starting:
+            log.info(
+                "switched a model over" if name in before.serving else "loading a model",
+                model=name,
+                versions=spec.versions,
+            )
+    for name, spec in _news(before.candidates, after.candidates):
+        log.info("loading a change beside what serves", model=name, versions=spec.versions)
+    for name, rejection in after.rejections.items():
+        if rejection != before.rejections.get(name):
+            log.error("a change failed to load, so the model stays as it was", model=name, reason=rejection.reason)
+
+
+def _news(before: dict[str, ModelSpec], after: dict[str, ModelSpec]) -> list[tuple[str, ModelSpec]]:
+    return [(name, spec) for name, spec in after.items() if name not in before or before[name].digest != spec.digest]

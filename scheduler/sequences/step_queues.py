@@ -1,0 +1,274 @@
+"""The steps that a router holds: one line for each sequence, in the queue's order. It does no I/O.
+
+- Only the first step of a line is ever with an instance, so steps apply in order and never share a batch.
+- Redis decides what becomes of that step. Whatever happens to it, the line is marked and Redis is asked again.
+- A step leaves its line only on Redis's word, or while Redis is away, with its sequence noted as broken.
+- A step that is cancelled or late is answered at once, and keeps its place so that it ends its sequence in turn.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+from math import ceil, inf
+from typing import Any, NamedTuple
+
+from ...schemas.config.sequences import LONGEST_SECONDS, Reason, SequenceRule, id_in
+from ...schemas.errors import Code, InferenceError, cancelled, expired, quoted
+
+# An order is repeated this often until its step is done, in case it or the report was lost.
+REMINDER_SECONDS = 1.0
+_MOST_TRIES = 3
+# The step that has just finished, and the next.
+_STEPS_PER_TURN = 2
+
+
+class Seat(NamedTuple):
+    owner: str
+    slot: int
+    generation: str
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    # Its place in the model's queue.
+    number: int
+    key: str
+    is_start: bool
+    reply: str
+    stored_at: float
+    deadline: float
+    # Whatever the router needs to deliver, answer and acknowledge it.
+    parcel: Any = None
+    is_end: bool = False
+    # Its caller named no version.
+    is_unpinned: bool = False
+    # Set where its producer has sent it a second time.
+    origin: tuple[str, int] = ("", 0)
+    seat: Seat | None = None
+    remind_at: float = inf
+    # When it stops waiting for a slot.
+    gives_up_at: float = inf
+    tries: int = 0
+    was_tried: bool = False
+    is_answered: bool = False
+    # Why it ends its sequence, and what its caller is told unless it turns out to have been applied.
+    doom: Reason | None = None
+    error: InferenceError | None = None
+    # Its caller takes it for failed, so its sequence ends even if it was applied.
+    is_disowned: bool = False
+
+
+@dataclass
+class Effects:
+    """For the router to carry out."""
+
+    failures: list[tuple[Step, InferenceError]] = field(default_factory=list)
+    # Steps that were applied and perhaps not answered, with the answer that Redis kept, if any.
+    repeats: list[tuple[Step, str]] = field(default_factory=list)
+    finished: list[Step] = field(default_factory=list)
+    # By owner, in order: a step to run, or the key, generation and reason of a sequence that it no longer holds.
+    orders: dict[str, list[Step | tuple[str, str, str]]] = field(default_factory=dict)
+    ended: list[tuple[str, str]] = field(default_factory=list)
+
+
+class Lines:
+    def __init__(self, rule: SequenceRule) -> None:
+        self.effects = Effects()
+        # Said of an unknown sequence for which Redis has no reason.
+        self.likely_reason = ""
+        self._rule = rule
+        self._lines: dict[str, deque[Step]] = {}
+        self._by_reply: dict[str, Step] = {}
+        # In the order of marking, which is the order of the backlog.
+        self._marked: dict[str, None] = {}
+        # Lines whose only step is done. Their next step is usually near, and one turn then deals with both.
+        self._deferred: dict[str, None] = {}
+        self._unnoted: list[Step] = []
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(self._marked or self._unnoted)
+
+    def __len__(self) -> int:
+        return len(self._by_reply)
+
+    def steps(self) -> list[Step]:
+        return [step for line in self._lines.values() for step in line]
+
+    def line(self, key: str) -> deque[Step]:
+        return self._lines.get(key) or deque()
+
+    def take_effects(self) -> Effects:
+        effects, self.effects = self.effects, Effects()
+        return effects
+
+    def add(self, step: Step) -> None:
+        self._by_reply.setdefault(step.reply, step)
+        if line := self._lines.get(step.key):
+            line.append(step)
+            if step.key in self._deferred:
+                self._marked[step.key] = self._deferred.pop(step.key)
+        else:
+            self._lines[step.key] = deque([step])
+            self._marked[step.key] = None
+
+    def hear_done(self, key: str, number: int, generation: str, is_answered: bool, problem: str) -> None:
+        line = self._lines.get(key)
+        if not line or (step := line[0]).number != number:
+            return
+        step.is_answered |= is_answered
+        if step.seat and step.seat.generation == generation:
+            step.seat, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
+            can_wait = is_answered and len(line) == 1 and not step.is_end
+            (self._deferred if can_wait else self._marked)[key] = None
+            if problem and (step.tries >= _MOST_TRIES or not self._rule.saves_state):
+                self.doom(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
+
+    def stop_deferring(self) -> None:
+        self._marked |= self._deferred
+        self._deferred = {}
+
+    def doom(self, step: Step, reason: Reason, error: InferenceError) -> None:
+        if step.doom:
+            return
+        step.doom, step.error = reason, error
+        # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
+        is_late_copy = reason is Reason.TIMED_OUT and step.origin[0] and not step.is_disowned
+        if self._lines[step.key][0] is step:
+            # It may be running, and only Redis knows whether its result came first.
+            self._marked[step.key] = None
+        elif not is_late_copy:
+            step.is_disowned = True
+            self._fail(step, error)
+            self._unnoted.append(step)
+
+    def disown(self, reply: str, reason: Reason) -> bool:
+        """Its caller has given up on it. Returns whether it is here."""
+        if step := self._by_reply.get(reply):
+            step.is_disowned = True
+            self.doom(step, reason, cancelled() if reason is Reason.CANCELLED else expired())
+        return step is not None
+
+    def tick(self, now: float) -> float:
+        """Applies deadlines and repeats overdue orders. Returns when to call it again."""
+        next_time = inf
+        for step in self.steps():
+            if step.doom or (step.is_answered and not step.seat):
+                continue
+            if now >= (limit := min(step.deadline, step.gives_up_at)):
+                self.doom(step, Reason.TIMED_OUT, self._too_late(step))
+                continue
+            if step.seat and now >= step.remind_at:
+                self._order(step, step.seat, now)
+            next_time = min(next_time, limit, step.remind_at)
+        return next_time
+
+    def ask_again(self) -> None:
+        """After a turn whose outcome is unknown."""
+        self._marked, self._deferred = dict.fromkeys(self._lines), {}
+
+    def questions(self, now: float) -> list[list[Any]]:
+        """The `lines` of the next turn. Its events must go to `apply` before this is called again."""
+        marked, self._marked = self._marked, {}
+        return [
+            [key, *[self._question(step, now) for step in islice(line, _STEPS_PER_TURN)]]
+            for key in marked
+            if (line := self._lines.get(key))
+        ]
+
+    def dooms(self) -> list[tuple[str, str, str]]:
+        """The `dooms` of the next turn: steps that have failed before theirs."""
+        steps, self._unnoted = self._unnoted, []
+        return [(step.key, step.reply, str(step.doom)) for step in steps if self._by_reply.get(step.reply) is step]
+
+    def _question(self, step: Step, now: float) -> tuple[Any, ...]:
+        if step.deadline <= now and not step.is_answered:
+            self.doom(step, Reason.TIMED_OUT, self._too_late(step))
+        left = ceil(1000 * min(max(step.deadline - now, 0), LONGEST_SECONDS))
+        return (
+            *(step.number, step.is_start, left, step.doom.value if step.doom else "", step.was_tried),
+            *(step.reply, step.is_disowned, not step.is_answered, *step.origin, step.is_unpinned),
+        )
+
+    def apply(self, events: list[list[Any]], now: float) -> float:
+        """Returns the earliest time at which `tick` has more to do than before."""
+        unsettled: dict[str, None] = {}
+        next_time = inf
+        for kind, key, *details in events:
+            unsettled[key] = None
+            if kind == "ended":
+                self._note_end(key, *details)
+            elif kind in ("run", "wait"):
+                del unsettled[key]
+                step = self._lines[key][0]
+                step.was_tried = False
+                if kind == "wait":
+                    step.seat, step.gives_up_at = None, step.stored_at + self._rule.backlog_seconds
+                elif not step.doom:
+                    step.gives_up_at = inf
+                    self._order(step, Seat(*details), now)
+                if step.doom:
+                    # It was doomed while Redis was deciding.
+                    unsettled[key] = None
+                next_time = min(next_time, step.gives_up_at, step.remind_at)
+            elif kind != "placed":
+                self._settle(self._pop(key), kind, details)
+        self._marked.update((key, None) for key in unsettled if key in self._lines)
+        return next_time
+
+    def _note_end(self, key: str, reason: str, owner: str, generation: str) -> None:
+        self.effects.ended.append((key, reason))
+        if owner:
+            self.effects.orders.setdefault(owner, []).append((key, generation, reason))
+        if line := self._lines.get(key):
+            line[0].seat, line[0].remind_at, line[0].was_tried = None, inf, False
+
+    def _settle(self, step: Step, kind: str, details: list[Any]) -> None:
+        if kind == "applied":
+            if not step.is_answered:
+                self.effects.repeats.append((step, details[0]))
+        elif kind == "full":
+            message = f"every slot of model '{self._rule.model}' is taken, and {self._rule.backlog_size} sequences wait"
+            self._fail(step, InferenceError(Code.RESOURCE_EXHAUSTED, message))
+        elif kind == "dropped":
+            self._fail(step, step.error or (cancelled() if details[0] == Reason.CANCELLED else expired()))
+        else:
+            self._fail(step, step.error or self._rule.not_started(step.key, details[0] or self.likely_reason))
+
+    def fail_unsent(self, error: InferenceError) -> list[str]:
+        """Redis is away. Returns the sequences that now have a hole, and must be ended when it is back."""
+        broken = []
+        for key, line in list(self._lines.items()):
+            first = line[0]
+            # One that is running will be reported, and one that has been answered only needs Redis's word.
+            if not first.doom and (first.seat or (first.is_answered and len(line) == 1)):
+                continue
+            broken.append(key)
+            while key in self._lines:
+                self._fail(self._pop(key), error)
+        self._marked = {}
+        return broken
+
+    def _too_late(self, step: Step) -> InferenceError:
+        if step.gives_up_at == inf:
+            return expired()
+        message = f"Request timeout expired while sequence {quoted(id_in(step.key))} waited for a free slot"
+        return InferenceError(Code.DEADLINE_EXCEEDED, message)
+
+    def _order(self, step: Step, seat: Seat, now: float) -> None:
+        step.seat, step.remind_at = seat, now + REMINDER_SECONDS
+        self.effects.orders.setdefault(seat.owner, []).append(step)
+
+    def _fail(self, step: Step, error: InferenceError) -> None:
+        if not step.is_answered:
+            step.is_answered = True
+            self.effects.failures.append((step, error))
+
+    def _pop(self, key: str) -> Step:
+        step = self._lines[key].popleft()
+        if not self._lines[key]:
+            del self._lines[key]
+        if self._by_reply.get(step.reply) is step:
+            del self._by_reply[step.reply]
+        self.effects.finished.append(step)
+        return step

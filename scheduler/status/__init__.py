@@ -1,0 +1,1 @@
+"""The summary of a fleet that `inferfleet status` and the page show."""

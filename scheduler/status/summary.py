@@ -1,0 +1,188 @@
+"""How a fleet stands, as `inferfleet status` and the gateway's page show it. The fields are those of the JSON."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import Counts, History, ModelHistory, SlowRequest
+from ...runtime.telemetry.survey import Snapshot
+from ...schemas.config.sequences import has_sequences
+from ...schemas.fleet.catalog import ModelSpec, State
+from ...schemas.fleet.signals import QueueSignal
+from ...schemas.fleet.view import worst_of
+from ..diagnosis import Finding, diagnose
+from .problems import Problem, find_problems
+
+_RATE_SECONDS = 5
+_SLOWEST, _SLOWEST_OF_A_MODEL = 10, 5
+_STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
+
+
+@dataclass
+class Instance:
+    name: str
+    version: int
+    state: str
+    reason: str
+    # The share of its KV cache that requests hold, where it generates text.
+    kv_use: float | None
+
+
+@dataclass
+class Percentiles:
+    p50: float
+    p95: float
+    p99: float
+
+
+@dataclass
+class Sequences:
+    active: int
+    waiting: int
+    slots: int
+
+
+@dataclass
+class Series:
+    """One entry for each second, oldest first."""
+
+    successes: list[int]
+    failures: list[int]
+    p99: list[float | None]
+
+
+@dataclass
+class Model:
+    name: str
+    versions: list[int]
+    # Those of its worst version.
+    state: str
+    reason: str
+    instances: list[Instance]
+    queue: QueueSignal | None
+    sequences: Sequences | None
+    successes_per_second: float
+    failures_per_second: float
+    # The rest covers the summary's `seconds`.
+    successes: int
+    failures: int
+    max_batch_size: int
+    mean_batch_size: float | None
+    # Batches, by the power of two that their size is at most.
+    batch_sizes: dict[str, int]
+    # In seconds, for the stages that requests passed.
+    stages: dict[str, Percentiles]
+    series: Series
+
+
+@dataclass
+class Request:
+    ended_at: float
+    id: str
+    model: str
+    instance: str
+    batch_size: int
+    seconds: float
+    stages: dict[str, float]
+    error: str
+
+
+@dataclass
+class Summary:
+    namespace: str
+    at: float
+    seconds: int
+    # How many run, by role.
+    roles: dict[str, int]
+    # Members that did not answer, and whose share is missing from the figures.
+    silent: list[str]
+    problems: list[Problem]
+    findings: list[Finding]
+    models: list[Model]
+    slowest: list[Request]
+
+
+def summarise(namespace: str, history: History, now: Snapshot, kv_use: Mapping[str, float]) -> Summary:
+    """`kv_use` is by instance."""
+    roles = Counter(member.role for member in history.view.members.values())
+    specs = sorted((history.view.specs or {}).items())
+    # One slow model must not hide the others' slowest.
+    slowest = [request for model in history.models.values() for request in model.slowest[:_SLOWEST_OF_A_MODEL]]
+    silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
+    return Summary(
+        namespace=namespace,
+        at=history.ended_at,
+        seconds=history.seconds,
+        roles={role: roles[role] for role in ("gateway", "scheduler", "worker")},
+        silent=silent,
+        problems=find_problems(history, now, silent),
+        findings=diagnose(history),
+        models=[_model(spec, history.models[name], now, kv_use) for name, spec in specs],
+        slowest=[_request(one) for one in sorted(slowest, key=lambda one: -one.seconds)[:_SLOWEST]],
+    )
+
+
+def _model(spec: ModelSpec, past: ModelHistory, now: Snapshot, kv_use: Mapping[str, float]) -> Model:
+    view, totals, lately = now.view, past.totals, past.series[-_RATE_SECONDS:]
+    state, reason = worst_of([view.status(spec, version) for version in spec.versions or [None]])
+    versions = [*spec.versions, *view.draining_versions(spec.name)]
+    reports = [report for version in versions for report in view.instances(spec.name, version)]
+    slots = sum(report.slots for report in reports if report.state == State.READY)
+    longest = past.slowest[0].seconds if past.slowest else inf
+    return Model(
+        name=spec.name,
+        versions=spec.versions,
+        state=str(state),
+        reason=reason,
+        instances=[Instance(r.name, r.version, str(r.state), r.error, kv_use.get(r.name)) for r in reports],
+        queue=next((signal for signal in now.signals if signal.model == spec.name), None),
+        sequences=_sequences(spec, now, slots),
+        successes_per_second=sum(second.successes for second in lately) / len(lately),
+        failures_per_second=sum(second.failures for second in lately) / len(lately),
+        successes=totals.successes,
+        failures=totals.failures,
+        max_batch_size=view.config_of(spec, spec.versions[-1]).get("max_batch_size", 0) if spec.versions else 0,
+        mean_batch_size=round(totals.mean_batch_size, 2) if totals[stats.EXECUTIONS] else None,
+        batch_sizes=_batch_sizes(totals),
+        stages={
+            stage: Percentiles(*(_percentile(totals, stage, share, longest) for share in (0.5, 0.95, 0.99)))
+            for stage in stats.STAGES
+            if totals.count(stage)
+        },
+        series=Series(
+            [second.successes for second in past.series],
+            [second.failures for second in past.series],
+            [_percentile(second, "request", 0.99, longest) if second.successes else None for second in past.series],
+        ),
+    )
+
+
+def _percentile(counts: Counts, stage: str, share: float, longest: float) -> float:
+    """Buckets are wide, and an estimate must not put a stage above its request, nor that above the slowest."""
+    seconds = counts.percentile(stage, share)
+    if stage != "gateway":
+        seconds = min(seconds, counts.percentile("request", share), longest)
+    return round(seconds, 6)
+
+
+def _sequences(spec: ModelSpec, now: Snapshot, slots: int) -> Sequences | None:
+    """None while Redis is away, too."""
+    counted = [version for version in spec.versions if (spec.name, version, "active") in now.gauges]
+    if not (has_sequences(spec.config) and counted):
+        return None
+    active, waiting = (sum(now.gauges[spec.name, v, name] for v in counted) for name in ("active", "waiting"))
+    return Sequences(active, waiting, slots)
+
+
+def _batch_sizes(totals: Counts) -> dict[str, int]:
+    sizes = Counter[str]()
+    for batch in totals.batches():
+        sizes[str(1 << (batch.rows - 1).bit_length())] += batch.times
+    return dict(sizes)
+
+
+def _request(one: SlowRequest) -> Request:
+    stages = {stage: round(getattr(one, stage), 6) for stage in _STAGES}
+    return Request(one.at, one.id, one.model, one.instance, one.batch_size, round(one.seconds, 6), stages, one.error)

@@ -1,0 +1,1 @@
+"""Ends the queued requests that no instance will run."""

@@ -1,0 +1,305 @@
+"""Ends queued requests that should not wait on: expired, cancelled, orphaned, invalid, unservable or too many.
+
+It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Container
+from math import inf
+
+from ...runtime.nats import jetstream
+from ...runtime.nats.bus import BROKER_ERRORS, retry
+from ...runtime.nats.clock import BrokerClock
+from ...runtime.nats.jetstream import Stored
+from ...runtime.nats.storage_probe import is_probe
+from ...runtime.queue import queues
+from ...runtime.queue.arrivals import next_arrival
+from ...runtime.queue.callers import ROUND_SECONDS
+from ...runtime.queue.envelope import Envelope, count_rubbish, open_envelope, refuse_unopened
+from ...runtime.queue.held_requests import ask_workers
+from ...runtime.queue.queues import QueueState
+from ...runtime.role import Role
+from ...schemas.config.queue_policy import Limits
+from ...schemas.errors import Code, InferenceError, bad_subject, cancelled, expired
+from ...schemas.fleet.catalog import ModelSpec, Rank, State
+from ...schemas.wire.generation import generates_text
+from ...schemas.wire.names import Lane, split_subject
+from ...schemas.wire.streams import stream_cut
+from ..policy.admission import Supply, queue_is_full
+from ..policy.cancellations import Cancellations
+from .backlog import Backlog, Entry
+from .cut_streams import CutStreams
+from .gauge import Gauge, lengths_of, stats_of
+from .queued_callers import QueuedCallers
+from .skipped import LOOK_SECONDS, Skipped
+
+# An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
+_PASS_SECONDS = 0.05
+# Most requests of a served model are gone by this age, and reading those too would double the broker's work.
+_READ_AGE_SECONDS = 0.2
+_READS_PER_PASS = 200
+# For this long after a refusal, requests are read as they come.
+_ALERT_SECONDS = 5.0
+
+
+class Sweeper:
+    def __init__(self, role: Role, clock: BrokerClock, spec: ModelSpec, cancellations: Cancellations) -> None:
+        self._role, self._bus, self._clock, self._spec = role, role.bus, clock, spec
+        self._stream, self._cancellations = role.bus.names.stream(spec.name), cancellations
+        self._alert_until = 0.0
+        # Whether a request has been published since the last look, and the queue's last number at that look.
+        self._expects_more, self._last_stored = False, 0
+        self._gauge = Gauge(role, spec)
+        self._orphans = QueuedCallers(role.bus, spec.config) if generates_text(spec.config) else None
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._view = self._role.catalog.view
+        self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
+        self._cut_streams, self._next_sequence = CutStreams(self._role, self._spec), 1
+        self._backlog = Backlog()
+
+    def cancel(self, reply: str) -> None:
+        now = time.monotonic()
+        self._alert_until = max(self._alert_until, now + _READ_AGE_SECONDS)
+        if (sequence := self._backlog.find(reply)) is not None:
+            self._backlog.condemn(sequence, cancelled(), now + _PASS_SECONDS)
+
+    async def run(self) -> None:
+        try:
+            if self._orphans:
+                await self._orphans.callers.start()
+            while True:
+                await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
+                epoch = self._bus.epoch
+                await next_arrival(self._bus, self._spec.name)
+                self._expects_more = epoch == self._bus.epoch
+                # With many models that keep up, looks at their empty queues are most of a scheduler's work.
+                await self._rest(time.monotonic() + _READ_AGE_SECONDS)
+        finally:
+            if self._orphans:
+                await self._orphans.callers.stop()
+
+    async def sweep_until_empty(self) -> None:
+        while True:
+            state = await self._look()
+            if not state.messages:
+                self._start_over()
+                return
+            self._backlog.forget_before(state.first)
+            read_at = await self._read_on(state)
+            if self._view is not self._role.catalog.view:
+                self._view = self._role.catalog.view
+                self._condemn_the_unservable()
+            if self._cut_streams.is_due(state.last):
+                stored_at = {number: entry.stored_at for number, entry in self._backlog.entries.items()}
+                for sequence in await self._cut_streams.among(stored_at):
+                    self._backlog.condemn(sequence, stream_cut(self._spec.name))
+            self._condemn_the_orphans(state)
+            await self._apply_policies(state)
+            await self._end_what_is_due()
+            await self._rescue_the_skipped(state)
+            if read_at > 0:
+                await self._rest(read_at)
+
+    async def _look(self) -> QueueState:
+        """Also notices a request that was published and not stored, since producers on NATS pass no gateway."""
+        expects_more, self._expects_more = self._expects_more, False
+        try:
+            state = await self._gauge.look()
+        except BROKER_ERRORS:
+            self._role.storage.doubt(self._spec.name)
+            raise
+        if expects_more and state.last == self._last_stored:
+            self._role.storage.doubt(self._spec.name)
+        self._last_stored = state.last
+        return state
+
+    async def _rest(self, until: float) -> None:
+        """For one pass at least, and no longer if there is something to do."""
+        await asyncio.sleep(_PASS_SECONDS)
+        while not (self._backlog.to_end or self._is_urgent() or time.monotonic() >= until):
+            await asyncio.sleep(_PASS_SECONDS)
+
+    def _is_urgent(self) -> bool:
+        """Whether even young requests are worth reading."""
+        is_served = self._role.catalog.view.status(self._spec, self._spec.version_for(None)).state is State.READY
+        return not is_served or self._spec.has_queue_policy or time.monotonic() < self._alert_until
+
+    async def _read_on(self, state: QueueState) -> float:
+        """Returns when the first unread request will be old enough to read; 0 if it is so now."""
+        age, now = 0.0 if self._is_urgent() else _READ_AGE_SECONDS, time.monotonic()
+        if now < (ripe_at := self._clock.to_local(state.oldest_stored_at, now) + age):
+            return ripe_at
+        lengths = lengths_of(self._spec, state)
+        for _ in range(_READS_PER_PASS):
+            is_unread = self._next_sequence <= state.last
+            stored = await jetstream.read_from(self._bus, self._stream, self._next_sequence) if is_unread else None
+            if stored is None or stored.sequence > state.last:
+                return now
+            now = time.monotonic()
+            stored_at = self._clock.to_local(stored.stored_at, now)
+            if now < stored_at + age:
+                return stored_at + age
+            if limits := await self._note(stored, stored_at):
+                left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
+                self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
+            self._next_sequence = stored.sequence + 1
+        return 0.0
+
+    async def _note(self, stored: Stored, stored_at: float) -> Limits | None:
+        """Returns its limits if it is a request that can be served."""
+        if is_probe(stored.data):
+            await jetstream.delete(self._bus, self._stream, stored.sequence)
+            return None
+        try:
+            envelope, body = open_envelope(stored.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
+        except InferenceError as error:
+            if await jetstream.delete(self._bus, self._stream, stored.sequence):
+                refuse_unopened(self._bus, stored.data, error)
+                count_rubbish(stats_of(self._role, self._spec, Lane()), self._spec.name, error)
+            return None
+        lane, sequence = split_subject(stored.subject)[1], stored.sequence
+        if lane and "pack" in body and body.get("grouped") is True:
+            await self._break_up(stored, envelope, lane)
+        policy = self._spec.policy_of(lane or Lane())
+        limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
+        is_grouped = envelope.is_grouped(body)
+        entry = Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
+        self._backlog.add(sequence, entry, entry.deadline + _PASS_SECONDS)
+        if policy.delays:
+            limits = Limits(limits.total)
+        elif limits.in_queue < limits.total:
+            self._backlog.to_start.add(stored_at + limits.in_queue + _PASS_SECONDS, sequence)
+        if lane is None:
+            self._backlog.condemn(sequence, bad_subject(stored.subject))
+        elif envelope.reply in self._cancellations:
+            self._backlog.condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
+        elif error := self._why_unservable(lane):
+            self._backlog.condemn(sequence, error, is_unservable=True)
+        return None if entry.error else limits
+
+    async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
+        """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
+        consumer = await queues.consumer_of(self._bus, self._spec.name, lane)
+        if consumer and pack.sequence > consumer["delivered"]["stream_seq"]:
+            envelope.send_failure(self._bus, InferenceError(Code.ABORTED, "send these requests one by one"))
+            await jetstream.delete(self._bus, self._stream, pack.sequence)
+
+    def _refuse_if_hopeless(self, sequence: int, left: Limits, lengths: Counter[Rank], behind: int) -> None:
+        """The door, for producers that pass no gateway. One whose time is up is left to expire."""
+        version, level = rank = self._spec.rank_of(self._backlog.entries[sequence].lane)
+        ahead = sum(n for (v, other), n in lengths.items() if v == version and other <= level) - behind - 1
+        supply = Supply.of(self._role.catalog.view, self._spec.name, version)
+        if min(left) > 0 and (error := supply.refusal(self._spec.name, ahead, left)):
+            self._backlog.condemn(sequence, error)
+            self._alert_until = time.monotonic() + _ALERT_SECONDS
+            lengths[rank] -= 1
+
+    async def _apply_policies(self, state: QueueState) -> None:
+        """These limit only the wait, so they need to know what is running."""
+        now, lengths = time.monotonic(), lengths_of(self._spec, state)
+        is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in lengths.items())
+        if not is_over and not self._backlog.to_start.has_due(now):
+            return
+        if (held := await ask_workers(self._role, self._spec.name)) is None:
+            return
+        for _, sequence in self._backlog.to_start.take_due(now):
+            if sequence in self._backlog.entries and sequence not in held.running:
+                self._backlog.condemn(sequence, expired())
+        if is_over:
+            self._refuse_the_excess(await self._gauge.look(), held.running)
+
+    def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
+        unread, entries = max(0, state.last - self._next_sequence + 1), self._backlog.entries
+        for rank, stored in lengths_of(self._spec, state).items():
+            max_size = self._spec.policy_at(rank.level).max_size
+            numbers = [n for n, entry in entries.items() if n >= state.first and self._spec.rank_of(entry.lane) == rank]
+            waiting = [n for n in numbers if n not in running and not entries[n].error]
+            excess = stored - unread - (len(numbers) - len(waiting)) - (max_size or inf)
+            for sequence in waiting[-int(excess) :] if excess > 0 else ():
+                self._backlog.condemn(sequence, queue_is_full(self._spec.name, max_size))
+
+    def _why_unservable(self, lane: Lane) -> InferenceError | None:
+        try:
+            self._role.catalog.view.resolve(self._spec.name, lane)
+        except InferenceError as error:
+            return error
+        return None
+
+    def _condemn_the_unservable(self) -> None:
+        errors = {lane: self._why_unservable(lane) for lane in self._spec.lanes}
+        for sequence, entry in self._backlog.entries.items() if any(errors.values()) else ():
+            if error := errors.get(entry.lane):
+                self._backlog.condemn(sequence, error, is_unservable=True)
+
+    def _condemn_the_orphans(self, state: QueueState) -> None:
+        absent = self._orphans.absent(self._backlog.entries, state.messages) if self._orphans else {}
+        for sequence, absence in absent.items():
+            if (entry := self._backlog.entries[sequence]).error is None:
+                entry.is_orphan = True
+                # An instance that holds it finds the same within a round.
+                self._backlog.condemn(sequence, absence.error, time.monotonic() + ROUND_SECONDS)
+
+    async def _still_running(self, now: float) -> Container[int]:
+        """Those of the unservable requests that a draining instance will answer."""
+        view, model = self._role.catalog.view, self._spec.name
+        if not self._backlog.to_end.has_due(now):
+            return ()
+        if not any(report.state == State.DRAINING for v in self._versions() for report in view.instances(model, v)):
+            return ()
+        if not any(entry.is_unservable for entry in self._backlog.entries.values()):
+            return ()
+        held = await ask_workers(self._role, model)
+        return self._backlog.entries if held is None else held.running
+
+    def _versions(self) -> list[int]:
+        return [*self._spec.versions, *self._role.catalog.view.draining_versions(self._spec.name)]
+
+    async def _end_what_is_due(self) -> None:
+        now = time.monotonic()
+        running = await self._still_running(now)
+        for when, sequence in self._backlog.to_end.take_due(now):
+            if (entry := self._backlog.entries.get(sequence)) is None:
+                continue
+            if entry.is_unservable and sequence in running:
+                if now < entry.deadline:
+                    self._backlog.to_end.add(now + _READ_AGE_SECONDS, sequence)
+                    continue
+                entry.error = expired()
+            try:
+                await self._end(sequence, entry)
+            except BaseException:
+                self._backlog.to_end.add(when, sequence)
+                raise
+            self._backlog.entries.pop(sequence, None)
+
+    async def _rescue_the_skipped(self, state: QueueState) -> None:
+        if not self._backlog.entries or time.monotonic() < self._next_rescue:
+            return
+        deadlines = [self._backlog.deadlines_up_to(await self._skipped.passed(lane), lane) for lane in state.by_lane]
+        for sequence in await self._skipped.clear(deadlines):
+            del self._backlog.entries[sequence]
+        self._next_rescue = time.monotonic() + LOOK_SECONDS
+
+    async def _end(self, sequence: int, entry: Entry) -> None:
+        stored = await jetstream.read(self._bus, self._stream, seq=sequence)
+        if stored is None or stored.stored_at != entry.stored_at:
+            return
+        if (task := asyncio.current_task()) and task.cancelling():
+            # nats-py has swallowed this sweeper's dismissal, and what it concluded since may not hold.
+            raise asyncio.CancelledError
+        # Answer first: a crash in between repeats an answer, where the other order would lose it.
+        error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
+        entry.envelope.send_failure(self._bus, error)
+        if self._orphans and entry.is_orphan and not entry.is_grouped:
+            self._orphans.callers.tell_on_return(entry.envelope)
+        if error.code is Code.RESOURCE_EXHAUSTED or entry.is_orphan:
+            # An instance that holds it cannot know.
+            self._bus.send(self._bus.names.drop(self._spec.name), entry.envelope.reply.encode())
+        if await jetstream.delete(self._bus, self._stream, sequence):
+            stats_of(self._role, self._spec, entry.lane).count_failure(error.code)
+            if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
+                count_rubbish(stats_of(self._role, self._spec, entry.lane), self._spec.name, error, entry.envelope.id)

@@ -1,0 +1,1 @@
+"""What a fleet knows about itself: its models, its members and its load."""

@@ -1,0 +1,229 @@
+"""What a fleet knows about itself: the wanted models, their completed configurations, and its live members."""
+
+import dataclasses
+import hashlib
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from ..config.formats import Devices, devices_of
+from ..config.model_config import Config, priority_levels
+from ..config.queue_policy import NO_POLICY, QueuePolicy
+from ..config.steps import written_steps
+from ..errors import ConfigError
+from ..wire.messages import DEFAULT_TIMEOUT_SECONDS, pack
+from ..wire.names import Lane
+
+CRASHES_ALLOWED = 3
+
+Record = TypeVar("Record")
+# What a worker answers about its GPUs: by UUID, then by metric.
+Readings = dict[str, dict[str, float]]
+
+
+def from_fields(kind: type[Record], fields: dict[str, Any]) -> Record:
+    """Unknown fields are ignored, so that roles of two releases can share a fleet."""
+    known = getattr(kind, "__dataclass_fields__")  # noqa: B009
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(pack(value)).hexdigest()[:16]
+
+
+class Rank(NamedTuple):
+    """Requests that wait as one queue, whichever subjects they came by."""
+
+    version: int
+    # 1 is served first; 0 where the model has no levels.
+    level: int
+
+
+@dataclass
+class ModelSpec:
+    """A model as the scheduler read it from the repository."""
+
+    name: str
+    versions: list[int] = field(default_factory=list)
+    config: Config = field(default_factory=dict)
+    # Why it cannot be served, if it cannot.
+    error: str = ""
+    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    config_file: str = ""
+    lines: dict[str, int] = field(default_factory=dict)
+    # By output, from its `label_filename`.
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    # Of each version's files, in the order of `versions`. Empty where changes to the files are not followed.
+    fingerprints: list[str] = field(default_factory=list)
+    # The text that a load request gave in place of config.pbtxt.
+    override: str = ""
+    # The files that a load request gave in place of its folder, as runtime/storage/uploads.py lists them.
+    uploaded: dict[str, tuple[int, str]] = field(default_factory=dict)
+    # Raised to try again what has failed, though nothing has changed.
+    attempt: int = 0
+    # An ensemble is checked against these steps only as it loads, so it is loaded again when their digests change.
+    inferred_steps: list[str] = field(default_factory=list)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.name, self.error, self.labels, self.override, self.digests])
+
+    @cached_property
+    def digests(self) -> list[str]:
+        """In the order of `versions`. Each changes when that version's instances have to be replaced."""
+        shared = [self.name, self.config, self.error, self.default_timeout, self.attempt, self.inferred_steps]
+        return [digest_of([shared, version, self.fingerprint_for(version)]) for version in self.versions]
+
+    def digest_for(self, version: int) -> str:
+        return self.digests[self.versions.index(version)] if version in self.versions else ""
+
+    def fingerprint_for(self, version: int) -> str:
+        return self.fingerprints[self.versions.index(version)] if self.fingerprints else ""
+
+    @cached_property
+    def steps(self) -> list[tuple[str, int | None]]:
+        """An ensemble's models, each with the version that it is pinned to."""
+        return list(dict.fromkeys((step.model, step.version) for step in written_steps(self.config)))
+
+    @cached_property
+    def needs_gpu(self) -> bool:
+        kinds = {group["kind"] for group in self.config.get("instance_group", ())}
+        devices = devices_of(self.config) if kinds and not self.steps else Devices.CPU
+        return devices is Devices.GPU or (devices is Devices.EITHER and kinds == {"KIND_GPU"})
+
+    @cached_property
+    def lanes(self) -> list[Lane]:
+        levels = range(1, priority_levels(self.config) + 1)
+        lanes = [Lane(version, priority) for version in (None, *self.versions) for priority in (None, *levels)]
+        return lanes + [lane._replace(is_late=True) for lane in lanes if self.policy_of(lane).delays]
+
+    @cached_property
+    def _policies(self) -> dict[int, QueuePolicy]:
+        levels = range(1, priority_levels(self.config) + 1)
+        return {level: QueuePolicy.of(self.config, level) for level in levels or [0]}
+
+    @cached_property
+    def has_queue_policy(self) -> bool:
+        return any(policy != NO_POLICY for policy in self._policies.values())
+
+    def policy_at(self, level: int) -> QueuePolicy:
+        return self._policies.get(level, NO_POLICY)
+
+    def policy_of(self, lane: Lane) -> QueuePolicy:
+        """One that has been delayed once is only limited by its deadline."""
+        return NO_POLICY if lane.is_late else self.policy_at(self.rank_of(lane).level)
+
+    def rank_of(self, lane: Lane) -> Rank:
+        usual = self.config["dynamic_batching"]["default_priority_level"] if priority_levels(self.config) else 0
+        return Rank(self.version_for(lane.version) or 0, lane.priority or usual)
+
+    def version_for(self, pinned: int | None) -> int | None:
+        """The newest version serves requests that name none."""
+        return max(self.versions, default=None) if pinned is None else pinned
+
+    def locate(self, error: ConfigError) -> str:
+        """The error with its file and line; a field that is not written has the line of its nearest parent."""
+        path = error.field
+        while path and path not in self.lines:
+            path = re.sub(r"(\[\d+\]|\.?[^.\[]*)$", "", path, count=1)
+        return f"{self.config_file}{f':{self.lines[path]}' if path else ''}: {error}"
+
+
+class Rejection(NamedTuple):
+    """Why a change will not replace what serves. It stands for as long as what has this digest is wanted."""
+
+    digest: str
+    reason: str
+
+
+@dataclass
+class Roster:
+    """Which models the fleet is to serve, and how far it has got. Each change is a new one."""
+
+    mode: str = "none"
+    # Grows with each change.
+    revision: int = 0
+    # As they were last read.
+    wanted: dict[str, ModelSpec] = field(default_factory=dict)
+    serving: dict[str, ModelSpec] = field(default_factory=dict)
+    # Being loaded beside what serves, to replace it.
+    candidates: dict[str, ModelSpec] = field(default_factory=dict)
+    rejections: dict[str, Rejection] = field(default_factory=dict)
+    # Every model in the repositories, loaded or not.
+    available: list[str] = field(default_factory=list)
+    # Versions that served earlier.
+    unloaded: dict[str, list[int]] = field(default_factory=dict)
+    # Loaded by name, and not only as an ensemble's step.
+    named: list[str] = field(default_factory=list)
+
+    def specs(self) -> list[ModelSpec]:
+        return [*self.wanted.values(), *self.serving.values(), *self.candidates.values()]
+
+
+class State(StrEnum):
+    READY = "READY"
+    LOADING = "LOADING"
+    FAILED = "FAILED"
+    # Its breaker is open.
+    TRIPPED = "TRIPPED"
+    # No process runs, and the first request starts one.
+    ASLEEP = "ASLEEP"
+    # It finishes what it has, and takes nothing new.
+    DRAINING = "DRAINING"
+    # Nothing runs it, and its requests wait in the queue.
+    ABSENT = "ABSENT"
+
+
+@dataclass
+class InstanceReport:
+    name: str
+    model: str
+    version: int
+    state: str
+    error: str = ""
+    # For a sequence model: where its process takes orders, which changes with each start, and how many it can hold.
+    address: str = ""
+    slots: int = 0
+    # Requests a second; 0 until it has run.
+    capacity: float = 0.0
+    # Of the model version that it runs.
+    digest: str = ""
+    # Where its model's own `is_ready` is asked, if it has one.
+    probe: str = ""
+    # Which model it has loaded, where its backend can tell, and since when by its worker's clock.
+    identity: str = ""
+    identified_at: float = 0.0
+
+
+@dataclass
+class Member:
+    """One running role, as it announces itself."""
+
+    id: str
+    role: str
+    # By its own clock. It only decides who tends the queues.
+    started_at: float = 0.0
+    instances: list[InstanceReport] = field(default_factory=list)
+    # Requests that were running when an instance died, and how often.
+    suspects: dict[str, int] = field(default_factory=dict)
+    # A scheduler's digest of its models' names, once it has read them.
+    repository: str = ""
+    # That of the last roster which a worker has acted on.
+    revision: int = 0
+    # The fewest and most instances of each model that it scales.
+    bounds: dict[str, list[int]] = field(default_factory=dict)
+    # The UUIDs of a worker's GPUs.
+    gpus: list[str] = field(default_factory=list)
+    # By a version's digest, why this worker has no device for it. It is no instance, so it holds no change up.
+    unplaced: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Member":
+        member = from_fields(cls, fields)
+        member.instances = [from_fields(InstanceReport, report) for report in fields["instances"]]
+        return member
+
+    def as_fields(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

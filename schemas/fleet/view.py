@@ -1,0 +1,216 @@
+"""One snapshot of the catalog, and what follows from it: which models serve, and why the others do not."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from ..config.model_config import Config, priority_levels
+from ..config.sequences import has_sequences
+from ..errors import Code, InferenceError, invalid, unknown_model
+from ..wire.names import Lane
+from .catalog import InstanceReport, Member, ModelSpec, Roster, State
+
+NO_WORKER = "no worker runs this model"
+NO_GPU_WORKER = f"it needs a GPU, and {NO_WORKER}"
+UNLOADED = "unloaded"
+
+
+class Status(NamedTuple):
+    state: State
+    reason: str = ""
+
+
+def status_of(reports: list[InstanceReport]) -> Status:
+    """That of the best of them."""
+    for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
+        for report in reports:
+            # One that is refused for being another model serves as soon as that has gone.
+            if (State.LOADING if report.identity and report.state == State.FAILED else report.state) == state:
+                return Status(State.READY if state is State.ASLEEP else state, report.error)
+    return Status(State.ABSENT, next((r.error for r in reports if r.state == State.ABSENT and r.error), NO_WORKER))
+
+
+def worst_of(statuses: list[Status]) -> Status:
+    order = (State.FAILED, State.TRIPPED, State.ABSENT, State.LOADING, State.READY)
+    return min(statuses, key=lambda status: order.index(status.state))
+
+
+def _fails_at(worker: Member, spec: ModelSpec) -> bool:
+    reports = [report for report in worker.instances if report.digest in spec.digests]
+    return bool(reports) and status_of(reports).state in (State.FAILED, State.ABSENT)
+
+
+@dataclass
+class FleetView:
+    """One consistent snapshot. A change makes a new one."""
+
+    # None until a scheduler has announced the repository.
+    specs: dict[str, ModelSpec] | None = None
+    configs: dict[tuple[str, int], Config] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    # What an instance of each model could last do, kept for when none runs.
+    capacities: dict[str, float] = field(default_factory=dict)
+    roster: Roster = field(default_factory=Roster)
+    # Those of candidates too, by their versions' digests.
+    completed: dict[str, Config] = field(default_factory=dict)
+
+    @cached_property
+    def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:
+        grouped: dict[tuple[str, int], list[InstanceReport]] = {}
+        for report in self.reports():
+            spec, candidate = (self.specs or {}).get(report.model), self.roster.candidates.get(report.model)
+            if report.digest and not (spec and report.digest in spec.digests):
+                is_standby = candidate and report.digest in candidate.digests and report.state != State.DRAINING
+                if is_standby or report.state not in (State.READY, State.DRAINING):
+                    continue
+                # Its worker may not have heard yet that it is replaced.
+                report = dataclasses.replace(report, state=State.DRAINING)
+            grouped.setdefault((report.model, report.version), []).append(report)
+        return grouped
+
+    def reports(self) -> Iterator[InstanceReport]:
+        """Every instance, those of candidates included."""
+        return (report for member in self.members.values() for report in member.instances)
+
+    def instances(self, model: str, version: int) -> list[InstanceReport]:
+        """Those that serve now, and those that are draining."""
+        return self._instances.get((model, version), [])
+
+    def config_of(self, spec: ModelSpec, version: int) -> Config:
+        """As an instance has completed it, or else as it is written."""
+        return self.configs.get((spec.name, version), spec.config)
+
+    def draining_versions(self, model: str) -> list[int]:
+        """Those that are no longer served, and still have work to finish."""
+        spec = (self.specs or {}).get(model)
+        return sorted(v for name, v in self._instances if name == model and not (spec and v in spec.versions))
+
+    @property
+    def workers_are_current(self) -> bool:
+        """Whether each worker's reports follow from this roster."""
+        return all(m.revision == self.roster.revision for m in self.members.values() if m.role == "worker")
+
+    @property
+    def schedulers(self) -> list[Member]:
+        """The newest is last, and is the one that writes the roster."""
+        return sorted((m for m in self.members.values() if m.repository), key=lambda m: (m.started_at, m.id))
+
+    def status(self, spec: ModelSpec, version: int | None, callers: tuple[str, ...] = ()) -> Status:
+        if spec.error or version is None:
+            return Status(State.FAILED, spec.error)
+        status = self._explained(status_of(self.instances(spec.name, version)), spec, spec.digest_for(version))
+        if status.state is State.FAILED:
+            return Status(State.LOADING, status.reason) if spec.name in self.roster.candidates else status
+        for model, pinned in () if spec.name in callers else spec.steps:
+            step = (self.specs or {}).get(model)
+            if step is None or not (step.error or pinned is None or pinned in step.versions):
+                which = "" if pinned is None else f" version {pinned}"
+                return Status(State.FAILED, f"its step '{model}'{which} is not loaded")
+            state, reason = self.status(step, step.version_for(pinned), (*callers, spec.name))
+            if state is State.FAILED:
+                return Status(state, f"its step '{model}' failed to load: {reason}")
+            # An ensemble loads for as long as a step is unknown to it, which must not keep the fleet unready.
+            is_held_up = status.state is State.LOADING and state in (State.ABSENT, State.TRIPPED)
+            if is_held_up or (state is not State.READY and status.state is State.READY):
+                status = Status(state, f"its step '{model}' is not ready: {reason or 'it is loading'}")
+        return status
+
+    def _explained(self, status: Status, spec: ModelSpec, digest: str) -> Status:
+        """Where no worker runs a version, says whether that is for want of a GPU."""
+        if status.reason != NO_WORKER or not spec.needs_gpu:
+            return status
+        return Status(status.state, self._why_unplaced(digest) or NO_GPU_WORKER)
+
+    def _why_unplaced(self, digest: str) -> str:
+        return next((member.unplaced[digest] for member in self.members.values() if digest in member.unplaced), "")
+
+    def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
+        """That of its worst instance, since a switch waits for all. No version means all that it changes."""
+        old = self.roster.serving[candidate.name]
+        changed = [digest for digest in candidate.digests if digest not in old.digests]
+        statuses = [Status(State.READY)]
+        for digest in changed if version is None else [candidate.digest_for(version)]:
+            workers = [member for member in self.members.values() if any(r.digest == digest for r in member.instances)]
+            # A worker that cannot run what serves either must not hold the others up.
+            able = [worker for worker in workers if not _fails_at(worker, old)] or workers
+            reports = [report for worker in able for report in worker.instances if report.digest == digest]
+            statuses.append(self._explained(status_of(reports), candidate, digest))
+            statuses += [status_of([r]) for r in reports if r.error or r.state == State.LOADING]
+        return worst_of(statuses)
+
+    def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
+        """A timeout, with the cause where nothing was serving."""
+        state, reason = self.status(spec, spec.version_for(lane.version))
+        return error if state is State.READY else InferenceError(error.code, f"{error.message}: {reason or 'loading'}")
+
+    def statuses(self) -> Iterator[tuple[ModelSpec, int | None, Status]]:
+        for spec in (self.specs or {}).values():
+            for version in spec.versions or [None]:
+                yield spec, version, self.status(spec, version)
+
+    def index(self) -> list[dict[str, str]]:
+        """Triton's repository index. A model that has never been loaded has only its name."""
+        names = sorted({*self.require_specs(), *self.roster.available})
+        return [entry for name in names for entry in list(self._entries(name)) or [{"name": name}]]
+
+    def _entries(self, name: str) -> Iterator[dict[str, str]]:
+        roster, spec = self.roster, self.require_specs().get(name)
+        rows: dict[int | None, tuple[str, str]] = {
+            version: ("UNLOADING", "") if self.instances(name, version) else (State.ABSENT, UNLOADED)
+            for version in roster.unloaded.get(name, ())
+        }
+        if candidate := roster.candidates.get(name):
+            for version in candidate.versions:
+                state, reason = self.candidate_status(candidate, version)
+                rows[version] = (State.LOADING if state is State.READY else state, reason)
+        if spec:
+            served = {version: self.status(spec, version) for version in spec.versions or [None]}
+            for version, (state, reason) in served.items():
+                why = candidate and version and self._why_unplaced(candidate.digest_for(version))
+                is_held_up = why and self.workers_are_current and rows[version] == (State.ABSENT, why)
+                refusals = [
+                    r.error for r in self.instances(name, version or 0) if r.identity and r.state == State.FAILED
+                ]
+                remarks = [reason, f"a change is waiting: {why}" if is_held_up else "", *refusals]
+                rows[version] = (state, next(filter(None, remarks), ""))
+            if rejection := roster.rejections.get(name):
+                new = [version for version in roster.wanted[name].versions if version not in served]
+                rows |= dict.fromkeys(new, (State.FAILED, rejection.reason))
+                for version, (state, reason) in () if new else served.items():
+                    rows[version] = (state, reason or f"a change failed to load: {rejection.reason}")
+        for version in sorted(rows, key=lambda version: version or 0):
+            state, reason = rows[version]
+            yield {
+                "name": name,
+                **({} if version is None else {"version": str(version)}),
+                "state": state if state in (State.READY, State.LOADING, "UNLOADING") else "UNAVAILABLE",
+                **({"reason": reason} if reason else {}),
+            }
+
+    def require_specs(self) -> dict[str, ModelSpec]:
+        if self.specs is None:
+            raise InferenceError(Code.UNAVAILABLE, "no scheduler has announced a model repository yet")
+        return self.specs
+
+    def resolve(self, model: str, lane: Lane) -> tuple[ModelSpec, int]:
+        """The model and version that would serve a request on this lane. Raises why none would."""
+        spec = self.require_specs().get(model)
+        if spec is None:
+            raise unknown_model(model)
+        version = spec.version_for(lane.version)
+        if not spec.error and version not in spec.versions:
+            if version is not None and has_sequences(spec.config) and self.instances(model, version):
+                # It is finishing its live sequences.
+                return spec, version
+            raise unknown_model(model, version)
+        state, reason = self.status(spec, version)
+        if state is State.FAILED or version is None:
+            raise InferenceError(Code.UNAVAILABLE, f"model '{model}' failed to load: {reason}")
+        if state is State.TRIPPED:
+            raise InferenceError(Code.UNAVAILABLE, f"model '{model}' keeps failing, and is being retried: {reason}")
+        if lane not in spec.lanes:
+            levels = priority_levels(spec.config)
+            raise invalid(f"model '{model}' has no priority level {lane.priority}: its priority_levels is {levels}")
+        return spec, version

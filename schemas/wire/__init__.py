@@ -1,0 +1,1 @@
+"""What travels between callers and the fleet: requests, answers, tensors, subjects and their limits."""

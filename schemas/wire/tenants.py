@@ -1,0 +1,23 @@
+"""Tenants: whose work a request is. The empty name is the one tenant of a fleet without keys."""
+
+import hashlib
+from typing import Any
+
+from ..errors import invalid
+
+MAX_TENANT_BYTES = 128
+
+
+def key_id(api_key: str) -> str:
+    """A name for a key that does not give it away: its user on NATS, and its tenant unless it names another."""
+    return hashlib.sha256(api_key.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def tenant_in(body: dict[str, Any]) -> str:
+    """The tenant that a queued message names. Only the fleet's own user on NATS can write to a queue unchecked."""
+    tenant = body.get("tenant")
+    if type(tenant) is not str:
+        return ""
+    if len(tenant.encode()) > MAX_TENANT_BYTES:
+        raise invalid(f"'tenant' must be a name of at most {MAX_TENANT_BYTES} bytes")
+    return tenant

@@ -1,0 +1,92 @@
+"""Ensembles. Each step is a request in its own model's queue, so it batches and scales with that model's other work."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from ....runtime.process import spawn, wait_for_event
+from ....schemas.config.ensemble import check_steps, is_described, note_streams
+from ....schemas.config.model_config import Config, is_decoupled
+from ....schemas.config.steps import Step, ordered_steps, split_by_stream, steps_for
+from ....schemas.errors import InferenceError
+from ....schemas.fleet.catalog import State
+from ....schemas.wire.messages import Request
+from ...instance.job import Job
+from ...model.nested_calls import Link
+from ...model.outcomes import Pending
+from ...model.response_queue import Piece
+from ..base import Backend, Context
+from .pipeline import Pipeline
+
+_REMEMBERED_PLANS = 256
+
+
+class EnsembleBackend(Backend):
+    may_keep_state, only_forwards = False, True
+
+    def __init__(self, config: Config, context: Context) -> None:
+        self._config, self._host, self._steps = config, context.host, ordered_steps(config)
+        self._link = self._host.submit(self._host.linked()).result()
+        known = self._host.submit(self._learn_steps()).result()
+        # The scheduler has checked the steps that describe themselves, against the versions that it is loading.
+        check_steps(config, {number: theirs for number, (theirs, was_checked) in known.items() if not was_checked})
+        note_streams(config, {number: theirs for number, (theirs, _) in known.items()})
+        self._decoupled = {number for number, (theirs, _) in known.items() if is_decoupled(theirs)}
+        self._plans: dict[tuple[str, ...], list[list[Step]]] = {}
+
+    async def _learn_steps(self) -> dict[int, tuple[Config, bool]]:
+        changed, known = asyncio.Event(), dict[int, tuple[Config, bool]]()
+        self._link.catalog.on_change.append(changed.set)
+        for step in self._steps:
+            self._link.announce(step.model)
+            while (found := _describe(self._link, step)) is None:
+                changed.clear()
+                await wait_for_event(changed, None if self._link.catalog.has_heard_everyone else 1.0)
+            known[step.number] = found
+        self._link.catalog.on_change.remove(changed.set)
+        return known
+
+    def gather(self, requests: list[Request]) -> list[Job]:
+        jobs = {id(job.request): job for job in self._host.running_jobs()}
+        return [jobs[id(request)] for request in requests]
+
+    def run(self, batch: list[Job]) -> None:
+        for job in batch:
+            spawn(self._serve(job, self._host.outlet(job.request).grip()))
+
+    def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Pending]:
+        return [Pending.LATER] * len(requests)
+
+    async def _serve(self, job: Job, _grip: object) -> None:
+        try:
+            await Pipeline(self._link, self._config, job).run(self._plan(job.request.outputs))
+        except InferenceError as error:
+            # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
+            error.__traceback__ = None
+            # The first words are Triton's.
+            message = f"in ensemble '{self._config['name']}', {error.message}"
+            job.request.outlet.put(Piece(InferenceError(error.code, message), True))
+
+    def _plan(self, outputs: tuple[str, ...]) -> list[list[Step]]:
+        if outputs not in self._plans:
+            if len(self._plans) >= _REMEMBERED_PLANS:
+                self._plans.clear()
+            self._plans[outputs] = split_by_stream(steps_for(self._steps, outputs), self._decoupled)
+        return self._plans[outputs]
+
+
+def _describe(link: Link, step: Step) -> tuple[Config, bool] | None:
+    """A step's configuration, and whether its tensors were written down. None until it is known."""
+    view = link.catalog.view
+    spec = (view.specs or {}).get(step.model)
+    if spec is None or spec.error or (version := spec.version_for(step.version)) not in spec.versions:
+        return None
+    if version is not None and (completed := view.configs.get((step.model, version))):
+        return completed, is_described(spec.config)
+    # Loading may yet make it decoupled, so what is written counts only where it is not being loaded.
+    state = view.status(spec, version).state
+    is_waited_for = state is State.LOADING or (state is State.ABSENT and not link.catalog.has_heard_everyone)
+    return (spec.config, True) if is_described(spec.config) and not is_waited_for else None
+
+
+BACKEND = EnsembleBackend

@@ -1,0 +1,1 @@
+"""The `llm` backend: our own engine for text generation."""

@@ -1,0 +1,127 @@
+"""A model's files, in a folder or from the hub, and a fingerprint of them."""
+
+import codecs
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from ....schemas.errors import LoadError
+from ....schemas.text import EncodingError, decode_text
+from ....schemas.wire.messages import Body
+from .libraries import hub
+
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+_TOKENIZER = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
+# In the order that transformers prefers: a single file, and a pattern for it, its shards and their index.
+_WEIGHTS = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}
+_TEXTS = (
+    *(name for name in (*_SETTINGS, *_TOKENIZER) if name != "tokenizer.model"),
+    *(f"{name}.index.json" for name in _WEIGHTS),
+)
+_PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
+_PAGE_WORDS, _CHUNK_BYTES = 512, 1 << 20
+
+
+class Checkpoint:
+    """A Path is a folder, and a string is a name on the hub. Weights are fetched only when they are asked for."""
+
+    def __init__(self, source: Path | str, revision: str | None) -> None:
+        self._hub_name = None if Path(source).is_absolute() or isinstance(source, Path) else source
+        self.folder = Path(source)
+        if self._hub_name:
+            self.folder = self._download(revision, *_SETTINGS, *_TOKENIZER)
+        if not (self.folder / "config.json").is_file():
+            raise LoadError(f"{source} has no config.json")
+        if (self.folder / "adapter_config.json").exists():
+            raise LoadError(f"{source} has an adapter (adapter_config.json); merge it into the weights first")
+        # Reading each one names a file that cannot be decoded, which transformers would not.
+        texts = {name: self._text(name) for name in _TEXTS if (self.folder / name).is_file()}
+        marked = {name: text for name, text in texts.items() if _has_byte_order_mark(self.folder / name)}
+        if marked and not self._hub_name:
+            self._use_copies_of(marked)
+
+    def _text(self, name: str) -> str:
+        try:
+            return decode_text((self.folder / name).read_bytes(), name)
+        except EncodingError as error:
+            raise LoadError(str(error)) from None
+
+    def _use_copies_of(self, texts: dict[str, str]) -> None:
+        """Gives transformers plain UTF-8. It refuses a byte-order mark in JSON, and puts a template's into prompts."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="inferfleet-")
+        for path in self.folder.iterdir():
+            copy = Path(self._scratch.name, path.name)
+            if path.name in texts:
+                copy.write_bytes(texts[path.name].encode())
+            else:
+                copy.symlink_to(path.absolute())
+        self.folder = Path(self._scratch.name)
+
+    def _download(self, revision: str | None, *patterns: str) -> Path:
+        try:
+            return Path(hub.snapshot_download(self._hub_name, revision=revision, allow_patterns=list(patterns)))
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {reason}") from None
+
+    def read(self, name: str) -> Body:
+        """Empty if there is no such file."""
+        try:
+            content = json.loads(self._text(name))
+        except FileNotFoundError:
+            return {}
+        except ValueError as error:
+            raise LoadError(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise LoadError(f"{name} must hold a JSON object")
+        return content
+
+    def check_tokenizer(self) -> None:
+        """Without its files, transformers would make an empty one."""
+        if not any((self.folder / name).is_file() for name in _VOCABULARIES):
+            raise LoadError(f"the model has no tokenizer: it needs one of {', '.join(_VOCABULARIES)}")
+
+    def weights(self) -> list[Path]:
+        for name, pattern in _WEIGHTS.items():
+            if self._hub_name and not (self.folder / name).is_file():
+                # A snapshot's folder is named after its commit.
+                self._download(self.folder.name, pattern)
+            if (self.folder / name).is_file():
+                return [self.folder / name]
+            if shards := self.read(f"{name}.index.json").get("weight_map"):
+                return [self.folder / shard for shard in sorted(set(shards.values()))]
+        raise LoadError(f"the model has no weights: it needs {' or '.join(_WEIGHTS)}, whole or in shards")
+
+    def identity(self, weights: list[Path]) -> str:
+        """Of the files, so that it is the same on every device and in every dtype."""
+        digest = hashlib.sha256()
+        for name in _SETTINGS:
+            settings = {key: value for key, value in self.read(name).items() if key not in _PROVENANCE}
+            digest.update(json.dumps(settings, sort_keys=True).encode())
+        for path in (self.folder / name for name in _TOKENIZER):
+            digest.update(path.read_bytes() if path.is_file() else b"")
+        for path in weights:
+            digest.update(_checksum(path))
+        return digest.hexdigest()[:32]
+
+
+def _has_byte_order_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _checksum(path: Path) -> bytes:
+    """Every byte counts, at the speed of memory: only a weighted sum of each page goes through the hash."""
+    digest, chunk = hashlib.sha256(), bytearray(_CHUNK_BYTES)
+    pages = np.frombuffer(chunk, "<u8").reshape(-1, _PAGE_WORDS)
+    # They are odd, so no change to one word is lost, and they differ, so order counts.
+    factors = np.frombuffer(hashlib.shake_128().digest(8 * _PAGE_WORDS), "<u8") | np.uint64(1)
+    with path.open("rb") as file:
+        while (size := file.readinto(chunk)) == _CHUNK_BYTES:
+            digest.update(np.einsum("pw,w->p", pages, factors).tobytes())
+    digest.update(chunk[:size])
+    return digest.digest()

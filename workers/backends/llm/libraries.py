@@ -1,0 +1,41 @@
+"""PyTorch and transformers, imported quickly and kept quiet."""
+
+import contextlib
+import gc
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ....schemas.errors import missing_extra
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """These imports make millions of objects that stay, and the garbage collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _library(name: str) -> Any:
+    """By name, so that the type checker does not read all of it."""
+    try:
+        with without_collections():
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or name, "llm") from None
+
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+torch = _library("torch")
+transformers = _library("transformers")
+hub = _library("huggingface_hub")
+transformers.logging.disable_progress_bar()
+if "TRANSFORMERS_VERBOSITY" not in os.environ:
+    transformers.logging.set_verbosity_error()

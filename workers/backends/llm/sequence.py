@@ -1,0 +1,54 @@
+"""What the engine's scheduler and its runner say to each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+
+# In a table, where a block has left its window or was never needed.
+HOLE = -1
+
+
+class Retention(NamedTuple):
+    """For the prompt's blocks."""
+
+    priority: int = DEFAULT_CACHE_PRIORITY
+    seconds: float | None = None
+
+
+class Layout(NamedTuple):
+    """Layers with the same window form a group, which has its own blocks, numbered from 0."""
+
+    block_size: int
+    # For each group: its window, the current token included, or None for full attention.
+    windows: tuple[int | None, ...]
+    # For each group.
+    block_counts: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Sequence:
+    # The prompt, and then what has been generated.
+    tokens: list[int]
+    prompt_length: int
+    salt: str = ""
+    retention: Retention = field(default_factory=Retention)
+    # Tokens [0, computed) have been through the model. Preemption sets it back.
+    computed: int = 0
+    # How many of the prompt's tokens were found in the cache when it first started.
+    cached: int = 0
+    # For each group, the block that holds tokens [i * block_size, (i + 1) * block_size), or HOLE.
+    tables: list[list[int]] = field(default_factory=list)
+
+
+class Span(NamedTuple):
+    """Tokens [start, stop) of a sequence, for one step. Its tables have every block that they read or write."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it ends in the newest token, so that the next one is sampled."""
+        return self.stop == len(self.sequence.tokens)

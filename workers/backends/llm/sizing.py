@@ -1,0 +1,71 @@
+"""How large the KV pool and a step are: as configured, or else from the model and its device."""
+
+from typing import NamedTuple
+
+from ....runtime.telemetry.kernel import memory_bytes
+from ....schemas.config.model_config import Config
+from ....schemas.errors import ConfigError
+from ....schemas.wire.generation import MAX_LENGTH
+from ..settings import whole_number
+from .libraries import torch
+from .loading import Loaded
+from .sequence import Layout
+
+_CPU_POOL_BYTES, _CPU_POOL_SHARE, _GPU_POOL_SHARE = 2 << 30, 0.25, 0.5
+# Each block has books in Python, which a very small model would otherwise have millions of.
+_MOST_CPU_TOKENS, _MOST_GPU_TOKENS = 1 << 18, 1 << 21
+# Under half a second of one core's work. An abort waits for the step that is under way.
+_STEP_OPERATIONS_PER_THREAD = 28e9
+
+
+class Wanted(NamedTuple):
+    """The model's parameters. 0 leaves one to be worked out."""
+
+    max_length: int
+    kv_cache_tokens: int
+    block_size: int
+    max_batch_tokens: int
+    max_sequences: int
+
+
+class Sizes(NamedTuple):
+    layout: Layout
+    max_batch_tokens: int
+    max_sequences: int
+    # The pool may allow less.
+    max_length: int
+
+
+def read_wanted(config: Config) -> Wanted:
+    wanted = Wanted(whole_number(config, MAX_LENGTH), *(whole_number(config, name) for name in Wanted._fields[1:]))
+    wanted = wanted._replace(block_size=wanted.block_size or 16)
+    if wanted.max_length == 1:
+        raise ConfigError(f"parameters.{MAX_LENGTH}", "must be at least 2, for a prompt and an answer")
+    if 0 < wanted.kv_cache_tokens < 2 * wanted.block_size:
+        raise ConfigError("parameters.kv_cache_tokens", f"must be at least two blocks of {wanted.block_size} tokens")
+    return wanted
+
+
+def choose_sizes(wanted: Wanted, loaded: Loaded, threads: int) -> Sizes:
+    on_gpu = loaded.device.type == "cuda"
+    max_length = min(wanted.max_length or loaded.context_length, loaded.context_length)
+    max_sequences = wanted.max_sequences or (256 if on_gpu else 64)
+    tokens = wanted.kv_cache_tokens or min(
+        _pool_bytes(loaded) // loaded.kv_bytes_per_token, _MOST_GPU_TOKENS if on_gpu else _MOST_CPU_TOKENS
+    )
+    blocks = max(2, tokens // wanted.block_size)
+    layout = Layout(wanted.block_size, tuple(loaded.windows), (blocks,) * len(loaded.windows))
+    step = wanted.max_batch_tokens or (4096 if on_gpu else _cpu_step_tokens(loaded, threads))
+    return Sizes(layout, step, max_sequences, max_length)
+
+
+def _pool_bytes(loaded: Loaded) -> int:
+    if loaded.device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(loaded.device)[0] * _GPU_POOL_SHARE)
+    return min(_CPU_POOL_BYTES, int(memory_bytes() * _CPU_POOL_SHARE))
+
+
+def _cpu_step_tokens(loaded: Loaded, threads: int) -> int:
+    operations_per_token = 2 * sum(weights.numel() for weights in loaded.model.parameters())
+    return max(16, min(512, int(threads * _STEP_OPERATIONS_PER_THREAD / operations_per_token) // 16 * 16))

@@ -1,0 +1,1 @@
+"""Runs an instance in its model's own Python environment."""

@@ -1,0 +1,1 @@
+"""What an instance needs to serve any backend that generates text."""

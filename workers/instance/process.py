@@ -1,0 +1,170 @@
+"""The process of one model instance. The model has the main thread, and the connection to NATS has another."""
+
+import asyncio
+import gc
+import json
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+
+from ...runtime.log_settings import follow_log_settings
+from ...runtime.logs import configure_logs, log
+from ...runtime.nats.bus import Bus
+from ...runtime.process import die, spawn, unless_stopped
+from ...schemas.config.padding import pads
+from ...schemas.config.sequences import has_sequences, is_iterative
+from ...schemas.errors import ConfigError, LoadError
+from ...schemas.wire.generation import generates_text
+from ..launch import Launch
+from ..ledger import BUSY_SINCE, Ledger
+from ..model.forks import exit_if_child, handle_sigterm
+from ..model.host import Host
+from ..model.loaded import Model
+from ..model.overlap import Overlap
+from .batcher import Batcher, Work
+from .custom_metrics import serve_custom_metrics
+from .iterative import IterativeBatcher
+from .queue_batcher import QueueBatcher
+from .readiness import serve_readiness
+
+
+class Instance:
+    def __init__(self, launch: Launch, model: Model, ledger: Ledger, control: socket.socket) -> None:
+        self._launch, self._model, self._ledger, self._control = launch, model, ledger, control
+        self._batches: SimpleQueue[Work | None] = SimpleQueue()
+        self._host, self._loop = model.host, model.host.loop
+        self._stop = asyncio.Event()
+        self._report_metrics: Callable[[], None] = lambda: None
+
+    def run(self) -> None:
+        handle_sigterm(lambda: self._loop.call_soon_threadsafe(self._stop.set))
+        # A model that computes in Python would otherwise keep the loop waiting 5 ms at each turn.
+        sys.setswitchinterval(0.001)
+        gc.freeze()
+        self._host.submit(self._serve()).add_done_callback(self._end)
+        while (work := self._batches.get()) is not None:
+            if self._model.overlaps and callable(work):
+                work()  # Only a launch. `Overlap` watches the whole batch.
+            else:
+                self._do_watched(work)
+            del work  # Or the last batch's tensors would stay until the next one.
+        self._ledger.vitals[BUSY_SINCE] = time.monotonic()
+        self._model.close()
+
+    def _do_watched(self, work: Work) -> None:
+        self._ledger.vitals[BUSY_SINCE] = time.monotonic()
+        if isinstance(work, list):
+            executions = self._model.execute(work)
+            exit_if_child()
+            self._loop.call_soon_threadsafe(self._batcher.finish, executions)
+        else:
+            work()
+        self._ledger.vitals[BUSY_SINCE] = 0
+
+    def _end(self, serving: Future[None]) -> None:
+        if error := serving.exception():
+            die("the instance's loop failed", error)
+        self._batches.put(None)
+
+    def _executor(self) -> Callable[[Work], None]:
+        if self._model.only_forwards:
+            return self._execute_here
+        if self._model.overlaps:
+            return partial(self._execute_beside, Overlap(self._model, self._ledger, self._batches.put))
+        return self._batches.put
+
+    def _execute_here(self, work: Work) -> None:
+        if isinstance(work, list):
+            self._batcher.finish(self._model.execute(work))
+
+    def _execute_beside(self, overlap: Overlap, work: Work) -> None:
+        if isinstance(work, list):
+            overlap.start(work, self._batcher.finish)
+
+    async def _serve(self) -> None:
+        bus = self._host.bus
+        self._batcher = self._make_batcher(bus)
+        reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
+        self._host.control = writer
+        # The supervisor answers with the state of the fleet, which must be known before the first pull.
+        self._host.tell_supervisor({"config": self._model.config, "identity": self._model.backend.identity})
+        self._batcher.hear_from_supervisor(**json.loads(await reader.readline()))
+        spawn(self._follow_supervisor(reader))
+
+        async def start() -> None:
+            await self._host.connect()
+            await follow_log_settings(bus)
+            self._report_metrics = await serve_custom_metrics(bus, self._launch)
+            probe = await serve_readiness(bus, is_ready) if (is_ready := self._model.is_ready) else ""
+            self._host.tell_supervisor({"ready": {**await self._batcher.start(), "probe": probe}})
+
+        if await unless_stopped(start(), self._stop):
+            await self._stop.wait()
+            if self._host.link:
+                self._host.link.announce_again()
+            await self._batcher.drain()
+            self._report_metrics()
+        if self._host.link:
+            self._host.link.producer.cancel_all()
+        await bus.close()
+
+    def _make_batcher(self, bus: Bus) -> Batcher:
+        arguments = (bus, self._launch, self._model, self._ledger, self._executor())
+        if generates_text(self._model.config):
+            from ..generation.batcher import GenerationBatcher
+
+            return GenerationBatcher(*arguments)
+        if is_iterative(self._model.config):
+            return IterativeBatcher(*arguments)
+        # These two bring in the Redis client.
+        if has_sequences(self._model.config):
+            from .sequences.batcher import SequenceBatcher
+
+            return SequenceBatcher(*arguments)
+        if self._model.config.get("response_cache", {}).get("enable") and bus.settings.cache_bytes:
+            from .cache import CachingBatcher, CachingPaddingBatcher
+
+            return (CachingPaddingBatcher if pads(self._model.config) else CachingBatcher)(*arguments)
+        if pads(self._model.config):
+            from .padding_batcher import PaddingBatcher
+
+            return PaddingBatcher(*arguments)
+        return QueueBatcher(*arguments)
+
+    async def _follow_supervisor(self, reader: asyncio.StreamReader) -> None:
+        while line := await reader.readline():
+            self._batcher.hear_from_supervisor(**json.loads(line))
+        # Without a supervisor, nobody vouches for this instance or would stop it.
+        os._exit(1)
+
+
+def _explain(error: BaseException, launch: Launch) -> str:
+    if isinstance(error, ConfigError):
+        return launch.spec.locate(error)
+    if isinstance(error, LoadError):
+        return str(error)
+    log.error("the model raised while loading", exc_info=error)
+    own_frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(launch.folder)
+    ]
+    place = f"{own_frames[-1].filename}:{own_frames[-1].lineno}: " if own_frames else ""
+    return f"{place}{type(error).__name__}: {error}"
+
+
+def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
+    configure_logs(launch.settings, role="instance", model=launch.spec.name, instance=launch.name)
+    host = Host(launch, control)
+    try:
+        model = Model(launch, host)
+    except (Exception, SystemExit) as error:
+        exit_if_child(error)
+        host.tell_supervisor({"error": _explain(error, launch)})
+        return
+    exit_if_child()
+    Instance(launch, model, ledger, control).run()

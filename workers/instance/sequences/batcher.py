@@ -1,0 +1,224 @@
+"""An instance of a sequence model. It does not pull: its router orders one step of each sequence at a time."""
+
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgpack
+from nats.aio.msg import Msg
+
+from ....runtime.logs import log
+from ....runtime.nats import jetstream
+from ....runtime.nats.bus import BROKER_ERRORS, Bus
+from ....runtime.nats.jetstream import Delivery
+from ....runtime.process import spawn
+from ....runtime.redis.access import connect
+from ....runtime.redis.sequence_table import RedisAway, SequenceTable
+from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
+from ....schemas.wire.messages import Request
+from ....schemas.wire.tensor import parse_tensors
+from ...launch import Fate, Launch
+from ...ledger import Ledger
+from ...model.loaded import Model
+from ...model.outcomes import Execution
+from ..batcher import Batcher, Work
+from ..job import Job
+from .owned import OrderedStep, Owned
+from .responder import StepResponder, step_of
+
+_REDIS_PATIENCE_SECONDS = 2.0
+
+
+class SequenceBatcher(Batcher):
+    def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
+        assert model.sequence_tensors
+        self._model, self._tensors, self._sequences = model, model.sequence_tensors, SequenceRule.of(model.config)
+        redis = connect(launch.settings, _REDIS_PATIENCE_SECONDS)
+        self._table = SequenceTable(redis, bus.names, self._sequences, launch.version)
+        self._steps = StepResponder(bus, launch, ledger.stats, self._wake, model, self._table)
+        super().__init__(bus, launch, model, ledger, execute, self._steps)
+        self._address = secrets.token_hex(8)
+        self._is_direct = "oldest" not in model.config["sequence_batching"] and self._rule.joins
+        self._owned: dict[str, Owned] = {}
+        self._latest: dict[str, OrderedStep] = {}
+        self._by_slot: dict[int, Owned] = {}
+        self._ids_for_model: set[SequenceId] = set()
+        self._latest_turn = 0
+        self._unrestored: list[Job] = []
+        self._fate = ""
+
+    async def start(self) -> dict[str, Any]:
+        await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
+        self._bus.on_reconnect.append(lambda: spawn(self._check()))
+        await super().start()
+        return {"address": self._address, "slots": slots_of(self._model.config)}
+
+    def hear_from_supervisor(
+        self, is_alone: bool, suspects: list[str], is_paused: bool, fate: str = "", **rest: Any
+    ) -> None:
+        super().hear_from_supervisor(is_alone, suspects, is_paused, **rest)
+        self._fate = fate
+        self._changed.set()
+
+    @property
+    def _must_finish_sequences(self) -> bool:
+        """Those whose state is in Redis can go on elsewhere, unless elsewhere runs something else."""
+        return self._fate != Fate.UNLOADED and (self._fate == Fate.REPLACED or not self._model.saves_state)
+
+    async def drain(self) -> None:
+        if self._owned and self._must_finish_sequences:
+            log.info("waiting for sequences to end", count=len(self._owned))
+            while self._owned and self._must_finish_sequences:
+                await self._next_change(None)
+        await super().drain()
+        while self._steps.is_committing:
+            await self._next_change(None)
+
+    def finish(self, executions: list[Execution]) -> None:
+        if self._is_direct:
+            slots, first = {step_of(job).sequence.slot for job in self._running}, 0
+            for execution in executions:
+                outcomes = list(enumerate(execution.outcomes, first))
+                execution.outcomes[:] = [outcome for slot, outcome in outcomes if slot in slots]
+                first += len(outcomes)
+        super().finish([execution for execution in executions if execution.outcomes])
+
+    def _requests_for(self, batch: list[Job]) -> list[Request]:
+        if not self._is_direct:
+            return super()._requests_for(batch)
+        batch.sort(key=lambda job: step_of(job).sequence.slot)
+        by_slot = {step_of(job).sequence.slot: job.request for job in batch}
+        filler = self._tensors.filler(batch[0].request)
+        return [by_slot.get(slot, filler) for slot in range(max(by_slot) + 1)]
+
+    def _hear_orders(self, message: Msg) -> None:
+        body = msgpack.unpackb(message.data)
+        if "check" in body:
+            spawn(self._check())
+            return
+        # A router that has been replaced may still be talking.
+        if body["turn"] < self._latest_turn:
+            return
+        self._latest_turn, now = body["turn"], time.monotonic()
+        for key, generation, *rest in body["orders"]:
+            if len(rest) > 1:
+                self._take_step(key, generation, body["queue"], now, *rest)
+            elif (owned := self._owned.get(key)) and generation in (owned.generation, ""):
+                self._let_go(owned, rest[0])
+        self._wake()
+
+    def _take_step(
+        self,
+        key: str,
+        generation: str,
+        queue: str,
+        now: float,
+        slot: int,
+        is_start: bool,
+        ack_subject: str,
+        data: bytes | None,
+    ) -> None:
+        owned, delivery = self._owned.get(key), Delivery.parse(ack_subject)
+        if owned is None or owned.generation != generation:
+            owned = self._own(key, generation, slot)
+        elif (latest := self._latest[key]).queue == queue and delivery.sequence <= latest.number:
+            if latest.is_reported:
+                self._steps.report(latest)
+            return
+        step = self._latest[key] = OrderedStep(owned, queue, delivery.sequence, is_start)
+        if data is None:
+            spawn(self._read_step(step, ack_subject, delivery))
+        else:
+            self._intake.receive_step(step, data, ack_subject, delivery, now)
+
+    def _own(self, key: str, generation: str, slot: int) -> Owned:
+        for former in {self._owned.get(key), self._by_slot.get(slot)}:
+            if former:
+                # Word of its end was lost, or this is the same sequence, to be read from Redis again.
+                self._let_go(former, "" if former.key == key and self._model.saves_state else Reason.LOST)
+        # An ensemble passes the id on with its tenant, to a model that makes its own.
+        seen = id_in(key) if self._model.only_forwards else self._sequences.id_for_model(key, self._ids_for_model)
+        self._ids_for_model.add(seen)
+        owned = Owned(key, generation, slot, seen, self._tensors.id_tensors(key_of(seen)))
+        self._owned[key] = self._by_slot[slot] = owned
+        return owned
+
+    def _let_go(self, owned: Owned, reason: str) -> None:
+        del self._owned[owned.key], self._by_slot[owned.slot]
+        self._ids_for_model.discard(owned.id_for_model)
+        if not self._latest.pop(owned.key).is_reported:
+            for job in self._open_jobs():
+                if step_of(job).sequence is owned:
+                    self._steps.hand_back(job)
+            self._waiting = [job for job in self._waiting if not job.is_ended]
+        if reason and owned.state is not None:
+            self._run_on_model_thread(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
+
+    def _is_current(self, owned: Owned) -> bool:
+        return self._owned.get(owned.key) is owned
+
+    async def _read_step(self, step: OrderedStep, ack_subject: str, delivery: Delivery) -> None:
+        try:
+            stored = await jetstream.read(
+                self._bus, self._bus.names.stream(self._sequences.model), seq=delivery.sequence
+            )
+        except BROKER_ERRORS:
+            stored = None
+        if stored is None:
+            self._steps.report(step, problem="its instance cannot read the step from the queue")
+        elif self._is_current(step.sequence):
+            self._intake.receive_step(step, stored.data, ack_subject, delivery, time.monotonic())
+            self._wake()
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        (job,) = jobs
+        step, request = step_of(job), job.request
+        owned = step.sequence
+        if step.is_start:
+            owned.state = self._tensors.initial_state
+        if owned.state is not None:
+            mark = self._sequences.mark(request.parameters)
+            request.parameters["sequence_id"] = owned.id_for_model
+            step.is_end, step.outputs = mark.is_end, request.outputs
+            self._tensors.dress(request, mark, owned.id_tensors, owned.state)
+            job.key = (job.key, *[tensor.shape for tensor in owned.state])
+            super()._enqueue(jobs)
+        elif self._model.saves_state:
+            if not self._unrestored:
+                spawn(self._restore())
+            self._unrestored.append(job)
+        else:
+            self._steps.report(step, problem="its instance no longer has its state")
+
+    async def _restore(self) -> None:
+        jobs, self._unrestored = self._unrestored, []
+        problem = "its state was in an instance that has gone, or what Redis has does not fit the model"
+        try:
+            records = await self._table.read([step_of(job).sequence.key for job in jobs], "generation", "state")
+        except RedisAway as error:
+            records, problem = [[None, None]] * len(jobs), f"its instance cannot read from Redis: {error}"
+        for job, (generation, stored) in zip(jobs, records, strict=True):
+            owned = step_of(job).sequence
+            state = parse_tensors(msgpack.unpackb(stored), "state", None) if stored else []
+            if generation == owned.generation.encode() and self._tensors.fits(state) and self._is_current(owned):
+                owned.state = state
+                self._enqueue([job])
+            else:
+                self._steps.report(step_of(job), problem=problem)
+        self._wake()
+
+    async def _check(self) -> None:
+        """Lets go of sequences whose end it has missed."""
+        known = list(self._owned.values())
+        try:
+            records = await self._table.read([owned.key for owned in known], "generation", "reason")
+        except RedisAway:
+            # The router asks again once Redis is back.
+            return
+        for owned, (generation, reason) in zip(known, records, strict=True):
+            if generation != owned.generation.encode() and self._is_current(owned):
+                elsewhere = Reason.MOVED if self._model.saves_state else Reason.RESTARTED
+                self._let_go(owned, reason.decode() if reason else elsewhere if generation else Reason.LOST)
+        self._wake()

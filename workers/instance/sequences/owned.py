@@ -1,0 +1,30 @@
+"""A sequence and its steps, as the instance that owns it knows them."""
+
+from dataclasses import dataclass
+
+from ....schemas.config.sequences import SequenceId
+from ....schemas.wire.tensor import Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Owned:
+    key: str
+    generation: str
+    slot: int
+    id_for_model: SequenceId
+    id_tensors: list[Tensor]
+    # None until it has started here, or its state has been read from Redis.
+    state: list[Tensor] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class OrderedStep:
+    sequence: Owned
+    queue: str
+    number: int
+    is_start: bool
+    is_end: bool = False
+    # What the caller asked for, which may leave out the state.
+    outputs: tuple[str, ...] = ()
+    is_committed: bool = False
+    is_reported: bool = False

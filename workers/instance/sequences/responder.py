@@ -1,0 +1,167 @@
+"""Records each step in Redis, then answers it, then reports it to the router, which acknowledges it."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ....runtime.nats.bus import Bus
+from ....runtime.process import spawn
+from ....runtime.queue import tickets
+from ....runtime.queue.queues import ACK
+from ....runtime.redis.sequence_table import Commit, RedisAway, SequenceTable
+from ....runtime.telemetry.stats import ModelStats
+from ....schemas.config.sequences import Reason, SequenceRule, origin_of
+from ....schemas.errors import Code, InferenceError, cancelled
+from ....schemas.wire.messages import Body, failure_body, pack, tensors_as_bytes
+from ...launch import Launch
+from ...model.loaded import Model
+from ...model.outcomes import Execution, Outcome, Result
+from ..job import Job
+from ..responder import Responder, served_by
+from .owned import OrderedStep
+
+
+def step_of(job: Job) -> OrderedStep:
+    assert job.step is not None
+    return job.step
+
+
+class StepResponder(Responder):
+    def __init__(
+        self,
+        bus: Bus,
+        launch: Launch,
+        totals: ModelStats,
+        on_change: Callable[[], None],
+        model: Model,
+        table: SequenceTable,
+    ) -> None:
+        super().__init__(bus, launch, totals, on_change)
+        assert model.sequence_tensors
+        self._tensors, self._table, self._model = model.sequence_tensors, table, model
+        self._saves_state = SequenceRule.of(model.config).saves_state
+        self._router, self._version_number = bus.names.router(launch.spec.name), launch.version
+        self._uncommitted: list[tuple[Job, Commit]] = []
+        self._after_commit: list[Callable[[], None]] = []
+        self._done: list[tuple[Any, ...]] = []
+        self.is_committing = False
+
+    def answer(self, jobs: list[Job], execution: Execution) -> None:
+        served, outcomes = served_by(self._instance, jobs, execution), execution.outcomes
+        for index, job in enumerate(jobs):
+            if job.is_ended:
+                continue
+            outcome = outcomes[index] = self._keep_state(step_of(job), outcomes[index])
+            if isinstance(outcome, InferenceError):
+                body = failure_body(job.envelope.id, outcome)
+            else:
+                timings = {**served, "queue_us": int((execution.started - job.stored_at) * 1e6)}
+                body = self.answer_body(outcome, timings)
+                is_small = tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT
+                # The end of a stream is no answer by itself.
+                if not outcome.marks and (self._saves_state or is_small):
+                    body["outputs"] = tensors_as_bytes(outcome.outputs)
+                else:
+                    body = {}
+            # What a model did to its own state before it raised is unknown.
+            is_spoilt = execution.has_raised and not self._model.may_run_again
+            self._record(job, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(job).is_end else "", True)
+        self._commit_then(partial(super().answer, jobs, execution))
+
+    def _keep_state(self, step: OrderedStep, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, InferenceError):
+            return outcome
+        for tensor in outcome.outputs:
+            # A large output is a view of the model's array, which its next batch may overwrite.
+            tensor.data = bytes(tensor.data)
+        if not self._tensors.state_outputs:
+            return outcome
+        try:
+            step.sequence.state = self._tensors.next_state(step.sequence.state or [], outcome.outputs)
+        except InferenceError as error:
+            return error
+        return Result([tensor for tensor in outcome.outputs if tensor.name in step.outputs], outcome.parameters)
+
+    def fail(self, job: Job, error: InferenceError, served: Body | None = None, *, from_model: bool = False) -> None:
+        step = step_of(job)
+        if step.is_committed:
+            super().fail(job, error, served, from_model=from_model)
+        elif error.code is Code.DEADLINE_EXCEEDED:
+            # The router has the same deadline, and ends the sequence.
+            self.hand_back(job)
+        else:
+            # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was to start it.
+            is_harmless = error.code is Code.INVALID_ARGUMENT and not step.is_start
+            self._record(job, failure_body(job.envelope.id, error), "" if is_harmless else Reason.FAILED, False)
+            self._commit_then(lambda: None if job.is_ended else self.fail(job, error))
+
+    def drop(self, job: Job) -> None:
+        self.fail(job, cancelled())
+
+    def hand_back(self, job: Job) -> None:
+        """The router still has it."""
+        if self.traces:
+            self.traces.end(job, handed_back=True)
+        job.is_ended = job.request.is_abandoned = True
+
+    def report(self, step: OrderedStep, *, is_answered: bool = False, problem: str = "") -> None:
+        step.is_reported = True
+        if not self._done:
+            asyncio.get_running_loop().call_soon(self._send_reports)
+        self._done.append((step.sequence.key, step.number, step.sequence.generation, is_answered, problem))
+
+    def _send_reports(self) -> None:
+        self._bus.send(self._router, pack({"version": self._version_number, "done": self._done}))
+        self._done = []
+
+    def _acknowledge(self, job: Job, verdict: bytes = ACK) -> None:
+        job.is_ended = True
+        if self.traces:
+            self.traces.end(job)
+        self.report(step_of(job), is_answered=True)
+
+    def _record(self, job: Job, answer: Body, ending: str, has_run: bool) -> None:
+        step, reply = step_of(job), job.envelope.reply
+        # For a model with state of its own an empty list is saved, from which no other instance can go on.
+        tensors = (step.sequence.state or []) if self._model.saves_state else []
+        state = pack(tensors_as_bytes(tensors)) if has_run and self._saves_state and not ending else b""
+        origin = origin_of(reply) if job.is_grouped else ("", 0)
+        place = (step.sequence.key, step.sequence.generation, step.queue, step.number)
+        self._uncommitted.append(
+            (job, Commit(*place, reply, *origin, pack(answer) if answer else b"", state, str(ending)))
+        )
+
+    def _commit_then(self, answer: Callable[[], None]) -> None:
+        self._after_commit.append(answer)
+        if not self.is_committing:
+            self.is_committing = True
+            spawn(self._commit_all())
+
+    async def _commit_all(self) -> None:
+        while self._after_commit:
+            (steps, self._uncommitted), (answers, self._after_commit) = (
+                (self._uncommitted, []),
+                (self._after_commit, []),
+            )
+            counted, problem = await self._commit([commit for _, commit in steps])
+            for (job, _), does_count in zip(steps, counted, strict=True):
+                if does_count:
+                    step_of(job).is_committed = True
+                else:
+                    job.is_ended = True
+                    self.report(step_of(job), problem=problem)
+            for answer in answers:
+                answer()
+        self.is_committing = False
+        self._on_release()
+
+    async def _commit(self, commits: list[Commit]) -> tuple[list[int], str]:
+        problem = ""
+        # A model that held the interpreter can make one try time out, and a repeat is safe.
+        for _ in range(2):
+            try:
+                return await self._table.commit(commits), ""
+            except RedisAway as error:
+                problem = f"its instance cannot write to Redis: {error}"
+        return [0] * len(commits), problem

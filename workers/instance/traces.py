@@ -1,0 +1,48 @@
+"""An instance's spans: one for each sampled request, with its wait in the queue and its batch's stages inside."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from ...schemas.config.sequences import id_in
+from ...schemas.wire.traces import NOT_SAMPLED, TraceFields
+from ..launch import Launch
+from ..model.outcomes import Execution
+from .job import Job
+
+if TYPE_CHECKING:
+    from ...runtime.telemetry.otel import Span, Tracer
+
+
+class JobTraces:
+    def __init__(self, tracer: "Tracer", launch: Launch) -> None:
+        self._tracer, self._launch = tracer, launch
+        self._spans = WeakKeyDictionary[Job, "Span"]()
+
+    def begin(self, job: Job, given: Mapping[str, Any]) -> None:
+        model = self._launch.spec.name
+        if span := self._tracer.begin(f"run {model}", given, job.stored_at):
+            span.note(model=model, version=self._launch.version, instance=self._launch.name)
+            span.note(
+                request_id=str(job.envelope.id), sequence_id=str(id_in(job.step.sequence.key)) if job.step else ""
+            )
+            self._spans[job] = span
+
+    def fields_of(self, job: Job) -> TraceFields:
+        return span.fields if (span := self._spans.get(job)) else NOT_SAMPLED
+
+    def note_batch(self, jobs: list[Job], execution: Execution, rows: int) -> None:
+        for job in jobs if self._spans else ():
+            if span := self._spans.get(job):
+                span.note(batch_size=rows)
+                span.add_stage("queue", job.stored_at, execution.started)
+                span.add_stage("compute_input", execution.started, execution.gathered)
+                span.add_stage("compute_infer", execution.gathered, execution.ran)
+                span.add_stage("compute_output", execution.ran, execution.scattered)
+
+    def end(self, job: Job, error: BaseException | None = None, **attributes: bool) -> None:
+        if self._spans and (span := self._spans.pop(job, None)):
+            if error:
+                span.fail(error)
+            span.note(**attributes)
+            span.end()

@@ -1,0 +1,203 @@
+"""An instance's calls to other models. They go through the queues, with what is left of their parents' time."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from ...client.call import Call
+from ...client.packing import MOST_BYTES_EACH, Packer
+from ...client.producer import Producer
+from ...runtime.catalog import Catalog, new_member
+from ...runtime.nats.bus import Bus
+from ...runtime.process import wait_for_event
+from ...runtime.queue.tickets import total_bytes
+from ...runtime.telemetry.tracing import open_tracer
+from ...schemas.config.model_config import Config, is_decoupled, priority_levels
+from ...schemas.errors import Code, InferenceError, cancelled, expired
+from ...schemas.fleet.catalog import ModelSpec, State
+from ...schemas.wire.messages import Request
+from ...schemas.wire.names import Lane
+from ...schemas.wire.traces import NOT_SAMPLED, first_sampled
+from ..instance.job import Job
+from ..launch import Launch
+
+MAX_DEPTH = 32
+_HELLO_SECONDS = 1.0
+# A pack has one deadline, so calls that admission or triage might tell apart go alone.
+_PACKED_SECONDS_LEFT = 10.0
+# A step's last answer is as old as a whole trip through the ensemble.
+_FRESH_SECONDS = 0.1
+
+
+class Callee(NamedTuple):
+    """A model that can be called, as the catalog last showed it."""
+
+    spec: ModelSpec
+    version: int
+    config: Config
+    input_dims: dict[str, list[int]]
+    priority_levels: int
+    subject: str
+    # None where its requests always go alone.
+    packer: Packer | None
+
+
+class Link:
+    def __init__(self, bus: Bus, launch: Launch, tell_supervisor: Callable[[dict[str, Any]], None]) -> None:
+        self.bus, self.producer = bus, Producer(bus)
+        self.catalog = Catalog(bus, new_member("instance"), only_watches=True)
+        self._launch, self._tell_supervisor = launch, tell_supervisor
+        self._is_traced = open_tracer(bus.settings, "instance") is not None
+        self._parents: dict[Call, list[Job]] = {}
+        self._begun: dict[Call, tuple[float, Packer | None]] = {}
+        self._callees: dict[tuple[str, int | None], Callee] = {}
+        self._packers: dict[str, Packer] = {}
+        # By model: how many calls have ended since the notebook last took these, and the seconds that they took.
+        self.time_in_calls: dict[str, tuple[int, float]] = {}
+        self._announced: set[str] = set()
+        self._has_heard_own_worker = asyncio.Event()
+        self.catalog.on_change.append(self._follow_catalog)
+
+    async def start(self) -> None:
+        await self.producer.start()
+        await self.catalog.start()
+        # Members answer a newcomer at once, and until they have, their models look absent.
+        await wait_for_event(self._has_heard_own_worker, _HELLO_SECONDS)
+
+    def _follow_catalog(self) -> None:
+        self._callees.clear()
+        self.producer.outbox.known_models = set(self.catalog.view.specs or ())
+        if self._launch.name.partition("/")[0] in self.catalog.view.members:
+            self._has_heard_own_worker.set()
+
+    def callee(self, model: str, version: int | None) -> Callee:
+        """Raises why the model cannot be called."""
+        if (callee := self._callees.get((model, version))) is None:
+            spec, resolved = self.catalog.view.resolve(model, Lane(version))
+            config, subject = self.catalog.view.config_of(spec, resolved), self.bus.names.infer(model, Lane(version))
+            packer = None
+            if not (spec.has_queue_policy or is_decoupled(config)):
+                packer = self._packers.setdefault(subject, Packer(self.producer, _FRESH_SECONDS))
+            dims = {tensor["name"]: tensor["dims"] for tensor in config["input"]}
+            callee = Callee(spec, resolved, config, dims, priority_levels(spec.config), subject, packer)
+            self._callees[model, version] = callee
+        return callee
+
+    def config_of(self, model: str, version: int | None) -> Config:
+        return self.callee(model, version).config
+
+    def announce(self, model: str) -> None:
+        """A worker that stops keeps the models that its instances call."""
+        if model not in self._announced:
+            self._announced.add(model)
+            self._tell_supervisor({"calls": model})
+
+    def announce_again(self) -> None:
+        self._announced.clear()
+
+    def call(
+        self, model: str, version: int | None, request: Request, parents: list[Job], *, is_stream: bool, blocks: bool
+    ) -> Call:
+        """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
+        self.announce(model)
+        spec, resolved, _, _, levels, subject, packer = self.callee(model, version)
+        if _are_abandoned(parents):
+            raise cancelled()
+        request.tenant = _tenant_of(request, parents)
+        chain = self._chain(parents, blocks)
+        self._refuse_deadlock(model, resolved, chain)
+        seconds = self._seconds_left(request, parents, spec.default_timeout)
+        parameters = request.parameters = {**request.parameters, "timeout": max(1, int(seconds * 1e6))}
+        priority = int(parameters.pop("priority", 0)) or min(filter(None, map(_priority_of, parents)), default=0)
+        if 1 <= priority <= levels:
+            subject = self.bus.names.infer(model, Lane(version, priority))
+        if self._is_traced and request.trace is None:
+            request.trace = first_sampled(job.request.trace for job in parents)
+        call = self.producer.open(model, subject, request, seconds, is_stream)
+        call.chain, call.step_priority = chain, 0 if levels else priority
+        is_traced = request.trace is not None and request.trace is not NOT_SAMPLED
+        is_plain = len(parameters) == 1 and not (priority or is_stream or blocks or is_traced)
+        form = _form_of(request, chain) if packer and is_plain and seconds > _PACKED_SECONDS_LEFT else None
+        self._parents[call], self._begun[call] = parents, (time.monotonic(), packer if form else None)
+        if packer and form:
+            packer.send(call, form)
+        else:
+            self.producer.send(call)
+        return call
+
+    def release(self, call: Call) -> None:
+        """Cancels it, if it has not ended."""
+        self._parents.pop(call, None)
+        now, (began_at, packer) = time.monotonic(), self._begun.pop(call, (None, None))
+        if began_at:
+            calls, seconds = self.time_in_calls.get(call.model, (0, 0.0))
+            self.time_in_calls[call.model] = (calls + 1, seconds + now - began_at)
+        # An error that nobody has looked at would be reported as the instance's own.
+        if not (call.answer.cancel() or call.answer.cancelled() or call.answer.exception()) and packer:
+            packer.note(call.answer.result(), now)
+        self.producer.cancel(call)
+
+    def cancel_orphans(self) -> None:
+        for call in [call for call, parents in self._parents.items() if _are_abandoned(parents)]:
+            del self._parents[call]
+            self.producer.cancel(call)
+
+    def _seconds_left(self, request: Request, parents: list[Job], default: float) -> float:
+        """A call that serves a whole batch lasts while any of it does."""
+        own = int(request.parameters.get("timeout", 0)) / 1e6
+        if not parents:
+            return own or default
+        if (left := max([job.deadline for job in parents]) - time.monotonic()) <= 0:
+            raise expired()
+        return min(left, own or left)
+
+    def _chain(self, parents: list[Job], blocks: bool) -> list[str]:
+        """An entry for each model above the call: its name and version if it is blocked, or else an empty one."""
+        above = max([job.chain for job in parents], key=len, default=())
+        if len(above) >= MAX_DEPTH:
+            raise InferenceError(Code.INVALID_ARGUMENT, f"calls from model to model are nested over {MAX_DEPTH} deep")
+        return [*above, f"{self._launch.spec.name}/{self._launch.version}" if blocks else ""]
+
+    def _refuse_deadlock(self, model: str, version: int, chain: list[str]) -> None:
+        if not (waiting := chain.count(f"{model}/{version}")):
+            return
+        view = self.catalog.view
+        reports = view.instances(model, version)
+        # A worker that stops starts one for the call, and one that scales can start more.
+        may_grow = any(member.bounds.get(model, [0, 0])[1] > waiting for member in view.members.values())
+        may_grow |= any(report.state == State.DRAINING for report in reports)
+        if not may_grow and waiting >= sum(report.state in (State.READY, State.LOADING) for report in reports):
+            message = f"every instance of model '{model}' is waiting for this call, so none could run it"
+            raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
+
+
+def _tenant_of(request: Request, parents: list[Job]) -> str:
+    """Whose a call is: the tenant of the requests that it serves, or of those whose sequence id it passes on."""
+    if sequence_id := request.parameters.get("sequence_id"):
+        parents = [job for job in parents if job.request.parameters.get("sequence_id") == sequence_id] or parents
+    tenants = {job.request.tenant for job in parents}
+    if len(tenants) < 2:
+        return tenants.pop() if tenants else ""
+    if sequence_id:
+        # Not an InferenceError, which the model would get as an answer. Its batch fails, and runs again in parts.
+        raise RuntimeError("a nested call cannot continue a sequence of its own while it serves several tenants")
+    # It is nobody's, so it shares no cache with anyone.
+    return f"shared {secrets.token_hex(8)}"
+
+
+def _are_abandoned(parents: list[Job]) -> bool:
+    return bool(parents) and parents[0].request.is_abandoned and all(job.request.is_abandoned for job in parents)
+
+
+def _form_of(request: Request, chain: list[str]) -> Hashable:
+    """The same for calls that can share a pack, and None for one that cannot be in any."""
+    inputs = request.inputs
+    if not 0 < total_bytes(inputs) <= MOST_BYTES_EACH or "BYTES" in [tensor.datatype for tensor in inputs]:
+        return None
+    return request.tenant, request.outputs, *chain, *[(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs]
+
+
+def _priority_of(job: Job) -> int:
+    return int(job.priority) or job.step_priority

@@ -1,0 +1,74 @@
+"""What a worker does about the requests that an instance held when it ended."""
+
+from ...runtime.logs import log
+from ...runtime.nats import jetstream
+from ...runtime.nats.bus import retry
+from ...runtime.nats.jetstream import Delivery
+from ...runtime.process import spawn
+from ...runtime.queue import dead_letters
+from ...runtime.queue.envelope import open_envelope
+from ...runtime.queue.queues import HAND_BACK, takes_turns
+from ...runtime.role import Role
+from ...runtime.telemetry import stats
+from ...schemas.config.sequences import has_sequences
+from ...schemas.errors import Code, InferenceError
+from ...schemas.fleet.catalog import CRASHES_ALLOWED
+from ..launch import Launch
+from ..ledger import Holdings
+from .unacknowledged import hand_back_strays
+
+_MOST_SUSPECTS = 1024
+
+
+def note_suspects(role: Role, holdings: Holdings) -> str | None:
+    """What it was running will run alone, until a request that kills is found out. Returns that one, once it is."""
+    me, crashes = role.catalog.me, 0
+    for subject in holdings.running:
+        key = Delivery.parse(subject).identity
+        before = max(member.suspects.get(key, 0) for member in (*role.catalog.view.members.values(), me))
+        crashes = me.suspects[key] = before + 1
+    for key in list(me.suspects)[:-_MOST_SUSPECTS]:
+        del me.suspects[key]
+    return holdings.running[0] if crashes >= CRASHES_ALLOWED and len(holdings.running) == 1 else None
+
+
+def hand_back(role: Role, launch: Launch, holdings: Holdings, killer: str | None, cause: str) -> None:
+    spec, bus = launch.spec, role.bus
+    if has_sequences(spec.config):
+        # Steps stay with their router, which moves them or ends their sequences.
+        return
+    for subject in holdings.everything:
+        if subject == killer:
+            spawn(retry(lambda s=subject: _give_up_on(role, launch, Delivery.parse(s), cause), "end a request"))
+        elif bus.send(subject, HAND_BACK):
+            role.stats[spec.name, launch.version].row[stats.HANDED_BACK] += 1
+    spawn(hand_back_strays(role, spec, spared={Delivery.parse(killer).sequence} if killer else set()))
+    for lane in spec.lanes if takes_turns(spec) else ():
+        bus.send(bus.names.turn(spec.name, lane))
+
+
+async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str) -> None:
+    model, bus = launch.spec.name, role.bus
+    if (stored := await _read(role, model, delivery)) is None:
+        return
+    envelope, _ = open_envelope(stored.data, role.settings.reply_prefix)
+    message = f"model '{model}' died {CRASHES_ALLOWED} times while running this request, last with {cause}"
+    await dead_letters.keep(bus, stored, message)
+    envelope.send_failure(bus, InferenceError(Code.INTERNAL, message))
+    totals = role.stats[model, launch.version]
+    totals.count_failure(Code.INTERNAL, from_model=True)
+    totals.row[stats.DEAD_LETTERS] += 1
+    log.error("gave up on a request that kills its instance", model=model, request_id=envelope.id)
+
+    async def delete() -> None:
+        if await _read(role, model, delivery):
+            await jetstream.delete(bus, bus.names.stream(model), delivery.sequence)
+
+    # Retried by itself, or a silent broker would have the letter kept and counted twice.
+    await retry(delete, "end a request")
+
+
+async def _read(role: Role, model: str, delivery: Delivery) -> jetstream.Stored | None:
+    """In a recreated stream, the same number is someone else's request."""
+    stored = await jetstream.read(role.bus, role.bus.names.stream(model), seq=delivery.sequence)
+    return stored if stored and abs(stored.stored_at - delivery.stored_ns / 1e9) <= 1e-3 else None

@@ -1,0 +1,84 @@
+"""Where a worker's instances find their model's files: in the repository itself, or in a copy."""
+
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...runtime.logs import log
+from ...runtime.nats.bus import Bus
+from ...runtime.process import StartError
+from ...runtime.storage.copies import Copies
+from ...runtime.storage.folders import require_cache_outside
+from ...runtime.storage.stores import Folder, Store, StoreError, in_thread, open_stores
+from ...runtime.storage.uploads import Uploaded
+from ...schemas.errors import LoadError
+from ...schemas.fleet.catalog import ModelSpec
+from ...schemas.fleet.listing import files_of_version, version_fingerprint
+
+
+class Sources:
+    def __init__(self, bus: Bus, repositories: list[str], cache: Path | None) -> None:
+        """With a `cache`, models in local folders are copied too."""
+        require_cache_outside(cache, repositories)
+        self._bus, self._stores, self._copies_all = bus, open_stores(repositories), cache is not None
+        self._folders = [store for store in self._stores if isinstance(store, Folder)]
+        self._copies = Copies(cache, f"{bus.names.namespace}-worker")
+        self._is_copying = self._copies_all or len(self._folders) < len(self._stores)
+        if self._is_copying:
+            self._copies.open()
+
+    def in_place(self, model: str) -> str:
+        """Empty where it has to be fetched."""
+        found = [store.root / model for store in self._folders if (store.root / model).is_dir()]
+        if not self._is_copying:
+            # Its instance says what is missing.
+            return str(found[0] if found else self._folders[0].root / model)
+        return str(found[0]) if found and not self._copies_all else ""
+
+    async def fingerprint_in_place(self, model: str, version: int) -> str:
+        try:
+            files = await in_thread(lambda _: Folder(Path(self.in_place(model)).parent).files(model))
+        except StoreError:
+            return "unreadable"
+        return version_fingerprint(files, version)
+
+    async def fetch(self, spec: ModelSpec, version: int, must_match: bool) -> str:
+        """Raises StoreError where trying again may help, and otherwise LoadError."""
+        try:
+            self._copies.open()
+        except StartError as error:
+            raise LoadError(str(error)) from None
+        stores: list[Store] = [Uploaded(self._bus, spec.uploaded)] if spec.uploaded else self._stores
+        return str(await in_thread(lambda stop: self._fetch(stores, spec, version, must_match, stop)))
+
+    def _fetch(
+        self, stores: list[Store], spec: ModelSpec, version: int, must_match: bool, stop: threading.Event
+    ) -> Path:
+        digest, wanted = spec.digest_for(version), spec.fingerprint_for(version)
+        if wanted and (folder := self._copies.find(f"{digest}-{wanted}", spec.name)):
+            return folder
+        trouble: StoreError | None = None
+        for store in stores:
+            try:
+                files = store.files(spec.name)
+            except StoreError as error:
+                trouble = error
+                continue
+            if files:
+                found = version_fingerprint(files, version)
+                self._compare(spec, wanted, found, must_match)
+                return self._copies.make(f"{digest}-{found}", store, spec.name, files_of_version(files, version), stop)
+        raise trouble or LoadError(f"no repository of this worker has a model '{spec.name}'")
+
+    @staticmethod
+    def _compare(spec: ModelSpec, wanted: str, found: str, must_match: bool) -> None:
+        # Only an object's tag is the same from every host.
+        if wanted != found and wanted.startswith("object") and found.startswith("object"):
+            if must_match:
+                raise LoadError(f"the files of model '{spec.name}' changed while it was being loaded")
+            log.warning(
+                "the model's files have changed since it was loaded, and this worker loads them", model=spec.name
+            )
+
+    def keep_only(self, folders: Iterable[str]) -> None:
+        self._copies.keep_only(Path(folder) for folder in folders if folder)

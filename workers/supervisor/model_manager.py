@@ -1,0 +1,174 @@
+"""One worker's instances of one model: a fixed number, or as many as the fleet's load asks of it."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...runtime.logs import log
+from ...runtime.nats.bus import retry
+from ...runtime.process import cancel, spawn
+from ...runtime.queue.arrivals import next_arrival
+from ...runtime.role import Role
+from ...scheduler.policy.scaling import Damper, share_of
+from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
+from ...schemas.wire.names import escape
+from .instance_group import Squad
+from .instance_process import Keeper, Owner
+
+_SURVEY_SECONDS = 0.5
+_NOTABLE_CHANGE = 1.25
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    model_repository: list[str]
+    repository_cache: Path | None
+    models: list[str]
+    cpu_fallback: bool
+    drain_timeout: float
+    hang_timeout: float
+    min_instances: int
+    # None runs what `instance_group` says.
+    max_instances: int | None
+    scale_down_delay: float
+
+
+class Crew:
+    def __init__(
+        self, role: Role, options: WorkerOptions, owner: Owner, muster: Callable[[ModelSpec, int], Squad]
+    ) -> None:
+        self.spec = ModelSpec("")
+        # By digest: a squad for each version that serves, and for each that a candidate would change.
+        self.squads: dict[str, Squad] = {}
+        self.bounds: list[int] | None = None
+        self._role, self._options, self._owner, self._muster = role, options, owner, muster
+        self._size, self._damper = 0, Damper(options.scale_down_delay)
+        self._stored_capacity = 0.0
+        self._scaling: asyncio.Task[None] | None = None
+
+    @property
+    def keepers(self) -> list[Keeper]:
+        return [keeper for squad in self.squads.values() for keeper in squad.keepers]
+
+    @property
+    def reports(self) -> list[InstanceReport]:
+        return [report for squad in self.squads.values() for report in squad.reports]
+
+    @property
+    def _newest(self) -> Squad:
+        return self.squads[self.spec.digests[-1]]
+
+    def follow(self, spec: ModelSpec, candidate: ModelSpec | None = None) -> None:
+        """A version that is in both keeps its instances."""
+        wanted = {s.digest_for(version): (s, version) for s in (candidate or spec, spec) for version in s.versions}
+        for digest in self.squads.keys() - wanted.keys():
+            self.squads.pop(digest).disband()
+        is_untried = any(digest not in self.squads for digest in spec.digests)
+        for digest in wanted.keys() - self.squads.keys():
+            self.squads[digest] = self._muster(*wanted[digest])
+        is_changed, self.spec = spec.digest != self.spec.digest, spec
+        if is_changed:
+            self._stop_scaling()
+            self._stored_capacity, least, most = 0.0, self._options.min_instances, self._options.max_instances
+            if most and self._newest.slots:
+                self.bounds, self._scaling = [least, most], spawn(self._scale(least, most))
+                self._size = max(self._size, least, int(is_untried and not self._is_described()))
+            else:
+                # Should the model come back to this worker, the load that it once had here says nothing.
+                self._size, self._damper = 0, Damper(self._options.scale_down_delay)
+        self._resize()
+
+    def disband(self) -> None:
+        self._stop_scaling()
+        while self.squads:
+            self.squads.popitem()[1].disband()
+
+    def _stop_scaling(self) -> None:
+        if self._scaling:
+            cancel(self._scaling)
+        self.bounds = self._scaling = None
+
+    def _is_described(self) -> bool:
+        """Callers ask for a model's inputs before they call it, so one that does not write them down loads once."""
+        spec, configs = self.spec, self._role.catalog.view.configs
+        is_written = spec.config["input"] and spec.config["output"]
+        return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
+
+    def _resize(self) -> None:
+        for digest, squad in self.squads.items():
+            if not self._options.max_instances or not squad.slots:
+                squad.resize(len(squad.slots))
+            else:
+                # A candidate has to prove that it loads, even while the model sleeps.
+                squad.resize(self._size if digest in self.spec.digests else max(1, self._size))
+
+    async def _scale(self, least: int, most: int) -> None:
+        was_quiet = False
+        while True:
+            wanted = await self._wanted()
+            # The survey can swallow the cancellation of a crew that is disbanded.
+            if self._scaling is not asyncio.current_task() or self._cannot_load():
+                return
+            # Until the last new instance serves, the queue says nothing about whether it is enough.
+            is_loading = any(report.state in (State.LOADING, State.ABSENT) for report in self._newest.reports)
+            share = self._size if is_loading or wanted is None else self._share_of(wanted)
+            size = self._damper.follow(min(max(share, least), most), time.monotonic())
+            if size != self._size:
+                log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
+                self._size = size
+                self._resize()
+                self._owner.instance_changed()
+            is_quiet = wanted == 0 and size == least
+            # Twice, since a request is heard before it is stored or counted.
+            if is_quiet and was_quiet:
+                await next_arrival(self._role.bus, self.spec.name)
+                was_quiet = False
+            else:
+                await asyncio.sleep(_SURVEY_SECONDS)
+                was_quiet = is_quiet
+
+    def _cannot_load(self) -> bool:
+        """Putting it to sleep would call it ready. One that has loaded before is tried again after its next sleep."""
+        serving = [self.squads[digest] for digest in self.spec.digests]
+        states = {report.state for squad in serving for report in squad.reports}
+        return states == {State.FAILED} and not any(squad.config for squad in serving)
+
+    async def _wanted(self) -> int | None:
+        signals = (await self._role.survey.take([self.spec.name])).signals
+        return signals[0].wanted_instances if signals else None
+
+    def _share_of(self, wanted: int) -> int:
+        catalog, name = self._role.catalog, self.spec.name
+        bounds = {}
+        for member in {**catalog.view.members, catalog.me.id: catalog.me}.values():
+            reports = [report for report in member.instances if report.digest == self.spec.digests[-1]]
+            is_able = member is catalog.me or not any(r.state in (State.FAILED, State.TRIPPED) for r in reports)
+            if name not in member.bounds:
+                wanted -= sum(report.state == State.READY for report in reports)
+            elif is_able:
+                bounds[self._turn_of(member.id)] = tuple(member.bounds[name])
+        return share_of(wanted, self._turn_of(catalog.me.id), bounds)
+
+    def _turn_of(self, worker: str) -> str:
+        """Orders the workers differently for each model, so that the first instances of all do not land on one."""
+        return hashlib.sha256(f"{worker}/{escape(self.spec.name)}".encode()).hexdigest()
+
+    def note_capacity(self) -> None:
+        """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
+        known = [k.report.capacity for k in self._newest.keepers if k.report.capacity]
+        capacity = sum(known) / len(known) if known else 0.0
+        if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
+            self._stored_capacity = capacity
+            spawn(retry(self._store_capacity, "write the catalog"))
+
+    async def _store_capacity(self) -> None:
+        await self._role.catalog.store_capacity(self.spec, self._stored_capacity)
+
+    async def store_again(self) -> None:
+        if self._stored_capacity:
+            await self._store_capacity()
+        for squad in list(self.squads.values()):
+            await squad.store_config()

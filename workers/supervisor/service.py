@@ -1,0 +1,304 @@
+"""The worker: runs the instances that the catalog asks for, and answers for what they hold."""
+
+import asyncio
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+from typing import Any
+
+from nats.aio.msg import Msg
+
+from ...runtime.logs import log
+from ...runtime.nats.bus import retry
+from ...runtime.nats.jetstream import Delivery
+from ...runtime.process import spawn, wait_for_event
+from ...runtime.queue.queues import STILL_WORKING
+from ...runtime.role import LiveStats, Role
+from ...runtime.settings import Settings
+from ...runtime.storage.stores import in_thread
+from ...runtime.telemetry.recorder import BATCH_AGE
+from ...runtime.telemetry.vitals import Vitals
+from ...scheduler.leadership import Leadership
+from ...scheduler.policy.identity import conflict
+from ...scheduler.repository.declaring import restore
+from ...schemas.config.model_config import Config, is_ensemble
+from ...schemas.config.sequences import has_sequences
+from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
+from ...schemas.wire.messages import pack
+from ...schemas.wire.names import escape
+from ..launch import Fate, Launch
+from ..ledger import BUSY_SINCE, Holdings
+from ..placement import Placement, Slot, count_cores, place, threads_each
+from . import crash_recovery
+from .gpu_meter import GpuMeter
+from .gpus import find_gpus, may_have_gpus
+from .guardian import Guardian
+from .health import TimeLimits
+from .instance_group import Squad
+from .instance_process import Keeper
+from .model_files import Sources
+from .model_manager import Crew, WorkerOptions
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, options: WorkerOptions) -> None:
+        self._role, self._options = Role(settings, "worker"), options
+        self._bus, self._catalog = self._role.bus, self._role.catalog
+        self._sources = Sources(self._bus, options.model_repository, options.repository_cache)
+        self._digests: dict[str, tuple[str, str]] | None = None
+        self._threads, self._unknown = 1, list[str]()
+        self._warned: set[tuple[str, str]] = set()
+        self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
+        self._guardian = Guardian()
+        self._crews: dict[str, Crew] = {}
+        # By model, as last announced.
+        self._own_reports: dict[str, list[InstanceReport]] = {}
+        self._leaving: dict[Keeper, asyncio.Task[None]] = {}
+        self._is_stopping, self._stop_by = False, inf
+        self._changed = asyncio.Event()
+        self._leadership = Leadership(self._role)
+        self._role.live_stats.append(self._live_stats)
+        self._role.instance_totals = lambda: {k.launch.name: k.totals for k in self._keepers() if k.totals}
+        self._role.recorder.more_gauges = self._gauges
+        self._meter: GpuMeter | None = None
+        self._catalog.on_change.append(self._follow_catalog)
+        self._catalog.on_heartbeat.append(self._beat)
+
+    async def run(self) -> None:
+        me = self._catalog.me
+        # Before it joins, so that it never places a model without knowing.
+        if may_have_gpus() and (gpus := await in_thread(lambda _: find_gpus())):
+            log.info("found GPUs", gpus=[f"{gpu.name} ({gpu.uuid})" for gpu in gpus])
+            me.gpus = [gpu.uuid for gpu in gpus]
+        await self._role.join()
+        if me.gpus:
+            self._meter = GpuMeter(self._bus, me.gpus)
+            await self._meter.listen(me.id)
+        self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
+        await self._bus.subscribe(self._bus.names.holdings(me.id), self._say_what_is_held)
+        await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
+        await self._leadership.start()
+
+    def _restore(self, _: Msg) -> None:
+        spawn(retry(lambda: restore(self._role), "restore the queues"))
+
+    async def stop(self) -> None:
+        """A model stays for as long as another one here may call it."""
+        self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
+        while self._crews or self._leaving:
+            self._changed.clear()
+            for model in self._not_called() if time.monotonic() < self._stop_by else list(self._crews):
+                self._crews.pop(model).disband()
+            for keeper in self._leaving:
+                keeper.kill_after(max(0, self._stop_by - time.monotonic()))
+            self.instance_changed()
+            # Models that are asleep, or have no device here, leave nothing to wait for.
+            if self._leaving:
+                await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
+        self._leadership.stop()
+        await self._role.leave()
+
+    def _not_called(self) -> list[str]:
+        called = {model for keeper in self._leaving for model in keeper.callees}
+        called |= {model for keeper in self._serving() for model in keeper.callees - {keeper.launch.spec.name}}
+        # Where models call each other in a ring, one of them has to go first.
+        return [name for name in self._crews if name not in called] or list(self._crews)[: not self._leaving]
+
+    def instance_called(self, model: str) -> None:
+        """A request that is finishing may call a model that has already gone."""
+        spec = (self._catalog.view.specs or {}).get(model)
+        was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._crews
+        if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
+            self._crews[model] = Crew(self._role, self._options, self, self._muster)
+            self._crews[model].follow(spec)
+            self._changed.set()
+
+    def _serving(self) -> list[Keeper]:
+        return [keeper for crew in self._crews.values() for keeper in crew.keepers]
+
+    def _keepers(self) -> list[Keeper]:
+        return [*self._serving(), *self._leaving]
+
+    def _follow_catalog(self) -> None:
+        view, only = self._catalog.view, self._options.models
+        # Before the revision is announced, so that a replaced instance has stopped pulling by then.
+        self._brief_all()
+        if view.specs is not None and not self._is_stopping:
+            wanted = {name: spec for name, spec in view.specs.items() if not only or name in only}
+            digests = {n: (spec.digest, view.roster.candidates.get(n, spec).digest) for n, spec in wanted.items()}
+            if digests != self._digests:
+                self._digests = digests
+                self._reconcile({name: spec for name, spec in wanted.items() if not spec.error})
+        if self._catalog.me.revision != view.roster.revision:
+            self._catalog.me.revision = view.roster.revision
+            self.instance_changed()
+
+    def _brief_all(self) -> None:
+        for keeper in self._keepers():
+            keeper.brief()
+
+    def _reconcile(self, wanted: dict[str, ModelSpec]) -> None:
+        options, roster = self._options, self._catalog.view.roster
+        unknown = [name for name in options.models if name not in roster.serving and name not in roster.available]
+        if unknown and unknown != self._unknown:
+            log.warning("--models names models that the fleet does not have", models=unknown)
+        self._unknown = unknown
+        for name in self._crews.keys() - wanted.keys():
+            self._crews.pop(name).disband()
+        self._note_missing_gpus([*wanted.values(), *(c for name, c in roster.candidates.items() if name in wanted)])
+        sizes = [
+            (options.max_instances or len(slots)) * len(spec.versions)
+            for spec in wanted.values()
+            if not is_ensemble(spec.config) and (slots := self._place(spec).slots)
+        ]
+        self._threads = threads_each(count_cores(), sum(sizes))
+        for name, spec in wanted.items():
+            if name not in self._crews:
+                self._crews[name] = Crew(self._role, options, self, self._muster)
+            self._crews[name].follow(spec, roster.candidates.get(name))
+        self.instance_changed()
+
+    def _place(self, spec: ModelSpec) -> Placement:
+        return place(spec.config, len(self._catalog.me.gpus), self._options.cpu_fallback)
+
+    def _note_missing_gpus(self, specs: list[ModelSpec]) -> None:
+        """A model is warned of once, however many versions and changes it has while it stays loaded."""
+        placed = [(spec, self._place(spec)) for spec in specs]
+        warnings = {(spec.name, placement.warning) for spec, placement in placed if placement.warning}
+        for model, warning in sorted(warnings - self._warned):
+            log.warning(warning, model=model)
+        self._warned = warnings
+        self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
+
+    def _muster(self, spec: ModelSpec, version: int) -> Squad:
+        limits = TimeLimits.of(spec.config, self._options.hang_timeout)
+        slots = self._place(spec).slots
+
+        def start(folder: str, slot: Slot) -> Keeper:
+            name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
+            launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
+            return Keeper(launch, self, self._guardian, limits)
+
+        # A stopping worker starts a model only for the last calls of another.
+        slots, threads = (slots[:1], 1) if self._is_stopping else (slots, self._threads)
+        return Squad(self._catalog, self._sources, spec, version, slots, start, self._dismiss, self.instance_changed)
+
+    def _squad_of(self, launch: Launch) -> Squad | None:
+        crew = self._crews.get(launch.spec.name)
+        return crew.squads.get(launch.digest) if crew else None
+
+    def _fate_of(self, launch: Launch) -> Fate:
+        roster = self._catalog.view.roster
+        spec, candidate = roster.serving.get(launch.spec.name), roster.candidates.get(launch.spec.name)
+        if spec and launch.digest in spec.digests:
+            return Fate.SERVING
+        if candidate and launch.digest in candidate.digests:
+            return Fate.CANDIDATE
+        # Live sequences can only go on while the model has a router.
+        is_same_kind = spec and has_sequences(spec.config) == has_sequences(launch.spec.config)
+        return Fate.REPLACED if is_same_kind else Fate.UNLOADED
+
+    def _dismiss(self, keeper: Keeper) -> None:
+        """Unless the worker is stopping, it may take as long as its work does."""
+
+        async def see_out() -> None:
+            await keeper.wait()
+            self._role.stats[keeper.launch.spec.name, keeper.launch.version].add(keeper.ledger.stats.row)
+            del self._leaving[keeper]
+            keeper.ledger.close()
+            self._changed.set()
+            self.instance_changed()
+
+        keeper.drain()
+        self._leaving[keeper] = spawn(see_out())
+
+    def instance_changed(self) -> None:
+        me, crews = self._catalog.me, self._crews
+        me.instances = [*(r for crew in crews.values() for r in crew.reports), *(k.report for k in self._leaving)]
+        self._own_reports = {}
+        for report in me.instances:
+            self._own_reports.setdefault(report.model, []).append(report)
+        me.bounds = {name: crew.bounds for name, crew in crews.items() if crew.bounds}
+        self._catalog.announce()
+        squads = [squad for crew in crews.values() for squad in crew.squads.values()]
+        if self._digests is not None and not self._is_stopping and not any(squad.is_fetching for squad in squads):
+            self._sources.keep_only([*(squad.folder for squad in squads), *(k.launch.folder for k in self._leaving)])
+
+    def instance_starting(self, launch: Launch) -> None:
+        if squad := self._squad_of(launch):
+            squad.check_files()
+
+    async def instance_loaded(self, launch: Launch, config: Config) -> None:
+        if squad := self._squad_of(launch):
+            squad.config = config
+            await retry(squad.store_config, "write the catalog")
+
+    async def _store_again(self) -> None:
+        for crew in list(self._crews.values()):
+            await crew.store_again()
+
+    def briefing(self, launch: Launch) -> dict[str, Any]:
+        view = self._catalog.view
+        known = (*view.instances(launch.spec.name, launch.version), *self._own_reports.get(launch.spec.name, ()))
+        reports = {report.name: report for report in known}
+        peers = [r.state for r in reports.values() if r.digest == launch.digest and r.name != launch.name]
+        suspects = {key for member in (*view.members.values(), self._catalog.me) for key in member.suspects}
+        fate, spec = self._fate_of(launch), view.roster.serving.get(launch.spec.name)
+        briefing = {"is_alone": not {State.READY, State.LOADING} & {*peers}, "suspects": sorted(suspects), "fate": fate}
+        if (own := reports.get(launch.name)) and own.identity:
+            briefing |= {"conflict": conflict(own, reports.values()), "ready_peers": peers.count(State.READY)}
+        if spec and fate is Fate.SERVING:
+            return {**briefing, "is_paused": False, "is_newest": launch.version == spec.versions[-1]}
+        return {**briefing, "is_paused": True}
+
+    def instance_ended(self, keeper: Keeper, holdings: Holdings, cause: str) -> None:
+        killer = crash_recovery.note_suspects(self._role, holdings)
+        self._catalog.announce()
+        self._brief_all()
+        crash_recovery.hand_back(self._role, keeper.launch, holdings, killer, cause)
+
+    def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None:
+        self._role.recorder.keep_vitals(launch.name, "instance", launch.spec.name, pid, vitals, notes)
+
+    def _gauges(self) -> Iterator[tuple[str, dict[str, float]]]:
+        gpus, uses = self._catalog.me.gpus, self._meter.latest_use() if self._meter else {}
+        for keeper in self._keepers():
+            state, slot = keeper.report.state, keeper.launch.slot
+            gauges = {"ready": float(state in (State.READY, State.DRAINING))}
+            if slot.kind == "GPU" and slot.device < len(gpus) and (use := uses.get(gpus[slot.device])) is not None:
+                gauges |= {"gpus": 1, "gpu_use": use}
+            yield keeper.launch.spec.name, gauges
+
+    def _beat(self) -> None:
+        now = time.monotonic()
+        self._guardian.check()
+        # Once for all of them, since each announcement has every member of the fleet rebuild its view.
+        if sum([keeper.check(now) for keeper in self._keepers()]):
+            self.instance_changed()
+        for keeper in self._keepers():
+            for subject in () if has_sequences(keeper.launch.spec.config) else keeper.ledger.read().everything:
+                self._bus.send(subject, STILL_WORKING)
+        for crew in self._crews.values():
+            crew.note_capacity()
+            for squad in crew.squads.values():
+                squad.check_config()
+
+    def _say_what_is_held(self, message: Msg) -> None:
+        ledgers = [
+            keeper.ledger.read() for keeper in self._keepers() if keeper.launch.spec.name.encode() == message.data
+        ]
+        running = [Delivery.parse(subject).sequence for held in ledgers for subject in (*held.running, *held.answered)]
+        waiting = [Delivery.parse(subject).sequence for held in ledgers for subject in held.waiting]
+        if self._bus.may_answer(message.reply):
+            self._bus.send(message.reply, pack([running, waiting]))
+
+    def _live_stats(self) -> Iterator[LiveStats]:
+        for keeper in self._keepers():
+            holdings = keeper.ledger.read()
+            gauges = {"running": len(holdings.running) + len(holdings.answered)}
+            gauges["loading"] = int(keeper.report.state == State.LOADING)
+            if (began := keeper.ledger.vitals[BUSY_SINCE]) and (age := int(time.monotonic() - began)):
+                gauges[BATCH_AGE + keeper.launch.name] = age
+            yield keeper.launch.spec.name, keeper.launch.version, gauges, keeper.ledger.stats
