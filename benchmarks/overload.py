@@ -27,7 +27,8 @@ async def call(port, idle, number):
         async with asyncio.timeout(DEADLINE):
             reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
             writer.write(
-                b"POST /v2/models/steady/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+                b"POST /v2/models/steady/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+                % (len(body), body)
             )
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             answer = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))

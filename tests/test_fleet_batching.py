@@ -136,7 +136,8 @@ async def test_crowds_of_quick_http_requests_keep_their_own_answers_and_errors(f
             value = -1 if (number + turn) % 97 == 0 else number * 100 + turn
             body = json.dumps({**body_of(value), "id": f"{number}/{turn}"}).encode()
             writer.write(
-                b"POST /v2/models/quick/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+                b"POST /v2/models/quick/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+                % (len(body), body)
             )
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             answer = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))

@@ -206,7 +206,7 @@ def test_a_caller_who_leaves_cancels_the_request(fleet):
     cancelled = fleet.metric("nv_inference_request_failure", "puppet", reason="CANCELED")
     with socket.create_connection(("127.0.0.1", fleet.http_port)) as link:
         link.sendall(
-            b"POST /v2/models/puppet/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+            b"POST /v2/models/puppet/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body) + body
         )
         wait_until(lambda: "leaver" in fleet.puppet.started)
     wait_until(lambda: fleet.metric("nv_inference_request_failure", "puppet", reason="CANCELED") == cancelled + 1)

@@ -167,7 +167,7 @@ def test_a_head_is_served_up_to_its_limit(strict):
 
 
 def test_callers_who_stop_halfway_are_told_and_closed(strict):
-    head = b"POST /v2/models/echo/infer HTTP/1.1\r\nhost: x\r\n"
+    head = b"POST /v2/models/echo/infer HTTP/1.1\r\nhost: localhost\r\n"
     starts = [head, head + b"content-length: 9\r\n\r\n{", head + b"content-length: 999999\r\n\r\n{"]
     starts.append(head + b"transfer-encoding: chunked\r\n\r\n1\r\n{\r\n")
     for link in [connect(strict, start) for start in starts]:
@@ -179,7 +179,9 @@ def test_a_connection_past_the_limit_is_told_and_the_next_is_served_once_there_i
     with contextlib.ExitStack() as stack:
 
         def is_turned_away():
-            links = [stack.enter_context(connect(strict, b"GET /v2 HTTP/1.1\r\nhost: x\r\n\r\n")) for _ in range(9)]
+            links = [
+                stack.enter_context(connect(strict, b"GET /v2 HTTP/1.1\r\nhost: localhost\r\n\r\n")) for _ in range(9)
+            ]
             return any(b"--max-connections" in link.recv(4096) for link in links)
 
         wait_until(is_turned_away)

@@ -79,7 +79,8 @@ async def test_a_caller_who_hangs_up_is_taken_out_of_the_queue(fleet, producer):
     links = [socket.create_connection(("127.0.0.1", fleet.http_port)) for _ in range(100)]
     for link in links:
         link.sendall(
-            b"POST /v2/models/plain/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            b"POST /v2/models/plain/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+            % (len(body), body)
         )
     await until(lambda: fleet.depth("plain") == 100)
     for link in links:
@@ -196,7 +197,7 @@ async def test_a_flood_of_one_queue_is_bounded_in_the_broker_and_leaves_room_for
 
 def test_a_caller_who_announces_a_huge_body_and_stalls_keeps_nobody_out(fleet):
     with socket.create_connection(("127.0.0.1", fleet.http_port)) as link:
-        link.sendall(b"POST /v2/models/plain/infer HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000000\r\n\r\n{")
+        link.sendall(b"POST /v2/models/plain/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000000000\r\n\r\n{")
         assert [fleet.infer("plain", body_of()).status for _ in range(5)] == [200] * 5
 
 
@@ -212,7 +213,8 @@ def test_a_caller_who_stops_reading_is_dropped(fleet):
     with socket.create_connection(("127.0.0.1", fleet.http_port)) as link:
         lengths = b"Content-Length: %d\r\nInference-Header-Content-Length: %d" % (len(head) + (16 << 20), len(head))
         link.sendall(
-            b"POST /v2/models/echo/infer HTTP/1.1\r\nHost: a\r\n%b\r\n\r\n%b%b" % (lengths, head, bytes(16 << 20))
+            b"POST /v2/models/echo/infer HTTP/1.1\r\nHost: localhost\r\n%b\r\n\r\n%b%b"
+            % (lengths, head, bytes(16 << 20))
         )
         assert link.recv(12) == b"HTTP/1.1 200"
         wait_until(lambda: link.getsockname() not in [c.raddr for c in psutil.Process(gateway.pid).net_connections()])

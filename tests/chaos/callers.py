@@ -83,7 +83,7 @@ class Callers:
             link[:] = link or await asyncio.open_connection("127.0.0.1", self._fleet.ports[number % 2])
             reader, writer = link
             writer.write(
-                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b"
+                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
                 % (model.encode(), len(data), data)
             )
             head = (await reader.readuntil(b"\r\n\r\n")).lower()

@@ -207,7 +207,7 @@ async def a_model_that_raises(callers, dice):
 
 @errand(0.3)
 async def passing_connections(callers, dice):
-    head = b"POST /v2/models/quick/infer HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n"
+    head = b"POST /v2/models/quick/infer HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
     body = json.dumps(body_of()).encode()
     for data in (b"", head[:20], head % 10**6 + b" " * 50_000, head % len(body) + body):
         _, writer = await asyncio.open_connection("127.0.0.1", callers.fleet.http_port)
