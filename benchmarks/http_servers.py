@@ -30,11 +30,13 @@ async def asgi(scope, receive, send):
     await send({"type": "http.response.body", "body": body})
 
 
-def ours(visit):
-    if visit.body is None:
-        visit.read(len).add_done_callback(lambda body: body.exception() or visit.respond(200, [], body.result()[:150]))
+def ours(http_request):
+    if http_request.body is None:
+        http_request.read(len).add_done_callback(
+            lambda body: body.exception() or http_request.respond(200, [], body.result()[:150])
+        )
     else:
-        visit.respond(200, [], visit.body[:150])
+        http_request.respond(200, [], http_request.body[:150])
 
 
 async def serve(name, port):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..schemas.errors import Code
 from ..schemas.wire.messages import Answer, Body, Request
-from .stream_reader import Chunk, Inflow
+from .stream_reader import Chunk, StreamReader
 
 __all__ = ["Call", "Chunk"]
 
@@ -27,7 +27,7 @@ class Call:
     # The token of the pack that it was sent in.
     packed_in: str | None = None
     was_published: bool = False
-    inflow: Inflow | None = None
+    stream_reader: StreamReader | None = None
     # The models above it, where a model calls.
     chain: list[str] | None = None
     # For the models that its model calls, where that one has no priority levels.

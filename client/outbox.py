@@ -173,7 +173,7 @@ class Outbox:
 
     def note_answer(self, call: Call) -> None:
         """An answer stands for an acknowledgement that was lost."""
-        if (self._steps or call.inflow) and self._unstored.pop(call.token, None):
+        if (self._steps or call.stream_reader) and self._unstored.pop(call.token, None):
             self._send_next_step(call)
 
     def _send_next_step(self, stored: Call) -> None:

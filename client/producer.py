@@ -23,7 +23,7 @@ from ..schemas.wire.streams import NOT_WANTED, needs_a_stream, stream_cut
 from ..schemas.wire.tensor import Buffer, Tensor
 from .call import Call
 from .outbox import Outbox
-from .stream_reader import Chunk, Inflow
+from .stream_reader import Chunk, StreamReader
 
 # Deadlines that fall this close together are found in one pass.
 _EXPIRY_GRAIN_SECONDS = 0.002
@@ -55,7 +55,7 @@ class Producer:
         call = Call(next(self._tokens), model, subject, request, time.monotonic() + timeout, self._loop.create_future())
         self._calls[call.token] = call
         if is_stream:
-            call.inflow = Inflow(self._bus)
+            call.stream_reader = StreamReader(self._bus)
         self._expiry.set(call.deadline)
         return call
 
@@ -65,8 +65,8 @@ class Producer:
 
     async def stream(self, call: Call) -> AsyncGenerator[Chunk, None]:
         """Ends with exactly one final chunk. The model is held back while it is not read."""
-        assert call.inflow
-        while not (chunk := await call.inflow.read()).is_final:
+        assert call.stream_reader
+        while not (chunk := await call.stream_reader.read()).is_final:
             yield chunk
         # The stream may have ended here and not at its source, for a chunk that could not be fetched.
         self.cancel(call)
@@ -149,7 +149,7 @@ class Producer:
         self._loop.call_later(_LAST_CHUNKS_SECONDS, lambda: self._bus.is_connected or self._cut_streams())
 
     def _cut_streams(self) -> None:
-        for call in [call for call in self._calls.values() if call.inflow and call.inflow.run]:
+        for call in [call for call in self._calls.values() if call.stream_reader and call.stream_reader.run]:
             self.cancel(call, stream_cut(call.model))
 
     def _send_all_again(self) -> None:
@@ -178,9 +178,9 @@ class Producer:
             return
         if call.body and "ticket" in call.body:
             self._tickets.release(call.body["ticket"]["id"])
-        if call.inflow:
+        if call.stream_reader:
             call.answer.cancel()
-            call.inflow.add(Chunk(outcome, True), is_final=True)
+            call.stream_reader.add(Chunk(outcome, True), is_final=True)
         if call.answer.done() or outcome is None:
             return
         if isinstance(outcome, Answer):
@@ -226,8 +226,8 @@ class Producer:
     def _hear_chunk(self, call: Call | None, body: Body, acknowledgement: str) -> None:
         if not self._bus.may_answer(acknowledgement):
             acknowledgement = ""
-        if not call or not call.inflow or not self._is_next(call, call.inflow, body):
-            if call and not call.inflow:
+        if not call or not call.stream_reader or not self._is_next(call, call.stream_reader, body):
+            if call and not call.stream_reader:
                 self.cancel(call, needs_a_stream(call.model))
             if "ticket" in body:
                 spawn(self._redeem(None, body), is_vital=False)
@@ -237,18 +237,18 @@ class Producer:
         self.outbox.note_answer(call)
         is_final = body.get("final", False)
         chunk = spawn(self._fetch_chunk(call, body), is_vital=False) if "ticket" in body else _as_chunk(body, None)
-        call.inflow.add(chunk, acknowledgement, is_final=is_final)
+        call.stream_reader.add(chunk, acknowledgement, is_final=is_final)
         if is_final:
             self._end(call, None)
 
-    def _is_next(self, call: Call, inflow: Inflow, body: Body) -> bool:
-        if inflow.run is None and body["chunk"] == 0:
-            inflow.run = body["run"]
-        if inflow.run == body["run"] and body["chunk"] == inflow.received:
-            inflow.received += 1
+    def _is_next(self, call: Call, stream_reader: StreamReader, body: Body) -> bool:
+        if stream_reader.run is None and body["chunk"] == 0:
+            stream_reader.run = body["run"]
+        if stream_reader.run == body["run"] and body["chunk"] == stream_reader.received:
+            stream_reader.received += 1
             return True
         # Where the request was sent twice, the copy gives the whole stream.
-        has_copy = call.body and call.body.get("again") and not call.sequence and inflow.run != body["run"]
+        has_copy = call.body and call.body.get("again") and not call.sequence and stream_reader.run != body["run"]
         if not has_copy:
             self.cancel(call, stream_cut(call.model))
         return False

@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     is_final: bool
 
 
-class Inflow:
+class StreamReader:
     def __init__(self, bus: Bus) -> None:
         # Which run of the request it follows. One that was sent twice can have two.
         self.run: str | None = None

@@ -15,7 +15,7 @@ from ..schemas.wire.names import unescape
 _FRESH_SECONDS = 0.5
 
 
-class Door:
+class Admission:
     """For one model version. Counts are by priority level, and include requests that are running."""
 
     def __init__(self, model: str) -> None:
@@ -45,10 +45,10 @@ class Door:
             raise error
 
 
-class Doors(dict[tuple[str, int], Door]):
-    def __missing__(self, key: tuple[str, int]) -> Door:
-        door = self[key] = Door(key[0])
-        return door
+class Admissions(dict[tuple[str, int], Admission]):
+    def __missing__(self, key: tuple[str, int]) -> Admission:
+        admission = self[key] = Admission(key[0])
+        return admission
 
     async def start(self, bus: Bus) -> None:
         await bus.subscribe(bus.names.internal("length", "*"), self._hear_lengths)

@@ -22,10 +22,10 @@ from ..schemas.errors import Code, InferenceError, expired
 from ..schemas.fleet.catalog import ModelSpec, State
 from ..schemas.fleet.view import FleetView
 from ..schemas.wire.names import Lane
-from .admission import Door, Doors
+from .admission import Admission, Admissions
 from .budget import Budget
 from .extensions.regions import Regions
-from .http.server.keepalive import Pulses
+from .http.server.keepalive import Keepalives
 from .keys import Keys
 from .options import GatewayOptions
 
@@ -47,7 +47,7 @@ class Target:
     signature: Signature | None
     stats: ModelStats
     packer: Packer
-    door: Door
+    admission: Admission
     # Of a request with no parameters.
     level: int
     policy: QueuePolicy
@@ -62,9 +62,9 @@ class Core:
             Regions(options.allow_client_shm),
         )
         self.options, self.keys = options, Keys.load(options.api_keys)
-        self.bus, self.pulses = role.bus, Pulses()
+        self.bus, self.keepalives = role.bus, Keepalives()
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
-        self.doors, self.budget = Doors(), Budget(role.settings.max_buffered_bytes)
+        self.admissions, self.budget = Admissions(), Budget(role.settings.max_buffered_bytes)
         self.role, self._strict_readiness = role, options.strict_readiness
         self._targets: dict[tuple[str, int | None], Target] = {}
         self._packers: dict[tuple[str, int, str], Packer] = {}
@@ -87,8 +87,8 @@ class Core:
         self._has_settled |= is_over and State.LOADING not in states
         served = {(spec.name, version) for spec in (self.view.specs or {}).values() for version in spec.versions}
         self._packers = {key: packer for key, packer in self._packers.items() if key[:2] in served}
-        for key in self.doors.keys() - served:
-            del self.doors[key]
+        for key in self.admissions.keys() - served:
+            del self.admissions[key]
 
     @property
     def _callers_load_models(self) -> bool:
@@ -169,14 +169,14 @@ class Core:
             spec, resolved = self.view.resolve(model, lane)
             config = self.view.configs.get((model, resolved))
             subject, stats = self.role.bus.names.infer(model, lane), self.role.stats[model, resolved]
-            door, policy = self.doors[model, resolved], spec.policy_of(lane)
+            admission, policy = self.admissions[model, resolved], spec.policy_of(lane)
             # A sequence's step is never refused for load: that would end the sequence.
-            door.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
+            admission.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
             usual = (spec.rank_of(lane).level, policy, policy.limits(None, spec.default_timeout))
             packer = self._packers.setdefault((model, resolved, subject), Packer(self.producer))
             packer.is_for_ensemble = is_ensemble(spec.config)
             known = (config or spec.config, is_decoupled(config or spec.config), Signature(config) if config else None)
-            target = Target(spec, lane, subject, *known, stats, packer, door, *usual)
+            target = Target(spec, lane, subject, *known, stats, packer, admission, *usual)
             self._targets[model, version] = target
         return target
 

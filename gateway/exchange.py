@@ -103,7 +103,7 @@ class Exchange(Claim):
         if self.trace:
             self.trace.end()
         if self._level is not None:
-            self.target.door.own[self._level] -= 1
+            self.target.admission.own[self._level] -= 1
 
     def end_with(self, error: BaseException) -> BaseException:
         """Cancels the request too, and returns the error as the caller should see it."""
@@ -173,7 +173,7 @@ class Exchange(Claim):
 
     def submit(self, request: Request, is_stream: bool = False) -> Call:
         core, target, self._started = self._core, self.target, time.monotonic()
-        spec, subject, door = target.spec, target.subject, target.door
+        spec, subject, admission = target.spec, target.subject, target.admission
         level, policy, limits = target.level, target.policy, target.limits
         # Whatever the caller wrote.
         request.tenant = self.tenant
@@ -191,12 +191,12 @@ class Exchange(Claim):
                 step_priority = priority
             limits = policy.limits(request.parameters, spec.default_timeout)
         try:
-            door.check(level, limits, policy)
+            admission.check(level, limits, policy)
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
         call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream)
-        door.own[level] += 1
+        admission.own[level] += 1
         self._level, call.step_priority, call.on_refusal = level, step_priority, target.stats.count_failure
         patience = patience_in(request.parameters) if request.parameters else 0
         is_plain = subject is target.subject and not (patience is None or step_priority or spec.has_queue_policy)

@@ -49,7 +49,7 @@ class Gateway:
         # So that statistics keep the counts of workers that leave.
         await self._role.survey.listen()
         await self._core.producer.start()
-        await self._core.doors.start(self._role.bus)
+        await self._core.admissions.start(self._role.bus)
         await self._calls.start()
         await self._producers.start()
         await answer_questions(self._role.bus, self._core, self._control)

@@ -25,28 +25,30 @@ class Echo:
     def __init__(self):
         self.held, self.streamed = [], 0
 
-    def serve(self, visit):
-        if visit.head.path == "/hold":
-            self.held.append(visit)
-        elif visit.head.path == "/refuse":
-            visit.respond(403, [], b"no")
-        elif visit.body is not None and visit.head.path not in ("/later", "/stream"):
-            visit.respond(200, [("path", visit.head.path)], visit.body)
+    def serve(self, http_request):
+        if http_request.head.path == "/hold":
+            self.held.append(http_request)
+        elif http_request.head.path == "/refuse":
+            http_request.respond(403, [], b"no")
+        elif http_request.body is not None and http_request.head.path not in ("/later", "/stream"):
+            http_request.respond(200, [("path", http_request.head.path)], http_request.body)
         else:
-            spawn(self._answer(visit))
+            spawn(self._answer(http_request))
 
-    async def _answer(self, visit):
-        if visit.head.path == "/stream":
-            visit.begin_stream(200, [])
-            for _ in range(int(visit.body)):
+    async def _answer(self, http_request):
+        if http_request.head.path == "/stream":
+            http_request.begin_stream(200, [])
+            for _ in range(int(http_request.body)):
                 self.streamed += 1
-                if not await visit.stream(bytes(1 << 14)):
+                if not await http_request.stream(bytes(1 << 14)):
                     break
-            return visit.end_stream()
+            return http_request.end_stream()
         try:
-            visit.respond(200, [], await visit.read(len) if visit.body is None else visit.body)
+            http_request.respond(
+                200, [], await http_request.read(len) if http_request.body is None else http_request.body
+            )
         except CutShort:
-            visit.respond(499, [], b"")
+            http_request.respond(499, [], b"")
 
 
 @contextlib.asynccontextmanager

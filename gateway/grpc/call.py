@@ -21,7 +21,7 @@ from .metadata import OK, RESPONSE_HEADERS, Metadata, trailers_of
 from .receiver import Receiver
 
 if TYPE_CHECKING:
-    from .channel import Link
+    from .channel import Channel
 
 _read_prefix, _pack_prefix = PREFIX.unpack_from, PREFIX.pack
 
@@ -43,12 +43,22 @@ class _Backlog:
 
 
 class Call(Stream):
-    __slots__ = ("_backlog", "_link", "_method", "_receiver", "cancel", "deadline", "is_open", "is_working", "metadata")
+    __slots__ = (
+        "_backlog",
+        "_channel",
+        "_method",
+        "_receiver",
+        "cancel",
+        "deadline",
+        "is_open",
+        "is_working",
+        "metadata",
+    )
     _method: Method
 
-    def __init__(self, link: "Link", metadata: Metadata) -> None:
-        self._link, self.metadata = link, metadata
-        self.deadline = None if metadata.timeout is None else link.heard_at + metadata.timeout
+    def __init__(self, channel: "Channel", metadata: Metadata) -> None:
+        self._channel, self.metadata = channel, metadata
+        self.deadline = None if metadata.timeout is None else channel.heard_at + metadata.timeout
         self.is_open = True
         # Whether something is being done for it, which its caller had better be there to receive.
         self.is_working = False
@@ -64,7 +74,7 @@ class Call(Stream):
         if not self.is_open:
             return
         self.cancel, size = None, sum(map(len, parts))
-        if size < MOST_FRAME_BYTES and self._link.sender.answer(
+        if size < MOST_FRAME_BYTES and self._channel.sender.answer(
             self, RESPONSE_HEADERS, _pack_prefix(0, size) + b"".join(parts), trailers
         ):
             self.is_open = False
@@ -73,7 +83,7 @@ class Call(Stream):
             return
         if backlog := self._send(parts):
             backlog.claim.model = model
-            self._link.core.budget.force(backlog.claim, size)
+            self._channel.core.budget.force(backlog.claim, size)
         self.finish(trailers)
 
     async def read(self) -> Buffer | None:
@@ -90,14 +100,14 @@ class Call(Stream):
     def finish(self, trailers: bytes = OK) -> None:
         if not self.is_open:
             return
-        if self._link.sender.end(self, RESPONSE_HEADERS + trailers if self.unsent is None else trailers):
+        if self._channel.sender.end(self, RESPONSE_HEADERS + trailers if self.unsent is None else trailers):
             self.on_close()
         else:
             self._stop()
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, InferenceError):
-            error = self._link.core.unexpected(error, self.metadata.method)
+            error = self._channel.core.unexpected(error, self.metadata.method)
         # Its traceback would keep the request in memory until a collection.
         self.finish(trailers_of(error.with_traceback(None)))
 
@@ -108,7 +118,7 @@ class Call(Stream):
     def begin_work(self) -> None:
         if self.is_open:
             self.is_working = True
-            self._link.watch()
+            self._channel.watch()
 
     # For the link.
 
@@ -126,9 +136,9 @@ class Call(Stream):
         """Gives it up if it has stalled. `is_heard` is false while its connection is not being read."""
         receiver = self._receiver if self._receiver and self._receiver.due < inf else None
         if self.unsent and self._backlog and now > self._backlog.due:
-            self._link.sender.reset(self, Reason.CANCEL)
+            self._channel.sender.reset(self, Reason.CANCEL)
         elif receiver and not is_heard:
-            receiver.due = now + self._link.core.options.body_timeout
+            receiver.due = now + self._channel.core.options.body_timeout
         elif receiver and now > receiver.due:
             self._refuse(InferenceError(Code.DEADLINE_EXCEEDED, "the message stopped arriving (--body-timeout)"))
         return bool(self.is_working or self.unsent or receiver)
@@ -138,10 +148,10 @@ class Call(Stream):
     def on_open(self) -> None:
         if self.metadata.refusal:
             self.is_open = False
-            self._link.sender.end(self, self.metadata.refusal)
+            self._channel.sender.end(self, self.metadata.refusal)
             return
-        method = self._method = self._link.methods[self.metadata.method]
-        self._link.opened.append(self)
+        method = self._method = self._channel.methods[self.metadata.method]
+        self._channel.opened.append(self)
         if method.converse:
             self.run(method.converse)
 
@@ -161,18 +171,18 @@ class Call(Stream):
 
     def on_progress(self) -> None:
         assert self._backlog
-        self._backlog.due = time.monotonic() + self._link.core.settings.stall_timeout
+        self._backlog.due = time.monotonic() + self._channel.core.settings.stall_timeout
         if not self.unsent:
             self._backlog.has_left.set()
 
     def on_close(self) -> None:
         self._stop()
         if self._backlog:
-            self._link.core.budget.release(self._backlog.claim)
+            self._channel.core.budget.release(self._backlog.claim)
 
     def _receiving(self) -> Receiver:
         if self._receiver is None:
-            self._receiver = Receiver(self._link, self, self.metadata)
+            self._receiver = Receiver(self._channel, self, self.metadata)
         return self._receiver
 
     def _gather(self, data: bytes) -> None:
@@ -213,14 +223,14 @@ class Call(Stream):
         if (size := sum(map(len, parts))) > LARGEST:
             raise InferenceError(Code.RESOURCE_EXHAUSTED, "the response is over 2 GiB, which is protobuf's limit")
         if self.unsent is None:
-            self._link.sender.begin(self, RESPONSE_HEADERS)
+            self._channel.sender.begin(self, RESPONSE_HEADERS)
         parts = [_pack_prefix(0, size), *parts]
-        self._link.sender.send(self, [b"".join(parts)] if size < MOST_FRAME_BYTES else parts)
+        self._channel.sender.send(self, [b"".join(parts)] if size < MOST_FRAME_BYTES else parts)
         if not self.unsent:
             return None
         self._backlog = self._backlog or _Backlog()
         self.on_progress()
-        self._link.watch()
+        self._channel.watch()
         return self._backlog
 
     def _stop(self) -> None:

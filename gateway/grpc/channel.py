@@ -23,7 +23,7 @@ _LOOKS_BEFORE_PING = 3
 _LINGER_SECONDS = 1.0
 
 
-class Link(asyncio.Protocol):
+class Channel(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, listener: "Listener") -> None:

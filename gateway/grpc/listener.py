@@ -14,7 +14,7 @@ from ..http.server.listener import listening_socket
 from ..keys import right_of_method
 from ..tls import server_context
 from .call import Method
-from .channel import LOOK_SECONDS, Link
+from .channel import LOOK_SECONDS, Channel
 from .http2.frames import LARGEST, Reason
 from .metadata import Metadata, refusal, seconds_in
 
@@ -28,8 +28,8 @@ class Listener:
         """`methods` are by path, as in /package.Service/Method."""
         self.core, self.methods = core, methods
         self._most_message_bytes = min(core.settings.max_request_bytes, LARGEST)
-        self.links: set[Link] = set()
-        self._watched: set[Link] = set()
+        self.channels: set[Channel] = set()
+        self._watched: set[Channel] = set()
         self._is_looking = False
         self._throttle = Throttle()
         self._rights = {path.encode(): (path, right_of_method(path.rpartition("/")[2])) for path in methods}
@@ -42,7 +42,7 @@ class Listener:
         # Connections inherit it. One that is idle is kept, but not for a host that has long gone.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Link(self),
+            lambda: Channel(self),
             sock=listener,
             backlog=4096,
             ssl=self._tls,
@@ -51,8 +51,8 @@ class Listener:
 
     def drain(self) -> None:
         """New connections are still taken, so that health checks can say why."""
-        for link in self.links:
-            link.ask_to_leave()
+        for channel in self.channels:
+            channel.ask_to_leave()
 
     async def stop(self, seconds: float) -> None:
         """Calls get this long to end, and their responses to leave."""
@@ -60,9 +60,9 @@ class Listener:
             self._server.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.links:
-                    for link in [link for link in self.links if not link.calls]:
-                        link.close(Reason.NO_ERROR, "the gateway is stopping")
+                while self.channels:
+                    for channel in [channel for channel in self.channels if not channel.calls]:
+                        channel.close(Reason.NO_ERROR, "the gateway is stopping")
                     await asyncio.sleep(0.005)
 
     def interpret(self, fields: dict[bytes, bytes] | None) -> Metadata:
@@ -95,24 +95,24 @@ class Listener:
         metadata.has_triton_grpc_error = fields.get(b"triton_grpc_error") == b"true"
         return metadata
 
-    def admit(self, link: Link) -> None:
+    def admit(self, channel: Channel) -> None:
         most = self.core.options.max_connections
-        if len(self.links) >= most:
+        if len(self.channels) >= most:
             self._evict_the_idle()
-        if len(self.links) < most:
-            self.links.add(link)
+        if len(self.channels) < most:
+            self.channels.add(channel)
             return
         # A client that is greeted and then told why connects again at once. One that is not backs off.
-        link.transport.abort()
+        channel.transport.abort()
         if self._throttle.allows("full"):
             log.warning("gRPC connections are refused: the gateway is at --max-connections", connections=most)
 
-    def forget(self, link: Link) -> None:
-        self.links.discard(link)
-        self._watched.discard(link)
+    def forget(self, channel: Channel) -> None:
+        self.channels.discard(channel)
+        self._watched.discard(channel)
 
-    def watch(self, link: Link) -> None:
-        self._watched.add(link)
+    def watch(self, channel: Channel) -> None:
+        self._watched.add(channel)
         if not self._is_looking:
             self._is_looking = True
             self._next_look.set(time.monotonic() + LOOK_SECONDS)
@@ -121,14 +121,14 @@ class Listener:
         if (now := time.monotonic()) < self._may_evict_at:
             return
         self._may_evict_at, idle_before = now + LOOK_SECONDS, now - self.core.options.body_timeout
-        for link in [link for link in self.links if link.heard_at < idle_before and not link.calls]:
-            self.links.discard(link)
-            link.close(Reason.NO_ERROR, "the connection is idle, and the gateway is at --max-connections")
+        for channel in [channel for channel in self.channels if channel.heard_at < idle_before and not channel.calls]:
+            self.channels.discard(channel)
+            channel.close(Reason.NO_ERROR, "the connection is idle, and the gateway is at --max-connections")
 
     def _look(self) -> None:
-        now, links = time.monotonic(), list(self._watched)
+        now, channels = time.monotonic(), list(self._watched)
         self._watched.clear()
         self._is_looking = False
-        for link in links:
-            if link.needs_watching(now):
-                self.watch(link)
+        for channel in channels:
+            if channel.needs_watching(now):
+                self.watch(channel)

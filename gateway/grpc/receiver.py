@@ -14,7 +14,7 @@ from .inbox import Inbox, inflate
 from .metadata import Metadata
 
 if TYPE_CHECKING:
-    from .channel import Link
+    from .channel import Channel
 
 # Shares of the budget, as a model has one. No model's name has a slash.
 _WAITING, _ARRIVING = "/waiting", "/arriving"
@@ -24,9 +24,9 @@ _LEAST_BYTES_A_SECOND = 16 << 10
 
 
 class Receiver:
-    def __init__(self, link: "Link", stream: Stream, metadata: Metadata) -> None:
-        self._link, self._stream, self._metadata = link, stream, metadata
-        self._budget, self._patience = link.core.budget, link.core.options.body_timeout
+    def __init__(self, channel: "Channel", stream: Stream, metadata: Metadata) -> None:
+        self._channel, self._stream, self._metadata = channel, stream, metadata
+        self._budget, self._patience = channel.core.budget, channel.core.options.body_timeout
         self.inbox = Inbox(metadata.most_message_bytes)
         # When the call is given up, unless more arrives.
         self.due = inf
@@ -44,7 +44,7 @@ class Receiver:
         self._claim(self._arrived, len(data))
         self.inbox.add(data)
         if self.due < inf:
-            self.due = min(self.due + len(data) / _LEAST_BYTES_A_SECOND, self._link.heard_at + self._patience)
+            self.due = min(self.due + len(data) / _LEAST_BYTES_A_SECOND, self._channel.heard_at + self._patience)
         if self._reader and not self.asks_for_more():
             self._wake_reader()
 
@@ -52,7 +52,7 @@ class Receiver:
         """Does so if the first message is not whole, and more can come."""
         if (missing := self.inbox.missing()) <= 0 or not self._stream.is_receiving:
             return False
-        self._link.connection.allow(self._stream, max(missing, STREAM_WINDOW // 2))
+        self._channel.connection.allow(self._stream, max(missing, STREAM_WINDOW // 2))
         # A stream may be silent between messages for as long as it likes.
         if self.inbox:
             self.start_clock()
@@ -61,7 +61,7 @@ class Receiver:
     def start_clock(self) -> None:
         if self.due == inf:
             self.due = time.monotonic() + self._patience
-            self._link.watch()
+            self._channel.watch()
 
     async def read(self) -> Buffer | None:
         """The next message, or None after the last. It counts towards the budget until the one after is asked for."""

@@ -44,7 +44,7 @@ class RpcServer:
 
     @property
     def in_flight(self) -> int:
-        return sum(len(link.calls) for link in self._listener.links)
+        return sum(len(channel.calls) for channel in self._listener.channels)
 
     async def start(self) -> None:
         await self._listener.start(self._host, self._port)

@@ -17,7 +17,7 @@ from .infer import HttpInference
 from .origins import Hosts, refuse_other_sites
 from .routes import Route, find_route
 from .server.heads import Headers
-from .server.request import Response, Visit
+from .server.request import HttpRequest, Response
 
 
 class HttpApp:
@@ -26,58 +26,58 @@ class HttpApp:
         hosts = Hosts(core.settings.host, core.options.allowed_hosts)
         self._hosts = hosts if hosts.are_checked and not core.keys.is_on else None
 
-    def serve(self, visit: Visit) -> None:
-        core, head = self._core, visit.head
+    def serve(self, http_request: HttpRequest) -> None:
+        core, head = self._core, http_request.head
         try:
             if self._hosts:
                 self._hosts.require(head.headers.get("host", ""))
             route = find_route(head.path)
             if route is None:
-                self._serve_other(visit)
+                self._serve_other(http_request)
                 return
             tenant = ""
             if core.keys.is_on:
                 tenant = core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
             if head.method not in route.methods:
-                visit.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
+                http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":
-                HttpInference(core, route, visit, tenant).start()
+                HttpInference(core, route, http_request, tenant).start()
             elif route.action == "generate":
-                spawn(self._respond(visit, answer_generate(core, route, visit, tenant)), is_vital=False)
+                spawn(self._respond(http_request, answer_generate(core, route, http_request, tenant)), is_vital=False)
             else:
-                spawn(self._respond(visit, self._manage(route, visit, tenant)), is_vital=False)
+                spawn(self._respond(http_request, self._manage(route, http_request, tenant)), is_vital=False)
         except Exception as error:
-            visit.respond(*response_to(core, visit, error))
+            http_request.respond(*response_to(core, http_request, error))
 
     @staticmethod
     def describe_refusal(reason: str) -> tuple[Headers, bytes]:
         return failure(400, reason)[1:]
 
-    def _serve_other(self, visit: Visit) -> None:
-        if visit.head.path.startswith("/v1/"):
+    def _serve_other(self, http_request: HttpRequest) -> None:
+        if http_request.head.path.startswith("/v1/"):
             from ..openai.app import answer_openai  # A gateway that is never asked saves the time and the memory.
 
-            spawn(self._respond(visit, answer_openai(self._core, visit)), is_vital=False)
+            spawn(self._respond(http_request, answer_openai(self._core, http_request)), is_vital=False)
         else:
-            visit.respond(*failure(404, f"Not Found: {quoted(visit.head.path)}"))
+            http_request.respond(*failure(404, f"Not Found: {quoted(http_request.head.path)}"))
 
-    async def _respond(self, visit: Visit, answering: Awaitable[Response | None]) -> None:
+    async def _respond(self, http_request: HttpRequest, answering: Awaitable[Response | None]) -> None:
         """A route gives None once it has streamed its response."""
         try:
             response = await answering
         except Exception as error:
-            response = response_to(self._core, visit, error)
-        if response and not visit.is_streaming:
-            visit.respond(*response)
+            response = response_to(self._core, http_request, error)
+        if response and not http_request.is_streaming:
+            http_request.respond(*response)
         else:
-            visit.end_stream(is_whole=response is None)
+            http_request.end_stream(is_whole=response is None)
 
-    async def _manage(self, route: Route, visit: Visit, tenant: str) -> Response:
-        if visit.head.method == "POST":
-            refuse_other_sites(visit.head.headers)
+    async def _manage(self, route: Route, http_request: HttpRequest, tenant: str) -> Response:
+        if http_request.head.method == "POST":
+            refuse_other_sites(http_request.head.headers)
         core, claim = self._core, Claim("")
         try:
-            content = await read_body(core, visit, claim) if visit.head.method == "POST" else b""
+            content = await read_body(core, http_request, claim) if http_request.head.method == "POST" else b""
             body = codec.load_object(content, core.settings.limits) if content.strip() else {}
             return await answer_control(core, self._control, route, body, tenant)
         finally:

@@ -9,27 +9,27 @@ from . import compression
 from .codec import error_response, failure, json_length_in
 from .compression import BodyTooLarge
 from .inspection import Inspection
-from .server.request import CutShort, Response, Visit
+from .server.request import CutShort, HttpRequest, Response
 
 
 def too_large(core: Core) -> str:
     return f"the body is over the limit of {core.settings.max_request_bytes} bytes (--max-request-bytes)"
 
 
-def response_to(core: Core, visit: Visit, error: BaseException) -> Response:
+def response_to(core: Core, http_request: HttpRequest, error: BaseException) -> Response:
     if isinstance(error, BodyTooLarge):
         return failure(413, too_large(core))
     if isinstance(error, InferenceError):
         # Its traceback would keep the request in memory until a collection.
         return error_response(error.with_traceback(None))
-    return error_response(core.unexpected(error, visit.head.path))
+    return error_response(core.unexpected(error, http_request.head.path))
 
 
-async def read_body(core: Core, visit: Visit, claim: Claim) -> bytes:
-    headers, limit = visit.head.headers, core.settings.max_request_bytes
-    if (visit.head.length or 0) > limit:
+async def read_body(core: Core, http_request: HttpRequest, claim: Claim) -> bytes:
+    headers, limit = http_request.head.headers, core.settings.max_request_bytes
+    if (http_request.head.length or 0) > limit:
         raise BodyTooLarge
-    core.budget.grow(claim, BYTES_EACH + len(visit.body or b""))
+    core.budget.grow(claim, BYTES_EACH + len(http_request.body or b""))
     inspection, encoding = Inspection(core.settings.limits, json_length_in(headers)), headers.get("content-encoding")
 
     def allow(piece: bytes) -> None:
@@ -41,7 +41,7 @@ async def read_body(core: Core, visit: Visit, claim: Claim) -> bytes:
             inspection.feed(piece)
 
     try:
-        content = await visit.read(allow) if visit.body is None else visit.body
+        content = await http_request.read(allow) if http_request.body is None else http_request.body
     except CutShort:
         raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
     if encoding:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .server.request import Visit
+from .server.request import HttpRequest
 
 # The last asks nginx not to hold events back.
 EVENT_HEADERS = [
@@ -12,8 +12,10 @@ EVENT_HEADERS = [
 ]
 
 
-async def send_event(visit: Visit, data: bytes, status: int = 200, headers: Iterable[tuple[str, str]] = ()) -> bool:
+async def send_event(
+    http_request: HttpRequest, data: bytes, status: int = 200, headers: Iterable[tuple[str, str]] = ()
+) -> bool:
     """Waits for a slow reader, and is False once the caller has left. Only the first sets status and headers."""
-    if not visit.is_streaming:
-        visit.begin_stream(status, [*EVENT_HEADERS, *headers])
-    return await visit.stream(b"data: %b\n\n" % data)
+    if not http_request.is_streaming:
+        http_request.begin_stream(status, [*EVENT_HEADERS, *headers])
+    return await http_request.stream(b"data: %b\n\n" % data)

@@ -16,18 +16,18 @@ from .bodies import read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
 from .events import EVENT_HEADERS, send_event
 from .routes import Route
-from .server.request import Visit
+from .server.request import HttpRequest
 
 
-async def answer_generate(core: Core, route: Route, visit: Visit, tenant: str) -> Response | None:
+async def answer_generate(core: Core, route: Route, http_request: HttpRequest, tenant: str) -> Response | None:
     """None once it has streamed the response itself."""
     target, limits = find_target(core, route.name, route.version), core.settings.limits
-    with Exchange(core, target, tenant, "http", visit.head.headers) as exchange:
+    with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
-        body = codec.load_object(await read_body(core, visit, exchange), limits)
+        body = codec.load_object(await read_body(core, http_request, exchange), limits)
         request = parse_request(generate.as_inference(body, config), None, limits)
         del body
-        if (timeout := visit.head.headers.get(TIMEOUT_HEADER)) is not None:
+        if (timeout := http_request.head.headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)
         if generates_text(config):
             generation = parse_generation(request)
@@ -35,11 +35,11 @@ async def answer_generate(core: Core, route: Route, visit: Visit, tenant: str) -
                 raise invalid("'stream' must be false for generate, which gives one answer; use generate_stream")
             await refuse_if_too_long(core.bus, target, [generation])
         exchange.submit_for_chunks(request)
-        visit.when_left(exchange.cancel)
-        with core.pulses.watch(visit.connection.socket if generates_text(config) else None):
+        http_request.when_left(exchange.cancel)
+        with core.keepalives.watch(http_request.connection.socket if generates_text(config) else None):
             async with contextlib.aclosing(exchange.chunks()) as chunks:
                 if route.verb == "generate_stream":
-                    return await _send_events(exchange, chunks, visit)
+                    return await _send_events(exchange, chunks, http_request)
                 answer = await _only_answer(chunks)
     return 200, [JSON_TYPE, *codec.served_headers(answer.served, answer.queue_us)], _encode(exchange, answer)
 
@@ -49,11 +49,11 @@ def _encode(exchange: Exchange, answer: Answer) -> bytes:
     return dump_json(generate.as_generated(exchange.model, exchange.call.request.id, answer, lists))
 
 
-async def _send_events(exchange: Exchange, chunks: AsyncIterator[Chunk], visit: Visit) -> Response | None:
+async def _send_events(exchange: Exchange, chunks: AsyncIterator[Chunk], http_request: HttpRequest) -> Response | None:
     async for outcome, _ in chunks:
-        if outcome is not None and not await send_event(visit, *_event_of(exchange, outcome)):
+        if outcome is not None and not await send_event(http_request, *_event_of(exchange, outcome)):
             break
-    return None if visit.is_streaming else (200, EVENT_HEADERS, b"")
+    return None if http_request.is_streaming else (200, EVENT_HEADERS, b"")
 
 
 def _event_of(exchange: Exchange, outcome: Answer | InferenceError) -> tuple[bytes, int]:

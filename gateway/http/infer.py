@@ -11,22 +11,22 @@ from . import codec, compression
 from .bodies import read_body, response_to
 from .codec import JSON_LENGTH_HEADER, TIMEOUT_HEADER
 from .routes import Route
-from .server.request import Visit
+from .server.request import HttpRequest
 
 
 class HttpInference(Exchange):
-    __slots__ = ("_binary", "_route", "_visit")
+    __slots__ = ("_binary", "_http_request", "_route")
 
-    def __init__(self, core: Core, route: Route, visit: Visit, tenant: str) -> None:
+    def __init__(self, core: Core, route: Route, http_request: HttpRequest, tenant: str) -> None:
         target = find_target(core, route.name, route.version, "HTTP end point")
-        Exchange.__init__(self, core, target, tenant, "http", visit.head.headers)
-        self._route, self._visit = route, visit
+        Exchange.__init__(self, core, target, tenant, "http", http_request.head.headers)
+        self._route, self._http_request = route, http_request
 
     def start(self) -> None:
-        content, core = self._visit.body, self._core
+        content, core = self._http_request.body, self._core
         if (
             content is None
-            or "content-encoding" in self._visit.head.headers
+            or "content-encoding" in self._http_request.head.headers
             or len(content) > core.settings.max_request_bytes
         ):
             spawn(self._read_and_submit(), is_vital=False)
@@ -39,12 +39,12 @@ class HttpInference(Exchange):
 
     async def _read_and_submit(self) -> None:
         try:
-            self._submit(await read_body(self._core, self._visit, self))
+            self._submit(await read_body(self._core, self._http_request, self))
         except Exception as error:
             self._fail(error)
 
     def _submit(self, content: bytes) -> None:
-        core, route, headers = self._core, self._route, self._visit.head.headers
+        core, route, headers = self._core, self._route, self._http_request.head.headers
         json_length = headers.get(JSON_LENGTH_HEADER)
         if json_length == "0":
             request, self._binary = codec.decode_raw_request(content, core.config(route.name, route.version))
@@ -53,14 +53,14 @@ class HttpInference(Exchange):
         if TIMEOUT_HEADER in headers:
             codec.apply_timeout(request, headers[TIMEOUT_HEADER])
         self.submit(request).answer.add_done_callback(self._finish)
-        self._visit.when_left(self.cancel)
+        self._http_request.when_left(self.cancel)
 
     def _finish(self, outcome: asyncio.Future[Answer]) -> None:
         if error := outcome.exception():
             self._fail(error)
             return
         self.end()
-        accepted = self._visit.head.headers.get("accept-encoding")
+        accepted = self._http_request.head.headers.get("accept-encoding")
         encoding = compression.choose_encoding(accepted) if accepted else None
         if encoding or self.classes or self.spans:
             spawn(self._finish_slowly(outcome.result(), encoding), is_vital=False)
@@ -71,9 +71,9 @@ class HttpInference(Exchange):
             head = codec.answer_head(answer, json_length)
             self.note_answer(answer)
         except Exception as error:
-            self._visit.respond(*response_to(self._core, self._visit, error))
+            self._http_request.respond(*response_to(self._core, self._http_request, error))
         else:
-            self._visit.respond_with(head, content)
+            self._http_request.respond_with(head, content)
 
     async def _finish_slowly(self, answer: Answer, encoding: str | None) -> None:
         try:
@@ -86,9 +86,9 @@ class HttpInference(Exchange):
                 headers.append(("content-encoding", encoding))
             self.note_answer(answer)
         except Exception as error:
-            self._visit.respond(*response_to(self._core, self._visit, error))
+            self._http_request.respond(*response_to(self._core, self._http_request, error))
         else:
-            self._visit.respond(200, headers, content)
+            self._http_request.respond(200, headers, content)
 
     def _fail(self, error: BaseException) -> None:
-        self._visit.respond(*response_to(self._core, self._visit, self.end_with(error)))
+        self._http_request.respond(*response_to(self._core, self._http_request, self.end_with(error)))

@@ -12,7 +12,7 @@ from ..http.bodies import read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
 from ..http.events import send_event
-from ..http.server.request import Visit
+from ..http.server.request import HttpRequest
 from ..keys import right_of_action
 from . import completions, embeddings, models
 from .errors import failure, failure_of
@@ -24,46 +24,46 @@ from .replies import ChatReply, CompletionReply
 _GENERATING = {"completions": (parse_completion, CompletionReply), "chat/completions": (parse_chat, ChatReply)}
 
 
-async def answer_openai(core: Core, visit: Visit) -> Response | None:
+async def answer_openai(core: Core, http_request: HttpRequest) -> Response | None:
     """None once it has streamed the response itself."""
     try:
-        tenant = core.keys.require(visit.head.headers.get("authorization"), right_of_action("openai"))
-        response = await _route(core, visit, tenant)
+        tenant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
+        response = await _route(core, http_request, tenant)
     except InferenceError as error:
         response = failure_of(error.with_traceback(None))
     except BodyTooLarge:
         response = failure(413, too_large(core))
     except Exception as error:
-        response = failure_of(core.unexpected(error, visit.head.path))
-    if not visit.is_streaming:
+        response = failure_of(core.unexpected(error, http_request.head.path))
+    if not http_request.is_streaming:
         return response
     if response:
-        await send_event(visit, response[2])
-    await send_event(visit, b"[DONE]")
+        await send_event(http_request, response[2])
+    await send_event(http_request, b"[DONE]")
     return None
 
 
-async def _route(core: Core, visit: Visit, tenant: str) -> Response | None:
-    path = visit.head.path.removeprefix("/v1/").removesuffix("/")
+async def _route(core: Core, http_request: HttpRequest, tenant: str) -> Response | None:
+    path = http_request.head.path.removeprefix("/v1/").removesuffix("/")
     top, _, model = path.partition("/")
     methods = ("GET", "HEAD") if top == "models" else ("POST",) if path in (*_GENERATING, "embeddings") else ()
     if not methods:
-        return failure(404, f"Not Found: {quoted(visit.head.path)}")
-    if visit.head.method not in methods:
+        return failure(404, f"Not Found: {quoted(http_request.head.path)}")
+    if http_request.head.method not in methods:
         return failure(405, "Method Not Allowed", headers=[JSON_TYPE, ("allow", ", ".join(methods))])
     if top != "models":
-        return await _infer(core, path, visit, tenant)
+        return await _infer(core, path, http_request, tenant)
     found = models.describe_model(core.view, model) if model else models.list_models(core.view)
     return 200, [JSON_TYPE], orjson.dumps(found)
 
 
-async def _infer(core: Core, path: str, visit: Visit, tenant: str) -> Response | None:
-    body, size = await _read(core, visit)
+async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) -> Response | None:
+    body, size = await _read(core, http_request)
     if type(model := body.get("model")) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
     target = find_target(core, model, None)
-    with Fanout(core, target, visit, tenant) as fanout:
-        fanout.parameters = _parameters(body, visit.head.headers)
+    with Fanout(core, target, http_request, tenant) as fanout:
+        fanout.parameters = _parameters(body, http_request.head.headers)
         if path == "embeddings":
             return await embeddings.embed(fanout, core.config(model, None), body, size)
         if not generates_text(target.config):
@@ -71,18 +71,18 @@ async def _infer(core: Core, path: str, visit: Visit, tenant: str) -> Response |
         parse, reply_type = _GENERATING[path]
         order = parse(body)
         del body
-        with core.pulses.watch(visit.connection.socket):
+        with core.keepalives.watch(http_request.connection.socket):
             await completions.submit(core, fanout, order, size)
             if order.is_streamed:
-                return await completions.stream(fanout, order, reply_type(model, order), visit)
+                return await completions.stream(fanout, order, reply_type(model, order), http_request)
             return await completions.gather(fanout, order, reply_type(model, order))
 
 
-async def _read(core: Core, visit: Visit) -> tuple[Body, int]:
+async def _read(core: Core, http_request: HttpRequest) -> tuple[Body, int]:
     # Only the body says whose share of the memory it belongs to.
     claim = Claim("(not yet known)")
     try:
-        content = await read_body(core, visit, claim)
+        content = await read_body(core, http_request, claim)
     finally:
         core.budget.release(claim)
     return load_object(content, core.settings.limits), len(content)

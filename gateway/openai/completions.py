@@ -10,7 +10,7 @@ from ...schemas.wire.messages import Request
 from ..core import Core
 from ..http.codec import JSON_TYPE, Headers, Response, served_headers
 from ..http.events import send_event
-from ..http.server.request import Visit
+from ..http.server.request import HttpRequest
 from ..prompts import refuse_if_too_long
 from .fanout import Fanout
 from .orders import Order
@@ -39,21 +39,21 @@ async def gather(fanout: Fanout, order: Order, reply: Reply) -> Response:
     return 200, [JSON_TYPE, *headers], orjson.dumps(reply.body(wholes))
 
 
-async def stream(fanout: Fanout, order: Order, reply: Reply, visit: Visit) -> None:
+async def stream(fanout: Fanout, order: Order, reply: Reply, http_request: HttpRequest) -> None:
     unfinished = len(order.generations) * order.choices_each
     async with contextlib.aclosing(fanout.answers()) as answers:
         async for index, answer in answers:
             progress = parse_progress(answer.outputs, answer.parameters)
             unfinished -= progress.finish is not None
-            headers = () if visit.is_streaming else served_headers(answer.served, answer.queue_us)
+            headers = () if http_request.is_streaming else served_headers(answer.served, answer.queue_us)
             if (event := reply.event(index, progress)) and not await send_event(
-                visit, orjson.dumps(event), 200, headers
+                http_request, orjson.dumps(event), 200, headers
             ):
                 return
     if unfinished:
         raise _unfinished()
     if order.streams_usage:
-        await send_event(visit, orjson.dumps(reply.usage_event()))
+        await send_event(http_request, orjson.dumps(reply.usage_event()))
 
 
 def _unfinished() -> InferenceError:

@@ -12,24 +12,24 @@ from ...schemas.wire.messages import Answer, Parameters, Request
 from ..budget import BYTES_EACH, Claim
 from ..core import Core, Target
 from ..exchange import Exchange, begin_trace
-from ..http.server.request import Visit
+from ..http.server.request import HttpRequest
 
 
 class Fanout:
     """Leaving its `with` cancels whatever has not ended."""
 
-    def __init__(self, core: Core, target: Target, visit: Visit, tenant: str) -> None:
+    def __init__(self, core: Core, target: Target, http_request: HttpRequest, tenant: str) -> None:
         self.target = target
         # Of each request.
         self.parameters: Parameters = {}
-        self._core, self._visit, self._tenant = core, visit, tenant
+        self._core, self._http_request, self._tenant = core, http_request, tenant
         self._claim, self._stack = Claim(target.spec.name), contextlib.ExitStack()
         self._exchanges: list[Exchange] = []
         self._has_submitted = False
-        self._trace = begin_trace(core, target, "openai", visit.head.headers)
+        self._trace = begin_trace(core, target, "openai", http_request.head.headers)
 
     def __enter__(self) -> "Fanout":
-        self._visit.when_left(self._cancel)
+        self._http_request.when_left(self._cancel)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -48,7 +48,7 @@ class Fanout:
         self._core.budget.grow(self._claim, BYTES_EACH + size)
 
     def submit(self, request: Request) -> None:
-        if self._visit.has_left:
+        if self._http_request.has_left:
             raise cancelled()
         self._has_submitted = True
         request.parameters, request.trace = dict(self.parameters), self._trace.fields if self._trace else None

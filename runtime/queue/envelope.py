@@ -45,7 +45,7 @@ def refuse_unopened(bus: Bus, data: bytes, error: InferenceError) -> None:
         Envelope(address["reply"], id_of(address), looks_like_json(data)).send_failure(bus, error)
 
 
-def count_rubbish(totals: ModelStats, model: str, error: InferenceError, request_id: str | int = "") -> None:
-    totals.row[stats.RUBBISH] += 1
+def count_invalid(totals: ModelStats, model: str, error: InferenceError, request_id: str | int = "") -> None:
+    totals.row[stats.INVALID] += 1
     if _throttle.allows(model):
         log.warning("refused an invalid message", model=model, request_id=request_id, reason=error.message)

@@ -26,7 +26,7 @@ _COUNTERS: dict[str, tuple[int, str]] = {
         for stage, histogram in stats.STAGES.items()
         if stage != "gateway"
     },
-    "inferfleet_rubbish_total": (stats.RUBBISH, "Queued messages that were not valid requests"),
+    "inferfleet_rubbish_total": (stats.INVALID, "Queued messages that were not valid requests"),
     "inferfleet_handed_back_total": (stats.HANDED_BACK, "Requests returned to the queue before they finished"),
     "inferfleet_instance_restarts_total": (stats.RESTARTS, "Instances that died"),
     "inferfleet_dead_letters_total": (stats.DEAD_LETTERS, "Requests given up on for killing their instances"),

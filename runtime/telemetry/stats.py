@@ -32,7 +32,7 @@ class Histogram(NamedTuple):
         return cls(bounds, slots[0], slots[-1])
 
 
-SUCCESSES, ROWS, EXECUTIONS, RUBBISH, HANDED_BACK, RESTARTS = (next(_slots) for _ in range(6))
+SUCCESSES, ROWS, EXECUTIONS, INVALID, HANDED_BACK, RESTARTS = (next(_slots) for _ in range(6))
 FAILURES = {reason: next(_slots) for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")}
 STAGES = {
     stage: Histogram.allocate(_STAGE_BOUNDS_US)

@@ -75,7 +75,7 @@ class MemoryLimit:
 
 
 @dataclass(slots=True)
-class Run(Generic[W]):
+class Start(Generic[W]):
     batch: list[W]
 
 
@@ -83,14 +83,14 @@ class Wait(NamedTuple):
     until: float
 
 
-def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = inf) -> Run[W] | Wait:
+def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = inf) -> Start[W] | Wait:
     """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves.
 
     The delay window ends by `closes_at`, whatever the rule says.
     """
     first = waiting[0]
     if not rule.joins:
-        return Run([first])
+        return Start([first])
     largest_preferred = max(rule.preferred)
     batch: list[W] = []
     rows = preferred_length = 0
@@ -107,10 +107,10 @@ def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = i
             preferred_length = len(batch)
     window_ends = min(min([request.stored_at for request in batch]) + rule.window, closes_at)
     if rule.window and now >= window_ends:
-        return Run(batch)
+        return Start(batch)
     if preferred_length:
-        return Run(batch[:preferred_length])
+        return Start(batch[:preferred_length])
     # A batch's worth is waiting even if other shapes make up part of it.
     if not rule.window or sum([request.rows for request in waiting]) >= largest_preferred:
-        return Run(batch)
+        return Start(batch)
     return Wait(window_ends)

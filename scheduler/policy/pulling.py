@@ -20,7 +20,7 @@ from .batching import BatchRule, Wait
 
 # Shorter than the queue's acknowledgement wait, so a frozen instance cannot be sent the same request twice.
 STANDING_SECONDS = 2.0
-_GLANCE_SECONDS = 0.005
+_NO_WAIT_SECONDS = 0.005
 _QUICK_BATCH_SECONDS = 0.002
 _MOST_REQUESTS_AHEAD = 256
 # The time to pull and decode a batch.
@@ -34,11 +34,11 @@ class Pull(NamedTuple):
     requests: int
     seconds: float
     # Ends as soon as the queue is empty.
-    is_glance: bool = False
+    no_wait: bool = False
 
 
-def glance(requests: int) -> Pull:
-    return Pull(requests, _GLANCE_SECONDS, is_glance=True)
+def no_wait_pull(requests: int) -> Pull:
+    return Pull(requests, _NO_WAIT_SECONDS, no_wait=True)
 
 
 @dataclass(slots=True)
@@ -111,12 +111,12 @@ def patience(pace: Pace) -> float:
 
 
 def next_pull(
-    pace: Pace, now: float, *, held_rows: int, backlog: int, window_ends: float | None, has_glanced: bool
+    pace: Pace, now: float, *, held_rows: int, backlog: int, window_ends: float | None, has_pulled: bool
 ) -> Pull | Wait | None:
     """For a lane with no pull open.
 
     `backlog` is what the broker last said was queued, `window_ends` is set while a partial batch waits out its
-    window, and `has_glanced` says whether the lane was already pulled during the running batch.
+    window, and `has_pulled` says whether the lane was already pulled during the running batch.
     """
     rule = pace.rule
 
@@ -135,11 +135,11 @@ def next_pull(
     if room <= 0:
         return None
     if pace.running_since is not None:
-        if has_glanced or pace.batch_seconds is None or now >= pace.expected_end + pace.hold_seconds:
+        if has_pulled or pace.batch_seconds is None or now >= pace.expected_end + pace.hold_seconds:
             return None
-        return Wait(pace.pull_due) if now < pace.pull_due - _TIMER_GRAIN_SECONDS else glance(room)
+        return Wait(pace.pull_due) if now < pace.pull_due - _TIMER_GRAIN_SECONDS else no_wait_pull(room)
     if backlog:
-        return glance(room)
+        return no_wait_pull(room)
     if window_ends is not None:
         # Credit beyond the next preferred size would still be open once the batch has started.
         wanted = min(room, max(1, requests(rule.rows_to_preferred(held_rows))))

@@ -16,7 +16,7 @@ from ...runtime.nats.bus import BROKER_ERRORS
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.process import first_of, spawn
-from ...runtime.queue.envelope import count_rubbish, open_envelope, refuse_unopened
+from ...runtime.queue.envelope import count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import TicketHolder
 from ...runtime.redis.sequence_table import Deposed, RedisAway, SequenceTable
@@ -186,7 +186,7 @@ class Router:
             elif envelope.send_failure(self._bus, error):
                 totals.count_failure(error.code)
             self._bus.send(message.reply, ACK)
-            count_rubbish(totals, self._spec.name, error, envelope.id if envelope else "")
+            count_invalid(totals, self._spec.name, error, envelope.id if envelope else "")
             return
         if mark.key in self._inherited:
             self._claim(mark, tenant)

@@ -17,7 +17,7 @@ from ...runtime.nats.storage_probe import is_probe
 from ...runtime.queue import queues
 from ...runtime.queue.arrivals import next_arrival
 from ...runtime.queue.callers import ROUND_SECONDS
-from ...runtime.queue.envelope import Envelope, count_rubbish, open_envelope, refuse_unopened
+from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.held_requests import ask_workers
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
@@ -159,7 +159,7 @@ class Sweeper:
         except InferenceError as error:
             if await jetstream.delete(self._bus, self._stream, stored.sequence):
                 refuse_unopened(self._bus, stored.data, error)
-                count_rubbish(stats_of(self._role, self._spec, Lane()), self._spec.name, error)
+                count_invalid(stats_of(self._role, self._spec, Lane()), self._spec.name, error)
             return None
         lane, sequence = split_subject(stored.subject)[1], stored.sequence
         if lane and "pack" in body and body.get("grouped") is True:
@@ -302,4 +302,4 @@ class Sweeper:
         if await jetstream.delete(self._bus, self._stream, sequence):
             stats_of(self._role, self._spec, entry.lane).count_failure(error.code)
             if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
-                count_rubbish(stats_of(self._role, self._spec, entry.lane), self._spec.name, error, entry.envelope.id)
+                count_invalid(stats_of(self._role, self._spec, entry.lane), self._spec.name, error, entry.envelope.id)

@@ -207,7 +207,7 @@ class Member:
     started_at: float = 0.0
     instances: list[InstanceReport] = field(default_factory=list)
     # Requests that were running when an instance died, and how often.
-    suspects: dict[str, int] = field(default_factory=dict)
+    quarantined: dict[str, int] = field(default_factory=dict)
     # A scheduler's digest of its models' names, once it has read them.
     repository: str = ""
     # That of the last roster which a worker has acted on.

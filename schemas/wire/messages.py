@@ -40,7 +40,7 @@ class Request:
     # Set while it runs, once it is cancelled or past its deadline.
     is_abandoned: bool = False
     # In an instance, the way out for answers that are not returned with their batch.
-    outlet: Any = None
+    response_queue: Any = None
     # The trace that its queued message continues; in an instance, the one that calls made for it continue.
     trace: TraceFields | None = None
     # Whose it is. Empty where callers have no keys.

@@ -224,7 +224,7 @@ def http_header(data):
 
 
 @target(
-    b"POST /v2/models/a%20b/infer?x=1 HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\nexpect: 100-continue\r\n\r\n{}",
+    b"POST /v2/models/a%20b/infer?x=1 HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\nexpect: 100-continue\r\n\r\n{}",
     b"POST http://x/v2 HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2;a=b\r\n{}\r\n0\r\nlast: 1\r\n\r\n",
     b"GET / HTTP/1.0\r\nconnection: keep-alive, upgrade\r\nupgrade: h2c\r\n\r\n",
 )

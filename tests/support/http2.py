@@ -10,7 +10,7 @@ import hpack
 
 from inferfleet.gateway.budget import Budget
 from inferfleet.gateway.grpc.call import Method
-from inferfleet.gateway.grpc.channel import Link
+from inferfleet.gateway.grpc.channel import Channel
 from inferfleet.gateway.grpc.http2 import frames
 from inferfleet.gateway.grpc.http2.frames import DATA, END_HEADERS, END_STREAM, HEADERS, frame
 from inferfleet.gateway.grpc.listener import Listener
@@ -100,7 +100,7 @@ class Wire(asyncio.Transport):
     def __init__(self, service):
         super().__init__()
         self.written, self.is_ended, self.is_read = bytearray(), False, True
-        self.link = Link(service.listener)
+        self.link = Channel(service.listener)
         self.link.connection_made(self)
 
     async def send(self, *reads):

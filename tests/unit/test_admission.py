@@ -8,10 +8,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from inferfleet.gateway.admission import Door
+from inferfleet.gateway.admission import Admission
 from inferfleet.gateway.budget import Budget, Claim
 from inferfleet.scheduler.policy.admission import Supply, latest_start, triage
-from inferfleet.scheduler.policy.batching import BatchRule, Run, Wait, plan
+from inferfleet.scheduler.policy.batching import BatchRule, Start, Wait, plan
 from inferfleet.scheduler.policy.costs import Costs
 from inferfleet.schemas.config.queue_policy import NO_POLICY, Limits, QueuePolicy
 from inferfleet.schemas.errors import InferenceError
@@ -68,15 +68,15 @@ def test_the_door_refuses_nothing_while_an_instance_may_be_free_or_nothing_is_kn
 
 
 def test_the_door_counts_other_gateways_and_only_levels_that_go_first():
-    door = Door("m")
-    door.supply, door.own[2] = Supply(100, 1), 10
-    door.hear_lengths({2: 50})
-    door.check(1, Limits(0.25), NO_POLICY)
+    admission = Admission("m")
+    admission.supply, admission.own[2] = Supply(100, 1), 10
+    admission.hear_lengths({2: 50})
+    admission.check(1, Limits(0.25), NO_POLICY)
     for level in (2, 3):
         with pytest.raises(InferenceError, match="the 50 requests ahead"):
-            door.check(level, Limits(0.25), NO_POLICY)
+            admission.check(level, Limits(0.25), NO_POLICY)
     with pytest.raises(InferenceError, match="Exceeds maximum queue size"):
-        door.check(2, Limits(300), QueuePolicy(max_size=49))
+        admission.check(2, Limits(300), QueuePolicy(max_size=49))
 
 
 def test_a_flooded_model_takes_at_most_half_of_a_gateways_memory():
@@ -97,7 +97,7 @@ def test_a_window_closes_in_time_for_a_deadline():
     assert 0.4 < closes_at < 0.8
     assert (plan([request], rule, 0, closes_at), plan([request], rule, closes_at, closes_at)) == (
         Wait(closes_at),
-        Run([request]),
+        Start([request]),
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Run, Wait, plan
+from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Start, Wait, plan
 from inferfleet.schemas.config.model_config import fill_batching_defaults
 from inferfleet.schemas.config.pbtxt import parse_config
 
@@ -29,7 +29,7 @@ def rule(max_rows=8, preferred=(), window=0.0):
 def taken(waiting, rule, now=0.0):
     """The positions in the queue of the requests that run."""
     decision = plan(waiting, rule, now)
-    assert isinstance(decision, Run)
+    assert isinstance(decision, Start)
     return [waiting.index(request) for request in decision.batch]
 
 

@@ -10,7 +10,7 @@ from inferfleet.schemas.config.engine_urls import check_engine_urls
 from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
 from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Sampling, Usage
 from inferfleet.workers.backends.openai.address import Address, read_address
-from inferfleet.workers.backends.openai.answer import Answer, Events, refusal
+from inferfleet.workers.backends.openai.answer import AnswerReader, Events, refusal
 from inferfleet.workers.backends.openai.figures import Tally, parse_figures
 from inferfleet.workers.backends.openai.request import as_request
 from inferfleet.workers.backends.openai.served import Dialect, Served, choose_served
@@ -63,7 +63,7 @@ def test_the_salt_is_made_of_the_tenant_and_the_callers_salt():
     # vLLM refuses a longer one, and some punctuation.
     assert len(salts) == 4 and all(salt.isalnum() and len(salt) <= 128 for salt in salts)
     assert body_for(Dialect.LLAMA_CPP, tenant="a") == body_for(Dialect.LLAMA_CPP) | {"cache_prompt": False}
-    read(answer := Answer(None, tells_cached=False), usage={"prompt_tokens_details": {"cached_tokens": 16}})
+    read(answer := AnswerReader(None, tells_cached=False), usage={"prompt_tokens_details": {"cached_tokens": 16}})
     assert answer.usage.cached_tokens == 0
 
 
@@ -101,7 +101,7 @@ def test_events_do_not_depend_on_how_the_stream_is_cut(size):
 
 
 def test_a_completions_logprobs_become_entries_and_the_usage_may_come_last():
-    answer = Answer(1)
+    answer = AnswerReader(1)
     logprobs = {"tokens": ["é"], "token_logprobs": [-2.0], "top_logprobs": [{"é": -2.0, "a": -0.5}]}
     progress = read(answer, choices=[{"text": "é", "token_ids": [9], "logprobs": logprobs, "finish_reason": "length"}])
     best = {"token": "a", "bytes": [97], "logprob": -0.5}
@@ -127,7 +127,7 @@ def test_a_completions_logprobs_become_entries_and_the_usage_may_come_last():
 )
 def test_a_fault_in_a_stream_is_named(event, code, words):
     with pytest.raises(InferenceError, match=words) as raised:
-        Answer(None).read(event)
+        AnswerReader(None).read(event)
     assert raised.value.code == code
 
 

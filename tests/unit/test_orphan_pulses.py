@@ -3,13 +3,13 @@ import contextlib
 import socket
 import time
 
-from inferfleet.gateway.http.server.keepalive import Pulses
+from inferfleet.gateway.http.server.keepalive import Keepalives
 from support.orphan_callers import fall_silent
 from support.waiting import PATIENCE
 
 
 async def test_a_vanished_host_is_cut_off_and_a_quiet_or_stalled_one_is_not():
-    pulses, loop, ours = Pulses(), asyncio.get_running_loop(), {}
+    keepalives, loop, ours = Keepalives(), asyncio.get_running_loop(), {}
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         with contextlib.ExitStack() as watches:
@@ -17,7 +17,7 @@ async def test_a_vanished_host_is_cut_off_and_a_quiet_or_stalled_one_is_not():
                 theirs = stack.enter_context(socket.create_connection(listener.getsockname()))
                 ours[name] = stack.enter_context(listener.accept()[0])
                 ours[name].setblocking(False)
-                watches.enter_context(pulses.watch(ours[name]))
+                watches.enter_context(keepalives.watch(ours[name]))
                 if "vanished" in name:
                     fall_silent(theirs)
             vanished_at = time.monotonic()
@@ -31,4 +31,4 @@ async def test_a_vanished_host_is_cut_off_and_a_quiet_or_stalled_one_is_not():
             assert reads["quiet"].cancel() and reads["stalled"].cancel()
             assert ours["quiet"].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert not ours["quiet"].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-        await asyncio.wait_for(pulses._looking, PATIENCE)
+        await asyncio.wait_for(keepalives._looking, PATIENCE)

@@ -14,8 +14,8 @@ def among_peers(batch_seconds=1.0, **state):
     return Pace(RULE, is_alone=False, batch_seconds=batch_seconds, **state)
 
 
-def pull(pace, now=0.0, held_rows=0, backlog=0, window_ends=None, has_glanced=False):
-    return next_pull(pace, now, held_rows=held_rows, backlog=backlog, window_ends=window_ends, has_glanced=has_glanced)
+def pull(pace, now=0.0, held_rows=0, backlog=0, window_ends=None, has_pulled=False):
+    return next_pull(pace, now, held_rows=held_rows, backlog=backlog, window_ends=window_ends, has_pulled=has_pulled)
 
 
 def test_a_lone_instance_keeps_a_pull_open_for_the_rest_of_its_next_batch():
@@ -57,7 +57,7 @@ def test_an_idle_instance_among_peers_waits_for_one_request():
 
 def test_a_backlog_is_fetched_with_a_glance_for_the_rest_of_the_batch():
     decision = pull(among_peers(), held_rows=1, backlog=100)
-    assert (decision.requests, decision.is_glance) == (7, True)
+    assert (decision.requests, decision.no_wait) == (7, True)
 
 
 def test_during_a_window_credit_reaches_the_next_preferred_size_and_ends_with_the_window():
@@ -68,11 +68,11 @@ def test_a_busy_instance_glances_once_just_before_it_expects_to_finish():
     pace = among_peers(running_since=10.0)
     wait = pull(pace, now=10.0, backlog=100)
     assert wait == Wait(pytest.approx(11.0, abs=0.01))
-    glance = pull(pace, now=wait.until)
-    assert (glance.requests, glance.is_glance) == (8, True)
-    assert pull(pace, now=wait.until, has_glanced=True) is None
+    no_wait_pull = pull(pace, now=wait.until)
+    assert (no_wait_pull.requests, no_wait_pull.no_wait) == (8, True)
+    assert pull(pace, now=wait.until, has_pulled=True) is None
     # A timer that rings a little early is not set again.
-    assert pull(pace, now=wait.until - 0.0005) == glance
+    assert pull(pace, now=wait.until - 0.0005) == no_wait_pull
 
 
 @pytest.mark.parametrize("batch_seconds", [None, 1.0], ids=["its first batch", "an overdue batch"])
@@ -117,7 +117,7 @@ states = st.fixed_dictionaries(
         "held_rows": st.integers(0, 10),
         "backlog": st.sampled_from([0, 50]),
         "window_ends": st.none() | st.floats(0, 100),
-        "has_glanced": st.booleans(),
+        "has_pulled": st.booleans(),
     }
 )
 

@@ -84,7 +84,7 @@ class Backend(ABC):
 
     @abstractmethod
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Outcome | Pending]:
-        """One for each request, in order. A pending request must have been given an outlet by the host."""
+        """One for each request, in order. A pending request must have been given a response queue by the host."""
 
     def free_memory(self) -> None:  # noqa: B027
         """Called after a batch has run out of memory, before it is tried in parts."""

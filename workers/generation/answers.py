@@ -4,25 +4,25 @@ import time
 
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.generation import Generation, Progress, as_outputs
-from ..instance.job import Job
+from ..instance.record import Record
 from ..model.outcomes import Result
-from ..model.response_queue import Outlet, Piece
+from ..model.response_queue import Piece, ResponseQueue
 from .metrics import Metrics
 
 
-class Answer:
-    def __init__(self, job: Job, generation: Generation, outlet: Outlet, metrics: Metrics) -> None:
-        self._outlet, self._metrics, self._is_streamed = outlet, metrics, generation.is_streamed
-        self._wanted = job.request.outputs
+class ChunkWriter:
+    def __init__(self, record: Record, generation: Generation, response_queue: ResponseQueue, metrics: Metrics) -> None:
+        self._response_queue, self._metrics, self._is_streamed = response_queue, metrics, generation.is_streamed
+        self._wanted = record.request.outputs
         self._unsent = Progress(text=str(generation.prompt) if generation.echoes else "")
-        self._last_token_at, self._has_tokens = job.stored_at, False
+        self._last_token_at, self._has_tokens = record.stored_at, False
 
     def emit(self, progress: Progress | InferenceError) -> None:
         if isinstance(progress, InferenceError):
-            self._outlet.has_raised = progress.code is Code.INTERNAL
-            self._outlet.put(Piece(progress, True))
+            self._response_queue.has_raised = progress.code is Code.INTERNAL
+            self._response_queue.put(Piece(progress, True))
             return
-        if self._outlet.is_closed:
+        if self._response_queue.is_closed:
             return
         if progress.token_ids or progress.text:
             now = time.monotonic()
@@ -36,4 +36,4 @@ class Answer:
         if progress.finish or (self._is_streamed and (progress.token_ids or progress.text)):
             (tensors, parameters), self._unsent = as_outputs(self._unsent), Progress()
             result = Result([tensor for tensor in tensors if tensor.name in self._wanted], parameters)
-            self._outlet.put(Piece(result, progress.finish is not None))
+            self._response_queue.put(Piece(result, progress.finish is not None))

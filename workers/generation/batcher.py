@@ -18,12 +18,12 @@ from ...scheduler.policy.costs import Saturation
 from ...schemas.errors import InferenceError, cancelled
 from ...schemas.wire.generation import parse_generation
 from ..instance.batcher import Work
-from ..instance.job import Job
 from ..instance.queue_batcher import QueueBatcher
+from ..instance.record import Record
 from ..launch import Launch
 from ..ledger import CAPACITY, Ledger
 from ..model.loaded import Model
-from .answers import Answer
+from .answers import ChunkWriter
 from .generator import Generator, Run
 from .metrics import Metrics
 from .orphans import OrphanWatch
@@ -42,11 +42,11 @@ class GenerationBatcher(QueueBatcher):
         self._prompts = Prompts(model.config, self._generator)
         self._routing = Routing(bus, launch, self._bid, self._take_from_peer)
         self._orphans = OrphanWatch(
-            bus, launch, self._generator, self._open_jobs, self._job_of, self._end, self._note_orphan
+            bus, launch, self._generator, self._open_records, self._record_of, self._end, self._note_orphan
         )
         # Those of `_waiting` that are ready to start, and since when.
-        self._prepared: dict[Job, tuple[Run, float]] = {}
-        self._started: dict[Job, Run] = {}
+        self._prepared: dict[Record, tuple[Run, float]] = {}
+        self._started: dict[Record, Run] = {}
         self._saturation = Saturation()
         # After a hand-back for want of room, until a request ends. Otherwise the same one would come straight back.
         self._is_too_full = False
@@ -66,38 +66,38 @@ class GenerationBatcher(QueueBatcher):
         self._routing.peers = ready_peers
         super().hear_from_supervisor(*arguments, **rest)
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        super()._enqueue(jobs)
-        for job in jobs:
-            spawn(self._prepare(job, may_move=not job.is_suspect and not job.delayed))
+    def _enqueue(self, records: list[Record]) -> None:
+        super()._enqueue(records)
+        for record in records:
+            spawn(self._prepare(record, may_move=not record.is_quarantined and not record.delayed))
 
-    def _take_from_peer(self, job: Job) -> None:
+    def _take_from_peer(self, record: Record) -> None:
         if self._responder.traces:
-            self._responder.traces.begin(job, job.request.trace or {})
-        if job.envelope.reply in self._intake.cancellations:
-            self._responder.fail(job, cancelled())
+            self._responder.traces.begin(record, record.request.trace or {})
+        if record.envelope.reply in self._intake.cancellations:
+            self._responder.fail(record, cancelled())
             return
-        super()._enqueue([job])
-        spawn(self._prepare(job, may_move=False))
+        super()._enqueue([record])
+        spawn(self._prepare(record, may_move=False))
         self._wake()
 
-    async def _prepare(self, job: Job, may_move: bool) -> None:
+    async def _prepare(self, record: Record, may_move: bool) -> None:
         try:
-            generation, tokens = await self._prompts.prepare(parse_generation(job.request))
+            generation, tokens = await self._prompts.prepare(parse_generation(record.request))
         except InferenceError as error:
-            self._end(job, error)
+            self._end(record, error)
             return
         place = await self._routing.better_place(tokens, generation.cache_scope) if may_move and tokens else None
-        if job not in self._waiting:
+        if record not in self._waiting:
             return
-        if place and self._routing.hand_over(job, place):
-            job.is_ended = True
-            self._waiting.remove(job)
+        if place and self._routing.hand_over(record, place):
+            record.is_ended = True
+            self._waiting.remove(record)
             if self._responder.traces:
-                self._responder.traces.end(job, handed_over=True)
+                self._responder.traces.end(record, handed_over=True)
         else:
-            answer = Answer(job, generation, self._model.host.outlet(job.request), self._metrics)
-            self._prepared[job] = Run(generation, tokens, answer.emit), time.monotonic()
+            answer = ChunkWriter(record, generation, self._model.host.response_queue(record.request), self._metrics)
+            self._prepared[record] = Run(generation, tokens, answer.emit), time.monotonic()
         self._wake()
 
     def _bid(self, address: str, tokens: list[int], salt: str) -> Bid:
@@ -105,24 +105,24 @@ class GenerationBatcher(QueueBatcher):
         requests = len(self._started) + len(self._waiting)
         return Bid(address, self._generator.cached_length(tokens, salt), requests, has_room)
 
-    def _job_of(self, run: Run) -> Job | None:
-        return next((job for job, own in self._started.items() if own is run), None)
+    def _record_of(self, run: Run) -> Record | None:
+        return next((record for record, own in self._started.items() if own is run), None)
 
     def _note_orphan(self, kind: str) -> None:
         self._metrics.note_orphan(kind)
         self._ledger.stats.row[stats.ORPHANS[kind]] += 1
 
-    def _end(self, job: Job, error: InferenceError) -> None:
-        self._end_where(lambda other: other is job, lambda: error)
+    def _end(self, record: Record, error: InferenceError) -> None:
+        self._end_where(lambda other: other is record, lambda: error)
 
     def _step(self) -> None:
-        for job in [job for job in self._started if job.is_ended]:
-            self._generator.abort(self._started.pop(job))
+        for record in [record for record in self._started if record.is_ended]:
+            self._generator.abort(self._started.pop(record))
             self._is_too_full = False
-            self._saturation.note_end(not job.request.is_abandoned)
+            self._saturation.note_end(not record.request.is_abandoned)
         super()._step()
         self._routing.is_bidding = not (self._is_paused or self._is_draining)
-        self._prepared = {job: self._prepared[job] for job in self._waiting if job in self._prepared}
+        self._prepared = {record: self._prepared[record] for record in self._waiting if record in self._prepared}
         load = self._generator.load()
         self._metrics.note_load(load._replace(waiting=load.waiting + len(self._waiting)))
         self._orphans.note_change()
@@ -143,15 +143,15 @@ class GenerationBatcher(QueueBatcher):
                 self._next_step.set(since + _HOLD_SECONDS if self._waiting else inf)
             break
         is_full = self._is_too_full or not self._generator.has_room(None)
-        is_saturated = bool(self._started) and (is_full or any(job in self._prepared for job in self._waiting))
+        is_saturated = bool(self._started) and (is_full or any(record in self._prepared for record in self._waiting))
         self._ledger.vitals[CAPACITY] = self._saturation.requests_per_second(now, is_saturated)
         if not is_full and not self._waiting and not any(self._intake.fetching.values()):
             self._pull_one(now)
 
-    def _start(self, job: Job, run: Run, now: float) -> None:
-        self._notebook.monitor.stir()
-        self._started[job] = run
-        self._streams.adopt(job, now, 0, is_in_model=True)
+    def _start(self, record: Record, run: Run, now: float) -> None:
+        self._sampler.monitor.stir()
+        self._started[record] = run
+        self._streams.adopt(record, now, 0, is_in_model=True)
         self._generator.start(run)
 
     def _pull_one(self, now: float) -> None:
@@ -159,6 +159,8 @@ class GenerationBatcher(QueueBatcher):
         for feed in self._feeds:
             if feed.priority <= most_urgent:
                 if now >= feed.free_at():
-                    # A backlog may have gone elsewhere, and only a glance says so at once.
-                    feed.pull(pulling.glance(1) if feed.backlog else pulling.Pull(1, pulling.STANDING_SECONDS), now)
+                    # A backlog may have gone elsewhere, and only a no-wait pull says so at once.
+                    feed.pull(
+                        pulling.no_wait_pull(1) if feed.backlog else pulling.Pull(1, pulling.STANDING_SECONDS), now
+                    )
                 self._next_step.set(feed.free_at())

@@ -14,7 +14,7 @@ from ...runtime.process import spawn
 from ...runtime.queue.callers import MOST_ROUNDS, ROUND_SECONDS, Absence, Caller, Callers
 from ...scheduler.policy.orphans import Detector, Reading, checks_plain_producers, settle_seconds
 from ...schemas.errors import InferenceError
-from ..instance.job import Job
+from ..instance.record import Record
 from ..launch import Launch
 from .generator import Generator, Run
 
@@ -28,12 +28,12 @@ class OrphanWatch:
         bus: Bus,
         launch: Launch,
         generator: Generator,
-        held: Callable[[], list[Job]],
-        job_of: Callable[[Run], Job | None],
-        end: Callable[[Job, InferenceError], None],
+        held: Callable[[], list[Record]],
+        record_of: Callable[[Run], Record | None],
+        end: Callable[[Record, InferenceError], None],
         report: Callable[[str], None],
     ) -> None:
-        self._generator, self._held, self._job_of, self._end, self._report = generator, held, job_of, end, report
+        self._generator, self._held, self._record_of, self._end, self._report = generator, held, record_of, end, report
         config = launch.spec.config
         self._settle, checks_plain = settle_seconds(config), checks_plain_producers(config)
         self._callers = Callers(bus, checks_plain=checks_plain)
@@ -55,20 +55,20 @@ class OrphanWatch:
 
     async def _check_while_held(self) -> None:
         await asyncio.sleep(ROUND_SECONDS)
-        while jobs := [job for job in self._held() if not job.is_ended]:
-            absent = self._callers.check({Caller.of(job) for job in jobs})
-            for job in jobs:
-                if not job.is_ended and (absence := absent.get(Caller.of(job))):
-                    self._end_orphan(job, absence)
+        while records := [record for record in self._held() if not record.is_ended]:
+            absent = self._callers.check({Caller.of(record) for record in records})
+            for record in records:
+                if not record.is_ended and (absence := absent.get(Caller.of(record))):
+                    self._end_orphan(record, absence)
                     self._report(CALLER_GONE)
             if absent:
                 log.info("ended requests whose callers have gone", count=len(absent))
             await asyncio.sleep(ROUND_SECONDS)
 
-    def _end_orphan(self, job: Job, absence: Absence) -> None:
-        self._end(job, absence.error)
-        if not job.is_grouped:
-            self._callers.tell_on_return(job.envelope)
+    def _end_orphan(self, record: Record, absence: Absence) -> None:
+        self._end(record, absence.error)
+        if not record.is_grouped:
+            self._callers.tell_on_return(record.envelope)
 
     async def _detect_while_busy(self) -> None:
         detector = Detector(self._settle)
@@ -82,35 +82,35 @@ class OrphanWatch:
 
     async def _inspect(self) -> None:
         """Several rounds, since a caller is given time, and the generator's books may lag by a moment."""
-        jobless: set[Run] = set()
+        unrecorded: set[Run] = set()
         aborted: set[Run] = set()
         unowned: list[int] = []
         for _ in range(MOST_ROUNDS):
             runs = self._generator.runs()
             unowned.append(self._generator.load().running - len(runs))
-            jobs = {run: job for run in runs if (job := self._job_of(run)) and not job.is_ended}
-            absent = self._suspects.check({Caller.of(job) for job in jobs.values()})
+            records = {run: record for run in runs if (record := self._record_of(run)) and not record.is_ended}
+            absent = self._suspects.check({Caller.of(record) for record in records.values()})
             for run in set(runs) - aborted:
-                job = jobs.get(run)
-                absence = absent.get(Caller.of(job)) if job else None
-                if absence or (not job and run in jobless):
-                    self._abort(run, job, absence)
+                record = records.get(run)
+                absence = absent.get(Caller.of(record)) if record else None
+                if absence or (not record and run in unrecorded):
+                    self._abort(run, record, absence)
                     aborted.add(run)
-            jobless = set(runs) - jobs.keys()
+            unrecorded = set(runs) - records.keys()
             await asyncio.sleep(ROUND_SECONDS)
         self._note_unowned(min(unowned))
 
-    def _abort(self, run: Run, job: Job | None, absence: Absence | None) -> None:
+    def _abort(self, run: Run, record: Record | None, absence: Absence | None) -> None:
         log.warning(
             "aborted an orphaned generation that cancellation had missed",
-            request_id=job.envelope.id if job else None,
+            request_id=record.envelope.id if record else None,
             reason=absence.value if absence else "its request had ended",
             kv_use=self._generator.load().kv_use,
         )
         self._generator.abort(run)
         self._report(DETECTED)
-        if job and absence:
-            self._end_orphan(job, absence)
+        if record and absence:
+            self._end_orphan(record, absence)
 
     def _note_unowned(self, count: int) -> None:
         if count > 0 and not self._has_reported_unowned:

@@ -19,7 +19,7 @@ from ...runtime.queue.envelope import Envelope
 from ...scheduler.policy.affinity import LEAST_GAIN_TOKENS, Bid, choose
 from ...schemas.wire.messages import pack, parse_request, tensors_as_bytes
 from ...schemas.wire.names import escape
-from ..instance.job import Job
+from ..instance.record import Record
 from ..launch import Launch
 
 # Only a frozen peer takes this long.
@@ -30,7 +30,7 @@ _MOST_TOKENS_ASKED = 150_000
 
 class Routing:
     def __init__(
-        self, bus: Bus, launch: Launch, bid: Callable[[str, list[int], str], Bid], take: Callable[[Job], None]
+        self, bus: Bus, launch: Launch, bid: Callable[[str, list[int], str], Bid], take: Callable[[Record], None]
     ) -> None:
         """`bid` gets this instance's address, a prompt and its salt."""
         # How many other instances are ready.
@@ -60,11 +60,11 @@ class Routing:
         best = choose(self._bid(self._address, tokens, salt), bids)
         return None if best.address == self._address else best.address
 
-    def hand_over(self, job: Job, address: str) -> bool:
-        now, envelope, request = time.monotonic(), job.envelope, job.request
+    def hand_over(self, record: Record, address: str) -> bool:
+        now, envelope, request = time.monotonic(), record.envelope, record.request
         body = {"inputs": tensors_as_bytes(request.inputs), "outputs": [{"name": name} for name in request.outputs]}
-        times = [moment - now for moment in (job.stored_at, job.deadline, job.start_by)]
-        fields = [envelope.reply, envelope.id, envelope.is_json], job.ack_subject, job.priority, job.is_grouped
+        times = [moment - now for moment in (record.stored_at, record.deadline, record.start_by)]
+        fields = [envelope.reply, envelope.id, envelope.is_json], record.ack_subject, record.priority, record.is_grouped
         rest = {"id": request.id, "parameters": request.parameters, "trace": request.trace, "tenant": request.tenant}
         data = pack([*fields, times, body | rest])
         return len(data) <= self._bus.max_payload and self._bus.send(address, data)
@@ -89,4 +89,4 @@ class Routing:
         request.trace, request.tenant = body.get("trace"), body.get("tenant", "")
         stored_at, deadline, start_by = (time.monotonic() + offset for offset in times)
         fields = (ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, request)
-        self._take(Job(Envelope(*envelope), *fields, start_by=start_by))
+        self._take(Record(Envelope(*envelope), *fields, start_by=start_by))

@@ -16,7 +16,7 @@ from ...runtime.nats.bus import Bus, retry
 from ...runtime.process import wait_for_event
 from ...runtime.telemetry import stats
 from ...scheduler.policy.admission import latest_start
-from ...scheduler.policy.batching import BatchRule, Run, Wait, plan
+from ...scheduler.policy.batching import BatchRule, Start, Wait, plan
 from ...scheduler.policy.costs import Costs
 from ...schemas.errors import Code, InferenceError, expired
 from ...schemas.wire.messages import Request
@@ -24,12 +24,12 @@ from ..launch import Launch
 from ..ledger import CAPACITY, Holdings, Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Pending
-from ..model.response_queue import Outlet
+from ..model.response_queue import ResponseQueue
 from .intake import Intake
-from .job import Job
+from .record import Record
 from .responder import Responder
 from .self_check import SelfCheck
-from .slow_requests import Notebook
+from .slow_requests import SlowRequestSampler
 from .streams import Streams
 
 # For the model's thread: a batch, or anything else that the model must do between batches.
@@ -64,14 +64,14 @@ class Batcher:
         self._intake = Intake(bus, launch.spec, model, responder, ledger.stats, self._enqueue, self._wake)
         self._model, self._self_check = model, SelfCheck(model, ledger, self._holdings)
         self._streams = Streams(bus, launch, model, responder, ledger.stats, self._wake, self._self_check.observe)
-        model.host.serve_outlets(self._hear_output)
-        model.host.open_jobs = lambda: [*self._running, *self._streams.jobs]
-        model.host.running_jobs = lambda: self._running
-        self._notebook = responder.notebook = Notebook(model.host, ledger.stats, model.host.open_jobs)
+        model.host.serve_response_queues(self._hear_output)
+        model.host.open_records = lambda: [*self._running, *self._streams.records]
+        model.host.running_records = lambda: self._running
+        self._sampler = responder.sampler = SlowRequestSampler(model.host, ledger.stats, model.host.open_records)
         self._batch_started = 0.0
-        self._waiting: list[Job] = []
+        self._waiting: list[Record] = []
         # One batch, or on a GPU up to two.
-        self._running: list[Job] = []
+        self._running: list[Record] = []
         self._next_step, self._next_expiry = Alarm(self._step), Alarm(self._expire)
         self._step_is_due = self._is_draining = False
         self._changed = asyncio.Event()
@@ -84,14 +84,14 @@ class Batcher:
         self._wake()
         return {}
 
-    def hear_from_supervisor(self, is_alone: bool, suspects: list[str], is_paused: bool, **_: Any) -> None:
-        self._intake.suspects = set(suspects)
+    def hear_from_supervisor(self, is_alone: bool, quarantined: list[str], is_paused: bool, **_: Any) -> None:
+        self._intake.quarantined = set(quarantined)
 
     async def drain(self) -> None:
         """Finish what has started, and hand back the rest."""
         self._is_draining = True
-        for job in self._intake.fetching:
-            self._responder.hand_back(job)
+        for record in self._intake.fetching:
+            self._responder.hand_back(record)
         self._step()
         while self._running or self._streams or self._responder.answered_by_ticket or self._streams.unfetched:
             if not await self._next_change(None if self._running or self._streams else _TICKET_GRACE_SECONDS):
@@ -105,12 +105,12 @@ class Batcher:
         outcomes = [outcome for execution in executions for outcome in execution.outcomes]
         count = len(outcomes)
         self._self_check.observe(self._running[:count], outcomes)
-        jobs, self._running = self._running[:count], self._running[count:]
-        batch = jobs
+        records, self._running = self._running[:count], self._running[count:]
+        batch = records
         for execution in executions:
             self._ledger.stats.row[stats.OUT_OF_MEMORY] += execution.ran_out
-            answered, jobs = jobs[: len(execution.outcomes)], jobs[len(execution.outcomes) :]
-            if self._model.host.has_outlets and any(job.request.outlet for job in answered):
+            answered, records = records[: len(execution.outcomes)], records[len(execution.outcomes) :]
+            if self._model.host.has_response_queues and any(record.request.response_queue for record in answered):
                 self._go_on_with(answered, execution)
                 continue
             if len(executions) == 1 and not execution.has_raised:
@@ -118,43 +118,47 @@ class Batcher:
             self._responder.answer(answered, execution)
         # The rest is done while the answers travel.
         self._bus.send_now()
-        self._notebook.batch_ends(batch, executions)
+        self._sampler.batch_ends(batch, executions)
         if self._capacity_is_due:
             self._ledger.vitals[CAPACITY], self._capacity_is_due = self._costs.requests_per_second, False
         self._step()
 
-    def _go_on_with(self, batch: list[Job], execution: Execution) -> None:
-        """For a batch in which the model has used outlets."""
-        rows = 0 if self._model.only_forwards else sum([job.rows for job in batch])
+    def _go_on_with(self, batch: list[Record], execution: Execution) -> None:
+        """For a batch in which the model has used response queues."""
+        rows = 0 if self._model.only_forwards else sum([record.rows for record in batch])
         if rows:
             self._streams.count_batch(rows, execution)
-        for job, outcome in zip(batch, execution.outcomes, strict=True):
+        for record, outcome in zip(batch, execution.outcomes, strict=True):
             if isinstance(outcome, Pending):
-                self._streams.adopt(job, execution.started, rows, is_in_model=outcome is Pending.AGAIN)
-                if outcome is Pending.AGAIN and not job.is_ended:
-                    self._go_again(job)
+                self._streams.adopt(record, execution.started, rows, is_in_model=outcome is Pending.AGAIN)
+                if outcome is Pending.AGAIN and not record.is_ended:
+                    self._go_again(record)
             else:
-                if job.request.outlet:
-                    job.request.outlet.close()
-                self._responder.answer([job], execution._replace(outcomes=[outcome], batch_rows=rows))
+                if record.request.response_queue:
+                    record.request.response_queue.close()
+                self._responder.answer([record], execution._replace(outcomes=[outcome], batch_rows=rows))
         # Work that outlives its batch has a cost that the batch does not show.
-        if rows and not execution.has_raised and all(job.is_ended for job in batch):
+        if rows and not execution.has_raised and all(record.is_ended for record in batch):
             self._learn(batch, execution)
 
-    def _go_again(self, job: Job) -> None:
+    def _go_again(self, record: Record) -> None:
         message = f"model '{self._launch.spec.name}' rescheduled a request, which needs iterative_sequence"
-        self._responder.fail(job, InferenceError(Code.INVALID_ARGUMENT, message))
+        self._responder.fail(record, InferenceError(Code.INVALID_ARGUMENT, message))
 
-    def _hear_output(self, outlet: Outlet) -> None:
-        if self._streams.has(outlet):
-            self._streams.advance(outlet)
-        elif job := next((job for job in self._running if job.request.outlet is outlet), None):
-            self._streams.adopt(job, self._batch_started, sum([job.rows for job in self._running]), is_in_model=True)
+    def _hear_output(self, response_queue: ResponseQueue) -> None:
+        if self._streams.has(response_queue):
+            self._streams.advance(response_queue)
+        elif record := next(
+            (record for record in self._running if record.request.response_queue is response_queue), None
+        ):
+            self._streams.adopt(
+                record, self._batch_started, sum([record.rows for record in self._running]), is_in_model=True
+            )
         else:
-            outlet.close()
+            response_queue.close()
 
-    def _learn(self, batch: list[Job], execution: Execution) -> None:
-        if any(job.request.is_abandoned for job in batch):
+    def _learn(self, batch: list[Record], execution: Execution) -> None:
+        if any(record.request.is_abandoned for record in batch):
             # A model may have cut its work short.
             return
         now = execution.scattered
@@ -168,16 +172,16 @@ class Batcher:
             return False
         return len(self._streams) >= _MOST_OPEN or self._streams.input_bytes >= _MOST_OPEN_BYTES
 
-    def _held_rows(self, jobs: list[Job]) -> int:
-        return sum([job.rows for job in jobs]) if self._rule.joins else len(jobs)
+    def _held_rows(self, records: list[Record]) -> int:
+        return sum([record.rows for record in records]) if self._rule.joins else len(records)
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        """The jobs come from one message."""
-        waiting, first = self._waiting, jobs[0]
+    def _enqueue(self, records: list[Record]) -> None:
+        """The records come from one message."""
+        waiting, first = self._waiting, records[0]
         place = len(waiting)
         if waiting and _rank(waiting[-1]) > _rank(first):
             place = bisect.bisect(waiting, _rank(first), key=_rank)
-        waiting[place:place] = jobs
+        waiting[place:place] = records
         self._next_expiry.set(min(first.deadline, first.start_by))
 
     def _wake(self) -> None:
@@ -203,14 +207,18 @@ class Batcher:
     def _holdings(self) -> Holdings:
         started, answered = self._running, list(self._responder.answered_by_ticket)
         if self._streams or self._model.only_forwards:
-            started = [*started, *self._streams.jobs]
+            started = [*started, *self._streams.records]
             # Only a request that can be run again is worth suspecting of a crash.
-            answered += {job for job in started if not job.is_ended and (job.has_begun or self._model.only_forwards)}
-            started = [job for job in started if not (job.has_begun or self._model.only_forwards)]
+            answered += {
+                record
+                for record in started
+                if not record.is_ended and (record.has_streamed or self._model.only_forwards)
+            }
+            started = [record for record in started if not (record.has_streamed or self._model.only_forwards)]
         return Holdings(
-            list({job.ack_subject for job in started if not job.is_ended}),
-            list({job.ack_subject for job in (*self._waiting, *self._intake.fetching)}),
-            [job.ack_subject for job in answered],
+            list({record.ack_subject for record in started if not record.is_ended}),
+            list({record.ack_subject for record in (*self._waiting, *self._intake.fetching)}),
+            [record.ack_subject for record in answered],
         )
 
     def _advance(self, now: float) -> None:
@@ -226,10 +234,10 @@ class Batcher:
             rows = self._held_rows(self._waiting)
             closes_at = latest_start(self._costs, rows, min(self._waiting, key=attrgetter("deadline")))
             # A queue policy must not refuse a request that only the window is keeping.
-            closes_at = min(closes_at, *[job.start_by / 2 + job.stored_at / 2 for job in self._waiting])
+            closes_at = min(closes_at, *[record.start_by / 2 + record.stored_at / 2 for record in self._waiting])
         decision = self._plan(rule, now, closes_at)
         if isinstance(decision, Wait):
-            self._notebook.window_opens(now)
+            self._sampler.window_opens(now)
             self._next_step.set(decision.until)
             return decision.until
         batch = decision.batch
@@ -237,27 +245,27 @@ class Batcher:
             del self._waiting[: len(batch)]
         else:
             taken = set(batch)
-            self._waiting = [job for job in self._waiting if job not in taken]
+            self._waiting = [record for record in self._waiting if record not in taken]
         self._run(batch)
         return None
 
-    def _plan(self, rule: BatchRule, now: float, closes_at: float) -> Run[Job] | Wait:
+    def _plan(self, rule: BatchRule, now: float, closes_at: float) -> Start[Record] | Wait:
         return plan(self._waiting, rule, now, closes_at)
 
     def _waits_for_suspect(self) -> bool:
         """A suspect runs alone until it has sent something."""
-        unproven = [job for job in self._streams.jobs if not job.has_begun]
-        return bool(unproven) and any(job.is_suspect for job in (self._waiting[0], *unproven))
+        unproven = [record for record in self._streams.records if not record.has_streamed]
+        return bool(unproven) and any(record.is_quarantined for record in (self._waiting[0], *unproven))
 
-    def _run(self, batch: list[Job]) -> None:
+    def _run(self, batch: list[Record]) -> None:
         requests = self._requests_for(batch)
         self._running, self._batch_started = self._running + batch, time.monotonic()
-        self._notebook.batch_starts(batch, self._batch_started)
+        self._sampler.batch_starts(batch, self._batch_started)
         self._run_on_model_thread(requests)
 
-    def _requests_for(self, batch: list[Job]) -> list[Request]:
+    def _requests_for(self, batch: list[Record]) -> list[Request]:
         """Called once for each batch, as it starts. It may reorder the batch."""
-        return [job.request for job in batch]
+        return [record.request for record in batch]
 
     def _run_on_model_thread(self, work: Work) -> None:
         # By then the ledger says what is running.
@@ -269,37 +277,43 @@ class Batcher:
         self._execute(work)
 
     def _hand_back_waiting(self) -> None:
-        for job in self._waiting:
-            self._responder.hand_back(job)
+        for record in self._waiting:
+            self._responder.hand_back(record)
         self._waiting = []
 
     def _expire(self) -> None:
         now = time.monotonic()
-        self._end_where(lambda job: job.deadline <= now, expired)
-        if overdue := [job for job in self._waiting if job.start_by <= now]:
-            self._waiting = [job for job in self._waiting if job.start_by > now]
-            for job in overdue:
-                self._has_waited_too_long(job)
+        self._end_where(lambda record: record.deadline <= now, expired)
+        if overdue := [record for record in self._waiting if record.start_by <= now]:
+            self._waiting = [record for record in self._waiting if record.start_by > now]
+            for record in overdue:
+                self._has_waited_too_long(record)
             self._wake()
         self._next_expiry.clear()
         self._next_expiry.set(
-            min([inf, *[job.deadline for job in self._open_jobs()], *[job.start_by for job in self._waiting]])
+            min(
+                [
+                    inf,
+                    *[record.deadline for record in self._open_records()],
+                    *[record.start_by for record in self._waiting],
+                ]
+            )
         )
 
-    def _has_waited_too_long(self, job: Job) -> None:
-        self._responder.fail(job, expired())
+    def _has_waited_too_long(self, record: Record) -> None:
+        self._responder.fail(record, expired())
 
-    def _open_jobs(self) -> list[Job]:
-        jobs = (*self._waiting, *self._running, *self._intake.fetching, *self._streams.jobs)
-        return [job for job in (dict.fromkeys(jobs) if self._streams else jobs) if not job.is_ended]
+    def _open_records(self) -> list[Record]:
+        records = (*self._waiting, *self._running, *self._intake.fetching, *self._streams.records)
+        return [record for record in (dict.fromkeys(records) if self._streams else records) if not record.is_ended]
 
-    def _end_where(self, applies: Callable[[Job], bool], error: Callable[[], InferenceError] | None) -> None:
+    def _end_where(self, applies: Callable[[Record], bool], error: Callable[[], InferenceError] | None) -> None:
         """A running request is answered at once too; the model is told, and its result is dropped.
 
         With no `error`, the requests have been answered by someone else.
         """
-        if ended := list(filter(applies, self._open_jobs())):
-            for job in ended:
-                self._responder.fail(job, error()) if error else self._responder.drop(job)
-            self._waiting = [job for job in self._waiting if not job.is_ended]
+        if ended := list(filter(applies, self._open_records())):
+            for record in ended:
+                self._responder.fail(record, error()) if error else self._responder.drop(record)
+            self._waiting = [record for record in self._waiting if not record.is_ended]
             self._wake()

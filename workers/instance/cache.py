@@ -24,9 +24,9 @@ from ..model.loaded import Model
 from ..model.outcomes import Result
 from .batcher import Work
 from .cache_keys import digest_of_files, digest_of_fleet, key_of
-from .job import Job
 from .padding_batcher import PaddingBatcher
 from .queue_batcher import QueueBatcher
+from .record import Record
 
 # Entries of format 1 may hold another caller's result, from batching that was inferred without a test.
 _FORMAT = 2
@@ -43,12 +43,12 @@ class _Miss(NamedTuple):
 
 
 class CachingBatcher(QueueBatcher):
-    """A job that is being looked up is among the intake's `fetching`, so it can be cancelled or handed back."""
+    """A record that is being looked up is among the intake's `fetching`, so it can be cancelled or handed back."""
 
     def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
         super().__init__(bus, launch, model, ledger, execute)
         self._cache = ResponseCache(launch.settings)
-        self._misses: dict[Job, _Miss] = {}
+        self._misses: dict[Record, _Miss] = {}
         self._has_missed_during_batch = False
         self._responder.on_result = self._store
         self._host, self._identity = model.host, b""
@@ -60,71 +60,71 @@ class CachingBatcher(QueueBatcher):
         self._identity = pack([_FORMAT, spec.name, version, spec.digest_for(version), files])
         return await super().start()
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        if jobs[0] in self._intake.fetching:
+    def _enqueue(self, records: list[Record]) -> None:
+        if records[0] in self._intake.fetching:
             # Its ticket has just been fetched, and the intake is about to take it off that list.
-            self._loop.call_soon(self._look_up, jobs)
+            self._loop.call_soon(self._look_up, records)
         else:
-            self._look_up(jobs)
+            self._look_up(records)
 
-    def _look_up(self, jobs: list[Job]) -> None:
-        started, asked, unasked = time.monotonic(), list[tuple[Job, str, Found]](), list[Job]()
+    def _look_up(self, records: list[Record]) -> None:
+        started, asked, unasked = time.monotonic(), list[tuple[Record, str, Found]](), list[Record]()
         callees = self._callees()
-        for job in jobs:
-            if job.envelope.reply in self._intake.cancellations:
-                self._responder.fail(job, cancelled())
-            elif self._is_draining or not _may_be_cached(job.request):
-                unasked.append(job)
-            elif (found := self._cache.look_up(key := key_of(job.request, self._identity + callees))) is None:
-                self._misses[job] = _Miss(key, callees, 0)
-                unasked.append(job)
+        for record in records:
+            if record.envelope.reply in self._intake.cancellations:
+                self._responder.fail(record, cancelled())
+            elif self._is_draining or not _may_be_cached(record.request):
+                unasked.append(record)
+            elif (found := self._cache.look_up(key := key_of(record.request, self._identity + callees))) is None:
+                self._misses[record] = _Miss(key, callees, 0)
+                unasked.append(record)
             else:
-                self._intake.fetching[job] = True
-                asked.append((job, key, found))
+                self._intake.fetching[record] = True
+                asked.append((record, key, found))
         if asked:
             spawn(self._hear_from_cache(asked, callees, started))
         self._pass_to_model(unasked)
 
-    async def _hear_from_cache(self, asked: list[tuple[Job, str, Found]], callees: bytes, started: float) -> None:
+    async def _hear_from_cache(self, asked: list[tuple[Record, str, Found]], callees: bytes, started: float) -> None:
         # A request in a hurry keeps most of its time for the model.
         first = asked[0][0]
         patience = min(PATIENCE_SECONDS, (min(first.deadline, first.start_by) - started) / 4)
         await asyncio.wait([found for _, _, found in asked], timeout=patience)
-        now, missed = time.monotonic(), list[Job]()
-        for job, key, found in asked:
-            self._intake.fetching.pop(job, None)
+        now, missed = time.monotonic(), list[Record]()
+        for record, key, found in asked:
+            self._intake.fetching.pop(record, None)
             # After an outage the broker delivers it again.
-            if job.is_ended or job.epoch != self._bus.epoch:
+            if record.is_ended or record.epoch != self._bus.epoch:
                 continue
             if (result := _decode(found.result() if found.done() else None)) is None:
-                self._misses[job] = _Miss(key, callees, int((now - started) * 1e6))
-                missed.append(job)
+                self._misses[record] = _Miss(key, callees, int((now - started) * 1e6))
+                missed.append(record)
             else:
-                self._answer_hit(job, result, started, now)
+                self._answer_hit(record, result, started, now)
         self._pass_to_model(missed)
 
-    def _pass_to_model(self, jobs: list[Job]) -> None:
-        if jobs:
+    def _pass_to_model(self, records: list[Record]) -> None:
+        if records:
             self._has_missed_during_batch = True
-            super()._enqueue(jobs)
+            super()._enqueue(records)
         self._wake()
 
-    def _answer_hit(self, job: Job, result: Result, asked_at: float, now: float) -> None:
+    def _answer_hit(self, record: Record, result: Result, asked_at: float, now: float) -> None:
         """Counted as in Triton: a success, but no rows and no execution."""
-        totals, queue_us = self._ledger.stats, int((asked_at - job.stored_at) * 1e6)
-        self._notebook.monitor.stir()
+        totals, queue_us = self._ledger.stats, int((asked_at - record.stored_at) * 1e6)
+        self._sampler.monitor.stir()
         served = {"instance": self._launch.name, "batch_size": 0, "queue_us": queue_us}
         served |= {"compute_input_us": 0, "compute_infer_us": 0, "compute_output_us": 0}
-        if self._responder.send_alone(job, result, served):
+        if self._responder.send_alone(record, result, served):
             totals.row[stats.SUCCESSES] += 1
             totals.row[stats.CACHE_HITS] += 1
             totals.row[stats.LAST_INFERENCE_MS] = int(time.time() * 1000)
             totals.row[stats.CACHE_HIT_US] += int((now - asked_at) * 1e6)
             totals.observe(stats.STAGES["queue"], queue_us)
-            totals.observe(stats.STAGES["request"], int((now - job.stored_at) * 1e6))
+            totals.observe(stats.STAGES["request"], int((now - record.stored_at) * 1e6))
 
-    def _store(self, job: Job, result: Result) -> None:
-        if (miss := self._misses.pop(job, None)) is None:
+    def _store(self, record: Record, result: Result) -> None:
+        if (miss := self._misses.pop(record, None)) is None:
             return
         self._ledger.stats.row[stats.CACHE_MISSES] += 1
         self._ledger.stats.row[stats.CACHE_MISS_US] += miss.lookup_us
@@ -140,11 +140,11 @@ class CachingBatcher(QueueBatcher):
         return self._fleet[1]
 
     def _step(self) -> None:
-        for job in [job for job in self._misses if job.is_ended or job.epoch != self._bus.epoch]:
-            del self._misses[job]
+        for record in [record for record in self._misses if record.is_ended or record.epoch != self._bus.epoch]:
+            del self._misses[record]
         super()._step()
 
-    def _requests_for(self, batch: list[Job]) -> list[Request]:
+    def _requests_for(self, batch: list[Record]) -> list[Request]:
         self._has_missed_during_batch = False
         return super()._requests_for(batch)
 

@@ -1,4 +1,4 @@
-"""Turns delivered messages into checked jobs. What cannot run is answered and dropped here.
+"""Turns delivered messages into checked records. What cannot run is answered and dropped here.
 
 When nats-server 2.9 offers a handed-back request to a dead instance's pull, it steps back in the queue, and delivers
 the newest request once more as if for the first time. So a first attempt can be a double too.
@@ -16,7 +16,7 @@ from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.process import spawn
 from ...runtime.queue import stream_marks, tickets
-from ...runtime.queue.envelope import Envelope, count_rubbish, open_envelope, refuse_unopened
+from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.queues import ACK
 from ...runtime.telemetry.stats import ARRIVALS, ModelStats
 from ...scheduler.policy.cancellations import Cancellations
@@ -30,8 +30,8 @@ from ...schemas.wire.packs import parse_pack
 from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tensor import Buffer
 from ..model.loaded import Model
-from .job import Job, Pack
-from .pull_consumer import Feed
+from .pull_consumer import PullConsumer
+from .record import Pack, Record
 from .responder import Responder
 from .sequences.owned import OrderedStep
 
@@ -59,51 +59,51 @@ class Intake:
         model: Model,
         responder: Responder,
         totals: ModelStats,
-        on_jobs: Callable[[list[Job]], None],
+        on_records: Callable[[list[Record]], None],
         on_change: Callable[[], None],
     ) -> None:
         self.clock = BrokerClock(bus)
         self.cancellations = Cancellations()
         # Requests that were running when an instance died. Each runs alone.
-        self.suspects: set[str] = set()
+        self.quarantined: set[str] = set()
         # Jobs whose tensors are on their way, and whether each still counts as held.
-        self.fetching: dict[Job, bool] = {}
+        self.fetching: dict[Record, bool] = {}
         self._bus, self._spec, self._model, self._responder, self._totals = bus, spec, model, responder, totals
-        self._on_jobs, self._on_change = on_jobs, on_change
+        self._on_records, self._on_change = on_records, on_change
         self._limits, self._born_at = bus.settings.limits, time.monotonic()
         self._is_decoupled = is_decoupled(model.config)
         # Streams, and other requests up to the newest that has come again.
-        self._held, self._newest_repeated = WeakValueDictionary[str, Job](), 0
+        self._held, self._newest_repeated = WeakValueDictionary[str, Record](), 0
 
-    def receive(self, feed: Feed, message: Msg, delivery: Delivery) -> None:
+    def receive(self, feed: PullConsumer, message: Msg, delivery: Delivery) -> None:
         try:
             envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix, self._limits)
         except InferenceError as error:
             refuse_unopened(self._bus, message.data, error)
             self._bus.send(message.reply, ACK)
-            count_rubbish(self._totals, self._spec.name, error)
+            count_invalid(self._totals, self._spec.name, error)
             return
-        job = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority, feed.policy)
+        record = self._new_job(envelope, body, message.reply, delivery, feed.heard_at, feed.priority, feed.policy)
         if delivery.attempt > 1:
             self._newest_repeated = max(self._newest_repeated, delivery.stored_ns)
         if self._is_decoupled or delivery.stored_ns <= self._newest_repeated:
             twin = self._held.get(delivery.identity)
-            if twin and not twin.is_ended and twin.epoch == job.epoch:
+            if twin and not twin.is_ended and twin.epoch == record.epoch:
                 return
-            self._held[delivery.identity] = job
+            self._held[delivery.identity] = record
         if feed.policy.delays:
-            job.delayed = (feed.lane._replace(is_late=True), body)
-        if job.is_grouped and "pack" in body:
-            self._unpack(job, body, delivery)
+            record.delayed = (feed.lane._replace(is_late=True), body)
+        if record.is_grouped and "pack" in body:
+            self._unpack(record, body, delivery)
         else:
-            self._admit(job, body, delivery, feed.heard_at, feed.lane)
+            self._admit(record, body, delivery, feed.heard_at, feed.lane)
 
     def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
         """Its router has checked its envelope."""
         envelope, body = open_envelope(data, "")
-        job = self._new_job(envelope, body, ack_subject, delivery, now, 0, NO_POLICY)
-        job.step = step
-        self._admit(job, body, delivery, now, None)
+        record = self._new_job(envelope, body, ack_subject, delivery, now, 0, NO_POLICY)
+        record.step = step
+        self._admit(record, body, delivery, now, None)
 
     def _new_job(
         self,
@@ -114,12 +114,12 @@ class Intake:
         now: float,
         priority: float,
         policy: QueuePolicy,
-    ) -> Job:
+    ) -> Record:
         stored_at = self.clock.to_local(delivery.stored_ns / 1e9, now)
         total, in_queue = policy.limits(body.get("parameters"), self._spec.default_timeout)
         deadline = stored_at + total
         is_grouped = envelope.is_grouped(body)
-        return Job(
+        return Record(
             envelope,
             ack_subject,
             self._bus.epoch,
@@ -131,59 +131,63 @@ class Intake:
             start_by=stored_at + in_queue,
         )
 
-    def _admit(self, job: Job, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
-        if self.suspects and delivery.identity in self.suspects:
-            job.key, job.is_suspect = delivery.identity, True
+    def _admit(self, record: Record, body: Body, delivery: Delivery, now: float, lane: Lane | None) -> None:
+        if self.quarantined and delivery.identity in self.quarantined:
+            record.key, record.is_quarantined = delivery.identity, True
         if self._responder.traces:
-            self._responder.traces.begin(job, body)
+            self._responder.traces.begin(record, body)
         is_bare = body.keys() <= _BARE_FIELDS
         if not is_bare and ("chain" in body or "step_priority" in body):
-            job.chain, priority = _chain_in(body), body.get("step_priority")
-            job.step_priority = priority if type(priority) is int and priority > 0 else 0
+            record.chain, priority = _chain_in(body), body.get("step_priority")
+            record.step_priority = priority if type(priority) is int and priority > 0 else 0
         try:
-            if job.deadline <= now:
+            if record.deadline <= now:
                 raise expired()
-            if job.envelope.reply in self.cancellations:
+            if record.envelope.reply in self.cancellations:
                 raise cancelled()
             if lane is not None and not is_bare:
                 check_envelope(body, self._spec.name, lane)
-            if self._is_decoupled and not job.step and (delivery.attempt > 1 or now - job.stored_at > _FRESH_SECONDS):
-                self.fetching[job] = True
-                spawn(self._open_unless_begun(job, body, delivery))
+            if (
+                self._is_decoupled
+                and not record.step
+                and (delivery.attempt > 1 or now - record.stored_at > _FRESH_SECONDS)
+            ):
+                self.fetching[record] = True
+                spawn(self._open_unless_begun(record, body, delivery))
             elif is_bare:
-                self._accept(job, body, None)
+                self._accept(record, body, None)
             else:
-                self._open(job, body)
+                self._open(record, body)
         except InferenceError as error:
-            self._refuse(job, error)
+            self._refuse(record, error)
 
-    def _open(self, job: Job, body: Body) -> None:
+    def _open(self, record: Record, body: Body) -> None:
         if body.get("ticket") is None:
-            self._accept(job, body, None)
+            self._accept(record, body, None)
         else:
-            self._redeem(job, body)
+            self._redeem(record, body)
 
-    async def _open_unless_begun(self, job: Job, body: Body, delivery: Delivery) -> None:
+    async def _open_unless_begun(self, record: Record, body: Body, delivery: Delivery) -> None:
         try:
-            has_begun = bool(
+            has_streamed = bool(
                 await stream_marks.find(self._bus, self._spec.name, delivery.sequence, delivery.stored_ns / 1e9)
             )
         except BROKER_ERRORS:
-            has_begun = delivery.attempt > 1
-        del self.fetching[job]
+            has_streamed = delivery.attempt > 1
+        del self.fetching[record]
         try:
-            if has_begun and delivery.attempt == 1:
+            if has_streamed and delivery.attempt == 1:
                 # Its instance may be alive. If not, it comes again.
-                job.is_ended = True
-            elif not job.is_ended:
-                if has_begun:
+                record.is_ended = True
+            elif not record.is_ended:
+                if has_streamed:
                     raise stream_cut(self._spec.name)
-                self._open(job, body)
+                self._open(record, body)
         except InferenceError as error:
-            self._refuse(job, error)
+            self._refuse(record, error)
         self._on_change()
 
-    def _unpack(self, whole: Job, body: Body, delivery: Delivery) -> None:
+    def _unpack(self, whole: Record, body: Body, delivery: Delivery) -> None:
         """The body is one of the pack's requests, and the others differ only in reply, id and data."""
         try:
             first = parse_request(body, None, self._limits)
@@ -200,61 +204,61 @@ class Intake:
             return
         inbox, pack = whole.envelope.reply.rpartition(".")[0] + ".", Pack(len(members))
         shared = (whole.ack_subject, whole.epoch, whole.priority, whole.stored_at, whole.deadline, True)
-        jobs = [
-            Job(Envelope(inbox + token, request.id, False), *shared, request, fit.rows, fit.key, pack)
+        records = [
+            Record(Envelope(inbox + token, request.id, False), *shared, request, fit.rows, fit.key, pack)
             for token, request in members
         ]
         # The queue has counted it as one.
-        self._totals.row[ARRIVALS] += len(jobs) - 1
+        self._totals.row[ARRIVALS] += len(records) - 1
         if chain := _chain_in(body):
-            for job in jobs:
-                job.chain = chain
+            for record in records:
+                record.chain = chain
         if self.cancellations:
-            for job in jobs:
-                if job.envelope.reply in self.cancellations:
-                    self._responder.fail(job, cancelled())
-            jobs = [job for job in jobs if not job.is_ended]
-        if jobs:
-            self._on_jobs(jobs)
+            for record in records:
+                if record.envelope.reply in self.cancellations:
+                    self._responder.fail(record, cancelled())
+            records = [record for record in records if not record.is_ended]
+        if records:
+            self._on_records(records)
 
-    def _redeem(self, job: Job, body: Body) -> None:
+    def _redeem(self, record: Record, body: Body) -> None:
         ticket = tickets.check_ticket(self._bus, body["ticket"], self._bus.settings.max_request_bytes)
         if (attached := tickets.map_ticket(self._bus, ticket)) is not None:
-            self._accept(job, body, attached)
+            self._accept(record, body, attached)
         else:
-            self.fetching[job] = True
-            spawn(self._fetch(job, body, ticket))
+            self.fetching[record] = True
+            spawn(self._fetch(record, body, ticket))
 
-    async def _fetch(self, job: Job, body: Body, ticket: Body) -> None:
+    async def _fetch(self, record: Record, body: Body, ticket: Body) -> None:
         fetch = spawn(tickets.fetch_ticket(self._bus, ticket, _HOLDER_PATIENCE_SECONDS), is_vital=False)
         try:
             await asyncio.wait([fetch], timeout=_SLOW_FETCH_SECONDS)
-            self.fetching[job] = False
+            self.fetching[record] = False
             self._on_change()
             attached = await fetch
-            if not job.is_ended:
-                self._accept(job, body, attached)
+            if not record.is_ended:
+                self._accept(record, body, attached)
         except InferenceError as error:
-            if not job.is_ended:
+            if not record.is_ended:
                 # A caller whose deadline has passed has let go of its ticket.
-                self._refuse(job, expired() if job.deadline <= time.monotonic() else error)
+                self._refuse(record, expired() if record.deadline <= time.monotonic() else error)
         finally:
-            del self.fetching[job]
+            del self.fetching[record]
             self._on_change()
 
-    def _accept(self, job: Job, body: Body, attached: Buffer | None) -> None:
-        job.request = parse_request(body, attached, self._limits)
+    def _accept(self, record: Record, body: Body, attached: Buffer | None) -> None:
+        record.request = parse_request(body, attached, self._limits)
         if self._responder.traces:
-            job.request.trace = self._responder.traces.fields_of(job)
-        fit = self._model.signature.check(job.request)
-        job.rows, job.key = fit.rows, job.key or fit.key
-        if job.request.tenant and not job.step and "sequence_id" in job.request.parameters:
+            record.request.trace = self._responder.traces.fields_of(record)
+        fit = self._model.signature.check(record.request)
+        record.rows, record.key = fit.rows, record.key or fit.key
+        if record.request.tenant and not record.step and "sequence_id" in record.request.parameters:
             # The model may pass the id on in a nested call, and its batch then has to show whose id that is.
-            job.key = (job.key, job.request.tenant)
-        self._model.prepare(job.request)
-        self._on_jobs([job])
+            record.key = (record.key, record.request.tenant)
+        self._model.prepare(record.request)
+        self._on_records([record])
 
-    def _refuse(self, job: Job, error: InferenceError) -> None:
+    def _refuse(self, record: Record, error: InferenceError) -> None:
         if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):
-            count_rubbish(self._totals, self._spec.name, error, job.envelope.id)
-        self._responder.fail(job, error)
+            count_invalid(self._totals, self._spec.name, error, record.envelope.id)
+        self._responder.fail(record, error)

@@ -16,7 +16,7 @@ from ...runtime.process import spawn
 from ...runtime.telemetry import stats
 from ...scheduler.policy import lengths
 from ...scheduler.policy.admission import too_late
-from ...scheduler.policy.batching import BatchRule, Run, Wait, plan
+from ...scheduler.policy.batching import BatchRule, Start, Wait, plan
 from ...scheduler.policy.shape_costs import ShapeCosts
 from ...schemas.config.padding import Padding
 from ...schemas.wire.messages import Request
@@ -25,8 +25,8 @@ from ..ledger import CAPACITY, Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Execution
 from .batcher import Work
-from .job import Job
 from .queue_batcher import QueueBatcher
+from .record import Record
 
 # How often it asks whether a peer is idle, while it holds requests and the queue is empty.
 _ASKING_SECONDS, _SECOND_LOOK_SECONDS = 0.025, 0.008
@@ -55,11 +55,11 @@ class PaddingBatcher(QueueBatcher):
         self._expected_seconds: float | None = None
         self._next_question, self._split_through = 0.0, -inf
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        length = self._padding.length_of(jobs[0].request.inputs)
-        for job in jobs:
-            job.length = length
-        super()._enqueue(jobs)
+    def _enqueue(self, records: list[Record]) -> None:
+        length = self._padding.length_of(records[0].request.inputs)
+        for record in records:
+            record.length = length
+        super()._enqueue(records)
 
     def _budget(self, rule: BatchRule) -> lengths.Budget:
         return lengths.Budget(rule.max_rows, self._padding.max_tokens)
@@ -77,41 +77,41 @@ class PaddingBatcher(QueueBatcher):
     def _triage(self, now: float) -> BatchRule:
         rule, backlog = self._memory_limit.apply(self._rule, now), sum(feed.backlog for feed in self._feeds)
         if refused := lengths.hopeless(self._waiting, self._budget(rule), self._shape_costs, backlog, now):
-            for job in refused:
-                self._responder.fail(job, too_late(self._launch.spec.name))
-            self._waiting = [job for job in self._waiting if not job.is_ended]
+            for record in refused:
+                self._responder.fail(record, too_late(self._launch.spec.name))
+            self._waiting = [record for record in self._waiting if not record.is_ended]
         return rule
 
-    def _plan(self, rule: BatchRule, now: float, closes_at: float) -> Run[Job] | Wait:
+    def _plan(self, rule: BatchRule, now: float, closes_at: float) -> Start[Record] | Wait:
         waiting = self._waiting
         if rule.window and self._may_wait() and isinstance(decision := plan(waiting, rule, now, closes_at), Wait):
             return decision
         starts_at = max(now, self._pace.expected_end) if self._running else now
         batch = lengths.choose(waiting, self._budget(rule), self._shape_costs, starts_at)
         if rule.window and self._held_rows(batch) < rule.max_rows:
-            self._split_through = max([job.stored_at for job in waiting if job.key == batch[0].key])
-        return Run(batch)
+            self._split_through = max([record.stored_at for record in waiting if record.key == batch[0].key])
+        return Start(batch)
 
     def _may_wait(self) -> bool:
         """Not once the budget is reached, nor for those that were left out of a batch only for their length."""
-        tokens = sum([job.rows * job.length for job in self._waiting])
+        tokens = sum([record.rows * record.length for record in self._waiting])
         return tokens < self._padding.max_tokens and self._waiting[0].stored_at > self._split_through
 
-    def _requests_for(self, batch: list[Job]) -> list[Request]:
+    def _requests_for(self, batch: list[Record]) -> list[Request]:
         requests, (rows, length) = super()._requests_for(batch), lengths.shape_of(batch)
         self._expected_seconds = self._shape_costs.seconds(rows, length) if self._shape_costs else None
         self._pace.batch_seconds = self._expected_seconds
-        tokens, totals = sum([job.rows * job.length for job in batch]), self._ledger.stats.row
+        tokens, totals = sum([record.rows * record.length for record in batch]), self._ledger.stats.row
         totals[stats.TOKENS] += tokens
         totals[stats.PADDING_TOKENS] += rows * length - tokens
         return requests
 
-    def _learn(self, batch: list[Job], execution: Execution) -> None:
-        if any(job.request.is_abandoned for job in batch):
+    def _learn(self, batch: list[Record], execution: Execution) -> None:
+        if any(record.request.is_abandoned for record in batch):
             return
         now, (rows, length) = execution.scattered, lengths.shape_of(batch)
         self._costs.learn(rows, len(batch), now - execution.started, now)
-        self._served.extend([_Served(job.rows, job.length) for job in batch])
+        self._served.extend([_Served(record.rows, record.length) for record in batch])
         has_changed = self._shape_costs.learn(rows, length, now - execution.started)
         if has_changed or now - self._told_capacity_at > _CAPACITY_SECONDS:
             seconds = lengths.seconds_for_all(self._served, self._budget(self._rule), self._shape_costs)
@@ -138,9 +138,9 @@ class PaddingBatcher(QueueBatcher):
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
             idle_peers = min(idle_peers, await self._count_pulls_of_peers(consumer))
         if self._running:
-            for job in lengths.to_share(self._waiting, idle_peers):
-                self._responder.hand_back(job)
-            self._waiting = [job for job in self._waiting if not job.is_ended]
+            for record in lengths.to_share(self._waiting, idle_peers):
+                self._responder.hand_back(record)
+            self._waiting = [record for record in self._waiting if not record.is_ended]
         self._next_question = time.monotonic() + max(_ASKING_SECONDS, (self._expected_seconds or 0) / 10)
         self._wake()
 

@@ -32,13 +32,13 @@ _JUST_NOW_SECONDS = 0.01
 _match_batch_limit = re.compile(r"Exceeded MaxRequestBatch of (\d+)").match
 
 
-class Feed:
+class PullConsumer:
     def __init__(
         self,
         bus: Bus,
         spec: ModelSpec,
         lane: Lane,
-        on_message: Callable[["Feed", Msg, Delivery], None],
+        on_message: Callable[["PullConsumer", Msg, Delivery], None],
         on_change: Callable[[], None],
     ) -> None:
         self.lane = lane
@@ -47,7 +47,7 @@ class Feed:
         # What the broker last said was queued, and when.
         self.backlog = 0
         self.heard_at = 0.0
-        self.has_glanced = False
+        self.has_pulled = False
         # Another instance's pull got in between two of this one's, so the rest of its batch goes there.
         self.was_overtaken = self._is_filling = False
         self._bus, self._on_message, self._on_change = bus, on_message, on_change
@@ -57,7 +57,7 @@ class Feed:
         self._subscription: Subscription | None = None
         self._standby: asyncio.Task[Subscription] | None = None
         self._pulls = 0
-        self._is_glancing, self._empty_at = False, 0.0
+        self._is_no_wait, self._empty_at = False, 0.0
         self._credit = 0
         self._closed_until = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
@@ -96,13 +96,13 @@ class Feed:
 
     def may_hide_requests(self, now: float) -> bool:
         """Whether requests could be queued that this instance has not heard of."""
-        return not self.was_just_empty(now) and (self._is_glancing or now >= self._closed_until)
+        return not self.was_just_empty(now) and (self._is_no_wait or now >= self._closed_until)
 
     def pull(self, pull: Pull, now: float) -> None:
         self._pulls += 1
-        self._credit, self._has_turn, self._is_glancing = min(pull.requests, self._most_requests), True, pull.is_glance
+        self._credit, self._has_turn, self._is_no_wait = min(pull.requests, self._most_requests), True, pull.no_wait
         self._closed_until = now + pull.seconds + _SILENT_EXPIRY_SECONDS
-        no_wait = b"true" if pull.is_glance else b"false"
+        no_wait = b"true" if pull.no_wait else b"false"
         request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (self._credit, pull.seconds * 1e9, no_wait)
         self._bus.send(self._request_subject, request, f"{self._inbox}.{self._pulls}")
 
@@ -135,11 +135,11 @@ class Feed:
         if limit := _match_batch_limit(text):
             # This says nothing of the queue, so the same pull is made again at once, for fewer.
             self._most_requests, self._credit, self._closed_until = int(limit[1]), 0, 0.0
-            self.has_glanced = False
+            self.has_pulled = False
             self._log.info("NATS's max_request_batch limits each pull", requests=self._most_requests)
             return
         self._credit = self.backlog = 0
-        self._is_glancing, self._empty_at = False, time.monotonic()
+        self._is_no_wait, self._empty_at = False, time.monotonic()
         if status in ("404", "408"):
             self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
             return

@@ -20,8 +20,8 @@ from ..ledger import Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Execution
 from .batcher import Batcher, Work
-from .job import Job
-from .pull_consumer import Feed
+from .pull_consumer import PullConsumer
+from .record import Record
 from .responder import Responder
 
 
@@ -35,10 +35,10 @@ class QueueBatcher(Batcher):
         self._feeds = self._feeds_for(launch.version) + (self._feeds_for(None) if self._is_newest else [])
         self._last_priority = max(feed.priority for feed in self._feeds)
 
-    def _feeds_for(self, pinned: int | None) -> list[Feed]:
+    def _feeds_for(self, pinned: int | None) -> list[PullConsumer]:
         spec = self._launch.spec
         lanes = [lane for lane in spec.lanes if lane.version == pinned]
-        return [Feed(self._bus, spec, lane, self._intake.receive, self._wake) for lane in lanes]
+        return [PullConsumer(self._bus, spec, lane, self._intake.receive, self._wake) for lane in lanes]
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._launch.spec.name), self._hear_cancel)
@@ -55,9 +55,9 @@ class QueueBatcher(Batcher):
         self._bus.send(self._bus.names.internal("reconnected"), self._launch.spec.name.encode())
 
     def hear_from_supervisor(
-        self, is_alone: bool, suspects: list[str], is_paused: bool, is_newest: bool | None = None, **rest: Any
+        self, is_alone: bool, quarantined: list[str], is_paused: bool, is_newest: bool | None = None, **rest: Any
     ) -> None:
-        super().hear_from_supervisor(is_alone, suspects, is_paused, **rest)
+        super().hear_from_supervisor(is_alone, quarantined, is_paused, **rest)
         self._pace.is_alone, was_paused, self._is_paused = is_alone, self._is_paused, is_paused
         if is_newest not in (None, self._is_newest) and not self._is_draining:
             self._follow_newest(bool(is_newest))
@@ -67,7 +67,7 @@ class QueueBatcher(Batcher):
     def _follow_newest(self, is_newest: bool) -> None:
         """Requests that name no version are the newest's, and other versions come and go while this one runs."""
 
-        async def start(feed: Feed) -> None:
+        async def start(feed: PullConsumer) -> None:
             await retry(feed.start, "pull from the queue")
             self._wake()
 
@@ -90,8 +90,8 @@ class QueueBatcher(Batcher):
         self._pace.finish(last.scattered - first.started, first.staging_seconds, last.ran)
         # Where a request fails alone, the fault is its own, and says nothing about the size of batches.
         if len(executions) > 1 and any(e.ran_out for e in executions) and not any(e.has_raised for e in executions):
-            jobs = iter(self._running)
-            fitted = max([self._held_rows([next(jobs) for _ in execution.outcomes]) for execution in executions])
+            records = iter(self._running)
+            fitted = max([self._held_rows([next(records) for _ in execution.outcomes]) for execution in executions])
             self._memory_limit.lower_to(fitted, last.scattered)
         if not self._pace.is_quick:
             # It was set for this batch running over. The step that follows sets it again.
@@ -132,7 +132,7 @@ class QueueBatcher(Batcher):
             self._next_step.set(due)
             return
         rule = self._triage(max(now, self._pace.expected_end))
-        if not self._waiting or self._waiting[0].is_suspect or self._running[0].is_suspect:
+        if not self._waiting or self._waiting[0].is_quarantined or self._running[0].is_quarantined:
             return
         if self._held_rows(self._waiting) >= max(rule.preferred) and not self._expects_more(now, rule):
             self._start_batch(now, rule)
@@ -143,25 +143,25 @@ class QueueBatcher(Batcher):
         if self._next_expiry.when > now + 2 * time_needed(self._costs, rule.max_rows):
             return rule
         refused, max_rows = triage(self._waiting, rule, self._costs, sum(feed.backlog for feed in self._feeds), now)
-        for job in refused:
-            self._responder.fail(job, too_late(self._launch.spec.name))
-        self._waiting = [job for job in self._waiting if not job.is_ended]
+        for record in refused:
+            self._responder.fail(record, too_late(self._launch.spec.name))
+        self._waiting = [record for record in self._waiting if not record.is_ended]
         return rule.within(max_rows)
 
-    def _has_waited_too_long(self, job: Job) -> None:
-        if job.delayed is None:
-            super()._has_waited_too_long(job)
+    def _has_waited_too_long(self, record: Record) -> None:
+        if record.delayed is None:
+            super()._has_waited_too_long(record)
             return
-        lane, body = job.delayed
+        lane, body = record.delayed
         subject = self._bus.names.infer(self._launch.spec.name, lane)
 
         async def queue_behind_the_others() -> None:
             try:
-                await queue_again(self._bus, subject, body, job.envelope.is_json, job.deadline)
+                await queue_again(self._bus, subject, body, record.envelope.is_json, record.deadline)
             except InferenceError as error:
-                self._responder.fail(job, error)
+                self._responder.fail(record, error)
             else:
-                self._responder.drop(job)
+                self._responder.drop(record)
 
         spawn(queue_behind_the_others())
 
@@ -170,7 +170,7 @@ class QueueBatcher(Batcher):
         first, until = self._waiting[0].priority, now
         for feed in self._feeds:
             if feed.priority < first and feed.may_hide_requests(now):
-                # The glance that follows ends in a status or a request, and either causes another step.
+                # The no-wait pull that follows ends in a status or a request, and either causes another step.
                 return True
             if feed.backlog and self._held_rows(self._ahead_of(feed)) < rule.max_rows:
                 until = max(until, feed.heard_at + pulling.patience(self._pace))
@@ -178,10 +178,10 @@ class QueueBatcher(Batcher):
             self._next_step.set(until)
         return until > now
 
-    def _requests_for(self, batch: list[Job]) -> list[Request]:
+    def _requests_for(self, batch: list[Record]) -> list[Request]:
         self._pace.start(time.monotonic(), self._held_rows(batch), len(batch))
         for feed in self._feeds:
-            feed.has_glanced = False
+            feed.has_pulled = False
         return super()._requests_for(batch)
 
     def _pull(self, now: float, window_ends: float | None) -> None:
@@ -194,7 +194,7 @@ class QueueBatcher(Batcher):
                     held_rows=self._held_rows(self._ahead_of(feed)) + round(fetching),
                     backlog=feed.backlog,
                     window_ends=window_ends,
-                    has_glanced=feed.has_glanced,
+                    has_pulled=feed.has_pulled,
                 )
                 if not isinstance(decision, pulling.Pull):
                     self._next_step.set(decision.until if decision else inf)
@@ -202,19 +202,19 @@ class QueueBatcher(Batcher):
                         feed.pass_turn()
                     continue
                 if feed.priority < self._last_priority and not feed.was_just_empty(now):
-                    # Only a glance says that an urgent lane is empty.
-                    decision = pulling.glance(decision.requests)
+                    # Only a no-wait pull says that an urgent lane is empty.
+                    decision = pulling.no_wait_pull(decision.requests)
                 self._pace.empty_handed_pulls += bool(feed.backlog) and not (self._waiting or self._running or fetching)
                 feed.pull(decision, now)
-                feed.has_glanced, free_at = bool(self._running), feed.free_at()
+                feed.has_pulled, free_at = bool(self._running), feed.free_at()
             self._next_step.set(free_at)
 
-    def _ahead_of(self, feed: Feed) -> list[Job]:
+    def _ahead_of(self, feed: PullConsumer) -> list[Record]:
         """Less urgent requests must not keep urgent ones in the queue."""
-        return [job for job in self._waiting if job.priority <= feed.priority]
+        return [record for record in self._waiting if record.priority <= feed.priority]
 
     def _hear_drop(self, message: Msg) -> None:
-        self._end_where(lambda job: job.envelope.reply.encode() == message.data, None)
+        self._end_where(lambda record: record.envelope.reply.encode() == message.data, None)
 
     def _forget_deliveries(self) -> None:
         """The broker delivers them again, if it still has them."""
@@ -225,4 +225,4 @@ class QueueBatcher(Batcher):
     def _hear_cancel(self, message: Msg) -> None:
         if reply := cancelled_reply(message.data):
             self._intake.cancellations.add(reply, time.monotonic())
-            self._end_where(lambda job: job.envelope.reply == reply, cancelled)
+            self._end_where(lambda record: record.envelope.reply == reply, cancelled)

@@ -18,7 +18,7 @@ from ..ledger import REPLACEABLE_AT, REPLACED_STATUS, Holdings, Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Outcome, Pending, Result
 from .exhaustion import is_exhaustion, what_is_used_up
-from .job import Job
+from .record import Record
 
 # With any other code the model says that the fault lies elsewhere: in the request, or in something that it calls.
 _OWN_FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.RESOURCE_EXHAUSTED)
@@ -33,38 +33,38 @@ class SelfCheck:
         # By slot, when a sequence whose latest step succeeded expires.
         self._live_until: dict[int, float] = {}
 
-    def observe(self, jobs: list[Job], outcomes: Sequence[Outcome | Pending]) -> None:
+    def observe(self, records: list[Record], outcomes: Sequence[Outcome | Pending]) -> None:
         """Call it before the outcomes are sent. It may not return, and the requests then run again."""
         if self._model.only_forwards:
             return
         now, served, failed, has_run_out = time.monotonic(), None, None, False
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            if job.is_ended:
+        for record, outcome in zip(records, outcomes, strict=True):
+            if record.is_ended:
                 continue
             if isinstance(outcome, Result):
-                served = job
-                if job.is_suspect:
+                served = record
+                if record.is_quarantined:
                     # The last process could not serve it, so replacing that one has helped.
                     self._ledger.vitals[REPLACEABLE_AT] = 0
-                if job.step:
-                    self._live_until[job.step.sequence.slot] = 0 if job.step.is_end else now + self._idle_seconds
+                if record.step:
+                    self._live_until[record.step.sequence.slot] = 0 if record.step.is_end else now + self._idle_seconds
             elif isinstance(outcome, InferenceError) and outcome.code in _OWN_FAULTS:
-                failed, has_run_out = job, is_exhaustion(outcome)
-                self._streak.note_failure(now, total_bytes(job.request.inputs), is_exhaustion=has_run_out)
-                if job.step:
-                    self._live_until[job.step.sequence.slot] = 0
+                failed, has_run_out = record, is_exhaustion(outcome)
+                self._streak.note_failure(now, total_bytes(record.request.inputs), is_exhaustion=has_run_out)
+                if record.step:
+                    self._live_until[record.step.sequence.slot] = 0
         if served:
             self._streak.note_success(total_bytes(served.request.inputs))
         if failed and (reason := self._reason_to_replace(failed, has_run_out, now)):
             self._ledger.vitals[REPLACEABLE_AT] = now + self._wait_seconds
-            if failed.has_begun:
+            if failed.has_streamed:
                 # It cannot start over, so its error is sent first.
                 asyncio.get_running_loop().call_soon(self._exit, reason, [])
             else:
                 self._exit(reason, [failed.ack_subject])
 
-    def _reason_to_replace(self, failed: Job, has_run_out: bool, now: float) -> str:
-        if failed.is_suspect:
+    def _reason_to_replace(self, failed: Record, has_run_out: bool, now: float) -> str:
+        if failed.is_quarantined:
             # It has ended a process before, and must not go on to end the others.
             return ""
         resource = what_is_used_up() if has_run_out and self._began_with_room else ""
@@ -75,17 +75,17 @@ class SelfCheck:
             return f"it has used up its {resource}"
         return keeps_failing if now >= self._ledger.vitals[REPLACEABLE_AT] else ""
 
-    def _would_cut_others(self, failed: Job, now: float) -> bool:
+    def _would_cut_others(self, failed: Record, now: float) -> bool:
         """Whether streams or sequences that are going well would end with this process."""
-        others = (job for job in self._model.host.open_jobs() if job is not failed and not job.is_ended)
+        others = (record for record in self._model.host.open_records() if record is not failed and not record.is_ended)
         holds_sequences = not self._model.saves_state and max(self._live_until.values(), default=0) > now
-        return holds_sequences or any(job.has_begun for job in others)
+        return holds_sequences or any(record.has_streamed for record in others)
 
-    def _exit(self, reason: str, suspects: list[str]) -> None:
+    def _exit(self, reason: str, quarantined: list[str]) -> None:
         """Exits without the model's `finalize`, which a process in this state may never finish."""
         try:
-            others = [subject for subject in self._holdings().everything if subject not in suspects]
-            self._ledger.write(Holdings(suspects, others, []))
+            others = [subject for subject in self._holdings().everything if subject not in quarantined]
+            self._ledger.write(Holdings(quarantined, others, []))
             self._model.host.bus.send_now()
             log.error("replacing the instance's process", reason=reason)
         finally:

@@ -13,17 +13,17 @@ from ...runtime.telemetry.vitals import Monitor, Vitals
 from ...schemas.errors import Code
 from ..model.host import Host
 from ..model.outcomes import Execution
-from .job import Job
+from .record import Record
 
 _ID_LENGTH = 128
 _GIVING_UP = (Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.RESOURCE_EXHAUSTED)
 
 
-def _id_of(job: Job) -> str:
-    return str(job.envelope.id)[:_ID_LENGTH].encode(errors="replace").decode()
+def _id_of(record: Record) -> str:
+    return str(record.envelope.id)[:_ID_LENGTH].encode(errors="replace").decode()
 
 
-class Notebook:
+class SlowRequestSampler:
     def __init__(self, host: Host, totals: ModelStats, is_busy: Callable[[], object]) -> None:
         self._host, self._row = host, totals.row
         self._model, self._instance = host.launch.spec.name, host.launch.name
@@ -39,27 +39,31 @@ class Notebook:
         """The instance is free, and holds requests back for more to come."""
         self._window_opened_at = min(now, self._window_opened_at)
 
-    def batch_starts(self, batch: list[Job], now: float) -> None:
+    def batch_starts(self, batch: list[Record], now: float) -> None:
         self.monitor.stir()
         if (opened_at := self._window_opened_at) < now:
-            self._row[stats.WINDOW_US] += int(sum([now - max(opened_at, job.stored_at) for job in batch]) * 1e6)
+            self._row[stats.WINDOW_US] += int(sum([now - max(opened_at, record.stored_at) for record in batch]) * 1e6)
         self._row[stats.IDLE_WAIT_US] += int(max(0, now - max(self._free_since, batch[0].stored_at)) * 1e6)
         self._before, self._started_at = self.monitor.latest, now
         self._window_opened_at = self._free_since = inf
 
-    def batch_ends(self, batch: list[Job], executions: list[Execution]) -> None:
+    def batch_ends(self, batch: list[Record], executions: list[Execution]) -> None:
         if not executions or not batch:
             return
         ended = self._free_since = executions[-1].scattered
         seconds = ended - executions[0].started
         if self._batch is None or seconds > self._batch.seconds:
-            before, now, sizes = self._before, self.monitor.read(), [total_bytes(job.request.inputs) for job in batch]
+            before, now, sizes = (
+                self._before,
+                self.monitor.read(),
+                [total_bytes(record.request.inputs) for record in batch],
+            )
             waited = max(now.main_wait - before.main_wait, now.loop_wait - before.loop_wait)
             self._batch = SlowBatch(
                 at=ended,
                 instance=self._instance,
                 seconds=seconds,
-                rows=sum([job.rows for job in batch]),
+                rows=sum([record.rows for record in batch]),
                 number=self._batches,
                 cpu=now.main_cpu - before.main_cpu,
                 cpu_wait=waited,
@@ -70,31 +74,37 @@ class Notebook:
             )
         self._batches += 1
 
-    def answered(self, oldest: Job, execution: Execution, rows: int) -> None:
+    def answered(self, oldest: Record, execution: Execution, rows: int) -> None:
         _, started, gathered, ran, ended, *_ = execution
         if self._request is None or ended - oldest.stored_at > self._request.seconds:
             self._note(
                 oldest, ended, rows, (started - oldest.stored_at, gathered - started, ran - gathered, ended - ran)
             )
 
-    def failed(self, job: Job, code: Code) -> None:
+    def failed(self, record: Record, code: Code) -> None:
         if code not in _GIVING_UP:
             return
         now = time.monotonic()
         # A caller who sends no deadline shows its patience by leaving.
         self._row[stats.GIVEN_UP] += 1
-        self._row[stats.PATIENCE_US] += int(((now if code is Code.CANCELLED else job.deadline) - job.stored_at) * 1e6)
+        self._row[stats.PATIENCE_US] += int(
+            ((now if code is Code.CANCELLED else record.deadline) - record.stored_at) * 1e6
+        )
         # When a stream began is not known here.
-        if not job.request.outlet and (self._request is None or now - job.stored_at > self._request.seconds):
-            batch = self._host.running_jobs()
-            started, rows = (self._started_at, sum([other.rows for other in batch])) if job in batch else (now, 0)
-            self._note(job, now, rows, (started - job.stored_at, 0.0, now - started, 0.0), code.value)
+        if not record.request.response_queue and (
+            self._request is None or now - record.stored_at > self._request.seconds
+        ):
+            batch = self._host.running_records()
+            started, rows = (self._started_at, sum([other.rows for other in batch])) if record in batch else (now, 0)
+            self._note(record, now, rows, (started - record.stored_at, 0.0, now - started, 0.0), code.value)
 
-    def _note(self, job: Job, at: float, rows: int, stages: tuple[float, float, float, float], error: str = "") -> None:
+    def _note(
+        self, record: Record, at: float, rows: int, stages: tuple[float, float, float, float], error: str = ""
+    ) -> None:
         self.monitor.stir()
-        loading = max(0.0, self._loaded_at - job.stored_at)
+        loading = max(0.0, self._loaded_at - record.stored_at)
         self._request = SlowRequest(
-            at, _id_of(job), self._model, self._instance, rows, at - job.stored_at, *stages, error, loading
+            at, _id_of(record), self._model, self._instance, rows, at - record.stored_at, *stages, error, loading
         )
 
     def _report(self, vitals: Vitals) -> None:

@@ -1,4 +1,4 @@
-"""Requests whose answers come through an outlet: streams, and single answers that outlive their batch."""
+"""Requests whose answers come through a response queue: streams, and single answers that outlive their batch."""
 
 import itertools
 import secrets
@@ -26,8 +26,8 @@ from ..cuda.faults import exit_if_gpu_is_lost
 from ..launch import Launch
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Outcome, Result
-from ..model.response_queue import Outlet, Piece
-from .job import Job
+from ..model.response_queue import Piece, ResponseQueue
+from .record import Record
 from .responder import Responder
 
 # A chunk asks for an acknowledgement once this much has been sent since the last one that did.
@@ -37,8 +37,8 @@ _MOST_UNANSWERED = 4
 
 @dataclass(slots=True, eq=False)
 class _Stream:
-    job: Job
-    outlet: Outlet
+    record: Record
+    response_queue: ResponseQueue
     # When its first batch started, and that batch's size.
     started: float
     batch_rows: int
@@ -66,12 +66,12 @@ class Streams:
         responder: Responder,
         totals: ModelStats,
         on_change: Callable[[], None],
-        before_answer: Callable[[list[Job], list[Outcome]], None],
+        before_answer: Callable[[list[Record], list[Outcome]], None],
     ) -> None:
         self._bus, self._model, self._responder, self._totals = bus, model, responder, totals
         self._name, self._instance, self._on_change = launch.spec.name, launch.name, on_change
         self._is_decoupled, self._before_answer = is_decoupled(model.config), before_answer
-        self._open: dict[Outlet, _Stream] = {}
+        self._open: dict[ResponseQueue, _Stream] = {}
         self._by_run: dict[str, _Stream] = {}
         self._finished: list[_Stream] = []
         self._acknowledgements = bus.new_inbox() + "."
@@ -84,8 +84,8 @@ class Streams:
         return len(self._open)
 
     @property
-    def jobs(self) -> list[Job]:
-        return [stream.job for stream in self._open.values()]
+    def records(self) -> list[Record]:
+        return [stream.record for stream in self._open.values()]
 
     async def start(self) -> None:
         async def keep_notes() -> None:
@@ -99,46 +99,48 @@ class Streams:
             self._bus.on_reconnect.append(lambda: spawn(keep_notes()))
             await keep_notes()
 
-    def has(self, outlet: Outlet) -> bool:
-        return outlet in self._open
+    def has(self, response_queue: ResponseQueue) -> bool:
+        return response_queue in self._open
 
-    def adopt(self, job: Job, started: float, batch_rows: int, *, is_in_model: bool) -> None:
-        outlet = job.request.outlet
-        if job.is_ended or outlet.is_closed:
-            outlet.close()
+    def adopt(self, record: Record, started: float, batch_rows: int, *, is_in_model: bool) -> None:
+        response_queue = record.request.response_queue
+        if record.is_ended or response_queue.is_closed:
+            response_queue.close()
             return
-        if (stream := self._open.get(outlet)) is None:
-            stream = self._open[outlet] = _Stream(job, outlet, started, batch_rows, total_bytes(job.request.inputs))
+        if (stream := self._open.get(response_queue)) is None:
+            stream = self._open[response_queue] = _Stream(
+                record, response_queue, started, batch_rows, total_bytes(record.request.inputs)
+            )
             self.input_bytes += stream.input_bytes
         stream.is_in_model = is_in_model
-        self.advance(outlet)
+        self.advance(response_queue)
 
     def forget_the_ended(self) -> None:
-        """And those whose answer did not come through their outlet after all."""
+        """And those whose answer did not come through their response queue after all."""
         if self._finished:
             self._answer_the_finished()
-        for stream in [s for s in self._open.values() if s.job.is_ended or s.outlet.is_closed]:
+        for stream in [s for s in self._open.values() if s.record.is_ended or s.response_queue.is_closed]:
             self._forget(stream)
 
     def _forget(self, stream: _Stream) -> None:
-        stream.outlet.close()
+        stream.response_queue.close()
         self._by_run.pop(stream.run, None)
-        del self._open[stream.outlet]
+        del self._open[stream.response_queue]
         self.input_bytes -= stream.input_bytes
         self._on_change()
 
-    def advance(self, outlet: Outlet) -> None:
+    def advance(self, response_queue: ResponseQueue) -> None:
         """Sends what its caller has room for."""
-        if (stream := self._open[outlet]).result:
+        if (stream := self._open[response_queue]).result:
             return
         # Looked at first, since a sender that lets go has put all that it ever will.
-        is_let_go = not stream.is_in_model and not outlet.is_gripped
-        while not stream.job.is_ended and not outlet.is_closed and len(stream.unanswered) < _MOST_UNANSWERED:
-            piece = outlet.take() or (Piece(self._why_let_go(outlet), True) if is_let_go else None)
+        is_let_go = not stream.is_in_model and not response_queue.has_sender
+        while not stream.record.is_ended and not response_queue.is_closed and len(stream.unanswered) < _MOST_UNANSWERED:
+            piece = response_queue.take() or (Piece(self._why_let_go(response_queue), True) if is_let_go else None)
             if piece is None:
                 return
             if self._model.cut_late and isinstance(piece.outcome, Result):
-                piece = piece._replace(outcome=self._model.cut_late(piece.outcome, stream.job.request))
+                piece = piece._replace(outcome=self._model.cut_late(piece.outcome, stream.record.request))
             if isinstance(piece.outcome, Result):
                 self._model.reshape_outputs(piece.outcome)
             if piece.is_final:
@@ -147,64 +149,66 @@ class Streams:
             if piece.outcome is not None:
                 self._send_chunk(stream, piece.outcome)
 
-    def _why_let_go(self, outlet: Outlet) -> InferenceError:
+    def _why_let_go(self, response_queue: ResponseQueue) -> InferenceError:
         message = f"model '{self._name}' let go of a request without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"
-        return outlet.fault or InferenceError(Code.INTERNAL, message)
+        return response_queue.fault or InferenceError(Code.INTERNAL, message)
 
     def _answer_the_finished(self) -> None:
         """Those that started together share a message to their producer. Each still counts as a batch of its own."""
-        groups: dict[tuple[float, int], list[tuple[Job, Outcome]]] = {}
+        groups: dict[tuple[float, int], list[tuple[Record, Outcome]]] = {}
         for stream in self._finished:
-            if stream.result and stream.outlet in self._open:
+            if stream.result and stream.response_queue in self._open:
                 self._forget(stream)
-                groups.setdefault((stream.started, stream.job.rows), []).append((stream.job, stream.result))
+                groups.setdefault((stream.started, stream.record.rows), []).append((stream.record, stream.result))
         self._finished, now = [], time.monotonic()
         for (started, rows), members in groups.items():
-            jobs, outcomes = map(list, zip(*members, strict=True))
-            self._responder.answer(jobs, Execution(outcomes, started, started, now, now, batch_rows=rows))
-            self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=len(jobs))
+            records, outcomes = map(list, zip(*members, strict=True))
+            self._responder.answer(records, Execution(outcomes, started, started, now, now, batch_rows=rows))
+            self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=len(records))
 
     def _finish(self, stream: _Stream, outcome: Outcome | None) -> None:
-        if self._model.only_forwards and isinstance(outcome, Result) and not (self._is_decoupled or stream.job.step):
+        if self._model.only_forwards and isinstance(outcome, Result) and not (self._is_decoupled or stream.record.step):
             stream.result = outcome
             self._finished.append(stream)
             self._on_change()
             return
         if isinstance(outcome, InferenceError):
             exit_if_gpu_is_lost()
-        self._before_answer([stream.job], [outcome or Result([])])
+        self._before_answer([stream.record], [outcome or Result([])])
         if self._is_decoupled and not isinstance(outcome, InferenceError):
             outcome = (outcome or Result([]))._replace(marks={**self._marks(stream), "final": True})
         assert outcome is not None
         self._forget(stream)
-        started, now, has_raised = stream.started, time.monotonic(), stream.outlet.has_raised
+        started, now, has_raised = stream.started, time.monotonic(), stream.response_queue.has_raised
         execution = Execution([outcome], started, started, now, now, has_raised, stream.batch_rows)
-        self._responder.answer([stream.job], execution)
+        self._responder.answer([stream.record], execution)
 
     def _marks(self, stream: _Stream) -> Body:
         if not stream.run:
             # Whoever knows it can acknowledge the stream, or end it.
-            stream.run, stream.asked_at, stream.job.has_begun = secrets.token_hex(8), time.monotonic(), True
+            stream.run, stream.asked_at, stream.record.has_streamed = secrets.token_hex(8), time.monotonic(), True
             self._by_run[stream.run] = stream
-            if stream.job.step is None:
-                stream_marks.note(self._bus, self._name, Delivery.parse(stream.job.ack_subject), self._instance)
+            if stream.record.step is None:
+                stream_marks.note(self._bus, self._name, Delivery.parse(stream.record.ack_subject), self._instance)
             self._on_change()
         stream.sent += 1
         return {"chunk": stream.sent - 1, "run": stream.run}
 
     def _send_chunk(self, stream: _Stream, outcome: Outcome) -> None:
-        job, marks, now = stream.job, self._marks(stream), time.monotonic()
+        record, marks, now = stream.record, self._marks(stream), time.monotonic()
         ask = self._ask(stream, total_bytes(outcome.outputs) if isinstance(outcome, Result) else 0, now)
         try:
             if not self._bus.is_connected:
                 raise stream_cut(self._name)
             if isinstance(outcome, InferenceError):
-                body = {**failure_body(job.envelope.id, outcome), **marks}
-                self._bus.send(job.envelope.reply, encode(body, job.envelope.is_json), ask)
+                body = {**failure_body(record.envelope.id, outcome), **marks}
+                self._bus.send(record.envelope.reply, encode(body, record.envelope.is_json), ask)
                 return
             body = self._responder.answer_body(outcome._replace(marks=marks), self._served(stream, now))
             holder, outputs = self._responder.tickets, outcome.outputs
-            by_ticket = send_answer(self._bus, holder, job.envelope, job.is_grouped, body, outputs, self._fetched, ask)
+            by_ticket = send_answer(
+                self._bus, holder, record.envelope, record.is_grouped, body, outputs, self._fetched, ask
+            )
             self.unfetched += by_ticket
         except InferenceError as error:
             self._fail(stream, error)
@@ -216,8 +220,8 @@ class Streams:
     def _served(self, stream: _Stream, now: float) -> Body:
         return {
             "instance": self._instance,
-            "batch_size": stream.batch_rows or stream.job.rows,
-            "queue_us": int((stream.started - stream.job.stored_at) * 1e6),
+            "batch_size": stream.batch_rows or stream.record.rows,
+            "queue_us": int((stream.started - stream.record.stored_at) * 1e6),
             "compute_input_us": 0,
             "compute_infer_us": int((now - stream.started) * 1e6),
             "compute_output_us": 0,
@@ -238,19 +242,19 @@ class Streams:
     def _hear_acknowledgement(self, message: Msg) -> None:
         run, _, count = message.subject.removeprefix(self._acknowledgements).partition(".")
         stream = self._by_run.get(run)
-        if stream is None or stream.job.is_ended or not (count.isdecimal() and len(count) < 20):
+        if stream is None or stream.record.is_ended or not (count.isdecimal() and len(count) < 20):
             return
         if not message.data and (message.headers or {}).get("Status") == "503":
             self._fail(stream, InferenceError(Code.CANCELLED, "nobody listens to the stream"))
         elif message.data == NOT_WANTED:
             self._totals.count_failure(Code.CANCELLED)
-            self._responder.drop(stream.job)
+            self._responder.drop(stream.record)
             self._forget(stream)
         else:
             while message.data != STILL_READING and stream.unanswered and stream.unanswered[0] <= int(count):
                 stream.unanswered.popleft()
             stream.silent_since = time.monotonic() if stream.unanswered else inf
-            self.advance(stream.outlet)
+            self.advance(stream.response_queue)
 
     def _end_the_silent(self) -> None:
         patience, now = self._bus.settings.stall_timeout, time.monotonic()
@@ -264,14 +268,14 @@ class Streams:
     def _cut(self) -> None:
         """Chunks may have been lost. The broker delivers a queued request again, and it starts over if it can."""
         for stream in list(self._open.values()):
-            if stream.job.has_begun or stream.job.step is None:
+            if stream.record.has_streamed or stream.record.step is None:
                 self._fail(stream, stream_cut(self._name))
 
     def _fail(self, stream: _Stream, error: InferenceError) -> None:
         self._forget(stream)
-        if not stream.job.is_ended:
-            stream.job.request.is_abandoned = True
-            self._responder.fail(stream.job, error)
+        if not stream.record.is_ended:
+            stream.record.request.is_abandoned = True
+            self._responder.fail(stream.record, error)
 
     def count_batch(self, rows: int, execution: Execution) -> None:
         times = (execution.started, execution.gathered, execution.ran, execution.scattered)

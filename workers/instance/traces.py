@@ -8,40 +8,41 @@ from ...schemas.config.sequences import id_in
 from ...schemas.wire.traces import NOT_SAMPLED, TraceFields
 from ..launch import Launch
 from ..model.outcomes import Execution
-from .job import Job
+from .record import Record
 
 if TYPE_CHECKING:
     from ...runtime.telemetry.otel import Span, Tracer
 
 
-class JobTraces:
+class RequestTraces:
     def __init__(self, tracer: "Tracer", launch: Launch) -> None:
         self._tracer, self._launch = tracer, launch
-        self._spans = WeakKeyDictionary[Job, "Span"]()
+        self._spans = WeakKeyDictionary[Record, "Span"]()
 
-    def begin(self, job: Job, given: Mapping[str, Any]) -> None:
+    def begin(self, record: Record, given: Mapping[str, Any]) -> None:
         model = self._launch.spec.name
-        if span := self._tracer.begin(f"run {model}", given, job.stored_at):
+        if span := self._tracer.begin(f"run {model}", given, record.stored_at):
             span.note(model=model, version=self._launch.version, instance=self._launch.name)
             span.note(
-                request_id=str(job.envelope.id), sequence_id=str(id_in(job.step.sequence.key)) if job.step else ""
+                request_id=str(record.envelope.id),
+                sequence_id=str(id_in(record.step.sequence.key)) if record.step else "",
             )
-            self._spans[job] = span
+            self._spans[record] = span
 
-    def fields_of(self, job: Job) -> TraceFields:
-        return span.fields if (span := self._spans.get(job)) else NOT_SAMPLED
+    def fields_of(self, record: Record) -> TraceFields:
+        return span.fields if (span := self._spans.get(record)) else NOT_SAMPLED
 
-    def note_batch(self, jobs: list[Job], execution: Execution, rows: int) -> None:
-        for job in jobs if self._spans else ():
-            if span := self._spans.get(job):
+    def note_batch(self, records: list[Record], execution: Execution, rows: int) -> None:
+        for record in records if self._spans else ():
+            if span := self._spans.get(record):
                 span.note(batch_size=rows)
-                span.add_stage("queue", job.stored_at, execution.started)
+                span.add_stage("queue", record.stored_at, execution.started)
                 span.add_stage("compute_input", execution.started, execution.gathered)
                 span.add_stage("compute_infer", execution.gathered, execution.ran)
                 span.add_stage("compute_output", execution.ran, execution.scattered)
 
-    def end(self, job: Job, error: BaseException | None = None, **attributes: bool) -> None:
-        if self._spans and (span := self._spans.pop(job, None)):
+    def end(self, record: Record, error: BaseException | None = None, **attributes: bool) -> None:
+        if self._spans and (span := self._spans.pop(record, None)):
             if error:
                 span.fail(error)
             span.note(**attributes)

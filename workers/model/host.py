@@ -1,4 +1,4 @@
-"""What an instance offers its model: an event loop with a connection to the fleet, and outlets for late answers.
+"""What an instance offers its model: an event loop with a connection to the fleet, and queues for late responses.
 
 The loop's thread starts after the model has loaded, so that loading may fork, unless loading itself calls the fleet.
 """
@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ...runtime.nats.bus import Bus
 from ...runtime.process import spawn, start_thread, supervise
 from ...schemas.wire.messages import Request
-from ..instance.job import Job
+from ..instance.record import Record
 from ..launch import Launch
 from .forks import UnsharedLoop, keep_from_children
-from .response_queue import Outlet
+from .response_queue import ResponseQueue
 
 if TYPE_CHECKING:
-    from .nested_calls import Link
+    from .nested_calls import NestedCalls
 
 T = TypeVar("T")
 
@@ -38,15 +38,15 @@ class Host:
         supervise(self.loop, every_callback=True)
         self.bus = Bus(launch.settings, f"inferfleet instance {launch.name}", quiet=True)
         # Until the instance serves, the warm-up stands in for these.
-        self.on_output: Callable[[Outlet], None] = lambda _: None
-        self.open_jobs: Callable[[], list[Job]] = list
-        self.running_jobs: Callable[[], list[Job]] = list
-        self.has_outlets = False
-        self.link: Link | None = None
+        self.on_output: Callable[[ResponseQueue], None] = lambda _: None
+        self.open_records: Callable[[], list[Record]] = list
+        self.running_records: Callable[[], list[Record]] = list
+        self.has_response_queues = False
+        self.link: NestedCalls | None = None
         self._lock = threading.Lock()
         self._is_started = False
         self._connecting: asyncio.Future[None] | None = None
-        self._linking: asyncio.Future[Link] | None = None
+        self._linking: asyncio.Future[NestedCalls] | None = None
 
     def tell_supervisor(self, message: dict[str, Any]) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -67,36 +67,36 @@ class Host:
         self._connecting = self._connecting or spawn(self.bus.connect())
         await asyncio.shield(self._connecting)
 
-    async def linked(self) -> "Link":
+    async def linked(self) -> "NestedCalls":
         self._linking = self._linking or spawn(self._make_link())
         return self.link or await asyncio.shield(self._linking)
 
-    async def _make_link(self) -> "Link":
-        from .nested_calls import Link  # Most models call no other.
+    async def _make_link(self) -> "NestedCalls":
+        from .nested_calls import NestedCalls  # Most models call no other.
 
         await self.connect()
-        link = Link(self.bus, self.launch, self.tell_supervisor)
+        link = NestedCalls(self.bus, self.launch, self.tell_supervisor)
         await link.start()
         self.link = link
         return link
 
-    def outlet(self, request: Request) -> Outlet:
+    def response_queue(self, request: Request) -> ResponseQueue:
         with self._lock:
-            if request.outlet is None:
-                request.outlet, self.has_outlets = Outlet(self._wake), True
-            return request.outlet
+            if request.response_queue is None:
+                request.response_queue, self.has_response_queues = ResponseQueue(self._wake), True
+            return request.response_queue
 
-    def _wake(self, outlet: Outlet) -> None:
-        self.on_output(outlet)
+    def _wake(self, response_queue: ResponseQueue) -> None:
+        self.on_output(response_queue)
 
-    def serve_outlets(self, advance: Callable[[Outlet], None]) -> None:
+    def serve_response_queues(self, advance: Callable[[ResponseQueue], None]) -> None:
         loop_thread = threading.get_ident()
 
-        def wake(outlet: Outlet) -> None:
+        def wake(response_queue: ResponseQueue) -> None:
             # An ensemble answers on the loop, which then needs no waking.
             schedule = self.loop.call_soon if threading.get_ident() == loop_thread else self.loop.call_soon_threadsafe
             # A sender can be collected while the interpreter ends.
             with contextlib.suppress(RuntimeError):
-                schedule(advance, outlet)
+                schedule(advance, response_queue)
 
         self.on_output = wake

@@ -25,7 +25,7 @@ from ..launch import Launch
 from . import splitting
 from .host import Host
 from .outcomes import MODEL_FAULTS, Execution, Outcome, Pending, Result, raised
-from .response_queue import Outlet, Piece
+from .response_queue import Piece, ResponseQueue
 from .warmup import warmup_batch
 
 Reshapes = dict[str, tuple[list[int], list[int]]]
@@ -62,7 +62,7 @@ class Model:
         self.only_forwards, self.is_ready = self.backend.only_forwards, self.backend.is_ready
         # A sequence's next step needs the result of its last.
         self.overlaps = self.backend.overlaps and "sequence_batching" not in config
-        # For a result that came through an outlet.
+        # For a result that came through a response queue.
         self.cut_late: Callable[[Result, Request], Outcome] | None = None
         if pads(config):
             from ..backends.padded import PaddedBackend
@@ -99,10 +99,10 @@ class Model:
         except MODEL_FAULTS as error:
             exit_if_gpu_is_lost()
             ran_out = is_out_of_memory(error)
-            may_fit = ran_out and not has_all_memory and not requests[0].outlet
+            may_fit = ran_out and not has_all_memory and not requests[0].response_queue
             if (len(requests) == 1 and not may_fit) or not self.may_run_again:
                 return [self._fail(requests, error, started)._replace(ran_out=ran_out)]
-            fault = self._as_failure(requests, error) if any(request.outlet for request in requests) else None
+            fault = self._as_failure(requests, error) if any(request.response_queue for request in requests) else None
             _let_go_of_frames(error)
         else:
             # A Python model may catch a CUDA error, and return it.
@@ -138,8 +138,8 @@ class Model:
         self, requests: list[Request], turns: Turns, fault: InferenceError | None, started: float
     ) -> list[Execution]:
         """A request that has been sent something cannot start over. It goes on if the model still holds its sender."""
-        if (outlet := requests[0].outlet) and not outlet.take_back():
-            outlet.fault = fault
+        if (response_queue := requests[0].response_queue) and not response_queue.take_back():
+            response_queue.fault = fault
             return [Execution(_LATER.copy(), started, started, now := time.monotonic(), now)]
         return self.execute(requests, turns)
 
@@ -189,11 +189,11 @@ class Model:
     def _fail(self, requests: list[Request], error: BaseException, started: float) -> Execution:
         failure, outcomes = self._as_failure(requests, error), list[Outcome]()
         for request in requests:
-            if request.outlet:
+            if request.response_queue:
                 # It goes behind what the model has already sent.
-                request.outlet.has_raised = failure is not error
-                request.outlet.put(Piece(failure, True))
-            outcomes += _LATER if request.outlet else [failure]
+                request.response_queue.has_raised = failure is not error
+                request.response_queue.put(Piece(failure, True))
+            outcomes += _LATER if request.response_queue else [failure]
         _let_go_of_frames(error)
         ended = time.monotonic()
         return Execution(outcomes, started, started, ended, ended, has_raised=failure is not error)
@@ -215,30 +215,30 @@ class Model:
 
     def _run_sample(self, requests: list[Request]) -> None:
         """Waits for answers that come later too, so that the model is warm and idle afterwards."""
-        ends = SimpleQueue[tuple[Outlet, Outcome | None]]()
+        ends = SimpleQueue[tuple[ResponseQueue, Outcome | None]]()
 
-        def discard(outlet: Outlet) -> None:
-            is_let_go = not outlet.is_gripped
-            while piece := outlet.take():
+        def discard(response_queue: ResponseQueue) -> None:
+            is_let_go = not response_queue.has_sender
+            while piece := response_queue.take():
                 if piece.is_final or isinstance(piece.outcome, InferenceError):
-                    ends.put((outlet, piece.outcome))
+                    ends.put((response_queue, piece.outcome))
             if is_let_go:
-                ends.put((outlet, outlet.fault))
+                ends.put((response_queue, response_queue.fault))
 
         self.host.on_output = discard
         outcomes: list[Any] = self._execute_once(requests, _ONE_AT_A_TIME).outcomes
-        unended = {r.outlet for r, outcome in zip(requests, outcomes, strict=True) if outcome is Pending.LATER}
+        unended = {r.response_queue for r, outcome in zip(requests, outcomes, strict=True) if outcome is Pending.LATER}
         while unended:
             try:
-                outlet, outcome = ends.get(timeout=self.host.launch.spec.default_timeout)
+                response_queue, outcome = ends.get(timeout=self.host.launch.spec.default_timeout)
             except Empty:
                 raise TimeoutError("the model did not send the final response") from None
-            outcomes += [outcome] if outlet in unended else []
-            unended.discard(outlet)
+            outcomes += [outcome] if response_queue in unended else []
+            unended.discard(response_queue)
         for request in requests:
-            if request.outlet:
-                request.outlet.close()
-            request.outlet = None
+            if request.response_queue:
+                request.response_queue.close()
+            request.response_queue = None
         for outcome in outcomes:
             if isinstance(outcome, InferenceError):
                 raise outcome

@@ -20,7 +20,7 @@ from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.messages import Request
 from ...schemas.wire.names import Lane
 from ...schemas.wire.traces import NOT_SAMPLED, first_sampled
-from ..instance.job import Job
+from ..instance.record import Record
 from ..launch import Launch
 
 MAX_DEPTH = 32
@@ -44,17 +44,17 @@ class Callee(NamedTuple):
     packer: Packer | None
 
 
-class Link:
+class NestedCalls:
     def __init__(self, bus: Bus, launch: Launch, tell_supervisor: Callable[[dict[str, Any]], None]) -> None:
         self.bus, self.producer = bus, Producer(bus)
         self.catalog = Catalog(bus, new_member("instance"), only_watches=True)
         self._launch, self._tell_supervisor = launch, tell_supervisor
         self._is_traced = open_tracer(bus.settings, "instance") is not None
-        self._parents: dict[Call, list[Job]] = {}
+        self._parents: dict[Call, list[Record]] = {}
         self._begun: dict[Call, tuple[float, Packer | None]] = {}
         self._callees: dict[tuple[str, int | None], Callee] = {}
         self._packers: dict[str, Packer] = {}
-        # By model: how many calls have ended since the notebook last took these, and the seconds that they took.
+        # By model: how many calls have ended since the sampler last took these, and the seconds that they took.
         self.time_in_calls: dict[str, tuple[int, float]] = {}
         self._announced: set[str] = set()
         self._has_heard_own_worker = asyncio.Event()
@@ -98,7 +98,7 @@ class Link:
         self._announced.clear()
 
     def call(
-        self, model: str, version: int | None, request: Request, parents: list[Job], *, is_stream: bool, blocks: bool
+        self, model: str, version: int | None, request: Request, parents: list[Record], *, is_stream: bool, blocks: bool
     ) -> Call:
         """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
         self.announce(model)
@@ -114,7 +114,7 @@ class Link:
         if 1 <= priority <= levels:
             subject = self.bus.names.infer(model, Lane(version, priority))
         if self._is_traced and request.trace is None:
-            request.trace = first_sampled(job.request.trace for job in parents)
+            request.trace = first_sampled(record.request.trace for record in parents)
         call = self.producer.open(model, subject, request, seconds, is_stream)
         call.chain, call.step_priority = chain, 0 if levels else priority
         is_traced = request.trace is not None and request.trace is not NOT_SAMPLED
@@ -144,18 +144,18 @@ class Link:
             del self._parents[call]
             self.producer.cancel(call)
 
-    def _seconds_left(self, request: Request, parents: list[Job], default: float) -> float:
+    def _seconds_left(self, request: Request, parents: list[Record], default: float) -> float:
         """A call that serves a whole batch lasts while any of it does."""
         own = int(request.parameters.get("timeout", 0)) / 1e6
         if not parents:
             return own or default
-        if (left := max([job.deadline for job in parents]) - time.monotonic()) <= 0:
+        if (left := max([record.deadline for record in parents]) - time.monotonic()) <= 0:
             raise expired()
         return min(left, own or left)
 
-    def _chain(self, parents: list[Job], blocks: bool) -> list[str]:
+    def _chain(self, parents: list[Record], blocks: bool) -> list[str]:
         """An entry for each model above the call: its name and version if it is blocked, or else an empty one."""
-        above = max([job.chain for job in parents], key=len, default=())
+        above = max([record.chain for record in parents], key=len, default=())
         if len(above) >= MAX_DEPTH:
             raise InferenceError(Code.INVALID_ARGUMENT, f"calls from model to model are nested over {MAX_DEPTH} deep")
         return [*above, f"{self._launch.spec.name}/{self._launch.version}" if blocks else ""]
@@ -173,11 +173,13 @@ class Link:
             raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
 
 
-def _tenant_of(request: Request, parents: list[Job]) -> str:
+def _tenant_of(request: Request, parents: list[Record]) -> str:
     """Whose a call is: the tenant of the requests that it serves, or of those whose sequence id it passes on."""
     if sequence_id := request.parameters.get("sequence_id"):
-        parents = [job for job in parents if job.request.parameters.get("sequence_id") == sequence_id] or parents
-    tenants = {job.request.tenant for job in parents}
+        parents = [
+            record for record in parents if record.request.parameters.get("sequence_id") == sequence_id
+        ] or parents
+    tenants = {record.request.tenant for record in parents}
     if len(tenants) < 2:
         return tenants.pop() if tenants else ""
     if sequence_id:
@@ -187,8 +189,8 @@ def _tenant_of(request: Request, parents: list[Job]) -> str:
     return f"shared {secrets.token_hex(8)}"
 
 
-def _are_abandoned(parents: list[Job]) -> bool:
-    return bool(parents) and parents[0].request.is_abandoned and all(job.request.is_abandoned for job in parents)
+def _are_abandoned(parents: list[Record]) -> bool:
+    return bool(parents) and parents[0].request.is_abandoned and all(record.request.is_abandoned for record in parents)
 
 
 def _form_of(request: Request, chain: list[str]) -> Hashable:
@@ -199,5 +201,5 @@ def _form_of(request: Request, chain: list[str]) -> Hashable:
     return request.tenant, request.outputs, *chain, *[(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs]
 
 
-def _priority_of(job: Job) -> int:
-    return int(job.priority) or job.step_priority
+def _priority_of(record: Record) -> int:
+    return int(record.priority) or record.step_priority

@@ -26,7 +26,7 @@ Outcome = Result | InferenceError
 class Pending(Enum):
     """The batch is over, and the request is not."""
 
-    # Its answers come through its outlet.
+    # Its answers come through its response queue.
     LATER = 1
     # It goes into another batch.
     AGAIN = 2

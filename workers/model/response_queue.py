@@ -25,16 +25,16 @@ class Piece(NamedTuple):
         return _BYTES_EACH + (total_bytes(self.outcome.outputs) if isinstance(self.outcome, Result) else 0)
 
 
-class Grip:
+class SenderHandle:
     """Whoever may still answer holds it. Once nobody does, the request is failed instead of left waiting."""
 
     # The request is being run again, and its holders' answers no longer count.
     is_revoked = False
 
 
-class Outlet:
-    def __init__(self, wake: Callable[["Outlet"], None]) -> None:
-        """`wake` is called on any thread, when there is something to take or the grip is let go."""
+class ResponseQueue:
+    def __init__(self, wake: Callable[["ResponseQueue"], None]) -> None:
+        """`wake` is called on any thread, when there is something to take or the handle is let go."""
         # What the request fails with if it is let go unanswered.
         self.fault: InferenceError | None = None
         self.has_raised = self.is_closed = self.is_used = False
@@ -44,34 +44,34 @@ class Outlet:
         self._bytes = 0
         self._has_final = False
         self._changed = threading.Condition()
-        self._grip: Callable[[], Grip | None] = lambda: None
+        self._handle: Callable[[], SenderHandle | None] = lambda: None
 
     @property
     def is_full(self) -> bool:
         return self._bytes >= _MOST_BYTES
 
     @property
-    def is_gripped(self) -> bool:
-        return self._grip() is not None
+    def has_sender(self) -> bool:
+        return self._handle() is not None
 
-    def grip(self) -> Grip:
+    def handle(self) -> SenderHandle:
         with self._changed:
-            return self._grip() or self._new_grip()
+            return self._handle() or self._new_handle()
 
-    def take_back(self) -> Grip | None:
+    def take_back(self) -> SenderHandle | None:
         """For running the request again. None if it has been answered in part, or has ended."""
         with self._changed:
             if self.is_used or self.is_closed:
                 return None
-            if former := self._grip():
+            if former := self._handle():
                 former.is_revoked = True
-            return self._new_grip()
+            return self._new_handle()
 
-    def _new_grip(self) -> Grip:
-        self._grip = weakref.ref(grip := Grip(), lambda _: self._wake(self))
-        return grip
+    def _new_handle(self) -> SenderHandle:
+        self._handle = weakref.ref(handle := SenderHandle(), lambda _: self._wake(self))
+        return handle
 
-    def put(self, piece: Piece, sender: Grip | None = None) -> None:
+    def put(self, piece: Piece, sender: SenderHandle | None = None) -> None:
         """Only a `sender` waits for room. What comes after the final piece, or after the request's end, is dropped."""
         with self._changed:
             while sender and not sender.is_revoked and self.is_full:
@@ -97,7 +97,7 @@ class Outlet:
 
     def close(self) -> None:
         with self._changed:
-            self.is_closed, self._bytes, self._grip = True, 0, lambda: None
+            self.is_closed, self._bytes, self._handle = True, 0, lambda: None
             self._pieces.clear()
             self._changed.notify_all()
         if self.on_room:

@@ -17,18 +17,18 @@ from ..launch import Launch
 from ..ledger import Holdings
 from .unacknowledged import hand_back_strays
 
-_MOST_SUSPECTS = 1024
+_MOST_QUARANTINED = 1024
 
 
-def note_suspects(role: Role, holdings: Holdings) -> str | None:
+def quarantine(role: Role, holdings: Holdings) -> str | None:
     """What it was running will run alone, until a request that kills is found out. Returns that one, once it is."""
     me, crashes = role.catalog.me, 0
     for subject in holdings.running:
         key = Delivery.parse(subject).identity
-        before = max(member.suspects.get(key, 0) for member in (*role.catalog.view.members.values(), me))
-        crashes = me.suspects[key] = before + 1
-    for key in list(me.suspects)[:-_MOST_SUSPECTS]:
-        del me.suspects[key]
+        before = max(member.quarantined.get(key, 0) for member in (*role.catalog.view.members.values(), me))
+        crashes = me.quarantined[key] = before + 1
+    for key in list(me.quarantined)[:-_MOST_QUARANTINED]:
+        del me.quarantined[key]
     return holdings.running[0] if crashes >= CRASHES_ALLOWED and len(holdings.running) == 1 else None
 
 

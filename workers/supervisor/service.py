@@ -244,9 +244,13 @@ class Supervisor:
         known = (*view.instances(launch.spec.name, launch.version), *self._own_reports.get(launch.spec.name, ()))
         reports = {report.name: report for report in known}
         peers = [r.state for r in reports.values() if r.digest == launch.digest and r.name != launch.name]
-        suspects = {key for member in (*view.members.values(), self._catalog.me) for key in member.suspects}
+        quarantined = {key for member in (*view.members.values(), self._catalog.me) for key in member.quarantined}
         fate, spec = self._fate_of(launch), view.roster.serving.get(launch.spec.name)
-        briefing = {"is_alone": not {State.READY, State.LOADING} & {*peers}, "suspects": sorted(suspects), "fate": fate}
+        briefing = {
+            "is_alone": not {State.READY, State.LOADING} & {*peers},
+            "quarantined": sorted(quarantined),
+            "fate": fate,
+        }
         if (own := reports.get(launch.name)) and own.identity:
             briefing |= {"conflict": conflict(own, reports.values()), "ready_peers": peers.count(State.READY)}
         if spec and fate is Fate.SERVING:
@@ -254,7 +258,7 @@ class Supervisor:
         return {**briefing, "is_paused": True}
 
     def instance_ended(self, keeper: Keeper, holdings: Holdings, cause: str) -> None:
-        killer = crash_recovery.note_suspects(self._role, holdings)
+        killer = crash_recovery.quarantine(self._role, holdings)
         self._catalog.announce()
         self._brief_all()
         crash_recovery.hand_back(self._role, keeper.launch, holdings, killer, cause)

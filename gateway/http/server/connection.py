@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .heads import BadRequest, Head, date_line, parse_head, render_head
-from .request import CutShort, Visit
+from .request import CutShort, HttpRequest
 from .upload import Upload
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: "Server") -> None:
         self.server = server
-        self.visit: Visit | None = None
+        self.http_request: HttpRequest | None = None
         self.idle_since = time.monotonic()
         self._unread = b""
         self._upload: Upload | None = None
@@ -52,7 +52,7 @@ class Connection(asyncio.Protocol):
             return
         self._is_parsing = True
         try:
-            while self._unread and (self._feed_upload() if self._upload else self._begin_visit()):
+            while self._unread and (self._feed_upload() if self._upload else self._begin_request()):
                 pass
         except BadRequest as error:
             self.refuse(400, str(error))
@@ -61,8 +61,8 @@ class Connection(asyncio.Protocol):
         if self._unread or self._is_paused or self._upload:
             self._regulate()
 
-    def _begin_visit(self) -> bool:
-        if self.visit or self._room:
+    def _begin_request(self) -> bool:
+        if self.http_request or self._room:
             return False
         data, server = self._unread, self.server
         start = data.find(b"\r\n\r\n", 0, server.max_header_bytes) + 4
@@ -83,8 +83,8 @@ class Connection(asyncio.Protocol):
         if server.due:
             server.due.pop(self, None)
         server.in_flight += 1
-        self.visit = visit = Visit(self, head, body)
-        server.serve(visit)
+        self.http_request = http_request = HttpRequest(self, head, body)
+        server.serve(http_request)
         return True
 
     def _await_head(self) -> None:
@@ -100,7 +100,7 @@ class Connection(asyncio.Protocol):
 
     def _feed_upload(self) -> bool:
         upload = self._upload
-        if upload is None or (self.visit and not upload.is_read):
+        if upload is None or (self.http_request and not upload.is_read):
             return False
         self._unread = upload.feed(self._unread)
         if upload.is_whole:
@@ -113,41 +113,41 @@ class Connection(asyncio.Protocol):
     def _regulate(self) -> None:
         """Reading goes on where it can, since that is how a departure shows."""
         if self._upload:
-            must_wait = self.visit is not None and not self._upload.is_read
+            must_wait = self.http_request is not None and not self._upload.is_read
         else:
-            must_wait = bool(self.visit or self._room) and len(self._unread) > _SMALL_BODY_BYTES
+            must_wait = bool(self.http_request or self._room) and len(self._unread) > _SMALL_BODY_BYTES
         if must_wait != self._is_paused and not self.transport.is_closing():
             self._is_paused = must_wait
             self.transport.pause_reading() if must_wait else self.transport.resume_reading()
 
-    def read_body(self, visit: Visit, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
+    def read_body(self, http_request: HttpRequest, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
         body: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        if visit.has_left or self._upload is None:
+        if http_request.has_left or self._upload is None:
             body.set_exception(CutShort())
             return body
-        if visit.head.expects_continue:
+        if http_request.head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._upload.read_into(body, allow)
         self.server.expect(self)
         self._advance()
         return body
 
-    def prepare_response(self, visit: Visit) -> None:
-        if self.server.is_draining or (self._upload and not self._may_skip(visit.head, self._upload)):
-            visit.keeps_alive = False
+    def prepare_response(self, http_request: HttpRequest) -> None:
+        if self.server.is_draining or (self._upload and not self._may_skip(http_request.head, self._upload)):
+            http_request.keeps_alive = False
 
     def _may_skip(self, head: Head, upload: Upload) -> bool:
         """Whether the rest of a body is sure to come, and to end."""
         will_come = upload.is_read or not head.expects_continue
         return will_come and head.length is not None and head.length <= self.server.max_body_bytes
 
-    def end_visit(self, visit: Visit) -> None:
+    def end_request(self, http_request: HttpRequest) -> None:
         self.server.in_flight -= 1
-        self.visit = visit.on_departure = None
+        self.http_request = http_request.on_departure = None
         self.idle_since = time.monotonic()
-        if visit.has_left:
+        if http_request.has_left:
             return
-        if not visit.keeps_alive:
+        if not http_request.keeps_alive:
             self._close()
         elif self._upload:
             self._upload.fail(CutShort())
@@ -157,15 +157,15 @@ class Connection(asyncio.Protocol):
             self._advance()
 
     def _end_after_response(self) -> None:
-        if self.visit:
-            self.visit.keeps_alive = False
+        if self.http_request:
+            self.http_request.keeps_alive = False
         else:
             self._close()
 
     def refuse(self, status: int, reason: str) -> None:
         """For what ends the connection."""
         # A request whose body is being skipped has had its response.
-        if not (self._is_closing or (self._upload and not self.visit)):
+        if not (self._is_closing or (self._upload and not self.http_request)):
             headers, content = self.server.describe(reason)
             framing = b"connection: close\r\ncontent-length: %d\r\n\r\n" % len(content)
             self.transport.write(render_head(status, headers) + date_line() + framing + content)
@@ -196,10 +196,10 @@ class Connection(asyncio.Protocol):
             self._upload.fail(CutShort())
             self._upload = None
         self.resume_writing()
-        if (visit := self.visit) and not visit.has_left:
-            visit.has_left = True
-            if visit.on_departure:
-                visit.on_departure()
+        if (http_request := self.http_request) and not http_request.has_left:
+            http_request.has_left = True
+            if http_request.on_departure:
+                http_request.on_departure()
 
     def eof_received(self) -> None:
         self._abandon()

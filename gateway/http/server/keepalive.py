@@ -34,7 +34,7 @@ def has_vanished(link: socket.socket) -> bool:
     return silent_ms >= _SILENT_MS and max(retransmissions, probes) >= 2
 
 
-class Pulses:
+class Keepalives:
     def __init__(self) -> None:
         self._links: set[socket.socket] = set()
         self._looking: asyncio.Task[None] | None = None

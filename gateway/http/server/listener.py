@@ -11,7 +11,7 @@ from ...options import GatewayOptions
 from ...tls import server_context
 from .connection import Connection
 from .heads import Headers
-from .request import Visit
+from .request import HttpRequest
 
 _LINGER_SECONDS = 5.0
 _LOOK_SECONDS = 0.1
@@ -32,7 +32,7 @@ class Server:
         self,
         options: GatewayOptions,
         max_body_bytes: int,
-        serve: Callable[[Visit], None],
+        serve: Callable[[HttpRequest], None],
         describe: Callable[[str], tuple[Headers, bytes]],
     ) -> None:
         """`serve` must not raise. `describe` gives the headers and body of a refusal."""
@@ -65,7 +65,7 @@ class Server:
             self._listener.close()
         deadline = time.monotonic() + seconds
         while self._connections and time.monotonic() < deadline:
-            for connection in [connection for connection in self._connections if not connection.visit]:
+            for connection in [connection for connection in self._connections if not connection.http_request]:
                 connection.transport.close()
             await asyncio.sleep(0.005)
 
@@ -85,7 +85,7 @@ class Server:
         if (now := time.monotonic()) < self._may_evict_at:
             return
         self._may_evict_at = now + _LOOK_SECONDS
-        for connection in [c for c in self._connections if not c.visit and now - c.idle_since > self.patience]:
+        for connection in [c for c in self._connections if not c.http_request and now - c.idle_since > self.patience]:
             self._connections.discard(connection)
             connection.transport.close()
 

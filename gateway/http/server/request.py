@@ -17,7 +17,7 @@ class CutShort(Exception):
     """The body will not come. Whoever is still connected has been told why."""
 
 
-class Visit:
+class HttpRequest:
     """It must end in `respond`, `respond_with` or `end_stream`, even once the caller has left."""
 
     __slots__ = ("body", "connection", "has_left", "head", "is_streaming", "keeps_alive", "on_departure")
@@ -57,7 +57,7 @@ class Visit:
                 connection.transport.write(start + content)
             else:
                 connection.transport.writelines((start, content))
-        connection.end_visit(self)
+        connection.end_request(self)
 
     def _connection_line(self) -> bytes:
         return b"connection: keep-alive\r\n" if self.keeps_alive else b"connection: close\r\n"
@@ -83,4 +83,4 @@ class Visit:
         self.keeps_alive &= is_whole
         if is_whole and not self.has_left and not self.head.is_http_1_0:
             self.connection.transport.write(b"0\r\n\r\n")
-        self.connection.end_visit(self)
+        self.connection.end_request(self)

@@ -75,8 +75,8 @@ def patch_batcher(module):
     @around(batcher, "_step")
     def step(real, self):
         # It forgets requests that have ended, without aborting them.
-        for job in [job for job in self._started if job.is_ended and is_broken()]:
-            del self._started[job]
+        for record in [record for record in self._started if record.is_ended and is_broken()]:
+            del self._started[record]
         real(self)
 
 

@@ -11,8 +11,8 @@ from ....schemas.config.steps import Step, ordered_steps, split_by_stream, steps
 from ....schemas.errors import InferenceError
 from ....schemas.fleet.catalog import State
 from ....schemas.wire.messages import Request
-from ...instance.job import Job
-from ...model.nested_calls import Link
+from ...instance.record import Record
+from ...model.nested_calls import NestedCalls
 from ...model.outcomes import Pending
 from ...model.response_queue import Piece
 from ..base import Backend, Context
@@ -46,26 +46,26 @@ class EnsembleBackend(Backend):
         self._link.catalog.on_change.remove(changed.set)
         return known
 
-    def gather(self, requests: list[Request]) -> list[Job]:
-        jobs = {id(job.request): job for job in self._host.running_jobs()}
-        return [jobs[id(request)] for request in requests]
+    def gather(self, requests: list[Request]) -> list[Record]:
+        records = {id(record.request): record for record in self._host.running_records()}
+        return [records[id(request)] for request in requests]
 
-    def run(self, batch: list[Job]) -> None:
-        for job in batch:
-            spawn(self._serve(job, self._host.outlet(job.request).grip()))
+    def run(self, batch: list[Record]) -> None:
+        for record in batch:
+            spawn(self._serve(record, self._host.response_queue(record.request).handle()))
 
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Pending]:
         return [Pending.LATER] * len(requests)
 
-    async def _serve(self, job: Job, _grip: object) -> None:
+    async def _serve(self, record: Record, _handle: object) -> None:
         try:
-            await Pipeline(self._link, self._config, job).run(self._plan(job.request.outputs))
+            await Pipeline(self._link, self._config, record).run(self._plan(record.request.outputs))
         except InferenceError as error:
             # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
             error.__traceback__ = None
             # The first words are Triton's.
             message = f"in ensemble '{self._config['name']}', {error.message}"
-            job.request.outlet.put(Piece(InferenceError(error.code, message), True))
+            record.request.response_queue.put(Piece(InferenceError(error.code, message), True))
 
     def _plan(self, outputs: tuple[str, ...]) -> list[list[Step]]:
         if outputs not in self._plans:
@@ -75,7 +75,7 @@ class EnsembleBackend(Backend):
         return self._plans[outputs]
 
 
-def _describe(link: Link, step: Step) -> tuple[Config, bool] | None:
+def _describe(link: NestedCalls, step: Step) -> tuple[Config, bool] | None:
     """A step's configuration, and whether its tensors were written down. None until it is known."""
     view = link.catalog.view
     spec = (view.specs or {}).get(step.model)

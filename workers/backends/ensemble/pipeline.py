@@ -11,8 +11,8 @@ from ....schemas.config.steps import Step
 from ....schemas.errors import InferenceError
 from ....schemas.wire.messages import Answer, Parameters, Request
 from ....schemas.wire.tensor import Tensor
-from ...instance.job import Job
-from ...model.nested_calls import Link
+from ...instance.record import Record
+from ...model.nested_calls import NestedCalls
 from ...model.outcomes import Result
 from ...model.response_queue import Piece
 
@@ -41,10 +41,10 @@ _Values = dict[str, _Value | None]
 
 
 class Pipeline:
-    def __init__(self, link: Link, config: Config, job: Job) -> None:
-        self._link, self._config, self._job, self._outlet = link, config, job, job.request.outlet
+    def __init__(self, link: NestedCalls, config: Config, record: Record) -> None:
+        self._link, self._config, self._job, self._response_queue = link, config, record, record.request.response_queue
         self._batches = bool(config["max_batch_size"])
-        self._parameters = {name: value for name, value in job.request.parameters.items() if name != "timeout"}
+        self._parameters = {name: value for name, value in record.request.parameters.items() if name != "timeout"}
         # As in Triton, an answer names its sequence.
         self._sequence: Parameters | None = None
         if sequence_id := self._parameters.get("sequence_id"):
@@ -57,7 +57,7 @@ class Pipeline:
         await self._run_steps(stages[0], values)
         if len(stages) > 1:
             await self._run_stream(stages[1:], values)
-        self._outlet.put(Piece(None if len(stages) > 1 else self._result(values), True))
+        self._response_queue.put(Piece(None if len(stages) > 1 else self._result(values), True))
 
     async def _run_steps(self, steps: list[Step], values: _Values) -> _Values:
         """Each starts as soon as its inputs are there."""
@@ -104,9 +104,9 @@ class Pipeline:
 
         async def keep_alive() -> None:
             """A later step, or the caller, may hold the reading up. Each has a limit of its own."""
-            while call.inflow:
+            while call.stream_reader:
                 await asyncio.sleep(self._link.bus.settings.stall_timeout / 4)
-                call.inflow.say_still_reading()
+                call.stream_reader.say_still_reading()
 
         async def pass_on() -> None:
             while task := await line.get():
@@ -125,11 +125,11 @@ class Pipeline:
             await asyncio.gather(*started, return_exceptions=True)
 
     async def _send(self, result: Result) -> None:
-        while self._outlet.is_full:
+        while self._response_queue.is_full:
             has_room = asyncio.Event()
-            self._outlet.on_room = has_room.set
+            self._response_queue.on_room = has_room.set
             await has_room.wait()
-        self._outlet.put(Piece(result, False))
+        self._response_queue.put(Piece(result, False))
 
     def _call(self, step: Step, values: _Values, *, is_stream: bool) -> tuple[Call, bool]:
         """Also returns whether the step's model batches."""

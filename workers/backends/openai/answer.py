@@ -50,7 +50,7 @@ class Events:
         return events
 
 
-class Answer:
+class AnswerReader:
     """One stream's chunks. The finish is kept for the end, because the usage may come after it."""
 
     def __init__(self, alternatives: int | None, tells_cached: bool = True) -> None:

@@ -15,7 +15,7 @@ from ..base import Context
 from ..llm.guard import Guard
 from ..settings import switch, whole_number
 from .address import read_address
-from .answer import Answer
+from .answer import AnswerReader
 from .figures import Tally
 from .request import as_request
 from .served import Dialect
@@ -122,7 +122,7 @@ class EngineProxy(Generator):
         client, dialect = self._watch.client, self._served.dialect
         # An unknown engine may ignore the salt, and would then tell a tenant what others have asked.
         tells_cached = not (generation.tenant and dialect is Dialect.OTHER)
-        answer, guard = Answer(generation.sampling.logprobs, tells_cached), Guard() if self._guards else None
+        answer, guard = AnswerReader(generation.sampling.logprobs, tells_cached), Guard() if self._guards else None
         self._has_tenants |= bool(generation.tenant)
         request = as_request(generation, self._served, self._guards, self._has_tenants)
         events = client.stream(*await with_special_stops(client, dialect, *request))

@@ -25,7 +25,7 @@ from .text import text
 if TYPE_CHECKING:
     from ....client.call import Call
     from ...model.host import Host
-    from ...model.nested_calls import Link
+    from ...model.nested_calls import NestedCalls
 
 T = TypeVar("T")
 Started = Future["InferenceResponse | ResponseIterator"]
@@ -61,7 +61,7 @@ serving = Serving()
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
-def _on_link(work: Callable[["Link"], Coroutine[Any, Any, T]]) -> Future[T]:
+def _on_link(work: Callable[["NestedCalls"], Coroutine[Any, Any, T]]) -> Future[T]:
     if (host := serving.host) is None:
         raise TritonModelException("there is no server to call; in a unit test, patch this function")
 
@@ -83,17 +83,21 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
     batch = current_batch.get() or Batch([], is_over=True)
     is_in_execute = not batch.is_over
 
-    async def call_on(link: "Link") -> InferenceResponse | ResponseIterator:
+    async def call_on(link: "NestedCalls") -> InferenceResponse | ResponseIterator:
         assert serving.host
-        mine, open_jobs = {id(member) for member in batch.requests}, serving.host.open_jobs()
+        mine, open_records = {id(member) for member in batch.requests}, serving.host.open_records()
         # A task that has outlived its batch's requests is working for later ones.
-        jobs = [job for job in open_jobs if id(job.request) in mine] or ([] if is_in_execute else open_jobs)
+        records = [record for record in open_records if id(record.request) in mine] or (
+            [] if is_in_execute else open_records
+        )
         try:
-            if is_in_execute and not jobs and all(member.is_abandoned for member in batch.requests):
+            if is_in_execute and not records and all(member.is_abandoned for member in batch.requests):
                 raise InferenceError(Code.CANCELLED, "the request that it was made for has been cancelled")
             if not decoupled and is_decoupled(_config_of(link, model, version)):
                 raise InferenceError(Code.UNIMPLEMENTED, f"{needs_a_stream(model).message}: use exec(decoupled=True)")
-            call = link.call(model, version, request, jobs, is_stream=decoupled, blocks=is_in_execute and batch.blocks)
+            call = link.call(
+                model, version, request, records, is_stream=decoupled, blocks=is_in_execute and batch.blocks
+            )
         except InferenceError as error:
             return ResponseIterator.of(_as_response(error)) if decoupled else _as_response(error)
         if decoupled:
@@ -108,7 +112,7 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
     return _on_link(call_on)
 
 
-def _config_of(link: "Link", model: str, version: int | None) -> dict[str, Any]:
+def _config_of(link: "NestedCalls", model: str, version: int | None) -> dict[str, Any]:
     try:
         return link.config_of(model, version)
     except InferenceError as error:
@@ -144,7 +148,7 @@ class ResponseIterator:
         return self
 
     @classmethod
-    def reading(cls, link: "Link", call: "Call") -> "ResponseIterator":
+    def reading(cls, link: "NestedCalls", call: "Call") -> "ResponseIterator":
         self, loop, has_room = cls(), asyncio.get_running_loop(), asyncio.Event()
         self._on_read = lambda: loop.call_soon_threadsafe(has_room.set)
         self._cancel = lambda: loop.call_soon_threadsafe(link.producer.cancel, call)
@@ -187,7 +191,7 @@ class ResponseIterator:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    async def look(link: "Link") -> bool:
+    async def look(link: "NestedCalls") -> bool:
         try:
             found = link.catalog.view.resolve(text(model_name), Lane(int(model_version) if model_version else None))
         except (InferenceError, ValueError):
@@ -211,7 +215,7 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     _manage(lambda link: management.unload_model(link.bus, link.catalog, text(model_name), parameters))
 
 
-def _manage(work: Callable[["Link"], Coroutine[Any, Any, None]]) -> None:
+def _manage(work: Callable[["NestedCalls"], Coroutine[Any, Any, None]]) -> None:
     try:
         _on_link(work).result()
     except InferenceError as error:

@@ -9,7 +9,7 @@ from ....schemas.errors import Code, InferenceError
 from ....schemas.wire.arrays import from_array
 from ....schemas.wire.messages import Parameters, Request, pack
 from ...model.outcomes import Outcome, Result
-from ...model.response_queue import Outlet, Piece
+from ...model.response_queue import Piece, ResponseQueue
 from .errors import TritonError, TritonModelException
 from .tensors import Tensor
 
@@ -50,7 +50,7 @@ class ResponseRules(NamedTuple):
     model: str
     outputs: set[str]
     is_decoupled: bool
-    outlet_of: Callable[[Request], Outlet]
+    response_queue_of: Callable[[Request], ResponseQueue]
 
 
 class InferenceResponseSender:
@@ -58,27 +58,27 @@ class InferenceResponseSender:
         # Filled only where there is no server: each response, or None, with its flags.
         self.sent: list[tuple[InferenceResponse | None, int]] = []
         self._request, self._rules = request, rules
-        self._outlet = rules and rules.outlet_of(request)
-        self._grip = self._outlet and self._outlet.grip()
+        self._response_queue = rules and rules.response_queue_of(request)
+        self._handle = self._response_queue and self._response_queue.handle()
         self._lock = threading.Lock()
         self._responses, self._is_closed = 0, False
 
     def is_cancelled(self) -> bool:
-        return self._request.is_abandoned or (self._grip is not None and self._grip.is_revoked)
+        return self._request.is_abandoned or (self._handle is not None and self._handle.is_revoked)
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Waits while the caller is far behind."""
         with self._lock:
             self._check(response, flags)
             self._responses, self._is_closed = self._responses + (response is not None), bool(flags)
-            if self._rules is None or self._outlet is None:
+            if self._rules is None or self._response_queue is None:
                 self.sent.append((response, flags))
                 return
             outcome = None if response is None else outcome_of(response, self._request, self._rules.outputs)
             for tensor in outcome.outputs if isinstance(outcome, Result) else ():
                 # The model may write into its array as soon as this returns.
                 tensor.data = bytes(tensor.data)
-            self._outlet.put(Piece(outcome, bool(flags) or not self._rules.is_decoupled), self._grip)
+            self._response_queue.put(Piece(outcome, bool(flags) or not self._rules.is_decoupled), self._handle)
 
     def _check(self, response: InferenceResponse | None, flags: int) -> None:
         is_single, problem = self._rules is not None and not self._rules.is_decoupled, ""

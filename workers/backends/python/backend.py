@@ -16,7 +16,7 @@ from ....schemas.config.sequences import SAVE_STATE, SequenceRule, has_sequences
 from ....schemas.errors import Code, InferenceError
 from ....schemas.wire.messages import Request
 from ...model.outcomes import MODEL_FAULTS, Outcome, Pending, raised
-from ...model.response_queue import Grip, Piece
+from ...model.response_queue import Piece, SenderHandle
 from ..base import Backend, Context
 from ..pb_utils import nested
 from ..pb_utils.requests import TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, InferenceRequest
@@ -54,7 +54,7 @@ class PythonBackend(Backend):
         nested.serving.host = self._host = context.host
         self._model = load_model(config, context)
         outputs = set(model_tensors(config, "output"))
-        self._rules = ResponseRules(config["name"], outputs, is_decoupled(config), self._host.outlet)
+        self._rules = ResponseRules(config["name"], outputs, is_decoupled(config), self._host.response_queue)
         self._may_run_again = not has_sequences(config)
         # A decoupled model's coroutines run side by side. An iterative one must say what to reschedule first.
         self._overlaps = self._rules.is_decoupled and not is_iterative(config)
@@ -81,8 +81,8 @@ class PythonBackend(Backend):
             # A model may change the list that it is given.
             returned = self._model.execute(received.copy())
             if inspect.iscoroutine(returned) and self._overlaps:
-                running.blocks, grips = False, [request.outlet.grip() for request in requests]
-                self._coroutines.start(self._run_beside_others(returned, running, grips))
+                running.blocks, handles = False, [request.response_queue.handle() for request in requests]
+                self._coroutines.start(self._run_beside_others(returned, running, handles))
                 return received, None
             return received, self._coroutines.start(returned).result() if inspect.iscoroutine(returned) else returned
         finally:
@@ -98,8 +98,8 @@ class PythonBackend(Backend):
                     variable=variable,
                 )
 
-    async def _run_beside_others(self, execution: Any, running: nested.Batch, _grips: list[Grip]) -> None:
-        """Treats a batch that raises as `Model` does. The grips keep its requests open until then."""
+    async def _run_beside_others(self, execution: Any, running: nested.Batch, _handles: list[SenderHandle]) -> None:
+        """Treats a batch that raises as `Model` does. The handles keep its requests open until then."""
         requests = running.requests
         nested.current_batch.set(running)
         try:
@@ -112,16 +112,16 @@ class PythonBackend(Backend):
         finally:
             running.is_over = True
         for request in requests:
-            if (outlet := request.outlet) is None:
+            if (response_queue := request.response_queue) is None:
                 continue  # A warm-up that is over.
             if len(requests) == 1 or not self._may_run_again:
-                outlet.has_raised = True
-                outlet.put(Piece(fault, True))
-            elif grip := outlet.take_back():
+                response_queue.has_raised = True
+                response_queue.put(Piece(fault, True))
+            elif handle := response_queue.take_back():
                 alone = nested.Batch([request], blocks=False)
-                spawn(self._run_beside_others(self._execute_alone(request), alone, [grip]))
+                spawn(self._run_beside_others(self._execute_alone(request), alone, [handle]))
             else:
-                outlet.fault = fault
+                response_queue.fault = fault
 
     async def _execute_alone(self, request: Request) -> Any:
         return await self._model.execute(self.gather([request])[1])
@@ -139,7 +139,7 @@ class PythonBackend(Backend):
 
     def _outcome(self, response: Any, received: InferenceRequest) -> Outcome | Pending:
         request = received._request
-        if response is None or (request.outlet and request.outlet.is_used):
+        if response is None or (request.response_queue and request.response_queue.is_used):
             return self._pending(received, "execute returned None in place of an InferenceResponse")
         if received._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
             return InferenceError(Code.INTERNAL, "execute must return None for a request that it reschedules")
@@ -150,7 +150,7 @@ class PythonBackend(Backend):
         received.get_response_sender()
         if not self._rules.is_decoupled:
             message = f"{what_happened}, and model '{self._rules.model}' sent no response either"
-            received._request.outlet.fault = InferenceError(Code.INTERNAL, message)
+            received._request.response_queue.fault = InferenceError(Code.INTERNAL, message)
         return Pending.AGAIN if received._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE else Pending.LATER
 
     def end_sequence(self, sequence_id: int | str, reason: str) -> None:

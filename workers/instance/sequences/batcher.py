@@ -24,7 +24,7 @@ from ...ledger import Ledger
 from ...model.loaded import Model
 from ...model.outcomes import Execution
 from ..batcher import Batcher, Work
-from ..job import Job
+from ..record import Record
 from .owned import OrderedStep, Owned
 from .responder import StepResponder, step_of
 
@@ -46,7 +46,7 @@ class SequenceBatcher(Batcher):
         self._by_slot: dict[int, Owned] = {}
         self._ids_for_model: set[SequenceId] = set()
         self._latest_turn = 0
-        self._unrestored: list[Job] = []
+        self._unrestored: list[Record] = []
         self._fate = ""
 
     async def start(self) -> dict[str, Any]:
@@ -56,9 +56,9 @@ class SequenceBatcher(Batcher):
         return {"address": self._address, "slots": slots_of(self._model.config)}
 
     def hear_from_supervisor(
-        self, is_alone: bool, suspects: list[str], is_paused: bool, fate: str = "", **rest: Any
+        self, is_alone: bool, quarantined: list[str], is_paused: bool, fate: str = "", **rest: Any
     ) -> None:
-        super().hear_from_supervisor(is_alone, suspects, is_paused, **rest)
+        super().hear_from_supervisor(is_alone, quarantined, is_paused, **rest)
         self._fate = fate
         self._changed.set()
 
@@ -78,18 +78,18 @@ class SequenceBatcher(Batcher):
 
     def finish(self, executions: list[Execution]) -> None:
         if self._is_direct:
-            slots, first = {step_of(job).sequence.slot for job in self._running}, 0
+            slots, first = {step_of(record).sequence.slot for record in self._running}, 0
             for execution in executions:
                 outcomes = list(enumerate(execution.outcomes, first))
                 execution.outcomes[:] = [outcome for slot, outcome in outcomes if slot in slots]
                 first += len(outcomes)
         super().finish([execution for execution in executions if execution.outcomes])
 
-    def _requests_for(self, batch: list[Job]) -> list[Request]:
+    def _requests_for(self, batch: list[Record]) -> list[Request]:
         if not self._is_direct:
             return super()._requests_for(batch)
-        batch.sort(key=lambda job: step_of(job).sequence.slot)
-        by_slot = {step_of(job).sequence.slot: job.request for job in batch}
+        batch.sort(key=lambda record: step_of(record).sequence.slot)
+        by_slot = {step_of(record).sequence.slot: record.request for record in batch}
         filler = self._tensors.filler(batch[0].request)
         return [by_slot.get(slot, filler) for slot in range(max(by_slot) + 1)]
 
@@ -149,10 +149,10 @@ class SequenceBatcher(Batcher):
         del self._owned[owned.key], self._by_slot[owned.slot]
         self._ids_for_model.discard(owned.id_for_model)
         if not self._latest.pop(owned.key).is_reported:
-            for job in self._open_jobs():
-                if step_of(job).sequence is owned:
-                    self._steps.hand_back(job)
-            self._waiting = [job for job in self._waiting if not job.is_ended]
+            for record in self._open_records():
+                if step_of(record).sequence is owned:
+                    self._steps.hand_back(record)
+            self._waiting = [record for record in self._waiting if not record.is_ended]
         if reason and owned.state is not None:
             self._run_on_model_thread(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
 
@@ -172,9 +172,9 @@ class SequenceBatcher(Batcher):
             self._intake.receive_step(step, stored.data, ack_subject, delivery, time.monotonic())
             self._wake()
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        (job,) = jobs
-        step, request = step_of(job), job.request
+    def _enqueue(self, records: list[Record]) -> None:
+        (record,) = records
+        step, request = step_of(record), record.request
         owned = step.sequence
         if step.is_start:
             owned.state = self._tensors.initial_state
@@ -183,30 +183,30 @@ class SequenceBatcher(Batcher):
             request.parameters["sequence_id"] = owned.id_for_model
             step.is_end, step.outputs = mark.is_end, request.outputs
             self._tensors.dress(request, mark, owned.id_tensors, owned.state)
-            job.key = (job.key, *[tensor.shape for tensor in owned.state])
-            super()._enqueue(jobs)
+            record.key = (record.key, *[tensor.shape for tensor in owned.state])
+            super()._enqueue(records)
         elif self._model.saves_state:
             if not self._unrestored:
                 spawn(self._restore())
-            self._unrestored.append(job)
+            self._unrestored.append(record)
         else:
             self._steps.report(step, problem="its instance no longer has its state")
 
     async def _restore(self) -> None:
-        jobs, self._unrestored = self._unrestored, []
+        records, self._unrestored = self._unrestored, []
         problem = "its state was in an instance that has gone, or what Redis has does not fit the model"
         try:
-            records = await self._table.read([step_of(job).sequence.key for job in jobs], "generation", "state")
+            rows = await self._table.read([step_of(record).sequence.key for record in records], "generation", "state")
         except RedisAway as error:
-            records, problem = [[None, None]] * len(jobs), f"its instance cannot read from Redis: {error}"
-        for job, (generation, stored) in zip(jobs, records, strict=True):
-            owned = step_of(job).sequence
+            rows, problem = [[None, None]] * len(records), f"its instance cannot read from Redis: {error}"
+        for record, (generation, stored) in zip(records, rows, strict=True):
+            owned = step_of(record).sequence
             state = parse_tensors(msgpack.unpackb(stored), "state", None) if stored else []
             if generation == owned.generation.encode() and self._tensors.fits(state) and self._is_current(owned):
                 owned.state = state
-                self._enqueue([job])
+                self._enqueue([record])
             else:
-                self._steps.report(step_of(job), problem=problem)
+                self._steps.report(step_of(record), problem=problem)
         self._wake()
 
     async def _check(self) -> None:

@@ -17,14 +17,14 @@ from ....schemas.wire.messages import Body, failure_body, pack, tensors_as_bytes
 from ...launch import Launch
 from ...model.loaded import Model
 from ...model.outcomes import Execution, Outcome, Result
-from ..job import Job
+from ..record import Record
 from ..responder import Responder, served_by
 from .owned import OrderedStep
 
 
-def step_of(job: Job) -> OrderedStep:
-    assert job.step is not None
-    return job.step
+def step_of(record: Record) -> OrderedStep:
+    assert record.step is not None
+    return record.step
 
 
 class StepResponder(Responder):
@@ -42,21 +42,21 @@ class StepResponder(Responder):
         self._tensors, self._table, self._model = model.sequence_tensors, table, model
         self._saves_state = SequenceRule.of(model.config).saves_state
         self._router, self._version_number = bus.names.router(launch.spec.name), launch.version
-        self._uncommitted: list[tuple[Job, Commit]] = []
+        self._uncommitted: list[tuple[Record, Commit]] = []
         self._after_commit: list[Callable[[], None]] = []
         self._done: list[tuple[Any, ...]] = []
         self.is_committing = False
 
-    def answer(self, jobs: list[Job], execution: Execution) -> None:
-        served, outcomes = served_by(self._instance, jobs, execution), execution.outcomes
-        for index, job in enumerate(jobs):
-            if job.is_ended:
+    def answer(self, records: list[Record], execution: Execution) -> None:
+        served, outcomes = served_by(self._instance, records, execution), execution.outcomes
+        for index, record in enumerate(records):
+            if record.is_ended:
                 continue
-            outcome = outcomes[index] = self._keep_state(step_of(job), outcomes[index])
+            outcome = outcomes[index] = self._keep_state(step_of(record), outcomes[index])
             if isinstance(outcome, InferenceError):
-                body = failure_body(job.envelope.id, outcome)
+                body = failure_body(record.envelope.id, outcome)
             else:
-                timings = {**served, "queue_us": int((execution.started - job.stored_at) * 1e6)}
+                timings = {**served, "queue_us": int((execution.started - record.stored_at) * 1e6)}
                 body = self.answer_body(outcome, timings)
                 is_small = tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT
                 # The end of a stream is no answer by itself.
@@ -66,8 +66,10 @@ class StepResponder(Responder):
                     body = {}
             # What a model did to its own state before it raised is unknown.
             is_spoilt = execution.has_raised and not self._model.may_run_again
-            self._record(job, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(job).is_end else "", True)
-        self._commit_then(partial(super().answer, jobs, execution))
+            self._record(
+                record, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(record).is_end else "", True
+            )
+        self._commit_then(partial(super().answer, records, execution))
 
     def _keep_state(self, step: OrderedStep, outcome: Outcome) -> Outcome:
         if isinstance(outcome, InferenceError):
@@ -83,27 +85,29 @@ class StepResponder(Responder):
             return error
         return Result([tensor for tensor in outcome.outputs if tensor.name in step.outputs], outcome.parameters)
 
-    def fail(self, job: Job, error: InferenceError, served: Body | None = None, *, from_model: bool = False) -> None:
-        step = step_of(job)
+    def fail(
+        self, record: Record, error: InferenceError, served: Body | None = None, *, from_model: bool = False
+    ) -> None:
+        step = step_of(record)
         if step.is_committed:
-            super().fail(job, error, served, from_model=from_model)
+            super().fail(record, error, served, from_model=from_model)
         elif error.code is Code.DEADLINE_EXCEEDED:
             # The router has the same deadline, and ends the sequence.
-            self.hand_back(job)
+            self.hand_back(record)
         else:
             # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was to start it.
             is_harmless = error.code is Code.INVALID_ARGUMENT and not step.is_start
-            self._record(job, failure_body(job.envelope.id, error), "" if is_harmless else Reason.FAILED, False)
-            self._commit_then(lambda: None if job.is_ended else self.fail(job, error))
+            self._record(record, failure_body(record.envelope.id, error), "" if is_harmless else Reason.FAILED, False)
+            self._commit_then(lambda: None if record.is_ended else self.fail(record, error))
 
-    def drop(self, job: Job) -> None:
-        self.fail(job, cancelled())
+    def drop(self, record: Record) -> None:
+        self.fail(record, cancelled())
 
-    def hand_back(self, job: Job) -> None:
+    def hand_back(self, record: Record) -> None:
         """The router still has it."""
         if self.traces:
-            self.traces.end(job, handed_back=True)
-        job.is_ended = job.request.is_abandoned = True
+            self.traces.end(record, handed_back=True)
+        record.is_ended = record.request.is_abandoned = True
 
     def report(self, step: OrderedStep, *, is_answered: bool = False, problem: str = "") -> None:
         step.is_reported = True
@@ -115,21 +119,21 @@ class StepResponder(Responder):
         self._bus.send(self._router, pack({"version": self._version_number, "done": self._done}))
         self._done = []
 
-    def _acknowledge(self, job: Job, verdict: bytes = ACK) -> None:
-        job.is_ended = True
+    def _acknowledge(self, record: Record, verdict: bytes = ACK) -> None:
+        record.is_ended = True
         if self.traces:
-            self.traces.end(job)
-        self.report(step_of(job), is_answered=True)
+            self.traces.end(record)
+        self.report(step_of(record), is_answered=True)
 
-    def _record(self, job: Job, answer: Body, ending: str, has_run: bool) -> None:
-        step, reply = step_of(job), job.envelope.reply
+    def _record(self, record: Record, answer: Body, ending: str, has_run: bool) -> None:
+        step, reply = step_of(record), record.envelope.reply
         # For a model with state of its own an empty list is saved, from which no other instance can go on.
         tensors = (step.sequence.state or []) if self._model.saves_state else []
         state = pack(tensors_as_bytes(tensors)) if has_run and self._saves_state and not ending else b""
-        origin = origin_of(reply) if job.is_grouped else ("", 0)
+        origin = origin_of(reply) if record.is_grouped else ("", 0)
         place = (step.sequence.key, step.sequence.generation, step.queue, step.number)
         self._uncommitted.append(
-            (job, Commit(*place, reply, *origin, pack(answer) if answer else b"", state, str(ending)))
+            (record, Commit(*place, reply, *origin, pack(answer) if answer else b"", state, str(ending)))
         )
 
     def _commit_then(self, answer: Callable[[], None]) -> None:
@@ -145,12 +149,12 @@ class StepResponder(Responder):
                 (self._after_commit, []),
             )
             counted, problem = await self._commit([commit for _, commit in steps])
-            for (job, _), does_count in zip(steps, counted, strict=True):
+            for (record, _), does_count in zip(steps, counted, strict=True):
                 if does_count:
-                    step_of(job).is_committed = True
+                    step_of(record).is_committed = True
                 else:
-                    job.is_ended = True
-                    self.report(step_of(job), problem=problem)
+                    record.is_ended = True
+                    self.report(step_of(record), problem=problem)
             for answer in answers:
                 answer()
         self.is_committing = False

@@ -18,7 +18,7 @@ class Pack:
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
-class Job:
+class Record:
     envelope: Envelope
     ack_subject: str
     # The connection that delivered it.
@@ -39,9 +39,9 @@ class Job:
     delayed: tuple[Lane, Body] | None = None
     step: OrderedStep | None = None
     # It was running when an instance died, so it runs alone.
-    is_suspect: bool = False
+    is_quarantined: bool = False
     # Part of its stream has been sent, so it is never run again.
-    has_begun: bool = False
+    has_streamed: bool = False
     # The models above it, where another model called.
     chain: Sequence[str] = ()
     # For the models that it calls, where its own has no priority levels.
