@@ -18,7 +18,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 differential: .venv/.dev
-	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential tests/test_sequences_beside_triton.py $(ARGS)
+	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -35,7 +35,7 @@ soak: .venv/.dev
 	cd tests && ../$(BIN)/python -m soak.run $(ARGS)
 
 doctor: .venv/.dev
-	ON_QUIET_MACHINE=1 $(BIN)/python -m pytest tests/test_doctor_alone.py $(ARGS)
+	ON_QUIET_MACHINE=1 $(BIN)/python -m pytest tests/commands/test_doctor_alone.py $(ARGS)
 
 benchmark: .venv/.benchmark
 	cd benchmarks && ../$(BIN)/python -m $(NAME) $(ARGS)

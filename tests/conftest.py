@@ -26,7 +26,7 @@ hypothesis.settings.load_profile("seeded")
 TOGETHER = {
     "transformers": "test_generation test_llm_engine test_llm_exact test_llm_loading test_llm_sampling "
     "test_openai_api test_orphans",
-    "frameworks": "test_backends test_fil test_openvino test_pytorch test_tensorflow",
+    "frameworks": "test_all_backends test_fil test_openvino test_pytorch test_tensorflow",
 }
 GROUPS = {name: group for group, names in TOGETHER.items() for name in names.split()}
 LONGEST_FIRST = ["transformers", "test_chaos", "test_sequence_faults", "test_broker_faults", "differential"]
@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(items):
 
     def group_of(item):
         folder = item.path.parent.name
-        return folder if folder in ("differential", "seeing") else GROUPS.get(item.path.stem, item.path.stem)
+        return folder if folder in ("differential", "status") else GROUPS.get(item.path.stem, item.path.stem)
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))

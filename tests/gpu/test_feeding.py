@@ -51,7 +51,7 @@ sequence_batching {
 @pytest.fixture(scope="module")
 def fleet(shared_cluster):
     pytest.importorskip("torch")
-    from support.torch_models import script_model
+    from support.backends.torch_models import script_model
 
     repository = shared_cluster.repository
     script_model(repository, "echo", X_TO_Y + BATCHING, SLOW_ECHO)

@@ -3,13 +3,13 @@
 import warnings
 
 import pytest
-from test_llm_engine import *  # noqa: F403
-from test_llm_loading import *  # noqa: F403
-from test_llm_sampling import *  # noqa: F403
+from llm.test_llm_engine import *  # noqa: F403
+from llm.test_llm_loading import *  # noqa: F403
+from llm.test_llm_sampling import *  # noqa: F403
 
 from inferfleet.workers.backends.llm.decoding import Decoding
 from inferfleet.workers.backends.llm.sequence import Sequence
-from support.llm_bench import Bench
+from support.llm.harness import Bench
 
 pytestmark = pytest.mark.gpu
 

@@ -1,8 +1,8 @@
 """The small models of the exactness tests again, on a GPU. They need no hub."""
 
 import pytest
-from test_llm_exact import *  # noqa: F403
-from test_llm_exact import Driver, text
+from llm.test_llm_exact import *  # noqa: F403
+from llm.test_llm_exact import Driver, text
 
 pytestmark = pytest.mark.gpu
 

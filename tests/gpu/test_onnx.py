@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from structlog.testing import capture_logs
 
-from support.loading import Loaded, load_error
+from support.backends.loading import Loaded, load_error
 from support.models import onnx_model
 
 pytestmark = pytest.mark.gpu

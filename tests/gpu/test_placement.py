@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from inferfleet.workers.supervisor.gpus import find_gpus
-from support.placement import gpu_metrics, place_of_answer, places, telling_model
+from support.gpu.placement import gpu_metrics, place_of_answer, places, telling_model
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.gpu

@@ -4,10 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
-from test_pytorch import *  # noqa: F403
+from backends.test_pytorch import *  # noqa: F403
 
 from inferfleet.schemas.errors import Code
-from support.loading import Loaded, load_error
+from support.backends.loading import Loaded, load_error
 from support.models import write_model
 
 pytestmark = pytest.mark.gpu

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from support.loading import Loaded
-from support.tensorflow_models import export_small, framework
+from support.backends.loading import Loaded
+from support.backends.tensorflow_models import export_small, framework
 
 pytestmark = pytest.mark.gpu
 

@@ -1,10 +1,10 @@
-"""Builds small engines and serves them. tests/unit/test_tensorrt_backend.py runs the same class on a stand-in."""
+"""Builds small engines and serves them. test_tensorrt_backend.py runs the same class on a stand-in."""
 
 import numpy as np
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
-from support.loading import Loaded, load_error
+from support.backends.loading import Loaded, load_error
 from support.models import onnx_model, write_model
 
 pytestmark = pytest.mark.gpu

@@ -67,7 +67,7 @@ class Puppet:
 
     def __init__(self, repository, name="puppet", config="max_batch_size: 8 dynamic_batching {}", versions=(1,)):
         tensors = X_TO_Y + 'output [ { name: "negated" data_type: TYPE_FP32 dims: [ -1 ] } ]\n'
-        source = Path(__file__).with_name("puppet.py").read_text()
+        source = Path(__file__).parent.joinpath("model_code/puppet.py").read_text()
         self.folder = write_model(repository, name, tensors + config, {"model.py": source}, versions)
 
     @property

@@ -16,7 +16,7 @@ class Streamer:
     """The model in streamer.py, and a test's hold on it."""
 
     def __init__(self, repository, name="streamer", config=""):
-        source = Path(__file__).with_name("streamer.py").read_text()
+        source = Path(__file__).parent.joinpath("model_code/streamer.py").read_text()
         self.folder = write_model(repository, name, X_TO_Y + DECOUPLED + config, {"model.py": source})
 
     def notes(self, request_id):

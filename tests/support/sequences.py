@@ -30,7 +30,7 @@ class Tally:
         for key, value in parameters.items():
             config += f'parameters {{ key: "inferfleet_{key}" value {{ string_value: "{value}" }} }}\n'
         self.folder = write_model(
-            repository, name, config, {"model.py": Path(__file__).with_name("tally.py").read_text()}
+            repository, name, config, {"model.py": Path(__file__).parent.joinpath("model_code/tally.py").read_text()}
         )
 
     def _lines(self, filename):

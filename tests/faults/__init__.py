@@ -1,0 +1,1 @@
+"""What a fleet does when its parts die, freeze or are overloaded."""

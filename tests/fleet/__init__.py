@@ -1,0 +1,1 @@
+"""What a healthy fleet does: loading, batching, sequences, ensembles, caching and scaling."""

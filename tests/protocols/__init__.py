@@ -1,0 +1,1 @@
+"""What callers see over HTTP, gRPC and NATS, and who may call."""

@@ -1,0 +1,1 @@
+"""Models for each framework, and a way to load one without a fleet."""

@@ -1,0 +1,1 @@
+"""Files that become a model's model.py."""

@@ -1,0 +1,1 @@
+"""What reads a fleet's traces, metrics, page and diagnosis."""

@@ -1,0 +1,1 @@
+"""Tests that need no fleet, by the package that they test."""

@@ -1,0 +1,1 @@
+"""The command line's arithmetic and flags."""

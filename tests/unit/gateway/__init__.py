@@ -1,0 +1,1 @@
+"""Keys, HTTP/2 and OpenAI's bodies."""

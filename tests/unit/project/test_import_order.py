@@ -1,0 +1,91 @@
+"""Packages import only those before them, and what decides does no I/O."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+ORDER = ["schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli"]
+POLICIES = {"scheduler.policy", "scheduler.sequences.step_queues"}
+# What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
+WITHOUT_IO = {
+    *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),
+    *("itertools", "json", "math", "re", "struct", "typing", "pathlib.PurePosixPath", "urllib.parse"),
+    "gc.get_referents",
+    *("google.protobuf", "ml_dtypes", "msgpack", "numpy", "orjson", "webencodings"),
+}
+# It loads Triton's schema from an installed package.
+EXCEPTIONS = {"schemas.protos": {"importlib", "sys", "threading"}}
+
+
+def imports_in(module, source):
+    """Line, full name, and whether it is written as a relative import."""
+    package = f"inferfleet.{module}".rpartition(".")[0]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name, False) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((node.lineno, f"{origin}.{alias.name}", node.level > 0) for alias in node.names)
+
+
+def is_under(name, parents):
+    return any(f"{name}.".startswith(f"{parent}.") for parent in parents)
+
+
+def fault_in(module, name, is_relative):
+    home, pure = module.partition(".")[0], {"schemas", *POLICIES}
+    if is_relative:
+        name = name.removeprefix("inferfleet.")
+        target = name.partition(".")[0]
+        if ORDER.index(target) > ORDER.index(home) or (home, target) == ("gateway", "workers"):
+            return f"{home} may not import {target}"
+    elif is_under(name, ["inferfleet", *ORDER]):
+        return "must be a relative import"
+    if is_under(module, pure) and not is_under(name, pure | WITHOUT_IO | EXCEPTIONS.get(module, set())):
+        return "may do I/O"
+    return None
+
+
+def faults_in(module, source):
+    return [
+        f"{module}:{line}: {name}: {fault}"
+        for line, name, is_relative in imports_in(module, source)
+        if (fault := fault_in(module, name, is_relative))
+    ]
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_the_source_keeps_the_import_order(package):
+    files = sorted((ROOT / package).rglob("*.py"))
+    assert files
+    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts): file.read_bytes() for file in files}
+    assert [fault for module, source in modules.items() for fault in faults_in(module, source)] == []
+
+
+def test_every_package_and_policy_that_is_checked_exists_and_no_package_is_left_out():
+    assert {file.parent.name for file in ROOT.glob("*/__init__.py")} - {"tests"} == set(ORDER)
+    assert all(any(ROOT.glob(f"{policy.replace('.', '/')}*")) for policy in POLICIES)
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "fault"),
+    [
+        ("runtime.bus", "from ..client.api import Client", "runtime may not import client"),
+        ("client.__init__", "from .. import cli", "client may not import cli"),
+        ("workers.backends.onnx", "def late():\n from ...gateway import core", "workers may not import gateway"),
+        ("gateway.core", "from ..workers.model import Model", "gateway may not import workers"),
+        ("cli.main", "import inferfleet.schemas", "must be a relative import"),
+        ("cli.main", "from schemas import tensor", "must be a relative import"),
+        ("schemas.tensor", "import socket", "may do I/O"),
+        ("schemas.config_rules", "from pathlib import Path", "may do I/O"),
+        ("scheduler.policy.batching", "from time import monotonic", "may do I/O"),
+        ("scheduler.policy.pulling", "from ...runtime.logs import log", "may do I/O"),
+        ("scheduler.policy.pulling", "from .. import sweeper", "may do I/O"),
+    ],
+)
+def test_a_planted_violation_is_caught(module, source, fault):
+    [found] = faults_in(module, source)
+    assert found.startswith(module) and found.endswith(fault)

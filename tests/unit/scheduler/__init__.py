@@ -1,0 +1,1 @@
+"""Policies, the repository and diagnosis."""

@@ -1,0 +1,1 @@
+"""Configurations, messages, names and tensors."""

@@ -1,0 +1,1 @@
+"""Placement, the ledger and backends."""
