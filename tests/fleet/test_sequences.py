@@ -259,7 +259,7 @@ async def test_the_backlog_is_first_come_bounded_and_shown_and_an_operator_can_e
         (3, "waiting", 0),
         ("holder\x1b", "idle", 1),
     ]
-    assert "'holder\\x1b'  1        idle" in command(fleet, "narrow").stdout
+    assert "'holder\\x1b' 1 idle" in " ".join(command(fleet, "narrow").stdout.split())
 
     assert command(fleet, "narrow", "--end", "holder\x1b").returncode == 0
     assert output(await second) == 2 and not third.has_answer

@@ -50,7 +50,7 @@ async def submit(fleet):
 
     def submit(name, value=0, model="puppet", **parameters):
         request = Request([from_array("x", np.full((1, 1), value, np.float32))], name, (), parameters)
-        return exchanges.enter_context(Exchange(core, core.target(model, None))).submit(request)
+        return exchanges.enter_context(Exchange(core, core.target(model, None), "")).submit(request)
 
     submit.cancel = core.producer.cancel
     with contextlib.ExitStack() as exchanges:
