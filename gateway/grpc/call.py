@@ -6,22 +6,19 @@ towards the gateway's budget, and has a limit in time.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ...runtime.process import spawn
 from ...schemas.errors import Code, InferenceError, cancelled, expired, invalid
 from ...schemas.wire.tensor import Buffer
 from ..budget import Claim
 from .http2.frames import LARGEST, MOST_FRAME_BYTES, Reason
-from .http2.sender import Stream
+from .http2.sender import Sender, Stream
 from .inbox import PREFIX
 from .metadata import OK, RESPONSE_HEADERS, Metadata, trailers_of
-from .receiver import Receiver
-
-if TYPE_CHECKING:
-    from .channel import Channel
+from .receiver import Receiver, ReceiverHost
 
 _read_prefix, _pack_prefix = PREFIX.unpack_from, PREFIX.pack
 
@@ -33,6 +30,14 @@ class Method(NamedTuple):
     on_message: Callable[["Call", Buffer], object] | None = None
     # Reads the call's messages as it likes.
     converse: Callable[["Call"], Awaitable[None]] | None = None
+
+
+class CallHost(ReceiverHost, Protocol):
+    """What a call needs of its channel."""
+
+    sender: Sender
+    methods: Mapping[str, Method]
+    opened: list["Call"]
 
 
 class _Backlog:
@@ -56,7 +61,7 @@ class Call(Stream):
     )
     _method: Method
 
-    def __init__(self, channel: "Channel", metadata: Metadata) -> None:
+    def __init__(self, channel: CallHost, metadata: Metadata) -> None:
         self._channel, self.metadata = channel, metadata
         self.deadline = None if metadata.timeout is None else channel.heard_at + metadata.timeout
         self.is_open = True
@@ -120,7 +125,7 @@ class Call(Stream):
             self.is_working = True
             self._channel.watch()
 
-    # For the link.
+    # For the channel.
 
     def note_wait(self) -> None:
         """The read that opened it has set no work going."""

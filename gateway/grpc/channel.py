@@ -5,17 +5,17 @@ import contextlib
 import functools
 import sys
 import time
+from collections.abc import Mapping
 from math import inf
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
+from ..core import Core
 from ..http.server.keepalive import has_vanished
-from .call import Call
+from .call import Call, Method
 from .http2.connection import Connection
 from .http2.frames import Reason, Violation
 from .http2.sender import Sender
-
-if TYPE_CHECKING:
-    from .listener import Listener
+from .metadata import Metadata
 
 LOOK_SECONDS = 0.5
 # Silence is counted in looks, so that a pause of our own is not held against the caller.
@@ -23,10 +23,22 @@ _LOOKS_BEFORE_PING = 3
 _LINGER_SECONDS = 1.0
 
 
+class ChannelHost(Protocol):
+    """What a channel needs of its listener."""
+
+    core: Core
+    methods: Mapping[str, Method]
+
+    def interpret(self, fields: dict[bytes, bytes] | None) -> Metadata: ...
+    def admit(self, channel: "Channel") -> None: ...
+    def forget(self, channel: "Channel") -> None: ...
+    def watch(self, channel: "Channel") -> None: ...
+
+
 class Channel(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, listener: "Listener") -> None:
+    def __init__(self, listener: ChannelHost) -> None:
         self._listener, self.core, self.methods = listener, listener.core, listener.methods
         self.heard_at = time.monotonic()
         # By the read that is being handled.

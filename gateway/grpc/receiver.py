@@ -3,18 +3,16 @@
 import asyncio
 import time
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ...schemas.errors import Code, InferenceError, cancelled, invalid
 from ...schemas.wire.tensor import Buffer
 from ..budget import Claim
-from .http2.connection import STREAM_WINDOW
+from ..core import Core
+from .http2.connection import STREAM_WINDOW, Connection
 from .http2.sender import Stream
 from .inbox import Inbox, inflate
 from .metadata import Metadata
-
-if TYPE_CHECKING:
-    from .channel import Channel
 
 # Shares of the budget, as a model has one. No model's name has a slash.
 _WAITING, _ARRIVING = "/waiting", "/arriving"
@@ -23,8 +21,18 @@ _BYTES_EACH = 4 << 10
 _LEAST_BYTES_A_SECOND = 16 << 10
 
 
+class ReceiverHost(Protocol):
+    """What a receiver needs of its channel."""
+
+    core: Core
+    connection: Connection[Metadata]
+    heard_at: float
+
+    def watch(self) -> None: ...
+
+
 class Receiver:
-    def __init__(self, channel: "Channel", stream: Stream, metadata: Metadata) -> None:
+    def __init__(self, channel: ReceiverHost, stream: Stream, metadata: Metadata) -> None:
         self._channel, self._stream, self._metadata = channel, stream, metadata
         self._budget, self._patience = channel.core.budget, channel.core.options.body_timeout
         self.inbox = Inbox(metadata.most_message_bytes)

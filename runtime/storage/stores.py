@@ -9,10 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ...schemas.errors import LoadError, missing_extra
 from ...schemas.fleet.listing import FOLDER, File, Listing
-from ..process import StartError
-from .folders import local_folders
 
 T = TypeVar("T")
 
@@ -40,25 +37,6 @@ class Store(Protocol):
     def read(self, model: str, path: str, file: File) -> Iterator[bytes]:
         """Raises StoreError if the file is no longer as it was listed."""
         ...
-
-
-def open_stores(repositories: list[str]) -> list[Store]:
-    stores = [_open_bucket(place) if "://" in place else Folder(local_folders([place])[0]) for place in repositories]
-    return list({store.place: store for store in stores}.values())
-
-
-def _open_bucket(url: str) -> Store:
-    try:
-        from .buckets import Bucket
-    except ModuleNotFoundError as error:
-        if error.name != "obstore":
-            raise
-        message = str(missing_extra("obstore", "s3")).replace("this model", "a repository in object storage")
-        raise StartError(f"--model-repository: {message}") from None
-    try:
-        return Bucket(url, os.environ)
-    except LoadError as error:
-        raise StartError(f"--model-repository: {error}") from None
 
 
 class Folder:

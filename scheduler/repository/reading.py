@@ -8,7 +8,8 @@ from ...runtime.logs import log
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
-from ...runtime.storage.stores import Folder, Store, StoreError, open_stores
+from ...runtime.storage.opening import open_stores
+from ...runtime.storage.stores import Folder, Store, StoreError
 from ...schemas.config.rules import ignored_fields
 from ...schemas.errors import LoadError
 from ...schemas.fleet.catalog import ModelSpec, digest_of

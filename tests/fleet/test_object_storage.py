@@ -10,7 +10,8 @@ import pytest
 
 from inferfleet.runtime.process import StartError
 from inferfleet.runtime.storage.copies import Copies
-from inferfleet.runtime.storage.stores import StoreError, open_stores
+from inferfleet.runtime.storage.opening import open_stores
+from inferfleet.runtime.storage.stores import StoreError
 from inferfleet.scheduler.repository.reading import Repositories
 from support.minio import BUCKET, CREDENTIALS, Minio
 from support.releases import CONFIG, Releases, traffic

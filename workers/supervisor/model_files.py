@@ -9,7 +9,8 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
-from ...runtime.storage.stores import Folder, Store, StoreError, in_thread, open_stores
+from ...runtime.storage.opening import open_stores
+from ...runtime.storage.stores import Folder, Store, StoreError, in_thread
 from ...runtime.storage.uploads import Uploaded
 from ...schemas.errors import LoadError
 from ...schemas.fleet.catalog import ModelSpec

@@ -5,14 +5,11 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .heads import BadRequest, Head, date_line, parse_head, render_head
+from .heads import BadRequest, Head, Headers, date_line, parse_head, render_head
 from .request import CutShort, HttpRequest
 from .upload import Upload
-
-if TYPE_CHECKING:
-    from .listener import Server
 
 # A body up to this size is awaited before the application hears of its request.
 _SMALL_BODY_BYTES = 32 << 10
@@ -21,10 +18,29 @@ _UNSENT_BYTES = 64 << 10
 _SLOWEST_BYTES_A_SECOND = 16 << 10
 
 
+class ConnectionHost(Protocol):
+    """What a connection needs of its server."""
+
+    serve: Callable[[HttpRequest], None]
+    describe: Callable[[str], tuple[Headers, bytes]]
+    max_header_bytes: int
+    max_body_bytes: int
+    patience: float
+    in_flight: int
+    is_draining: bool
+    due: dict["Connection", float]
+
+    def admit(self, connection: "Connection") -> None: ...
+    def forget(self, connection: "Connection") -> None: ...
+    def expect(self, connection: "Connection") -> None: ...
+    def extend(self, connection: "Connection", seconds: float) -> None: ...
+    def linger(self, connection: "Connection") -> None: ...
+
+
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: ConnectionHost) -> None:
         self.server = server
         self.http_request: HttpRequest | None = None
         self.idle_since = time.monotonic()

@@ -2,12 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from .heads import Head, Headers, date_line, render_head
-
-if TYPE_CHECKING:
-    from .connection import Connection
 
 Response = tuple[int, Headers, bytes]
 _COPIED_BYTES = 16 << 10
@@ -17,12 +14,32 @@ class CutShort(Exception):
     """The body will not come. Whoever is still connected has been told why."""
 
 
+class Drainable(Protocol):
+    is_draining: bool
+
+
+class RequestHost(Protocol):
+    """What a request needs of its connection."""
+
+    transport: Any
+
+    @property
+    def server(self) -> Drainable: ...
+    @property
+    def socket(self) -> Any: ...
+    def read_body(self, http_request: "HttpRequest", allow: Callable[[bytes], None]) -> asyncio.Future[bytes]: ...
+    def prepare_response(self, http_request: "HttpRequest") -> None: ...
+    def end_request(self, http_request: "HttpRequest") -> None: ...
+    def keep_little_unsent(self) -> None: ...
+    async def wait_for_room(self) -> None: ...
+
+
 class HttpRequest:
     """It must end in `respond`, `respond_with` or `end_stream`, even once the caller has left."""
 
     __slots__ = ("body", "connection", "has_left", "head", "is_streaming", "keeps_alive", "on_departure")
 
-    def __init__(self, connection: "Connection", head: Head, body: bytes | None) -> None:
+    def __init__(self, connection: RequestHost, head: Head, body: bytes | None) -> None:
         self.connection, self.head = connection, head
         # None for one that is large or in chunks, which is not taken in until it is read.
         self.body = body

@@ -1,6 +1,7 @@
-"""Packages import only those before them, and what decides does no I/O."""
+"""Packages import only those before them, no modules import each other, and what decides does no I/O."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -57,11 +58,51 @@ def faults_in(module, source):
     ]
 
 
+def modules_in(*packages):
+    files = sorted(file for package in packages for file in (ROOT / package).rglob("*.py"))
+    return {".".join(file.relative_to(ROOT).with_suffix("").parts): file.read_bytes() for file in files}
+
+
+def circle_in(modules):
+    """Modules that import each other, or none. Imports in functions and those only for type checkers count."""
+
+    def home_of(name):
+        while name and not (found := {name, f"{name}.__init__"} & modules.keys()):
+            name = name.rpartition(".")[0]
+        return found if name else set()
+
+    graph = graphlib.TopologicalSorter()
+    for module, source in modules.items():
+        for _, name, is_relative in imports_in(module, source):
+            if is_relative:
+                graph.add(module, *home_of(name.removeprefix("inferfleet.")) - {module})
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
+
+
+def test_no_modules_import_each_other():
+    assert circle_in(modules_in(*ORDER)) == set()
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        {"cli.a": "from .b import B", "cli.b": "if TYPE_CHECKING:\n from .a import A"},
+        {"cli.a": "from . import b", "cli.b": "from .c import C", "cli.c": "def late():\n from . import a"},
+        {"cli.up.__init__": "from .a import A", "cli.up.a": "from . import LIMIT"},
+    ],
+)
+def test_a_planted_circle_is_caught(modules):
+    assert circle_in(modules | {"cli.other": "from .a import A"}) == modules.keys()
+
+
 @pytest.mark.parametrize("package", ORDER)
 def test_the_source_keeps_the_import_order(package):
-    files = sorted((ROOT / package).rglob("*.py"))
-    assert files
-    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts): file.read_bytes() for file in files}
+    modules = modules_in(package)
+    assert modules
     assert [fault for module, source in modules.items() for fault in faults_in(module, source)] == []
 
 

@@ -9,7 +9,8 @@ import pytest
 from inferfleet.runtime.process import StartError
 from inferfleet.runtime.storage.bucket_access import access_to
 from inferfleet.runtime.storage.copies import Copies
-from inferfleet.runtime.storage.stores import Folder, open_stores
+from inferfleet.runtime.storage.opening import open_stores
+from inferfleet.runtime.storage.stores import Folder
 from inferfleet.scheduler.repository.reading import Repositories
 from inferfleet.schemas.errors import LoadError
 from inferfleet.schemas.fleet.listing import File
