@@ -133,7 +133,9 @@ class Router:
     def _stop_killers(self, desk: Desk) -> None:
         """A step that kills its instance would otherwise move on to the next."""
         members = self._role.catalog.view.members.values()
-        killers = {key for member in members for key, crashes in member.suspects.items() if crashes >= CRASHES_ALLOWED}
+        killers = {
+            key for member in members for key, crashes in member.quarantined.items() if crashes >= CRASHES_ALLOWED
+        }
         for step in desk.lines.steps() if killers else ():
             if Delivery.parse(step.parcel.ack_subject).identity in killers:
                 message = f"model '{self._spec.name}' died {CRASHES_ALLOWED} times while running this request"
