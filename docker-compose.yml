@@ -1,5 +1,5 @@
 # docker compose up --wait --scale worker=3
-# docs/deploy.md lists the variables and the GPU profile, and docs/monitoring.md the other.
+# docs/deploy.md lists the variables and the GPU profile, and docs/operate.md the other.
 name: inferfleet
 
 # API keys would be worth nothing beside open brokers. Choose a password of letters and digits that begins with a letter.

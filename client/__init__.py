@@ -1,4 +1,4 @@
-"""Call a fleet's models over NATS, with numpy arrays. See docs/python-client.md."""
+"""Call a fleet's models over NATS, with numpy arrays. See docs/reference/nats.md."""
 
 from typing import TYPE_CHECKING, Any
 

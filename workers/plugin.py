@@ -1,4 +1,4 @@
-"""What another package needs to add a backend. It is public: see docs/backends.md."""
+"""What another package needs to add a backend. It is public: see docs/reference/backends.md."""
 
 from ..schemas.errors import ConfigError, LoadError
 from .backends.base import Context

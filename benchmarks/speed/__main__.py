@@ -121,7 +121,7 @@ def main():
     if options.save or options.saved:
         CHART.parent.mkdir(exist_ok=True)
         CHART.write_text(chart.draw(results))
-        print(f"For docs/capacity.md:\n\n{capacity.table(results)}")
+        print(f"For docs/deploy.md:\n\n{capacity.table(results)}")
     sys.exit(has_failed)
 
 

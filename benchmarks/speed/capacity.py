@@ -1,4 +1,4 @@
-"""The table of docs/capacity.md: what many GPUs would need, by arithmetic from the measured CPU time."""
+"""The table of docs/deploy.md: what many GPUs would need, by arithmetic from the measured CPU time."""
 
 from math import ceil
 

@@ -1,5 +1,5 @@
 # kubectl apply -k deploy/kubernetes
-# These manifests have never run on a cluster. docs/autoscaling.md says what they need, and what is tested.
+# These manifests have never run on a cluster. docs/deploy.md says what they need, and what is tested.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 # autoscaler.yaml names it too, in the address of the metrics.

@@ -1,4 +1,4 @@
-# For one target with the job name "inferfleet". docs/monitoring.md lists them.
+# For one target with the job name "inferfleet". docs/operate.md lists them.
 groups:
   - name: inferfleet
     rules:

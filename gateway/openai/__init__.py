@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, as docs/openai-api.md describes it."""
+"""OpenAI's HTTP API, as docs/reference/openai-api.md describes it."""

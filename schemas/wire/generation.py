@@ -1,4 +1,4 @@
-"""A request to generate text, and the pieces of its answer, as docs/text-generation.md describes them.
+"""A request to generate text, and the pieces of its answer, as docs/reference/text-generation.md describes them.
 
 The tensors are those of Triton's vLLM backend, with token ids and chat messages added.
 """

@@ -1,4 +1,4 @@
-"""How much one request may hold, beside its size in bytes. docs/limits.md has them all."""
+"""How much one request may hold, beside its size in bytes. docs/reference/requests.md has them all."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Requests and answers, as docs/nats-protocol.md describes them."""
+"""Requests and answers, as docs/reference/nats.md describes them."""
 
 import contextlib
 import json

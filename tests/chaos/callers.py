@@ -160,7 +160,7 @@ class Callers:
             future = answers[reply] = asyncio.get_running_loop().create_future()
             data, connected = msgpack.packb({**body_of(value, timeout=self._timeout * 10**6), "reply": reply}), None
             while not future.done():
-                # As docs/nats-protocol.md says: an answer that comes while its producer is disconnected is gone.
+                # As docs/reference/nats.md says: an answer that comes while its producer is disconnected is gone.
                 if connected != (connected := connection.stats["reconnects"]):
                     try:
                         assert b"error" not in (await connection.request("inferfleet.infer.quick", data, 3)).data

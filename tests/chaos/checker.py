@@ -29,7 +29,7 @@ class Episode:
 
 
 def _may_cause(fault, outcome):
-    """The errors of docs/faults.md."""
+    """The errors of docs/reference/requests.md."""
     part, code = fault.split()[1], outcome.error.partition(":")[0]
     is_lost = "sequence lost" in outcome.error
     return {

@@ -373,7 +373,7 @@ class Pairs(list):
 
 
 def counts_in(value):
-    """Values, fields and nesting, as docs/limits.md defines them; and the number of empty lists and maps."""
+    """Values, fields and nesting, as docs/reference/requests.md defines them; and the count of empty lists and maps."""
     if not isinstance(value, list):
         return 0, 0, 0, 0
     is_map = type(value) is Pairs

@@ -135,7 +135,7 @@ class Sent:
 
 
 class PlainProducer:
-    """Knows nats-py, msgpack and docs/nats-protocol.md, and nothing else."""
+    """Knows nats-py, msgpack and docs/reference/nats.md, and nothing else."""
 
     def __init__(self, connection, namespace):
         self.connection, self._namespace = connection, namespace

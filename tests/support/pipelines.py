@@ -33,7 +33,7 @@ def stream_body(request_id="", **parameters):
 
 
 async def read(sent, acknowledge=True):
-    """As docs/streaming.md tells a plain producer to."""
+    """As docs/reference/nats.md tells a plain producer to."""
     message = await sent.subscription.next_msg(PATIENCE)
     if message.reply and acknowledge:
         await message.respond(b"")

@@ -31,7 +31,7 @@ def test_prometheus_accepts_the_configuration_and_the_rules():
 
 def test_each_alert_fires_in_its_case_and_is_documented():
     assert "SUCCESS" in promtool("test", "rules", "alerts.test.yml")
-    for file in (FOLDER / "alerts.test.yml", FOLDER.parents[1] / "docs/monitoring.md"):
+    for file in (FOLDER / "alerts.test.yml", FOLDER.parents[1] / "docs/operate.md"):
         assert [rule["alert"] for rule in ALERTS if rule["alert"] not in file.read_text()] == []
 
 

@@ -12,7 +12,7 @@ from inferfleet.workers.plugin import Declared, JoinedBackend, complete_config
 
 
 class Linear(JoinedBackend):
-    """The one in docs/backends.md."""
+    """The one in docs/reference/backends.md."""
 
     def __init__(self, config, context):
         super().__init__(config, context)

@@ -244,7 +244,7 @@ def test_every_public_name_of_tritons_module_is_there():
 
 def test_the_manuals_unit_test_passes_beside_the_example_model():
     root = Path(__file__).parents[3]
-    example = (root / "docs/python-backend.md").read_text().rpartition("```python")[2].partition("```")[0]
+    example = (root / "docs/reference/python-models.md").read_text().rpartition("```python")[2].partition("```")[0]
     command = [sys.executable, "-B", "-c", f"{example}\ntest_adds_one(); print('passed')"]
     assert subprocess.check_output(command, cwd=root / "examples/models/add_one/1", text=True) == "passed\n"
 

@@ -1,1 +1,1 @@
-"""An instance's side of sequences. See docs/sequences.md."""
+"""An instance's side of sequences. See docs/reference/sequences.md."""
