@@ -25,7 +25,7 @@ GATE = """
 import importlib, os, sys, time
 
 if "inferfleet.workers" in sys.orig_argv:
-    runner = importlib.import_module("inferfleet.workers.backends.llm.runner").Runner
+    runner = importlib.import_module("inferfleet.workers.backends.llm.model.runner").Runner
     forward = runner.forward
 
     def gated(*arguments):

@@ -56,7 +56,7 @@ def device(torch):
 
 @pytest.fixture(scope="module")
 def load(device):
-    from inferfleet.workers.backends.llm.loading import load_model
+    from inferfleet.workers.backends.llm.model.loading import load_model
 
     return lambda source, dtype="float32": load_model(source, None, device, dtype)
 
@@ -105,7 +105,7 @@ class Driver:
     """Decodes greedily. Every free block is full of NaN, so that reading one shows."""
 
     def __init__(self, pair, blocks=64, budget=64, reuse=True, block_size=BLOCK, loaded=None):
-        from inferfleet.workers.backends.llm.runner import Runner
+        from inferfleet.workers.backends.llm.model.runner import Runner
 
         self.pair, self.loaded = pair, loaded or pair.loaded
         windows = self.loaded.windows
@@ -218,7 +218,7 @@ def test_a_windowed_model_runs_far_past_the_size_of_its_pool(tiny):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_long_and_short_sequences_in_several_tiles(tiny, family):
-    from inferfleet.workers.backends.llm.tiles import Limits
+    from inferfleet.workers.backends.llm.model.tiles import Limits
 
     driver = Driver(tiny(family), blocks=64, budget=300, block_size=16)
     driver.runner._limits = Limits(queries=50, slots=256, padding=8)
@@ -249,7 +249,7 @@ def test_half_precision_stays_close(torch, tiny, load, family, dtype):
 def test_a_cpu_packs_only_the_layers_whose_weights_16_bits_hold_exactly(torch, device, load, tmp_path, family):
     from safetensors.torch import load_file, save_file
 
-    from inferfleet.workers.backends.llm.packing import PackedLinear
+    from inferfleet.workers.backends.llm.model.packing import PackedLinear
 
     file = tiny_model(tmp_path, family, tie_word_embeddings=family == "gemma2") / "model.safetensors"
     weights = {name: weight.bfloat16().float() for name, weight in load_file(file).items()}

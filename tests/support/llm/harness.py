@@ -102,7 +102,7 @@ def greedy(torch, reference):
 @pytest.fixture
 def intercept(monkeypatch, transformers):
     """From now on, steps go through `around(spans, forward)`."""
-    from inferfleet.workers.backends.llm.runner import Runner
+    from inferfleet.workers.backends.llm.model.runner import Runner
 
     def install(around, forward=Runner.forward):
         monkeypatch.setattr(Runner, "forward", lambda runner, spans: around(spans, lambda: forward(runner, spans)))

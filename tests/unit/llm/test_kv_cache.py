@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferfleet.workers.backends.llm.ranking import Ranking
+from inferfleet.workers.backends.llm.kv.ranking import Ranking
 from inferfleet.workers.backends.llm.sequence import HOLE
 from support.llm.kv_harness import Bench
 

@@ -21,7 +21,7 @@ from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
 from .libraries import torch
-from .loading import DTYPES, load_model
+from .model.loading import DTYPES, load_model
 from .sizing import choose_sizes, read_wanted
 
 

@@ -13,8 +13,8 @@ from .completion import Completion
 from .decoding import Decoding
 from .guard import Guard
 from .libraries import torch
-from .loading import Loaded
-from .runner import Runner
+from .model.loading import Loaded
+from .model.runner import Runner
 from .sampling import Choice, Draw, sample
 from .scheduling import StepScheduler
 from .sequence import Sequence, Span

@@ -8,7 +8,7 @@
 One thread changes it. Others may call `has_room` and `cached_length` and read the attributes, which may be stale.
 """
 
-from .cache import KVCache
+from .kv.cache import KVCache
 from .sequence import Layout, Sequence, Span
 
 

@@ -8,7 +8,7 @@ from ....schemas.errors import ConfigError
 from ....schemas.wire.generation import MAX_LENGTH
 from ..settings import whole_number
 from .libraries import torch
-from .loading import Loaded
+from .model.loading import Loaded
 from .sequence import Layout
 
 _CPU_POOL_BYTES, _CPU_POOL_SHARE, _GPU_POOL_SHARE = 2 << 30, 0.25, 0.5

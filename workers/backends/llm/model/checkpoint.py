@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ....schemas.errors import LoadError
-from ....schemas.text import EncodingError, decode_text
-from ....schemas.wire.messages import Body
-from .libraries import hub
+from .....schemas.errors import LoadError
+from .....schemas.text import EncodingError, decode_text
+from .....schemas.wire.messages import Body
+from ..libraries import hub
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")

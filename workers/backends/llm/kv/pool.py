@@ -12,10 +12,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from ....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from .....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from ..sequence import HOLE, Retention
 from .radix import Node
 from .ranking import Ranking
-from .sequence import HOLE, Retention
 
 LOWEST_PRIORITY = 0
 

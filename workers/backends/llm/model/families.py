@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ....schemas.errors import LoadError
-from ....schemas.wire.messages import Body
+from .....schemas.errors import LoadError
+from .....schemas.wire.messages import Body
 
 _FULL_ATTENTION = ("llama", "gemma", "gpt2")
 MODEL_TYPES = (*_FULL_ATTENTION, "qwen2", "qwen3", "mistral", "ministral", "gemma2", "gemma3_text")

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..libraries import torch
+from ..sequence import Layout, Span
 from .attention import Paging, Reads
 from .families import head_shape
-from .libraries import torch
 from .loading import Loaded
-from .sequence import Layout, Span
 from .tiles import Limits, Tables, in_tile_order
 
 _KIB, _MIB = 1 << 10, 1 << 20

@@ -8,10 +8,10 @@
 
 from typing import NamedTuple
 
-from ....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from .....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from ..sequence import HOLE, Layout, Retention, Sequence
 from .pool import BlockPool
 from .radix import Node
-from .sequence import HOLE, Layout, Retention, Sequence
 
 
 class Group(NamedTuple):

@@ -9,7 +9,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .libraries import torch
+from ..libraries import torch
 
 _FP16_TOP_EXPONENT = 15
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .libraries import torch, transformers
+from ..libraries import torch, transformers
 from .tiles import Tile
 
 _NAME = "inferfleet"

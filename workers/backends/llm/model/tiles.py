@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .sequence import Span
+from ..sequence import Span
 
 # CUDA's attention kernels would otherwise copy the mask, in every layer, to align its rows.
 _KEY_MULTIPLE = 8

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....schemas.errors import LoadError
+from .....schemas.errors import LoadError
+from ..decoding import Decoding, read_defaults
+from ..libraries import torch, transformers, without_collections
 from .attention import register_attention
 from .checkpoint import Checkpoint
-from .decoding import Decoding, read_defaults
 from .families import check_files, check_rope, head_shape, layer_windows
-from .libraries import torch, transformers, without_collections
 from .packing import pack_linear_layers
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")

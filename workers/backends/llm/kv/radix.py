@@ -6,7 +6,7 @@ A node whose blocks are gone stays as a placeholder for as long as anything belo
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .sequence import HOLE
+from ..sequence import HOLE
 
 # A salt, just below the root, and further down one block's tokens.
 Key = str | tuple[int, ...]

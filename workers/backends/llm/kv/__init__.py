@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping: blocks, the prefix tree and eviction. It touches no tensors."""
