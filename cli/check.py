@@ -147,8 +147,8 @@ def _read_folder(folder: Path, choices: Choices) -> _Model:
     if not is_model_name(folder.name):
         spec.error = f"a model's name must be printable, and at most {MAX_ESCAPED_NAME} characters once escaped"
     _require_backend(model)
-    if strays := misnamed_versions(folder):
-        model.notes.append(f"the folders {strays} are passed over: a version's name is a plain number, such as 1")
+    if misnamed := misnamed_versions(folder):
+        model.notes.append(f"the folders {misnamed} are passed over: a version's name is a plain number, such as 1")
     if spec.error or is_ensemble(spec.config) or not spec.config["backend"]:
         return model
     if generates_text(spec.config) and (parameter(spec.config, "model") or parameter(spec.config, "base_url")):

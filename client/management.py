@@ -45,7 +45,7 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
                 await uploads.discard(bus, subject)
         raise
     while (status := _outcome(catalog.view, model)).state is State.LOADING:
-        if model in catalog.view.roster.candidates and not catalog.view.schedulers:
+        if model in catalog.view.desired.candidates and not catalog.view.schedulers:
             raise _no_scheduler()
         await _next_change(bus, catalog)
     if status.state is State.FAILED:
@@ -64,7 +64,7 @@ async def unload_model(bus: Bus, catalog: Catalog, model: str, parameters: Contr
 
 async def refresh_index(bus: Bus, catalog: Catalog) -> None:
     """In explicit mode, has the repositories listed again, if a scheduler and its stores answer soon."""
-    if catalog.view.roster.mode == "explicit":
+    if catalog.view.desired.mode == "explicit":
         with contextlib.suppress(InferenceError, TimeoutError):
             async with asyncio.timeout(_INDEX_SECONDS):
                 await _order(bus, catalog, verb="list")
@@ -101,7 +101,7 @@ def _check_types(action: str, parameters: ControlParameters) -> None:
 
 def _require_explicit(view: FleetView) -> None:
     view.require_specs()
-    if view.roster.mode != "explicit":
+    if view.desired.mode != "explicit":
         # Triton says this in both of the other modes.
         message = "explicit model load / unload is not allowed if polling is enabled"
         raise InferenceError(Code.UNAVAILABLE, message)
@@ -118,7 +118,7 @@ async def _next_change(bus: Bus, catalog: Catalog) -> None:
 
 
 async def _order(bus: Bus, catalog: Catalog, **order: Any) -> None:
-    """Returns once `catalog` has the roster that resulted. An order does no harm if it is repeated."""
+    """Returns once `catalog` has the desired state that resulted. An order does no harm if it is repeated."""
     try:
         data = pack(order)
     except UnicodeError:
@@ -130,7 +130,7 @@ async def _order(bus: Bus, catalog: Catalog, **order: Any) -> None:
         await _next_change(bus, catalog)
     if "code" in answer:
         raise InferenceError(Code(answer["code"]), answer["message"])
-    while catalog.view.roster.revision < answer["revision"]:
+    while catalog.view.desired.revision < answer["revision"]:
         await _next_change(bus, catalog)
 
 
@@ -158,16 +158,16 @@ async def _ask_schedulers(bus: Bus, catalog: Catalog, data: bytes) -> dict[str, 
 
 def _outcome(view: FleetView, model: str) -> Status:
     """LOADING while it is too early to say."""
-    roster, names = view.roster, [model]
-    if model not in roster.wanted:
+    desired, names = view.desired, [model]
+    if model not in desired.wanted:
         return Status(State.FAILED, "it was unloaded meanwhile")
     if not view.workers_are_current:
         return Status(State.LOADING)
     statuses: list[Status] = []
     for name in names:
-        names += [step for step in dict(roster.wanted[name].steps) if step in roster.wanted and step not in names]
-        spec, candidate = roster.serving[name], roster.candidates.get(name)
-        if rejection := roster.rejections.get(name):
+        names += [step for step in dict(desired.wanted[name].steps) if step in desired.wanted and step not in names]
+        spec, candidate = desired.serving[name], desired.candidates.get(name)
+        if rejection := desired.rejections.get(name):
             own = [Status(State.FAILED, rejection.reason)]
         elif candidate:
             # Whether it has passed or failed is for the scheduler to say.

@@ -92,7 +92,7 @@ class Core:
 
     @property
     def _callers_load_models(self) -> bool:
-        return self.view.roster.mode == "explicit"
+        return self.view.desired.mode == "explicit"
 
     def require_broker(self) -> None:
         if not self.role.bus.is_connected or not self.role.catalog.is_heard:

@@ -21,7 +21,7 @@ from ..schemas.wire.traces import NOT_SAMPLED
 from .budget import Claim
 from .core import Core, Target
 from .extensions.classification import classify, labels_of
-from .extensions.regions import Span
+from .extensions.regions import RegionSlice
 
 if TYPE_CHECKING:
     from ..runtime.telemetry import otel
@@ -86,7 +86,7 @@ class Exchange(Claim):
         self._level: int | None = None
         # By output: how many classes are wanted, and where in shared memory it goes.
         self.classes: Mapping[str, int] = _NONE
-        self.spans: Mapping[str, Span] = _NONE
+        self.spans: Mapping[str, RegionSlice] = _NONE
 
     def __enter__(self) -> "Exchange":
         return self

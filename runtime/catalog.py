@@ -3,7 +3,7 @@
 Models and completed configurations are stored in a stream, so they outlive the roles that wrote them. Members are
 only announced, once a second, so they do not. Every message is whole state: a repeated one does no harm.
 
-Specs are stored under their digests, and the index names them. So one write of the index changes the whole roster.
+Specs are stored under their digests, and the index names them. So one write changes the whole desired state.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ..schemas.config.model_config import Config
-from ..schemas.fleet.catalog import Member, ModelSpec, Rejection, Roster, from_fields
+from ..schemas.fleet.catalog import DesiredState, Member, ModelSpec, Rejection, from_fields
 from ..schemas.fleet.view import FleetView
 from ..schemas.wire.messages import pack
 from ..schemas.wire.names import escape
@@ -32,7 +32,7 @@ from .process import spawn, wait_for_event
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
-# Those that are kept only while a roster has a use for them.
+# Those that are kept only while a desired state has a use for them.
 RECORD_KINDS = ("model", "config", "capacity")
 _MISSED_HEARTBEATS = 3
 _ECHO_SECONDS = 2.0
@@ -56,16 +56,18 @@ async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
     return from_fields(ModelSpec, record["spec"]) if record else None
 
 
-def keys_of(roster: Roster) -> set[str]:
-    """Every record that this roster has a use for."""
-    running = [digest for table in (roster.serving, roster.candidates) for s in table.values() for digest in s.digests]
+def keys_of(desired: DesiredState) -> set[str]:
+    """Every record that this desired state has a use for."""
+    running = [
+        digest for table in (desired.serving, desired.candidates) for s in table.values() for digest in s.digests
+    ]
     keys = {f"{kind}.{digest}" for digest in running for kind in ("config", "capacity")}
-    return {*keys, *(f"model.{spec.digest}" for spec in roster.specs())}
+    return {*keys, *(f"model.{spec.digest}" for spec in desired.specs())}
 
 
-def _bytes_for(roster: Roster) -> int:
-    """The size of the catalog's stream, with room for completed configurations and for the roster before this one."""
-    specs = {spec.digest: spec for spec in roster.specs()}.values()
+def _bytes_for(desired: DesiredState) -> int:
+    """The size of the catalog's stream, with room for completed configurations and the previous desired state."""
+    specs = {spec.digest: spec for spec in desired.specs()}.values()
     needed = sum(len(pack([spec.config, spec.labels, spec.override])) * (4 + len(spec.versions)) for spec in specs)
     return _FEWEST_BYTES * (1 + (needed + _BYTES_EACH * len(specs)) // (_FEWEST_BYTES // 2))
 
@@ -95,7 +97,7 @@ class Catalog:
         self._rebuild_is_due = False
         self._rebuilt = asyncio.Event()
         self._parsed_index: dict[str, Any] | None = None
-        self._roster = Roster()
+        self._desired = DesiredState()
         self._reloaded_for = 0
 
     async def start(self) -> None:
@@ -153,19 +155,21 @@ class Catalog:
     async def next_change(self, patience: float | None) -> bool:
         return await wait_for_event(self._rebuilt, patience)
 
-    async def store_roster(self, storage: Storage, roster: Roster, stored: Roster | None = None) -> None:
+    async def store_desired_state(
+        self, storage: Storage, desired: DesiredState, stored: DesiredState | None = None
+    ) -> None:
         """`stored` is known to be in the stream. Returns once the view has the new one."""
         names = self._bus.names
         subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
         config = {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1, "discard": "new"}
-        await ensure_stream(self._bus, storage, config, _bytes_for(roster))
+        await ensure_stream(self._bus, storage, config, _bytes_for(desired))
         known = {spec.digest for spec in stored.specs()} if stored else set()
-        for digest, spec in {spec.digest: spec for spec in roster.specs() if spec.digest not in known}.items():
+        for digest, spec in {spec.digest: spec for spec in desired.specs() if spec.digest not in known}.items():
             await self._store({"spec": dataclasses.asdict(spec), "digests": spec.digests}, "model", digest)
-        index = {field.name: getattr(roster, field.name) for field in dataclasses.fields(roster)}
+        index = {field.name: getattr(desired, field.name) for field in dataclasses.fields(desired)}
         index |= {table: {name: spec.digest for name, spec in index[table].items()} for table in _TABLES}
         await self._store({**index, "storage": dataclasses.asdict(storage)}, "index")
-        while self.view.roster.revision != roster.revision:
+        while self.view.desired.revision != desired.revision:
             if not await self.next_change(_ECHO_SECONDS):
                 raise TimeoutError("the catalog does not show what was written")
 
@@ -199,8 +203,8 @@ class Catalog:
             self._forget_unused()
 
     def _forget_unused(self) -> None:
-        if roster := self._read_roster():
-            for key in {key for key in self._records if key.partition(".")[0] in RECORD_KINDS} - keys_of(roster):
+        if desired := self._read_desired_state():
+            for key in {key for key in self._records if key.partition(".")[0] in RECORD_KINDS} - keys_of(desired):
                 del self._records[key]
                 self._specs.pop(key, None)
                 self._heard_while_loading.discard(self._bus.names.internal("catalog", key))
@@ -264,28 +268,28 @@ class Catalog:
 
     def _rebuild(self) -> None:
         self._rebuild_is_due = False
-        roster = self._read_roster()
-        specs, roster = (roster.serving, roster) if roster else (self.view.specs, self.view.roster)
+        desired = self._read_desired_state()
+        specs, desired = (desired.serving, desired) if desired else (self.view.specs, self.view.desired)
         configs: dict[tuple[str, int], Config] = {}
         capacities: dict[str, float] = {}
-        for spec in roster.serving.values():
+        for spec in desired.serving.values():
             for version, digest in zip(spec.versions, spec.digests, strict=True):
                 if record := self._records.get(f"config.{digest}"):
                     configs[spec.name, version] = record["config"]
                 if version == spec.versions[-1] and (record := self._records.get(f"capacity.{digest}")):
                     capacities[spec.name] = record["per_second"]
-        for model in roster.serving.keys() ^ self.view.roster.serving.keys():
+        for model in desired.serving.keys() ^ self.view.desired.serving.keys():
             # Its queue may be removed and made again.
             self._bus.used_streams.pop(self._bus.names.stream(model), None)
-        records = {digest: self._records.get(f"config.{digest}") for spec in roster.specs() for digest in spec.digests}
+        records = {digest: self._records.get(f"config.{digest}") for spec in desired.specs() for digest in spec.digests}
         completed = {digest: record["config"] for digest, record in records.items() if record}
-        self.view = FleetView(specs, configs, dict(self._members), capacities, roster, completed)
+        self.view = FleetView(specs, configs, dict(self._members), capacities, desired, completed)
         self._rebuilt.set()
         self._rebuilt = asyncio.Event()
         for callback in self.on_change:
             callback()
 
-    def _read_roster(self) -> Roster | None:
+    def _read_desired_state(self) -> DesiredState | None:
         """None until the index and every spec that it names are here."""
         if (index := self._records.get("index")) is None:
             return None
@@ -297,5 +301,8 @@ class Catalog:
             except KeyError:
                 return None
             rejections = {name: Rejection(*fields) for name, fields in index["rejections"].items()}
-            self._parsed_index, self._roster = index, from_fields(Roster, {**index, **tables, "rejections": rejections})
-        return self._roster
+            self._parsed_index, self._desired = (
+                index,
+                from_fields(DesiredState, {**index, **tables, "rejections": rejections}),
+            )
+        return self._desired

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
-# An owner that waits through `gather` or `wait` needs several turns of the loop to take a result.
-_OWNER_TURNS, _OWNER_TURN_SECONDS = 10, 0.005
+# An owner that waits through `gather` or `wait` needs several iterations of the loop to take a result.
+_OWNER_CHECKS, _OWNER_CHECK_SECONDS = 10, 0.005
 SPAWN_ERRORS = (OSError, MemoryError, subprocess.SubprocessError)
 # The event loop keeps only weak references to its tasks.
 _background: set[asyncio.Task[Any]] = set()
@@ -54,13 +54,13 @@ def spawn(work: Coroutine[Any, Any, Any], *, is_vital: bool = True) -> asyncio.T
     return task
 
 
-def _task_ended(task: asyncio.Task[Any], is_vital: bool = True, turns_left: int = _OWNER_TURNS) -> None:
+def _task_ended(task: asyncio.Task[Any], is_vital: bool = True, checks_left: int = _OWNER_CHECKS) -> None:
     _background.discard(task)
     # asyncio's mark on an exception that nobody has taken. It reports one itself only once the task is collected.
     if not task._log_traceback:  # pyright: ignore[reportAttributeAccessIssue]
         return
-    if turns_left:
-        task.get_loop().call_later(_OWNER_TURN_SECONDS, _task_ended, task, is_vital, turns_left - 1)
+    if checks_left:
+        task.get_loop().call_later(_OWNER_CHECK_SECONDS, _task_ended, task, is_vital, checks_left - 1)
     elif error := task.exception():
         name = getattr(task.get_coro(), "__qualname__", "")
         report_failure(f"the task {name} failed", error, is_vital=is_vital and not isinstance(error, InferenceError))

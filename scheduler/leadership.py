@@ -25,7 +25,7 @@ from ..schemas.wire.names import split_subject
 from .policy.cancellations import Cancellations
 from .policy.election import leads_from
 from .repository.declaring import restore
-from .sequences.checkpoint import Witness
+from .sequences.checkpoint import Checkpoint
 from .sweeper.sweeper import Sweeper
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Leadership:
         self._tasks: dict[str, tuple[object, asyncio.Task[None]]] = {}
         self._routers: dict[str, Router] = {}
         self._sweepers: dict[str, Sweeper] = {}
-        self._witnesses: dict[str, dict[int, Witness]] = {}
+        self._checkpoints: dict[str, dict[int, Checkpoint]] = {}
         self._redis_check: asyncio.Task[None] | None = None
         self._next_review = Alarm(self._review)
         self._unopposed_since: float | None = None
@@ -82,8 +82,8 @@ class Leadership:
         is_news, self._has_heard_everyone = not self._has_heard_everyone, self._catalog.has_heard_everyone
         for router in self._routers.values():
             router.beat()
-            for desk in router.desks.values() if is_news else ():
-                desk.wake()
+            for version_router in router.version_routers.values() if is_news else ():
+                version_router.wake()
         if self._redis_check is None or self._redis_check.done():
             if self._models_without_redis():
                 self._redis_check = spawn(self._check_redis())
@@ -92,7 +92,9 @@ class Leadership:
 
     def _models_without_redis(self) -> list[str]:
         """Their routers keep trying, so this empties by itself."""
-        return [name for name, router in self._routers.items() if not all(d.gauges for d in router.desks.values())]
+        return [
+            name for name, router in self._routers.items() if not all(d.gauges for d in router.version_routers.values())
+        ]
 
     async def _check_redis(self) -> None:
         """Asks Redis why, and has that announced. A router that has only just started is no fault."""
@@ -143,8 +145,8 @@ class Leadership:
                     table.pop(name, None)
         for name in specs.keys() - self._tasks.keys():
             self._tasks[name] = (self._terms_of(specs[name]), spawn(self._keep_tending(specs[name])))
-        for name in self._witnesses.keys() - (self._catalog.view.specs or {}).keys():
-            del self._witnesses[name]
+        for name in self._checkpoints.keys() - (self._catalog.view.specs or {}).keys():
+            del self._checkpoints[name]
 
     def _terms_of(self, spec: ModelSpec) -> object:
         """What its router or sweeper is made for."""
@@ -173,7 +175,7 @@ class Leadership:
             await self._clock.measure()
             router = Router(self._role, spec, redis, self._clock, self._holder, self._cancellations)
             self._routers[spec.name] = router
-            await router.run(self._witnesses.setdefault(spec.name, {}))
+            await router.run(self._checkpoints.setdefault(spec.name, {}))
 
         log.info("routing sequences", model=spec.name)
         async with connect(self._role.settings, _REDIS_PATIENCE_SECONDS) as redis:
@@ -194,5 +196,5 @@ class Leadership:
 
     def _live_stats(self) -> Iterator[LiveStats]:
         for model, router in self._routers.items():
-            for version, desk in router.desks.items():
-                yield model, version, desk.gauges, ModelStats()
+            for version, version_router in router.version_routers.items():
+                yield model, version, version_router.gauges, ModelStats()

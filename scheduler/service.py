@@ -1,4 +1,4 @@
-"""The scheduler: keeps the roster and the queues in step with the repositories, and tends the queues while it leads."""
+"""The scheduler: keeps the desired state in step with the repositories, and tends the queues while it leads."""
 
 import asyncio
 import dataclasses
@@ -13,11 +13,11 @@ from ..runtime.process import StartError, first_of
 from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..runtime.storage.stores import StoreError, in_thread
-from ..schemas.fleet.catalog import ModelSpec, Roster, digest_of
+from ..schemas.fleet.catalog import DesiredState, ModelSpec, digest_of
 from .leadership import Leadership
 from .policy import rollout
 from .repository.choices import Choices
-from .repository.control import Control
+from .repository.control import ModelControl
 from .repository.reading import Repositories
 from .repository.registrar import Registrar
 from .repository.tidying import Tidier
@@ -43,7 +43,7 @@ class SchedulerOptions:
 
 
 class Scheduler:
-    """The newest scheduler writes the roster. Where their repositories differ, its own count for as long as it runs."""
+    """Writes the desired state while it is the newest scheduler, so its repositories win over those of older ones."""
 
     def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
         self._options, self._mode = options, options.model_control_mode
@@ -63,8 +63,8 @@ class Scheduler:
         storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
         self._registrar = Registrar(self._role, storage, self._wish)
         self._leadership = Leadership(self._role)
-        self._control = Control(self._role, self._registrar, self._repositories)
-        # What the repositories hold, except in explicit mode, where the roster says what is wanted.
+        self._control = ModelControl(self._role, self._registrar, self._repositories)
+        # What the repositories hold, except in explicit mode, where the desired state says what is wanted.
         self._specs: dict[str, ModelSpec] = {}
         self._has_warned = False
 
@@ -78,9 +78,9 @@ class Scheduler:
         if is_explicit or self._catalog.view.specs is not None:
             await asyncio.sleep(_LISTEN_SECONDS)
         if is_explicit:
-            await self._recover_the_roster()
+            await self._recover_desired_state()
         await self._registrar.start(await self._control.at_start(self._options.load_model) if is_explicit else None)
-        log.info("scheduler is ready", models=len(self._catalog.view.roster.serving))
+        log.info("scheduler is ready", models=len(self._catalog.view.desired.serving))
         self._catalog.on_heartbeat.append(self._warn_of_a_rival)
         polling = [self._poll()] if self._mode == "poll" else []
         await first_of(self._registrar.run(), Tidier(self._role, self._registrar).run(), *polling)
@@ -106,7 +106,7 @@ class Scheduler:
                     log.warning("waiting for a repository", reason=str(error))
             await asyncio.sleep(_STORE_RETRY_SECONDS)
 
-    async def _recover_the_roster(self) -> None:
+    async def _recover_desired_state(self) -> None:
         """Where the broker was emptied and the last scheduler went with it, workers remember what was loaded."""
         catalog, bus = self._catalog, self._role.bus
         while catalog.view.specs is None and any(member.revision for member in catalog.view.members.values()):
@@ -127,13 +127,15 @@ class Scheduler:
         self._catalog.me.repository = digest_of([self._mode == "explicit", sorted(self._specs)])
         self._catalog.announce()
 
-    def _wish(self, roster: Roster) -> Roster:
+    def _wish(self, desired: DesiredState) -> DesiredState:
         if self._mode == "explicit":
             # What another mode had loaded was never asked for.
-            return roster if roster.mode == self._mode else Roster(self._mode, serving=roster.serving)
-        unloaded = roster.unloaded if self._mode == "poll" else {}
-        roster = dataclasses.replace(roster, mode=self._mode, available=list(self._specs), unloaded=unloaded, named=[])
-        return rollout.want(roster, self._specs)
+            return desired if desired.mode == self._mode else DesiredState(self._mode, serving=desired.serving)
+        unloaded = desired.unloaded if self._mode == "poll" else {}
+        desired = dataclasses.replace(
+            desired, mode=self._mode, available=list(self._specs), unloaded=unloaded, named=[]
+        )
+        return rollout.want(desired, self._specs)
 
     def _warn_of_a_rival(self) -> None:
         schedulers = self._catalog.view.schedulers

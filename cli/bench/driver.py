@@ -19,7 +19,7 @@ _WARM_UP_SHARE = 0.2
 _LONGEST_WARM_UP_SECONDS = 2.0
 # The event loop's timers are no finer. A request that is due sooner leaves at once, and is timed from then.
 _TIMER_SECONDS = 0.001
-_SENDS_PER_TURN = 64
+_SENDS_PER_YIELD = 64
 _PROGRESS_SECONDS = 0.5
 # A caller whose requests fail at once must not spin.
 _PAUSE_AFTER_FAILURE_SECONDS = 0.001
@@ -90,26 +90,28 @@ class Driver:
     async def _call_in_a_loop(self) -> None:
         while (now := _now()) < self._tally.end:
             self._in_flight += 1
-            if not await self._visit(now):
+            if not await self._session(now):
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
     async def _call_at(self, rate: float, began: float, callers: asyncio.TaskGroup) -> None:
         """Never waits for an answer, and a request that leaves late is timed from when it was due."""
         tally, most = self._tally, self._plan.max_in_flight
-        visits, random = rate / self._workload.steps_per_visit, Random(self._plan.seed)
-        times = chain(arrivals(visits, began, tally.start, random), arrivals(visits, tally.start, tally.end, random))
+        sessions, random = rate / self._workload.steps_per_session, Random(self._plan.seed)
+        times = chain(
+            arrivals(sessions, began, tally.start, random), arrivals(sessions, tally.start, tally.end, random)
+        )
         for number, due in enumerate(times):
             while (wait := due - _now()) > _TIMER_SECONDS:
                 await asyncio.sleep(max(_TIMER_SECONDS, wait - _TIMER_SECONDS))
             if self._in_flight < most:
                 self._in_flight += 1
-                callers.create_task(self._visit(due))
+                callers.create_task(self._session(due))
             else:
                 tally.add_failure(due, max(due, _now()), f"not sent: {most} were under way (--max-in-flight)")
-            if not number % _SENDS_PER_TURN:
+            if not number % _SENDS_PER_YIELD:
                 await asyncio.sleep(0)
 
-    async def _visit(self, due: float) -> bool:
+    async def _session(self, due: float) -> bool:
         try:
             if not self._workload.has_sequences:
                 return await self._send(self._workload.next_request(), due)

@@ -47,7 +47,7 @@ class NatsLink:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await catalog.start()
-            # Its view is made in the loop's next turn.
+            # Its view is made in the loop's next iteration.
             await asyncio.sleep(0)
             return catalog.view.config_of(*catalog.view.resolve(self._target.model, Lane(self._target.version)))
         except InferenceError as error:

@@ -1,4 +1,4 @@
-"""What is sent, in which order. A visit is what one caller sends in a row: a request, or a sequence's steps."""
+"""What is sent, in which order. A session is what one caller sends in a row: a request, or a sequence's steps."""
 
 import argparse
 import itertools
@@ -21,7 +21,7 @@ class Workload:
         self.is_streamed = is_decoupled(config)
         self.send = link.stream if self.is_streamed else link.call
         self.has_sequences = has_sequences(config)
-        self.steps_per_visit = sum(sequence_lengths) / len(sequence_lengths) if self.has_sequences else 1
+        self.steps_per_session = sum(sequence_lengths) / len(sequence_lengths) if self.has_sequences else 1
         # Sending a request again can find it in a cache.
         self.repeats_matter = generates_text(config) or config.get("response_cache", {}).get("enable", False)
         self.distinct = len(requests)

@@ -30,7 +30,7 @@ class _Region:
     descriptor: int
 
 
-class Span(NamedTuple):
+class RegionSlice(NamedTuple):
     """A part of a region. It stays usable after the region is unregistered."""
 
     region: _Region
@@ -135,7 +135,7 @@ class Regions:
             if name in ("", region.name)
         ]
 
-    def span(self, tenant: str, parameters: dict[str, Any]) -> Span:
+    def span(self, tenant: str, parameters: dict[str, Any]) -> RegionSlice:
         """What a tensor's parameters name."""
         self._require_allowed()
         name = parameters["shared_memory_region"]
@@ -149,7 +149,7 @@ class Regions:
             raise invalid(f"Invalid offset for shared memory region: {quoted(name)}")
         if offset + size > region.byte_size:
             raise invalid(f"Invalid offset + byte size for shared memory region: {quoted(name)}")
-        return Span(region, region.offset + offset, size)
+        return RegionSlice(region, region.offset + offset, size)
 
     def _require_allowed(self) -> None:
         if not self.are_allowed:

@@ -1,4 +1,4 @@
-"""One caller's connection: bytes in, one write in each turn of the loop, and an eye on whether the caller is there."""
+"""One gRPC connection: reads it, writes once in each iteration of the loop, and checks that the caller is there."""
 
 import asyncio
 import contextlib
@@ -139,7 +139,7 @@ class Channel(asyncio.Protocol):
             self.close(Reason.NO_ERROR, "a ping was not answered (--stall-timeout)")
         elif self._silent_looks > _LOOKS_BEFORE_PING and sys.platform == "linux":
             with contextlib.suppress(OSError):
-                # With TLS the socket goes a turn before we are told.
+                # With TLS the socket goes one loop iteration before we are told.
                 if not self.transport.is_closing() and has_vanished(self.transport.get_extra_info("socket")):
                     self.transport.abort()
 

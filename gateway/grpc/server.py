@@ -17,7 +17,7 @@ from .health import Health
 from .incoming import Forms
 from .listener import Listener
 from .messages import pb
-from .stream import Stream
+from .stream import InferStream
 from .unary import Unary
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -30,7 +30,7 @@ class RpcServer:
         self._core, self._control = core, control
         self._host, self._port = role.settings.host, port
         require_free_port(self._host, port, "--grpc-port")
-        self._streams: set[Stream] = set()
+        self._streams: set[InferStream] = set()
         self._forms: Forms = {}
         self._is_draining = False
         self._health = Health(core)
@@ -64,7 +64,7 @@ class RpcServer:
         await self._listener.stop(seconds)
 
     async def _stream(self, call: Call) -> None:
-        self._streams.add(stream := Stream(self._core, self._forms, call))
+        self._streams.add(stream := InferStream(self._core, self._forms, call))
         if self._is_draining:
             stream.drain()
         try:

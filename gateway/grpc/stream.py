@@ -50,7 +50,7 @@ class _Reply:
         return codec.encode_answer(self.model, self.id, outcome, is_final)
 
 
-class Stream:
+class InferStream:
     def __init__(self, core: Core, forms: Forms, call: Call) -> None:
         self._core, self._forms, self._call = core, forms, call
         self._tasks: set[asyncio.Task[None]] = set()

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from ...schemas.wire.json_limits import JsonCensus
+from ...schemas.wire.json_limits import JsonLimitChecker
 from ...schemas.wire.limits import RequestLimits
 from ...schemas.wire.messages import load_json
 
@@ -16,14 +16,14 @@ class Inspection:
     def __init__(self, limits: RequestLimits, json_length: int | None) -> None:
         """`json_length` is None where the whole body is JSON."""
         self._limits, self._json_length = limits, json_length
-        self._census, self._seen, self._json = JsonCensus(limits), 0, bytearray()
+        self._checker, self._seen, self._json = JsonLimitChecker(limits), 0, bytearray()
 
     def feed(self, piece: bytes) -> None:
         if self._json_length is None:
-            self._census.feed(piece)
+            self._checker.feed(piece)
             return
         if self._seen < self._json_length:
-            self._census.feed(text := piece[: self._json_length - self._seen])
+            self._checker.feed(text := piece[: self._json_length - self._seen])
             if self._json_length <= _MOST_KEPT_BYTES:
                 self._json += text
         self._seen += len(piece)

@@ -26,7 +26,7 @@ class Reply(ABC):
         self._order, self._has_logprobs = order, order.generations[0].sampling.logprobs is not None
         # By prompt.
         self._usages: defaultdict[int, list[Usage]] = defaultdict(list)
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
 
     def body(self, wholes: list[Progress]) -> Body:
         choices = [self._choice(index, whole) for index, whole in enumerate(wholes)]
@@ -34,7 +34,7 @@ class Reply(ABC):
 
     def event(self, index: int, progress: Progress) -> Body | None:
         """None where there is nothing to tell."""
-        if index in self._begun and not (progress.text or progress.logprobs or progress.finish):
+        if index in self._started and not (progress.text or progress.logprobs or progress.finish):
             return None
         event = {**self._head, "object": self._EVENT, "choices": [self._choice(index, progress)]}
         return event | {"usage": None} if self._order.streams_usage else event
@@ -46,8 +46,8 @@ class Reply(ABC):
         if progress.usage:
             self._usages[index // self._order.choices_each].append(progress.usage)
         logprobs = self._logprobs(index, progress.logprobs) if self._has_logprobs else None
-        content = self._content(progress.text, is_first=index not in self._begun)
-        self._begun.add(index)
+        content = self._content(progress.text, is_first=index not in self._started)
+        self._started.add(index)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": progress.finish}
 
     def _usage(self) -> Body:

@@ -43,7 +43,7 @@ class Bus:
         self._client = Wire()
         # Publishes without waiting, and returns False while the broker is away.
         self.send = self._client.send
-        # Writes what has been published, which otherwise waits for the next turn of the loop.
+        # Writes what has been published, which otherwise waits for the next iteration of the loop.
         self.send_now = self._client.write_pending
         self._throttle = Throttle()
         self._outage_is_logged = self._refusal_is_logged = self._is_knocking = False

@@ -1,8 +1,8 @@
 """nats-py, with a short way for messages.
 
 Its own way takes two tasks and a queue for each message in, and a task for each one out, which costs more than a
-small model does. Here they are handled as their bytes arrive, and written once in a turn of the loop. All else is
-still nats-py's: connecting, TLS, pings, clusters, requests and websockets.
+small model does. Here they are handled as their bytes arrive, and written once per iteration of the loop. All else
+is still nats-py's: connecting, TLS, pings, clusters, requests and websockets.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ async def ensure(bus: Bus, model: str) -> None:
 
 
 async def ensure_in(bus: Bus, storage: Storage) -> None:
-    config = {"name": bus.names.begun_stream, "subjects": [bus.names.internal("begun", ">")], "max_msgs": MOST_NOTES}
+    config = {"name": bus.names.marks_stream, "subjects": [bus.names.internal("begun", ">")], "max_msgs": MOST_NOTES}
     await ensure_stream(bus, storage, config, _MOST_BYTES)
 
 
@@ -36,6 +36,6 @@ def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> N
 
 async def find(bus: Bus, model: str, number: int, stored_at: float) -> str | None:
     """The instance that began it. `stored_at` is on the broker's clock: a recreated queue uses the same numbers."""
-    stored = await jetstream.read(bus, bus.names.begun_stream, last_by_subj=_subject(bus, model, number))
+    stored = await jetstream.read(bus, bus.names.marks_stream, last_by_subj=_subject(bus, model, number))
     record = stored and msgpack.unpackb(stored.data)
     return record["instance"] if record and abs(record["stored_at"] - stored_at) <= 1e-3 else None

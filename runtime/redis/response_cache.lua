@@ -28,7 +28,7 @@ if size > limit then return end
 -- First, because a full Redis refuses only a script's first write.
 redis.call('HINCRBY', sizes, 'total', 0)
 forget(entry)
--- An entry that has expired is counted until its turn comes here.
+-- An entry that has expired is counted until it is evicted here.
 while tonumber(redis.call('HGET', sizes, 'total') or 0) + size > limit do
   local oldest = redis.call('ZRANGE', uses, 0, 0)[1]
   if oldest then forget(oldest) else redis.call('DEL', sizes) end

@@ -1,5 +1,5 @@
--- Lists the live sequences whose callers named no version, as {id, number of their START, whether they have begun}.
--- One that has not begun loses its generation, so that its START can go to another version and still run only once.
+-- Lists the live sequences whose callers named no version, as {id, number of their START, whether they have run}.
+-- One that has not run loses its generation, so that its START can go to another version and still run only once.
 local found = {}
 for _, id in ipairs(redis.call('ZRANGE', KEYS[1] .. ':due', 0, -1)) do
   local key = KEYS[1] .. ':id:' .. id

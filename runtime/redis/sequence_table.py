@@ -20,8 +20,8 @@ T = TypeVar("T")
 # How long a record outlasts its deadline when no router runs.
 _GRACE_SECONDS = 600
 _INHERITED = "inherited:"
-_TURN, _COMMIT, _SURVEY = (
-    Path(__file__).with_name(f"sequence_{name}.lua").read_text() for name in ("turn", "commit", "survey")
+_TRANSACTION, _COMMIT, _SURVEY = (
+    Path(__file__).with_name(f"sequence_{name}.lua").read_text() for name in ("transaction", "commit", "survey")
 )
 # Lua's msgpack has only one kind of string, which holds any bytes.
 _pack: Callable[[Any], bytes] = msgpack.Packer(use_bin_type=False).pack
@@ -35,7 +35,7 @@ class Deposed(Exception):
     """Another router has taken this table over."""
 
 
-class TurnResult(NamedTuple):
+class TransactionResult(NamedTuple):
     number: int
     has_lost_data: bool
     live: int
@@ -65,7 +65,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def as_bytes(text: str) -> bytes:
-    """Bytes that came back in a turn's events."""
+    """Bytes that came back in a transaction's events."""
     return text.encode(errors="surrogateescape")
 
 
@@ -73,7 +73,7 @@ class SequenceTable:
     def __init__(self, redis: Redis, names: Names, rule: SequenceRule, version: int) -> None:
         self.key = names.sequence_table(rule.model, version)
         self._redis = redis
-        self._turn, self._commit = redis.register_script(_TURN), redis.register_script(_COMMIT)
+        self._transaction, self._commit = redis.register_script(_TRANSACTION), redis.register_script(_COMMIT)
         self._constants = {
             "idle": milliseconds(rule.idle_seconds),
             "tombstone": max(1, milliseconds(rule.tombstone_seconds)),
@@ -82,16 +82,18 @@ class SequenceTable:
             "saves_state": rule.saves_state,
         }
 
-    async def turn(self, fields: dict[str, Any]) -> TurnResult:
-        """`fields` are those that sequence_turn.lua reads. Without `now`, it uses Redis's clock."""
+    async def transact(self, fields: dict[str, Any]) -> TransactionResult:
+        """Runs sequence_transaction.lua on `fields`. Without `now` among them, it uses Redis's clock."""
         data = _pack({**self._constants, "token": secrets.token_hex(6), **fields})
-        reply = await _ask(self._turn([self.key], [data]))
+        reply = await _ask(self._transaction([self.key], [data]))
         if not reply:
             raise Deposed
         number, has_lost_data, live, waiting, next_due, events = msgpack.unpackb(
             reply, unicode_errors="surrogateescape"
         )
-        return TurnResult(number, has_lost_data, live, waiting, None if next_due is False else next_due / 1000, events)
+        return TransactionResult(
+            number, has_lost_data, live, waiting, None if next_due is False else next_due / 1000, events
+        )
 
     async def commit(self, steps: Sequence[Commit]) -> list[int]:
         return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps)])))

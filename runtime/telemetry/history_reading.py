@@ -70,7 +70,7 @@ async def look_at_fleet(bus: Bus) -> FleetView:
 
 
 async def _ask(bus: Bus, seconds: int, is_enough: Callable[[dict[str, _Answer]], bool]) -> dict[str, _Answer]:
-    begun, whole, done, inbox = dict[str, _Answer](), dict[str, _Answer](), asyncio.Event(), bus.new_inbox()
+    arriving, whole, done, inbox = dict[str, _Answer](), dict[str, _Answer](), asyncio.Event(), bus.new_inbox()
 
     def hear(message: Msg) -> None:
         if not message.data:  # The broker says that nobody listens.
@@ -78,7 +78,7 @@ async def _ask(bus: Bus, seconds: int, is_enough: Callable[[dict[str, _Answer]],
         elif (part := msgpack.unpackb(message.data))["format"] == FORMAT:
             faults = [from_fields(StorageFault, fault) for fault in part.get("faults", ())]
             fresh = _Answer(time.time() - part["now"], part["beat_at"], part["length"], part["peers"], faults)
-            answer = begun.setdefault(part["member"], fresh)
+            answer = arriving.setdefault(part["member"], fresh)
             answer.data += part["data"]
             if len(answer.data) == answer.length:
                 whole[part["member"]] = answer

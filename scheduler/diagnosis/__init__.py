@@ -79,7 +79,7 @@ def _examine(case: Case) -> list[Suspicion]:
 
 
 def _blame_callees(cases: dict[str, Case], found: dict[str, list[Suspicion]]) -> None:
-    """In rounds, since a step may be slow only for what it calls in its turn."""
+    """In rounds, since a step may be slow only for what it calls."""
     at_fault = {name for name, own in found.items() if any(one.shared in ("", name) for one in own)}
     left = dict(cases)
     while blamed := {name: one for name, case in left.items() if (one := pipelines.slow_callee(case, cases, at_fault))}:

@@ -89,7 +89,7 @@ def crowded_host(case: Case) -> Suspicion | None:
     return Suspicion(Cause.CPU_SATURATION, said, remedy, spell.latency, Tier.SIDE, "host")
 
 
-def turn_of(sample: Vitals) -> float:
+def loop_lag_of(sample: Vitals) -> float:
     """For how long its event loop usually kept a ready event waiting, had it had a core to itself."""
     looks = max(1.0, (sample.span - sample.lag) / LOOK_SECONDS)
     return sample.lag / looks * sample.main_cpu / max(1e-9, sample.main_cpu + sample.main_wait)
@@ -100,16 +100,16 @@ def busy_gateway(case: Case) -> Suspicion | None:
     outside = spell.counts.mean("gateway") - spell.counts.mean("request")
     for gateway in case.gateways if spell.use < 0.5 else ():
         flat_out = [v for v in spell.samples([gateway]) if v.main_cpu + v.main_wait >= 0.8 * v.span]
-        behind = [v for v in flat_out if turn_of(v) >= case.slow / 5 or outside * v.main_cpu / v.span >= case.slow]
+        behind = [v for v in flat_out if loop_lag_of(v) >= case.slow / 5 or outside * v.main_cpu / v.span >= case.slow]
         if len(behind) >= LASTING:
-            turn = sum(map(turn_of, behind)) / len(behind)
+            lag = sum(map(loop_lag_of, behind)) / len(behind)
             said = (
                 f"For {len(behind)} s, {title_of(gateway)} was never idle: it used "
-                f"{share(behind, lambda one: one.main_cpu):.0%} of a core, and its event loop ran {duration(turn)} "
+                f"{share(behind, lambda one: one.main_cpu):.0%} of a core, and its event loop ran {duration(lag)} "
                 f"behind. Instances were {spell.use:.0%} busy, with batches of {duration(spell.batch_time)}."
             )
             remedy = "Send tensors as binary data or over gRPC instead of as JSON, or run more gateways."
-            return Suspicion(Cause.STARVED_BY_GATEWAY, said, remedy, max(turn, outside), Tier.ROOT, gateway.name)
+            return Suspicion(Cause.STARVED_BY_GATEWAY, said, remedy, max(lag, outside), Tier.ROOT, gateway.name)
     return None
 
 

@@ -1,7 +1,7 @@
 """Which requests cannot meet their deadlines, so that the time goes to those that can.
 
-The door refuses by the length of the queue. It errs towards admitting, and `triage` catches the rest just before a
-batch starts. Neither refuses the only work there is, so a cost that was learned wrongly gets corrected.
+Admission control refuses by the length of the queue. It errs towards admitting, and `triage` catches the rest just
+before a batch starts. Neither refuses the only work there is, so a cost that was learned wrongly gets corrected.
 """
 
 from collections.abc import Sequence

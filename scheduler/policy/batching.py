@@ -32,7 +32,7 @@ class BatchRule:
     @classmethod
     def of(cls, config: Config) -> "BatchRule":
         if is_ensemble(config):
-            # Each request goes its own way, so this is only how many are started in one turn.
+            # Each request goes its own way, so this is only how many are started at once.
             return cls(_ENSEMBLE_ROWS, frozenset({_ENSEMBLE_ROWS}), joins=True)
         if config["max_batch_size"] and "sequence_batching" in config:
             return cls._of_sequences(config["max_batch_size"], config["sequence_batching"])

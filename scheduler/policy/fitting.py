@@ -4,32 +4,32 @@ from ...schemas.config.ensemble import check_steps, is_described
 from ...schemas.config.model_config import Config
 from ...schemas.config.steps import Step, ordered_steps
 from ...schemas.errors import ConfigError
-from ...schemas.fleet.catalog import ModelSpec, Roster, State, digest_of
+from ...schemas.fleet.catalog import DesiredState, ModelSpec, State, digest_of
 from ...schemas.fleet.view import FleetView, status_of
 
 
-def _ensembles_over(model: str, roster: Roster) -> list[ModelSpec]:
+def _ensembles_over(model: str, desired: DesiredState) -> list[ModelSpec]:
     """Those that serve, and are to go on calling it."""
-    pairs = [(spec, roster.wanted[name]) for name, spec in roster.serving.items() if name in roster.wanted]
+    pairs = [(spec, desired.wanted[name]) for name, spec in desired.serving.items() if name in desired.wanted]
     return [
         old for old, new in pairs if not old.error and all(model in dict(s.steps) for s in (old, new) if not s.error)
     ]
 
 
-def digest_with_ensembles(spec: ModelSpec, roster: Roster) -> str:
+def digest_with_ensembles(spec: ModelSpec, desired: DesiredState) -> str:
     """Changes when anything does that decides whether it fits."""
-    ensembles = [roster.wanted[ensemble.name] for ensemble in _ensembles_over(spec.name, roster)]
-    steps = [roster.wanted[name] for ensemble in ensembles for name, _ in ensemble.steps if name in roster.wanted]
+    ensembles = [desired.wanted[ensemble.name] for ensemble in _ensembles_over(spec.name, desired)]
+    steps = [desired.wanted[name] for ensemble in ensembles for name, _ in ensemble.steps if name in desired.wanted]
     return digest_of([other.digest for other in (spec, *ensembles, *steps)])
 
 
-def misfit(spec: ModelSpec, roster: Roster, view: FleetView) -> str:
+def misfit(spec: ModelSpec, desired: DesiredState, view: FleetView) -> str:
     """Why it would break an ensemble, both as that serves and as it is wanted. Tensors not known yet pass."""
 
     def config_of(step: Step) -> Config | None:
-        theirs, rejection = roster.wanted.get(step.model), roster.rejections.get(step.model)
+        theirs, rejection = desired.wanted.get(step.model), desired.rejections.get(step.model)
         if theirs is None or theirs.error or (rejection and rejection.digest == theirs.digest):
-            theirs = roster.serving.get(step.model)
+            theirs = desired.serving.get(step.model)
         if theirs is None or theirs.error:
             return None
         completed = view.completed.get(theirs.digest_for(theirs.version_for(step.version) or 0))
@@ -45,8 +45,8 @@ def misfit(spec: ModelSpec, roster: Roster, view: FleetView) -> str:
             return ensemble.locate(error)
         return ""
 
-    for ensemble in _ensembles_over(spec.name, roster):
+    for ensemble in _ensembles_over(spec.name, desired):
         has_loaded = any(status_of(view.instances(ensemble.name, v)).state != State.FAILED for v in ensemble.versions)
-        if has_loaded and (why := problem(ensemble)) and problem(roster.wanted[ensemble.name]):
+        if has_loaded and (why := problem(ensemble)) and problem(desired.wanted[ensemble.name]):
             return f"it would break the ensemble '{ensemble.name}': {why}"
     return ""

@@ -1,4 +1,4 @@
-"""Moves a roster from what serves towards what is wanted.
+"""Moves a desired state from what serves towards what is wanted.
 
 - What does not serve is replaced at once. What does is replaced only by a candidate that every worker has loaded.
 - A candidate that fails is rejected, and is not tried again until something else is wanted.
@@ -9,7 +9,7 @@
 import dataclasses
 
 from ...schemas.config.ensemble import link_ensembles
-from ...schemas.fleet.catalog import ModelSpec, Rejection, Roster, State
+from ...schemas.fleet.catalog import DesiredState, ModelSpec, Rejection, State
 from ...schemas.fleet.view import FleetView, status_of
 from . import fitting
 
@@ -18,29 +18,29 @@ _UNLOADED_VERSIONS_SHOWN = 16
 _LONGEST_REASON = 2000
 
 
-def want(roster: Roster, wanted: dict[str, ModelSpec]) -> Roster:
-    return dataclasses.replace(roster, wanted=wanted, named=[name for name in roster.named if name in wanted])
+def want(desired: DesiredState, wanted: dict[str, ModelSpec]) -> DesiredState:
+    return dataclasses.replace(desired, wanted=wanted, named=[name for name in desired.named if name in wanted])
 
 
-def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting: bool = False) -> Roster:
+def advance(desired: DesiredState, view: FleetView, *, knows_workers: bool, is_starting: bool = False) -> DesiredState:
     """At a scheduler's start, a model that no instance is serving has nothing to protect."""
-    new = dataclasses.replace(roster, serving={}, candidates={}, rejections={})
+    new = dataclasses.replace(desired, serving={}, candidates={}, rejections={})
 
     def settle(spec: ModelSpec, is_held: bool = False) -> None:
-        name, old = spec.name, roster.serving.get(spec.name)
+        name, old = spec.name, desired.serving.get(spec.name)
         if old is None or old.digest == spec.digest or not _is_worth_keeping(old, view, is_starting):
             new.serving[name] = spec
             return
-        is_on_trial = name in view.roster.candidates and view.roster.candidates[name].digest == spec.digest
-        rejection, cause = roster.rejections.get(name), spec.digest
+        is_on_trial = name in view.desired.candidates and view.desired.candidates[name].digest == spec.digest
+        rejection, cause = desired.rejections.get(name), spec.digest
         if is_held:
             state, reason = State.FAILED, ""
         elif spec.error or (rejection and rejection.digest == spec.digest):
             state, reason = State.FAILED, spec.error or (rejection.reason if rejection else "")
-        elif rejection and rejection.digest == fitting.digest_with_ensembles(spec, roster):
+        elif rejection and rejection.digest == fitting.digest_with_ensembles(spec, desired):
             state, (cause, reason) = State.FAILED, rejection
-        elif reason := fitting.misfit(spec, roster, view):
-            state, cause = State.FAILED, fitting.digest_with_ensembles(spec, roster)
+        elif reason := fitting.misfit(spec, desired, view):
+            state, cause = State.FAILED, fitting.digest_with_ensembles(spec, desired)
         elif set(spec.digests) <= set(old.digests):
             state, reason = State.READY, ""
         elif is_on_trial and knows_workers and view.workers_are_current:
@@ -53,8 +53,8 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
         elif state is State.FAILED and reason:
             new.rejections[name] = Rejection(cause, reason[:_LONGEST_REASON])
 
-    ensembles = {name: spec for name, spec in roster.wanted.items() if spec.steps}
-    for name, spec in roster.wanted.items():
+    ensembles = {name: spec for name, spec in desired.wanted.items() if spec.steps}
+    for name, spec in desired.wanted.items():
         if name not in ensembles:
             settle(spec)
     linked = (
@@ -63,7 +63,7 @@ def advance(roster: Roster, view: FleetView, *, knows_workers: bool, is_starting
     for name in _steps_first(ensembles):
         settle(linked[name], any(step in new.candidates for step, _ in ensembles[name].steps))
     new.serving = dict(sorted(new.serving.items()))
-    new.unloaded = _unloaded(roster, new)
+    new.unloaded = _unloaded(desired, new)
     return new
 
 
@@ -88,38 +88,38 @@ def _steps_first(ensembles: dict[str, ModelSpec]) -> list[str]:
     return list(order)
 
 
-def _unloaded(before: Roster, after: Roster) -> dict[str, list[int]]:
+def _unloaded(before: DesiredState, after: DesiredState) -> dict[str, list[int]]:
     unloaded = {}
     for name in after.available:
-        was, now = (roster.serving[name].versions if name in roster.serving else [] for roster in (before, after))
+        was, now = (desired.serving[name].versions if name in desired.serving else [] for desired in (before, after))
         if versions := sorted({*before.unloaded.get(name, ()), *was} - set(now)):
             unloaded[name] = versions[-_UNLOADED_VERSIONS_SHOWN:]
     return unloaded
 
 
-def load(roster: Roster, specs: list[ModelSpec], named: list[str], view: FleetView) -> Roster:
+def load(desired: DesiredState, specs: list[ModelSpec], named: list[str], view: FleetView) -> DesiredState:
     """`named` were asked for, and the others are their steps. What has failed is tried again."""
-    wanted = dict(roster.wanted)
+    wanted = dict(desired.wanted)
     for spec in specs:
-        if old := roster.serving.get(spec.name):
+        if old := desired.serving.get(spec.name):
             has_failed = any(status_of(view.instances(old.name, v)).state is State.FAILED for v in old.versions)
             spec = dataclasses.replace(spec, attempt=old.attempt + has_failed)
         wanted[spec.name] = spec
     names = {spec.name for spec in specs}
-    rejections = {name: rejection for name, rejection in roster.rejections.items() if name not in names}
-    named = sorted({*roster.named, *named})
-    return dataclasses.replace(roster, wanted=wanted, rejections=rejections, named=named)
+    rejections = {name: rejection for name, rejection in desired.rejections.items() if name not in names}
+    named = sorted({*desired.named, *named})
+    return dataclasses.replace(desired, wanted=wanted, rejections=rejections, named=named)
 
 
-def unload(roster: Roster, models: set[str]) -> Roster:
-    return want(roster, {name: spec for name, spec in roster.wanted.items() if name not in models})
+def unload(desired: DesiredState, models: set[str]) -> DesiredState:
+    return want(desired, {name: spec for name, spec in desired.wanted.items() if name not in models})
 
 
-def steps_of(roster: Roster, models: set[str]) -> set[str]:
-    specs = [spec for spec in roster.specs() if spec.name in models]
+def steps_of(desired: DesiredState, models: set[str]) -> set[str]:
+    specs = [spec for spec in desired.specs() if spec.name in models]
     return {step for spec in specs for step, _ in spec.steps}
 
 
-def unneeded(roster: Roster, steps: set[str]) -> set[str]:
+def unneeded(desired: DesiredState, steps: set[str]) -> set[str]:
     """Those of them that were loaded only for ensembles which have gone."""
-    return (steps & roster.wanted.keys()) - set(roster.named) - steps_of(roster, set(roster.wanted))
+    return (steps & desired.wanted.keys()) - set(desired.named) - steps_of(desired, set(desired.wanted))

@@ -17,7 +17,7 @@ from ...runtime.storage.stores import StoreError, in_thread
 from ...runtime.storage.uploads import Manifest, Uploaded
 from ...schemas.config.pbtxt import config_schema
 from ...schemas.errors import Code, InferenceError, invalid, quoted
-from ...schemas.fleet.catalog import ModelSpec, Roster, State
+from ...schemas.fleet.catalog import DesiredState, ModelSpec, State
 from ...schemas.fleet.listing import is_safe_path
 from ...schemas.wire.messages import pack
 from ..policy import rollout
@@ -25,7 +25,7 @@ from .reading import Repositories, is_model_name
 from .registrar import Change, Registrar
 
 
-class Control:
+class ModelControl:
     def __init__(self, role: Role, registrar: Registrar, repositories: Repositories) -> None:
         self._bus, self._catalog, self._registrar, self._repositories = role.bus, role.catalog, registrar, repositories
         self._reading = asyncio.Lock()
@@ -38,8 +38,8 @@ class Control:
     async def at_start(self, names: list[str]) -> Change:
         """What is loaded stays so. It is read again only if nothing serves it, since its files may be gone by now."""
         view, available = self._catalog.view, self._repositories.names
-        is_first = view.roster.mode != "explicit"
-        loaded = {} if is_first else view.roster.wanted
+        is_first = view.desired.mode != "explicit"
+        loaded = {} if is_first else view.desired.wanted
         names = available if "*" in names else names
         if missing := [name for name in names if name not in available and name not in loaded]:
             if is_first:
@@ -53,9 +53,9 @@ class Control:
         except InferenceError as error:
             raise StartError(f"--load-model: {error.message}") from None
 
-        def change(roster: Roster) -> Roster:
-            roster = rollout.load(roster, specs, [name for name in names if name not in missing], self._catalog.view)
-            return dataclasses.replace(roster, available=available)
+        def change(desired: DesiredState) -> DesiredState:
+            desired = rollout.load(desired, specs, [name for name in names if name not in missing], self._catalog.view)
+            return dataclasses.replace(desired, available=available)
 
         return change
 
@@ -81,20 +81,20 @@ class Control:
         except Exception as error:
             log.exception("a request to load or unload failed")
             answer = {"code": Code.INTERNAL, "message": f"the scheduler failed with {type(error).__name__}: {error}"}
-        self._bus.send(message.reply, pack({**answer, "revision": self._catalog.view.roster.revision}))
+        self._bus.send(message.reply, pack({**answer, "revision": self._catalog.view.desired.revision}))
 
     async def _list(self) -> None:
         async with self._reading:
             self._next_listing = None
             await in_thread(lambda _: self._repositories.list_models())
-        await self._change(lambda roster: roster)
+        await self._change(lambda desired: desired)
 
     async def _change(self, change: Change) -> None:
         available = self._repositories.names
-        await self._registrar.change(lambda roster: change(dataclasses.replace(roster, available=available)))
+        await self._registrar.change(lambda desired: change(dataclasses.replace(desired, available=available)))
 
     async def _load(self, model: str, config: str | None, files: Manifest) -> None:
-        wanted = self._catalog.view.roster.wanted
+        wanted = self._catalog.view.desired.wanted
         overrides = {name: spec.override for name, spec in wanted.items()}
         overrides[model] = "" if config is None else _as_text(model, config)
         if files and (not is_model_name(model) or not is_safe_path(model) or "/" in model):
@@ -104,7 +104,7 @@ class Control:
             # Up to the colon, these are Triton's words.
             message = f"failed to load {quoted(model)}, failed to poll from model repository: no repository has it"
             raise InferenceError(Code.INTERNAL, message)
-        await self._change(lambda roster: rollout.load(roster, specs, [model], self._catalog.view))
+        await self._change(lambda desired: rollout.load(desired, specs, [model], self._catalog.view))
 
     async def _read(
         self, models: list[str], overrides: dict[str, str], skipped: set[str], files: Manifest | None = None
@@ -136,16 +136,16 @@ class Control:
     async def _unload(self, model: str, with_dependents: bool) -> None:
         going, is_named = {model}, True
         while going:
-            steps = rollout.steps_of(self._catalog.view.roster, going) if with_dependents else set()
+            steps = rollout.steps_of(self._catalog.view.desired, going) if with_dependents else set()
             await self._change(lambda r, g=going, n=is_named: rollout.unload(r, g if n else rollout.unneeded(r, g)))
             # An ensemble's running requests still need its steps.
             while steps and self._is_finishing(going):
                 await self._catalog.next_change(None)
-            going, is_named = rollout.unneeded(self._catalog.view.roster, steps), False
+            going, is_named = rollout.unneeded(self._catalog.view.desired, steps), False
 
     def _is_finishing(self, models: set[str]) -> bool:
         view = self._catalog.view
-        return any(report.model in models and report.model not in view.roster.serving for report in view.reports())
+        return any(report.model in models and report.model not in view.desired.serving for report in view.reports())
 
 
 def _as_text(model: str, config: str) -> str:

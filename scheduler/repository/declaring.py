@@ -7,12 +7,12 @@ from ...runtime.queue import dead_letters, queues, stream_marks
 from ...runtime.role import Role
 from ...runtime.storage import uploads
 from ...schemas.config.model_config import is_decoupled
-from ...schemas.fleet.catalog import Roster
+from ...schemas.fleet.catalog import DesiredState
 
 _FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
 
 
-async def declare(role: Role, storage: Storage, roster: Roster, stored: Roster | None = None) -> None:
+async def declare(role: Role, storage: Storage, desired: DesiredState, stored: DesiredState | None = None) -> None:
     """Leaves out what `stored` already has.
 
     The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share.
@@ -23,16 +23,16 @@ async def declare(role: Role, storage: Storage, roster: Roster, stored: Roster |
         try:
             if stored is None:
                 await dead_letters.ensure(role.bus, storage, share)
-                if roster.mode == "explicit":
+                if desired.mode == "explicit":
                     await uploads.ensure(role.bus, storage, max_bytes)
             done = {spec.digest for spec in stored.serving.values()} if stored else ()
-            new = [spec for spec in roster.serving.values() if spec.digest not in done]
+            new = [spec for spec in desired.serving.values() if spec.digest not in done]
             if any(is_decoupled(spec.config) for spec in new):
                 # Their instances would make it too, but by then the queues may have taken all the room.
                 await stream_marks.ensure_in(role.bus, storage)
             for spec in new:
                 await queues.ensure_queue(role.bus, storage, spec, max_bytes)
-            await role.catalog.store_roster(storage, roster, stored)
+            await role.catalog.store_desired_state(storage, desired, stored)
             break
         except jetstream.JetStreamError as error:
             if not is_out_of_room(error) or share < _LEAST_SHARE:
@@ -47,4 +47,4 @@ async def restore(role: Role) -> None:
     bus, catalog = role.bus, role.catalog
     index = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", "index"))
     if index is None and catalog.view.specs is not None:
-        await declare(role, catalog.storage, catalog.view.roster)
+        await declare(role, catalog.storage, catalog.view.desired)

@@ -202,8 +202,8 @@ def _fill_defaults(config: Config, name: str) -> None:
 
 def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int]:
     if not found:
-        strays = f"; {names} are not plain numbers" if (names := misnamed_versions(folder)) else ""
-        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}{strays}")
+        misnamed = f"; {names} are not plain numbers" if (names := misnamed_versions(folder)) else ""
+        raise LoadError(f"{folder} has no numbered version folder, such as {folder / '1'}{misnamed}")
     policy = config["version_policy"]
     if "all" in policy:
         return found

@@ -1,4 +1,4 @@
-"""Writes the roster, one change at a time, while its scheduler is the newest."""
+"""Writes the desired state, one change at a time, while its scheduler is the newest."""
 
 import asyncio
 import dataclasses
@@ -11,13 +11,13 @@ from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.stream_setup import Storage
 from ...runtime.role import Role
 from ...schemas.errors import Code, InferenceError
-from ...schemas.fleet.catalog import ModelSpec, Roster
+from ...schemas.fleet.catalog import DesiredState, ModelSpec
 from ...schemas.wire.messages import pack
 from ..policy import rollout
 from .declaring import declare
 from .reading import log_problems
 
-Change = Callable[[Roster], Roster]
+Change = Callable[[DesiredState], DesiredState]
 
 # For what a record holds besides its spec.
 _SPARE_BYTES = 8192
@@ -26,14 +26,14 @@ _ORDER_SECONDS = 5.0
 
 class Registrar:
     def __init__(self, role: Role, storage: Storage, wish: Change) -> None:
-        """`wish` puts what this scheduler wants into a roster."""
+        """`wish` puts what this scheduler wants into a desired state."""
         # Held while queues are made or removed.
         self.lock = asyncio.Lock()
         self.has_started = asyncio.Event()
         self._role, self._catalog, self._storage, self._wish = role, role.catalog, storage, wish
         self._work = asyncio.Event()
-        # The roster that the broker is known to hold, with every queue for it.
-        self._stored: Roster | None = None
+        # The desired state that the broker is known to hold, with every queue for it.
+        self._stored: DesiredState | None = None
         self._knew_workers = False
 
     @property
@@ -92,19 +92,21 @@ class Registrar:
 
     async def _write(self, change: Change | None, is_starting: bool) -> None:
         view, epoch = self._catalog.view, self._role.bus.epoch
-        before, roster = view.roster, self._wish(view.roster)
-        roster = change(roster) if change else roster
-        if _digests(roster.wanted) != _digests(before.wanted):
-            roster = rollout.want(roster, {name: self._fitted(spec) for name, spec in roster.wanted.items()})
-        roster = rollout.advance(roster, view, knows_workers=self._catalog.has_heard_everyone, is_starting=is_starting)
+        before, desired = view.desired, self._wish(view.desired)
+        desired = change(desired) if change else desired
+        if _digests(desired.wanted) != _digests(before.wanted):
+            desired = rollout.want(desired, {name: self._fitted(spec) for name, spec in desired.wanted.items()})
+        desired = rollout.advance(
+            desired, view, knows_workers=self._catalog.has_heard_everyone, is_starting=is_starting
+        )
         stored = self._stored if self._stored and self._stored.revision == before.revision else None
-        if stored and _essence(roster) == _essence(before):
+        if stored and _essence(desired) == _essence(before):
             return
         # By the clock too, so that it still grows after a broker has forgotten the last one.
-        roster.revision, self._stored = max(before.revision + 1, time.time_ns() // 1000), None
-        await declare(self._role, self._storage, roster, stored)
-        self._stored = roster if epoch == self._role.bus.epoch else None
-        _log_changes(Roster() if is_starting else before, roster, is_starting)
+        desired.revision, self._stored = max(before.revision + 1, time.time_ns() // 1000), None
+        await declare(self._role, self._storage, desired, stored)
+        self._stored = desired if epoch == self._role.bus.epoch else None
+        _log_changes(DesiredState() if is_starting else before, desired, is_starting)
 
     def _fitted(self, spec: ModelSpec) -> ModelSpec:
         """One that the broker would refuse must not hold up every other."""
@@ -117,12 +119,12 @@ def _digests(specs: dict[str, ModelSpec]) -> dict[str, str]:
     return {name: spec.digest for name, spec in specs.items()}
 
 
-def _essence(roster: Roster) -> object:
-    tables = [_digests(table) for table in (roster.wanted, roster.serving, roster.candidates)]
-    return tables, roster.mode, roster.rejections, roster.available, roster.unloaded, roster.named
+def _essence(desired: DesiredState) -> object:
+    tables = [_digests(table) for table in (desired.wanted, desired.serving, desired.candidates)]
+    return tables, desired.mode, desired.rejections, desired.available, desired.unloaded, desired.named
 
 
-def _log_changes(before: Roster, after: Roster, is_starting: bool) -> None:
+def _log_changes(before: DesiredState, after: DesiredState, is_starting: bool) -> None:
     for name in before.serving.keys() - after.serving.keys():
         log.info("unloaded a model", model=name)
     for name, spec in _news(before.serving, after.serving):

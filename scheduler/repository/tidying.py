@@ -21,7 +21,7 @@ from .registrar import Registrar
 
 _REDIS_PATIENCE_SECONDS = 1.0
 _LAST_SWEEP_SECONDS = 5.0
-# An upload comes before the roster that names it.
+# An upload comes before the desired state that names it.
 _UPLOAD_SECONDS = 600.0
 
 
@@ -33,7 +33,7 @@ class Tidier:
         # The last state of the fleet that called for a round; None while this scheduler may not tidy.
         self._seen: object = None
         self._tidy_lanes: set[str] = set()
-        # Subjects that a roster has named, and that have not been removed yet.
+        # Subjects that a desired state has named, and that have not been removed yet.
         self._uploads: set[str] = set()
 
     async def run(self) -> None:
@@ -55,9 +55,9 @@ class Tidier:
         all_agree = all(other.repository == self._catalog.me.repository for other in view.schedulers)
         state = None
         if self._catalog.has_heard_everyone and self._registrar.is_writer and all_agree:
-            state = (view.roster.revision, view.workers_are_current, {report.digest for report in view.reports()})
+            state = (view.desired.revision, view.workers_are_current, {report.digest for report in view.reports()})
         for model in list(self._retiring):
-            if state is None or model in view.roster.serving:
+            if state is None or model in view.desired.serving:
                 cancel(self._retiring.pop(model))
         if state != self._seen:
             self._seen, self._uploads = state, self._uploads | self._used_uploads() if state else set()
@@ -68,7 +68,7 @@ class Tidier:
             return
         async with self._registrar.lock:
             view = self._catalog.view
-            for model in await queues.queued_models(self._bus) - view.roster.serving.keys() - self._retiring.keys():
+            for model in await queues.queued_models(self._bus) - view.desired.serving.keys() - self._retiring.keys():
                 self._retiring[model] = spawn(self._retire(model))
             self._review()
             if view.workers_are_current:
@@ -77,7 +77,7 @@ class Tidier:
                 await self._remove_uploads()
 
     def _used_uploads(self) -> set[str]:
-        specs = self._catalog.view.roster.specs()
+        specs = self._catalog.view.desired.specs()
         return {subject for spec in specs for subject in uploads.subjects_of(self._bus.names, spec.uploaded)}
 
     async def _subjects_in(self, stream: str) -> set[str]:
@@ -94,8 +94,8 @@ class Tidier:
 
     async def _remove_lanes(self) -> None:
         view = self._catalog.view
-        self._tidy_lanes &= {spec.digest for spec in view.roster.serving.values()}
-        for spec in view.roster.serving.values():
+        self._tidy_lanes &= {spec.digest for spec in view.desired.serving.values()}
+        for spec in view.desired.serving.values():
             is_alone = all(report.digest in spec.digests for report in view.reports() if report.model == spec.name)
             if is_alone and spec.digest not in self._tidy_lanes:
                 await queues.remove_unused_lanes(self._bus, spec)
@@ -105,10 +105,10 @@ class Tidier:
         names, view = self._bus.names, self._catalog.view
         stream = names.catalog_stream
         stored = await self._subjects_in(stream)
-        used = {names.internal("catalog", key) for key in keys_of(view.roster)}
+        used = {names.internal("catalog", key) for key in keys_of(view.desired)}
         running = {(report.model, report.version) for report in view.reports()}
-        running |= {(spec.name, version) for spec in view.roster.serving.values() for version in spec.versions}
-        used |= {names.witness(*key) for key in running}
+        running |= {(spec.name, version) for spec in view.desired.serving.values() for version in spec.versions}
+        used |= {names.checkpoint(*key) for key in running}
         own = (names.internal("witness", ""), *(names.internal("catalog", kind, "") for kind in RECORD_KINDS))
         for subject in {subject for subject in stored if subject.startswith(own)} - used:
             if subject.startswith(names.internal("witness", "")):
@@ -134,7 +134,7 @@ class Tidier:
         async def remove() -> None:
             await sweep()
             async with self._registrar.lock, asyncio.timeout(_LAST_SWEEP_SECONDS):
-                if model not in self._catalog.view.roster.serving:
+                if model not in self._catalog.view.desired.serving:
                     # A request that it accepted between the last look and the removal would never be answered.
                     await queues.close_queue(self._bus, model)
                     await sweep()

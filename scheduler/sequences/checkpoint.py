@@ -17,9 +17,11 @@ _MOST_BROKEN = 1000
 
 
 @dataclass
-class Witness:
+class Checkpoint:
+    """Its fields are stored under these names."""
+
     format: int = 1
-    # The last turn that Redis confirmed, and how many sequences were live after it.
+    # The number of the last transaction that Redis confirmed, and how many sequences were live after it.
     turn: int = 0
     live: int = 0
     # Sequences with a step that failed while Redis was away. Past the bound, all count as broken.
@@ -35,6 +37,6 @@ class Witness:
         bus.send(subject, pack({f.name: getattr(self, f.name) for f in dataclasses.fields(self)}))
 
     @classmethod
-    async def read(cls, bus: Bus, subject: str) -> "Witness":
+    async def read(cls, bus: Bus, subject: str) -> "Checkpoint":
         stored = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=subject)
         return from_fields(cls, msgpack.unpackb(stored.data)) if stored else cls()

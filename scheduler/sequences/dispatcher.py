@@ -28,7 +28,7 @@ class Parcel:
     data: bytes | None
 
 
-class Courier:
+class Dispatcher:
     def __init__(self, bus: Bus, holder: tickets.TicketHolder, totals: ModelStats, queue: str) -> None:
         self._bus, self._holder, self._totals, self._queue = bus, holder, totals, queue
         self._bytes_held = 0
@@ -39,9 +39,9 @@ class Courier:
         self._bytes_held += len(data)
         return data
 
-    def carry_out(self, effects: Effects, turn: int) -> None:
+    def carry_out(self, effects: Effects, transaction: int) -> None:
         for owner, orders in effects.orders.items():
-            self._send_orders(owner, orders, turn)
+            self._send_orders(owner, orders, transaction)
         for step, error in effects.failures:
             step.parcel.envelope.send_failure(self._bus, error)
             self._totals.count_failure(error.code)
@@ -55,20 +55,28 @@ class Courier:
         """It may have missed the end of some of its sequences."""
         self._bus.send(self._bus.names.orders(owner), pack({"check": True}))
 
-    def _send_orders(self, owner: str, orders: list[Step | tuple[str, str, str]], turn: int) -> None:
+    def _send_orders(self, owner: str, orders: list[Step | tuple[str, str, str]], transaction: int) -> None:
         entries, size = [], 0
 
         def flush() -> None:
-            self._bus.send(self._bus.names.orders(owner), pack({"turn": turn, "queue": self._queue, "orders": entries}))
+            body = {"turn": transaction, "queue": self._queue, "orders": entries}
+            self._bus.send(self._bus.names.orders(owner), pack(body))
             entries.clear()
 
         for order in orders:
             if not isinstance(order, Step):
                 entries.append(order)
-            elif order.seat and order.seat.owner == owner:
+            elif order.slot and order.slot.owner == owner:
                 parcel = order.parcel
                 entries.append(
-                    (order.key, order.seat.generation, order.seat.slot, order.is_start, parcel.ack_subject, parcel.data)
+                    (
+                        order.key,
+                        order.slot.generation,
+                        order.slot.number,
+                        order.is_start,
+                        parcel.ack_subject,
+                        parcel.data,
+                    )
                 )
                 size += len(parcel.data or b"")
             size += _ORDER_BYTES

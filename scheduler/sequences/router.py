@@ -29,12 +29,12 @@ from ...schemas.wire.messages import check_envelope, pack
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.tenants import tenant_in
 from ..policy.cancellations import Cancellations
-from .checkpoint import Witness
-from .dispatcher import Courier, Parcel
+from .checkpoint import Checkpoint
+from .dispatcher import Dispatcher, Parcel
 from .inquiries import answer_inquiry
 from .reader import Reader
 from .step_queues import Step
-from .version_router import Desk
+from .version_router import VersionRouter
 
 
 class Router:
@@ -47,21 +47,21 @@ class Router:
         holder: TicketHolder,
         cancellations: Cancellations,
     ) -> None:
-        self.desks: dict[int, Desk] = {}
+        self.version_routers: dict[int, VersionRouter] = {}
         self._role, self._bus, self._spec, self._rule = role, role.bus, spec, SequenceRule.of(spec.config)
         self._redis, self._clock, self._holder, self._cancellations = redis, clock, holder, cancellations
         self._term = secrets.token_hex(8)
         self._is_over = asyncio.Event()
         self._reader = Reader(role.bus, spec.name, self._hear_step, self._is_over.set)
-        self._desk_by_subject: dict[str, tuple[Desk, Lane]] = {}
+        self._by_subject: dict[str, tuple[VersionRouter, Lane]] = {}
         # Live sequences that name no version and began on an older one, each with the number of its START.
-        self._on_older: dict[str, tuple[int, Desk]] = {}
+        self._on_older: dict[str, tuple[int, VersionRouter]] = {}
         # Sequences of format 1, which have no tenant in their keys, each with the tenant that has claimed it.
         self._inherited: dict[str, str] = {}
         self._has_surveyed = False
 
-    async def run(self, witnesses: dict[int, Witness]) -> None:
-        """`witnesses` are kept from term to term, in case NATS forgets them."""
+    async def run(self, checkpoints: dict[int, Checkpoint]) -> None:
+        """`checkpoints` are kept from term to term, in case NATS forgets them."""
         names, model = self._bus.names, self._spec.name
         async with contextlib.AsyncExitStack() as stack:
 
@@ -71,12 +71,12 @@ class Router:
 
             queue = await self._reader.queue_identity()
             for version in sorted({*self._spec.versions, *self._role.catalog.view.draining_versions(model)}):
-                stored = await Witness.read(self._bus, names.witness(model, version))
-                if version not in witnesses or stored.turn >= witnesses[version].turn:
-                    witnesses[version] = stored
-                self.desks[version] = self._open_desk(version, witnesses[version], queue)
-            for version in witnesses.keys() - self.desks.keys():
-                del witnesses[version]
+                stored = await Checkpoint.read(self._bus, names.checkpoint(model, version))
+                if version not in checkpoints or stored.turn >= checkpoints[version].turn:
+                    checkpoints[version] = stored
+                self.version_routers[version] = self._new_version_router(version, checkpoints[version], queue)
+            for version in checkpoints.keys() - self.version_routers.keys():
+                del checkpoints[version]
             with contextlib.suppress(RedisAway):
                 await self._survey()
             await listen(self._reader.inbox, self._reader.hear)
@@ -86,21 +86,23 @@ class Router:
             await self._reader.start()
             await self._serve()
 
-    def _open_desk(self, version: int, witness: Witness, queue: str) -> Desk:
+    def _new_version_router(self, version: int, checkpoint: Checkpoint, queue: str) -> VersionRouter:
         # A version that is draining has no instance to move a sequence to.
         rule = self._rule if version in self._spec.versions else dataclasses.replace(self._rule, saves_state=False)
         table = SequenceTable(self._redis, self._bus.names, rule, version)
-        courier = Courier(self._bus, self._holder, self._role.stats[self._spec.name, version], queue)
-        return Desk(self._role, rule, version, table, courier, witness, {"queue": queue, "leader": self._term})
+        dispatcher = Dispatcher(self._bus, self._holder, self._role.stats[self._spec.name, version], queue)
+        return VersionRouter(
+            self._role, rule, version, table, dispatcher, checkpoint, {"queue": queue, "leader": self._term}
+        )
 
     async def _survey(self) -> None:
-        for version, desk in self.desks.items():
-            self._inherited |= await desk.table.inherited()
-            for key, number, has_begun in await desk.table.survey_unpinned() if version != self._newest else ():
-                if not has_begun:
-                    desk.end_later(key, Reason.RESTARTED)
+        for version, router in self.version_routers.items():
+            self._inherited |= await router.table.inherited()
+            for key, number, has_started in await router.table.survey_unpinned() if version != self._newest else ():
+                if not has_started:
+                    router.end_later(key, Reason.RESTARTED)
                 elif key not in self._on_older or number > self._on_older[key][0]:
-                    self._on_older[key] = (number, desk)
+                    self._on_older[key] = (number, router)
         self._has_surveyed = True
 
     @property
@@ -109,38 +111,42 @@ class Router:
 
     async def _serve(self) -> None:
         with contextlib.suppress(Deposed, *BROKER_ERRORS):
-            work = [job for desk in self.desks.values() for job in (desk.run(), desk.reap(self._reader.catch_up))]
+            work = [
+                job
+                for router in self.version_routers.values()
+                for job in (router.run(), router.reap(self._reader.catch_up))
+            ]
             await first_of(self._is_over.wait(), *work)
 
     def beat(self) -> None:
         self._reader.check_alive()
-        if not self._has_surveyed and any(desk.gauges for desk in self.desks.values()):
+        if not self._has_surveyed and any(router.gauges for router in self.version_routers.values()):
             # Redis is back, and the next term can ask it.
             self._is_over.set()
 
     def follow_catalog(self) -> None:
-        self._desk_by_subject.clear()
-        for version, desk in self.desks.items():
-            desk.follow_catalog()
+        self._by_subject.clear()
+        for version, router in self.version_routers.items():
+            router.follow_catalog()
             try:
                 self._role.catalog.view.resolve(self._spec.name, Lane(version))
             except InferenceError as error:
-                for step in desk.lines.steps():
-                    desk.lines.doom(step, Reason.FAILED, error)
-                    desk.wake()
-            self._stop_killers(desk)
+                for step in router.queues.steps():
+                    router.queues.abort(step, Reason.FAILED, error)
+                    router.wake()
+            self._stop_killers(router)
 
-    def _stop_killers(self, desk: Desk) -> None:
+    def _stop_killers(self, router: VersionRouter) -> None:
         """A step that kills its instance would otherwise move on to the next."""
         members = self._role.catalog.view.members.values()
         killers = {
             key for member in members for key, crashes in member.quarantined.items() if crashes >= CRASHES_ALLOWED
         }
-        for step in desk.lines.steps() if killers else ():
+        for step in router.queues.steps() if killers else ():
             if Delivery.parse(step.parcel.ack_subject).identity in killers:
                 message = f"model '{self._spec.name}' died {CRASHES_ALLOWED} times while running this request"
-                desk.lines.doom(step, Reason.FAILED, InferenceError(Code.INTERNAL, message))
-                desk.wake()
+                router.queues.abort(step, Reason.FAILED, InferenceError(Code.INTERNAL, message))
+                router.wake()
 
     def hear_cancel(self, body: dict[str, Any]) -> None:
         """The fleet's own producers also say when they give up at a deadline, and name the sequence."""
@@ -149,22 +155,22 @@ class Router:
             reply, reason = body.get("expired"), Reason.TIMED_OUT
         if type(reply) is not str or not reply:
             return
-        for desk in self.desks.values():
-            if desk.lines.disown(reply, reason):
-                desk.wake()
+        for router in self.version_routers.values():
+            if router.queues.disown(reply, reason):
+                router.wake()
             # Its answer may have been on the way, and its caller does not know that it was applied.
             with contextlib.suppress(InferenceError):
-                desk.end_later(self._mark(body, tenant_in(body)).key, reason, reply)
+                router.end_later(self._mark(body, tenant_in(body)).key, reason, reply)
 
     def _hear_inquiry(self, message: Msg) -> None:
-        spawn(answer_inquiry(self._role, self.desks, message), is_vital=False)
+        spawn(answer_inquiry(self._role, self.version_routers, message), is_vital=False)
 
     def _hear_report(self, message: Msg) -> None:
         report = msgpack.unpackb(message.data)
         if report.get("term", self._term) != self._term:
             self._is_over.set()
-        elif desk := self.desks.get(report.get("version")):
-            desk.hear_done(report["done"])
+        elif router := self.version_routers.get(report.get("version")):
+            router.hear_done(report["done"])
 
     def _hear_step(self, message: Msg, delivery: Delivery) -> None:
         if self._is_over.is_set():
@@ -173,12 +179,12 @@ class Router:
         try:
             envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
             parameters = body.get("parameters")
-            desk, lane = self._desk_for(message.subject)
+            router, lane = self._router_for(message.subject)
             check_envelope(body, self._spec.name, lane)
             tenant = tenant_in(body)
             mark = self._mark(parameters, tenant)
             if lane.version is None:
-                desk = self._desk_of_unpinned(mark, delivery.sequence) if self._on_older else desk
+                router = self._router_of_unpinned(mark, delivery.sequence) if self._on_older else router
             elif mark.is_start and lane.version not in self._spec.versions:
                 raise unknown_model(self._spec.name, lane.version)
         except InferenceError as error:
@@ -195,17 +201,17 @@ class Router:
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
         deadline = stored_at + NO_POLICY.limits(parameters, self._spec.default_timeout).total
         is_grouped = envelope.is_grouped(body)
-        parcel = Parcel(envelope, message.reply, is_grouped, desk.courier.keep(message.data))
+        parcel = Parcel(envelope, message.reply, is_grouped, router.dispatcher.keep(message.data))
         step = Step(
             delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end
         )
         step.is_unpinned = lane.version is None
         if is_grouped and body.get("again") is True:
             step.origin = origin_of(envelope.reply)
-        desk.add(step)
+        router.add(step)
         if envelope.reply in self._cancellations:
-            desk.lines.disown(envelope.reply, Reason.CANCELLED)
-            desk.wake()
+            router.queues.disown(envelope.reply, Reason.CANCELLED)
+            router.wake()
 
     def _mark(self, parameters: Any, tenant: str) -> Mark:
         """A sequence that format 1 left keeps its key, for the tenant that names its id first."""
@@ -222,32 +228,32 @@ class Router:
             self._inherited[mark.key] = tenant
         else:
             del self._inherited[mark.key]
-        for desk in self.desks.values():
-            desk.claims.append((mark.key, tenant))
-            desk.wake()
+        for router in self.version_routers.values():
+            router.claims.append((mark.key, tenant))
+            router.wake()
 
-    def _desk_of_unpinned(self, mark: Mark, number: int) -> Desk:
+    def _router_of_unpinned(self, mark: Mark, number: int) -> VersionRouter:
         if mark.key in self._on_older:
-            started_by, desk = self._on_older[mark.key]
+            started_by, router = self._on_older[mark.key]
             if not mark.is_start or number <= started_by:
-                return desk
+                return router
             del self._on_older[mark.key]
-            # Steps that are still in its line were sent first. After them it ends, or else it idles out.
-            if not desk.lines.line(mark.key):
-                desk.end_later(mark.key, Reason.RESTARTED)
-        return self.desks[self._newest]
+            # Steps that are still in its queue were sent first. After them it ends, or else it idles out.
+            if not router.queues.queue(mark.key):
+                router.end_later(mark.key, Reason.RESTARTED)
+        return self.version_routers[self._newest]
 
     def end_term(self) -> None:
         """At once, where cancelling its task would let it hear a few more steps."""
         self._is_over.set()
 
-    def _desk_for(self, subject: str) -> tuple[Desk, Lane]:
-        if subject not in self._desk_by_subject:
+    def _router_for(self, subject: str) -> tuple[VersionRouter, Lane]:
+        if subject not in self._by_subject:
             lane = split_subject(subject)[1]
             if lane is None:
                 raise bad_subject(subject)
             version = self._role.catalog.view.resolve(self._spec.name, lane)[1]
-            if version not in self.desks:
+            if version not in self.version_routers:
                 raise unknown_model(self._spec.name, version)
-            self._desk_by_subject[subject] = (self.desks[version], lane)
-        return self._desk_by_subject[subject]
+            self._by_subject[subject] = (self.version_routers[version], lane)
+        return self._by_subject[subject]

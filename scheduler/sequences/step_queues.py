@@ -1,8 +1,8 @@
-"""The steps that a router holds: one line for each sequence, in the queue's order. It does no I/O.
+"""The steps that a router holds: one queue for each sequence, in the order of the model's queue. It does no I/O.
 
-- Only the first step of a line is ever with an instance, so steps apply in order and never share a batch.
-- Redis decides what becomes of that step. Whatever happens to it, the line is marked and Redis is asked again.
-- A step leaves its line only on Redis's word, or while Redis is away, with its sequence noted as broken.
+- Only the first step of a queue is ever with an instance, so steps apply in order and never share a batch.
+- Redis decides what becomes of that step. Whatever happens to it, the queue is marked and Redis is asked again.
+- A step leaves its queue only on Redis's word, or while Redis is away, with its sequence noted as broken.
 - A step that is cancelled or late is answered at once, and keeps its place so that it ends its sequence in turn.
 """
 
@@ -19,12 +19,12 @@ from ...schemas.errors import Code, InferenceError, cancelled, expired, quoted
 REMINDER_SECONDS = 1.0
 _MOST_TRIES = 3
 # The step that has just finished, and the next.
-_STEPS_PER_TURN = 2
+_STEPS_PER_TRANSACTION = 2
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     owner: str
-    slot: int
+    number: int
     generation: str
 
 
@@ -44,7 +44,7 @@ class Step:
     is_unpinned: bool = False
     # Set where its producer has sent it a second time.
     origin: tuple[str, int] = ("", 0)
-    seat: Seat | None = None
+    slot: Slot | None = None
     remind_at: float = inf
     # When it stops waiting for a slot.
     gives_up_at: float = inf
@@ -52,7 +52,7 @@ class Step:
     was_tried: bool = False
     is_answered: bool = False
     # Why it ends its sequence, and what its caller is told unless it turns out to have been applied.
-    doom: Reason | None = None
+    abort_reason: Reason | None = None
     error: InferenceError | None = None
     # Its caller takes it for failed, so its sequence ends even if it was applied.
     is_disowned: bool = False
@@ -71,17 +71,17 @@ class Effects:
     ended: list[tuple[str, str]] = field(default_factory=list)
 
 
-class Lines:
+class SequenceQueues:
     def __init__(self, rule: SequenceRule) -> None:
         self.effects = Effects()
         # Said of an unknown sequence for which Redis has no reason.
         self.likely_reason = ""
         self._rule = rule
-        self._lines: dict[str, deque[Step]] = {}
+        self._queues: dict[str, deque[Step]] = {}
         self._by_reply: dict[str, Step] = {}
         # In the order of marking, which is the order of the backlog.
         self._marked: dict[str, None] = {}
-        # Lines whose only step is done. Their next step is usually near, and one turn then deals with both.
+        # Queues whose only step is done. Their next step is usually near, and one transaction then deals with both.
         self._deferred: dict[str, None] = {}
         self._unnoted: list[Step] = []
 
@@ -93,10 +93,10 @@ class Lines:
         return len(self._by_reply)
 
     def steps(self) -> list[Step]:
-        return [step for line in self._lines.values() for step in line]
+        return [step for queue in self._queues.values() for step in queue]
 
-    def line(self, key: str) -> deque[Step]:
-        return self._lines.get(key) or deque()
+    def queue(self, key: str) -> deque[Step]:
+        return self._queues.get(key) or deque()
 
     def take_effects(self) -> Effects:
         effects, self.effects = self.effects, Effects()
@@ -104,37 +104,37 @@ class Lines:
 
     def add(self, step: Step) -> None:
         self._by_reply.setdefault(step.reply, step)
-        if line := self._lines.get(step.key):
-            line.append(step)
+        if queue := self._queues.get(step.key):
+            queue.append(step)
             if step.key in self._deferred:
                 self._marked[step.key] = self._deferred.pop(step.key)
         else:
-            self._lines[step.key] = deque([step])
+            self._queues[step.key] = deque([step])
             self._marked[step.key] = None
 
     def hear_done(self, key: str, number: int, generation: str, is_answered: bool, problem: str) -> None:
-        line = self._lines.get(key)
-        if not line or (step := line[0]).number != number:
+        queue = self._queues.get(key)
+        if not queue or (step := queue[0]).number != number:
             return
         step.is_answered |= is_answered
-        if step.seat and step.seat.generation == generation:
-            step.seat, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
-            can_wait = is_answered and len(line) == 1 and not step.is_end
+        if step.slot and step.slot.generation == generation:
+            step.slot, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
+            can_wait = is_answered and len(queue) == 1 and not step.is_end
             (self._deferred if can_wait else self._marked)[key] = None
             if problem and (step.tries >= _MOST_TRIES or not self._rule.saves_state):
-                self.doom(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
+                self.abort(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
 
     def stop_deferring(self) -> None:
         self._marked |= self._deferred
         self._deferred = {}
 
-    def doom(self, step: Step, reason: Reason, error: InferenceError) -> None:
-        if step.doom:
+    def abort(self, step: Step, reason: Reason, error: InferenceError) -> None:
+        if step.abort_reason:
             return
-        step.doom, step.error = reason, error
+        step.abort_reason, step.error = reason, error
         # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
         is_late_copy = reason is Reason.TIMED_OUT and step.origin[0] and not step.is_disowned
-        if self._lines[step.key][0] is step:
+        if self._queues[step.key][0] is step:
             # It may be running, and only Redis knows whether its result came first.
             self._marked[step.key] = None
         elif not is_late_copy:
@@ -146,47 +146,49 @@ class Lines:
         """Its caller has given up on it. Returns whether it is here."""
         if step := self._by_reply.get(reply):
             step.is_disowned = True
-            self.doom(step, reason, cancelled() if reason is Reason.CANCELLED else expired())
+            self.abort(step, reason, cancelled() if reason is Reason.CANCELLED else expired())
         return step is not None
 
     def tick(self, now: float) -> float:
         """Applies deadlines and repeats overdue orders. Returns when to call it again."""
         next_time = inf
         for step in self.steps():
-            if step.doom or (step.is_answered and not step.seat):
+            if step.abort_reason or (step.is_answered and not step.slot):
                 continue
             if now >= (limit := min(step.deadline, step.gives_up_at)):
-                self.doom(step, Reason.TIMED_OUT, self._too_late(step))
+                self.abort(step, Reason.TIMED_OUT, self._too_late(step))
                 continue
-            if step.seat and now >= step.remind_at:
-                self._order(step, step.seat, now)
+            if step.slot and now >= step.remind_at:
+                self._order(step, step.slot, now)
             next_time = min(next_time, limit, step.remind_at)
         return next_time
 
     def ask_again(self) -> None:
-        """After a turn whose outcome is unknown."""
-        self._marked, self._deferred = dict.fromkeys(self._lines), {}
+        """After a transaction whose outcome is unknown."""
+        self._marked, self._deferred = dict.fromkeys(self._queues), {}
 
     def questions(self, now: float) -> list[list[Any]]:
-        """The `lines` of the next turn. Its events must go to `apply` before this is called again."""
+        """The `queues` of the next transaction. Its events must go to `apply` before this is called again."""
         marked, self._marked = self._marked, {}
         return [
-            [key, *[self._question(step, now) for step in islice(line, _STEPS_PER_TURN)]]
+            [key, *[self._question(step, now) for step in islice(queue, _STEPS_PER_TRANSACTION)]]
             for key in marked
-            if (line := self._lines.get(key))
+            if (queue := self._queues.get(key))
         ]
 
-    def dooms(self) -> list[tuple[str, str, str]]:
-        """The `dooms` of the next turn: steps that have failed before theirs."""
+    def aborts(self) -> list[tuple[str, str, str]]:
+        """The `aborts` of the next transaction: steps that have failed before theirs."""
         steps, self._unnoted = self._unnoted, []
-        return [(step.key, step.reply, str(step.doom)) for step in steps if self._by_reply.get(step.reply) is step]
+        return [
+            (step.key, step.reply, str(step.abort_reason)) for step in steps if self._by_reply.get(step.reply) is step
+        ]
 
     def _question(self, step: Step, now: float) -> tuple[Any, ...]:
         if step.deadline <= now and not step.is_answered:
-            self.doom(step, Reason.TIMED_OUT, self._too_late(step))
+            self.abort(step, Reason.TIMED_OUT, self._too_late(step))
         left = ceil(1000 * min(max(step.deadline - now, 0), LONGEST_SECONDS))
         return (
-            *(step.number, step.is_start, left, step.doom.value if step.doom else "", step.was_tried),
+            *(step.number, step.is_start, left, step.abort_reason.value if step.abort_reason else "", step.was_tried),
             *(step.reply, step.is_disowned, not step.is_answered, *step.origin, step.is_unpinned),
         )
 
@@ -200,28 +202,28 @@ class Lines:
                 self._note_end(key, *details)
             elif kind in ("run", "wait"):
                 del unsettled[key]
-                step = self._lines[key][0]
+                step = self._queues[key][0]
                 step.was_tried = False
                 if kind == "wait":
-                    step.seat, step.gives_up_at = None, step.stored_at + self._rule.backlog_seconds
-                elif not step.doom:
+                    step.slot, step.gives_up_at = None, step.stored_at + self._rule.backlog_seconds
+                elif not step.abort_reason:
                     step.gives_up_at = inf
-                    self._order(step, Seat(*details), now)
-                if step.doom:
-                    # It was doomed while Redis was deciding.
+                    self._order(step, Slot(*details), now)
+                if step.abort_reason:
+                    # It was aborted while Redis was deciding.
                     unsettled[key] = None
                 next_time = min(next_time, step.gives_up_at, step.remind_at)
             elif kind != "placed":
                 self._settle(self._pop(key), kind, details)
-        self._marked.update((key, None) for key in unsettled if key in self._lines)
+        self._marked.update((key, None) for key in unsettled if key in self._queues)
         return next_time
 
     def _note_end(self, key: str, reason: str, owner: str, generation: str) -> None:
         self.effects.ended.append((key, reason))
         if owner:
             self.effects.orders.setdefault(owner, []).append((key, generation, reason))
-        if line := self._lines.get(key):
-            line[0].seat, line[0].remind_at, line[0].was_tried = None, inf, False
+        if queue := self._queues.get(key):
+            queue[0].slot, queue[0].remind_at, queue[0].was_tried = None, inf, False
 
     def _settle(self, step: Step, kind: str, details: list[Any]) -> None:
         if kind == "applied":
@@ -238,13 +240,13 @@ class Lines:
     def fail_unsent(self, error: InferenceError) -> list[str]:
         """Redis is away. Returns the sequences that now have a hole, and must be ended when it is back."""
         broken = []
-        for key, line in list(self._lines.items()):
-            first = line[0]
+        for key, queue in list(self._queues.items()):
+            first = queue[0]
             # One that is running will be reported, and one that has been answered only needs Redis's word.
-            if not first.doom and (first.seat or (first.is_answered and len(line) == 1)):
+            if not first.abort_reason and (first.slot or (first.is_answered and len(queue) == 1)):
                 continue
             broken.append(key)
-            while key in self._lines:
+            while key in self._queues:
                 self._fail(self._pop(key), error)
         self._marked = {}
         return broken
@@ -255,9 +257,9 @@ class Lines:
         message = f"Request timeout expired while sequence {quoted(id_in(step.key))} waited for a free slot"
         return InferenceError(Code.DEADLINE_EXCEEDED, message)
 
-    def _order(self, step: Step, seat: Seat, now: float) -> None:
-        step.seat, step.remind_at = seat, now + REMINDER_SECONDS
-        self.effects.orders.setdefault(seat.owner, []).append(step)
+    def _order(self, step: Step, slot: Slot, now: float) -> None:
+        step.slot, step.remind_at = slot, now + REMINDER_SECONDS
+        self.effects.orders.setdefault(slot.owner, []).append(step)
 
     def _fail(self, step: Step, error: InferenceError) -> None:
         if not step.is_answered:
@@ -265,9 +267,9 @@ class Lines:
             self.effects.failures.append((step, error))
 
     def _pop(self, key: str) -> Step:
-        step = self._lines[key].popleft()
-        if not self._lines[key]:
-            del self._lines[key]
+        step = self._queues[key].popleft()
+        if not self._queues[key]:
+            del self._queues[key]
         if self._by_reply.get(step.reply) is step:
             del self._by_reply[step.reply]
         self.effects.finished.append(step)

@@ -1,4 +1,4 @@
-"""Routes one model version's sequences. Whatever has happened since the last turn goes to Redis in the next."""
+"""Routes one model version's sequences. Whatever has happened since the last transaction goes to Redis in the next."""
 
 import asyncio
 import time
@@ -9,38 +9,38 @@ from typing import Any
 from ...runtime.alarm import Alarm
 from ...runtime.logs import log
 from ...runtime.process import wait_for_event
-from ...runtime.redis.sequence_table import RedisAway, SequenceTable, TurnResult, milliseconds
+from ...runtime.redis.sequence_table import RedisAway, SequenceTable, TransactionResult, milliseconds
 from ...runtime.role import Role
 from ...runtime.telemetry import stats
 from ...schemas.config.sequences import Reason, SequenceRule, id_in
 from ...schemas.errors import Code, InferenceError
 from ...schemas.fleet.catalog import State
-from .checkpoint import Witness
-from .dispatcher import Courier
-from .step_queues import Lines, Step
+from .checkpoint import Checkpoint
+from .dispatcher import Dispatcher
+from .step_queues import SequenceQueues, Step
 
 _REAP_GRAIN_SECONDS = _SETTLE_SECONDS = 0.01
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 2.0
 _COUNTED: dict[str, int] = {Reason.EXPIRED: stats.REAPED, Reason.LOST: stats.LOST, Reason.MOVED: stats.MOVED}
 
 
-class Desk:
+class VersionRouter:
     def __init__(
         self,
         role: Role,
         rule: SequenceRule,
         version: int,
         table: SequenceTable,
-        courier: Courier,
-        witness: Witness,
+        dispatcher: Dispatcher,
+        checkpoint: Checkpoint,
         constants: dict[str, str],
     ) -> None:
         """`constants` name the queue and the router's term."""
-        self.lines, self.table, self.courier = Lines(rule), table, courier
-        # As of the last turn; empty while Redis is away.
+        self.queues, self.table, self.dispatcher = SequenceQueues(rule), table, dispatcher
+        # As of the last transaction; empty while Redis is away.
         self.gauges: dict[str, int] = {}
         self._role, self._rule, self._version = role, rule, version
-        self._witness, self._constants = witness, constants
+        self._checkpoint, self._constants = checkpoint, constants
         self._log = log.bind(model=rule.model, version=version)
         self._work, self._reap_is_due = asyncio.Event(), asyncio.Event()
         self._next_tick, self._next_reap = Alarm(self._tick), Alarm(self._reap_is_due.set)
@@ -48,7 +48,7 @@ class Desk:
         self._endings: list[tuple[str, str, str]] = []
         # Sequences of format 1 with the tenants that have claimed them, until Redis has noted that.
         self.claims: list[tuple[str, str]] = []
-        self._waiting_for_turn: list[asyncio.Future[TurnResult]] = []
+        self._waiting_for_transaction: list[asyncio.Future[TransactionResult]] = []
         self._instances: list[tuple[str, int]] = []
         self._to_check: set[str] = set()
         self._caught_up_at: float | None = None
@@ -63,7 +63,7 @@ class Desk:
             while True:
                 await (wait_for_event(self._work, pause) if self._is_in_doubt else self._work.wait())
                 self._work.clear()
-                await self._turn()
+                await self._transact()
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if self._is_in_doubt else _FIRST_RETRY_SECONDS
         finally:
             for alarm in (self._next_tick, self._next_reap, self._next_settling):
@@ -80,20 +80,20 @@ class Desk:
             self._work.set()
 
     def add(self, step: Step) -> None:
-        self.lines.add(step)
+        self.queues.add(step)
         self._totals.row[stats.ARRIVALS] += 1
         self._next_tick.set(step.deadline)
-        if self.lines.has_questions:
+        if self.queues.has_questions:
             self.wake()
 
     def hear_done(self, reports: list[list[Any]]) -> None:
         for report in reports:
-            self.lines.hear_done(*report)
+            self.queues.hear_done(*report)
         self._next_settling.set(time.monotonic() + _SETTLE_SECONDS)
         self._flush()
 
     def _settle(self) -> None:
-        self.lines.stop_deferring()
+        self.queues.stop_deferring()
         self._flush()
 
     def wake(self) -> None:
@@ -105,11 +105,11 @@ class Desk:
 
     async def stop_sequence(self, key: str) -> bool:
         """Returns whether it was live."""
-        if line := self.lines.line(key):
-            self.lines.doom(line[0], Reason.STOPPED, self._rule.not_started(key, Reason.STOPPED))
+        if queue := self.queues.queue(key):
+            self.queues.abort(queue[0], Reason.STOPPED, self._rule.not_started(key, Reason.STOPPED))
         self.end_later(key, Reason.STOPPED)
-        self._waiting_for_turn.append(turn := asyncio.get_running_loop().create_future())
-        return any(event[:2] == ["ended", key] for event in (await turn).events)
+        self._waiting_for_transaction.append(result := asyncio.get_running_loop().create_future())
+        return any(event[:2] == ["ended", key] for event in (await result).events)
 
     def follow_catalog(self) -> None:
         # One that is draining keeps what it has, and gets nothing new.
@@ -126,16 +126,16 @@ class Desk:
     def _tick(self) -> None:
         now = time.monotonic()
         # Each tick visits every step, so a long backlog is visited less often.
-        self._next_tick.set(max(self.lines.tick(now), now + 0.002 + 5e-6 * len(self.lines)))
+        self._next_tick.set(max(self.queues.tick(now), now + 0.002 + 5e-6 * len(self.queues)))
         self._flush()
 
     def _flush(self) -> None:
-        self.courier.carry_out(self.lines.take_effects(), self._witness.turn)
-        if self.lines.has_questions:
+        self.dispatcher.carry_out(self.queues.take_effects(), self._checkpoint.turn)
+        if self.queues.has_questions:
             self.wake()
 
-    async def _turn(self) -> None:
-        waiters, self._waiting_for_turn = self._waiting_for_turn, []
+    async def _transact(self) -> None:
+        waiters, self._waiting_for_transaction = self._waiting_for_transaction, []
         endings, self._endings, claimed = self._endings, [], len(self.claims)
         try:
             result = await self._ask_redis(endings)
@@ -150,72 +150,82 @@ class Desk:
                 waiter.set_result(result)
         self._flush()
 
-    async def _ask_redis(self, endings: list[tuple[str, str, str]]) -> TurnResult:
+    async def _ask_redis(self, endings: list[tuple[str, str, str]]) -> TransactionResult:
         try:
-            return await self.table.turn(self._fields(endings))
+            return await self.table.transact(self._fields(endings))
         except RedisAway:
             if self._is_in_doubt:
                 raise
         # It may be this process that was paused, and then perhaps replaced.
-        self.lines.ask_again()
+        self.queues.ask_again()
         self._to_check |= dict(self._instances).keys()
-        return await self.table.turn(self._fields(endings))
+        return await self.table.transact(self._fields(endings))
 
     def _fields(self, endings: list[tuple[str, str, str]]) -> dict[str, Any]:
-        now, witness = time.monotonic(), self._witness
+        now, checkpoint = time.monotonic(), self._checkpoint
         if self._is_in_doubt:
-            self.lines.ask_again()
+            self.queues.ask_again()
         if now > self._forgets_loss_at:
-            self.lines.likely_reason, self._forgets_loss_at = "", inf
+            self.queues.likely_reason, self._forgets_loss_at = "", inf
         fields = {
             **self._constants,
             "takes_over": not self._has_taken_over,
-            "witnessed": witness.turn,
-            "loses_all": witness.all_are_broken,
-            "endings": [*[(key, Reason.LOST.value, "") for key in witness.broken], *endings],
+            "confirmed": checkpoint.turn,
+            "loses_all": checkpoint.all_are_broken,
+            "endings": [*[(key, Reason.LOST.value, "") for key in checkpoint.broken], *endings],
             "claims": self.claims,
             "instances": self._instances,
             "evicts": self._role.catalog.has_heard_everyone,
-            "lines": self.lines.questions(now),
-            "dooms": self.lines.dooms(),
+            "queues": self.queues.questions(now),
+            "aborts": self.queues.aborts(),
         }
         if self._caught_up_at is not None:
             fields["reaps_behind"], self._caught_up_at = milliseconds(now - self._caught_up_at), None
         return fields
 
-    def _apply(self, result: TurnResult) -> None:
-        now, witness = time.monotonic(), self._witness
+    def _apply(self, result: TransactionResult) -> None:
+        now, checkpoint = time.monotonic(), self._checkpoint
         if self._is_in_doubt:
             self._log.info("Redis is back")
-        if result.has_lost_data and witness.live:
+        if result.has_lost_data and checkpoint.live:
             self._note_loss(result, now)
-        self._next_tick.set(self.lines.apply(result.events, now))
+        self._next_tick.set(self.queues.apply(result.events, now))
         if result.seconds_to_next_due is not None:
             self._next_reap.set(now + max(result.seconds_to_next_due, _REAP_GRAIN_SECONDS))
         self._count(result)
-        is_news = self.lines.effects.finished or witness.live != result.live or witness.broken or witness.all_are_broken
-        witness.turn, witness.live, witness.broken, witness.all_are_broken = result.number, result.live, [], False
+        is_news = (
+            self.queues.effects.finished
+            or checkpoint.live != result.live
+            or checkpoint.broken
+            or checkpoint.all_are_broken
+        )
+        checkpoint.turn, checkpoint.live, checkpoint.broken, checkpoint.all_are_broken = (
+            result.number,
+            result.live,
+            [],
+            False,
+        )
         # The first one also records that there is a table to remove when the version goes.
         if is_news or not self._has_taken_over:
-            self._publish_witness()
+            self._publish_checkpoint()
         if self._is_in_doubt or result.has_lost_data:
             self._to_check |= dict(self._instances).keys()
         self._has_taken_over, self._is_in_doubt = True, False
         self._flush()
         while self._to_check:
-            self.courier.ask_to_check(self._to_check.pop())
+            self.dispatcher.ask_to_check(self._to_check.pop())
 
-    def _note_loss(self, result: TurnResult, now: float) -> None:
-        self._log.error("Redis has lost writes, so every sequence that was live is lost", count=self._witness.live)
-        self.lines.likely_reason = "sequence lost, if it was live when Redis lost its data"
+    def _note_loss(self, result: TransactionResult, now: float) -> None:
+        self._log.error("Redis has lost writes, so every sequence that was live is lost", count=self._checkpoint.live)
+        self.queues.likely_reason = "sequence lost, if it was live when Redis lost its data"
         self._forgets_loss_at = now + self._rule.tombstone_seconds
-        # Those that Redis still had are counted with the turn's other events.
+        # Those that Redis still had are counted with the transaction's other events.
         known = sum(event[0] == "ended" and event[2] == Reason.LOST for event in result.events)
-        self._totals.row[stats.LOST] += max(0, self._witness.live - known)
+        self._totals.row[stats.LOST] += max(0, self._checkpoint.live - known)
 
-    def _count(self, result: TurnResult) -> None:
+    def _count(self, result: TransactionResult) -> None:
         self.gauges = {"active": result.live - result.waiting, "waiting": result.waiting}
-        for key, reason in self.lines.effects.ended:
+        for key, reason in self.queues.effects.ended:
             if reason in _COUNTED:
                 self._totals.row[_COUNTED[reason]] += 1
             self._log.debug("sequence left its instance", sequence_id=id_in(key), reason=reason)
@@ -225,12 +235,12 @@ class Desk:
             self._log.error("cannot use Redis, so sequence requests fail", reason=str(error))
         self._is_in_doubt, self.gauges = True, {}
         message = f"model '{self._rule.model}' keeps its sequences in Redis, which is unavailable: {error}"
-        if broken := [*unended, *self.lines.fail_unsent(InferenceError(Code.UNAVAILABLE, message))]:
-            self._witness.note_broken(broken)
-            self._publish_witness()
+        if broken := [*unended, *self.queues.fail_unsent(InferenceError(Code.UNAVAILABLE, message))]:
+            self._checkpoint.note_broken(broken)
+            self._publish_checkpoint()
 
-    def _publish_witness(self) -> None:
-        self._witness.publish(self._role.bus, self._role.bus.names.witness(self._rule.model, self._version))
+    def _publish_checkpoint(self) -> None:
+        self._checkpoint.publish(self._role.bus, self._role.bus.names.checkpoint(self._rule.model, self._version))
 
     @property
     def _totals(self) -> stats.ModelStats:

@@ -102,9 +102,9 @@ def _of_instances(view: FleetView, spec: ModelSpec) -> Iterator[Problem]:
 
 
 def _of_changes(view: FleetView, model: str) -> Iterator[Problem]:
-    if rejection := view.roster.rejections.get(model):
+    if rejection := view.desired.rejections.get(model):
         yield Problem(WARNING, "a change failed to load", rejection.reason)
-    candidate = view.roster.candidates.get(model)
+    candidate = view.desired.candidates.get(model)
     if candidate and view.workers_are_current and (reason := view.candidate_status(candidate).reason):
         yield Problem(WARNING, "a change is waiting", reason)
 

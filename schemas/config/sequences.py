@@ -52,7 +52,7 @@ _EXPLANATIONS: dict[str, str] = {
 }
 
 
-class Control(NamedTuple):
+class ControlInput(NamedTuple):
     name: str
     # START, END, READY or CORRID.
     kind: str
@@ -60,14 +60,14 @@ class Control(NamedTuple):
     false_true: list[Any]
 
 
-def controls_of(config: Config) -> list[Control]:
+def controls_of(config: Config) -> list[ControlInput]:
     controls = []
     for entry in config["sequence_batching"]["control_input"]:
         control = entry["control"][0]
         field = next((field for field in _FLAG_TYPES if control[field]), None)
         datatype = _FLAG_TYPES[field] if field else datatype_of(control["data_type"])
         kind = control["kind"].removeprefix("CONTROL_SEQUENCE_")
-        controls.append(Control(entry["name"], kind, datatype, control[field] if field else []))
+        controls.append(ControlInput(entry["name"], kind, datatype, control[field] if field else []))
     return controls
 
 

@@ -139,7 +139,7 @@ class Rejection(NamedTuple):
 
 
 @dataclass
-class Roster:
+class DesiredState:
     """Which models the fleet is to serve, and how far it has got. Each change is a new one."""
 
     mode: str = "none"
@@ -210,7 +210,7 @@ class Member:
     quarantined: dict[str, int] = field(default_factory=dict)
     # A scheduler's digest of its models' names, once it has read them.
     repository: str = ""
-    # That of the last roster which a worker has acted on.
+    # That of the last desired state which a worker has acted on.
     revision: int = 0
     # The fewest and most instances of each model that it scales.
     bounds: dict[str, list[int]] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from ..config.model_config import Config, priority_levels
 from ..config.sequences import has_sequences
 from ..errors import Code, InferenceError, invalid, unknown_model
 from ..wire.names import Lane
-from .catalog import InstanceReport, Member, ModelSpec, Roster, State
+from .catalog import DesiredState, InstanceReport, Member, ModelSpec, State
 
 NO_WORKER = "no worker runs this model"
 NO_GPU_WORKER = f"it needs a GPU, and {NO_WORKER}"
@@ -52,7 +52,7 @@ class FleetView:
     members: dict[str, Member] = field(default_factory=dict)
     # What an instance of each model could last do, kept for when none runs.
     capacities: dict[str, float] = field(default_factory=dict)
-    roster: Roster = field(default_factory=Roster)
+    desired: DesiredState = field(default_factory=DesiredState)
     # Those of candidates too, by their versions' digests.
     completed: dict[str, Config] = field(default_factory=dict)
 
@@ -60,7 +60,7 @@ class FleetView:
     def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:
         grouped: dict[tuple[str, int], list[InstanceReport]] = {}
         for report in self.reports():
-            spec, candidate = (self.specs or {}).get(report.model), self.roster.candidates.get(report.model)
+            spec, candidate = (self.specs or {}).get(report.model), self.desired.candidates.get(report.model)
             if report.digest and not (spec and report.digest in spec.digests):
                 is_standby = candidate and report.digest in candidate.digests and report.state != State.DRAINING
                 if is_standby or report.state not in (State.READY, State.DRAINING):
@@ -89,12 +89,12 @@ class FleetView:
 
     @property
     def workers_are_current(self) -> bool:
-        """Whether each worker's reports follow from this roster."""
-        return all(m.revision == self.roster.revision for m in self.members.values() if m.role == "worker")
+        """Whether each worker's reports follow from this desired state."""
+        return all(m.revision == self.desired.revision for m in self.members.values() if m.role == "worker")
 
     @property
     def schedulers(self) -> list[Member]:
-        """The newest is last, and is the one that writes the roster."""
+        """The newest is last, and is the one that writes the desired state."""
         return sorted((m for m in self.members.values() if m.repository), key=lambda m: (m.started_at, m.id))
 
     def status(self, spec: ModelSpec, version: int | None, callers: tuple[str, ...] = ()) -> Status:
@@ -102,7 +102,7 @@ class FleetView:
             return Status(State.FAILED, spec.error)
         status = self._explained(status_of(self.instances(spec.name, version)), spec, spec.digest_for(version))
         if status.state is State.FAILED:
-            return Status(State.LOADING, status.reason) if spec.name in self.roster.candidates else status
+            return Status(State.LOADING, status.reason) if spec.name in self.desired.candidates else status
         for model, pinned in () if spec.name in callers else spec.steps:
             step = (self.specs or {}).get(model)
             if step is None or not (step.error or pinned is None or pinned in step.versions):
@@ -128,7 +128,7 @@ class FleetView:
 
     def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
         """That of its worst instance, since a switch waits for all. No version means all that it changes."""
-        old = self.roster.serving[candidate.name]
+        old = self.desired.serving[candidate.name]
         changed = [digest for digest in candidate.digests if digest not in old.digests]
         statuses = [Status(State.READY)]
         for digest in changed if version is None else [candidate.digest_for(version)]:
@@ -152,16 +152,16 @@ class FleetView:
 
     def index(self) -> list[dict[str, str]]:
         """Triton's repository index. A model that has never been loaded has only its name."""
-        names = sorted({*self.require_specs(), *self.roster.available})
+        names = sorted({*self.require_specs(), *self.desired.available})
         return [entry for name in names for entry in list(self._entries(name)) or [{"name": name}]]
 
     def _entries(self, name: str) -> Iterator[dict[str, str]]:
-        roster, spec = self.roster, self.require_specs().get(name)
+        desired, spec = self.desired, self.require_specs().get(name)
         rows: dict[int | None, tuple[str, str]] = {
             version: ("UNLOADING", "") if self.instances(name, version) else (State.ABSENT, UNLOADED)
-            for version in roster.unloaded.get(name, ())
+            for version in desired.unloaded.get(name, ())
         }
-        if candidate := roster.candidates.get(name):
+        if candidate := desired.candidates.get(name):
             for version in candidate.versions:
                 state, reason = self.candidate_status(candidate, version)
                 rows[version] = (State.LOADING if state is State.READY else state, reason)
@@ -175,8 +175,8 @@ class FleetView:
                 ]
                 remarks = [reason, f"a change is waiting: {why}" if is_held_up else "", *refusals]
                 rows[version] = (state, next(filter(None, remarks), ""))
-            if rejection := roster.rejections.get(name):
-                new = [version for version in roster.wanted[name].versions if version not in served]
+            if rejection := desired.rejections.get(name):
+                new = [version for version in desired.wanted[name].versions if version not in served]
                 rows |= dict.fromkeys(new, (State.FAILED, rejection.reason))
                 for version, (state, reason) in () if new else served.items():
                     rows[version] = (state, reason or f"a change failed to load: {rejection.reason}")

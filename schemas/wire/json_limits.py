@@ -19,7 +19,7 @@ _ADDRESS = re.compile(rb'"(?:reply|id)"\s{0,64}:\s{0,64}(?:"(?:[^"\\]|\\.){0,819
 _MOST_CANDIDATES = 64
 
 
-class JsonCensus:
+class JsonLimitChecker:
     """Is fed a text in parts, and raises as soon as that is over a limit."""
 
     def __init__(self, limits: RequestLimits) -> None:
@@ -63,14 +63,14 @@ class JsonCensus:
 
 def check_json(text: Buffer, limits: RequestLimits) -> None:
     if len(text) > limits.uncounted_bytes or (text := bytes(text)).count(b"[") + text.count(b"{") > limits.nesting:
-        JsonCensus(limits).feed(text)
+        JsonLimitChecker(limits).feed(text)
 
 
 def json_address(text: bytes) -> Iterator[bytes]:
     """The outermost `reply` and `id` of a text that may not be parsed, each as an object of its own."""
-    census, position = JsonCensus(UNLIMITED), 0
+    checker, position = JsonLimitChecker(UNLIMITED), 0
     for match in islice(_ADDRESS.finditer(text), _MOST_CANDIDATES):
-        census.feed(memoryview(text)[position : match.start()])
+        checker.feed(memoryview(text)[position : match.start()])
         position = match.start()
-        if census.depth == 1 and not census.is_in_string:
+        if checker.depth == 1 and not checker.is_in_string:
             yield b"{" + match[0] + b"}"

@@ -133,7 +133,7 @@ class Names:
     def orders(self, address: str) -> str:
         return self.internal("orders", address)
 
-    def witness(self, model: str, version: int) -> str:
+    def checkpoint(self, model: str, version: int) -> str:
         return self.internal("witness", escape(model), str(version))
 
     def sequence_table(self, model: str, version: int) -> str:
@@ -148,7 +148,7 @@ class Names:
         return f"{self._stream_prefix}-catalog"
 
     @property
-    def begun_stream(self) -> str:
+    def marks_stream(self) -> str:
         return f"{self._stream_prefix}-begun"
 
     @property

@@ -99,8 +99,8 @@ def check_leaks(fleet, patience):
             yield f"{role.command[3]} ended with status {status}"
         if "Traceback" in role.log:
             yield f"{role.command[3]} logged an exception: {role.log[role.log.index('Traceback') :][:2000]}"
-    if strays := [p for p in (*everyone, *_started_in(cluster.folder)) if is_alive(p)]:
-        yield f"leaked processes: {strays}"
+    if leaked := [p for p in (*everyone, *_started_in(cluster.folder)) if is_alive(p)]:
+        yield f"leaked processes: {leaked}"
 
 
 def _started_in(folder):

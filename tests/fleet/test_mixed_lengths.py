@@ -117,7 +117,7 @@ async def test_padded_attention_gives_what_each_request_would_get_alone_and_the_
     assert fleet.metric("inferfleet_padding_tokens_total", "attention") == 4 * 5 - 17
 
 
-def test_inputs_that_disagree_on_the_length_are_refused_at_the_door(fleet):
+def test_inputs_that_disagree_on_the_length_are_refused_by_the_gateway(fleet):
     response = fleet.infer("attention", body(ids=sentence(3)["ids"], mask=sentence(4)["mask"]))
     assert response.status == 400 and "'ids' has 3 and 'mask' has 4" in response.json["error"]
 

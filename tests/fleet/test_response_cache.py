@@ -122,10 +122,10 @@ async def test_a_hit_is_answered_while_every_instance_is_busy(fleet, model, inst
 async def test_an_entry_that_cannot_be_read_is_a_miss(fleet):
     body = body_of(value := next(_values))
     async with fleet.producer() as producer:
-        for rubbish in (b"\xc1", msgpack.packb({"format": 2}), msgpack.packb({"format": 1, "outputs": [7]})):
+        for garbage in (b"\xc1", msgpack.packb({"format": 2}), msgpack.packb({"format": 1, "outputs": [7]})):
             await until_hit(producer, "one", body)
             with redis.Redis(port=fleet.redis_port) as client:
-                client.mset(dict.fromkeys(keys_in(fleet), rubbish))
+                client.mset(dict.fromkeys(keys_in(fleet), garbage))
             answer = await producer.ask("one", body)
             assert not is_hit(answer) and floats_in(answer) == [value + 2]
 

@@ -1,4 +1,4 @@
-"""The router's lines and the real Lua scripts, on a real Redis, through any order of events. Time is passed in."""
+"""The router's queues and the real Lua scripts, on a real Redis, through any order of events. Time is passed in."""
 
 import asyncio
 import itertools
@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from inferfleet.runtime.redis.access import connect
 from inferfleet.runtime.redis.sequence_table import Commit, Deposed, SequenceTable
 from inferfleet.runtime.settings import Settings
-from inferfleet.scheduler.sequences.step_queues import Lines, Step
+from inferfleet.scheduler.sequences.step_queues import SequenceQueues, Step
 from inferfleet.schemas.config.sequences import Reason, SequenceRule
 from inferfleet.schemas.wire.names import Names
 
@@ -62,12 +62,12 @@ class Fleet:
         self.redis.flushall()
         self.rule = SequenceRule("m", IDLE, BACKLOG, 1e9, 600, saves_state)
         self.table = SequenceTable(connection, Names(), self.rule, 1)
-        self.now, self.witnessed, self.terms = 1000.0, 0, itertools.count()
+        self.now, self.confirmed, self.terms = 1000.0, 0, itertools.count()
         self.sent, self.instances, self.ended, self.failovers = [], {"a": Instance()}, [], 0
         self.take_over()
 
     def take_over(self):
-        self.lines, self.term, self.is_new = Lines(self.rule), str(next(self.terms)), True
+        self.queues, self.term, self.is_new = SequenceQueues(self.rule), str(next(self.terms)), True
         self.endings = []
         for sent in self.sent:
             if sent.is_queued:
@@ -77,9 +77,9 @@ class Fleet:
         step = Step(
             sent.number, sent.key, sent.is_start, str(sent.number), sent.stored_at, sent.stored_at + TIMEOUT, sent
         )
-        self.lines.add(step)
+        self.queues.add(step)
         if sent.is_cancelled:
-            self.lines.disown(step.reply, Reason.CANCELLED)
+            self.queues.disown(step.reply, Reason.CANCELLED)
 
     def send(self, key, is_start=False, is_end=False):
         number = len(self.sent) + 1
@@ -92,19 +92,19 @@ class Fleet:
     def fields(self, **changes):
         listed = [(name, SLOTS) for name, instance in self.instances.items() if instance.is_listed]
         fields = {"now": round(self.now * 1000), "queue": "q", "leader": self.term, "takes_over": self.is_new}
-        fields |= {"witnessed": self.witnessed, "endings": self.endings, "instances": listed, "evicts": True}
-        return {**fields, "lines": [], "dooms": [], "reaps_behind": 0, **changes}
+        fields |= {"confirmed": self.confirmed, "endings": self.endings, "instances": listed, "evicts": True}
+        return {**fields, "queues": [], "aborts": [], "reaps_behind": 0, **changes}
 
-    def turn(self):
-        self.lines.stop_deferring()
-        self.lines.tick(self.now)
+    def transact(self):
+        self.queues.stop_deferring()
+        self.queues.tick(self.now)
         self.result = self.wait(
-            self.table.turn(self.fields(lines=self.lines.questions(self.now), dooms=self.lines.dooms()))
+            self.table.transact(self.fields(queues=self.queues.questions(self.now), aborts=self.queues.aborts()))
         )
-        self.witnessed, self.is_new, self.endings = self.result.number, False, []
+        self.confirmed, self.is_new, self.endings = self.result.number, False, []
         self.ended += [tuple(event[1:]) for event in self.result.events if event[0] == "ended"]
-        self.lines.apply(self.result.events, self.now)
-        effects = self.lines.take_effects()
+        self.queues.apply(self.result.events, self.now)
+        effects = self.queues.take_effects()
         for step, error in effects.failures:
             step.parcel.answers.append(error)
         for step, answer in effects.repeats:
@@ -112,25 +112,25 @@ class Fleet:
         for step in effects.finished:
             step.parcel.is_queued = False
         for owner, orders in effects.orders.items():
-            self.instances[owner].orders += [(o.parcel, o.seat) for o in orders if isinstance(o, Step) and o.seat]
+            self.instances[owner].orders += [(o.parcel, o.slot) for o in orders if isinstance(o, Step) and o.slot]
 
     def run(self, name, dies_before_answering=False):
         instance = self.instances[name]
-        sent, seat = instance.orders.pop(0)
+        sent, slot = instance.orders.pop(0)
         generation, state, last = instance.memory.get(sent.key, (None, None, 0))
-        if generation == seat.generation and sent.number <= last:
-            return self.lines.hear_done(sent.key, last, generation, False, "")
+        if generation == slot.generation and sent.number <= last:
+            return self.queues.hear_done(sent.key, last, generation, False, "")
         if sent.is_start:
             state = []
-        elif generation != seat.generation:
+        elif generation != slot.generation:
             ((current, saved),) = self.wait(self.table.read([sent.key], "generation", "state"))
-            if current != seat.generation.encode() or not saved:
-                return self.lines.hear_done(sent.key, sent.number, seat.generation, False, "no state")
+            if current != slot.generation.encode() or not saved:
+                return self.queues.hear_done(sent.key, sent.number, slot.generation, False, "no state")
             state = json.loads(saved)
         state = [*state, sent.number]
-        instance.memory[sent.key] = (seat.generation, state, sent.number)
+        instance.memory[sent.key] = (slot.generation, state, sent.number)
         data = json.dumps(state).encode()
-        place = (sent.key, seat.generation, "q", sent.number, str(sent.number), "", 0)
+        place = (sent.key, slot.generation, "q", sent.number, str(sent.number), "", 0)
         commit = Commit(*place, data, data if self.rule.saves_state else b"", "ended" if sent.is_end else "")
         (counts,) = self.wait(self.table.commit([commit]))
         if dies_before_answering:
@@ -138,16 +138,16 @@ class Fleet:
             return None
         if counts:
             sent.answers.append(state)
-        return self.lines.hear_done(sent.key, sent.number, seat.generation, bool(counts), "")
+        return self.queues.hear_done(sent.key, sent.number, slot.generation, bool(counts), "")
 
     def settle(self):
-        self.turn()
+        self.transact()
         while (
             busy := [name for name, instance in self.instances.items() if instance.orders]
-        ) or self.lines.has_questions:
+        ) or self.queues.has_questions:
             for name in busy:
                 self.run(name)
-            self.turn()
+            self.transact()
 
     def members(self, suffix):
         return self.redis.zrange(f"{self.table.key}:{suffix}", 0, -1, withscores=True)
@@ -161,7 +161,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(saves_state=st.booleans())
     def open(self, saves_state):
         self.fleet = Fleet(self.server, saves_state)
-        self.fleet.turn()
+        self.fleet.transact()
 
     @rule(key=ids, more=st.integers(0, 2), is_end=st.booleans())
     def start(self, key, more, is_end):
@@ -178,7 +178,7 @@ class Machine(RuleBasedStateMachine):
     def cancel(self, pick):
         if queued := [sent for sent in self.fleet.sent if sent.is_queued]:
             (sent := queued[pick % len(queued)]).is_cancelled = True
-            self.fleet.lines.disown(str(sent.number), Reason.CANCELLED)
+            self.fleet.queues.disown(str(sent.number), Reason.CANCELLED)
 
     @rule(seconds=st.sampled_from([1, IDLE - 1, IDLE + 1, TIMEOUT + 1]))
     def abandon_everything_for(self, seconds):
@@ -208,14 +208,14 @@ class Machine(RuleBasedStateMachine):
         stale = self.fleet.fields(takes_over=False, now=10**12)
         self.fleet.failovers += 1
         self.fleet.take_over()
-        self.fleet.turn()
+        self.fleet.transact()
         with pytest.raises(Deposed):
-            self.fleet.wait(self.fleet.table.turn(stale))
+            self.fleet.wait(self.fleet.table.transact(stale))
 
     @invariant()
     def slots_are_conserved(self):
         fleet = self.fleet
-        fleet.turn()
+        fleet.transact()
         live, waiting = ({key for key, _ in fleet.members(name)} for name in ("due", "backlog"))
         owned, free = [], 0
         for name, instance in fleet.instances.items():
@@ -302,7 +302,7 @@ def test_a_paused_former_owner_cannot_touch_a_newer_sequence_with_the_same_id(fl
     fleet.send("i1", is_start=True)
     fleet.settle()
     old = fleet.send("i1", is_end=True)
-    fleet.turn()
+    fleet.transact()
     paused, fleet.instances["a"].orders = fleet.instances["a"].orders, []
     fleet.instances["a"].is_listed, fleet.instances["b"] = False, Instance()
     fleet.send("i1", is_start=True)
@@ -326,7 +326,7 @@ def test_a_late_cancel_ends_its_own_sequence_and_never_a_newer_one(fleet):
 
 def test_a_step_that_was_saved_and_not_answered_gets_its_first_answer(fleet):
     sent = fleet.send("i1", is_start=True, is_end=True)
-    fleet.turn()
+    fleet.transact()
     fleet.run("a", dies_before_answering=True)
     fleet.take_over()
     fleet.settle()
@@ -338,7 +338,7 @@ def test_a_step_that_its_producer_sends_again_is_not_applied_again(fleet):
     fleet.settle()
     fleet.redis.hset(f"{fleet.table.key}:id:i1", "by:gateway", 7)
     steps = [fleet.send("i1") for _ in range(2)]
-    for step, token in zip(fleet.lines.steps(), (7, 8), strict=True):
+    for step, token in zip(fleet.queues.steps(), (7, 8), strict=True):
         step.origin = ("gateway", token)
     fleet.settle()
     assert [sent.answers for sent in steps] == [["applied, and not kept"], [[1, 3]]]
@@ -349,13 +349,13 @@ def test_late_copies_of_an_answered_step_leave_its_sequence_alone(fleet):
     fleet.settle()
     fleet.redis.hset(f"{fleet.table.key}:id:i1", mapping={"by:gateway": 7, "reply": "3"})
     copies = [fleet.send("i1") for _ in range(2)]
-    for step in fleet.lines.steps():
+    for step in fleet.queues.steps():
         step.origin, step.deadline = ("gateway", 7), fleet.now
     fleet.settle()
     assert not fleet.ended and not any(isinstance(answer, Exception) for sent in copies for answer in sent.answers)
 
 
 def test_a_table_of_a_later_format_is_left_alone(fleet):
-    fleet.redis.hset(fleet.table.key, "format", 2)
+    fleet.redis.hset(fleet.table.key, "format", 3)
     with pytest.raises(Exception, match="a later release wrote these sequences"):
-        fleet.turn()
+        fleet.transact()

@@ -37,7 +37,7 @@ from inferfleet.schemas.errors import InferenceError, LoadError
 from inferfleet.schemas.wire import messages, names
 from inferfleet.schemas.wire.arrays import from_array, to_array
 from inferfleet.schemas.wire.generation import as_inputs, parse_generation
-from inferfleet.schemas.wire.json_limits import JsonCensus
+from inferfleet.schemas.wire.json_limits import JsonLimitChecker
 from inferfleet.schemas.wire.limits import UNLIMITED, RequestLimits
 from inferfleet.schemas.wire.msgpack_limits import check_msgpack, load_checked
 from inferfleet.schemas.wire.packs import parse_pack
@@ -399,13 +399,13 @@ def json_counts(data):
         values, fields, nesting, empty = counts_in(json.loads(data.decode(), object_pairs_hook=Pairs))
     except (ValueError, RecursionError):
         with refusals():
-            return JsonCensus(LIMITS).feed(data)
+            return JsonLimitChecker(LIMITS).feed(data)
         return None
 
     def check(limits):
-        census, step = JsonCensus(limits), len(data) % 7 + 1
+        checker, step = JsonLimitChecker(limits), len(data) % 7 + 1
         for start in range(0, len(data), step):
-            census.feed(data[start : start + step])
+            checker.feed(data[start : start + step])
 
     return assert_exact(check, values=values + empty, fields=fields, nesting=nesting)
 

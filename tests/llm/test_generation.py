@@ -112,7 +112,7 @@ async def test_a_bad_request_is_refused(fleet, ids, sampling, error):
             await generate(client, ids, **sampling)
 
 
-async def test_rubbish_on_the_subject_for_counts_is_answered(fleet):
+async def test_an_invalid_request_on_the_subject_for_counts_is_answered(fleet):
     async with fleet.producer() as producer:
         for data in (b"{}", b"", msgpack.packb({}), msgpack.packb([1])):
             answer = await producer.connection.request("inferfleet.fleet.count-tokens.m.1", data, 10)

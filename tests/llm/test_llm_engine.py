@@ -184,11 +184,11 @@ def test_starts_and_aborts_race_with_a_real_model_thread(bench):
         asyncio.run(engine.backend.begin(lambda step: steps.append(thread.submit(step))))
         kept = []
         for number in range(60):
-            doomed = engine.start([number, 1, 2], 20, ignore_eos=True)
+            aborted = engine.start([number, 1, 2], 20, ignore_eos=True)
             kept.append(engine.start([number], 2, ignore_eos=True))
             if number % 2 and steps:
                 steps.popleft().result()
-            engine.backend.abort(doomed)
+            engine.backend.abort(aborted)
         while steps:
             steps.popleft().result()
     assert [engine.answer(run).usage.completion_tokens for run in kept] == [2] * 60

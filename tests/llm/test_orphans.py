@@ -128,7 +128,7 @@ def prefilling(fleet):
 def check(cell, state, bound):
     assert (cell.state_on_leaving, cell.last_state) == (state, state)
     assert 0 <= cell.stopped_at - cell.left_at <= bound
-    assert cell.stray_blocks == 0
+    assert cell.leaked_blocks == 0
 
 
 @pytest.mark.parametrize("which", GRID, ids=name_of)
@@ -192,7 +192,7 @@ async def test_with_cancellation_broken_the_detector_aborts_the_orphans_and_spar
             await fleet.engines[cell.order.model].reaches("decoding", cell.order.name)
         await scene.leave(cells)
         for cell in cells:
-            assert cell.stopped_at >= sent_at + SETTLE_SECONDS and cell.stray_blocks == 0
+            assert cell.stopped_at >= sent_at + SETTLE_SECONDS and cell.leaked_blocks == 0
         for model, engine in fleet.engines.items():
             await asyncio.to_thread(wait_until, lambda model=model: orphans(fleet, model, "detected") == len(ways))
             assert engine.states == {f"live-{model}": "decoding"}

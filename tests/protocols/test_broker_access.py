@@ -98,14 +98,14 @@ def test_a_url_that_its_password_breaks_is_refused_with_that_reason():
 
 
 async def test_settings_that_cannot_work_are_refused_before_connecting(cluster, tmp_path):
-    certificates, rubbish = Certificates(tmp_path), as_windows_file(tmp_path / "rubbish", SECRET)
+    certificates, garbage = Certificates(tmp_path), as_windows_file(tmp_path / "garbage", SECRET)
     for access, said in [
         ({"user": "me"}, "go together"),
-        ({"token": SECRET, "creds": rubbish}, "a token and a creds file"),
+        ({"token": SECRET, "creds": garbage}, "a token and a creds file"),
         ({"nkey": SECRET}, "'nkey': cannot read the file"),
-        ({"nkey": rubbish}, "holds no user's seed"),
-        ({"creds": rubbish}, "holds no user's JWT"),
-        ({"ca": rubbish}, "holds no certificate"),
+        ({"nkey": garbage}, "holds no user's seed"),
+        ({"creds": garbage}, "holds no user's JWT"),
+        ({"ca": garbage}, "holds no certificate"),
         ({"cert": certificates.cert}, "go together"),
         ({"cert": certificates.cert, "key": certificates.client_key}, "not the certificate's"),
     ]:

@@ -107,16 +107,16 @@ async def test_a_request_that_cannot_run_is_told_why_and_leaves_the_queue(produc
 
 
 @pytest.mark.parametrize("model", ["puppet", "unstaffed"])
-async def test_rubbish_is_counted_and_dropped_and_harms_nobody(fleet, producer, model):
+async def test_invalid_messages_are_counted_and_dropped_and_harm_nobody(fleet, producer, model):
     replies = [None, 7, "", "_INBOX.>", "_INBOX.a b", "_INBOX.a\r\nPUB x 0", "$JS.API.STREAM.DELETE.inferfleet_puppet"]
-    rubbish = [b"", b"\xc1", b"{", b"\xff" * 1000, msgpack.packb([1]), b"\x81\x90\x01", b"\x91" * 100_000]
-    rubbish += [msgpack.packb({**body_of(), "reply": reply}) for reply in replies]
+    garbage = [b"", b"\xc1", b"{", b"\xff" * 1000, msgpack.packb([1]), b"\x81\x90\x01", b"\x91" * 100_000]
+    garbage += [msgpack.packb({**body_of(), "reply": reply}) for reply in replies]
     before = fleet.metric("inferfleet_rubbish_total", model)
-    for data in rubbish:
+    for data in garbage:
         await producer.store(model, data)
         assert floats_in(await producer.ask("puppet", body_of())) == [2]
     await emptied(producer, model)
-    await until(lambda: fleet.metric("inferfleet_rubbish_total", model) == before + len(rubbish))
+    await until(lambda: fleet.metric("inferfleet_rubbish_total", model) == before + len(garbage))
     assert fleet.metric("inferfleet_instance_restarts_total", model) == 0
 
 

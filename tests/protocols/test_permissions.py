@@ -168,9 +168,9 @@ async def test_no_subject_that_a_producer_names_borrows_the_fleets_rights(fleet,
     await inside.stored("puppet")
     before = (await inside.connection.jetstream().stream_info("inferfleet_puppet")).state.first_seq
     for subject in (watched.subject, *(f"$JS.API.STREAM.{verb}.inferfleet_puppet" for verb in ("PURGE", "DELETE"))):
-        for door in ("infer.puppet", "call.puppet", "queues"):
+        for entry in ("infer.puppet", "call.puppet", "queues"):
             await alice.connection.publish(
-                f"inferfleet.{door}", msgpack.packb({**body_of(), "reply": subject}), subject
+                f"inferfleet.{entry}", msgpack.packb({**body_of(), "reply": subject}), subject
             )
         ticket = {"id": "a" * 16, "holder": subject, "size": 4}
         held.append(await alice.send_refused("puppet", {**body_of(), "ticket": ticket}))

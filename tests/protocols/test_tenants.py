@@ -209,7 +209,7 @@ def test_a_sequence_of_format_1_goes_on_for_the_tenant_that_continues_it(cluster
     Tally(cluster.repository, "saved", f"{PATIENT} oldest {{}} {STATE}")
     up = cluster.up()
     assert output(cluster.infer("saved", step(42, 100, start=True)).json) == 100
-    # The router has had its turn about that step once nothing is queued.
+    # The router has dealt with that step once nothing is queued.
     wait_until(lambda: json.loads(cluster.get("/v2/fleet/queues").content)["queues"][0]["depth"] == 0)
     with contextlib.closing(redis.Redis.from_url(re.findall(r"redis://\S+", up.log)[0])) as store:
         # Nothing else differs for a sequence without a tenant.

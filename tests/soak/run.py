@@ -61,12 +61,12 @@ async def soak(fleet, processes, seconds, errands):
                 print(f"{number / _SAMPLES:4.0%} {runs.total():9,} errands {total:6.0f} MiB", flush=True)
 
     async with Callers.of(fleet) as callers:
-        await fill_the_notes_of_begun_streams(callers.producer.connection)
+        await fill_the_stream_start_marks(callers.producer.connection)
         await asyncio.gather(watch(), *(repeat(callers, errand) for errand in errands))
     return samples, runs, [f"{count} times: {fault}" for fault, count in faults.most_common()]
 
 
-async def fill_the_notes_of_begun_streams(connection):
+async def fill_the_stream_start_marks(connection):
     """The broker keeps the newest so many. At this rate they would take hours to fill, and look like a leak."""
     note = msgpack.packb({"format": 1, "instance": "host-123456/streamer/1/0", "stored_at": time.time()})
     for number in range(2 * MOST_NOTES):

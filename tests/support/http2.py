@@ -107,11 +107,11 @@ class Wire(asyncio.Transport):
         """Returns what has been written once nothing more is."""
         for data in reads:
             self.link.data_received(data)
-        quiet_turns = 0
-        while quiet_turns < 5:
+        quiet_iterations = 0
+        while quiet_iterations < 5:
             before = len(self.written)
             await asyncio.sleep(0)
-            quiet_turns = (quiet_turns + 1) * (len(self.written) == before)
+            quiet_iterations = (quiet_iterations + 1) * (len(self.written) == before)
         written, self.written = bytes(self.written), bytearray()
         return written
 

@@ -161,6 +161,6 @@ def _complete_dims(config: Config, path: str, entry: Config, declared: Declared)
         batch = " with the batch dimension" if batches else ""
         raise ConfigError(f"{path}.dims", f"gives shape {dims}{batch}, but the model has {declared.dims}")
     if "reshape" not in entry:
-        # A size that the model fixes is checked at the door, where a wrong one is the caller's error.
+        # A size that the model fixes is checked on arrival, where a wrong one is the caller's error.
         sizes = zip(entry["dims"], declared.dims[batches:], strict=True)
         entry["dims"] = [max(written, fixed) for written, fixed in sizes]

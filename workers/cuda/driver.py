@@ -26,7 +26,7 @@ def checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-class Stream:
+class CudaStream:
     """Work on one stream runs in order, and beside that of the others."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Event:
 
     handle: Any = None
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: CudaStream) -> None:
         # A waiting thread sleeps, since the gateway and the broker may need its core.
         flags = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value | cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC.value
         self.handle = checked(cuda.cuEventCreate(flags))
@@ -78,7 +78,7 @@ class Gpu:
         major = checked(cuda.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
         minor = checked(cuda.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
         self.compute_capability = f"{major}.{minor}"
-        self.uploads, self.compute, self.downloads = Stream(), Stream(), Stream()
+        self.uploads, self.compute, self.downloads = CudaStream(), CudaStream(), CudaStream()
 
     def enter(self) -> None:
         """Each thread must, before it calls CUDA."""

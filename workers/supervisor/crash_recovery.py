@@ -15,7 +15,7 @@ from ...schemas.errors import Code, InferenceError
 from ...schemas.fleet.catalog import CRASHES_ALLOWED
 from ..launch import Launch
 from ..ledger import Holdings
-from .unacknowledged import hand_back_strays
+from .unacknowledged import hand_back_unacknowledged
 
 _MOST_QUARANTINED = 1024
 
@@ -42,7 +42,7 @@ def hand_back(role: Role, launch: Launch, holdings: Holdings, killer: str | None
             spawn(retry(lambda s=subject: _give_up_on(role, launch, Delivery.parse(s), cause), "end a request"))
         elif bus.send(subject, HAND_BACK):
             role.stats[spec.name, launch.version].row[stats.HANDED_BACK] += 1
-    spawn(hand_back_strays(role, spec, spared={Delivery.parse(killer).sequence} if killer else set()))
+    spawn(hand_back_unacknowledged(role, spec, spared={Delivery.parse(killer).sequence} if killer else set()))
     for lane in spec.lanes if takes_turns(spec) else ():
         bus.send(bus.names.turn(spec.name, lane))
 

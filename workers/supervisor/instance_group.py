@@ -12,13 +12,13 @@ from ...schemas.config.model_config import Config
 from ...schemas.errors import LoadError
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ..placement import Slot
-from .instance_process import Keeper
+from .instance_process import InstanceProcess
 from .model_files import Sources
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15.0
 
 
-class Squad:
+class InstanceGroup:
     def __init__(
         self,
         catalog: Catalog,
@@ -26,12 +26,12 @@ class Squad:
         spec: ModelSpec,
         version: int,
         slots: list[Slot],
-        start: Callable[[str, Slot], Keeper],
-        dismiss: Callable[[Keeper], None],
+        start: Callable[[str, Slot], InstanceProcess],
+        dismiss: Callable[[InstanceProcess], None],
         on_change: Callable[[], None],
     ) -> None:
         self.slots = slots
-        self.keepers: list[Keeper] = []
+        self.instances: list[InstanceProcess] = []
         # As an instance completed it.
         self.config: Config | None = None
         # Empty until the files are here.
@@ -58,19 +58,19 @@ class Squad:
         """It reads as asleep until it has woken, or its first request would make a ready model unready."""
         if not self.folder:
             return [self._without_files] if self.slots else []
-        reports = [keeper.report for keeper in self.keepers]
+        reports = [instance.report for instance in self.instances]
         is_asleep = self._has_slept and all(report.state == State.LOADING and not report.error for report in reports)
         return [self._report(State.ASLEEP), *reports] if is_asleep else reports
 
     def resize(self, size: int) -> None:
         self._size = size
         self._has_slept |= bool(self.slots) and not size
-        while len(self.keepers) > size:
-            self._dismiss(self.keepers.pop())
-        while self.folder and len(self.keepers) < size:
-            self.keepers.append(self._start(self.folder, self.slots[len(self.keepers) % len(self.slots)]))
+        while len(self.instances) > size:
+            self._dismiss(self.instances.pop())
+        while self.folder and len(self.instances) < size:
+            self.instances.append(self._start(self.folder, self.slots[len(self.instances) % len(self.slots)]))
 
-    def disband(self) -> None:
+    def stop(self) -> None:
         for task in (self._fetching, self._storing):
             if task:
                 cancel(task)
@@ -80,7 +80,7 @@ class Squad:
     async def _fetch(self) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            serving = self._catalog.view.roster.serving.get(self._spec.name)
+            serving = self._catalog.view.desired.serving.get(self._spec.name)
             is_candidate, self.is_fetching = not serving or self._digest not in serving.digests, True
             try:
                 self.folder = await self._sources.fetch(self._spec, self._version, must_match=is_candidate)
@@ -119,7 +119,7 @@ class Squad:
     def check_config(self) -> None:
         """The catalog drops it at an unload, which this worker may have missed before the next load."""
         is_missing = self.config and not self._catalog.has_config(self._spec, self._version)
-        serving = self._catalog.view.roster.serving.get(self._spec.name)
+        serving = self._catalog.view.desired.serving.get(self._spec.name)
         if (
             is_missing
             and serving

@@ -35,7 +35,7 @@ class Owner(Protocol):
     async def instance_loaded(self, launch: Launch, config: Config) -> None: ...
     def instance_starting(self, launch: Launch) -> None: ...
     def instance_called(self, model: str) -> None: ...
-    def instance_ended(self, keeper: "Keeper", holdings: Holdings, cause: str) -> None: ...
+    def instance_ended(self, instance: "InstanceProcess", holdings: Holdings, cause: str) -> None: ...
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None: ...
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
 
@@ -46,7 +46,7 @@ def tell(writer: asyncio.StreamWriter, message: dict[str, Any]) -> None:
         writer.write(json.dumps(message).encode() + b"\n")
 
 
-class Keeper:
+class InstanceProcess:
     def __init__(self, launch: Launch, owner: Owner, guardian: Guardian, limits: TimeLimits) -> None:
         self.launch = launch
         self.ledger = NO_LEDGER
@@ -168,7 +168,7 @@ class Keeper:
             self._last_trouble = load_error or f"restarting after {cause}"
             self._breaker.note_end(started, time.monotonic(), loaded_at=loaded_at, ran_requests=ran)
             self.ledger.stats.row[stats.RESTARTS] += 1
-            # Announced together with the suspects, so that no router moves one before it is known.
+            # Announced together with the quarantined requests, so that no router moves one before it is known.
             self._update_state()
             self._owner.instance_ended(self, holdings, cause)
             self._log.warning("instance died", reason=load_error or cause, restart_in_seconds=self._breaker.pause)

@@ -15,8 +15,8 @@ from ...runtime.role import Role
 from ...scheduler.policy.scaling import Damper, share_of
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ...schemas.wire.names import escape
-from .instance_group import Squad
-from .instance_process import Keeper, Owner
+from .instance_group import InstanceGroup
+from .instance_process import InstanceProcess, Owner
 
 _SURVEY_SECONDS = 0.5
 _NOTABLE_CHANGE = 1.25
@@ -36,39 +36,39 @@ class WorkerOptions:
     scale_down_delay: float
 
 
-class Crew:
+class ModelManager:
     def __init__(
-        self, role: Role, options: WorkerOptions, owner: Owner, muster: Callable[[ModelSpec, int], Squad]
+        self, role: Role, options: WorkerOptions, owner: Owner, new_group: Callable[[ModelSpec, int], InstanceGroup]
     ) -> None:
         self.spec = ModelSpec("")
-        # By digest: a squad for each version that serves, and for each that a candidate would change.
-        self.squads: dict[str, Squad] = {}
+        # By digest: a group for each version that serves, and for each that a candidate would change.
+        self.groups: dict[str, InstanceGroup] = {}
         self.bounds: list[int] | None = None
-        self._role, self._options, self._owner, self._muster = role, options, owner, muster
+        self._role, self._options, self._owner, self._new_group = role, options, owner, new_group
         self._size, self._damper = 0, Damper(options.scale_down_delay)
         self._stored_capacity = 0.0
         self._scaling: asyncio.Task[None] | None = None
 
     @property
-    def keepers(self) -> list[Keeper]:
-        return [keeper for squad in self.squads.values() for keeper in squad.keepers]
+    def instances(self) -> list[InstanceProcess]:
+        return [instance for group in self.groups.values() for instance in group.instances]
 
     @property
     def reports(self) -> list[InstanceReport]:
-        return [report for squad in self.squads.values() for report in squad.reports]
+        return [report for group in self.groups.values() for report in group.reports]
 
     @property
-    def _newest(self) -> Squad:
-        return self.squads[self.spec.digests[-1]]
+    def _newest(self) -> InstanceGroup:
+        return self.groups[self.spec.digests[-1]]
 
     def follow(self, spec: ModelSpec, candidate: ModelSpec | None = None) -> None:
         """A version that is in both keeps its instances."""
         wanted = {s.digest_for(version): (s, version) for s in (candidate or spec, spec) for version in s.versions}
-        for digest in self.squads.keys() - wanted.keys():
-            self.squads.pop(digest).disband()
-        is_untried = any(digest not in self.squads for digest in spec.digests)
-        for digest in wanted.keys() - self.squads.keys():
-            self.squads[digest] = self._muster(*wanted[digest])
+        for digest in self.groups.keys() - wanted.keys():
+            self.groups.pop(digest).stop()
+        is_untried = any(digest not in self.groups for digest in spec.digests)
+        for digest in wanted.keys() - self.groups.keys():
+            self.groups[digest] = self._new_group(*wanted[digest])
         is_changed, self.spec = spec.digest != self.spec.digest, spec
         if is_changed:
             self._stop_scaling()
@@ -81,10 +81,10 @@ class Crew:
                 self._size, self._damper = 0, Damper(self._options.scale_down_delay)
         self._resize()
 
-    def disband(self) -> None:
+    def stop(self) -> None:
         self._stop_scaling()
-        while self.squads:
-            self.squads.popitem()[1].disband()
+        while self.groups:
+            self.groups.popitem()[1].stop()
 
     def _stop_scaling(self) -> None:
         if self._scaling:
@@ -98,18 +98,18 @@ class Crew:
         return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
 
     def _resize(self) -> None:
-        for digest, squad in self.squads.items():
-            if not self._options.max_instances or not squad.slots:
-                squad.resize(len(squad.slots))
+        for digest, group in self.groups.items():
+            if not self._options.max_instances or not group.slots:
+                group.resize(len(group.slots))
             else:
                 # A candidate has to prove that it loads, even while the model sleeps.
-                squad.resize(self._size if digest in self.spec.digests else max(1, self._size))
+                group.resize(self._size if digest in self.spec.digests else max(1, self._size))
 
     async def _scale(self, least: int, most: int) -> None:
         was_quiet = False
         while True:
             wanted = await self._wanted()
-            # The survey can swallow the cancellation of a crew that is disbanded.
+            # The survey can swallow the cancellation of a manager that is stopped.
             if self._scaling is not asyncio.current_task() or self._cannot_load():
                 return
             # Until the last new instance serves, the queue says nothing about whether it is enough.
@@ -132,9 +132,9 @@ class Crew:
 
     def _cannot_load(self) -> bool:
         """Putting it to sleep would call it ready. One that has loaded before is tried again after its next sleep."""
-        serving = [self.squads[digest] for digest in self.spec.digests]
-        states = {report.state for squad in serving for report in squad.reports}
-        return states == {State.FAILED} and not any(squad.config for squad in serving)
+        serving = [self.groups[digest] for digest in self.spec.digests]
+        states = {report.state for group in serving for report in group.reports}
+        return states == {State.FAILED} and not any(group.config for group in serving)
 
     async def _wanted(self) -> int | None:
         signals = (await self._role.survey.take([self.spec.name])).signals
@@ -149,16 +149,16 @@ class Crew:
             if name not in member.bounds:
                 wanted -= sum(report.state == State.READY for report in reports)
             elif is_able:
-                bounds[self._turn_of(member.id)] = tuple(member.bounds[name])
-        return share_of(wanted, self._turn_of(catalog.me.id), bounds)
+                bounds[self._rank_of(member.id)] = tuple(member.bounds[name])
+        return share_of(wanted, self._rank_of(catalog.me.id), bounds)
 
-    def _turn_of(self, worker: str) -> str:
+    def _rank_of(self, worker: str) -> str:
         """Orders the workers differently for each model, so that the first instances of all do not land on one."""
         return hashlib.sha256(f"{worker}/{escape(self.spec.name)}".encode()).hexdigest()
 
     def note_capacity(self) -> None:
         """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
-        known = [k.report.capacity for k in self._newest.keepers if k.report.capacity]
+        known = [i.report.capacity for i in self._newest.instances if i.report.capacity]
         capacity = sum(known) / len(known) if known else 0.0
         if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
             self._stored_capacity = capacity
@@ -170,5 +170,5 @@ class Crew:
     async def store_again(self) -> None:
         if self._stored_capacity:
             await self._store_capacity()
-        for squad in list(self.squads.values()):
-            await squad.store_config()
+        for group in list(self.groups.values()):
+            await group.store_config()

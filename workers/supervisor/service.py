@@ -36,10 +36,10 @@ from .gpu_meter import GpuMeter
 from .gpus import find_gpus, may_have_gpus
 from .guardian import Guardian
 from .health import TimeLimits
-from .instance_group import Squad
-from .instance_process import Keeper
+from .instance_group import InstanceGroup
+from .instance_process import InstanceProcess
 from .model_files import Sources
-from .model_manager import Crew, WorkerOptions
+from .model_manager import ModelManager, WorkerOptions
 
 
 class Supervisor:
@@ -52,15 +52,15 @@ class Supervisor:
         self._warned: set[tuple[str, str]] = set()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
         self._guardian = Guardian()
-        self._crews: dict[str, Crew] = {}
+        self._managers: dict[str, ModelManager] = {}
         # By model, as last announced.
         self._own_reports: dict[str, list[InstanceReport]] = {}
-        self._leaving: dict[Keeper, asyncio.Task[None]] = {}
+        self._leaving: dict[InstanceProcess, asyncio.Task[None]] = {}
         self._is_stopping, self._stop_by = False, inf
         self._changed = asyncio.Event()
         self._leadership = Leadership(self._role)
         self._role.live_stats.append(self._live_stats)
-        self._role.instance_totals = lambda: {k.launch.name: k.totals for k in self._keepers() if k.totals}
+        self._role.instance_totals = lambda: {i.launch.name: i.totals for i in self._instances() if i.totals}
         self._role.recorder.more_gauges = self._gauges
         self._meter: GpuMeter | None = None
         self._catalog.on_change.append(self._follow_catalog)
@@ -87,12 +87,12 @@ class Supervisor:
     async def stop(self) -> None:
         """A model stays for as long as another one here may call it."""
         self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
-        while self._crews or self._leaving:
+        while self._managers or self._leaving:
             self._changed.clear()
-            for model in self._not_called() if time.monotonic() < self._stop_by else list(self._crews):
-                self._crews.pop(model).disband()
-            for keeper in self._leaving:
-                keeper.kill_after(max(0, self._stop_by - time.monotonic()))
+            for model in self._not_called() if time.monotonic() < self._stop_by else list(self._managers):
+                self._managers.pop(model).stop()
+            for instance in self._leaving:
+                instance.kill_after(max(0, self._stop_by - time.monotonic()))
             self.instance_changed()
             # Models that are asleep, or have no device here, leave nothing to wait for.
             if self._leaving:
@@ -101,24 +101,24 @@ class Supervisor:
         await self._role.leave()
 
     def _not_called(self) -> list[str]:
-        called = {model for keeper in self._leaving for model in keeper.callees}
-        called |= {model for keeper in self._serving() for model in keeper.callees - {keeper.launch.spec.name}}
+        called = {model for instance in self._leaving for model in instance.callees}
+        called |= {model for instance in self._serving() for model in instance.callees - {instance.launch.spec.name}}
         # Where models call each other in a ring, one of them has to go first.
-        return [name for name in self._crews if name not in called] or list(self._crews)[: not self._leaving]
+        return [name for name in self._managers if name not in called] or list(self._managers)[: not self._leaving]
 
     def instance_called(self, model: str) -> None:
         """A request that is finishing may call a model that has already gone."""
         spec = (self._catalog.view.specs or {}).get(model)
-        was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._crews
+        was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._managers
         if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
-            self._crews[model] = Crew(self._role, self._options, self, self._muster)
-            self._crews[model].follow(spec)
+            self._managers[model] = ModelManager(self._role, self._options, self, self._new_group)
+            self._managers[model].follow(spec)
             self._changed.set()
 
-    def _serving(self) -> list[Keeper]:
-        return [keeper for crew in self._crews.values() for keeper in crew.keepers]
+    def _serving(self) -> list[InstanceProcess]:
+        return [instance for manager in self._managers.values() for instance in manager.instances]
 
-    def _keepers(self) -> list[Keeper]:
+    def _instances(self) -> list[InstanceProcess]:
         return [*self._serving(), *self._leaving]
 
     def _follow_catalog(self) -> None:
@@ -127,27 +127,27 @@ class Supervisor:
         self._brief_all()
         if view.specs is not None and not self._is_stopping:
             wanted = {name: spec for name, spec in view.specs.items() if not only or name in only}
-            digests = {n: (spec.digest, view.roster.candidates.get(n, spec).digest) for n, spec in wanted.items()}
+            digests = {n: (spec.digest, view.desired.candidates.get(n, spec).digest) for n, spec in wanted.items()}
             if digests != self._digests:
                 self._digests = digests
                 self._reconcile({name: spec for name, spec in wanted.items() if not spec.error})
-        if self._catalog.me.revision != view.roster.revision:
-            self._catalog.me.revision = view.roster.revision
+        if self._catalog.me.revision != view.desired.revision:
+            self._catalog.me.revision = view.desired.revision
             self.instance_changed()
 
     def _brief_all(self) -> None:
-        for keeper in self._keepers():
-            keeper.brief()
+        for instance in self._instances():
+            instance.brief()
 
     def _reconcile(self, wanted: dict[str, ModelSpec]) -> None:
-        options, roster = self._options, self._catalog.view.roster
-        unknown = [name for name in options.models if name not in roster.serving and name not in roster.available]
+        options, desired = self._options, self._catalog.view.desired
+        unknown = [name for name in options.models if name not in desired.serving and name not in desired.available]
         if unknown and unknown != self._unknown:
             log.warning("--models names models that the fleet does not have", models=unknown)
         self._unknown = unknown
-        for name in self._crews.keys() - wanted.keys():
-            self._crews.pop(name).disband()
-        self._note_missing_gpus([*wanted.values(), *(c for name, c in roster.candidates.items() if name in wanted)])
+        for name in self._managers.keys() - wanted.keys():
+            self._managers.pop(name).stop()
+        self._note_missing_gpus([*wanted.values(), *(c for name, c in desired.candidates.items() if name in wanted)])
         sizes = [
             (options.max_instances or len(slots)) * len(spec.versions)
             for spec in wanted.values()
@@ -155,9 +155,9 @@ class Supervisor:
         ]
         self._threads = threads_each(count_cores(), sum(sizes))
         for name, spec in wanted.items():
-            if name not in self._crews:
-                self._crews[name] = Crew(self._role, options, self, self._muster)
-            self._crews[name].follow(spec, roster.candidates.get(name))
+            if name not in self._managers:
+                self._managers[name] = ModelManager(self._role, options, self, self._new_group)
+            self._managers[name].follow(spec, desired.candidates.get(name))
         self.instance_changed()
 
     def _place(self, spec: ModelSpec) -> Placement:
@@ -172,26 +172,28 @@ class Supervisor:
         self._warned = warnings
         self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
 
-    def _muster(self, spec: ModelSpec, version: int) -> Squad:
+    def _new_group(self, spec: ModelSpec, version: int) -> InstanceGroup:
         limits = TimeLimits.of(spec.config, self._options.hang_timeout)
         slots = self._place(spec).slots
 
-        def start(folder: str, slot: Slot) -> Keeper:
+        def start(folder: str, slot: Slot) -> InstanceProcess:
             name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
             launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
-            return Keeper(launch, self, self._guardian, limits)
+            return InstanceProcess(launch, self, self._guardian, limits)
 
         # A stopping worker starts a model only for the last calls of another.
         slots, threads = (slots[:1], 1) if self._is_stopping else (slots, self._threads)
-        return Squad(self._catalog, self._sources, spec, version, slots, start, self._dismiss, self.instance_changed)
+        return InstanceGroup(
+            self._catalog, self._sources, spec, version, slots, start, self._dismiss, self.instance_changed
+        )
 
-    def _squad_of(self, launch: Launch) -> Squad | None:
-        crew = self._crews.get(launch.spec.name)
-        return crew.squads.get(launch.digest) if crew else None
+    def _group_of(self, launch: Launch) -> InstanceGroup | None:
+        manager = self._managers.get(launch.spec.name)
+        return manager.groups.get(launch.digest) if manager else None
 
     def _fate_of(self, launch: Launch) -> Fate:
-        roster = self._catalog.view.roster
-        spec, candidate = roster.serving.get(launch.spec.name), roster.candidates.get(launch.spec.name)
+        desired = self._catalog.view.desired
+        spec, candidate = desired.serving.get(launch.spec.name), desired.candidates.get(launch.spec.name)
         if spec and launch.digest in spec.digests:
             return Fate.SERVING
         if candidate and launch.digest in candidate.digests:
@@ -200,44 +202,47 @@ class Supervisor:
         is_same_kind = spec and has_sequences(spec.config) == has_sequences(launch.spec.config)
         return Fate.REPLACED if is_same_kind else Fate.UNLOADED
 
-    def _dismiss(self, keeper: Keeper) -> None:
+    def _dismiss(self, instance: InstanceProcess) -> None:
         """Unless the worker is stopping, it may take as long as its work does."""
 
         async def see_out() -> None:
-            await keeper.wait()
-            self._role.stats[keeper.launch.spec.name, keeper.launch.version].add(keeper.ledger.stats.row)
-            del self._leaving[keeper]
-            keeper.ledger.close()
+            await instance.wait()
+            self._role.stats[instance.launch.spec.name, instance.launch.version].add(instance.ledger.stats.row)
+            del self._leaving[instance]
+            instance.ledger.close()
             self._changed.set()
             self.instance_changed()
 
-        keeper.drain()
-        self._leaving[keeper] = spawn(see_out())
+        instance.drain()
+        self._leaving[instance] = spawn(see_out())
 
     def instance_changed(self) -> None:
-        me, crews = self._catalog.me, self._crews
-        me.instances = [*(r for crew in crews.values() for r in crew.reports), *(k.report for k in self._leaving)]
+        me, managers = self._catalog.me, self._managers
+        me.instances = [
+            *(r for manager in managers.values() for r in manager.reports),
+            *(i.report for i in self._leaving),
+        ]
         self._own_reports = {}
         for report in me.instances:
             self._own_reports.setdefault(report.model, []).append(report)
-        me.bounds = {name: crew.bounds for name, crew in crews.items() if crew.bounds}
+        me.bounds = {name: manager.bounds for name, manager in managers.items() if manager.bounds}
         self._catalog.announce()
-        squads = [squad for crew in crews.values() for squad in crew.squads.values()]
-        if self._digests is not None and not self._is_stopping and not any(squad.is_fetching for squad in squads):
-            self._sources.keep_only([*(squad.folder for squad in squads), *(k.launch.folder for k in self._leaving)])
+        groups = [group for manager in managers.values() for group in manager.groups.values()]
+        if self._digests is not None and not self._is_stopping and not any(group.is_fetching for group in groups):
+            self._sources.keep_only([*(group.folder for group in groups), *(i.launch.folder for i in self._leaving)])
 
     def instance_starting(self, launch: Launch) -> None:
-        if squad := self._squad_of(launch):
-            squad.check_files()
+        if group := self._group_of(launch):
+            group.check_files()
 
     async def instance_loaded(self, launch: Launch, config: Config) -> None:
-        if squad := self._squad_of(launch):
-            squad.config = config
-            await retry(squad.store_config, "write the catalog")
+        if group := self._group_of(launch):
+            group.config = config
+            await retry(group.store_config, "write the catalog")
 
     async def _store_again(self) -> None:
-        for crew in list(self._crews.values()):
-            await crew.store_again()
+        for manager in list(self._managers.values()):
+            await manager.store_again()
 
     def briefing(self, launch: Launch) -> dict[str, Any]:
         view = self._catalog.view
@@ -245,7 +250,7 @@ class Supervisor:
         reports = {report.name: report for report in known}
         peers = [r.state for r in reports.values() if r.digest == launch.digest and r.name != launch.name]
         quarantined = {key for member in (*view.members.values(), self._catalog.me) for key in member.quarantined}
-        fate, spec = self._fate_of(launch), view.roster.serving.get(launch.spec.name)
+        fate, spec = self._fate_of(launch), view.desired.serving.get(launch.spec.name)
         briefing = {
             "is_alone": not {State.READY, State.LOADING} & {*peers},
             "quarantined": sorted(quarantined),
@@ -257,41 +262,43 @@ class Supervisor:
             return {**briefing, "is_paused": False, "is_newest": launch.version == spec.versions[-1]}
         return {**briefing, "is_paused": True}
 
-    def instance_ended(self, keeper: Keeper, holdings: Holdings, cause: str) -> None:
+    def instance_ended(self, instance: InstanceProcess, holdings: Holdings, cause: str) -> None:
         killer = crash_recovery.quarantine(self._role, holdings)
         self._catalog.announce()
         self._brief_all()
-        crash_recovery.hand_back(self._role, keeper.launch, holdings, killer, cause)
+        crash_recovery.hand_back(self._role, instance.launch, holdings, killer, cause)
 
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None:
         self._role.recorder.keep_vitals(launch.name, "instance", launch.spec.name, pid, vitals, notes)
 
     def _gauges(self) -> Iterator[tuple[str, dict[str, float]]]:
         gpus, uses = self._catalog.me.gpus, self._meter.latest_use() if self._meter else {}
-        for keeper in self._keepers():
-            state, slot = keeper.report.state, keeper.launch.slot
+        for instance in self._instances():
+            state, slot = instance.report.state, instance.launch.slot
             gauges = {"ready": float(state in (State.READY, State.DRAINING))}
             if slot.kind == "GPU" and slot.device < len(gpus) and (use := uses.get(gpus[slot.device])) is not None:
                 gauges |= {"gpus": 1, "gpu_use": use}
-            yield keeper.launch.spec.name, gauges
+            yield instance.launch.spec.name, gauges
 
     def _beat(self) -> None:
         now = time.monotonic()
         self._guardian.check()
         # Once for all of them, since each announcement has every member of the fleet rebuild its view.
-        if sum([keeper.check(now) for keeper in self._keepers()]):
+        if sum([instance.check(now) for instance in self._instances()]):
             self.instance_changed()
-        for keeper in self._keepers():
-            for subject in () if has_sequences(keeper.launch.spec.config) else keeper.ledger.read().everything:
+        for instance in self._instances():
+            for subject in () if has_sequences(instance.launch.spec.config) else instance.ledger.read().everything:
                 self._bus.send(subject, STILL_WORKING)
-        for crew in self._crews.values():
-            crew.note_capacity()
-            for squad in crew.squads.values():
-                squad.check_config()
+        for manager in self._managers.values():
+            manager.note_capacity()
+            for group in manager.groups.values():
+                group.check_config()
 
     def _say_what_is_held(self, message: Msg) -> None:
         ledgers = [
-            keeper.ledger.read() for keeper in self._keepers() if keeper.launch.spec.name.encode() == message.data
+            instance.ledger.read()
+            for instance in self._instances()
+            if instance.launch.spec.name.encode() == message.data
         ]
         running = [Delivery.parse(subject).sequence for held in ledgers for subject in (*held.running, *held.answered)]
         waiting = [Delivery.parse(subject).sequence for held in ledgers for subject in held.waiting]
@@ -299,10 +306,10 @@ class Supervisor:
             self._bus.send(message.reply, pack([running, waiting]))
 
     def _live_stats(self) -> Iterator[LiveStats]:
-        for keeper in self._keepers():
-            holdings = keeper.ledger.read()
+        for instance in self._instances():
+            holdings = instance.ledger.read()
             gauges = {"running": len(holdings.running) + len(holdings.answered)}
-            gauges["loading"] = int(keeper.report.state == State.LOADING)
-            if (began := keeper.ledger.vitals[BUSY_SINCE]) and (age := int(time.monotonic() - began)):
-                gauges[BATCH_AGE + keeper.launch.name] = age
-            yield keeper.launch.spec.name, keeper.launch.version, gauges, keeper.ledger.stats
+            gauges["loading"] = int(instance.report.state == State.LOADING)
+            if (began := instance.ledger.vitals[BUSY_SINCE]) and (age := int(time.monotonic() - began)):
+                gauges[BATCH_AGE + instance.launch.name] = age
+            yield instance.launch.spec.name, instance.launch.version, gauges, instance.ledger.stats

@@ -16,8 +16,11 @@ _SETTLE_SECONDS = 0.05
 _MOST_READ = 2048
 
 
-async def hand_back_strays(role: Role, spec: ModelSpec, spared: set[int]) -> None:
-    """A request taken for a stray in error runs twice. One that is missed comes again by itself, seconds later."""
+async def hand_back_unacknowledged(role: Role, spec: ModelSpec, spared: set[int]) -> None:
+    """Requeues the delivered requests that no live instance holds.
+
+    One that is handed back in error runs twice. One that is missed comes again by itself, seconds later.
+    """
     with contextlib.suppress(*BROKER_ERRORS):
         await asyncio.sleep(_SETTLE_SECONDS)
         delivered = [await _delivered(role, spec.name, lane) for lane in spec.lanes]

@@ -1,4 +1,4 @@
-"""What a connection sends, within the peer's windows. Streams that have to wait take turns."""
+"""What a connection sends, within the peer's windows. Streams that have to wait are served round-robin."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ from .frames import (
 )
 from .headers import NO_TABLE
 
-_TURN_BYTES = 64 << 10
+_QUANTUM_BYTES = 64 << 10
 _OUTPUT_BYTES = 512 << 10
 _pack_head = HEAD.pack
 
@@ -64,7 +64,7 @@ class Sender:
         self._window = DEFAULT_WINDOW
         self._wake = wake
         self._output: list[Buffer] = []
-        # Those with data to send and a window of their own, in the order of their turns.
+        # Those with data to send and a window of their own, in round-robin order.
         self._ready: dict[int, Stream] = {}
         self._block_start = NO_TABLE
 
@@ -77,7 +77,7 @@ class Sender:
         self._output.append(b"")
         room = _OUTPUT_BYTES
         while self._ready and room > 0 and self.has_more:
-            room -= self._take_turn(self._ready.pop(next(iter(self._ready))))
+            room -= self._send_quantum(self._ready.pop(next(iter(self._ready))))
         output, self._output = self._output, []
         return b"".join(output)
 
@@ -112,7 +112,7 @@ class Sender:
         self._put_block(stream, block, 0)
 
     def send(self, stream: Stream, parts: Iterable[Buffer]) -> None:
-        """The parts are not copied until their turn. What cannot go now stays in `stream.unsent`."""
+        """The parts are not copied until they are sent. What cannot go now stays in `stream.unsent`."""
         assert stream.unsent is not None
         stream.unsent.extend([memoryview(part) for part in parts if len(part)])
         if not self._output:
@@ -179,7 +179,7 @@ class Sender:
         if stream.unsent and stream.send_window > 0:
             self._ready[stream.id] = stream
 
-    def _take_turn(self, stream: Stream) -> int:
+    def _send_quantum(self, stream: Stream) -> int:
         sent = self._put_data(stream)
         self._note_if_ready(stream)
         if not stream.unsent and stream.trailers is not None:
@@ -191,7 +191,7 @@ class Sender:
 
     def _put_data(self, stream: Stream) -> int:
         unsent, sent = stream.unsent, 0
-        room = min(_TURN_BYTES, self._window, stream.send_window)
+        room = min(_QUANTUM_BYTES, self._window, stream.send_window)
         while unsent and sent < room:
             part, most = unsent.popleft(), min(MOST_FRAME_BYTES, room - sent)
             if len(part) > most:

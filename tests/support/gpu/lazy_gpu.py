@@ -9,7 +9,7 @@ from collections import deque
 from types import SimpleNamespace
 
 
-class Stream:
+class CudaStream:
     def __init__(self):
         self.handle, self.queued, self.done = self, deque(), 0
 
@@ -34,7 +34,7 @@ class LazyGpu:
 
     def __init__(self, index=0):
         self.index, self.blocks, self.allocations = index, {}, 0
-        self.uploads, self.compute, self.downloads = Stream(), Stream(), Stream()
+        self.uploads, self.compute, self.downloads = CudaStream(), CudaStream(), CudaStream()
 
     def enter(self):
         pass

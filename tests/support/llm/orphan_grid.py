@@ -97,7 +97,7 @@ class Cell:
     last_state: str = ""
     stopped_at: float = 0.0
     # In the engine's first step without it: blocks that are held, but by no sequence.
-    stray_blocks: int = 0
+    leaked_blocks: int = 0
     heard: object = None
 
 
@@ -217,7 +217,7 @@ class Scene(contextlib.AsyncExitStack):
                 await asyncio.sleep(0.1)
         last, after = engine.last_steps_of(name)
         cell.last_state, cell.stopped_at = last["states"][name], after["at"]
-        cell.stray_blocks = after["held"] - after["owned"]
+        cell.leaked_blocks = after["held"] - after["owned"]
 
     async def _follow_queue(self, queued):
         left = dict(queued)

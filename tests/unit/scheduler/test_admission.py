@@ -1,4 +1,4 @@
-"""Learned costs, the door, triage, and queue policies. Time is passed in."""
+"""Learned costs, admission control, triage, and queue policies. Time is passed in."""
 
 import random
 from dataclasses import dataclass
@@ -55,19 +55,19 @@ def test_a_size_that_no_longer_runs_is_forgotten():
     assert costs.seconds(8) == 0.01
 
 
-def test_the_door_refuses_by_the_work_ahead_and_says_when_to_come_back():
+def test_admission_refuses_by_the_work_ahead_and_says_when_to_come_back():
     supply = Supply(per_second=100, most_running=8)
     assert supply.refusal("m", 24, Limits(0.25)) is None
     assert supply.refusal("m", 299, Limits(0.25)).retry_after == 3
     assert supply.refusal("m", 24, Limits(300, in_queue=0.1)).code == "RESOURCE_EXHAUSTED"
 
 
-def test_the_door_refuses_nothing_while_an_instance_may_be_free_or_nothing_is_known():
+def test_admission_refuses_nothing_while_an_instance_may_be_free_or_nothing_is_known():
     assert Supply(per_second=0.01, most_running=8).refusal("m", 7, Limits(0.001)) is None
     assert Supply().refusal("m", 10_000, Limits(0.001)) is None
 
 
-def test_the_door_counts_other_gateways_and_only_levels_that_go_first():
+def test_admission_counts_other_gateways_and_only_levels_that_go_first():
     admission = Admission("m")
     admission.supply, admission.own[2] = Supply(100, 1), 10
     admission.hear_lengths({2: 50})

@@ -9,7 +9,7 @@ from inferfleet.runtime.telemetry import stats
 from inferfleet.runtime.telemetry.history import Counts, History, ModelHistory
 from inferfleet.runtime.telemetry.survey import Snapshot
 from inferfleet.scheduler.status.summary import summarise
-from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Rejection, Roster
+from inferfleet.schemas.fleet.catalog import DesiredState, InstanceReport, Member, ModelSpec, Rejection
 from inferfleet.schemas.fleet.signals import QueueSignal
 from inferfleet.schemas.fleet.view import NO_WORKER, FleetView
 
@@ -17,7 +17,7 @@ CONFIG = {"backend": "python", "max_batch_size": 0}
 READY = ("READY", "")
 
 
-def summary_of(instances, counts=None, waiting=(), specs=(), roster=None, others=(), has_scheduler=True):
+def summary_of(instances, counts=None, waiting=(), specs=(), desired=None, others=(), has_scheduler=True):
     """`instances` has each model's states and errors, and `counts` its successes and its failures by reason."""
     specs = {name: ModelSpec(name, [1], CONFIG) for name in instances} | {spec.name: spec for spec in specs}
     reports = [
@@ -26,7 +26,7 @@ def summary_of(instances, counts=None, waiting=(), specs=(), roster=None, others
         for index, one in enumerate(instances[name])
     ]
     members = [Member("w", "worker", instances=[*reports, *others]), *[Member("s", "scheduler")] * has_scheduler]
-    view = FleetView(specs, members={member.id: member for member in members}, roster=roster or Roster())
+    view = FleetView(specs, members={member.id: member for member in members}, desired=desired or DesiredState())
     history, slots = History(view, 60, 1000.0), stats.FAILURES | {"OK": stats.SUCCESSES}
     for name in specs:
         totals = Counts({slots[kind]: count for kind, count in (counts or {}).get(name, {}).items()})
@@ -103,9 +103,9 @@ def test_failing_requests_do_not_bury_a_failed_model_and_the_most_come_first():
 
 
 def test_a_change_that_failed_or_cannot_start_is_told_although_the_old_model_serves():
-    roster = Roster(serving={"b": ModelSpec("b", [1], CONFIG)}, candidates={"b": ModelSpec("b", [2], CONFIG)})
-    roster.rejections["a"] = Rejection("digest", "bad weights")
-    assert problems_of({"a": [READY], "b": [READY]}, roster=roster) == [
+    desired = DesiredState(serving={"b": ModelSpec("b", [1], CONFIG)}, candidates={"b": ModelSpec("b", [2], CONFIG)})
+    desired.rejections["a"] = Rejection("digest", "bad weights")
+    assert problems_of({"a": [READY], "b": [READY]}, desired=desired) == [
         ("warning", "a change failed to load", "bad weights", ["a"], 0),
         ("warning", "a change is waiting", NO_WORKER, ["b"], 0),
     ]

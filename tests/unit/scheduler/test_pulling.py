@@ -55,7 +55,7 @@ def test_an_idle_instance_among_peers_waits_for_one_request():
     assert pull(among_peers()) == Pull(1, STANDING_SECONDS)
 
 
-def test_a_backlog_is_fetched_with_a_glance_for_the_rest_of_the_batch():
+def test_a_backlog_is_fetched_with_a_no_wait_pull_for_the_rest_of_the_batch():
     decision = pull(among_peers(), held_rows=1, backlog=100)
     assert (decision.requests, decision.no_wait) == (7, True)
 
@@ -64,7 +64,7 @@ def test_during_a_window_credit_reaches_the_next_preferred_size_and_ends_with_th
     assert pull(among_peers(), now=10.0, held_rows=1, window_ends=10.5) == Pull(3, 0.5)
 
 
-def test_a_busy_instance_glances_once_just_before_it_expects_to_finish():
+def test_a_busy_instance_makes_one_no_wait_pull_just_before_it_expects_to_finish():
     pace = among_peers(running_since=10.0)
     wait = pull(pace, now=10.0, backlog=100)
     assert wait == Wait(pytest.approx(11.0, abs=0.01))

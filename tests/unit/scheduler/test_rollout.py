@@ -4,15 +4,15 @@ import pytest
 
 from inferfleet.client import management
 from inferfleet.scheduler.policy import rollout
-from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Roster, State
+from inferfleet.schemas.fleet.catalog import DesiredState, InstanceReport, Member, ModelSpec, State
 from inferfleet.schemas.fleet.view import FleetView
 
 OLD, NEW = ModelSpec("m", [1], {"a": 1}), ModelSpec("m", [2], {"a": 1})
-ON_TRIAL = Roster(revision=7, wanted={"m": NEW}, serving={"m": OLD}, candidates={"m": NEW}, available=["m"])
+ON_TRIAL = DesiredState(revision=7, wanted={"m": NEW}, serving={"m": OLD}, candidates={"m": NEW}, available=["m"])
 TROUBLES = ("FAILED", "ABSENT", "TRIPPED")
 
 
-def view_of(roster, *workers, revision=7):
+def view_of(desired, *workers, revision=7):
     """A worker is the states of its old and its new instance."""
     members = {
         str(number): Member(
@@ -27,11 +27,11 @@ def view_of(roster, *workers, revision=7):
         for number, states in enumerate(workers)
     }
     members["s"] = Member("s", "scheduler")
-    return FleetView(roster.serving, members=members, roster=roster)
+    return FleetView(desired.serving, members=members, desired=desired)
 
 
-def outcome(roster):
-    return "rejected" if roster.rejections else "waits" if roster.candidates else roster.serving["m"].versions
+def outcome(desired):
+    return "rejected" if desired.rejections else "waits" if desired.candidates else desired.serving["m"].versions
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_rejection_stands_until_something_else_is_wanted_or_a_load_asks_again(
     rejected = rollout.advance(ON_TRIAL, view_of(ON_TRIAL, "READY FAILED"), knows_workers=True)
     view = view_of(rejected, "READY")
     changes = [rejected, rollout.load(rejected, [NEW], ["m"], view), rollout.want(rejected, {"m": OLD})]
-    assert [outcome(rollout.advance(roster, view, knows_workers=True)) for roster in changes] == [
+    assert [outcome(rollout.advance(desired, view, knows_workers=True)) for desired in changes] == [
         "rejected",
         "waits",
         [1],

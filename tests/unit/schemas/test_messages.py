@@ -171,15 +171,15 @@ def read_or_refuse(data):
 
 FIELDS = ["id", "inputs", "outputs", "parameters", "format", "model_name", "model_version", "pack"]
 keys = st.sampled_from([*X, "parameters", "timeout", "priority", "binary_data_size"])
-rubbish = st.recursive(
+garbage = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
     max_leaves=5,
 )
 
 
-@given(st.sampled_from(FIELDS + list(X)), rubbish, st.sampled_from(["msgpack", "json"]))
-def test_rubbish_in_any_field_gets_an_answer_and_no_other_exception(field, value, encoding):
+@given(st.sampled_from(FIELDS + list(X)), garbage, st.sampled_from(["msgpack", "json"]))
+def test_garbage_in_any_field_gets_an_answer_and_no_other_exception(field, value, encoding):
     body = {"inputs": [{**X, field: value}]} if field in X else {"inputs": [X], field: value}
     assert decode(read_or_refuse(ENCODINGS[encoding](body)))[0].keys() & {"error", "outputs"}
 

@@ -4,7 +4,7 @@ from inferfleet.scheduler.policy import rollout
 from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.schemas.config.rules import check_devices
 from inferfleet.schemas.errors import ConfigError
-from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, Roster
+from inferfleet.schemas.fleet.catalog import DesiredState, InstanceReport, Member, ModelSpec
 from inferfleet.schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, FleetView
 from inferfleet.workers.placement import place, threads_each
 
@@ -97,14 +97,14 @@ def test_a_fleet_without_workers_says_whether_a_model_needs_a_gpu(group, rest, r
 @pytest.mark.parametrize(("on_gpu", "switches"), [([], False), (["LOADING"], False), (["READY"], True)])
 def test_a_move_to_the_gpu_waits_for_gpu_workers_and_not_for_the_others(on_gpu, switches):
     old, new = (ModelSpec("m", [1], config_of(f"kind: {kind}")) for kind in ("KIND_CPU", "KIND_GPU"))
-    roster = Roster(wanted={"m": new}, serving={"m": old}, candidates={"m": new})
+    desired = DesiredState(wanted={"m": new}, serving={"m": old}, candidates={"m": new})
     serving = InstanceReport("", "m", 1, "READY", digest=old.digests[0])
     trying = [InstanceReport("", "m", 1, state, digest=new.digests[0]) for state in on_gpu]
     members = {
         "cpu": Member("cpu", "worker", instances=[serving], unplaced={new.digests[0]: "why"}),
         "gpu": Member("gpu", "worker", instances=trying),
     }
-    view = FleetView(roster.serving, members=members, roster=roster)
-    after = rollout.advance(roster, view, knows_workers=True)
+    view = FleetView(desired.serving, members=members, desired=desired)
+    after = rollout.advance(desired, view, knows_workers=True)
     assert (after.serving["m"] is new, after.rejections) == (switches, {})
     assert view.index()[0].get("reason") == (None if on_gpu else "a change is waiting: why")

@@ -17,7 +17,7 @@ from .model.loading import Loaded
 from .model.runner import Runner
 from .sampling import Choice, Draw, sample
 from .scheduling import StepScheduler
-from .sequence import Sequence, Span
+from .sequence import Sequence, TokenSpan
 from .sizing import Sizes
 from .text import Vocabulary
 
@@ -83,7 +83,7 @@ class Engine:
             self.remove(entry.run)
         entry.run.emit(news)
 
-    def _run_apart(self, spans: list[Span]) -> list[Outcome]:
+    def _run_apart(self, spans: list[TokenSpan]) -> list[Outcome]:
         """Halves a step that raises until the span at fault stands alone. Running a span twice writes the same KV."""
         try:
             return self._run(spans)
@@ -101,10 +101,10 @@ class Engine:
             return self._run_apart(spans[:half]) + self._run_apart(spans[half:])
         sequence, start, stop = spans[0]
         middle = (start + stop) // 2
-        (failure,) = self._run_apart([Span(sequence, start, middle)])
-        return [failure] if failure else self._run_apart([Span(sequence, middle, stop)])
+        (failure,) = self._run_apart([TokenSpan(sequence, start, middle)])
+        return [failure] if failure else self._run_apart([TokenSpan(sequence, middle, stop)])
 
-    def _run(self, spans: list[Span]) -> list[Outcome]:
+    def _run(self, spans: list[TokenSpan]) -> list[Outcome]:
         logits = self._runner.forward(spans)
         draws = [
             Draw(self._entries[span.sequence].completion.decoding, span.sequence) for span in spans if span.is_last
@@ -125,7 +125,7 @@ class Engine:
         blocks = [0] if sizes.layout.block_size > 1 else [0, 1]
         sequence = Sequence([0, 0], 2, tables=[blocks.copy() for _ in sizes.layout.windows])
         try:
-            (choice,) = sample(self._runner.forward([Span(sequence, 0, 2)]), [Draw(Decoding(seed=0), sequence)])
+            (choice,) = sample(self._runner.forward([TokenSpan(sequence, 0, 2)]), [Draw(Decoding(seed=0), sequence)])
         except Exception as error:
             raise LoadError(f"the model's first step raised {type(error).__name__}: {error}") from error
         if choice is None:

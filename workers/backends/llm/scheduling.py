@@ -9,7 +9,7 @@ One thread changes it. Others may call `has_room` and `cached_length` and read t
 """
 
 from .kv.cache import KVCache
-from .sequence import Layout, Sequence, Span
+from .sequence import Layout, Sequence, TokenSpan
 
 
 class StepScheduler:
@@ -62,9 +62,9 @@ class StepScheduler:
         self._counted.pop(sequence, None)
         self._is_full = False
 
-    def schedule(self, now: float) -> list[Span]:
+    def schedule(self, now: float) -> list[TokenSpan]:
         """Spans that are never committed are scheduled again."""
-        spans: list[Span] = []
+        spans: list[TokenSpan] = []
         budget, preemptions = self.token_budget, self.preemptions
         while budget and (not spans or spans[-1].is_last):
             if len(spans) == len(self.running) and (self.preemptions > preemptions or not self._start_next(spans)):
@@ -72,21 +72,21 @@ class StepScheduler:
             sequence = self.running[len(spans)]
             stop = self.cache.extend(sequence, min(len(sequence.tokens), sequence.computed + budget), now)
             if stop > sequence.computed:
-                spans.append(Span(sequence, sequence.computed, stop))
+                spans.append(TokenSpan(sequence, sequence.computed, stop))
                 budget -= stop - sequence.computed
             else:
                 self._check_length(sequence)
                 self._preempt_newest(now)
         return spans
 
-    def commit(self, spans: list[Span], now: float) -> None:
+    def commit(self, spans: list[TokenSpan], now: float) -> None:
         """After the forward pass. By the next step, each sequence that it completed has a new token or is removed."""
         for sequence, _, stop in spans:
             if self.cache.is_open(sequence):
                 self.cache.advance(sequence, stop)
                 self._count(sequence)
 
-    def _start_next(self, spans: list[Span]) -> bool:
+    def _start_next(self, spans: list[TokenSpan]) -> bool:
         if not self.waiting or self._is_full or len(self.running) >= self.max_sequences:
             return False
         sequence = self.waiting[0]
@@ -105,7 +105,7 @@ class StepScheduler:
         self._count(sequence)
         return True
 
-    def _computes_block(self, span: Span, sequence: Sequence, position: int) -> bool:
+    def _computes_block(self, span: TokenSpan, sequence: Sequence, position: int) -> bool:
         """Whether the span completes this block of another sequence, which then does better to wait a step."""
         stop = (position + 1) * self._block_size
         return (

@@ -41,7 +41,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens [start, stop) of a sequence, for one step. Its tables have every block that they read or write."""
 
     sequence: Sequence

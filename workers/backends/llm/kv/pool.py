@@ -35,13 +35,13 @@ class BlockPool:
         self.free = list(reversed(range(size)))
         # For each held block, how many sequences hold it.
         self.holders: dict[int, int] = {}
-        # By priority and turn of release.
+        # By priority and order of release.
         self.idle: Ranking[tuple[int, int]] = Ranking()
         # For each stored block, held or idle.
         self.nodes: dict[int, Node] = {}
         self._claims: dict[int, _Claim] = {}
         self._timers: Ranking[float] = Ranking()
-        self._turns = itertools.count()
+        self._releases = itertools.count()
 
     @property
     def available(self) -> int:
@@ -88,7 +88,7 @@ class BlockPool:
         del self.holders[block]
         if block in self.nodes:
             priority = self._claims[block].priority if block in self._claims else LOWEST_PRIORITY
-            self.idle.put(block, (priority, next(self._turns)))
+            self.idle.put(block, (priority, next(self._releases)))
         else:
             self.free.append(block)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..libraries import torch
-from ..sequence import Layout, Span
+from ..sequence import Layout, TokenSpan
 from .attention import Paging, Reads
 from .families import head_shape
 from .loading import Loaded
@@ -33,7 +33,7 @@ class Runner:
         else:
             self._limits = Limits(queries=1024, slots=256 * _MIB // slot_bytes, padding=64 * _MIB // slot_bytes)
 
-    def forward(self, spans: list[Span]) -> Any:
+    def forward(self, spans: list[TokenSpan]) -> Any:
         """FP32 logits, with a row for each span that `is_last`, in order."""
         order = in_tile_order(spans)
         packed = [spans[index] for index in order]
@@ -56,7 +56,7 @@ class Runner:
         # A copy, since a tensor from inference mode cannot be changed outside it.
         return logits[0].to(torch.float32, copy=True)
 
-    def _paging(self, spans: list[Span], owners: np.ndarray, positions: np.ndarray) -> list[Paging]:
+    def _paging(self, spans: list[TokenSpan], owners: np.ndarray, positions: np.ndarray) -> list[Paging]:
         groups = []
         for group, window in enumerate(self._layout.windows):
             tables = Tables(spans, group, window, self._layout.block_size)

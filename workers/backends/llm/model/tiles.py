@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..sequence import Span
+from ..sequence import TokenSpan
 
 # CUDA's attention kernels would otherwise copy the mask, in every layer, to align its rows.
 _KEY_MULTIPLE = 8
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 class Tables:
     """One layer group's blocks, for spans that come in the order of `in_tile_order`."""
 
-    def __init__(self, spans: list[Span], group: int, window: int | None, block_size: int) -> None:
+    def __init__(self, spans: list[TokenSpan], group: int, window: int | None, block_size: int) -> None:
         self._block_size = block_size
         self._starts = np.array([span.start for span in spans])
         self._stops = np.array([span.stop for span in spans])
@@ -72,7 +72,7 @@ class Tables:
         return Tile(self.slots(spans[:, None], keys), first - oldest, positions - oldest)
 
 
-def in_tile_order(spans: list[Span]) -> list[int]:
+def in_tile_order(spans: list[TokenSpan]) -> list[int]:
     """Single tokens come first, from the longest sequence down, so that neighbours need little padding."""
     return sorted(range(len(spans)), key=lambda index: (spans[index].stop - spans[index].start > 1, -spans[index].stop))
 

@@ -1,4 +1,4 @@
--- One turn of a model version's router: every change to who holds which slot, applied atomically.
+-- One transaction of a model version's router: every change to who holds which slot, applied atomically.
 --
 -- The rules:
 --   * A sequence is live exactly while it is in DUE, so every live sequence has a deadline.
@@ -6,14 +6,15 @@
 --   * Only `close` ends a sequence, and it removes all three entries. Nothing is visited twice.
 --   * A sequence gets a new generation whenever it starts or changes owner. Commits must name the current one.
 --
+-- Two stored fields: 'turn' is the last transaction's number, and 'doom:REPLY' is why that step was aborted.
 -- KEYS[1] is the table's own hash and the start of every other key. Times are milliseconds.
 local FORMAT = 2
 local MOST_REAPED = 500
 
 local TABLE = KEYS[1]
 local DUE, BACKLOG, OWNERS = TABLE .. ':due', TABLE .. ':backlog', TABLE .. ':owners'
-local turn = cmsgpack.unpack(ARGV[1])
-local now = turn.now
+local args = cmsgpack.unpack(ARGV[1])
+local now = args.now
 if not now then
   local time = redis.call('TIME')
   now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -26,13 +27,13 @@ local function emit(...) events[#events + 1] = { ... } end
 
 local function new_generation()
   generations = generations + 1
-  return turn.token .. generations
+  return args.token .. generations
 end
 
 -- The key outlasts the deadline so that the reaper gets there first. It expires by itself only if no router runs.
 local function set_due(id, when)
   redis.call('ZADD', DUE, when, id)
-  redis.call('PEXPIRE', record_of(id), when - now + turn.grace)
+  redis.call('PEXPIRE', record_of(id), when - now + args.grace)
 end
 
 local function vacate(id, owner)
@@ -45,7 +46,7 @@ end
 local function bury(id, reason)
   redis.call('HDEL', record_of(id), 'generation', 'owner', 'slot', 'state', 'ending', 'opened_by')
   redis.call('HSET', record_of(id), 'format', FORMAT, 'reason', reason)
-  redis.call('PEXPIRE', record_of(id), turn.tombstone)
+  redis.call('PEXPIRE', record_of(id), args.tombstone)
 end
 
 local function close(id, reason)
@@ -79,7 +80,7 @@ end
 
 local function least_loaded()
   local best, fewest
-  for _, instance in ipairs(turn.instances) do
+  for _, instance in ipairs(args.instances) do
     local held = redis.call('ZCARD', slots_of(instance[1]))
     if held < instance[2] and (not best or held < fewest) then best, fewest = instance[1], held end
   end
@@ -105,7 +106,7 @@ local function promote()
     elseif place(id) then
       redis.call('ZREM', BACKLOG, id)
       -- Its idle time starts now.
-      set_due(id, now + turn.idle)
+      set_due(id, now + args.idle)
       emit('placed', id)
     else
       return
@@ -116,11 +117,11 @@ end
 local function evict(owner)
   for _, id in ipairs(redis.call('ZRANGE', slots_of(owner), 0, -1)) do
     local generation, ending = unpack(redis.call('HMGET', record_of(id), 'generation', 'ending'))
-    if turn.saves_state and generation and not ending then
+    if args.saves_state and generation and not ending then
       vacate(id, owner)
       redis.call('HDEL', record_of(id), 'owner', 'slot')
       redis.call('HSET', record_of(id), 'generation', new_generation())
-      -- It has begun, so it goes before those that have not, and the backlog's bound does not apply.
+      -- It has started, so it goes before those that have not, and the backlog's bound does not apply.
       redis.call('ZADD', BACKLOG, 0, id)
       emit('ended', id, 'moved', owner, generation)
     else
@@ -131,14 +132,14 @@ end
 
 local function evict_the_absent()
   local present = {}
-  for _, instance in ipairs(turn.instances) do present[instance[1]] = true end
+  for _, instance in ipairs(args.instances) do present[instance[1]] = true end
   for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do
     if not present[owner] then evict(owner) end
   end
 end
 
 local function is_draining(owner)
-  for _, instance in ipairs(turn.instances) do
+  for _, instance in ipairs(args.instances) do
     if instance[1] == owner then return instance[2] == 0 end
   end
   return false
@@ -157,42 +158,42 @@ local function admit(id)
   promote()
   local owner, slot = place(id)
   if owner then return true, owner, slot end
-  if redis.call('ZCARD', BACKLOG) >= turn.backlog_size then return false end
+  if redis.call('ZCARD', BACKLOG) >= args.backlog_size then return false end
   local last = redis.call('ZRANGE', BACKLOG, -1, -1, 'WITHSCORES')[2]
   redis.call('ZADD', BACKLOG, (last or 0) + 1, id)
   return true
 end
 
--- Says what becomes of the first step in a sequence's line. Returns whether that step has left the line.
-local function decide(id, has_next, number, is_start, left, doom, was_tried, reply, is_disowned, wants_answer, producer,
-                      token, is_unpinned)
+-- Says what becomes of the first step in a sequence's queue. Returns whether that step has left the queue.
+local function decide(id, has_next, number, is_start, left, abort_reason, was_tried, reply, is_disowned, wants_answer,
+                      producer, token, is_unpinned)
   local key = record_of(id)
-  local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason, noted_doom = unpack(
+  local generation, owner, slot, queue, applied, ending, last_reply, steps, opened_by, reason, noted_abort = unpack(
     redis.call('HMGET', key, 'generation', 'owner', 'slot', 'queue', 'applied', 'ending', 'reply', 'steps', 'opened_by',
       'reason', 'doom:' .. reply))
 
-  if (queue == turn.queue and number <= tonumber(applied))
+  if (queue == args.queue and number <= tonumber(applied))
       or (producer ~= '' and token <= tonumber(redis.call('HGET', key, 'by:' .. producer) or -1)) then
     local is_last = reply == last_reply
     local answer = wants_answer and is_last and redis.call('HGET', key, 'answer')
     if generation and (ending or (is_disowned and is_last and steps ~= '0')) then
-      close(id, doom)
+      close(id, abort_reason)
     elseif generation and not has_next then
-      set_due(id, now + turn.idle)
+      set_due(id, now + args.idle)
     end
     emit('applied', id, answer or '')
     return true
   end
 
-  doom = noted_doom or doom
-  if doom ~= '' then
+  abort_reason = noted_abort or abort_reason
+  if abort_reason ~= '' then
     redis.call('HDEL', key, 'doom:' .. reply)
-    if not close(id, doom) and is_start then bury(id, doom) end
-    emit('dropped', id, doom)
+    if not close(id, abort_reason) and is_start then bury(id, abort_reason) end
+    emit('dropped', id, abort_reason)
     return true
   end
 
-  local opener = turn.queue .. '/' .. string.format('%d', number)
+  local opener = args.queue .. '/' .. string.format('%d', number)
   if is_start and generation and opened_by ~= opener and is_draining(owner) then
     -- It is a new sequence, so it does not stay with an instance that is leaving.
     close(id, 'restarted')
@@ -211,7 +212,7 @@ local function decide(id, has_next, number, is_start, left, doom, was_tried, rep
   elseif is_start and (opened_by ~= opener or was_tried) then
     emit('ended', id, 'restarted', owner or '', generation)
     generation = begin(id, opener, is_unpinned)
-  elseif not generation or (was_tried and not turn.saves_state) then
+  elseif not generation or (was_tried and not args.saves_state) then
     -- In the second case the model may have applied the step, and nobody knows.
     emit('unknown', id, close(id, 'lost') and 'lost' or reason or '')
     return true
@@ -222,7 +223,7 @@ local function decide(id, has_next, number, is_start, left, doom, was_tried, rep
   end
 
   -- With a step under way it is not idle. This deadline counts only if the step itself goes missing.
-  set_due(id, now + left + turn.idle)
+  set_due(id, now + left + args.idle)
   if owner then emit('run', id, owner, tonumber(slot), generation) else emit('wait', id) end
   return false
 end
@@ -237,54 +238,54 @@ local function finish(id, reason, reply)
 end
 
 -- A step that was answered as cancelled before its turn must not run, whichever router gets to it.
-local function note_doom(id, reply, reason)
+local function note_abort(id, reply, reason)
   if redis.call('EXISTS', record_of(id)) == 1 then redis.call('HSET', record_of(id), 'doom:' .. reply, reason) end
 end
 
 -- Nothing stays in Redis for ever, even if the model is never served again.
 local function expire_the_table()
   local last = redis.call('ZRANGE', DUE, -1, -1, 'WITHSCORES')[2]
-  local lifetime = last and math.max(last - now, 0) + turn.grace or turn.tombstone
+  local lifetime = last and math.max(last - now, 0) + args.grace or args.tombstone
   for _, key in ipairs({ TABLE, DUE, BACKLOG, OWNERS }) do redis.call('PEXPIRE', key, lifetime) end
   for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do redis.call('PEXPIRE', slots_of(owner), lifetime) end
 end
 
-local format, leader, last_turn, last_queue = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn', 'queue'))
+local format, leader, last_number, last_queue = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn', 'queue'))
 if format and tonumber(format) > FORMAT then
   return redis.error_reply('a later release wrote these sequences, in format ' .. format)
 end
-if leader and leader ~= turn.leader and not turn.takes_over then return false end
+if leader and leader ~= args.leader and not args.takes_over then return false end
 
 -- Format 1 had no tenants. Each sequence that it leaves belongs to the tenant that names its id first.
 if format == '1' then
   for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do redis.call('HSET', TABLE, 'inherited:' .. id, '') end
 end
-for _, claim in ipairs(turn.claims or {}) do
+for _, claim in ipairs(args.claims or {}) do
   local field, tenant = 'inherited:' .. claim[1], claim[2]
   if tenant == '' then redis.call('HDEL', TABLE, field) else redis.call('HSET', TABLE, field, tenant) end
 end
 
--- A Redis that lacks a turn which the router saw has lost writes, and any record may be stale.
-last_turn = tonumber(last_turn or 0)
-local has_lost_data = last_turn < turn.witnessed
-local this_turn = math.max(last_turn + 1, turn.witnessed + 1, now * 1000)
-redis.call('HSET', TABLE, 'format', FORMAT, 'leader', turn.leader, 'turn', this_turn, 'queue', turn.queue)
+-- A Redis that lacks a transaction which the router saw has lost writes, and any record may be stale.
+last_number = tonumber(last_number or 0)
+local has_lost_data = last_number < args.confirmed
+local this_number = math.max(last_number + 1, args.confirmed + 1, now * 1000)
+redis.call('HSET', TABLE, 'format', FORMAT, 'leader', args.leader, 'turn', this_number, 'queue', args.queue)
 -- A queue that the broker forgot may have held a step of any sequence.
-if has_lost_data or turn.loses_all or last_queue ~= turn.queue then
+if has_lost_data or args.loses_all or last_queue ~= args.queue then
   for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do close(id, 'lost') end
 end
 
-for _, ending in ipairs(turn.endings) do finish(unpack(ending)) end
-if turn.evicts then evict_the_absent() end
+for _, ending in ipairs(args.endings) do finish(unpack(ending)) end
+if args.evicts then evict_the_absent() end
 promote()
-for _, line in ipairs(turn.lines) do
-  for index = 2, #line do
-    if not decide(line[1], index < #line, unpack(line[index])) then break end
+for _, steps in ipairs(args.queues) do
+  for index = 2, #steps do
+    if not decide(steps[1], index < #steps, unpack(steps[index])) then break end
   end
 end
-for _, doom in ipairs(turn.dooms) do note_doom(unpack(doom)) end
-if turn.reaps_behind then
-  local limit = string.format('(%.0f', now - turn.reaps_behind)
+for _, abort in ipairs(args.aborts) do note_abort(unpack(abort)) end
+if args.reaps_behind then
+  local limit = string.format('(%.0f', now - args.reaps_behind)
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', DUE, '-inf', limit, 'LIMIT', 0, MOST_REAPED)) do
     close(id, 'expired')
   end
@@ -294,4 +295,4 @@ expire_the_table()
 
 local next_due = redis.call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
 local live, waiting = redis.call('ZCARD', DUE), redis.call('ZCARD', BACKLOG)
-return cmsgpack.pack({ this_turn, has_lost_data, live, waiting, next_due and next_due - now or false, events })
+return cmsgpack.pack({ this_number, has_lost_data, live, waiting, next_due and next_due - now or false, events })
