@@ -62,7 +62,7 @@ class _Model:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Returns the exit status."""
+    """Checks the models, prints what it found, and returns the exit status."""
     try:
         choices = from_fields(Choices, vars(options))
         for warning in choices.check():
@@ -114,13 +114,13 @@ def _read(path: Path, choices: Choices) -> list[_Model]:
 
 
 def _read_loose_files(folder: Path, choices: Choices) -> list[_Model]:
-    """A folder that is no model's may be a collection of configurations."""
+    """Reads the configuration files in a folder that is no model's."""
     files = [] if _is_model_folder(folder) else sorted(folder.glob("[!.]*.pbtxt"))
     return [_read_file(file, choices) for file in files]
 
 
 def _is_model_folder(path: Path) -> bool:
-    """A numbered folder is a version, unless it is itself a model that has a number for a name."""
+    """Whether a path is a model's folder. A numbered one is a version, unless it is a model named by a number."""
 
     def has_model(folder: Path) -> bool:
         return any(os.path.lexists(folder / name) for name in ("config.pbtxt", "config.pbtxt.txt"))
@@ -187,7 +187,7 @@ def _backend_remark(model: _Model) -> Remark | None:
 
 
 def _link(group: list[_Model], elsewhere: dict[str, ModelSpec], choices: Choices) -> None:
-    """A step is looked for beside its ensemble first, and then under the other paths."""
+    """Checks ensembles against their steps, which are looked for beside them first and then under the other paths."""
     specs, repository = {model.spec.name: model.spec for model in group}, group[0].path.parent
     waiting = list(specs.values())
     while waiting:

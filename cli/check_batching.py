@@ -26,7 +26,7 @@ _LOAD_SECONDS = 600
 
 
 def describe_batching(spec: ModelSpec, folder: Path | None) -> str:
-    """`folder` is None where the model's files are not there."""
+    """Says whether a model's requests would be joined. `folder` is None where its files are not there."""
     config = spec.config
     if is_ensemble(config) or generates_text(config):
         return ""

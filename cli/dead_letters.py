@@ -46,13 +46,13 @@ def _describe(letter: DeadLetter) -> dict[str, Any]:
 
 
 def _is_same(one: DeadLetter, other: DeadLetter) -> bool:
-    """Parameters are left out, since each sending has its own timeout."""
+    """Whether two requests are the same but for their parameters, since each sending has its own timeout."""
     first, second = ((letter.model, {**(letter.request or {}), "parameters": None}) for letter in (one, other))
     return first == second
 
 
 async def _replay(bus: Bus, producer: Producer, letter: DeadLetter) -> bool:
-    """Its first caller has had an answer, so this one's goes to the terminal."""
+    """Sends a dead letter again, and prints the outcome. Its first caller has already had an answer."""
     name = f"{letter.number} ({quoted(letter.request_id)})"
     if letter.request is None:
         print(f"{name}: its tensors were too large to keep")

@@ -78,7 +78,7 @@ def report(history: History, findings: list[Finding]) -> str:
 
 
 def _broken_models(history: History) -> Iterator[str]:
-    """Their requests are turned away before anything counts them."""
+    """Describes the models that cannot serve, whose requests are refused before anything counts them."""
     for spec, version, (state, reason) in history.view.statuses():
         if state in (State.FAILED, State.TRIPPED):
             yield printable(f"{spec.name}{f' v{version}' if version else ''} does not serve: {reason}")

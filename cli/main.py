@@ -79,7 +79,7 @@ async def _serve(options: argparse.Namespace, settings: Settings) -> None:
 
 
 async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
-    """A command that talks to a fleet without joining it."""
+    """Runs a command that talks to a fleet without joining it."""
     prepare_role(settings.nats_url)
     from ..runtime.nats.bus import BROKER_ERRORS, Bus
 
@@ -89,7 +89,7 @@ async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
     bus.on_denied.append(denied.put_nowait)
 
     async def end_when_denied() -> None:
-        """NATS drops what a user may not send, so the command would wait in vain."""
+        """Ends the command when NATS denies a subject. NATS drops such a message, so it would wait in vain."""
         raise StartError(f"this NATS user lacks the permission for {await denied.get()}; use the fleet's own user")
 
     try:

@@ -20,7 +20,7 @@ def variable_for(flag: str) -> str:
 
 
 class _Collect(argparse.Action):
-    """Unlike `append`, it replaces the default."""
+    """Collects a repeated flag's values. Unlike `append`, it replaces the default."""
 
     def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
         given = getattr(namespace, self.dest)
@@ -34,7 +34,7 @@ class _Command:
         )
 
     def flag(self, flag: str, parse: Callable[[str], Any], default: Any, metavar: str, meaning: str) -> None:
-        """A default of `...` makes the flag required."""
+        """Adds a flag and its variable. A default of `...` makes it required."""
         from_environment = os.environ.get(variable_for(flag)) or None
 
         def parse_naming_source(text: str) -> Any:
@@ -56,7 +56,7 @@ class _Command:
         )
 
     def repeatable(self, flag: str, default: Any, metavar: str, meaning: str) -> None:
-        """Its variable holds one value, or several with a line break between them."""
+        """Adds a flag that may be repeated. Its variable holds one value, or several on separate lines."""
         from_environment = [line for line in os.environ.get(variable_for(flag), "").split("\n") if line]
         self._parser.add_argument(
             flag,
@@ -68,7 +68,7 @@ class _Command:
         )
 
     def secret(self, name: str, meaning: str) -> None:
-        """It has a variable and a flag for a file, but no flag of its own, which a process list would show."""
+        """Adds a secret, as a variable and a flag for a file. A flag with the value would show in a process list."""
         self.flag(f"{name}-file", str, "", "FILE", f"holds {meaning}; or set {variable_for(name)}")
         self._parser.set_defaults(**{name[2:].replace("-", "_"): os.environ.get(variable_for(name), "")})
 

@@ -39,7 +39,7 @@ async def run(bus: Bus, options: argparse.Namespace) -> None:
 
 
 async def _watch(bus: Bus, survey: Survey, catalog: Catalog, as_json: bool) -> None:
-    """Until Ctrl-C. It outlasts a restart of the broker."""
+    """Shows the status again and again until Ctrl-C. It outlasts a restart of the broker."""
 
     async def look() -> Summary | None:
         try:

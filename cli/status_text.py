@@ -34,7 +34,7 @@ def describe(summary: Summary) -> str:
 
 
 def fit_to_screen(text: str, columns: int, lines: int) -> str:
-    """Cuts off the end, which would otherwise scroll the problems out of sight."""
+    """Cuts text down to the screen, so that its end does not scroll the problems out of sight."""
     rows = [line[at : at + columns] for line in text.split("\n") for at in range(0, len(line) or 1, columns)]
     if len(rows) <= lines:
         return text

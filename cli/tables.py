@@ -2,7 +2,7 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """A model's name or a request's id must not move the cursor."""
+    """Makes text safe for a terminal: a model's name or a request's id must not move the cursor."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

@@ -70,7 +70,7 @@ reply_prefix = _checked(
 
 
 def inbox_prefix(text: str) -> str:
-    """With or without its last dot, as NATS clients take it."""
+    """Parses an inbox prefix, with or without its last dot, as NATS clients take it."""
     return reply_prefix(text.removesuffix(".") + ".")
 
 
@@ -91,7 +91,7 @@ span = _checked(_ends, lambda ends: 0 < ends[0] <= ends[1] < 1e7, "a whole numbe
 
 
 def several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    """With commas between them. They come back in order, each once."""
+    """Makes a parser of values with commas between them. They come back in order, each once."""
     return lambda text: sorted({parse(part) for part in text.split(",")})
 
 

@@ -58,14 +58,14 @@ class Control:
     async def change_model(
         self, action: str, repository: str, model: str, parameters: management.ControlParameters
     ) -> None:
-        """`action` is "load" or "unload"."""
+        """Loads or unloads a model. `action` is "load" or "unload"."""
         refuse_repository_name(repository)
         self._core.require_broker()
         change = management.load_model if action == "load" else management.unload_model
         await change(self._role.bus, self._role.catalog, model, parameters)
 
     async def statistics(self, model: str, version: int | None) -> Body:
-        """No model means all of them."""
+        """One model's statistics, or with no model those of all."""
         self._core.require_broker()
         specs = self._core.view.require_specs()
         served = [(name, v) for name, spec in sorted(specs.items()) if not spec.error for v in spec.versions]
@@ -77,7 +77,7 @@ class Control:
         return {"model_stats": [model_statistics(*key, totals[key]) for key in served]}
 
     async def status(self) -> bytes:
-        """Already as JSON."""
+        """The fleet's summary, encoded as JSON."""
         from .status import Status
 
         self._status = self._status or Status(self._role)
@@ -101,7 +101,7 @@ class Control:
         return log_settings.current(self._role.settings)
 
     def trace_settings(self, changes: Mapping[str, Any]) -> dict[str, list[str]]:
-        """They are fixed at the start, so a change may only repeat or clear one."""
+        """Returns the trace settings. They are fixed at the start, so a change may only repeat or clear one."""
         settings = {"trace_level": ["TIMESTAMPS" if self._core.tracer else "OFF"]}
         if any(value and value != settings.get(name) for name, value in changes.items()):
             message = "changing tracing is not supported; --otlp-endpoint and --trace-ratio set it at the start"
@@ -109,7 +109,7 @@ class Control:
         return settings
 
     def cuda_memory(self, action: str, region: str) -> list[Body]:
-        """There is never a region, so there is none to list or unregister."""
+        """Answers calls about CUDA shared memory, of which there is never a region to list or unregister."""
         if action == "register":
             raise _unsupported("CUDA shared memory")
         if action == "status" and region:

@@ -16,7 +16,7 @@ from ..schemas.wire.tenants import MAX_TENANT_BYTES, key_id
 
 
 class Right(IntEnum):
-    """Each includes those before it."""
+    """What a key may do. Each right includes those before it."""
 
     OPEN = 0
     INFER = 1
@@ -53,12 +53,12 @@ _METHODS = _needing(("ServerLive", "ServerReady", "Check", "Watch"), Right.OPEN)
 
 
 def right_of_action(action: str) -> Right:
-    """For a `Route.action`, whatever the HTTP method, or "openai" for all under /v1/."""
+    """The right that a `Route.action` needs, whatever the HTTP method. "openai" stands for all under /v1/."""
     return _ACTIONS.get(action, Right.MANAGE)
 
 
 def right_of_method(method: str) -> Right:
-    """For a gRPC method's bare name. `Check` and `Watch` are those of the health service."""
+    """The right that a gRPC method needs, by its bare name. `Check` and `Watch` are the health service's."""
     return _METHODS.get(method, Right.MANAGE)
 
 
@@ -70,7 +70,10 @@ class Grant(NamedTuple):
 
 
 class Keys:
-    """Only digests are kept and compared, so the time of a check says nothing about how near a guess came."""
+    """Checks API keys.
+
+    Only digests are kept and compared, so a check's time says nothing about how near a guess came.
+    """
 
     def __init__(self, grants: Mapping[str, Grant]) -> None:
         self.is_on = bool(grants)
@@ -83,7 +86,7 @@ class Keys:
         return cls(read_keys(file, environment))
 
     def require(self, authorization: str | None, right: Right) -> str:
-        """Returns the caller's tenant, which is empty where no key is needed.
+        """Checks that a key has this right, and returns its tenant, which is empty where no key is needed.
 
         `authorization` is the header's value: `Bearer KEY`, or Basic with the key as its password.
         """
@@ -104,7 +107,7 @@ class Keys:
 
 
 def read_keys(file: Path | None, environment: Mapping[str, str] = os.environ) -> dict[str, Grant]:
-    """A key that is given twice has the higher of its rights. One that names no tenant is a tenant of its own."""
+    """Reads the API keys. One given twice has the higher of its rights; one that names no tenant is its own tenant."""
     rights, tenants = dict(_in_variables(environment)), dict[str, str]()
     for number, key, right, tenant in _in_file(file) if file else ():
         rights[key] = max(right, rights.get(key, right))

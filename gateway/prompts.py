@@ -22,7 +22,7 @@ def max_length_of(config: Config) -> int | None:
 
 
 def most_tokens(prompt: str | list[dict[str, str]]) -> int:
-    """No token is shorter than a byte."""
+    """An upper bound on a prompt's tokens, since no token is shorter than a byte."""
     if isinstance(prompt, str):
         return len(prompt.encode()) + _SPECIAL_TOKENS
     sizes = (len(message["role"].encode()) + len(message["content"].encode()) for message in prompt)
@@ -47,7 +47,7 @@ async def refuse_if_too_long(bus: Bus, target: Target, generations: list[Generat
 
 
 async def _count(bus: Bus, target: Target, prompt: Any) -> int | None:
-    """Instances answer this however full they are. None where none can say."""
+    """Asks an instance, which answers however full it is, to count a prompt's tokens. None where none can say."""
     question = pack({"prompt": prompt})
     if len(question) > bus.max_payload:
         return None

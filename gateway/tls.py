@@ -8,7 +8,7 @@ from .options import GatewayOptions
 
 
 def server_context(options: GatewayOptions, alpn: str) -> ssl.SSLContext | None:
-    """None without a certificate. `alpn` is "http/1.1" or "h2". Raises StartError for files that will not do."""
+    """A listener's TLS context, or None without a certificate. `alpn` is "http/1.1" or "h2". Raises StartError."""
     if not (options.tls_cert or options.tls_key or options.tls_client_ca):
         return None
     if not (options.tls_cert and options.tls_key):

@@ -9,7 +9,10 @@ from .process import report_failure
 
 
 class Alarm:
-    """Rings at the earliest time that it was set to. It may ring early, so its owner checks and sets it again."""
+    """Calls its callback at the earliest time that was set.
+
+    It may fire early, so its owner checks and sets it again.
+    """
 
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
@@ -17,7 +20,7 @@ class Alarm:
         self._timer: asyncio.TimerHandle | None = None
 
     def set(self, when: float) -> None:
-        """`when` is in `time.monotonic()`."""
+        """Fires no later than `when`, which is in `time.monotonic()`."""
         if when < self.when:
             self.clear()
             self.when = when

@@ -45,7 +45,7 @@ def new_member(role: str) -> Member:
 
 
 async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
-    """For a command that looks at the fleet without joining it."""
+    """Reads one model's spec, for a command that looks at the fleet without joining it."""
 
     async def read(*key: str) -> Any:
         stored = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", *key))
@@ -57,7 +57,7 @@ async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
 
 
 def keys_of(desired: DesiredState) -> set[str]:
-    """Every record that this desired state has a use for."""
+    """The keys of the catalog's records that this desired state uses."""
     running = [
         digest for table in (desired.serving, desired.candidates) for s in table.values() for digest in s.digests
     ]
@@ -74,7 +74,7 @@ def _bytes_for(desired: DesiredState) -> int:
 
 class Catalog:
     def __init__(self, bus: Bus, me: Member, *, only_watches: bool = False) -> None:
-        """One that `only_watches` follows the fleet, which does not know of it."""
+        """With `only_watches`, it follows the fleet without announcing itself."""
         self._only_watches = only_watches
         self.view = FleetView()
         self.me = me
@@ -123,12 +123,12 @@ class Catalog:
 
     @property
     def has_heard_everyone(self) -> bool:
-        """Until then, a member that is not in the view may only be slow to answer."""
+        """Whether every member has had time to announce itself. Until then, a missing one may only be slow."""
         return self._beats > 2
 
     @property
     def is_heard(self) -> bool:
-        """False where the connection looks up, and the broker passes nothing on."""
+        """Whether the broker delivers this member's announcements. A connection can look up and pass nothing on."""
         return self._unheard_beats <= _MISSED_HEARTBEATS
 
     @property
@@ -158,7 +158,7 @@ class Catalog:
     async def store_desired_state(
         self, storage: Storage, desired: DesiredState, stored: DesiredState | None = None
     ) -> None:
-        """`stored` is known to be in the stream. Returns once the view has the new one."""
+        """Writes `desired`, and returns once the view has it. Specs that `stored` has are not written again."""
         names = self._bus.names
         subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
         config = {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1, "discard": "new"}
@@ -290,7 +290,7 @@ class Catalog:
             callback()
 
     def _read_desired_state(self) -> DesiredState | None:
-        """None until the index and every spec that it names are here."""
+        """Builds the desired state from the records. None until the index and all its specs have arrived."""
         if (index := self._records.get("index")) is None:
             return None
         if index is not self._parsed_index:

@@ -8,7 +8,10 @@ from .process import StartError
 
 
 def client_context(authority: str, certificate: str, key: str, broker: str) -> ssl.SSLContext:
-    """`broker` is how its flags begin, as in `--nats`. Without an authority, the system's are trusted."""
+    """The TLS context for the broker whose flags begin with `broker`, as in `--nats`.
+
+    Without an authority, the system's are trusted.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authority:
         load_authority(context, Path(authority), f"{broker}-ca")
@@ -44,7 +47,7 @@ def load_authority(context: ssl.SSLContext, file: Path, flags: str) -> None:
 
 
 def _read(file: Path, flags: str) -> None:
-    """OpenSSL's own error does not say which file it missed."""
+    """Checks that a file can be read, since OpenSSL's own error does not say which file it missed."""
     if "-----BEGIN" in str(file):
         raise StartError(f"{flags}: give the name of a file, not what it holds")
     try:

@@ -28,7 +28,7 @@ def current(settings: Settings) -> dict[str, Any]:
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As in Triton, an unknown name and an empty value change nothing."""
+    """Validates log settings. As in Triton, an unknown name and an empty value change nothing."""
     changes = {name: value for name, value in given.items() if value is not None}
     if "log_file" in changes:
         raise InferenceError(Code.UNIMPLEMENTED, "log file location can not be updated through network protocol")
@@ -49,7 +49,7 @@ async def change(bus: Bus, changes: Mapping[str, Any]) -> None:
 
 
 async def follow_log_settings(bus: Bus) -> None:
-    """Each process calls it once it is connected."""
+    """Applies the fleet's log settings, now and when they change. Each process calls it once it is connected."""
     heard = 0
 
     def hear(message: Any) -> None:

@@ -26,7 +26,7 @@ def levels_from(lowest: str) -> set[str]:
 
 
 def show(levels: set[str], *, with_dates: bool = False) -> None:
-    """JSON lines always have dates."""
+    """Sets which levels are logged, and how. JSON lines always have dates."""
     global _text_stamper
     _text_stamper = _date_and_time if with_dates else _clock_time
     shown_levels.update(levels)

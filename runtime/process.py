@@ -119,7 +119,7 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
 
 
 def cancel(task: asyncio.Future[Any]) -> bool:
-    """Until it ends: Python 3.11's `wait_for`, and nats-py, can each swallow one cancellation."""
+    """Cancels a task repeatedly until it ends. Python 3.11's `wait_for` and nats-py can each swallow a cancellation."""
     if is_running := task.cancel():
         asyncio.get_running_loop().call_later(_CANCEL_AGAIN_SECONDS, cancel, task)
     return is_running
@@ -147,7 +147,7 @@ async def unless_stopped(work: Awaitable[Any], stop: asyncio.Event) -> bool:
 
 
 async def first_of(*work: Awaitable[Any]) -> None:
-    """Ends, or raises, as the first of them does, and cancels the others."""
+    """Runs several coroutines until the first returns or raises, and cancels the others."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -248,7 +248,7 @@ def _import_without(module: str, optional: str) -> None:
 
 
 def prepare_process() -> None:
-    """Settings for a process that is ours alone. Call it before anything imports the logs."""
+    """Applies the settings for a process that runs only our code. Call it before anything imports the logs."""
     # Imports and requests make little cyclic garbage, and the default looks for it several times in each batch.
     gc.set_threshold(20_000)
     # structlog imports rich, which TensorFlow brings along, for tracebacks that we do not use.
@@ -256,21 +256,21 @@ def prepare_process() -> None:
 
 
 def raise_descriptor_limit() -> None:
-    """Each connection and each large tensor in flight holds one."""
+    """Raises the limit on open files, since each connection and each large tensor in flight holds one."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def keep_freed_memory(most_bytes: int) -> None:
-    """glibc would give each large buffer back to the kernel, and fresh pages cost several times what a copy does."""
+    """Has glibc keep large freed buffers for reuse. Fresh pages from the kernel cost several times what a copy does."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, most_bytes)
 
 
 def prepare_role(nats_url: str) -> None:
-    """The same and more, for a role or an instance. Call it before anything imports nats."""
+    """Prepares the process of a role or an instance. Call it before anything imports nats."""
     prepare_process()
     raise_descriptor_limit()
     keep_freed_memory(32 << 20)

@@ -23,7 +23,7 @@ _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
 
 def _arrivals_in(rows: Iterable[LiveStats]) -> Counter[tuple[str, int]]:
-    """A queue counts a pack as one, and the instance that opens it counts the rest."""
+    """Counts arrivals by model and version. A queue counts a pack as one, and the instance that opens it the rest."""
     arrivals = Counter[tuple[str, int]]()
     for model, version, _, stats in rows:
         arrivals[model, version] += stats.row[ARRIVALS]

@@ -91,13 +91,13 @@ class Leadership:
                 self._role.storage.note_redis([])
 
     def _models_without_redis(self) -> list[str]:
-        """Their routers keep trying, so this empties by itself."""
+        """The models whose routers cannot reach Redis. They keep trying, so this empties by itself."""
         return [
             name for name, router in self._routers.items() if not all(d.gauges for d in router.version_routers.values())
         ]
 
     async def _check_redis(self) -> None:
-        """Asks Redis why, and has that announced. A router that has only just started is no fault."""
+        """Finds out why routers cannot use Redis, and announces it. A router that has only just started is no fault."""
         from redis.exceptions import RedisError
 
         from ..runtime.redis.access import connect
@@ -149,7 +149,7 @@ class Leadership:
             del self._checkpoints[name]
 
     def _terms_of(self, spec: ModelSpec) -> object:
-        """What its router or sweeper is made for."""
+        """The parts of a spec whose change needs a new router or sweeper."""
         return spec.digest, has_sequences(spec.config) and self._catalog.view.draining_versions(spec.name)
 
     async def _keep_tending(self, spec: ModelSpec) -> None:

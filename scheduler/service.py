@@ -107,7 +107,7 @@ class Scheduler:
             await asyncio.sleep(_STORE_RETRY_SECONDS)
 
     async def _recover_desired_state(self) -> None:
-        """Where the broker was emptied and the last scheduler went with it, workers remember what was loaded."""
+        """Has workers restore the desired state, where the broker was emptied and the last scheduler has gone."""
         catalog, bus = self._catalog, self._role.bus
         while catalog.view.specs is None and any(member.revision for member in catalog.view.members.values()):
             bus.send(bus.names.internal("restore"))

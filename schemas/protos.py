@@ -13,7 +13,7 @@ _swapping = threading.Lock()
 
 @functools.cache
 def triton_protos(module: str) -> Any:
-    """`service_pb2` or `model_config_pb2`. Their package's own __init__ would bring in grpc and numpy."""
+    """Imports `service_pb2` or `model_config_pb2` without their package's __init__, which brings in grpc and numpy."""
     with _swapping:
         if _PACKAGE in sys.modules:
             return importlib.import_module(f"{_PACKAGE}.{module}")

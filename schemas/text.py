@@ -13,7 +13,7 @@ class EncodingError(ValueError):
 
 
 def decode_text(data: bytes, name: object, errors: Literal["strict", "replace"] = "strict") -> str:
-    """UTF-8, or the UTF-16 that a byte-order mark announces, with every line ending as a line feed.
+    """Decodes UTF-8, or UTF-16 with a byte-order mark, and turns every line ending into a line feed.
 
     `replace` is for a format whose comments may hold any bytes, and whose parser checks the rest.
     """

@@ -4,7 +4,7 @@ import re
 
 
 def without_credentials(text: str) -> str:
-    """A secret can hold any character, so in each URL of a list all up to the last `@` goes, and the query too."""
+    """Removes secrets from a list of URLs: each one's query, and all up to its last `@`, whatever that holds."""
     return ",".join(map(_one_without, re.split(r",(?=(?:nats|tls)://)", text)))
 
 

@@ -22,7 +22,7 @@ def whole_config(written: bytes, setting: Setting) -> str:
 
 
 def config_lines(written: bytes, setting: Setting) -> list[str]:
-    """To stand in place of the fields of the same names. What else those held, such as a queue policy, is kept."""
+    """The config.pbtxt lines that replace a setting's fields. What else those held, such as a queue policy, is kept."""
     config = _changed(written, setting)
 
     def line(field: str, message: Any) -> str:

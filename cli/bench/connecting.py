@@ -17,7 +17,7 @@ from .target import Target
 
 @contextlib.asynccontextmanager
 async def connected(target: Target, settings: Settings, options: argparse.Namespace) -> AsyncIterator[Link]:
-    """A Failure that reaches it ends the command, with the address."""
+    """Opens a link for the block. A Failure that leaves the block ends the command, with the address."""
     connect = None
     if target.protocol == "nats":
         from .over_nats import NatsLink
@@ -49,7 +49,7 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
 
 
 def _advice(said: str, target: Target) -> str:
-    """Servers and libraries do not know this command's flags."""
+    """Suggests a flag for an error, since servers and libraries do not know this command's flags."""
     if target.protocol == "nats":
         return ""
     if said.startswith(("HTTP 401", "UNAUTHENTICATED")):

@@ -45,7 +45,7 @@ class Driver:
         self._tally = Tally(0.0, 0.0, None)
 
     async def try_once(self) -> None:
-        """Wakes the model, and finds a mistake before it is made thousands of times."""
+        """Sends one request, which wakes the model and finds a mistake before it is made thousands of times."""
         workload = self._workload
         request = next(workload.next_sequence(lambda: True)) if workload.has_sequences else workload.next_request()
         self._show("sending a first request")
@@ -94,7 +94,10 @@ class Driver:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
     async def _call_at(self, rate: float, began: float, callers: asyncio.TaskGroup) -> None:
-        """Never waits for an answer, and a request that leaves late is timed from when it was due."""
+        """Sends at a fixed rate without waiting for answers.
+
+        A request that leaves late is timed from when it was due.
+        """
         tally, most = self._tally, self._plan.max_in_flight
         sessions, random = rate / self._workload.steps_per_session, Random(self._plan.seed)
         times = chain(
@@ -139,7 +142,7 @@ class Driver:
         return False
 
     async def _statistics(self) -> list[dict[str, Any]]:
-        """For a server whose answers do not say where their time went."""
+        """Reads the server's statistics, for one whose answers do not say where their time went."""
         try:
             async with asyncio.timeout(5):
                 return await self._link.statistics() if self._asks_statistics else []

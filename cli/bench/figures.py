@@ -19,7 +19,7 @@ Spread = dict[str, float]
 
 
 class Load(NamedTuple):
-    """One of the two."""
+    """A number of callers, or else a rate."""
 
     concurrency: int | None = None
     rate: float | None = None

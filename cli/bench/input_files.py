@@ -62,7 +62,10 @@ def _entries(text: str) -> list[Any]:
 
 
 def _from_analyzer(row: dict[str, Any], config: Config, recipe: Recipe, where: str) -> Request:
-    """One row. Each input is its content, or has `content` and `shape`. Content is a list, or `{"b64": ...}`."""
+    """Reads one row of perf_analyzer's data.
+
+    Each input is its content, or has `content` and `shape`. Content is a list, or `{"b64": ...}`.
+    """
     tensors: list[Tensor] = []
     for name, given in row.items():
         entry = input_named(config, name, where)

@@ -13,7 +13,9 @@ _MOST_RUNS = 24
 
 
 def find_knee(runs: list[Run]) -> Run | None:
-    """With callers, the fewest that get 90% of the best goodput. With rates, the last before one that is too much.
+    """Finds the knee.
+
+    It is the fewest callers that get 90% of the best goodput, or the last rate before one that is too much.
 
     None where the sweep did not go from one side of it to the other.
     """
@@ -26,7 +28,7 @@ def find_knee(runs: list[Run]) -> Run | None:
 
 
 def next_load(runs: list[Run], most_callers: int) -> Load | None:
-    """None once two runs lie past the knee, or one for rates, since overload takes long to drain."""
+    """The next load to try. None once two runs lie past the knee, or one for rates, since overload drains slowly."""
     last, knee = runs[-1], find_knee(runs)
     if len(runs) >= _MOST_RUNS or not last.answered:
         return None
@@ -37,7 +39,7 @@ def next_load(runs: list[Run], most_callers: int) -> Load | None:
 
 
 def _is_too_much(runs: list[Run]) -> bool:
-    """Whether the last one's answers were late or refused, fell behind its requests, or took far longer."""
+    """Whether the last run's answers were late or refused, fell behind its requests, or took far longer."""
     last = runs[-1]
     if not last.requests:
         return False

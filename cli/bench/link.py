@@ -11,7 +11,7 @@ _TIMING = re.compile(r"(\w+);dur=([^,;]+)")
 
 
 class Served(NamedTuple):
-    """What an answer says of itself."""
+    """The timings and batch size that an answer reports."""
 
     # Seconds in each of STAGES. Triton does not say.
     stages: tuple[float, ...] = ()
@@ -23,7 +23,7 @@ class Served(NamedTuple):
 
 
 class Failure(Exception):
-    """`status` is what the protocol calls it, such as "HTTP 503" or "UNAVAILABLE"."""
+    """A request failed. `status` is what the protocol calls it, such as "HTTP 503" or "UNAVAILABLE"."""
 
     def __init__(self, status: str, message: str) -> None:
         # The server's text must not move a terminal's cursor.
@@ -32,7 +32,7 @@ class Failure(Exception):
 
 
 class Link(Protocol):
-    """To one model. Each coroutine may raise Failure."""
+    """A connection to one model, over one protocol. Each coroutine may raise Failure."""
 
     address: str
 
@@ -43,7 +43,7 @@ class Link(Protocol):
         ...
 
     def encode(self, request: Request) -> Any:
-        """Done once, however often the request is then sent."""
+        """Encodes a request once, however often it is then sent."""
 
     async def call(self, encoded: Any) -> Served: ...
     async def stream(self, encoded: Any) -> Served: ...
@@ -51,7 +51,7 @@ class Link(Protocol):
 
 
 def served_in(server_timing: str, batch_size: str) -> Served:
-    """From a gateway's headers. A proxy may have added timings of its own."""
+    """Reads timings and batch size from a gateway's headers. A proxy may have added timings of its own."""
     try:
         milliseconds = dict(_TIMING.findall(server_timing))
         return Served(tuple([float(milliseconds[stage]) / 1e3 for stage in STAGES]), int(batch_size))

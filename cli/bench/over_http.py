@@ -18,7 +18,7 @@ _Response = tuple[int, dict[bytes, bytes], list[bytes]]
 
 
 class _Connection(asyncio.Protocol):
-    """One request at a time."""
+    """An HTTP/1.1 connection that carries one request at a time."""
 
     def __init__(self) -> None:
         self.is_open = True

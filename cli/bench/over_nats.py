@@ -58,7 +58,7 @@ class NatsLink:
             catalog.leave()
 
     async def statistics(self) -> list[dict[str, Any]]:
-        """Each answer has its own."""
+        """Returns none, since each answer has its own timings."""
         return []
 
     def encode(self, request: Request) -> tuple[str, Request]:

@@ -61,7 +61,7 @@ def _is_better(new: Trial, old: Trial) -> bool:
 
 
 def next_setting(space: Space, trials: list[Trial]) -> Setting | None:
-    """The first trial is of the model as it is written."""
+    """The next setting to try, if any. The first trial is of the model as it is written."""
     best, tried = best_of(trials).setting, {trial.setting for trial in trials}
     batching = best._replace(window_us=best.window_us or 0)
     lines = [
@@ -76,13 +76,13 @@ def next_setting(space: Space, trials: list[Trial]) -> Setting | None:
 
 
 def _axis_of(trials: list[Trial]) -> int:
-    """In which the last trial differs from the best before it."""
+    """The axis in which the last trial differs from the best before it."""
     before = best_of(trials[:-1]).setting
     return [old != new for old, new in zip(before, trials[-1].setting, strict=True)].index(True)
 
 
 def rates_to_try(capacity: float, rate_to_beat: float) -> list[float]:
-    """From the highest down, and only those at which the setting could be the best."""
+    """The rates at which a setting could be the best, from the highest down."""
     rates = [float(f"{capacity * share:.3g}") for share in _SHARES_OF_CAPACITY]
     return [rate for rate in rates if rate > 0 and _RATE_MARGIN * rate >= rate_to_beat]
 

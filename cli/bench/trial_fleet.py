@@ -42,7 +42,7 @@ def find_model(repositories: list[str], name: str) -> Path:
 
 @contextlib.asynccontextmanager
 async def trial_fleet(model: Path, helpers: list[Path], choices: Choices) -> AsyncIterator[TrialFleet]:
-    """`helpers` are loaded, and `model` is left for the caller to load."""
+    """Runs a fleet for the block, with `helpers` loaded. `model` is left for the caller to load."""
     with tempfile.TemporaryDirectory(prefix="inferfleet-tune-") as scratch:
         repository, log_file = Path(scratch, "models"), Path(scratch, "up.log")
         for folder in {model, *helpers}:
@@ -70,7 +70,7 @@ async def trial_fleet(model: Path, helpers: list[Path], choices: Choices) -> Asy
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Links are followed, so that nothing written to the copy can reach the original."""
+    """Copies a folder and follows its links, so that nothing written to the copy can reach the original."""
     try:
         shutil.copytree(source, target, ignore_dangling_symlinks=True)
         target.chmod(0o700)

@@ -43,7 +43,7 @@ class Workload:
         return next(self._encoded)
 
     def next_sequence(self, is_over: Callable[[], bool]) -> Iterator[Any]:
-        """Its steps, encoded. Once `is_over()`, the next step is the last, so that no slot stays taken."""
+        """Yields a sequence's encoded steps. Once `is_over()`, the next is the last, so that no slot stays taken."""
         sequence_id, steps = self._new_id(), list(itertools.islice(self._requests, next(self._lengths)))
         for number, step in enumerate(steps, 1):
             is_end = number == len(steps) or is_over()
@@ -53,7 +53,7 @@ class Workload:
                 return
 
     def _new_id(self) -> int | str:
-        """Far from those that real callers count up, since starting a live id would restart their sequence."""
+        """A sequence id far from those that real callers count up, since starting a live id would restart theirs."""
         datatype = next(
             (control.datatype for control in controls_of(self._config) if control.kind == "CORRID"), "INT64"
         )

@@ -89,7 +89,7 @@ def _unpack(package: str, root: Path) -> None:
 
 
 def _download(package: str, folder: Path, apt_options: list[str]) -> None:
-    """The package, and those of its dependencies that the system lacks."""
+    """Downloads a package, and those of its dependencies that the system lacks."""
     plan = _run(["apt-get", *apt_options, "--simulate", "--no-install-recommends", "install", package], folder)
     _run(["apt-get", *apt_options, "download", *{package, *re.findall(r"^Inst (\S+)", plan, re.MULTILINE)}], folder)
 

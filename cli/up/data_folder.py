@@ -17,7 +17,7 @@ _ENOUGH_BYTES = 16 << 20
 
 
 def default_folder(options: argparse.Namespace) -> Path:
-    """The same for the next `up` of this fleet, and for no fleet with other repositories or beside this one."""
+    """This fleet's data folder: the same at the next `up`, and not that of other repositories or a fleet beside it."""
     places = sorted(
         without_credentials(place) if "://" in place else os.path.realpath(os.path.expanduser(place))
         for place in options.model_repository

@@ -66,7 +66,7 @@ class _Part:
 
 
 def free_port() -> int:
-    """Never the same one twice, since whoever asked first may not be listening yet."""
+    """Finds a free port, and never the same one twice, since whoever asked first may not be listening yet."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -81,19 +81,19 @@ def _reachable(host: str) -> str:
 
 
 def _inherited() -> dict[str, str]:
-    """Without the API keys, which are the gateway's alone, and what was meant for other brokers than ours."""
+    """The children's environment, without the API keys, which are the gateway's, or settings for other brokers."""
     withheld = {variable_for(name) for name in Settings.__dataclass_fields__ if name.startswith(("nats_", "redis_"))}
     withheld.update(KEY_VARIABLES.values())
     return {name: value for name, value in os.environ.items() if name not in withheld}
 
 
 def _is_wanted(entry: dict[str, str]) -> bool:
-    """The index also lists the models that nobody has asked to load."""
+    """Whether an entry of the index is for a model that someone has asked to load."""
     return bool(entry.get("state")) and entry.get("reason") != UNLOADED
 
 
 def _has_failed(entry: dict[str, str]) -> bool:
-    """One that `--models` leaves to other workers has not, and nor has an ensemble with such a step."""
+    """Whether a model failed to load. One that `--models` leaves to others has not, nor an ensemble that calls it."""
     return _is_wanted(entry) and entry["state"] != "READY" and not entry.get("reason", "").endswith(NO_WORKER)
 
 
@@ -209,7 +209,10 @@ class Fleet:
         await first_of(*map(self._keep, (self._scheduler, self._worker, self._gateway)), self._announce_and_wait())
 
     async def _forget_earlier_run(self) -> None:
-        """Without --data-dir the flags alone say what is loaded and logged, as in Triton. Queued work is kept."""
+        """Forgets what an earlier run loaded and logged, as Triton does, unless --data-dir is given.
+
+        Queued work is kept.
+        """
         names = Names(self._options.namespace)
         records = json.dumps({"filter": names.internal("catalog", ">")})
         # If NATS stays silent, the roles say why.
@@ -235,7 +238,7 @@ class Fleet:
         self._guardian.communicate()
 
     async def _run_once(self, part: _Part) -> tuple[str, str]:
-        """Returns how it ended, and the last lines of its output."""
+        """Runs one child process. Returns how it ended, and the last lines of its output."""
         with part.output.open("w") if part.output else contextlib.nullcontext() as output:
             part.child = Child(
                 part.command,
@@ -288,7 +291,7 @@ class Fleet:
         print(self._summary(index), flush=True)
 
     async def _read_index(self) -> list[dict[str, str]] | None:
-        """From a gateway, or None while none knows it. Over HTTP it may want a key or a certificate."""
+        """Asks a gateway for the repository index over NATS, since HTTP may want a key. None while none knows it."""
         data = await self._ask(Names(self._options.namespace).internal("index"))
         return json.loads(zlib.decompress(data)) if data else None
 

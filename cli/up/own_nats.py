@@ -101,7 +101,7 @@ class Login:
 
 
 def access_config(login: Login, api_keys: Collection[str], namespace: str, reply_prefix: str) -> str:
-    """Who may connect, for the server's file. Its flags would show in a process list."""
+    """The part of nats-server's file that says who may connect. As flags, it would show in a process list."""
     given = {"user": login.user, "password": login.password, "token": login.token}
     fleet = ", ".join(f"{name}: {_quoted(value)}" for name, value in given.items() if value)
     if not api_keys:
@@ -127,7 +127,7 @@ def access_config(login: Login, api_keys: Collection[str], namespace: str, reply
 
 
 def storage_config(server: Program) -> str:
-    """How JetStream stores, for the server's file."""
+    """The part of nats-server's file that says how JetStream stores."""
     said = subprocess.run([server.path, "--version"], env=server.environment, capture_output=True, text=True).stdout
     # 2.9 syncs every two minutes, and refuses the setting.
     sync = "" if re.search(r"\bv2\.9\.", said) else ', sync_interval: "1s"'
@@ -136,7 +136,7 @@ def storage_config(server: Program) -> str:
 
 
 def move_streams(store: Path, has_accounts: bool) -> None:
-    """NATS files streams by account, and the fleet's account changes when keys are turned on or off."""
+    """Moves the stored streams to the fleet's account, which changes when keys are turned on or off."""
     before, now = (_ONLY_ACCOUNT, _FLEET_ACCOUNT) if has_accounts else (_FLEET_ACCOUNT, _ONLY_ACCOUNT)
     if (store / "jetstream" / before).is_dir():
         # NATS may have made the new one, and left it empty.

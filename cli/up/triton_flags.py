@@ -64,7 +64,10 @@ class Translation(NamedTuple):
 
 
 def translate(arguments: list[str]) -> Translation:
-    """Raises StartError for a flag that `up` cannot honour, if it could change an answer or who may ask."""
+    """Translates the flags.
+
+    Raises StartError for one that `up` cannot honour, if it could change an answer or access.
+    """
     result, given, tracing = Translation([], []), dict[str, str](), dict[str, str]()
     for flag, value in _split(arguments):
         if value is None:
@@ -83,7 +86,7 @@ def translate(arguments: list[str]) -> Translation:
 
 
 def _split(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
-    """A flag that is read here with its value, or any other argument with None."""
+    """Yields each flag that is read here with its value, and any other argument with None."""
     rest = list(arguments)
     while rest:
         argument = rest.pop(0)
@@ -159,7 +162,7 @@ def _tls(given: dict[str, str], warnings: list[str]) -> list[str]:
 
 
 def _traces(given: dict[str, str], warnings: list[str]) -> list[str]:
-    """`given` is by setting of --trace-config. Those that are missing have Triton's defaults."""
+    """Translates the settings of --trace-config. Those that are missing have Triton's defaults."""
     if given.get("level", "OFF").upper() == "OFF":
         warnings += ["--trace-config has no effect without level=TIMESTAMPS"] if given.keys() - {"level"} else []
         return []

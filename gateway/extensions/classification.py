@@ -13,7 +13,7 @@ _UNRANKED = ("BOOL", "BYTES", "FP16", "BF16")
 
 
 def labels_of(specs: Mapping[str, ModelSpec], model: str, output: str) -> Sequence[str]:
-    """An ensemble's output that has no labels of its own has those of the step that makes it."""
+    """An output's labels. An ensemble's output with none of its own has those of the step that makes it."""
     # The bound only matters for a cycle, which does not load.
     for _ in specs:
         if (spec := specs.get(model)) is None:

@@ -10,7 +10,10 @@ from ...schemas.wire.messages import Answer, Body, tensor_as_list
 
 
 def as_inference(given: Body, config: Config) -> Body:
-    """A key that names an input is a tensor, at the top or under `parameters`. Any other is a parameter."""
+    """Converts a generate body to an inference body.
+
+    A key that names an input is a tensor, at the top or under `parameters`. Any other is a parameter.
+    """
     nested = given.get("parameters", {})
     if type(nested) is not dict:
         raise invalid("Expected JSON object for keyword: 'parameters'")
@@ -29,7 +32,7 @@ def as_inference(given: Body, config: Config) -> Body:
 
 
 def _shape_of(name: str, data: list[Any], dims: list[int]) -> list[int]:
-    """The last variable dimension takes what the fixed ones leave: 6 values in [-1, -1, 2] are [1, 3, 2]."""
+    """Infers a flat list's shape. The last variable dimension takes the rest: 6 values in [-1, -1, 2] are [1, 3, 2]."""
     nesting = [len(data)]
     while data and type(data := data[0]) is list:
         nesting.append(len(data))
@@ -44,7 +47,7 @@ def _shape_of(name: str, data: list[Any], dims: list[int]) -> list[int]:
 
 
 def as_generated(model: str, request_id: str | int, answer: Answer, lists: Container[str] = ()) -> Body:
-    """An output of one element is that element, unless it is one of `lists`. Any other is a flat list."""
+    """Converts an answer to flat JSON. An output is a flat list, or its only element unless it is in `lists`."""
     outputs = {tensor.name: tensor_as_list(tensor)["data"] for tensor in answer.outputs}
     return {
         **({} if request_id == "" else {"id": request_id}),

@@ -78,7 +78,7 @@ def not_found(kind: str, name: str) -> InferenceError:
 
 
 class Regions:
-    """Each tenant has its own names, and sees only its own regions."""
+    """The registered regions. Each tenant has its own names, and sees only its own regions."""
 
     def __init__(self, are_allowed: bool) -> None:
         self.are_allowed = are_allowed
@@ -120,7 +120,7 @@ class Regions:
         own[name] = region
 
     def unregister(self, tenant: str, name: str) -> None:
-        """No name means all. It never fails, since clients call it to clean up before they start."""
+        """Unregisters a region, or all with no name. It never fails, since clients call it before they start."""
         if name:
             self._by_tenant[tenant].pop(name, None)
         else:
@@ -136,7 +136,7 @@ class Regions:
         ]
 
     def span(self, tenant: str, parameters: dict[str, Any]) -> RegionSlice:
-        """What a tensor's parameters name."""
+        """The slice of a region that a tensor's parameters name."""
         self._require_allowed()
         name = parameters["shared_memory_region"]
         if type(name) is not str:

@@ -24,7 +24,7 @@ _read_prefix, _pack_prefix = PREFIX.unpack_from, PREFIX.pack
 
 
 class Method(NamedTuple):
-    """One of the two is given. It ends the call, now or later, or raises."""
+    """A method's handler, in one of two forms. It ends the call, now or later, or raises."""
 
     # Is given the call's only message.
     on_message: Callable[["Call", Buffer], object] | None = None
@@ -117,7 +117,7 @@ class Call(Stream):
         self.finish(trailers_of(error.with_traceback(None)))
 
     def run(self, work: Callable[["Call"], Awaitable[None]]) -> None:
-        """In a task, which is cancelled if the call ends first."""
+        """Runs `work` in a task, which is cancelled if the call ends first."""
         self.cancel = spawn(self._run(work), is_vital=False).cancel
 
     def begin_work(self) -> None:
@@ -128,7 +128,7 @@ class Call(Stream):
     # For the channel.
 
     def note_wait(self) -> None:
-        """The read that opened it has set no work going."""
+        """Charges the budget for a call that is still waiting after the read that opened it, and starts its timeout."""
         receiver = self._receiving()
         if self._method.on_message and self.is_receiving:
             receiver.start_clock()
@@ -138,7 +138,10 @@ class Call(Stream):
             self.fail(error)
 
     def needs_watching(self, now: float, is_heard: bool) -> bool:
-        """Gives it up if it has stalled. `is_heard` is false while its connection is not being read."""
+        """Ends the call if it has stalled, and says whether to check again.
+
+        `is_heard` is false while reading is paused.
+        """
         receiver = self._receiver if self._receiver and self._receiver.due < inf else None
         if self.unsent and self._backlog and now > self._backlog.due:
             self._channel.sender.reset(self, Reason.CANCEL)
@@ -212,7 +215,7 @@ class Call(Stream):
         self.run(inflate_first) if receiver.inbox.is_compressed else hand_over(receiver.inbox.take()[0])
 
     def _refuse(self, error: InferenceError) -> None:
-        """A stream's reader is told, since it may have earlier requests to answer first."""
+        """Fails the call, or for a stream tells its reader, which may have earlier requests to answer first."""
         self._receiving().refuse(error) if self._method.converse else self.fail(error)
 
     async def _run(self, work: Callable[["Call"], Awaitable[None]]) -> None:
@@ -224,7 +227,7 @@ class Call(Stream):
             self.fail(expired() if limit.expired() else error)
 
     def _send(self, parts: list[Buffer]) -> _Backlog | None:
-        """None if it has all gone."""
+        """Sends one message. Returns the backlog, or None if it has all gone."""
         if (size := sum(map(len, parts))) > LARGEST:
             raise InferenceError(Code.RESOURCE_EXHAUSTED, "the response is over 2 GiB, which is protobuf's limit")
         if self.unsent is None:

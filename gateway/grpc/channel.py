@@ -107,7 +107,7 @@ class Channel(asyncio.Protocol):
             self.connection.ask_to_leave()
 
     def close(self, reason: Reason, cause: str) -> None:
-        """Cancels its calls. What still arrives is read, or the kernel would reset the caller before it knew why."""
+        """Closes it and cancels its calls. Reading goes on, or the kernel would reset the caller before it knew why."""
         if self._is_closed:
             return
         self._is_closed, self._drop_at = True, time.monotonic() + _LINGER_SECONDS
@@ -118,7 +118,7 @@ class Channel(asyncio.Protocol):
             self.watch()
 
     def needs_watching(self, now: float) -> bool:
-        """Is asked every `LOOK_SECONDS`, from each read until it says no."""
+        """Applies the timeouts, and says whether to check again in `LOOK_SECONDS`. Each read restarts the checks."""
         if now > self._drop_at:
             self.transport.abort()
             return False
@@ -131,7 +131,7 @@ class Channel(asyncio.Protocol):
         return bool(has_calls_to_watch) or since is not None or self._drop_at < inf
 
     def _note_silence(self) -> None:
-        """A live host's kernel acknowledges a ping at once. Its program may only be busy, and gets longer to answer."""
+        """Pings a silent caller, and drops it if its kernel does not acknowledge or its program does not answer."""
         self._silent_looks += 1
         if self._silent_looks == _LOOKS_BEFORE_PING:
             self.connection.ping()

@@ -43,7 +43,7 @@ def version_in(text: str) -> int | None:
 
 
 def values_in(parameters: Any) -> Body:
-    """Of a map whose values each hold one of several types. One that holds nothing is None."""
+    """Unwraps a protobuf map whose values each hold one of several types. One that holds nothing is None."""
     return {
         name: getattr(value, field) if (field := value.WhichOneof("parameter_choice")) else None
         for name, value in parameters.items()
@@ -97,7 +97,7 @@ def take_wish_for_empty_final(body: Body) -> bool:
 
 
 def apply_deadline(request: Request, deadline: float) -> None:
-    """The call's deadline is the request's timeout, unless that is shorter."""
+    """Makes the call's deadline the request's timeout, unless that is shorter."""
     microseconds = max(1, int((deadline - time.monotonic()) * 1e6))
     request.parameters["timeout"] = min(int(request.parameters.get("timeout") or microseconds), microseconds)
 
@@ -131,7 +131,7 @@ def _encode_names(model: str, version: str, is_final: bool | None) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _encode_output(name: str, datatype: str, shape: tuple[int, ...], size: int) -> bytes:
-    """Up to where its contents begin."""
+    """Encodes an output, up to where its contents begin."""
     response = pb.ModelInferResponse(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
     return response.SerializeToString() + _field_head(_RAW_OUTPUT_FIELD, size)
 
@@ -139,7 +139,7 @@ def _encode_output(name: str, datatype: str, shape: tuple[int, ...], size: int) 
 def encode_without_answer(
     model: str, version: str, request_id: str, error: InferenceError | None, is_final: bool
 ) -> bytes:
-    """A ModelStreamInferResponse."""
+    """Encodes a ModelStreamInferResponse that has no outputs."""
     response = {
         "model_name": model,
         "model_version": version,

@@ -37,7 +37,7 @@ Forms = dict[bytes, _Form]
 
 
 def split(data: Buffer) -> tuple[bytes, str, list[Buffer]] | None:
-    """Description, id and raw tensors. None for a message that is unusual in any way, which is protobuf's to read."""
+    """Splits a message into description, id and raw tensors. None if it is unusual, and so left to protobuf."""
     described: list[Buffer] = []
     raw: list[Buffer] = []
     request_id, at, end, room = "", 0, len(data), _MOST_DESCRIPTION_BYTES
@@ -87,7 +87,7 @@ class Incoming:
         self.model, self.version, self.id = message.model_name, message.model_version, self.id or message.id
 
     def take_request(self, exchange: Exchange) -> Request:
-        """Once only, so that nothing here keeps the tensors in memory."""
+        """Hands over the request, once only, so that nothing here keeps its tensors in memory."""
         form, raw, self._raw = self._form, self._raw, None
         if form:
             inputs = [Tensor(*tensor, data) for tensor, data in zip(form.inputs, raw or (), strict=False)]

@@ -19,7 +19,7 @@ _RUN = 64
 
 
 def check_protobuf(descriptor: Any, data: Buffer, limits: RequestLimits) -> None:
-    """Raises InferenceError over a limit, and ValueError where the message is broken."""
+    """Checks a message's limits. Raises InferenceError over one, and ValueError if the message is broken."""
     position = values = fields = 0
     # The messages that `position` is in, each with its end.
     around = [(descriptor.fields_by_number, len(data))]
@@ -54,7 +54,7 @@ def check_protobuf(descriptor: Any, data: Buffer, limits: RequestLimits) -> None
 
 
 def _varint(data: Buffer, start: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+    """Reads a varint. Returns the number, and where it ends."""
     number = 0
     for place, byte in enumerate(data[start : start + 10]):
         number |= (byte & 0x7F) << 7 * place
@@ -76,6 +76,6 @@ def _count_packed(kind: int, data: Buffer, start: int, size: int, enough: int) -
 
 @functools.cache
 def _short_strings(tag: int) -> re.Pattern[bytes]:
-    """A run of one field's strings, each under 128 bytes. One by one, millions of them would take many seconds."""
+    """A pattern for a run of one field's strings under 128 bytes. One by one, millions would take many seconds."""
     sized = b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(0x80))
     return re.compile(b"(?:\\x%02x(?:%b)){%d}" % (tag, sized, _RUN), re.DOTALL)

@@ -50,12 +50,12 @@ class Listener:
         )
 
     def drain(self) -> None:
-        """New connections are still taken, so that health checks can say why."""
+        """Asks every caller to leave. New connections are still taken, so that health checks can say why."""
         for channel in self.channels:
             channel.ask_to_leave()
 
     async def stop(self, seconds: float) -> None:
-        """Calls get this long to end, and their responses to leave."""
+        """Stops listening, and gives calls `seconds` to end and their responses to leave."""
         if self._server:
             self._server.close()
         with contextlib.suppress(TimeoutError):

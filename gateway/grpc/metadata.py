@@ -37,7 +37,7 @@ _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 @dataclass(slots=True)
 class Metadata:
-    """Calls with the same header block share one."""
+    """What a call's headers say. Calls with the same header block share one."""
 
     method: str
     most_message_bytes: int
@@ -53,7 +53,7 @@ class Metadata:
 
 
 def seconds_in(timeout: bytes) -> float | None:
-    """None if it is no `grpc-timeout`. The protocol allows eight digits, and some clients write more."""
+    """Parses a `grpc-timeout`; None if malformed. The protocol allows eight digits, and some clients write more."""
     digits, unit = timeout[:-1], _UNIT_SECONDS.get(timeout[-1:])
     return min(int(digits) * unit, 1e9) if unit and len(digits) < 20 and digits.isdigit() else None
 

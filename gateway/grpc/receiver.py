@@ -57,7 +57,7 @@ class Receiver:
             self._wake_reader()
 
     def asks_for_more(self) -> bool:
-        """Does so if the first message is not whole, and more can come."""
+        """Opens the window if the first message is not whole and more can come. Returns whether it did."""
         if (missing := self.inbox.missing()) <= 0 or not self._stream.is_receiving:
             return False
         self._channel.connection.allow(self._stream, max(missing, STREAM_WINDOW // 2))
@@ -93,7 +93,7 @@ class Receiver:
         return await inflate(message, encoding, limit, lambda size: self._claim(self._arrived, size))
 
     def let_go(self) -> None:
-        """Of the messages that have been taken."""
+        """Releases the budget of the messages that have been taken."""
         self._budget.release(self._arrived)
         self._budget.force(self._arrived, len(self.inbox))
 

@@ -53,7 +53,7 @@ class RpcServer:
         self._health.look_again()
 
     def drain(self) -> None:
-        """Streams end once they have answered what they have read."""
+        """Starts to shut down. Streams end once they have answered what they have read."""
         self._is_draining = True
         self._listener.drain()
         self._health.stop()

@@ -74,7 +74,7 @@ class InferStream:
                 task.cancel()
 
     def drain(self) -> None:
-        """What has been read is still answered."""
+        """Stops reading requests. What has been read is still answered."""
         if self._reader.cancel():
             self._last_word = InferenceError(Code.UNAVAILABLE, "the gateway is stopping")
 
@@ -118,7 +118,7 @@ class InferStream:
         return not is_full and self._core.budget.has_room(model, size)
 
     async def _answer(self, only_reference: list[Incoming], size: int) -> None:
-        """The message comes in a list so that it can be freed once it has been submitted."""
+        """Answers one request. Its message comes in a list so that it can be freed once it has been submitted."""
         reply, metadata = _Reply(only_reference[0]), self._call.metadata
         try:
             try:

@@ -33,7 +33,7 @@ async def read_body(core: Core, http_request: HttpRequest, claim: Claim) -> byte
     inspection, encoding = Inspection(core.settings.limits, json_length_in(headers)), headers.get("content-encoding")
 
     def allow(piece: bytes) -> None:
-        """Only what has arrived is claimed, so a caller who stalls keeps nobody out."""
+        """Charges a piece to the budget. Only what has arrived is claimed, so a caller who stalls keeps nobody out."""
         core.budget.grow(claim, len(piece))
         if claim.size - BYTES_EACH > limit:
             raise BodyTooLarge

@@ -41,7 +41,7 @@ async def compress(content: bytes, encoding: str) -> bytes:
 async def decompress(
     content: bytes, encoding: str, limit: int, inspect: Callable[[bytes], None], reserve: Callable[[int], None]
 ) -> bytes:
-    """`inspect` is given each inflated piece, and then `reserve` the whole size. Either may raise."""
+    """Inflates a body. `inspect` is given each piece, and then `reserve` the whole size. Either may raise."""
     encoding = encoding.strip().lower()
     if encoding == "identity":
         return content

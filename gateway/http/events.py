@@ -15,7 +15,7 @@ EVENT_HEADERS = [
 async def send_event(
     http_request: HttpRequest, data: bytes, status: int = 200, headers: Iterable[tuple[str, str]] = ()
 ) -> bool:
-    """Waits for a slow reader, and is False once the caller has left. Only the first sets status and headers."""
+    """Sends an event, waiting for a slow reader; False once the caller has left. The first sets status and headers."""
     if not http_request.is_streaming:
         http_request.begin_stream(status, [*EVENT_HEADERS, *headers])
     return await http_request.stream(b"data: %b\n\n" % data)

@@ -20,7 +20,7 @@ from .server.request import HttpRequest
 
 
 async def answer_generate(core: Core, route: Route, http_request: HttpRequest, tenant: str) -> Response | None:
-    """None once it has streamed the response itself."""
+    """Runs a generate request. Returns its response, or None if it has streamed that itself."""
     target, limits = find_target(core, route.name, route.version), core.settings.limits
     with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)

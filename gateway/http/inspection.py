@@ -33,7 +33,7 @@ class Inspection:
 
 
 def _check_declared(inputs: Any, limits: RequestLimits) -> None:
-    """What is malformed is left for the parser to name."""
+    """Checks the sizes that inputs declare against the limits. What is malformed is left for the parser to name."""
     if type(inputs) is not list:
         return
     if len(inputs) > limits.tensors:

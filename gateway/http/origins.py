@@ -27,7 +27,10 @@ class Hosts:
             raise InferenceError(Code.PERMISSION_DENIED, f"{why}; add that name to --allowed-hosts")
 
     def _is_allowed(self, host: str) -> bool:
-        """No site can be called by an address, or by a name under localhost. Only browsers must send the header."""
+        """Whether a Host header is safe.
+
+        No site can be called by an address or under localhost, and only browsers must send the header.
+        """
         name = _name_in(host)
         try:
             return bool(ipaddress.ip_address(name))
@@ -40,7 +43,10 @@ def _name_in(host: str) -> str:
 
 
 def refuse_other_sites(headers: Mapping[str, str]) -> None:
-    """Only browsers send these headers, and a page cannot set them. Over plain HTTP they send only the second."""
+    """Refuses a request that another site's page has made.
+
+    Only browsers send these headers, and a page cannot set them. Over plain HTTP they send only the second.
+    """
     if site := headers.get("sec-fetch-site"):
         is_foreign = site not in ("same-origin", "none")
     else:

@@ -37,7 +37,7 @@ class CallForwarder:
         self._subscription = await self._bus.subscribe(self._bus.names.every("call"), self._hear, queue="gateways")
 
     async def stop(self) -> None:
-        """Calls that have reached this gateway are still forwarded."""
+        """Stops taking calls. Those that have reached this gateway are still forwarded."""
         with contextlib.suppress(*BROKER_ERRORS):
             if self._subscription and self._bus.is_connected:
                 await self._subscription.drain()

@@ -49,7 +49,7 @@ class ProducerForwarder:
         self._follow_catalog()
 
     async def stop(self) -> None:
-        """What has reached this gateway is still passed on."""
+        """Stops listening. What has reached this gateway is still passed on."""
         with contextlib.suppress(*BROKER_ERRORS):
             for subscription in self._subscriptions if self._bus.is_connected else ():
                 await subscription.drain()
@@ -61,7 +61,10 @@ class ProducerForwarder:
                 spawn(self._listen_for_steps(escape(spec.name)))
 
     async def _listen_for_steps(self, token: str) -> None:
-        """Gateways that took turns would reorder a producer's steps. So each passes on all, and the queue keeps one."""
+        """Subscribes to a model's steps outside the queue group.
+
+        Gateways that shared them would reorder them, so each passes on all and the queue keeps one.
+        """
         for rest in (token, f"{token}.>"):
             hear = partial(self._hear_infer, only_steps=True)
             self._subscriptions.append(await self._bus.subscribe(self._bus.names.unchecked("infer", rest), hear))

@@ -21,7 +21,7 @@ async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
             return dump_json(failure_body("", error))
 
     async def index() -> bytes:
-        """Empty while it is not known. Many models' reasons could outgrow a message."""
+        """The repository index, compressed since it could outgrow a message. Empty while it is not known."""
         try:
             return zlib.compress(dump_json(await control.index(False)))
         except InferenceError:

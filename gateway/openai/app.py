@@ -25,7 +25,7 @@ _GENERATING = {"completions": (parse_completion, CompletionReply), "chat/complet
 
 
 async def answer_openai(core: Core, http_request: HttpRequest) -> Response | None:
-    """None once it has streamed the response itself."""
+    """Answers a request under /v1/. Returns its response, or None if it has streamed that itself."""
     try:
         tenant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
         response = await _route(core, http_request, tenant)

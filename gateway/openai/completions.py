@@ -18,7 +18,7 @@ from .replies import Reply
 
 
 async def submit(core: Core, fanout: Fanout, order: Order, body_size: int) -> None:
-    """Each choice is a request of its own."""
+    """Queues one request for each choice."""
     if (size := body_size * order.choices_each) > core.settings.max_request_bytes:
         raise invalid("'n' copies of the prompt are over the limit of --max-request-bytes")
     fanout.hold(size)

@@ -54,7 +54,7 @@ class Embedder:
         return Request([Tensor(self.input, "BYTES", shape, join_strings(texts))], outputs=self.outputs)
 
     def vectors(self, answer: Answer, count: int) -> list[memoryview]:
-        """As little-endian FP32."""
+        """The answer's vectors, as little-endian FP32."""
         tensor = next((tensor for tensor in answer.outputs if tensor.name == self.outputs[0]), None)
         if tensor is None or prod(tensor.shape[:-1]) != count or not prod(tensor.shape):
             gave = "nothing" if tensor is None else f"the shape {list(tensor.shape)}"

@@ -16,7 +16,7 @@ from ..http.server.request import HttpRequest
 
 
 class Fanout:
-    """Leaving its `with` cancels whatever has not ended."""
+    """A group of requests. Leaving its `with` cancels those that have not ended."""
 
     def __init__(self, core: Core, target: Target, http_request: HttpRequest, tenant: str) -> None:
         self.target = target
@@ -57,7 +57,7 @@ class Fanout:
         self._exchanges.append(exchange)
 
     async def answers(self) -> AsyncGenerator[tuple[int, Answer], None]:
-        """As they come, each with its request's number. Raises the first error. Not reading holds the model back."""
+        """Yields answers with their requests' numbers. Raises the first error. Not reading holds the model back."""
         arrived: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue(len(self._exchanges))
 
         async def read(index: int, exchange: Exchange) -> None:

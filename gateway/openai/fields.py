@@ -28,7 +28,7 @@ _NEUTRAL = {
 
 
 def refuse_others(body: Body, known: Container[str]) -> None:
-    """A field that is not known might be meant to change the answer."""
+    """Refuses unknown fields, which might be meant to change the answer."""
     for name, value in body.items():
         is_served = name in known or name in _COMMON or name in _HARMLESS
         if value is not None and not is_served and value not in _NEUTRAL.get(name, ()):

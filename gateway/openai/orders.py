@@ -28,12 +28,12 @@ class Order:
         return self.generations[0].is_streamed
 
     def choices(self) -> list[Generation]:
-        """In the order of their indexes."""
+        """The generation for each choice, in the order of their indexes."""
         return [_reseeded(one, number) for one in self.generations for number in range(self.choices_each)]
 
 
 def _reseeded(generation: Generation, step: int) -> Generation:
-    """With one seed, a prompt's choices would all be the same."""
+    """Gives a choice its own seed. With one seed, a prompt's choices would all be the same."""
     if (seed := generation.sampling.seed) is None:
         return generation
     seed = (seed + step + 2**63) % 2**64 - 2**63

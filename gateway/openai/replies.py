@@ -15,7 +15,7 @@ _LEAST_LOGPROB = -9999.0
 
 
 class Reply(ABC):
-    """Give it each choice's progress in order: piece by piece to `event`, or whole to `body`."""
+    """Builds the response from each choice's progress, in order: piece by piece in `event`, or whole in `body`."""
 
     _ID_PREFIX: str
     _BODY: str
@@ -33,7 +33,7 @@ class Reply(ABC):
         return {**self._head, "object": self._BODY, "choices": choices, "usage": self._usage()}
 
     def event(self, index: int, progress: Progress) -> Body | None:
-        """None where there is nothing to tell."""
+        """The event for a choice's progress, or None where there is nothing to tell."""
         if index in self._started and not (progress.text or progress.logprobs or progress.finish):
             return None
         event = {**self._head, "object": self._EVENT, "choices": [self._choice(index, progress)]}
@@ -51,7 +51,7 @@ class Reply(ABC):
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": progress.finish}
 
     def _usage(self) -> Body:
-        """A prompt counts once, and as cached only as far as none of its choices had to compute it."""
+        """Adds up the tokens. A prompt counts once, and as cached only as far as no choice had to compute it."""
         prompts = self._usages.values()
         prompt_tokens = sum(choices[0].prompt_tokens for choices in prompts)
         completion_tokens = sum(usage.completion_tokens for choices in prompts for usage in choices)
@@ -127,7 +127,7 @@ def _bytes_of(entry: Body) -> bytes:
 
 
 def _spelled(entry: Body) -> str:
-    """Tokens are keys here, so parts of characters must not all become U+FFFD."""
+    """A token's text, with partial characters spelled out: tokens are keys here, so they must not all be U+FFFD."""
     data = _bytes_of(entry)
     try:
         return data.decode()

@@ -57,7 +57,7 @@ def said(description: str, schema: Body) -> Body:
 
 
 def schema_of(kind: Any) -> Body:
-    """Of a dataclass, or of one of its fields' types."""
+    """The JSON Schema of a dataclass, or of one of its fields' types."""
     origin, arguments = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
         return record({name: schema_of(hint) for name, hint in get_type_hints(kind).items()})

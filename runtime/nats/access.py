@@ -21,7 +21,7 @@ _VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(
 
 
 class Refused(StartError):
-    """Trying again would not help."""
+    """NATS refused the connection, for a reason that trying again would not mend."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
@@ -29,7 +29,7 @@ class Refused(StartError):
 
 
 def connect_options(settings: Settings) -> dict[str, Any]:
-    """For nats-py's `connect`. Raises StartError for settings that cannot work."""
+    """The arguments of nats-py's `connect`. Raises StartError for settings that cannot work."""
     ways = {
         "a password": settings.nats_password or settings.nats_password_file,
         "a token": settings.nats_token or settings.nats_token_file,
@@ -56,7 +56,7 @@ def connect_options(settings: Settings) -> dict[str, Any]:
 
 
 def _secret(value: str, file: str, flag: str) -> Callable[[], str]:
-    """A file is read again for each connection, so that its secret can be changed under a running role."""
+    """Returns a function that gives the secret. A file is read for each connection, so it can change under a role."""
     last = read_secret(file, flag) if file else value
 
     def read() -> str:
@@ -79,14 +79,14 @@ def _seed_in(text: str, flag: str) -> str:
 
 
 def _tidy_creds(text: str) -> RawCredentials:
-    """nats-py's own reader keeps carriage returns, and never returns from a file without a JWT."""
+    """Normalises a creds file. nats-py's reader keeps carriage returns, and hangs on a file without a JWT."""
     if not (jwt := _JWT.search(text)):
         raise StartError("--nats-creds: the file holds no user's JWT")
     return RawCredentials(f"BEGIN NATS USER JWT\n{jwt[1]}\nBEGIN USER NKEY SEED\n{_seed_in(text, '--nats-creds')}\n")
 
 
 def refusal_of(error: Exception, address: str) -> Refused | None:
-    """None for an error that may pass by itself."""
+    """Turns a lasting connection error into Refused. None for an error that may pass by itself."""
     said = str(error).lower()
     if isinstance(error, ssl.SSLCertVerificationError):
         why = f"cannot trust the certificate of NATS at {address}: {error.verify_message}. Check --nats-ca and the host"

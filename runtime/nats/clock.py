@@ -19,7 +19,7 @@ class BrokerClock:
         bus.on_reconnect.append(self._expire)
 
     def to_local(self, broker_seconds: float, now: float) -> float:
-        """When, in `time.monotonic()`, a message was stored. Only traffic refreshes the estimate."""
+        """Converts the time at which a message was stored to `time.monotonic()`. Only traffic refreshes the offset."""
         if now > self._stale_at:
             self._stale_at = now + 1
             spawn(self._refresh())
@@ -27,7 +27,7 @@ class BrokerClock:
         return local if local < now else now
 
     async def measure(self) -> None:
-        """Store a message and read its time, which lies between the start of one call and the end of the other."""
+        """Measures the clocks' offset by storing a message and reading its time, which lies between the two calls."""
         subject = self._bus.names.internal("clock")
         lowest, highest = float("-inf"), float("inf")
         for _ in range(_PROBES):

@@ -40,7 +40,7 @@ class StorageFault:
 
 
 def by_broker(faults: list[StorageFault]) -> Iterator[tuple[StorageFault, list[str]]]:
-    """One fault for each broker, however many members have met it, and its models. No models means all."""
+    """Groups faults by broker, each with the models that it affects. No models means all."""
     for broker in (NATS, REDIS):
         if own := [fault for fault in faults if fault.broker == broker]:
             models = {fault.model for fault in own}
@@ -49,7 +49,7 @@ def by_broker(faults: list[StorageFault]) -> Iterator[tuple[StorageFault, list[s
 
 
 def is_probe(data: bytes) -> bool:
-    """Whoever tends a queue drops these without a word."""
+    """Whether a queued message is a storage probe, which whoever tends the queue drops silently."""
     return data.startswith(_MARK)
 
 
@@ -68,7 +68,7 @@ async def probe(bus: Bus, model: str = "") -> StorageFault | None:
 
 
 async def probe_from_outside(bus: Bus) -> StorageFault | None:
-    """For a command that does not join the fleet. It finds no fault where no fleet has ever run."""
+    """Probes storage for a command that does not join the fleet. It finds no fault where no fleet has ever run."""
     try:
         # A stream that is deadlocked holds up the list.
         await queues.queued_models(bus)

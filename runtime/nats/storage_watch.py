@@ -36,21 +36,21 @@ class StorageWatch:
         return next((fault for fault in (*self._in_nats, *announced) if fault.model in ("", model)), None)
 
     def doubt(self, model: str) -> None:
-        """Call it when a request for this model seems not to have been stored."""
+        """Has this model's queue probed. Call it when a request seems not to have been stored."""
         self._doubted.setdefault(model, time.monotonic())
         if not self._is_probing:
             self._is_probing = True
             spawn(self._probe_until_well())
 
     async def look_at(self, model: str) -> None:
-        """Doubts a model's queue if it does not even answer a question."""
+        """Asks the broker about a model's queue, and has the queue probed if there is no answer."""
         try:
             await jetstream.find(self._bus, f"STREAM.INFO.{self._bus.names.stream(model)}")
         except BROKER_ERRORS:
             self.doubt(model)
 
     def check_what_others_found(self) -> None:
-        """They are not taken at their word, since one member's bad link must not make every gateway unready."""
+        """Probes the faults that other members report, since one's bad link must not make every gateway unready."""
         for fault in self._catalog.announced_faults:
             if fault.broker == NATS and fault.model in (self._catalog.view.specs or ()):
                 self.doubt(fault.model)
@@ -92,7 +92,7 @@ class StorageWatch:
             self._catalog.announce()
 
     def _report_silence(self) -> None:
-        """Tells the other members, and `up`, which then restarts its nats-server."""
+        """Reports that the broker is stuck to the other members, and to `up`, which restarts its nats-server."""
         if any(fault.is_silent for fault in self._in_nats):
             self._catalog.announce()
             self._bus.send(self._bus.names.internal("stuck"))

@@ -1,4 +1,4 @@
-"""nats-py, with a short way for messages.
+"""Subclasses nats-py's client with a fast path for messages.
 
 Its own way takes two tasks and a queue for each message in, and a task for each one out, which costs more than a
 small model does. Here they are handled as their bytes arrive, and written once per iteration of the loop. All else
@@ -30,7 +30,7 @@ _match_status = re.compile(rb"NATS/1\.0 (4\d\d) ([ -~]*)").match
 
 
 def _at_once(work: Any) -> Any:
-    """The result of a coroutine that never waits."""
+    """Runs a coroutine that never waits, and returns its result."""
     try:
         work.send(None)
     except StopIteration as end:
@@ -47,7 +47,7 @@ class _Unguessable:
 
 
 def _tell_stream_of_tls(transport: Any) -> None:
-    """nats-py turns TLS on behind its stream's back, and asyncio would then log a warning when the connection ends."""
+    """Marks the stream as TLS. nats-py upgrades it without saying so, and asyncio would log a warning at its end."""
 
     async def connect_tls(*arguments: Any, **named: Any) -> None:
         await TcpTransport.connect_tls(transport, *arguments, **named)
@@ -63,7 +63,10 @@ class Wire(Client):
         self._is_direct = self._write_is_due = False
 
     def hand_over(self, subscription: Subscription, handle: Callable[[Msg], None]) -> None:
-        """Its callback stays, for connections on which there is no short way."""
+        """Has `handle` called straight from the socket's reads.
+
+        The callback stays, for connections with no fast path.
+        """
         subscription.handle = handle  # pyright: ignore[reportAttributeAccessIssue]
 
     def send(self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None) -> bool:
@@ -91,7 +94,7 @@ class Wire(Client):
                 self._write(pending[0] if len(pending) == 1 else b"".join(pending))
 
     async def _send_ping(self, future: Any = None) -> None:
-        """It would overtake what is pending, and a flush would then prove nothing."""
+        """Writes what is pending before the ping. If the ping overtook it, a flush would prove nothing."""
         self.write_pending()
         await super()._send_ping(future)
 
@@ -110,14 +113,14 @@ class Wire(Client):
             reader.feed_data(early)
 
     async def _process_err(self, err_msg: str) -> None:
-        """nats-py closes for good when the broker takes its credentials back, though they may be good again soon."""
+        """Reconnects when the broker revokes the credentials, which may be good again soon. nats-py would close."""
         if "authorization violation" in err_msg or "authentication" in err_msg:
             await self._process_op_err(errors.AuthorizationError())
         else:
             await super()._process_err(err_msg)
 
     def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
-        """nats-py would stop reading for good at a subject that is not UTF-8, which producers can send."""
+        """Builds a message even if its subject is not UTF-8. Producers can send one, and nats-py would stop reading."""
         return Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers)
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
@@ -134,7 +137,7 @@ class Wire(Client):
 
 
 class _Sorter:
-    """Of one connection's bytes, it takes the messages that have a handler, and passes on the rest."""
+    """Parses one connection's bytes: delivers the messages that have a handler, and passes the rest to nats-py."""
 
     def __init__(self, wire: Wire, pass_on: Callable[[bytes], None]) -> None:
         self._wire, self._pass_on = wire, pass_on

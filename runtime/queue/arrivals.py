@@ -7,7 +7,7 @@ from . import queues
 
 
 async def next_arrival(bus: Bus, model: str) -> None:
-    """Returns at once if its queue holds anything, and also after a reconnection, which may have hidden one."""
+    """Waits until a model's queue holds a request. It also returns after a reconnection, which may have hidden one."""
     rung, subscriptions = asyncio.Event(), []
 
     async def listen() -> None:

@@ -39,14 +39,17 @@ class DeadLetter(NamedTuple):
 
 
 async def ensure(bus: Bus, storage: Storage, share: float) -> None:
-    """`share` is below 1 on a broker that is short of room."""
+    """Creates the dead-letter stream. `share` scales its size, and is below 1 on a broker that is short of room."""
     config = {"name": bus.names.dead_letter_stream, "subjects": [bus.names.internal("dead")], "discard": "old"}
     max_bytes = max(int(_MOST_BYTES * share), 2 * bus.max_payload)
     await ensure_stream(bus, storage, {**config, "max_msgs": _MOST_LETTERS}, max_bytes)
 
 
 async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
-    """Call it before the caller is told, while it still holds its ticket. A failure here is only logged."""
+    """Stores a dead letter, and only logs a failure.
+
+    Call it before the caller is told, while it still holds its ticket.
+    """
     body = decode(stored.data, UNLIMITED)[0]
     record = {"format": FORMAT, "subject": stored.subject, "id": id_of(body), "reason": reason, "request": None}
     data = pack(record)

@@ -13,14 +13,14 @@ _ANSWER_SECONDS = 0.2
 
 
 class Held(NamedTuple):
-    """Numbers in the queue."""
+    """The requests that workers hold, by their numbers in the queue."""
 
     running: set[int]
     waiting: set[int]
 
 
 async def ask_workers(role: Role, model: str) -> Held | None:
-    """None if one of them did not say."""
+    """Asks every worker which of a model's requests it holds. None if one of them did not answer."""
     workers = [
         member.id
         for member in role.catalog.view.members.values()

@@ -71,7 +71,7 @@ class SharedFiles:
         self._next_closing = Alarm(self._close_the_unused)
 
     def write(self, ticket_id: str, size: int, parts: Sequence[Buffer]) -> SharedFile | None:
-        """None where there is no such file to be had."""
+        """Writes a ticket's bytes to a new shared file. None where no such file can be made."""
         if sys.platform != "linux":
             return None
         capacity, file = 1 << (_LABEL_BYTES + size).bit_length(), None
@@ -120,7 +120,7 @@ class SharedFiles:
 
 
 def read_shared(pid: int, number: int, ticket_id: str, size: int) -> memoryview | None:
-    """The numbers are a stranger's, and mean something else on another host. Only name and label prove the file."""
+    """Maps another process's shared file, if its name and label prove it. `pid` and `number` are untrusted."""
     path = f"/proc/{pid}/fd/{number}"
     with contextlib.suppress(OSError, ValueError):
         # Before opening, so that nothing else is ever opened, and after, in case the descriptor was reused.

@@ -1,4 +1,4 @@
-"""Notes which queued requests have begun to stream, so that none is started again after its instance dies."""
+"""Stream-start marks: which requests have sent a chunk, so that none is started again after its instance dies."""
 
 import msgpack
 
@@ -18,7 +18,7 @@ def _subject(bus: Bus, model: str, number: int) -> str:
 
 
 async def ensure(bus: Bus, model: str) -> None:
-    """The notes are kept as safely as the model's queue is."""
+    """Creates the stream of marks, stored as durably as the model's queue."""
     queue = (await jetstream.call(bus, f"STREAM.INFO.{bus.names.stream(model)}"))["config"]
     await ensure_in(bus, Storage(queue["storage"], queue["num_replicas"]))
 
@@ -29,13 +29,16 @@ async def ensure_in(bus: Bus, storage: Storage) -> None:
 
 
 def note(bus: Bus, model: str, delivery: jetstream.Delivery, instance: str) -> None:
-    """Call it before the first chunk is sent on the same connection."""
+    """Marks a request as started. Call it before the first chunk is sent, on the same connection."""
     record = {"format": FORMAT, "instance": instance, "stored_at": delivery.stored_ns / 1e9}
     bus.send(_subject(bus, model, delivery.sequence), pack(record))
 
 
 async def find(bus: Bus, model: str, number: int, stored_at: float) -> str | None:
-    """The instance that began it. `stored_at` is on the broker's clock: a recreated queue uses the same numbers."""
+    """The instance that started this request's stream, if any.
+
+    `stored_at` is on the broker's clock, and is needed because a recreated queue uses the same numbers.
+    """
     stored = await jetstream.read(bus, bus.names.marks_stream, last_by_subj=_subject(bus, model, number))
     record = stored and msgpack.unpackb(stored.data)
     return record["instance"] if record and abs(record["stored_at"] - stored_at) <= 1e-3 else None

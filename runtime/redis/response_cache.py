@@ -37,7 +37,7 @@ class ResponseCache:
         self._failed_at: float | None = None
 
     def look_up(self, key: str) -> Found | None:
-        """None while Redis is known to be slow or away."""
+        """Looks a key up in Redis. None while Redis is known to be slow or away."""
         if self._failed_at is not None or self._is_slow():
             # The answer goes unheard, but says whether Redis is back.
             if self._sending_since is None and time.monotonic() - (self._failed_at or 0) > _RETRY_SECONDS:

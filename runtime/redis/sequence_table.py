@@ -65,7 +65,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def as_bytes(text: str) -> bytes:
-    """Bytes that came back in a transaction's events."""
+    """Recovers the bytes of a string in a transaction's events."""
     return text.encode(errors="surrogateescape")
 
 
@@ -99,7 +99,7 @@ class SequenceTable:
         return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps)])))
 
     async def survey_unpinned(self) -> list[tuple[str, int, bool]]:
-        """For a version that is no longer the newest. See sequence_survey.lua."""
+        """Lists the live sequences that named no version, once this one is not the newest. See sequence_survey.lua."""
         return msgpack.unpackb(await _ask(self._redis.register_script(_SURVEY)([self.key])))
 
     async def inherited(self) -> dict[str, str]:
@@ -127,7 +127,7 @@ class SequenceTable:
 
 
 async def delete_table(redis: Redis, key: str) -> None:
-    """Escaped names hold none of a pattern's special characters."""
+    """Deletes a table's keys. They can be matched by pattern, since escaped names hold no special characters."""
     cursor = None
     while cursor != 0:
         cursor, keys = await _ask(redis.scan(cursor or 0, match=f"{key}:*", count=1000))

@@ -100,7 +100,7 @@ def access_to(url: str, environment: Mapping[str, str]) -> Access:
 
 
 def _check_variables(kind: str, environment: Mapping[str, str]) -> None:
-    """For these mistakes the library would panic, or quote a secret."""
+    """Refuses the mistakes in the environment at which the library would panic, or quote a secret."""
     names = {name for way in _SIGNING_VARIABLES[kind] for name in way} | set(_OTHER_VARIABLES[kind])
     for name in sorted(filter(environment.get, {*names, *_ENDPOINT_VARIABLES[kind]})):
         value = environment[name]
@@ -117,13 +117,13 @@ def _check_variables(kind: str, environment: Mapping[str, str]) -> None:
 
 
 def _home(environment: Mapping[str, str]) -> Path:
-    """Without one, a place that holds nothing."""
+    """The user's home folder, or without one a path that holds nothing."""
     home = environment.get("HOME") or os.path.expanduser("~")
     return Path(os.devnull if home == "~" else home)
 
 
 def _aws_profile(environment: Mapping[str, str]) -> dict[str, str]:
-    """What `aws configure` wrote."""
+    """Reads the profile that `aws configure` wrote."""
     name, folder, profile = environment.get("AWS_PROFILE") or "default", _home(environment) / ".aws", {}
     for file, section in (
         (environment.get("AWS_CONFIG_FILE") or folder / "config", name if name == "default" else f"profile {name}"),

@@ -86,7 +86,7 @@ class Bucket:
 
 
 def _gist(error: Exception) -> str:
-    """Without the library's dump of its own structures, and without a query, which may hold a signature."""
+    """The error's message, without the library's debug dump or a URL's query, which may hold a signature."""
     text = str(error).partition("Debug source:")[0]
     if code := re.search(r"<Code>(.*?)</Code>.*?<Message>(.*?)</Message>", text, re.DOTALL):
         text = f"{code[1]}: {code[2]}"

@@ -63,7 +63,10 @@ class Copies:
     def make(
         self, key: str, store: Store, model: str, files: Listing, stop: threading.Event, largest: int = sys.maxsize
     ) -> Path:
-        """A file above `largest` bytes is not fetched. A hole that is just too large stands in for it."""
+        """Copies a model from a store.
+
+        A file above `largest` bytes is not fetched: a sparse file that is just too large stands in for it.
+        """
         self.has_made_any = True
         if folder := self.find(key, model):
             return folder
@@ -91,7 +94,7 @@ class Copies:
         return self._root / key / model
 
     def _fill(self, folder: Path, store: Store, files: Listing, stop: threading.Event) -> list[int]:
-        """Returns the sizes of those that had to be fetched."""
+        """Puts the files in `folder`, and returns the sizes of those that had to be fetched."""
         model, fetched = folder.name, []
         at_hand = {
             (path, file): copy / model / path
@@ -118,7 +121,7 @@ class Copies:
         return fetched
 
     def keep_only(self, folders: Iterable[Path]) -> None:
-        """Not while a copy that is needed is being made."""
+        """Removes the copies that none of `folders` is in. Do not call it while a needed copy is being made."""
         kept = {folder.parent for folder in folders}
         if kept == self._kept or not self._is_open:
             return
@@ -131,7 +134,7 @@ class Copies:
 
 
 def _claim(folder: Path) -> bool:
-    """Whatever is in it may be removed, so one without a lock file, which is someone else's, is passed over.
+    """Locks a cache folder for this process, which may then empty it. One without a lock file is not ours.
 
     The lock is not on the folder itself, since NFS would keep that from other hosts.
     """
@@ -150,7 +153,7 @@ def _claim(folder: Path) -> bool:
 
 
 def _contents(copy: Path) -> dict[tuple[str, str], File]:
-    """By source and path. Empty for what is not a whole copy."""
+    """The files of a copy, by source and path. Empty for what is not a whole copy."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((copy / _MANIFEST).read_bytes())
         if manifest["format"] == FORMAT:

@@ -10,7 +10,7 @@ from ..process import StartError
 
 
 def version_folders(model_folder: Path) -> dict[int, Path]:
-    """As in Triton, a name with a leading zero is not a version."""
+    """A model's version folders, by number. As in Triton, a name with a leading zero is not a version."""
     return {
         int(path.name): path for path in model_folder.iterdir() if VERSION_NAME.fullmatch(path.name) and path.is_dir()
     }
@@ -22,7 +22,7 @@ def misnamed_versions(model_folder: Path) -> list[str]:
 
 
 def local_folders(repositories: list[str]) -> list[Path]:
-    """Those that are not in object storage."""
+    """The folders of the repositories that are not in object storage."""
     return [Path(place).expanduser().absolute() for place in repositories if "://" not in place]
 
 
@@ -45,17 +45,17 @@ def _require_repository(root: Path) -> None:
 
 
 def user_cache() -> Path:
-    """The folder for what can be made again."""
+    """The user's cache folder, for what can be made again."""
     return _user_folder("XDG_CACHE_HOME", "~/.cache")
 
 
 def user_state() -> Path:
-    """The folder for what cannot be made again."""
+    """The user's state folder, for what cannot be made again."""
     return _user_folder("XDG_STATE_HOME", "~/.local/state")
 
 
 def _user_folder(variable: str, usual: str) -> Path:
-    """Raises OSError where there is none, as for a container's user that the system does not know."""
+    """An XDG folder. Raises OSError where there is none, as for a container's user that the system does not know."""
     place = os.environ.get(variable) or os.path.expanduser(usual)
     if place == usual:
         raise OSError(errno.ENOENT, "this user has no home folder")
@@ -63,7 +63,7 @@ def _user_folder(variable: str, usual: str) -> Path:
 
 
 def require_cache_outside(cache: Path | None, repositories: list[str]) -> None:
-    """Or its copies would be read as models, and copied in turn."""
+    """Refuses a cache inside a repository, where its copies would be read as models and copied again."""
     if cache is None:
         return
     for root in local_folders(repositories):

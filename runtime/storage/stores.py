@@ -31,11 +31,11 @@ class Store(Protocol):
 
     def folders(self) -> list[str]: ...
     def files(self, model: str) -> Listing:
-        """Empty if it has no such model."""
+        """Lists a model's files. Empty if there is no such model."""
         ...
 
     def read(self, model: str, path: str, file: File) -> Iterator[bytes]:
-        """Raises StoreError if the file is no longer as it was listed."""
+        """Yields a file's bytes. Raises StoreError if the file is no longer as it was listed."""
         ...
 
 
@@ -73,7 +73,7 @@ def _file_of(status: os.stat_result) -> File:
 
 
 def _walk(folder: Path, prefix: str, parents: tuple[Path, ...]) -> Iterator[tuple[str, File]]:
-    """Follows links, except round a loop."""
+    """Lists a folder recursively. It follows links, except round a loop."""
     if (real := folder.resolve()) in parents:
         return
     for path in folder.iterdir():
@@ -91,7 +91,7 @@ def _walk(folder: Path, prefix: str, parents: tuple[Path, ...]) -> Iterator[tupl
 
 
 async def in_thread(work: Callable[[threading.Event], T]) -> T:
-    """The event is set once nobody waits. Unlike asyncio's own threads, this one never holds up the process's exit."""
+    """Runs `work` in a daemon thread, which never holds up the exit. Its event is set once nobody waits for it."""
     outcome, stop = concurrent.futures.Future[T](), threading.Event()
     outcome.set_running_or_notify_cancel()
 

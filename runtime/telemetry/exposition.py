@@ -34,7 +34,7 @@ def serve_metrics(host: str, port: int, collector: Any) -> None:
             self.wfile.write(content)
 
         def log_message(self, format: str, *args: Any) -> None:
-            """A scrape is not worth a line."""
+            """Logs nothing, since a scrape is not worth a line."""
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

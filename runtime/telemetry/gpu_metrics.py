@@ -23,7 +23,7 @@ _METRICS = {
 
 
 async def read_gpus(bus: Bus, view: FleetView) -> Readings:
-    """A GPU that several workers share is there once."""
+    """Asks the workers for their GPUs' readings. A GPU that several workers share is listed once."""
 
     async def ask(worker: str) -> Readings:
         try:

@@ -52,7 +52,7 @@ class Counts(dict[int, int]):
         return self[stats.STAGES[stage].total] / 1e6 / max(1, self.count(stage))
 
     def percentile(self, stage: str, share: float) -> float:
-        """Interpolated within a bucket. Where that holds nearly all, the total narrows it down."""
+        """Estimates a stage's percentile within its bucket. Where that holds nearly all, the total narrows it down."""
         bounds, first, total = stats.STAGES[stage]
         edges = zip((0, *bounds), (*bounds, max(bounds[-1], self[total])), strict=True)
         buckets = [(self[slot], low, high) for slot, (low, high) in enumerate(edges, first) if self[slot]]
@@ -71,7 +71,7 @@ class Counts(dict[int, int]):
         return self[stats.BATCH_SIZE.total] / max(1, self[stats.EXECUTIONS])
 
     def batches(self) -> list[BatchCost]:
-        """Each size that has run, smallest first."""
+        """The cost of each batch size that has run, smallest first."""
         sizes = [(rows, slot) for slot in sorted(self) if (rows := stats.batch_size_at(slot)) and self[slot]]
         return [BatchCost(rows, self[s], sum(self[s + n] for n in (1, 2, 3)) / 1e6 / self[s]) for rows, s in sizes]
 
@@ -83,7 +83,7 @@ class CallTime(NamedTuple):
 
 @dataclass
 class ModelHistory:
-    """All its versions together."""
+    """One model's history, with all its versions together."""
 
     name: str
     # These two have an entry for each second, oldest first.

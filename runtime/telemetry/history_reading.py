@@ -38,7 +38,7 @@ class _Answer:
 
 
 async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView | None = None) -> History:
-    """A caller that follows the catalog gives its `view`."""
+    """Reads the fleet's last `seconds`. A caller that follows the catalog gives its `view`."""
     length = min(max(1, ceil(seconds)), KEPT_SECONDS)
     view = await look_at_fleet(bus) if view is None else view
     answers = await _ask(bus, length, lambda heard: heard.keys() >= view.members.keys())
@@ -56,7 +56,7 @@ async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView 
 
 
 async def look_at_fleet(bus: Bus) -> FleetView:
-    """For a command that does not join the fleet. The view has no members where there is none."""
+    """Takes a view of the fleet without joining it. The view has no members where there is no fleet."""
     catalog = Catalog(bus, new_member("reader"), only_watches=True)
     try:
         # It would keep trying for as long as JetStream is away.

@@ -33,7 +33,7 @@ class ThreadClock:
 
 
 def resident_bytes() -> int:
-    """Without mapped files and shared memory: those come and go with weights and tensors, and are not leaks."""
+    """This process's resident memory, without mapped files and shared memory, which come and go and are not leaks."""
     pages = _read("/proc/self/statm").split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
 

@@ -79,7 +79,7 @@ class MetricsServer:
         spawn(self._of_models.listen())
 
     def collect(self) -> Iterator[Metric]:
-        """Called on the HTTP server's thread."""
+        """Yields the fleet's metrics for one scrape. It runs on the HTTP server's thread."""
         snapshot, of_gpus, of_models = asyncio.run_coroutine_threadsafe(self._take(), self._loop).result()
         yield from _families(snapshot)
         yield from gpu_families(of_gpus)

@@ -68,7 +68,7 @@ class ModelMetrics:
         self._ask()
 
     async def take(self, view: FleetView) -> list[Series]:
-        """Gives the running instances that have metrics a moment to send their latest."""
+        """Returns the models' series, after giving running instances a moment to send their latest."""
         if awaited := [process for process in self._running(view) if process.series]:
             async with self._asking:
                 until = self._ask() + _ANSWER_SECONDS
@@ -79,7 +79,7 @@ class ModelMetrics:
         return self._totals(view)
 
     async def take_once(self, view: FleetView, instances: set[str]) -> list[Series]:
-        """For a reader that does not `listen`, and so has no last report to fall back on."""
+        """Asks for the series once, for a reader that does not `listen` and so has no last report."""
         subscription = await self._bus.subscribe(self._bus.names.internal("model-metrics"), self._hear)
         try:
             until = self._ask() + _FIRST_ANSWER_SECONDS
@@ -142,7 +142,7 @@ class ModelMetrics:
 
 
 def _is_reserved(name: str) -> bool:
-    """Instances that generate text report by this way too."""
+    """Whether a name is kept for the fleet's own metrics. Text generators report theirs this way too."""
     return f"{name}_".startswith(_OWN_PREFIXES) and not name.startswith("inferfleet_llm_")
 
 

@@ -53,7 +53,7 @@ class Span:
         self._tracer.start_span(name, within, start_time=began_ns).end(ended_ns)
 
     def fail(self, error: BaseException) -> None:
-        """The first cause stays."""
+        """Marks the span as failed. Only the first cause is kept."""
         if self._has_failed or not self._span.is_recording():
             return
         if not isinstance(error, InferenceError):
@@ -92,7 +92,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("inferfleet")
 
     def begin(self, name: str, given: Mapping[str, Any], began: float | None = None) -> Span | None:
-        """None unless it is sampled: by the caller whose headers or fields are `given`, or else by chance."""
+        """Starts a span if the request is sampled, by the caller's headers or fields in `given`, or else by chance."""
         parent, within = parent_in(given), Context()
         if not (parent.is_sampled if parent else _dice.random() < self.ratio):
             return None

@@ -36,7 +36,7 @@ LiveStats = tuple[str, int, Mapping[str, float], ModelStats]
 
 
 def has_work(gauges: Mapping[str, float]) -> bool:
-    """Sequences that only hold their slots are none. A batch whose callers have all left still is."""
+    """Whether the gauges show work. Idle sequences do not count, and a batch whose callers have all left does."""
     return any(
         value and (name in ("running", "waiting") or name.startswith(BATCH_AGE)) for name, value in gauges.items()
     )
@@ -87,7 +87,7 @@ class Recorder:
             self._keep(now, ["counts", now, changes, {model: dict(+own) for model, own in gauges.items() if +own}])
 
     def _change_of(self, model: str, rows: list[list[int]]) -> dict[int, int]:
-        """Over all its rows, since the counts of an instance that ends move to its worker's own."""
+        """How a model's counters changed, summed over its rows: an ended instance's counts move to its worker's."""
         rows = [row for row in rows if row]
         total = rows[0] if len(rows) == 1 else list(map(sum, zip_longest(*rows, fillvalue=0)))
         before, self._counted[model] = self._counted.get(model, []), total

@@ -89,7 +89,7 @@ class ModelStats:
         self.row[total] += value * times
 
     def observe_all(self, histogram: Histogram, values: list[int]) -> None:
-        """One batch's values fall into few buckets."""
+        """Adds a batch's values to a histogram at once, since they fall into few buckets."""
         bounds, first, total = histogram
         values, counted = sorted(values), 0
         while counted < len(values):
@@ -132,7 +132,7 @@ class ModelStats:
 
 
 class StatsBook(dict[tuple[str, int], ModelStats]):
-    """By model and version."""
+    """Each model's counters, by name and version."""
 
     def __missing__(self, key: tuple[str, int]) -> ModelStats:
         stats = self[key] = ModelStats()

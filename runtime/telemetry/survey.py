@@ -44,7 +44,7 @@ class Snapshot:
 
 
 class Survey:
-    """Keeps the last report of members that have left, so that no counter goes down."""
+    """Collects the members' reports. It keeps the last one of a member that has left, so that no counter goes down."""
 
     def __init__(self, bus: Bus, catalog: Catalog) -> None:
         self._bus, self._catalog, self._clock = bus, catalog, BrokerClock(bus)

@@ -25,7 +25,7 @@ class Export(NamedTuple):
 
 
 def export_of(settings: Settings, variables: Mapping[str, str] = os.environ) -> Export | None:
-    """Flags win over OpenTelemetry's own variables."""
+    """Where and how traces are sent, if they are. Flags win over OpenTelemetry's own variables."""
     url = settings.otlp_endpoint
     if url and not urlsplit(url).path.strip("/"):
         url = url.rstrip("/") + _PATH
@@ -55,7 +55,7 @@ def _ratio_in(variables: Mapping[str, str]) -> float:
 
 
 def why_no_traces(settings: Settings, variables: Mapping[str, str] = os.environ) -> str:
-    """Empty unless traces are asked for and cannot be sent."""
+    """Why traces that were asked for cannot be sent, or else an empty string."""
     if not export_of(settings, variables):
         return ""
     protocol = variables.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or variables.get("OTEL_EXPORTER_OTLP_PROTOCOL")

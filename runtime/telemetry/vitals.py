@@ -16,7 +16,10 @@ _QUIET_SAMPLES = 2
 
 
 class Vitals(NamedTuple):
-    """The `span` seconds that ended `at`. The main thread runs a role's event loop, and an instance's model."""
+    """A process's sample of the `span` seconds up to `at`.
+
+    Its main thread runs a role's loop, or an instance's model.
+    """
 
     at: float = 0.0
     span: float = 0.0
@@ -79,7 +82,7 @@ class _Collections:
         self._ended, self._began_at = (self._ended, now) if phase == "start" else (self.seconds(now), 0.0)
 
     def seconds(self, now: float) -> float:
-        """The thread that was kept waiting may run before the collector's has said that it is done."""
+        """The time spent collecting garbage, with a collection that its thread has not yet reported as done."""
         return self._ended + (now - began_at if (began_at := self._began_at) else 0.0)
 
 
@@ -87,7 +90,7 @@ redis_trips = RoundTrips()
 
 
 class Monitor:
-    """Make it on the event loop's thread."""
+    """Samples this process's vitals. Make it on the event loop's thread."""
 
     def __init__(self, report: Callable[[Vitals], None], is_busy: Callable[[], object] = bool) -> None:
         self.nats_trips = RoundTrips()
@@ -101,7 +104,7 @@ class Monitor:
         self.latest = self._began
 
     def stir(self) -> None:
-        """There is work."""
+        """Notes that there is work, which keeps the sampling going."""
         if not self._samples_left:
             self.latest = self.read()
             self._begin(self.latest)
@@ -113,7 +116,7 @@ class Monitor:
         return Reading(now, self._collections.seconds(now), *self._main.read(), self._own.read()[1] if self._own else 0)
 
     def totals(self) -> dict[str, float]:
-        """For the metrics. Lag and round trips are measured only while there is work."""
+        """The process's totals, for the metrics. Lag and round trips are measured only while there is work."""
         now, last = self.read(), self._last
         trips = {"nats": last.nats_most, "redis": last.redis_most} if self._samples_left else {}
         return {

@@ -54,7 +54,7 @@ _EXPLAINS = {
 
 
 def diagnose(history: History, slow: float = SLOW_SECONDS) -> list[Finding]:
-    """Likeliest first. A request that takes `slow` seconds is worth explaining."""
+    """Returns the causes of slow requests, likeliest first. A request that takes `slow` seconds is worth explaining."""
     specs = history.view.specs or {}
     used = [
         name for name, model in history.models.items() if specs[name].versions and any([*model.series, *model.gauges])
@@ -79,7 +79,7 @@ def _examine(case: Case) -> list[Suspicion]:
 
 
 def _blame_callees(cases: dict[str, Case], found: dict[str, list[Suspicion]]) -> None:
-    """In rounds, since a step may be slow only for what it calls."""
+    """Blames models' slowness on those that they call. It goes in rounds, since a callee may have callees too."""
     at_fault = {name for name, own in found.items() if any(one.shared in ("", name) for one in own)}
     left = dict(cases)
     while blamed := {name: one for name, case in left.items() if (one := pipelines.slow_callee(case, cases, at_fault))}:
@@ -90,7 +90,7 @@ def _blame_callees(cases: dict[str, Case], found: dict[str, list[Suspicion]]) ->
 
 
 def _ranked(suspicions: Iterable[tuple[str | None, Suspicion]]) -> list[Finding]:
-    """A cause that models share is named once, with the evidence of the one that suffers most."""
+    """Sorts suspicions into findings. A cause that models share is named once, with the worst case's evidence."""
     findings: dict[tuple[str, str | None], Finding] = {}
     for model, one in sorted(suspicions, key=lambda pair: (pair[1].tier, -pair[1].delay)):
         key = (one.cause, one.shared or model)

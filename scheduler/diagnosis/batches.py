@@ -1,4 +1,4 @@
-"""Requests are slow in every batch: in its window, in its preparation or in the model."""
+"""Rules for requests that are slow in every batch: in its window, in its preparation or in the model."""
 
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import BatchCost, Counts
@@ -47,7 +47,7 @@ def slow_preparation(case: Case) -> Suspicion | None:
 
 
 def warm_costs(case: Case) -> list[BatchCost]:
-    """By size, without each instance's first batch."""
+    """The cost of each batch size, without each instance's first batch."""
     costs = {cost.rows: cost for cost in case.model.totals.batches()}
     for first in case.model.slowest_batches:
         if not first.number and (cost := costs.pop(first.rows, None)) and cost.times > 1:

@@ -1,4 +1,4 @@
-"""Round trips to NATS or Redis are slow."""
+"""Rules for slow round trips to NATS or Redis."""
 
 from collections.abc import Callable
 from statistics import median
@@ -13,7 +13,7 @@ Trips = Callable[[Vitals], tuple[float, float]]
 
 
 def _delay_in(sample: Vitals, trips: Trips, slow: float) -> float:
-    """A trip also takes whatever keeps the process from its answer, and a broker too may wait for a core."""
+    """The round trip time, if the lag of the process and waits for a core do not explain it; otherwise 0."""
     least, most = trips(sample)
     usual_lag = sample.lag / max(1.0, (sample.span - sample.lag) / LOOK_SECONDS)
     if least - 4 * usual_lag >= slow / 6 + sample.stall_wait:
@@ -22,7 +22,7 @@ def _delay_in(sample: Vitals, trips: Trips, slow: float) -> float:
 
 
 def _worst(case: Case, processes: list[ProcessHistory], trips: Trips) -> tuple[str, float] | None:
-    """The evidence, and the delay."""
+    """The evidence and the delay of the process with the slowest round trips, if any is slow."""
 
     def is_felt(counts: Counts) -> bool:
         # The time of a request from a producer on NATS holds only one of its crossings.

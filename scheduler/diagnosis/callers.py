@@ -1,4 +1,4 @@
-"""What callers do to themselves: they allow too little time, or vanish."""
+"""Rules for callers that allow too little time, or vanish."""
 
 from ...runtime.telemetry import stats
 from .batches import warm_costs
@@ -7,7 +7,7 @@ from .finding import Cause, Suspicion, Tier, duration, several
 
 
 def _service_time(case: Case) -> float:
-    """For a request that does not wait. 0 where it is not known."""
+    """How long a request takes if it does not wait. 0 where that is not known."""
     if case.is_ensemble:
         steps = [case.history.models[name].totals for name, _ in case.spec.steps if name in case.history.models]
         return max((min((cost.seconds for cost in step.batches()), default=0) for step in steps), default=0)

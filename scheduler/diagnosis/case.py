@@ -21,7 +21,7 @@ def latency_of(counts: Counts) -> float:
 
 
 def longest_at_gateways(counts: Counts) -> float:
-    """A request that is held up before the queue, or on its way back, is not among an instance's slowest."""
+    """The longest time that a gateway saw. It covers delays before the queue and after it, which instances miss."""
     return counts.percentile("gateway", 1 - 0.5 / max(1, counts.count("gateway")))
 
 
@@ -44,7 +44,7 @@ class Spell:
         return len(self.seconds)
 
     def gauge(self, name: str) -> float:
-        """Its mean."""
+        """The mean of a gauge over these seconds."""
         return sum(self._case.model.gauges[second].get(name, 0) for second in self.seconds) / max(1, len(self))
 
     @property
@@ -67,7 +67,7 @@ class Spell:
 
     @property
     def said_losses(self) -> str:
-        """To end a sentence with."""
+        """A clause about the requests that were lost, to end a sentence with."""
         kinds = {"timed out": stats.TIMEOUTS, "refused": stats.REFUSALS, "cancelled": stats.FAILURES["CANCELED"]}
         parts = [f"{self.counts[slot]:,} {kind}" for kind, slot in kinds.items() if self.counts[slot]]
         return f"; of {several(self.counts.successes + self.losses, 'request')}, {', '.join(parts)}" if parts else ""
@@ -87,7 +87,7 @@ class Case:
         self.troubled = self.spell(self._is_troubled)
 
     def spell(self, applies: Callable[[Counts], object]) -> Spell:
-        """A second in which requests were under way and none ended goes with the next in which one did."""
+        """The seconds for which `applies` holds. One in which no request ended goes with the next in which one did."""
         seconds, undecided = list[int](), list[int]()
         for second, (counts, gauges) in enumerate(zip(self.model.series, self.model.gauges, strict=True)):
             if counts and (latency_of(counts) or counts.failures):
@@ -107,7 +107,7 @@ class Case:
 
     @cached_property
     def gateways(self) -> list[ProcessHistory]:
-        """None where its requests came by NATS."""
+        """The gateways that its requests passed. Empty where they came by NATS."""
         is_used = self.busy.counts.count("gateway") or self.busy.losses or self.streams
         return [process for process in self.history.processes if process.role == "gateway" and is_used]
 
@@ -123,5 +123,5 @@ def title_of(process: ProcessHistory) -> str:
 
 
 def share(samples: list[Vitals], figure: Callable[[Vitals], float]) -> float:
-    """Of the time that these samples span."""
+    """A figure's total, as a share of the time that these samples span."""
     return sum(map(figure, samples)) / max(1e-9, sum(sample.span for sample in samples))

@@ -43,7 +43,7 @@ class Finding:
 
 
 class Tier(IntEnum):
-    """What can bring about the signs of other causes comes before those."""
+    """Ranks causes: one that can bring about the signs of others comes before those."""
 
     ROOT = 0
     DIRECT = 1

@@ -1,4 +1,4 @@
-"""The host does not give a process the CPU that it needs, or a process keeps taking memory."""
+"""Rules for a process that does not get the CPU that it needs, or keeps taking memory."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -72,7 +72,7 @@ def crowded_cores(case: Case) -> Suspicion | None:
 
 
 def crowded_host(case: Case) -> Suspicion | None:
-    """For when nothing else explains grave trouble: a light model suffers too where every hop waits for a core."""
+    """Blames a busy host for grave trouble that nothing else explains: there every hop waits for a core."""
     spell = case.troubled
     samples = spell.samples(case.on_the_way)
     ran, waited = (sum(getattr(one, name) for one in samples) for name in ("main_cpu", "main_wait"))
@@ -114,7 +114,10 @@ def busy_gateway(case: Case) -> Suspicion | None:
 
 
 def growing_memory(history: History) -> Iterator[tuple[str | None, Suspicion]]:
-    """With the model of each. Memory that warms up levels off, and memory that comes and goes has a level floor."""
+    """Finds processes whose memory keeps growing, each with its model.
+
+    Memory that warms up levels off, and memory that comes and goes has a level floor.
+    """
     for process in history.processes:
         samples, spec = process.samples, (history.view.specs or {}).get(process.model)
         # A KV cache on the CPU takes its memory as it fills.

@@ -1,4 +1,4 @@
-"""A process on the requests' way stands still now and then."""
+"""Rules for a process on the requests' way that stands still now and then."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from .finding import Cause, Suspicion, Tier, duration, several
 
 
 def is_notable(delays: list[float], slow: float) -> bool:
-    """Once is chance, unless it is long."""
+    """Whether these delays are worth reporting. A single one is chance, unless it is long."""
     return len(delays) >= 2 or max(delays, default=0) >= 10 * slow
 
 
@@ -19,7 +19,7 @@ def _is_collection(sample: Vitals, slow: float) -> bool:
 
 
 def is_blockage(sample: Vitals, slow: float, *, runs_a_model: bool) -> bool:
-    """A model may hold the interpreter while it computes: that is its batch's time, and no blockage."""
+    """Whether the event loop was blocked. A model that holds the interpreter while it computes does not count."""
     withheld = sample.stall_wait + sample.throttled + sample.host_stolen * sample.cores * sample.span
     rest = sample.stall - sample.stall_gc - withheld - (sample.stall_main_cpu if runs_a_model else 0)
     return rest >= max(slow, sample.stall / 3)

@@ -1,4 +1,4 @@
-"""A model is slow because of another that it calls."""
+"""Rules for a model that is slow because of another that it calls."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,7 @@ def main_callee(case: Case) -> str | None:
 
 
 def slow_callee(case: Case, cases: Mapping[str, Case], at_fault: set[str]) -> Suspicion | None:
-    """`at_fault` are the models that have a finding of their own."""
+    """Blames the model that this one calls. `at_fault` are the models that have a finding of their own."""
     name, spell = main_callee(case), case.troubled
     if name is None or name not in cases or case.streams or not spell:
         return None

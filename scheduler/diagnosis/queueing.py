@@ -1,4 +1,4 @@
-"""Requests wait for their turn: what is short?"""
+"""Rules for requests that wait in the queue, which name what is in short supply."""
 
 from ...runtime.telemetry import stats
 from ...schemas.config.sequences import slots_of

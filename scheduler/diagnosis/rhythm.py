@@ -16,7 +16,7 @@ class Rhythm(NamedTuple):
 
 
 def rhythm_of(spikes: Iterable[tuple[float, float]]) -> Rhythm | None:
-    """Each spike is when it ended, and how long it was."""
+    """The period of the spikes, if they have one. Each spike is when it ended, and how long it was."""
     starts, lengths, last_end = list[float](), list[float](), float("-inf")
     for start, end in sorted((end - length, end) for end, length in spikes):
         if start < last_end + _APART_SECONDS:

@@ -1,4 +1,4 @@
-"""Most requests are quick, and some are not."""
+"""Rules for a model whose requests are mostly quick, and sometimes slow."""
 
 from statistics import median
 
@@ -15,7 +15,7 @@ _TIMES_THE_USUAL = 4
 
 
 def _usual_time(case: Case, rows: int) -> float:
-    """Of a batch, at the most. It goes by the quicker quarter, since one slow input slows many requests."""
+    """The most that a batch usually takes. It goes by the quicker quarter, since one slow input slows many requests."""
     counts = case.busy.counts
     seen, usual_rows = 0, 1
     for cost in counts.batches():
@@ -70,7 +70,7 @@ def slow_inputs(case: Case) -> Suspicion | None:
 
 
 def unfinished_batch(case: Case) -> Suspicion | None:
-    """It still runs, or was killed, so no counter has it."""
+    """Finds a long batch that no counter has, because it still runs or was killed."""
     age, second, gauge = max(
         (
             (age, second, gauge)
@@ -134,7 +134,7 @@ def _was_serving(case: Case, at: float) -> bool:
 
 
 def period_of(case: Case) -> Rhythm | None:
-    """Chance spikes would hide a period, so it is looked for among the clearer ones too."""
+    """The period of a model's spikes. Chance spikes would hide it, so it is looked for among the clearer ones too."""
     usual = case.busy.counts.percentile("request", 0.25)
     if case.streams or not usual:
         return None

@@ -1,4 +1,4 @@
-"""NATS or Redis cannot store what the fleet gives it."""
+"""Rules for a NATS or Redis that cannot store what the fleet gives it."""
 
 from collections.abc import Iterator
 

@@ -36,7 +36,7 @@ class Supply(NamedTuple):
         return cls(sum(capacity or max(ready) for capacity in ready), len(ready) * BatchRule.of(config).max_rows)
 
     def refusal(self, model: str, ahead: int, left: Limits) -> InferenceError | None:
-        """`ahead` counts the requests that will be served first, those being run included."""
+        """The error for a request that would be too late behind `ahead` others, running ones included."""
         if not self.per_second or ahead < self.most_running:
             return None
         wait = (ahead + 1) / self.per_second
@@ -77,7 +77,7 @@ def time_needed(costs: Costs, rows: float) -> float:
 
 
 def model_seconds(seconds: Any) -> Any:
-    """The reverse: how much of a time, or of each in an array, the model may be expected to take."""
+    """How much of a time budget, or of each in an array, the model itself may be expected to take."""
     return (seconds - _RETURN_SECONDS) / _CAUTION
 
 
@@ -88,7 +88,7 @@ def latest_start(costs: Costs, rows: int, request: Timed) -> float:
 
 
 def triage(waiting: Sequence[T], rule: BatchRule, costs: Costs, backlog: int, now: float) -> Triage[T]:
-    """`waiting` is what an idle instance holds, and `backlog` what is queued behind that."""
+    """Picks the `waiting` requests that an idle instance should refuse, given the `backlog` queued behind them."""
     after_two_batches = now + 2 * time_needed(costs, rule.max_rows)
     pressed = [request for request in waiting if request.deadline < after_two_batches]
     if not pressed or not costs:

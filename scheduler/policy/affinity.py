@@ -17,7 +17,10 @@ class Bid(NamedTuple):
 
 
 def choose(own: Bid, others: Iterable[Bid]) -> Bid:
-    """A prefix draws requests to its holder only until that is busy. Then another computes it, and holds it too."""
+    """Picks the instance for a prompt.
+
+    A prefix draws requests to its holder until that is busy; then another computes it, and holds it too.
+    """
     better = [
         bid
         for bid in others

@@ -84,7 +84,9 @@ class Wait(NamedTuple):
 
 
 def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = inf) -> Start[W] | Wait:
-    """`waiting` is in the order of service and not empty. Its first request is in every batch, so none starves.
+    """Picks the next batch, or says how long to wait.
+
+    `waiting` is in the order of service and not empty. Its first request is in every batch, so none starves.
 
     The delay window ends by `closes_at`, whatever the rule says.
     """

@@ -13,7 +13,7 @@ _ALWAYS_OPENS_AFTER_SECONDS = 60.0
 
 
 class Breaker:
-    """While it is open, callers are refused whenever the instance has no loaded process."""
+    """An instance's circuit breaker. While it is open, callers are refused whenever no process is loaded."""
 
     def __init__(self) -> None:
         self.is_open = False

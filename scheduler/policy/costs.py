@@ -40,7 +40,7 @@ class Costs:
             self._points = {b: p for b, p in self._points.items() if now - p.seen_at < _MEMORY_SECONDS}
 
     def seconds(self, rows: float) -> float:
-        """Sizes beyond those seen are taken to cost no more, until they have been tried."""
+        """The expected time of a batch. Sizes beyond those seen are taken to cost no more, until they are tried."""
         points = list(self._points.values())
         if not points or rows <= points[0].rows:
             return points[0].seconds if points else 0.0
@@ -50,7 +50,7 @@ class Costs:
         return points[-1].seconds
 
     def rows_within(self, seconds: float) -> int:
-        """The largest batch that takes no longer; at least 1."""
+        """The largest batch that takes no longer than `seconds`; at least 1."""
         low, high = 1, self._max_rows
         while low < high:
             middle = (low + high + 1) // 2
@@ -59,13 +59,13 @@ class Costs:
 
     @property
     def requests_per_second(self) -> float:
-        """At the best batch size; 0 while nothing is known."""
+        """The throughput at the best batch size; 0 while nothing is known."""
         sizes = [*(point.rows for point in self._points.values()), self._max_rows] if self._points else []
         return max((rows / max(self.seconds(rows), 1e-6) for rows in sizes), default=0.0) / self._rows_per_request
 
 
 class Saturation:
-    """The capacity of an instance whose requests overlap freely. Only its time without room says what that is."""
+    """Measures the capacity of an instance whose requests overlap freely, from the time in which it is full."""
 
     def __init__(self) -> None:
         self._seconds = self._finished = 0.0
@@ -75,7 +75,7 @@ class Saturation:
         self._finished += is_finished and self._saturated_since is not None
 
     def requests_per_second(self, now: float, is_saturated: bool) -> float:
-        """0 until enough requests have finished to tell."""
+        """The measured capacity; 0 until enough requests have finished to tell."""
         self._seconds += 0 if self._saturated_since is None else now - self._saturated_since
         self._saturated_since = now if is_saturated else None
         if self._finished >= 4 * _REQUESTS_TO_TELL:

@@ -9,7 +9,7 @@ SILENT_SECONDS = 2.2
 
 
 def _rank(member: Member) -> tuple[bool, float, str]:
-    """Schedulers first, then workers, so that requests end on time while either runs. A newcomer displaces no equal."""
+    """Orders members: schedulers before workers, then the older first, so that a newcomer displaces no equal."""
     return member.role != "scheduler", member.started_at, member.id
 
 

@@ -9,7 +9,7 @@ from ...schemas.fleet.view import FleetView, status_of
 
 
 def _ensembles_over(model: str, desired: DesiredState) -> list[ModelSpec]:
-    """Those that serve, and are to go on calling it."""
+    """The serving ensembles that call this model, and are to go on calling it."""
     pairs = [(spec, desired.wanted[name]) for name, spec in desired.serving.items() if name in desired.wanted]
     return [
         old for old, new in pairs if not old.error and all(model in dict(s.steps) for s in (old, new) if not s.error)
@@ -17,7 +17,7 @@ def _ensembles_over(model: str, desired: DesiredState) -> list[ModelSpec]:
 
 
 def digest_with_ensembles(spec: ModelSpec, desired: DesiredState) -> str:
-    """Changes when anything does that decides whether it fits."""
+    """A digest of everything that decides whether this model fits its ensembles."""
     ensembles = [desired.wanted[ensemble.name] for ensemble in _ensembles_over(spec.name, desired)]
     steps = [desired.wanted[name] for ensemble in ensembles for name, _ in ensemble.steps if name in desired.wanted]
     return digest_of([other.digest for other in (spec, *ensembles, *steps)])

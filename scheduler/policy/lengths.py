@@ -43,7 +43,7 @@ def shape_of(batch: Sequence[Measured]) -> tuple[int, int]:
 
 
 def choose(waiting: Sequence[M], budget: Budget, costs: ShapeCosts, now: float) -> list[M]:
-    """`waiting` is in the order of service and not empty. So is the batch."""
+    """Picks the next batch from `waiting`, which is not empty. Both are in the order of service."""
     first = waiting[0]
     joinable = [request for request in waiting if request.key == first.key]
     urgent = [request for request in joinable if request.priority == first.priority]
@@ -82,7 +82,10 @@ def _batch_of_first(requests: list[M], budget: Budget, costs: ShapeCosts, now: f
 
 
 def _seconds_of_runs(line: Sequence[Measured], budget: Budget, costs: ShapeCosts, now: float) -> np.ndarray:
-    """`line` is sorted by length. [4, 2] is the time for its requests 2, 3 and 4 as a batch, or inf if not allowed."""
+    """A table of the time for each run of requests as one batch.
+
+    `line` is sorted by length. [4, 2] is the time for its requests 2, 3 and 4 as a batch, or inf if not allowed.
+    """
     firsts = np.arange(len(line))[:, None] - np.arange(min(len(line), budget.rows))
     members = np.maximum(firsts, 0)
     rows = np.array([request.rows for request in line], float)[members].cumsum(axis=1)
@@ -115,7 +118,7 @@ def _cheapest_split(table: np.ndarray) -> list[tuple[int, int]]:
 
 
 def hopeless(waiting: Sequence[M], budget: Budget, costs: ShapeCosts, backlog: int, now: float) -> list[M]:
-    """Those to refuse. As in `admission.triage`, never the only work there is."""
+    """The requests to refuse as too late. As in `admission.triage`, never the only work there is."""
 
     def seconds_when_full(request: M) -> float:
         rows = min(budget.rows, budget.tokens // max(request.length, 1))
@@ -136,7 +139,7 @@ def hopeless(waiting: Sequence[M], budget: Budget, costs: ShapeCosts, backlog: i
 
 
 def seconds_for_all(requests: Sequence[Measured], budget: Budget, costs: ShapeCosts) -> float:
-    """In the best batches, with no regard to deadlines."""
+    """The time to run all these requests in the best batches, with no regard to deadlines."""
     table = _seconds_of_runs(sorted(requests, key=lambda request: request.length), budget, costs, -inf)
     return float(sum(table[end - 1, end - start - 1] for start, end in _cheapest_split(table)))
 

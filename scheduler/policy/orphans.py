@@ -1,4 +1,4 @@
-"""When an engine looks as if it worked for nobody.
+"""Detects an engine that seems to work for callers who have gone.
 
 A serving engine's KV use cycles: prompts come in, and requests end and free their blocks. An orphaned one's only
 climbs. So does that of one long generation that is wanted, so this only says when to check the callers.
@@ -60,7 +60,7 @@ class Detector:
         self._since = 0.0
 
     def is_suspicious(self, reading: Reading, now: float) -> bool:
-        """True once for each settle time that passes without a sign of serving."""
+        """Whether to look for orphans now: true once for each settle time without a sign of serving."""
         last, self._last = self._last, reading
         if self._first is None or last is None or not (last.running and reading.running) or _is_serving(last, reading):
             self._first, self._since = reading, now

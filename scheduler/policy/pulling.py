@@ -113,7 +113,7 @@ def patience(pace: Pace) -> float:
 def next_pull(
     pace: Pace, now: float, *, held_rows: int, backlog: int, window_ends: float | None, has_pulled: bool
 ) -> Pull | Wait | None:
-    """For a lane with no pull open.
+    """Decides what a lane with no open pull asks for next, or how long it waits.
 
     `backlog` is what the broker last said was queued, `window_ends` is set while a partial batch waits out its
     window, and `has_pulled` says whether the lane was already pulled during the running batch.

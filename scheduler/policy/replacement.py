@@ -30,13 +30,13 @@ class FailureStreak:
         self._began_at = inf
 
     def note_failure(self, now: float, input_bytes: int, *, is_exhaustion: bool) -> None:
-        """`is_exhaustion` says that the model ran out of memory, descriptors or threads."""
+        """Counts a failure. `is_exhaustion` says that the model ran out of memory, descriptors or threads."""
         self._failures, self._began_at = self._failures + 1, min(self._began_at, now)
         # A request that is larger than any before it may simply be too large.
         self._exhaustions += is_exhaustion and input_bytes <= self._largest_served
 
     def reason_to_replace(self, now: float) -> str:
-        """Empty if there is none."""
+        """Why the process should be replaced now, or else an empty string."""
         if self._exhaustions >= _EXHAUSTIONS:
             return f"it ran out of resources for {self._exhaustions} requests of sizes that it used to serve"
         if self._failures >= _FAILURES and now - self._began_at >= _FAILING_SECONDS:

@@ -23,7 +23,7 @@ def want(desired: DesiredState, wanted: dict[str, ModelSpec]) -> DesiredState:
 
 
 def advance(desired: DesiredState, view: FleetView, *, knows_workers: bool, is_starting: bool = False) -> DesiredState:
-    """At a scheduler's start, a model that no instance is serving has nothing to protect."""
+    """Returns the next desired state. At a scheduler's start, a model that no instance serves is replaced at once."""
     new = dataclasses.replace(desired, serving={}, candidates={}, rejections={})
 
     def settle(spec: ModelSpec, is_held: bool = False) -> None:
@@ -98,7 +98,10 @@ def _unloaded(before: DesiredState, after: DesiredState) -> dict[str, list[int]]
 
 
 def load(desired: DesiredState, specs: list[ModelSpec], named: list[str], view: FleetView) -> DesiredState:
-    """`named` were asked for, and the others are their steps. What has failed is tried again."""
+    """Adds `specs` to what is wanted, and tries failed ones again.
+
+    `named` were asked for; the others are their steps.
+    """
     wanted = dict(desired.wanted)
     for spec in specs:
         if old := desired.serving.get(spec.name):
@@ -121,5 +124,5 @@ def steps_of(desired: DesiredState, models: set[str]) -> set[str]:
 
 
 def unneeded(desired: DesiredState, steps: set[str]) -> set[str]:
-    """Those of them that were loaded only for ensembles which have gone."""
+    """Those of `steps` that were loaded only for ensembles which have gone."""
     return (steps & desired.wanted.keys()) - set(desired.named) - steps_of(desired, set(desired.wanted))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 def share_of(wanted: int, me: str, bounds: Mapping[str, tuple[int, int]]) -> int:
-    """`bounds` has each scaling worker's minimum and maximum. Every worker works out the same split."""
+    """This worker's share of `wanted`, given each worker's minimum and maximum. All work out the same split."""
     counts = {worker: least for worker, (least, _) in sorted(bounds.items())}
     for _ in range(min(wanted, sum(most for _, most in bounds.values())) - sum(counts.values())):
         counts[min((worker for worker in counts if counts[worker] < bounds[worker][1]), key=counts.__getitem__)] += 1

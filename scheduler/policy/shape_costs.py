@@ -33,13 +33,13 @@ class ShapeCosts:
         return bool(self._seen)
 
     def seconds(self, rows: Any, length: Any) -> Any:
-        """For numbers, or for arrays of them."""
+        """The expected time of a batch of this shape, or of each in arrays of shapes."""
         batch, row, token, attention, crowding = self._weights
         tokens = rows * length
         return batch + row * rows + tokens * (token + attention * length + crowding * tokens)
 
     def learn(self, rows: int, length: int, seconds: float) -> bool:
-        """Returns whether the estimates have changed."""
+        """Records a batch's time, and returns whether the estimates have changed."""
         self._seen.append((rows, max(length, 1), max(seconds, 1e-6)))
         self._unfitted_seconds += seconds
         if len(self._seen) > _EARLY_BATCHES and self._unfitted_seconds < _REFIT_SECONDS:

@@ -48,7 +48,7 @@ class Choices:
         return [warning for text in self.backend_config if (warning := check_setting(text))]
 
     def config_file(self, folder: Path) -> Path:
-        """As in Triton, a model without the named configuration has its config.pbtxt."""
+        """A model's configuration file. As in Triton, one without the named configuration has its config.pbtxt."""
         named = folder / "configs" / f"{self.model_config_name}.pbtxt"
         return named if self.model_config_name and os.path.lexists(named) else folder / "config.pbtxt"
 
@@ -59,7 +59,7 @@ class Choices:
         return (self._value(backend, _AUTO_COMPLETE) or "true").lower() in _TRUE
 
     def _value(self, backend: str, name: str) -> str | None:
-        """A backend's own setting wins over one for all, and a later one over an earlier."""
+        """Looks a setting up. A backend's own wins over one for all, and a later one over an earlier."""
         values = {(owner, key): value for owner, key, value in map(_split, self.backend_config)}
         return values.get((backend, name), values.get(("", name)))
 

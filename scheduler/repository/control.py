@@ -36,7 +36,10 @@ class ModelControl:
         await self._bus.subscribe(subject, lambda message: spawn(self._answer(message), is_vital=False) and None)
 
     async def at_start(self, names: list[str]) -> Change:
-        """What is loaded stays so. It is read again only if nothing serves it, since its files may be gone by now."""
+        """The change that loads the models named at the start.
+
+        What is loaded stays so. It is read again only if nothing serves it, since its files may be gone by now.
+        """
         view, available = self._catalog.view, self._repositories.names
         is_first = view.desired.mode != "explicit"
         loaded = {} if is_first else view.desired.wanted
@@ -109,7 +112,7 @@ class ModelControl:
     async def _read(
         self, models: list[str], overrides: dict[str, str], skipped: set[str], files: Manifest | None = None
     ) -> list[ModelSpec]:
-        """With their steps, and theirs, except those `skipped`. `files` are the first model's."""
+        """Reads models and, recursively, their steps, except those `skipped`. `files` are the first model's."""
         uploaded = Uploaded(self._bus, files or {})
 
         def read_one(name: str, stop: threading.Event) -> ModelSpec | None:
@@ -149,7 +152,7 @@ class ModelControl:
 
 
 def _as_text(model: str, config: str) -> str:
-    """From Triton's JSON. Never empty, which would mean that there is no override."""
+    """Converts Triton's JSON to a config.pbtxt. Never empty, which would mean that there is no override."""
     try:
         message = json_format.Parse(config, config_schema()())
         given = json.loads(config)

@@ -13,7 +13,7 @@ _FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
 
 
 async def declare(role: Role, storage: Storage, desired: DesiredState, stored: DesiredState | None = None) -> None:
-    """Leaves out what `stored` already has.
+    """Creates the streams for `desired` and stores it, leaving out what `stored` already has.
 
     The broker reserves each stream's bytes. Where it has too few for all, each gets the same smaller share.
     """
@@ -43,7 +43,7 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
 
 
 async def restore(role: Role) -> None:
-    """With no scheduler, a worker makes again from its own memory what an emptied broker forgot."""
+    """Recreates from a worker's memory what an emptied broker forgot, while there is no scheduler."""
     bus, catalog = role.bus, role.catalog
     index = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", "index"))
     if index is None and catalog.view.specs is not None:

@@ -43,7 +43,7 @@ _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >
 def read_model(
     folder: Path, default_timeout: float, config_text: bytes | None = None, choices: Choices = NO_CHOICES
 ) -> ModelSpec:
-    """`config_text` stands in for config.pbtxt. A model that cannot be served is returned too, with its error."""
+    """Reads a model's spec, with its error if it cannot be served. `config_text` stands in for config.pbtxt."""
     file = folder / "config.pbtxt" if config_text else choices.config_file(folder)
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(file))
     with _noting_error(spec):
@@ -75,7 +75,7 @@ def preview_model(folder: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpe
 
 
 def preview_config(file: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpec, Config]:
-    """The same for a configuration that has no folder."""
+    """As `preview_model`, for a configuration that has no folder."""
     spec, written = ModelSpec(file.parent.name if file.stem == "config" else file.stem, config_file=str(file)), {}
     with _noting_error(spec):
         written = _parse(spec, _read_config_file(file))
@@ -112,7 +112,7 @@ def _read_config_file(file: Path) -> bytes:
 
 
 def _parse(spec: ModelSpec, text: bytes, kept_bytes: int = 0) -> Config:
-    """`kept_bytes` is how much of the text will travel in the spec as well."""
+    """Parses a configuration. `kept_bytes` is how much of the text will travel in the spec as well."""
     config, lines = parse_config(text, spec.config_file)
     if len(pack([config, lines])) + kept_bytes > MAX_CONFIG_BYTES:
         raise LoadError(f"{spec.config_file}: once parsed, it is over the limit of {MAX_CONFIG_BYTES >> 10} KiB")
@@ -121,7 +121,7 @@ def _parse(spec: ModelSpec, text: bytes, kept_bytes: int = 0) -> Config:
 
 
 def _checked(spec: ModelSpec, written: Config) -> Config:
-    """A copy, with its defaults."""
+    """Validates a configuration, and returns a copy with its defaults."""
     config = copy.deepcopy(written)
     if config["name"] not in ("", spec.name):
         raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {spec.name!r}")
@@ -148,14 +148,14 @@ def _limit_inference(config: Config, spec: ModelSpec, choices: Choices) -> None:
 
 
 def _refuse_batch_strategy(config: Config, folders: list[Path]) -> None:
-    """Triton loads a file of this name without being told to."""
+    """Refuses a custom batching library, which Triton loads by its file's name without being told to."""
     for file in (folder / "batchstrategy.so" for folder in folders):
         if file.exists() and ("dynamic_batching" in config or may_infer_batching(config)):
             raise LoadError(f"{file} is not supported: {NO_BATCH_STRATEGY}")
 
 
 def _expected_versions(config: Config, folders: dict[int, Path]) -> list[int]:
-    """Git drops a version folder whose weights it does not hold."""
+    """The versions that a model will have once its weights are there. Git drops a folder that would hold only those."""
     return sorted({*folders, *config["version_policy"].get("specific", {}).get("versions", ())}) or [1]
 
 
@@ -218,7 +218,7 @@ def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int
 
 
 def _choose_backend(config: Config, version_folder: Path | None) -> None:
-    """Without a folder, a backend that only its files can tell stays empty."""
+    """Fills in the backend. Without a folder, one that only the model's files can tell stays empty."""
     if is_ensemble(config):
         config["platform"], config["backend"] = "ensemble", ""
         return

@@ -69,7 +69,7 @@ class Repositories:
         return sorted(filter(is_model_name, set[str]().union(*self._folders.values())))
 
     def list_models(self) -> None:
-        """A store that does not answer is taken to hold what it held."""
+        """Lists each store's models. A store that does not answer is taken to hold what it held."""
         for store in self._stores:
             try:
                 found = {name for name in store.folders() if not name.startswith(".") and name not in NOT_MODELS}
@@ -97,7 +97,7 @@ class Repositories:
                 log.warning("a repository holds no model; check its path", repository=store.place)
 
     def read_all(self, stop: threading.Event) -> dict[str, ModelSpec]:
-        """Raises StoreError unless every store answers."""
+        """Reads every model. Raises StoreError unless every store answers."""
         self.require_all()
         for name in self.names:
             self._looks[name], files = self._look_at(name)
@@ -108,7 +108,7 @@ class Repositories:
         return dict(self._specs)
 
     def poll(self, stop: threading.Event) -> dict[str, ModelSpec]:
-        """A change counts once two looks in a row agree, so that a copy in progress is left alone."""
+        """Reads the models again. A change counts once two polls agree, so that a copy in progress is left alone."""
         self.list_models()
         earlier, self.unsettled = self.unsettled, {}
         for name in sorted({*self.names, *self._specs}):
@@ -131,7 +131,7 @@ class Repositories:
         return dict(sorted(self._specs.items()))
 
     def read(self, name: str, override: str, stop: threading.Event) -> ModelSpec | None:
-        """After `list_models`. None if no repository has it. Raises StoreError."""
+        """Reads one model, after `list_models`. None if no repository has it. Raises StoreError."""
         stores = self._stores_of(name)
         for store in self.outages.keys() & (stores or self._stores):
             raise self.outages[store]

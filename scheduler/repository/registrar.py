@@ -70,7 +70,7 @@ class Registrar:
         self.wake()
 
     async def change(self, change: Change) -> None:
-        """Returns once the catalog shows it. Gives it up, with an InferenceError, if NATS keeps refusing it."""
+        """Applies a change, and returns once the catalog shows it. Raises InferenceError if NATS keeps refusing it."""
         await self._keep_writing(change, _ORDER_SECONDS)
 
     async def _keep_writing(self, change: Change | None, patience: float = inf, *, is_starting: bool = False) -> None:
@@ -109,7 +109,7 @@ class Registrar:
         _log_changes(DesiredState() if is_starting else before, desired, is_starting)
 
     def _fitted(self, spec: ModelSpec) -> ModelSpec:
-        """One that the broker would refuse must not hold up every other."""
+        """Marks a spec as failed if it is too large for the broker, so that it does not hold up the others."""
         if (size := len(pack(dataclasses.asdict(spec)))) + _SPARE_BYTES <= self._role.bus.max_payload:
             return spec
         return ModelSpec(spec.name, error=f"its configuration and labels take {size} bytes, over NATS's max_payload")

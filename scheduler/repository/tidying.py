@@ -126,7 +126,7 @@ class Tidier:
                 await delete_table(redis, self._bus.names.sequence_table(model, version))
 
     async def _retire(self, model: str) -> None:
-        """What is still queued for it is told so."""
+        """Fails what is still queued for an unloaded model, and deletes its queue."""
 
         async def sweep() -> None:
             await Sweeper(self._role, BrokerClock(self._bus), ModelSpec(model), Cancellations()).sweep_until_empty()

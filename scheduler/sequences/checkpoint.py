@@ -18,7 +18,7 @@ _MOST_BROKEN = 1000
 
 @dataclass
 class Checkpoint:
-    """Its fields are stored under these names."""
+    """The last known state of a sequence table. Its fields are stored under these names."""
 
     format: int = 1
     # The number of the last transaction that Redis confirmed, and how many sequences were live after it.

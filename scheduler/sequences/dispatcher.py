@@ -52,7 +52,7 @@ class Dispatcher:
             self._bytes_held -= len(step.parcel.data or b"")
 
     def ask_to_check(self, owner: str) -> None:
-        """It may have missed the end of some of its sequences."""
+        """Has an instance check its sequences against Redis, since it may have missed the end of some."""
         self._bus.send(self._bus.names.orders(owner), pack({"check": True}))
 
     def _send_orders(self, owner: str, orders: list[Step | tuple[str, str, str]], transaction: int) -> None:

@@ -33,11 +33,11 @@ class Reader:
         self._progress = asyncio.Event()
 
     async def queue_identity(self) -> str:
-        """Tells this queue's numbers from those of one that the broker has forgotten."""
+        """An id that tells this queue's numbers from those of one that the broker has forgotten."""
         return (await jetstream.call(self._bus, f"STREAM.INFO.{self._stream}"))["config"].get("description", "")
 
     async def start(self) -> None:
-        """`hear` must be subscribed to `inbox` by now."""
+        """Creates the consumer. `hear` must be subscribed to `inbox` by now."""
         config = {
             "durable_name": SEQUENCE_CONSUMER,
             "deliver_subject": self.inbox,

@@ -61,7 +61,7 @@ class Router:
         self._has_surveyed = False
 
     async def run(self, checkpoints: dict[int, Checkpoint]) -> None:
-        """`checkpoints` are kept from term to term, in case NATS forgets them."""
+        """Routes steps until the term ends. `checkpoints` are kept from term to term, in case NATS forgets them."""
         names, model = self._bus.names, self._spec.name
         async with contextlib.AsyncExitStack() as stack:
 
@@ -137,7 +137,7 @@ class Router:
             self._stop_killers(router)
 
     def _stop_killers(self, router: VersionRouter) -> None:
-        """A step that kills its instance would otherwise move on to the next."""
+        """Aborts steps that keep crashing instances, which would otherwise move on to the next."""
         members = self._role.catalog.view.members.values()
         killers = {
             key for member in members for key, crashes in member.quarantined.items() if crashes >= CRASHES_ALLOWED
@@ -149,7 +149,7 @@ class Router:
                 router.wake()
 
     def hear_cancel(self, body: dict[str, Any]) -> None:
-        """The fleet's own producers also say when they give up at a deadline, and name the sequence."""
+        """Handles a cancel. The fleet's own producers also send one at a deadline, and name the sequence."""
         reply, reason = body.get("reply"), Reason.CANCELLED
         if reply is None:
             reply, reason = body.get("expired"), Reason.TIMED_OUT
@@ -214,13 +214,16 @@ class Router:
             router.wake()
 
     def _mark(self, parameters: Any, tenant: str) -> Mark:
-        """A sequence that format 1 left keeps its key, for the tenant that names its id first."""
+        """Reads a step's sequence and flags.
+
+        One that format 1 left keeps its key, for the tenant that names it first.
+        """
         if self._inherited and self._inherited.get((plain := self._rule.mark(parameters)).key) in ("", tenant):
             return plain
         return self._rule.mark(parameters, tenant)
 
     def _claim(self, mark: Mark, tenant: str) -> None:
-        """A START says so again, since Redis forgets a table that has been idle."""
+        """Records a tenant's claim on a format 1 sequence. A START repeats it, since Redis forgets an idle table."""
         holder = self._inherited[mark.key]
         if holder and not (holder == tenant and mark.is_start):
             return
@@ -244,7 +247,7 @@ class Router:
         return self.version_routers[self._newest]
 
     def end_term(self) -> None:
-        """At once, where cancelling its task would let it hear a few more steps."""
+        """Stops routing at once. Cancelling the task alone would let it hear a few more steps."""
         self._is_over.set()
 
     def _router_for(self, subject: str) -> tuple[VersionRouter, Lane]:

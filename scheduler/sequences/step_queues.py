@@ -60,7 +60,7 @@ class Step:
 
 @dataclass
 class Effects:
-    """For the router to carry out."""
+    """The answers, acknowledgements and orders that the dispatcher is to send."""
 
     failures: list[tuple[Step, InferenceError]] = field(default_factory=list)
     # Steps that were applied and perhaps not answered, with the answer that Redis kept, if any.
@@ -143,7 +143,7 @@ class SequenceQueues:
             self._unnoted.append(step)
 
     def disown(self, reply: str, reason: Reason) -> bool:
-        """Its caller has given up on it. Returns whether it is here."""
+        """Aborts a step whose caller has given up on it. Returns whether the step is here."""
         if step := self._by_reply.get(reply):
             step.is_disowned = True
             self.abort(step, reason, cancelled() if reason is Reason.CANCELLED else expired())
@@ -164,7 +164,7 @@ class SequenceQueues:
         return next_time
 
     def ask_again(self) -> None:
-        """After a transaction whose outcome is unknown."""
+        """Marks every queue for the next transaction, after one whose outcome is unknown."""
         self._marked, self._deferred = dict.fromkeys(self._queues), {}
 
     def questions(self, now: float) -> list[list[Any]]:
@@ -177,7 +177,7 @@ class SequenceQueues:
         ]
 
     def aborts(self) -> list[tuple[str, str, str]]:
-        """The `aborts` of the next transaction: steps that have failed before theirs."""
+        """The `aborts` of the next transaction: steps that failed before they reached the head of their queue."""
         steps, self._unnoted = self._unnoted, []
         return [
             (step.key, step.reply, str(step.abort_reason)) for step in steps if self._by_reply.get(step.reply) is step
@@ -193,7 +193,7 @@ class SequenceQueues:
         )
 
     def apply(self, events: list[list[Any]], now: float) -> float:
-        """Returns the earliest time at which `tick` has more to do than before."""
+        """Applies a transaction's events. Returns the earliest time at which `tick` has more to do than before."""
         unsettled: dict[str, None] = {}
         next_time = inf
         for kind, key, *details in events:
@@ -238,7 +238,7 @@ class SequenceQueues:
             self._fail(step, step.error or self._rule.not_started(step.key, details[0] or self.likely_reason))
 
     def fail_unsent(self, error: InferenceError) -> list[str]:
-        """Redis is away. Returns the sequences that now have a hole, and must be ended when it is back."""
+        """Fails the waiting steps while Redis is away. Returns their sequences, to be ended when it is back."""
         broken = []
         for key, queue in list(self._queues.items()):
             first = queue[0]

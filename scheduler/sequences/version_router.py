@@ -70,7 +70,7 @@ class VersionRouter:
                 alarm.clear()
 
     async def reap(self, catch_up: Callable[[], Awaitable[None]]) -> None:
-        """A sequence whose step is still in the queue is not idle, so the queue is read to its end first."""
+        """Has idle sequences ended when due. The queue is read to its end first: one with a queued step is not idle."""
         while True:
             await self._reap_is_due.wait()
             self._reap_is_due.clear()
@@ -104,7 +104,7 @@ class VersionRouter:
         self.wake()
 
     async def stop_sequence(self, key: str) -> bool:
-        """Returns whether it was live."""
+        """Ends a sequence, and returns whether it was live."""
         if queue := self.queues.queue(key):
             self.queues.abort(queue[0], Reason.STOPPED, self._rule.not_started(key, Reason.STOPPED))
         self.end_later(key, Reason.STOPPED)

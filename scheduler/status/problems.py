@@ -43,7 +43,7 @@ class Problem:
 
 
 def find_problems(history: History, now: Snapshot, silent: list[str]) -> list[Problem]:
-    """Models that have the same problem share one entry, so that a lost worker is one line and not a thousand."""
+    """Lists the problems. Models that have the same one share an entry, so that a lost worker is one line."""
     waited_for = {signal.model for signal in now.signals if signal.depth}
     merged, of_requests = dict[tuple[str, str, str], Problem](), list[Problem]()
     for name, spec in sorted((history.view.specs or {}).items()):

@@ -46,7 +46,7 @@ class Sequences:
 
 @dataclass
 class Series:
-    """One entry for each second, oldest first."""
+    """A model's figures for the charts: one entry for each second, oldest first."""
 
     successes: list[int]
     failures: list[int]
@@ -105,7 +105,7 @@ class Summary:
 
 
 def summarise(namespace: str, history: History, now: Snapshot, kv_use: Mapping[str, float]) -> Summary:
-    """`kv_use` is by instance."""
+    """Builds the fleet's summary. `kv_use` is by instance."""
     roles = Counter(member.role for member in history.view.members.values())
     specs = sorted((history.view.specs or {}).items())
     # One slow model must not hide the others' slowest.
@@ -160,7 +160,7 @@ def _model(spec: ModelSpec, past: ModelHistory, now: Snapshot, kv_use: Mapping[s
 
 
 def _percentile(counts: Counts, stage: str, share: float, longest: float) -> float:
-    """Buckets are wide, and an estimate must not put a stage above its request, nor that above the slowest."""
+    """Estimates a percentile, capped at `longest`. Buckets are wide, and a stage must not exceed its request."""
     seconds = counts.percentile(stage, share)
     if stage != "gateway":
         seconds = min(seconds, counts.percentile("request", share), longest)
@@ -168,7 +168,7 @@ def _percentile(counts: Counts, stage: str, share: float, longest: float) -> flo
 
 
 def _sequences(spec: ModelSpec, now: Snapshot, slots: int) -> Sequences | None:
-    """None while Redis is away, too."""
+    """A model's sequence figures. None if it has no sequences, or while Redis is away."""
     counted = [version for version in spec.versions if (spec.name, version, "active") in now.gauges]
     if not (has_sequences(spec.config) and counted):
         return None

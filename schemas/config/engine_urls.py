@@ -11,7 +11,7 @@ _HINT = "put the key in an environment variable of the worker, and that variable
 
 
 def check_engine_urls(config: Config) -> None:
-    """No message repeats a value."""
+    """Refuses an engine's key, or a URL that may hold a secret. No message repeats a value."""
     if config["backend"] not in ("openai", "vllm"):
         return
     if parameter(config, "api_key") is not None:

@@ -15,7 +15,7 @@ _SEQUENCE_SLOTS = 1024
 
 
 def check_ensemble(config: Config) -> None:
-    """What can be told from the ensemble's own configuration. Raises ConfigError."""
+    """Checks an ensemble's own configuration, without its steps' models. Raises ConfigError."""
     if config["platform"] not in ("", "ensemble") or config["backend"] not in ("", "ensemble"):
         field = "backend" if config["backend"] else "platform"
         raise ConfigError(field, f"is {config[field]!r}, but a model with ensemble_scheduling has platform 'ensemble'")
@@ -41,13 +41,13 @@ def check_ensemble(config: Config) -> None:
 
 
 def is_described(config: Config) -> bool:
-    """Whether its tensors are known without loading it."""
+    """Whether a model's tensors are known without loading it."""
     sides = (config["input"], config["output"])
     return all(sides) and all(t["data_type"] != "TYPE_INVALID" and t["dims"] for side in sides for t in side)
 
 
 class _Use(NamedTuple):
-    """What one model says that a tensor is."""
+    """A tensor, as one of the ensemble's models declares it."""
 
     model: str
     data_type: str
@@ -65,7 +65,7 @@ class _Use(NamedTuple):
 
 
 def check_steps(config: Config, configs: Mapping[int, Config]) -> None:
-    """Against the configurations of those steps that are known, by the steps' numbers. Raises ConfigError."""
+    """Checks an ensemble against the known configurations of its steps, by step number. Raises ConfigError."""
     uses = {t["name"]: [_Use.of(config, t, from_inside=True)] for t in (*config["input"], *config["output"])}
     for step in ordered_steps(config):
         if (theirs := configs.get(step.number)) is None:
@@ -95,14 +95,14 @@ def _note_use(earlier: list[_Use], use: _Use, field: str, name: str) -> None:
 
 
 def note_streams(config: Config, configs: Mapping[int, Config]) -> None:
-    """An ensemble with a decoupled step is decoupled. Changes `config`, and raises ConfigError."""
+    """Marks an ensemble with a decoupled step as decoupled. Changes `config`, and raises ConfigError."""
     decoupled = {number for number, theirs in configs.items() if is_decoupled(theirs)}
     split_by_stream(ordered_steps(config), decoupled)
     config["model_transaction_policy"] = {"decoupled": bool(decoupled)}
 
 
 def as_written(config: Config) -> Config:
-    """Without what only the fleet needs, and what Triton's schema does not allow beside an ensemble."""
+    """An ensemble's configuration without what only the fleet needs, or Triton's schema forbids beside one."""
     return {k: v for k, v in config.items() if k != "sequence_batching"} if is_ensemble(config) else config
 
 
@@ -142,7 +142,7 @@ def link_ensembles(specs: list[ModelSpec]) -> list[ModelSpec]:
 
 
 def _check_version_zero(spec: ModelSpec, steps: dict[int, ModelSpec]) -> None:
-    """A step's `model_version` of 0 is run as the newest, like one that is left out. Written, it asks for version 0."""
+    """Refuses a written `model_version: 0`, which would run the newest version as if it were left out."""
     for number, step in enumerate(spec.config["ensemble_scheduling"]["step"]):
         field, versions = f"ensemble_scheduling.step[{number}].model_version", steps[number].versions
         if step["model_version"] == 0 and field in spec.lines and versions != [0]:

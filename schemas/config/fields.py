@@ -103,7 +103,7 @@ _UNWRITTEN = ("TYPE_INVALID", "FORMAT_NONE", "KIND_AUTO", "PRIORITY_DEFAULT")
 
 
 def classify(config: Config) -> Iterator[Finding]:
-    """Each field that is set."""
+    """Says of each field that is set whether it is honoured, ignored or unsupported."""
     for field, path in _set_fields(config, "", ""):
         if path == "parameters":
             yield from (_classify_parameter(config, name) for name in config["parameters"])

@@ -18,7 +18,7 @@ DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE = "inferfleet_default_max_batch_size", "inf
 
 
 def datatype_of(data_type: str) -> str:
-    """`TYPE_FP32` in a configuration is `FP32` in a message."""
+    """Converts a configuration's type to a message's: `TYPE_FP32` is `FP32`."""
     return "BYTES" if data_type == "TYPE_STRING" else data_type.removeprefix("TYPE_")
 
 

@@ -25,7 +25,7 @@ class Axes(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """`mask[0][1]=0` is ("mask", [0, 1], "0")."""
+    """One parsed entry of a padding parameter: `mask[0][1]=0` is ("mask", [0, 1], "0")."""
 
     name: str
     places: list[int]
@@ -46,7 +46,7 @@ class Padding:
 
     @classmethod
     def of(cls, config: Config) -> "Padding":
-        """Raises ConfigError. Tensors that a backend has yet to describe are left out until it has."""
+        """Reads a model's padding, without the tensors that its backend has yet to describe. Raises ConfigError."""
         inputs, values = dict[str, Axes](), dict[str, Tensor]()
         for entry in _entries(config, PAD_INPUTS):
             if entry.value is None:
@@ -58,7 +58,7 @@ class Padding:
         return cls(inputs, values, dict(_cut_outputs(config)), _max_tokens(config))
 
     def key_of(self, inputs: Sequence[Tensor]) -> Hashable:
-        """Shared by requests that differ only in rows and length. Refuses one whose inputs disagree on its length."""
+        """A key shared by requests that differ only in rows and length. Refuses inputs that disagree on the length."""
         lengths = {(t.shape[axis], t.name) for t in inputs for axis in self.inputs.get(t.name, _NONE).for_caller}
         (shortest, one), (longest, other) = min(lengths, default=(0, "")), max(lengths, default=(0, ""))
         if shortest != longest:
@@ -68,7 +68,7 @@ class Padding:
         return forms, longest > 0
 
     def length_of(self, inputs: Sequence[Tensor]) -> int:
-        """For inputs in the model's shapes. It is 0 where only optional inputs are padded, and none is given."""
+        """The length of inputs in the model's shapes; 0 where only optional inputs are padded and none is given."""
         for tensor in inputs:
             if axes := self.inputs.get(tensor.name):
                 return tensor.shape[axes.for_model[0]]
@@ -83,7 +83,7 @@ def resized(shape: Sequence[int], axes: Sequence[int], length: int) -> tuple[int
 
 
 def check_padding(config: Config) -> None:
-    """Raises ConfigError."""
+    """Checks a model's padding parameters. Raises ConfigError."""
     if not pads(config):
         for name in (CUT_OUTPUTS, MAX_TOKENS):
             if name in config["parameters"]:
@@ -109,7 +109,7 @@ def check_padding(config: Config) -> None:
 
 
 def check_described(config: Config) -> None:
-    """Once the backend has completed the configuration, empty dims mean a scalar."""
+    """Checks padding once the backend has completed the configuration, when empty dims mean a scalar."""
     padding = Padding.of(config)
     for key, described in ((PAD_INPUTS, padding.inputs), (CUT_OUTPUTS, padding.outputs)):
         if scalars := [entry.name for entry in _entries(config, key) if entry.name not in described]:
@@ -132,7 +132,7 @@ def _entries(config: Config, key: str) -> list[_Entry]:
 
 
 def _find(config: Config, side: str, name: str, key: str) -> Config | None:
-    """None where the backend may still say what its shape is."""
+    """Finds a tensor's entry. None where the backend may still say what its shape is."""
     tensors = {tensor["name"]: tensor for tensor in config[side]}
     if tensors and name not in tensors:
         raise _mistake(key, f"the model has no {side} {quoted(name)}, only {list(tensors)}")
@@ -140,7 +140,7 @@ def _find(config: Config, side: str, name: str, key: str) -> Config | None:
 
 
 def _axes(config: Config, tensor: Config, places: list[int], key: str) -> Axes:
-    """`places` count in `dims`. With none, the tensor's only variable dimension is meant."""
+    """The axes of a tensor's length. `places` count in `dims`; with none, its only variable dimension is meant."""
     name, dims = tensor["name"], tensor["dims"]
     variable = [place for place, size in enumerate(dims) if size == -1]
     if not variable:

@@ -24,7 +24,7 @@ def config_schema() -> Any:
 
 
 def config_text(data: bytes, filename: str) -> str:
-    """A comment may be in any encoding, as in Triton."""
+    """Decodes a config.pbtxt. A comment may be in any encoding, as in Triton."""
     try:
         return decode_text(data, filename, "replace")
     except EncodingError as error:
@@ -95,7 +95,7 @@ def _find_fields(text: str, filename: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _fault_in_value(token: str, field: Any) -> str | None:
-    """What the parser would let through, or report without a position."""
+    """Describes a fault in a value that the parser would let through, or report without a position."""
     if token[0] in "\"'" and "\N{REPLACEMENT CHARACTER}" in token:
         return "is not valid UTF-8; save the file as UTF-8"
     if field and field.enum_type:
@@ -106,7 +106,7 @@ def _fault_in_value(token: str, field: Any) -> str | None:
 
 
 def as_json(message: Any) -> Config:
-    """As Triton writes it: every scalar and list, 64-bit integers as numbers, and only the messages that are set."""
+    """Converts a message to Triton's JSON: every scalar and list, 64-bit integers as numbers, and only set messages."""
 
     def convert(field: Any, value: Any) -> Any:
         if field.message_type:

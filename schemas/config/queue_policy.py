@@ -7,7 +7,7 @@ from .model_config import Config
 
 
 class Limits(NamedTuple):
-    """Seconds from the storing of a request."""
+    """A request's time limits, in seconds from when it was stored."""
 
     # To its answer.
     total: float
@@ -34,7 +34,7 @@ class QueuePolicy(NamedTuple):
         )
 
     def limits(self, parameters: Any, default_seconds: float) -> Limits:
-        """A `timeout` of zero means none, as in Triton."""
+        """Works out a request's time limits. A `timeout` of zero means none, as in Triton."""
         microseconds = parameters.get("timeout") if type(parameters) is dict else None
         if type(microseconds) is not int or not 0 < microseconds < 1 << 64:
             return Limits(default_seconds, self.timeout)

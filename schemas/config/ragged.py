@@ -47,12 +47,12 @@ def targets(config: Config, field: str) -> dict[str, Config]:
 
 
 def scattered_shape(dims: list[int], source: Shape) -> Shape:
-    """A variable size is the source's at the same place: [-1, -1, 8] with source (1, 5) is (1, 5, 8)."""
+    """Fills in variable sizes from the source's shape: [-1, -1, 8] with source (1, 5) is (1, 5, 8)."""
     return tuple(source[index] if dim == -1 else dim for index, dim in enumerate(dims))
 
 
 def check_ragged(config: Config) -> None:
-    """Raises ConfigError. Tensors that a backend has yet to infer are checked once it has."""
+    """Checks ragged batching, and raises ConfigError. Tensors that a backend has yet to infer are checked later."""
     inputs = {tensor["name"]: tensor for tensor in config["input"]}
     for field, check in (("batch_input", _check_batch_input), ("batch_output", _check_batch_output)):
         made: set[str] = set()

@@ -61,7 +61,7 @@ def check_config(config: Config) -> None:
 
 
 def check_devices(config: Config) -> None:
-    """Once the backend and its file are chosen."""
+    """Checks the devices that a model asks for, once its backend and file are chosen."""
     for index, group in enumerate(config["instance_group"]):
         if devices_of(config) is Devices.GPU and group["kind"] not in ("KIND_GPU", "KIND_AUTO"):
             problem = f"cannot be {group['kind']}: {config['default_model_filename']} runs only on a GPU"
@@ -117,7 +117,7 @@ def _fixed_runs(dims: list[int]) -> list[int]:
 
 
 def check_complete(config: Config) -> None:
-    """What a backend could not infer must have been written down."""
+    """Checks that the configuration has everything that the backend could not infer."""
     for side in ("input", "output"):
         if not config[side]:
             raise ConfigError(side, f"the model has no {side}, and none can be inferred")

@@ -95,7 +95,7 @@ def server_tensors(config: Config, side: str) -> dict[str, Config]:
 
 
 def model_tensors(config: Config, side: str) -> dict[str, Config]:
-    """The callers' and the server's, by name."""
+    """All of a model's inputs or outputs by name: the callers' and the server's."""
     return {entry["name"]: entry for entry in (*server_tensors(config, side).values(), *config[side])}
 
 
@@ -192,7 +192,7 @@ class SequenceRule:
         return sequence_id
 
     def not_started(self, key: str, reason: str) -> InferenceError:
-        """`reason` is why the sequence ended, where that is known."""
+        """The error for a step whose sequence is not live. `reason` is why it ended, where that is known."""
         # Up to the colon, these are Triton's words.
         explanation = _EXPLANATIONS.get(reason, reason)
         return invalid(
@@ -202,6 +202,9 @@ class SequenceRule:
 
 
 def origin_of(reply: str) -> tuple[str, int]:
-    """The fleet's own producers number their replies in order, which tells a step that is sent again from a new one."""
+    """The producer and number in a reply subject.
+
+    Our producers number replies, which shows a step that is sent again.
+    """
     producer, _, token = reply.rpartition(".")
     return (producer, int(token)) if token.isdecimal() and len(token) < 15 else ("", 0)

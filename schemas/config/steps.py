@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
 
 def written_steps(config: Config) -> list[Step]:
-    """Empty unless it is an ensemble."""
+    """An ensemble's steps as they are written. Empty for any other model."""
     return [
         Step(
             n, s["model_name"], s["model_version"] if s["model_version"] > 0 else None, s["input_map"], s["output_map"]
@@ -31,7 +31,7 @@ def written_steps(config: Config) -> list[Step]:
 
 
 def ordered_steps(config: Config) -> list[Step]:
-    """Each comes after those that make its inputs. Raises ConfigError where there is no such order."""
+    """The steps, each after those that make its inputs. Raises ConfigError where there is no such order."""
     known, left = {tensor["name"] for tensor in config["input"]}, written_steps(config)
     made = {name for step in left for name in step.outputs.values()}
     for step in left:
@@ -48,7 +48,7 @@ def ordered_steps(config: Config) -> list[Step]:
 
 
 def steps_for(steps: list[Step], outputs: Collection[str]) -> list[Step]:
-    """Those that the outputs need, each asking only for the tensors that are read."""
+    """The steps that these outputs need, each asking only for the tensors that are read."""
     wanted, needed = set(outputs), list[Step]()
     for step in reversed(steps):
         if used := {own: name for own, name in step.outputs.items() if name in wanted}:
@@ -58,7 +58,10 @@ def steps_for(steps: list[Step], outputs: Collection[str]) -> list[Step]:
 
 
 def split_by_stream(steps: list[Step], decoupled: Collection[int]) -> list[list[Step]]:
-    """The first stage runs once. Each later one starts with a decoupled step, and its rest runs for each response."""
+    """Splits steps into stages.
+
+    The first runs once; each later one starts with a decoupled step, and its rest runs for each response.
+    """
     stages: list[list[Step]] = [[]]
     stage_of: dict[str, int] = {}
     for step in steps:

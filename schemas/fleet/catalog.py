@@ -24,7 +24,7 @@ Readings = dict[str, dict[str, float]]
 
 
 def from_fields(kind: type[Record], fields: dict[str, Any]) -> Record:
-    """Unknown fields are ignored, so that roles of two releases can share a fleet."""
+    """Builds a record from its fields. Unknown ones are ignored, so that roles of two releases can share a fleet."""
     known = getattr(kind, "__dataclass_fields__")  # noqa: B009
     return kind(**{name: value for name, value in fields.items() if name in known})
 
@@ -72,7 +72,7 @@ class ModelSpec:
 
     @cached_property
     def digests(self) -> list[str]:
-        """In the order of `versions`. Each changes when that version's instances have to be replaced."""
+        """A digest for each of `versions`, which changes when that version's instances have to be replaced."""
         shared = [self.name, self.config, self.error, self.default_timeout, self.attempt, self.inferred_steps]
         return [digest_of([shared, version, self.fingerprint_for(version)]) for version in self.versions]
 
@@ -112,7 +112,7 @@ class ModelSpec:
         return self._policies.get(level, NO_POLICY)
 
     def policy_of(self, lane: Lane) -> QueuePolicy:
-        """One that has been delayed once is only limited by its deadline."""
+        """A lane's queue policy. A request that has been delayed once is only limited by its deadline."""
         return NO_POLICY if lane.is_late else self.policy_at(self.rank_of(lane).level)
 
     def rank_of(self, lane: Lane) -> Rank:
@@ -120,7 +120,7 @@ class ModelSpec:
         return Rank(self.version_for(lane.version) or 0, lane.priority or usual)
 
     def version_for(self, pinned: int | None) -> int | None:
-        """The newest version serves requests that name none."""
+        """The version that serves a request, if any. The newest serves those that name none."""
         return max(self.versions, default=None) if pinned is None else pinned
 
     def locate(self, error: ConfigError) -> str:

@@ -22,13 +22,13 @@ FOLDER = File(0, "")
 
 
 def is_safe_path(path: str) -> bool:
-    """Whether it stays inside the folder that it is joined to."""
+    """Whether a path stays inside the folder that it is joined to."""
     parts = path.removesuffix("/").split("/")
     return "\0" not in path and "\\" not in path and not any(part in ("", ".", "..") for part in parts)
 
 
 def files_of_version(files: Listing, version: int) -> Listing:
-    """Its own, and those that all versions share."""
+    """A version's own files, and those that all versions share."""
 
     def belongs(path: str) -> bool:
         top, slash, _ = path.partition("/")
@@ -38,7 +38,7 @@ def files_of_version(files: Listing, version: int) -> Listing:
 
 
 def fingerprint(files: Listing) -> str:
-    """What Python, editors and file managers leave behind does not count."""
+    """A digest of a listing, without what Python, editors and file managers leave behind."""
 
     def counts(path: str) -> bool:
         return not any(part.startswith(".") or part.endswith("~") or part in _LITTER for part in path.split("/"))
@@ -48,6 +48,6 @@ def fingerprint(files: Listing) -> str:
 
 
 def version_fingerprint(files: Listing, version: int) -> str:
-    """The configuration is compared by its meaning instead."""
+    """A digest of one version's files, without the configuration, which is compared by its meaning."""
     own = files_of_version(files, version)
     return fingerprint({path: file for path, file in own.items() if not _CONFIGURATION.fullmatch(path)})

@@ -26,7 +26,7 @@ class QueueSignal:
 def wanted_instances(
     depth: int, in_flight: int, arrivals_per_second: float, capacity: float | None, for_sequences: int
 ) -> int:
-    """`for_sequences` is how many instances the live sequences need for their slots."""
+    """How many instances a model needs. `for_sequences` is how many its live sequences need for their slots."""
     if not (depth or in_flight or arrivals_per_second or for_sequences):
         return 0
     needed = (arrivals_per_second / _TARGET_USE + depth / _CLEARING_SECONDS) / capacity if capacity else 1

@@ -23,7 +23,7 @@ class Status(NamedTuple):
 
 
 def status_of(reports: list[InstanceReport]) -> Status:
-    """That of the best of them."""
+    """The status of the healthiest of these instances."""
     for state in (State.READY, State.ASLEEP, State.LOADING, State.TRIPPED, State.FAILED):
         for report in reports:
             # One that is refused for being another model serves as soon as that has gone.
@@ -75,15 +75,15 @@ class FleetView:
         return (report for member in self.members.values() for report in member.instances)
 
     def instances(self, model: str, version: int) -> list[InstanceReport]:
-        """Those that serve now, and those that are draining."""
+        """A version's instances that serve now or are draining."""
         return self._instances.get((model, version), [])
 
     def config_of(self, spec: ModelSpec, version: int) -> Config:
-        """As an instance has completed it, or else as it is written."""
+        """A version's configuration as an instance has completed it, or else as it is written."""
         return self.configs.get((spec.name, version), spec.config)
 
     def draining_versions(self, model: str) -> list[int]:
-        """Those that are no longer served, and still have work to finish."""
+        """The versions that are no longer served, and still have work to finish."""
         spec = (self.specs or {}).get(model)
         return sorted(v for name, v in self._instances if name == model and not (spec and v in spec.versions))
 
@@ -94,7 +94,7 @@ class FleetView:
 
     @property
     def schedulers(self) -> list[Member]:
-        """The newest is last, and is the one that writes the desired state."""
+        """The schedulers, oldest first. The last one writes the desired state."""
         return sorted((m for m in self.members.values() if m.repository), key=lambda m: (m.started_at, m.id))
 
     def status(self, spec: ModelSpec, version: int | None, callers: tuple[str, ...] = ()) -> Status:
@@ -127,7 +127,7 @@ class FleetView:
         return next((member.unplaced[digest] for member in self.members.values() if digest in member.unplaced), "")
 
     def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
-        """That of its worst instance, since a switch waits for all. No version means all that it changes."""
+        """The status of a candidate's worst instance, since a switch waits for all. No version means all it changes."""
         old = self.desired.serving[candidate.name]
         changed = [digest for digest in candidate.digests if digest not in old.digests]
         statuses = [Status(State.READY)]
@@ -141,7 +141,7 @@ class FleetView:
         return worst_of(statuses)
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
-        """A timeout, with the cause where nothing was serving."""
+        """The error for a request that timed out, with the cause if nothing was serving."""
         state, reason = self.status(spec, spec.version_for(lane.version))
         return error if state is State.READY else InferenceError(error.code, f"{error.message}: {reason or 'loading'}")
 

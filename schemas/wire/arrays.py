@@ -59,13 +59,13 @@ def to_array(tensor: Tensor, *, writable: bool = False) -> Array:
 
 
 def join_elements(array: Array) -> bytes:
-    """BYTES data. As in Triton, an element that is not bytes is sent as its text."""
+    """Encodes an array as BYTES data. As in Triton, an element that is not bytes is sent as its text."""
     values = np.asarray(array).ravel().tolist()
     return join_strings(bytes(value) if isinstance(value, Buffer) else str(value) for value in values)
 
 
 def from_array(name: str, array: Array) -> Tensor:
-    """A large array is not copied, so it must not change while the tensor is in use."""
+    """Makes a tensor of an array. A large one is not copied, so it must not change while the tensor is in use."""
     datatype = datatype_of(array.dtype)
     data: Buffer
     if datatype == "BYTES":

@@ -41,7 +41,7 @@ def generates_text(config: Config) -> bool:
 
 
 def describe_tensors(config: Config) -> None:
-    """They are the same for every such model, whatever its file lists, and known before any instance has loaded."""
+    """Writes a text generator's tensors into its configuration. They are the same whatever its file lists."""
     for name in ("sequence_batching", "model_warmup"):
         if config.get(name):
             raise ConfigError(name, f"cannot be set for the {config['backend']} backend, which forms its own batches")
@@ -68,7 +68,7 @@ def token_limits(config: Config, models_default: int | None = None) -> tuple[int
 
 @dataclass(frozen=True)
 class Sampling:
-    """What a request says. None is what it leaves out, which stays so until the model fills in its own default."""
+    """A request's sampling parameters. What it leaves out is None until the model fills in its own default."""
 
     max_tokens: int | None = None
     # 0 is greedy.
@@ -107,7 +107,7 @@ class Generation:
 
     @property
     def cache_scope(self) -> str:
-        """Requests may share cached prompts only if this is equal. It is empty with no tenant and no salt."""
+        """A key that requests must share to reuse each other's cached prompts. Empty with no tenant and no salt."""
         parts = [self.tenant, self.sampling.cache_salt]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
@@ -132,7 +132,7 @@ class Usage(NamedTuple):
 
 @dataclass
 class Progress:
-    """What is new since the last one. Text may lag behind its tokens."""
+    """What an answer has gained since its last piece. Text may lag behind its tokens."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -183,7 +183,7 @@ assert _RULES.keys() == {entry.name for entry in fields(Sampling)}
 
 
 def parse_sampling(given: Body) -> Sampling:
-    """A null is as good as leaving it out."""
+    """Reads and checks sampling parameters. A null counts as left out."""
     values = {name: value for name, value in given.items() if value is not None}
     if type(values.get("stop")) is str:
         values["stop"] = [values["stop"]]
@@ -209,7 +209,7 @@ def parse_messages(messages: Any) -> list[dict[str, str]]:
 
 
 def parse_generation(request: Request) -> Generation:
-    """The request has been checked against the model's tensors. Its parameters may be sampling parameters too."""
+    """Reads a generation from a request whose tensors are checked. Its parameters may be sampling parameters too."""
     given = {tensor.name: tensor.values() for tensor in request.inputs}
     if len(named := given.keys() & {"text_input", "input_ids", "messages"}) != 1:
         raise invalid("a request needs exactly one of 'text_input', 'input_ids' and 'messages'")

@@ -20,7 +20,7 @@ _MOST_CANDIDATES = 64
 
 
 class JsonLimitChecker:
-    """Is fed a text in parts, and raises as soon as that is over a limit."""
+    """Takes a JSON text in parts, and raises as soon as it is over a limit."""
 
     def __init__(self, limits: RequestLimits) -> None:
         self._limits = limits

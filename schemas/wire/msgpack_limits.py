@@ -45,12 +45,12 @@ def load_checked(data: bytes, limits: RequestLimits) -> Any:
 
 
 def _refuse_extension(_code: int, _data: bytes) -> NoReturn:
-    """An extension's object refers to its class, and so to much else."""
+    """Refuses a msgpack extension, whose object refers to its class and so to much else."""
     raise ValueError
 
 
 def check_msgpack(data: bytes, limits: RequestLimits) -> None:
-    """Raises InferenceError over a limit, and ValueError where the message is shorter than it claims."""
+    """Checks a message's limits. Raises InferenceError over one, and ValueError if it is shorter than it claims."""
     position = values = fields = 0
     # Items still to come in the innermost list or map, and in each of those around it.
     left, outer = 1, []

@@ -137,7 +137,7 @@ class Names:
         return self.internal("witness", escape(model), str(version))
 
     def sequence_table(self, model: str, version: int) -> str:
-        """A key in Redis."""
+        """The Redis key of a model version's sequence table."""
         return f"{self.namespace}:sequences:{escape(model)}:{version}"
 
     def stream(self, model: str) -> str:

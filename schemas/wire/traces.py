@@ -30,7 +30,7 @@ class Parent(NamedTuple):
 
 
 def parent_in(fields: Mapping[str, Any]) -> Parent | None:
-    """One that is malformed counts as none."""
+    """Reads the caller's trace context. A malformed one counts as none."""
     header, state = fields.get("traceparent"), fields.get("tracestate")
     if type(header) is not str or not (match := _TRACEPARENT.fullmatch(header.strip(" \t"))):
         return None

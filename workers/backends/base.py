@@ -39,7 +39,7 @@ class Context:
         return path
 
     def fall_back_to_cpu(self, why: LoadError) -> None:
-        """For a backend that cannot use the GPU that it was given. Raises where the model insists on one."""
+        """Warns that a backend cannot use its GPU and will run on the CPU. Raises where the model insists on a GPU."""
         if not self.slot.may_use_cpu:
             raise why
         log.warning("running on the CPU, though there is a GPU", reason=str(why))
@@ -79,18 +79,18 @@ class Backend(ABC):
     def run(self, batch: Any) -> Any: ...
 
     def wait(self, produced: Any) -> Any:
-        """For a backend whose `run` only starts the work."""
+        """Waits for a batch's result, for a backend whose `run` only starts the work."""
         return produced
 
     @abstractmethod
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Outcome | Pending]:
-        """One for each request, in order. A pending request must have been given a response queue by the host."""
+        """Splits the result into an outcome for each request, in order. A pending one must have a response queue."""
 
     def free_memory(self) -> None:  # noqa: B027
-        """Called after a batch has run out of memory, before it is tried in parts."""
+        """Frees what it can after a batch has run out of memory, before that is tried in parts."""
 
     def end_sequence(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
-        """Called once for each sequence that started here, between batches."""
+        """Forgets a sequence. It is called once for each that started here, between batches."""
 
     def close(self) -> None:  # noqa: B027
-        """Called once, when the instance stops in good order."""
+        """Releases the model. It is called once, when the instance stops in good order."""

@@ -45,7 +45,7 @@ def joins(config: Config) -> bool:
 
 
 def written_batching(config: Config) -> Batching:
-    """For a configuration that leaves nothing about batching to be inferred."""
+    """The batching of a configuration that leaves nothing about it to be inferred."""
     if joins(config):
         return Batching(True, "the configuration says so")
     size = config["max_batch_size"]
@@ -53,7 +53,7 @@ def written_batching(config: Config) -> Batching:
 
 
 def load_with_batching(config: Config, context: Context, instance: str) -> tuple[Backend, Batching]:
-    """Completes `config` in place. `instance` is a name that stays the same when the process is restarted."""
+    """Loads a backend, and completes `config` in place. `instance` is a name that survives a restart."""
     written = copy.deepcopy(config)
     backend = load_backend(config, context)
     drop_inference_limits(config)
@@ -116,7 +116,7 @@ def _load_unjoined(config: Config, written: Config, context: Context, columns: s
 
 
 def _find_doubt(backend: JoinedBackend, config: Config, context: Context, instance: str) -> Doubt | None:
-    """None if the model's requests may be joined."""
+    """Looks for a reason not to join the model's requests. None if they may be joined."""
     if backend.has_independent_rows:
         return None
     # Made-up inputs may crash the model, or keep it busy for ever. This file tells the process that is started next.

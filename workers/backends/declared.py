@@ -34,7 +34,7 @@ class Declared(NamedTuple):
 
 
 def complete_config(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
-    """Batching that is inferred here is only proposed: `batching.py` tests the model before it is kept."""
+    """Completes `config` from the declared tensors. Inferred batching is only proposed: `batching.py` tests it."""
     inputs = _without_batch_inputs(config, inputs)
     if not (config["input"] and config["output"]):
         _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
@@ -61,7 +61,7 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
 
 
 def require_ranks(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
-    """For a backend that can tell an unknown rank from a scalar's. Call it once the configuration is complete."""
+    """Requires written dims for tensors of unknown rank, where a backend can tell. Call it on a complete config."""
     for side, declared in (("input", inputs), ("output", outputs)):
         unranked = {tensor.name for tensor in declared if tensor.dims is None}
         for index, entry in enumerate(config[side]):
@@ -75,13 +75,13 @@ def written_dims(entry: Config) -> list[int] | None:
 
 
 def _is_written_unbatched(config: Config, ranks: dict[str, int]) -> bool:
-    """Dims that have the model's whole rank were written for a model without batching, and keep that meaning."""
+    """Whether the written dims have the model's whole rank, and so were meant for a model without batching."""
     entries = (*model_tensors(config, "input").values(), *config["output"])
     return any((dims := written_dims(entry)) is not None and len(dims) == ranks.get(entry["name"]) for entry in entries)
 
 
 def propose_batching(config: Config, tensors: list[Declared], size: int) -> None:
-    """For tensors whose first dimension could be the batch. `size` is the max_batch_size if none is written."""
+    """Proposes batching where tensors' first dimension could be the batch. `size` is the default max_batch_size."""
     ranks = {tensor.name: len(tensor.dims or ()) for tensor in tensors}
     if not config["max_batch_size"] and not _is_written_unbatched(config, ranks):
         config["max_batch_size"] = size
@@ -94,7 +94,7 @@ def propose_batching(config: Config, tensors: list[Declared], size: int) -> None
 
 
 def _write_out_rows(config: Config, tensors: list[Declared]) -> None:
-    """Dims that were written for a batch go on meaning the same shapes in a model that gets none."""
+    """Adds the batch dimension to written dims, so that they mean the same shapes in a model without batching."""
     first_sizes = {tensor.name: tensor.dims[0] for tensor in tensors if tensor.dims}
     for entry in (*config["input"], *config["output"]):
         if written_dims(entry) is not None and entry["name"] in first_sizes:

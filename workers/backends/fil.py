@@ -92,7 +92,7 @@ class FilBackend(JoinedBackend):
 
 
 def _dims(row_shape: list[int], written: list[int] | None) -> list[int]:
-    """A row's values may be written with their own shape, flat, or, if there is only one, with no dimension."""
+    """The dims of a row, whose values may be written in their own shape, flat, or, if only one, with no dimension."""
     choices = [[-1, *row_shape], [-1, math.prod(row_shape)], *([[-1]] if row_shape == [1] else [])]
     usual = choices[row_shape[0] == 1]
     return next((dims for dims in choices if written and len(dims) == len(written)), usual)
@@ -110,7 +110,7 @@ def _threshold(config: Config) -> float:
 
 
 def _open(config: Config, context: Context) -> tuple[_Forest, int, int]:
-    """The model, and how many targets and classes it has."""
+    """Loads the model, and returns it with its numbers of targets and classes."""
     model_type = choice(config, "model_type", {name: name for name in _FILES}, "")
     # Triton's -1 is every core, which here is this instance's share of them.
     threads = 0 if parameter(config, "cpu_nthread") == "-1" else whole_number(config, "cpu_nthread")
@@ -132,7 +132,7 @@ def _open(config: Config, context: Context) -> tuple[_Forest, int, int]:
 
 
 def _loader_of(path: Path, data: bytes, model_type: str) -> Callable[[bytes, Path, int], _Forest]:
-    """Goes by content where it can, since XGBoost now writes UBJSON to a file named xgboost.model."""
+    """Picks a file's loader, by content where it can, since XGBoost now writes UBJSON to xgboost.model."""
     start = data[:1024].removeprefix(codecs.BOM_UTF8).lstrip()
     if not data:
         raise ValueError("the file is empty")

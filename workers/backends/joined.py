@@ -1,4 +1,4 @@
-"""For backends that run a whole batch as one set of arrays."""
+"""The base of backends that run a whole batch as one set of arrays."""
 
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -25,7 +25,7 @@ class Arrays(NamedTuple):
 
 
 class JoinedBackend(Backend):
-    """Subclasses `run` an Arrays into a dict of arrays."""
+    """Joins requests into arrays, and splits the results. Subclasses `run` an Arrays into a dict of arrays."""
 
     may_keep_state = False
     # Whether the kind of model computes each row by itself, so that inferred batching needs no test.
@@ -61,7 +61,7 @@ class JoinedBackend(Backend):
         return Arrays(inputs, output_names)
 
     def assemble(self, parts: list[Tensor], shape: tuple[int, ...]) -> Array:
-        """One input of each request, end to end. The array may be read-only."""
+        """Concatenates one input of each request. The array may be read-only."""
         data = parts[0].data if len(parts) == 1 else b"".join([part.data for part in parts])
         return to_array(Tensor(parts[0].name, parts[0].datatype, shape, data))
 
@@ -78,7 +78,7 @@ class JoinedBackend(Backend):
         return {name: entry["data_type"] for name, entry in model_tensors(self.config, "output").items()}
 
     def _check(self, produced: Any, requests: list[Request]) -> None:
-        """Not every kind of model declares what it returns."""
+        """Checks the outputs against the configuration, since not every kind of model declares what it returns."""
         if not isinstance(produced, dict):
             raise TypeError(f"run must return a dict of arrays, not {type(produced).__name__}")
         for name in {name for request in requests for name in request.outputs}:
@@ -124,7 +124,7 @@ def _shape_of(parts: list[Tensor], is_ragged: bool) -> tuple[int, ...]:
 
 
 def as_text(name: str, array: Array) -> Array:
-    """For a framework that takes strings only as `str`."""
+    """Decodes a BYTES array, for a framework that takes strings only as `str`."""
     try:
         return np.array([value.decode() for value in array.ravel()], dtype=object).reshape(array.shape)
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""For backends that can be given their inputs in a GPU's memory."""
+"""The base of backends that can be given their inputs in a GPU's memory."""
 
 from abc import abstractmethod
 from typing import Any

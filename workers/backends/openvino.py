@@ -135,7 +135,7 @@ def _entries(config: Config, side: str) -> dict[str, Config]:
 
 
 def _ports(config: Config, model: Any, side: str) -> list[tuple[str, Any]]:
-    """A tensor can have several names, or none. The configuration may use any."""
+    """Pairs the model's tensors with names. One can have several, or none, and the configuration may use any."""
     written = _entries(config, side).keys()
     return [
         (min(port.names & written or port.names, default=f"{side}_{index}"), port)
@@ -144,7 +144,7 @@ def _ports(config: Config, model: Any, side: str) -> list[tuple[str, Any]]:
 
 
 def _with_configured_types(config: Config, model: Any) -> Any:
-    """As in Triton, a data_type that is not the model's own is converted."""
+    """The model with its configured types. As in Triton, a data_type that is not the model's own is converted."""
     steps = ov.preprocess.PrePostProcessor(model)
     for side in _SIDES:
         entries = _entries(config, side)
@@ -253,14 +253,14 @@ def _write(tensor: Any, array: Array) -> None:
 
 
 def _read(tensor: Any, datatype: Any) -> Array:
-    """A copy, because the next run writes into the same tensor."""
+    """Copies an output, because the next run writes into the same tensor."""
     if datatype == "BYTES":
         return tensor.bytes_data.astype(object).reshape(tuple(tensor.shape))
     return tensor.data.view(dtype_of(datatype)).copy()
 
 
 def _reason(error: RuntimeError) -> str:
-    """Without the places in OpenVINO's source that the error came through."""
+    """An error's message, without the places in OpenVINO's source that it came through."""
     return " ".join(re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error)).split()) or str(error)
 
 

@@ -24,7 +24,7 @@ class PaddedBackend(Backend):
         self.overlaps, self.identity, self.is_ready = inner.overlaps, inner.identity, inner.is_ready
 
     def gather(self, requests: list[Request]) -> Any:
-        """The requests are changed for a moment and not copied, since they carry their cancellation."""
+        """Pads and gathers the requests. They are changed for a moment and not copied, as they carry cancellation."""
         given = [request.inputs for request in requests]
         lengths = list(map(self.padding.length_of, given))
         longest = max(lengths)
@@ -67,7 +67,7 @@ class PaddedBackend(Backend):
         return outcomes
 
     def cut_late(self, result: Result, request: Request) -> Outcome:
-        """For a result that came through a response sender, and so without its batch."""
+        """Cuts back a result that came through a response sender, and so without its batch."""
         return self._cut(result, self.padding.length_of(request.inputs), None)
 
     def _cut(self, result: Result, length: int, padded_length: int | None) -> Outcome:

@@ -77,7 +77,7 @@ class _Refused(Exception):
 
 
 def probe_rows(backend: Backend, config: Config, *, is_on_gpu: bool) -> Doubt | None:
-    """None if this model's requests may be joined."""
+    """Runs the test, and returns why requests must not be joined, or None if they may."""
     try:
         unmoved = _Probe(backend, config, is_on_gpu).run_trials()
     except _Dependent as finding:
@@ -103,7 +103,7 @@ class _Probe:
         self._seen: dict[str, set[int]] = {name: set() for name in outputs}
 
     def run_trials(self) -> list[str]:
-        """Returns the outputs that never followed the inputs."""
+        """Runs every trial, and returns the outputs that never followed the inputs."""
         shapes, refusals = self._find_shapes(), []
         for number, (*ranges, other) in enumerate(_TRIALS):
             requests = [self._draw(shapes, rows, drawn) for rows, drawn in zip(self._rows, ranges, strict=False)]
@@ -188,7 +188,7 @@ class _Probe:
 
 
 def _shapes_to_try(dims: dict[str, list[int]]) -> Iterator[Shapes]:
-    """Each size for all variable dimensions. An image whose channels are variable too gets three, first or last."""
+    """Yields shapes with each size in all variable dimensions. An image's variable channels, first or last, get 3."""
     tried: list[Shapes] = []
     for size in _SIZES:
         for channels in (None, 0, 2):

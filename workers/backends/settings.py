@@ -24,7 +24,7 @@ def switch(config: Config, name: str, default: bool) -> bool:
 
 
 def choice(config: Config, name: str, meanings: Mapping[str, T], default: T) -> T:
-    """Case does not matter."""
+    """Reads a parameter that is one of `meanings`, in any case."""
     if (text := parameter(config, name)) is None:
         return default
     by_lower_case = {word.lower(): meaning for word, meaning in meanings.items()}

@@ -105,7 +105,7 @@ def _threads(config: Config, name: str) -> int:
 
 
 def _load(session: Any, path: Path, tag: str) -> Any:
-    """Returns the signatures of the graph with that tag."""
+    """Loads the graph with this tag into the session, and returns its signatures."""
     if not tf.saved_model.contains_saved_model(str(path)):
         raise LoadError(f"{path} is not a SavedModel, which is a folder with a saved_model.pb in it")
     try:
@@ -179,7 +179,7 @@ def _complete(config: Config, inputs: list[Declared], outputs: list[Declared]) -
 
 
 def _reason(error: Any) -> str:
-    """TensorFlow wraps an operation's error in others, which add a stack trace and advice."""
+    """An error's own message, without the stack trace and advice that TensorFlow wraps it in."""
     while isinstance(error, tf.errors.OpError) and isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
     return " ".join(str(getattr(error, "message", error)).split())

@@ -21,7 +21,10 @@ _MOST_QUARANTINED = 1024
 
 
 def quarantine(role: Role, holdings: Holdings) -> str | None:
-    """What it was running will run alone, until a request that kills is found out. Returns that one, once it is."""
+    """Quarantines what a crashed instance was running, so that each runs alone.
+
+    Returns the culprit, once it is known.
+    """
     me, crashes = role.catalog.me, 0
     for subject in holdings.running:
         key = Delivery.parse(subject).identity
@@ -69,6 +72,6 @@ async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str
 
 
 async def _read(role: Role, model: str, delivery: Delivery) -> jetstream.Stored | None:
-    """In a recreated stream, the same number is someone else's request."""
+    """Reads a delivered request from the queue, unless the stream was recreated and its number is another's."""
     stored = await jetstream.read(role.bus, role.bus.names.stream(model), seq=delivery.sequence)
     return stored if stored and abs(stored.stored_at - delivery.stored_ns / 1e9) <= 1e-3 else None

@@ -35,7 +35,7 @@ class GpuMeter:
         await self._bus.subscribe(self._bus.names.gpus(worker), self._answer)
 
     def latest_use(self) -> dict[str, float]:
-        """By UUID, from the reading that the last call began. It never waits for the driver."""
+        """Each GPU's use by UUID, from the reading that the last call began. It never waits for the driver."""
         is_fresh = time.monotonic() - self._began_at < _STUCK_SECONDS
         self._start_reading()
         return self._use if is_fresh else {}

@@ -34,7 +34,7 @@ class _DriverError(Exception):
 
 
 def may_have_gpus() -> bool:
-    """Quick, and starts nothing."""
+    """Whether there may be a GPU. It is quick, and starts nothing."""
     if sys.platform != "linux" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     try:
@@ -46,7 +46,7 @@ def may_have_gpus() -> bool:
 
 
 def find_gpus(patience: float = _PATIENCE_SECONDS) -> list[VisibleGpu]:
-    """In the order of CUDA's device numbers. It blocks while the driver starts."""
+    """Lists the GPUs in the order of CUDA's device numbers. It blocks while the driver starts."""
     try:
         return _ask_driver(patience) if may_have_gpus() else []
     except (_DriverError, OSError) as error:

@@ -25,7 +25,7 @@ _DETACHED = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "inferfleet-guardian
 
 
 class Guardian:
-    """The worker's side."""
+    """The worker's handle on the guardian process."""
 
     def __init__(self) -> None:
         self._pipe: int | None = None
@@ -88,7 +88,7 @@ def _marked_groups(marks: set[bytes]) -> set[int]:
 
 
 def _signal(groups: set[int], number: int) -> set[int]:
-    """Returns the groups that still had a member."""
+    """Signals process groups, and returns those that still had a member."""
     reached = set[int]()
     for group in groups:
         with contextlib.suppress(OSError):

@@ -46,7 +46,7 @@ def _may_load_long(config: Config) -> bool:
 
 
 def _is_stopped(pid: int) -> bool:
-    """By a signal. A debugger's stop has another letter."""
+    """Whether a signal has stopped the process. A debugger's stop has another letter, and does not count."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
     return False

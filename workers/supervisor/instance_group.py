@@ -55,7 +55,10 @@ class InstanceGroup:
 
     @property
     def reports(self) -> list[InstanceReport]:
-        """It reads as asleep until it has woken, or its first request would make a ready model unready."""
+        """Its instances' reports.
+
+        It reads as asleep while it wakes, or a first request would make the model unready.
+        """
         if not self.folder:
             return [self._without_files] if self.slots else []
         reports = [instance.report for instance in self.instances]
@@ -101,7 +104,7 @@ class InstanceGroup:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def check_files(self) -> None:
-        """An instance that starts after its files were overwritten has no way to load the earlier ones."""
+        """Warns if the model's files have been overwritten, since a new instance cannot load the earlier ones."""
 
         async def check() -> None:
             found = await self._sources.fingerprint_in_place(self._spec.name, self._version)
@@ -117,7 +120,7 @@ class InstanceGroup:
             await self._catalog.store_config(self._spec, self._version, self.config)
 
     def check_config(self) -> None:
-        """The catalog drops it at an unload, which this worker may have missed before the next load."""
+        """Stores the completed configuration again if the catalog dropped it at an unload that this worker missed."""
         is_missing = self.config and not self._catalog.has_config(self._spec, self._version)
         serving = self._catalog.view.desired.serving.get(self._spec.name)
         if (

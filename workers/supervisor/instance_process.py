@@ -41,7 +41,7 @@ class Owner(Protocol):
 
 
 def tell(writer: asyncio.StreamWriter, message: dict[str, Any]) -> None:
-    """A dead instance's socket can close before its exit is heard, and uvloop then raises on a write."""
+    """Sends an instance a message, unless its socket has closed. uvloop raises on such a write."""
     if not writer.is_closing():
         writer.write(json.dumps(message).encode() + b"\n")
 
@@ -84,7 +84,10 @@ class InstanceProcess:
             tell(self._writer, briefing)
 
     def _follow_conflict(self, conflict: str) -> None:
-        """It stays loaded, so that it takes over once the other model has gone, as at the end of a rolling update."""
+        """Notes that another model has this one's name, or no longer.
+
+        The instance stays loaded, so that it takes over once the other has gone, as at the end of a rolling update.
+        """
         self._conflict = conflict
         if conflict:
             self._log.error("two different models have one name", reason=conflict)
@@ -111,7 +114,7 @@ class InstanceProcess:
         await self._task
 
     def check(self, now: float) -> bool:
-        """Called each second. Returns whether its report has changed."""
+        """Checks the process's health, once a second. Returns whether its report has changed."""
         if self._child:
             self._killed_for = self._killed_for or self._health.reason_to_kill(
                 self._child.pid, self.ledger.vitals[BUSY_SINCE], now
@@ -184,7 +187,7 @@ class InstanceProcess:
         await wait_for_event(self._stopping, self._breaker.pause)
 
     def _start_process(self) -> tuple[Child, socket.socket, str]:
-        """Returns the process, the socket to it, and the mark in its environment."""
+        """Starts the process. Returns it, the socket to it, and the mark in its environment."""
         if self.ledger is NO_LEDGER:
             self.ledger = Ledger.create()
         self._guardian.start()
@@ -204,7 +207,7 @@ class InstanceProcess:
         return child, ours, mark
 
     async def _follow_process(self, child: Child, control: socket.socket, mark: str) -> str:
-        """Returns how it ended."""
+        """Handles the process's reports until it ends, and returns how it ended."""
         self._child, self._killed_for, self._load_error = child, "", ""
         self._load_by = time.monotonic() + self._limits.load_seconds
         # Before it hears which model to load, and so before it can start anything.

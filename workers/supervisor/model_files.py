@@ -29,7 +29,7 @@ class Sources:
             self._copies.open()
 
     def in_place(self, model: str) -> str:
-        """Empty where it has to be fetched."""
+        """A model's folder in a local repository. Empty where it has to be fetched."""
         found = [store.root / model for store in self._folders if (store.root / model).is_dir()]
         if not self._is_copying:
             # Its instance says what is missing.
@@ -44,7 +44,7 @@ class Sources:
         return version_fingerprint(files, version)
 
     async def fetch(self, spec: ModelSpec, version: int, must_match: bool) -> str:
-        """Raises StoreError where trying again may help, and otherwise LoadError."""
+        """Copies a version's files here. Raises StoreError where trying again may help, and otherwise LoadError."""
         try:
             self._copies.open()
         except StartError as error:

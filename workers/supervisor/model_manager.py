@@ -62,7 +62,7 @@ class ModelManager:
         return self.groups[self.spec.digests[-1]]
 
     def follow(self, spec: ModelSpec, candidate: ModelSpec | None = None) -> None:
-        """A version that is in both keeps its instances."""
+        """Runs instance groups for the serving spec and its candidate. A version in both keeps its instances."""
         wanted = {s.digest_for(version): (s, version) for s in (candidate or spec, spec) for version in s.versions}
         for digest in self.groups.keys() - wanted.keys():
             self.groups.pop(digest).stop()
@@ -92,7 +92,7 @@ class ModelManager:
         self.bounds = self._scaling = None
 
     def _is_described(self) -> bool:
-        """Callers ask for a model's inputs before they call it, so one that does not write them down loads once."""
+        """Whether the model's tensors are known. If not, it loads once, since callers ask for them before they call."""
         spec, configs = self.spec, self._role.catalog.view.configs
         is_written = spec.config["input"] and spec.config["output"]
         return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
@@ -131,7 +131,10 @@ class ModelManager:
                 was_quiet = is_quiet
 
     def _cannot_load(self) -> bool:
-        """Putting it to sleep would call it ready. One that has loaded before is tried again after its next sleep."""
+        """Whether every instance failed and none ever loaded.
+
+        Such a model is not scaled to zero, which reads as ready.
+        """
         serving = [self.groups[digest] for digest in self.spec.digests]
         states = {report.state for group in serving for report in group.reports}
         return states == {State.FAILED} and not any(group.config for group in serving)
@@ -157,7 +160,7 @@ class ModelManager:
         return hashlib.sha256(f"{worker}/{escape(self.spec.name)}".encode()).hexdigest()
 
     def note_capacity(self) -> None:
-        """Stored in the catalog, for autoscalers to size the fleet by when no instance runs."""
+        """Stores an instance's capacity in the catalog, for autoscalers to go by when no instance runs."""
         known = [i.report.capacity for i in self._newest.instances if i.report.capacity]
         capacity = sum(known) / len(known) if known else 0.0
         if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:

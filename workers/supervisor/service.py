@@ -85,7 +85,7 @@ class Supervisor:
         spawn(retry(lambda: restore(self._role), "restore the queues"))
 
     async def stop(self) -> None:
-        """A model stays for as long as another one here may call it."""
+        """Drains every instance. A model stays for as long as another one here may call it."""
         self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
         while self._managers or self._leaving:
             self._changed.clear()
@@ -107,7 +107,7 @@ class Supervisor:
         return [name for name in self._managers if name not in called] or list(self._managers)[: not self._leaving]
 
     def instance_called(self, model: str) -> None:
-        """A request that is finishing may call a model that has already gone."""
+        """Starts a model again during shutdown, if a request that is finishing calls it after it has gone."""
         spec = (self._catalog.view.specs or {}).get(model)
         was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._managers
         if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
@@ -164,7 +164,7 @@ class Supervisor:
         return place(spec.config, len(self._catalog.me.gpus), self._options.cpu_fallback)
 
     def _note_missing_gpus(self, specs: list[ModelSpec]) -> None:
-        """A model is warned of once, however many versions and changes it has while it stays loaded."""
+        """Warns of models that lack a GPU: once each, however many versions and changes it has while loaded."""
         placed = [(spec, self._place(spec)) for spec in specs]
         warnings = {(spec.name, placement.warning) for spec, placement in placed if placement.warning}
         for model, warning in sorted(warnings - self._warned):
@@ -203,7 +203,7 @@ class Supervisor:
         return Fate.REPLACED if is_same_kind else Fate.UNLOADED
 
     def _dismiss(self, instance: InstanceProcess) -> None:
-        """Unless the worker is stopping, it may take as long as its work does."""
+        """Drains an instance. Unless the worker is stopping, it may take as long as its work does."""
 
         async def see_out() -> None:
             await instance.wait()

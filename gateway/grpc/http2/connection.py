@@ -75,7 +75,7 @@ class Connection(Generic[Head]):
         sender.put(frame(WINDOW_UPDATE, 0, 0, WORD.pack(LARGEST - frames.DEFAULT_WINDOW)))
 
     def receive(self, data: bytes, now: float) -> None:
-        """After a Violation, only `close` may be called."""
+        """Handles bytes from the peer. After a Violation, only `close` may be called."""
         if self._rest:
             data = self._rest + data
         self._last_id_before_read = self._last_id
@@ -129,7 +129,7 @@ class Connection(Generic[Head]):
         self._sender.put(frame(frames.PING, 0, 0, bytes(8)))
 
     def ask_to_leave(self) -> None:
-        """Streams that are on their way are still taken."""
+        """Sends GOAWAY. Streams that are on their way are still taken."""
         self._sender.put(frame(frames.GOAWAY, 0, 0, WORD.pack(LARGEST) + WORD.pack(Reason.NO_ERROR)))
 
     def close(self, reason: Reason, cause: str) -> None:
@@ -250,7 +250,7 @@ class Connection(Generic[Head]):
                 self._allowance.spend(1)
 
     def _require_opened(self, stream_id: int) -> Stream | None:
-        """None if it has closed since."""
+        """Looks up a stream that the peer must have opened. None if it has closed since."""
         if stream_id > self._last_id or not stream_id & 1:
             raise Violation(f"stream {stream_id} was never opened")
         return self._streams.get(stream_id)

@@ -40,7 +40,7 @@ class Reason(IntEnum):
 
 
 class Violation(Exception):
-    """What the peer did ends the connection."""
+    """The peer broke the protocol in a way that ends the connection."""
 
     def __init__(self, message: str, reason: Reason = Reason.PROTOCOL_ERROR) -> None:
         super().__init__(message)
@@ -71,7 +71,7 @@ def require_size(payload: bytes, size: int) -> None:
 
 
 def initial_window_in(settings: bytes, window: int) -> int:
-    """Checks every setting. No other matters to a server that never pushes, indexes or sends a large frame."""
+    """Checks the peer's settings, and returns its initial window, the only one that matters to this server."""
     require_size(settings, len(settings) - len(settings) % SETTING.size)
     for setting, value in SETTING.iter_unpack(settings):
         if setting == Setting.INITIAL_WINDOW_SIZE:

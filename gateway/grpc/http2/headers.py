@@ -48,7 +48,7 @@ def _name_of(name: str) -> bytes:
 
 
 class HeaderReader(Generic[Head]):
-    """For one connection. What a block means is remembered for as long as the table stays the same.
+    """Decodes one connection's header blocks, and caches each result for as long as the table stays the same.
 
     `interpret` is given a request's fields, or None if they are over `most_bytes`.
     """
@@ -60,7 +60,7 @@ class HeaderReader(Generic[Head]):
         self._names: tuple[bytes, ...] | None = None
 
     def read(self, block: bytes) -> Head | None:
-        """None if it is no well-formed request."""
+        """Decodes a header block. None if it is no well-formed request."""
         try:
             fields, has_changed_table = self._decode(block)
         except (HPACKError, IndexError):

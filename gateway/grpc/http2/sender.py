@@ -29,7 +29,7 @@ _pack_head = HEAD.pack
 
 
 class Stream:
-    """A subclass hears what happens to it. The connection sets these fields as it opens."""
+    """One HTTP/2 stream, whose events a subclass handles. The connection sets these fields as it opens."""
 
     __slots__ = ("id", "is_receiving", "receive_window", "send_window", "trailers", "unsent")
     id: int
@@ -48,10 +48,10 @@ class Stream:
         pass
 
     def on_progress(self) -> None:
-        """Some or all of what had to wait has gone."""
+        """Called when some or all of the data that had to wait has been sent."""
 
     def on_close(self) -> None:
-        """It has been reset or has lost its connection, or trailers that had to wait have gone."""
+        """Called at a reset, at the loss of the connection, or when trailers that had to wait have been sent."""
 
 
 class Sender:
@@ -87,7 +87,7 @@ class Sender:
         self._output.append(frames)
 
     def answer(self, stream: Stream, block: bytes, data: bytes, trailers: bytes) -> bool:
-        """A whole response in one step, to a request that has ended. False, with nothing sent, if it has to wait."""
+        """Sends a whole response to a request that has ended. False, with nothing sent, if it would have to wait."""
         size, stream_id = len(data), stream.id
         if size > stream.send_window or size > self._window or size + len(trailers) > MOST_FRAME_BYTES:
             return False
@@ -112,7 +112,7 @@ class Sender:
         self._put_block(stream, block, 0)
 
     def send(self, stream: Stream, parts: Iterable[Buffer]) -> None:
-        """The parts are not copied until they are sent. What cannot go now stays in `stream.unsent`."""
+        """Sends data, which is not copied until it goes. What cannot go now stays in `stream.unsent`."""
         assert stream.unsent is not None
         stream.unsent.extend([memoryview(part) for part in parts if len(part)])
         if not self._output:
@@ -123,7 +123,7 @@ class Sender:
         self._note_if_ready(stream)
 
     def end(self, stream: Stream, trailers: bytes) -> bool:
-        """False if they have to wait, and `on_close` will follow."""
+        """Sends the trailers. False if they have to wait, and `on_close` will follow."""
         if stream.unsent:
             stream.trailers = trailers
             return False

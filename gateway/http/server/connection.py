@@ -127,7 +127,7 @@ class Connection(asyncio.Protocol):
         return True
 
     def _regulate(self) -> None:
-        """Reading goes on where it can, since that is how a departure shows."""
+        """Pauses reading only while too much is unread, since reading is how a caller's departure shows."""
         if self._upload:
             must_wait = self.http_request is not None and not self._upload.is_read
         else:
@@ -179,7 +179,7 @@ class Connection(asyncio.Protocol):
             self._close()
 
     def refuse(self, status: int, reason: str) -> None:
-        """For what ends the connection."""
+        """Answers with an error that ends the connection."""
         # A request whose body is being skipped has had its response.
         if not (self._is_closing or (self._upload and not self.http_request)):
             headers, content = self.server.describe(reason)
@@ -188,14 +188,14 @@ class Connection(asyncio.Protocol):
         self._close(may_be_sending=True)
 
     def give_up(self) -> None:
-        """The caller has been too slow."""
+        """Ends the connection of a caller that has been too slow."""
         if self._is_closing or not (self._unread or self._upload):
             self.transport.close()
         else:
             self.refuse(408, f"the request came too slowly, or stalled for {self.server.patience:g} s (--body-timeout)")
 
     def _close(self, *, may_be_sending: bool = False) -> None:
-        """Closing with bytes unread would reset the connection, and the caller might never see the response."""
+        """Closes the connection, after draining unread bytes: they would cause a reset that hides the response."""
         lingers = may_be_sending or self._upload is not None or bool(self._unread)
         self._abandon()
         if not lingers or self.transport.is_closing():
@@ -238,7 +238,7 @@ class Connection(asyncio.Protocol):
             await self._room.wait()
 
     def keep_little_unsent(self) -> None:
-        """Or the kernel would take megabytes of a stream before a reader's stall showed."""
+        """Limits the kernel's send buffer, which would take megabytes of a stream before a reader's stall showed."""
         with contextlib.suppress(AttributeError, OSError):
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 

@@ -20,12 +20,12 @@ _CHUNKED = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 class BadRequest(Exception):
-    """It is not HTTP, so the connection cannot go on."""
+    """The request is not valid HTTP, so the connection cannot go on."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Head:
-    """Requests with the same bytes may share one."""
+    """A parsed request line and headers. Requests with the same bytes may share one."""
 
     method: str
     # With its escapes undone.
@@ -90,7 +90,7 @@ _parse_again = functools.lru_cache(maxsize=256)(_parse)
 
 
 def parse_head(data: bytes) -> Head:
-    """`data` ends with the blank line."""
+    """Parses a request's line and headers. `data` ends with the blank line."""
     return _parse_again(data) if len(data) <= _REMEMBERED_BYTES else _parse(data)
 
 

@@ -41,7 +41,7 @@ class Keepalives:
 
     @contextlib.contextmanager
     def watch(self, connection: Any) -> Iterator[None]:
-        """`connection` is a transport's socket, or None once that has closed."""
+        """Probes a transport's socket with TCP keepalives during the block. `connection` is None once it has closed."""
         if sys.platform != "linux" or connection is None or connection.fileno() < 0:
             yield
             return

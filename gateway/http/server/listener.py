@@ -60,7 +60,7 @@ class Server:
         )
 
     async def stop(self, seconds: float) -> None:
-        """Responses that have been written get this long to leave."""
+        """Stops listening, and gives responses that have been written `seconds` to leave."""
         if self._listener:
             self._listener.close()
         deadline = time.monotonic() + seconds
@@ -81,7 +81,7 @@ class Server:
             connection.transport.close()
 
     def _evict_the_idle(self) -> None:
-        """Only to make room, since not every client tries again when a kept connection closes under it."""
+        """Closes idle connections, only to make room: not every client retries when a kept connection closes."""
         if (now := time.monotonic()) < self._may_evict_at:
             return
         self._may_evict_at = now + _LOOK_SECONDS

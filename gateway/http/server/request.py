@@ -35,7 +35,7 @@ class RequestHost(Protocol):
 
 
 class HttpRequest:
-    """It must end in `respond`, `respond_with` or `end_stream`, even once the caller has left."""
+    """One request. It must end in `respond`, `respond_with` or `end_stream`, even once the caller has left."""
 
     __slots__ = ("body", "connection", "has_left", "head", "is_streaming", "keeps_alive", "on_departure")
 
@@ -53,14 +53,14 @@ class HttpRequest:
             act()
 
     def read(self, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
-        """`allow` is shown each piece as it arrives, and what it raises ends the reading."""
+        """Reads the body. `allow` is shown each piece as it arrives, and what it raises ends the reading."""
         return self.connection.read_body(self, allow)
 
     def respond(self, status: int, headers: Headers, content: bytes) -> None:
         self.respond_with(render_head(status, headers), content)
 
     def respond_with(self, head: bytes, content: bytes) -> None:
-        """`head` is from `render_head`."""
+        """Sends a whole response whose `head` is from `render_head`."""
         connection = self.connection
         if not self.has_left:
             if self.body is None or connection.server.is_draining:
@@ -90,7 +90,7 @@ class HttpRequest:
             self.connection.transport.write(head + framing + b"\r\n")
 
     async def stream(self, data: bytes) -> bool:
-        """Waits for a slow reader, and is False once the caller has left."""
+        """Sends a chunk, and waits for a slow reader. False once the caller has left."""
         if not self.has_left:
             self.connection.transport.write(data if self.head.is_http_1_0 else b"%x\r\n%b\r\n" % (len(data), data))
             await self.connection.wait_for_room()

@@ -7,7 +7,7 @@ from .heads import Dechunker, Head
 
 
 class Upload:
-    """What nobody reads, or wants any more, is dropped: a caller who is still sending would not see a refusal."""
+    """Collects a body. What nobody wants is read and dropped, since a caller who is still sending sees no refusal."""
 
     def __init__(self, head: Head) -> None:
         self.is_whole = False
@@ -21,7 +21,7 @@ class Upload:
         self._reader, self.is_read = (body, allow), True
 
     def feed(self, data: bytes) -> bytes:
-        """Returns what follows the body."""
+        """Takes in bytes, and returns those that follow the body."""
         if self.dechunker:
             piece, rest = self.dechunker.feed(data), b""
             self.is_whole = self.dechunker.is_whole

@@ -8,7 +8,7 @@ import sys
 
 
 def _give_way_to_triton() -> None:
-    """Triton's stub puts the folder with its own module last on the path, behind this package."""
+    """Inside Triton, loads Triton's own module, which its stub puts last on the path, behind this package."""
     for folder in reversed(sys.path):
         if os.path.isfile(path := os.path.join(folder, f"{__name__}.py")):
             loader = importlib.machinery.SourceFileLoader(__name__, path)

@@ -29,7 +29,10 @@ class Completion:
         self._stops = StopStrings(decoding.stop)
 
     def add(self, choice: Choice) -> Progress:
-        """An end-of-sequence token is counted and listed, and has no text."""
+        """Appends a token, and returns the progress.
+
+        An end-of-sequence token is counted and listed, and has no text.
+        """
         sequence, is_eos = self.sequence, choice.token in self._eos_ids
         sequence.tokens.append(choice.token)
         if is_eos or choice.token in self._vocabulary.special:

@@ -44,7 +44,7 @@ class Decoding:
     logprobs: int | None = None
 
     def updated(self, sampling: Sampling) -> "Decoding":
-        """With every value that `sampling` gives in place of its own."""
+        """A copy with every value that `sampling` gives in place of its own."""
         given = {field.name: getattr(sampling, field.name) for field in fields(self)}
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 

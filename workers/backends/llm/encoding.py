@@ -50,7 +50,7 @@ class Encoder:
             raise invalid(f"the chat template of model '{self._model}' refused the messages: {why}") from None
 
     def _tokenize(self, text: str, adds_special: bool) -> list[int]:
-        """A long text is first counted in pieces, until it is plain that it cannot fit."""
+        """Tokenizes a text. A long one is first counted in pieces, to refuse it early if it cannot fit."""
         if len(text) > max(_PIECE_CHARACTERS, 4 * self._max_length):
             at_least = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):

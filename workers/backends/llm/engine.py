@@ -45,7 +45,7 @@ class Engine:
         self._try_out(sizes)
 
     def add(self, run: Run) -> None:
-        """Its prompt has at least one token, and fewer than `max_length`."""
+        """Queues a generation, whose prompt has at least one token and fewer than `max_length`."""
         assert run.tokens
         guard = Guard() if self._guards else None
         decoding = self._loaded.defaults.updated(run.generation.sampling)
@@ -121,7 +121,7 @@ class Engine:
         return raised(self._name, error)
 
     def _try_out(self, sizes: Sizes) -> None:
-        """Past the scheduler, so that nothing of it is cached or counted."""
+        """Runs one trial step, bypassing the scheduler so that nothing of it is cached or counted."""
         blocks = [0] if sizes.layout.block_size > 1 else [0, 1]
         sequence = Sequence([0, 0], 2, tables=[blocks.copy() for _ in sizes.layout.windows])
         try:

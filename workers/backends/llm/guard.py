@@ -13,7 +13,7 @@ _KEPT = LEAST_PERIODS * LONGEST_PERIOD
 
 
 class Guard:
-    """For one answer."""
+    """Watches one answer for endless white space or repetition."""
 
     def __init__(self) -> None:
         self._tail = self._unseen = ""

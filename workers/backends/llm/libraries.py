@@ -12,7 +12,7 @@ from ....schemas.errors import missing_extra
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """These imports make millions of objects that stay, and the garbage collector would walk them again and again."""
+    """Pauses the garbage collector, which would walk the millions of objects of these imports again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -23,7 +23,7 @@ def without_collections() -> Iterator[None]:
 
 
 def _library(name: str) -> Any:
-    """By name, so that the type checker does not read all of it."""
+    """Imports a library by name, so that the type checker does not read all of it."""
     try:
         with without_collections():
             return importlib.import_module(name)

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
 
 @torch.inference_mode()
 def sample(logits: Any, draws: list[Draw]) -> list[Choice | None]:
-    """None for a row whose logits are not numbers. The logits are overwritten."""
+    """Chooses a token for each row, or None where the logits are not numbers. The logits are overwritten."""
     asking = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
     logprobs: Any = _rows(logits, asking).log_softmax(-1).clamp_(min=_LEAST_LOGPROB) if asking else None
     logits = logits.contiguous()
@@ -67,7 +67,7 @@ def _read(row: list[float], wanted: int | None, width: int) -> Choice | None:
 
 
 def penalize(logits: Any, draws: list[Draw]) -> None:
-    """In place, and only at the tokens that have occurred."""
+    """Applies the penalties in place, only at the tokens that have occurred."""
     flat, size = logits.view(-1), logits.shape[1]
     repeated, factors, answered, costs = [], [], [], []
     for row, (sampling, sequence) in enumerate(draws):
@@ -125,7 +125,7 @@ def _drop_below(scores: Any, rows: list[int], floors: Any) -> None:
 
 
 def _race(scores: Any, draws: list[Draw]) -> Any:
-    """The best score after Gumbel noise is a fair draw.
+    """Draws a token for each row: the best score after Gumbel noise is a fair draw.
 
     Logits round differently in each batch. That shifts every edge of a cumulative sum, but seldom a race's winner.
     """

@@ -31,7 +31,7 @@ class StepScheduler:
 
     @property
     def kv_use(self) -> float:
-        """The share that sequences hold, of the fullest group."""
+        """The share of the fullest group's blocks that sequences hold."""
         return max(len(group.pool.holders) / group.pool.size for group in self.cache.groups)
 
     def cached_length(self, tokens: list[int], salt: str) -> int:
@@ -53,7 +53,7 @@ class StepScheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence, now: float) -> None:
-        """In any state, even between `schedule` and `commit`, or again."""
+        """Removes a sequence in any state, even between `schedule` and `commit`, or a second time."""
         if self.cache.is_open(sequence):
             self.running.remove(sequence)
             self.cache.close(sequence, now)
@@ -63,7 +63,7 @@ class StepScheduler:
         self._is_full = False
 
     def schedule(self, now: float) -> list[TokenSpan]:
-        """Spans that are never committed are scheduled again."""
+        """Chooses the next step's spans. Those that are never committed are scheduled again."""
         spans: list[TokenSpan] = []
         budget, preemptions = self.token_budget, self.preemptions
         while budget and (not spans or spans[-1].is_last):
@@ -80,7 +80,7 @@ class StepScheduler:
         return spans
 
     def commit(self, spans: list[TokenSpan], now: float) -> None:
-        """After the forward pass. By the next step, each sequence that it completed has a new token or is removed."""
+        """Records a forward pass. By the next step, each sequence that it completed has a new token or is removed."""
         for sequence, _, stop in spans:
             if self.cache.is_open(sequence):
                 self.cache.advance(sequence, stop)

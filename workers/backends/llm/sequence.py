@@ -10,14 +10,14 @@ HOLE = -1
 
 
 class Retention(NamedTuple):
-    """For the prompt's blocks."""
+    """How a prompt's blocks are kept in the cache."""
 
     priority: int = DEFAULT_CACHE_PRIORITY
     seconds: float | None = None
 
 
 class Layout(NamedTuple):
-    """Layers with the same window form a group, which has its own blocks, numbered from 0."""
+    """The KV pool's shape. Layers with the same window form a group, which has its own blocks, numbered from 0."""
 
     block_size: int
     # For each group: its window, the current token included, or None for full attention.

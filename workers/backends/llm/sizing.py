@@ -19,7 +19,7 @@ _STEP_OPERATIONS_PER_THREAD = 28e9
 
 
 class Wanted(NamedTuple):
-    """The model's parameters. 0 leaves one to be worked out."""
+    """The sizes that the model's parameters ask for. 0 leaves one to be worked out."""
 
     max_length: int
     kv_cache_tokens: int

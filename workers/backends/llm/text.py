@@ -33,7 +33,7 @@ class Vocabulary:
         self.pads_first_word = self._join(["▁a"]) == "a" or self._join(["a", "a"]) == "a a"
 
     def bytes_of(self, token: int) -> bytes:
-        """As it reads in the middle of a text."""
+        """A token's bytes, as it reads in the middle of a text."""
         if (known := self._known.get(token)) is None:
             known = self._known[token] = self._spell(token)
         return known
@@ -56,7 +56,7 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """Bytes that can be no character become U+FFFD. A character that the answer's end cuts short is never let out."""
+    """Decodes tokens one by one. Invalid bytes become U+FFFD, and a character that the end cuts short is dropped."""
 
     def __init__(self, vocabulary: Vocabulary, begins_text: bool) -> None:
         """An answer that goes on from its prompt's text does not begin one, and keeps its leading space."""
@@ -99,7 +99,7 @@ class StopStrings:
         return _text_of(self._held)
 
     def add(self, text: str) -> str:
-        """Returns what is now sure to come before any stop."""
+        """Appends text, and returns what is now sure to come before any stop."""
         return self._cut([*self._held, *map(_Piece, text)]) if self._stops else text
 
     def add_special(self, spelling: str) -> str:

@@ -123,7 +123,7 @@ def load(config: Config, context: Context) -> JoinedBackend:
 
 
 def _open_on_gpu(config: Config, context: Context) -> Any:
-    """None where the model is to run on the CPU instead."""
+    """Opens a session on the GPU. None where the model is to run on the CPU instead."""
     providers = [(name, {**own, "device_id": str(context.slot.device)}) for name, own in gpu_providers(config)]
     options = session_options(config, context.threads)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

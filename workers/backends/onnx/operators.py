@@ -7,7 +7,7 @@ _SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def selecting_operators_in(path: Path) -> set[str]:
-    """Those whose output's size depends on the values, in subgraphs and functions too."""
+    """The operators whose output's size depends on the values, in subgraphs and functions too."""
     # A model with external weights is a folder.
     path = path / "model.onnx" if path.is_dir() else path
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -76,7 +76,7 @@ def accelerators_in(config: Config) -> list[Config]:
 
 
 def gpu_providers(config: Config) -> list[Provider]:
-    """In order of preference: CUDA takes the nodes that TensorRT cannot."""
+    """The GPU's providers in order of preference: CUDA takes the nodes that TensorRT cannot."""
     cuda = {name: value for name, words in _CUDA_CHOICES.items() if (value := choice(config, name, words, ""))}
     cuda |= {"gpu_mem_limit": str(limit)} if (limit := whole_number(config, "gpu_mem_limit")) else {}
     providers: list[Provider] = []
@@ -109,7 +109,7 @@ def _tensorrt_options(field: str, written: dict[str, str]) -> dict[str, str]:
 
 
 def open_session(path: Path, options: Any, providers: list[Provider]) -> Any:
-    """It has every provider that was asked for. Left to itself, the runtime drops those that do not work."""
+    """Opens a session with every provider asked for, or raises. The runtime would drop those that do not work."""
     ort.disable_telemetry_events()
     _require(providers, ort.get_available_providers())
     # A model with external weights is a folder.

@@ -25,7 +25,7 @@ class Address:
         return f"{parts.scheme}://{parts.netloc}"
 
     def headers_for(self, url: str) -> dict[str, str]:
-        """The key goes to the engine alone, even where its metrics are elsewhere."""
+        """The headers for a URL. The key goes to the engine alone, even where its metrics are elsewhere."""
         return {"Authorization": f"Bearer {self.key}"} if self.key and url.startswith(f"{self.origin}/") else {}
 
     def without_key(self, text: str) -> str:

@@ -14,7 +14,7 @@ _LEAST_LOGPROB = -9999.0
 
 
 def refusal(status: int, body: Any) -> InferenceError:
-    """`body` is the error's JSON, or its text. UNAVAILABLE means that no other request would do better."""
+    """Converts an engine's error, as JSON or text. UNAVAILABLE means that no other request would do better."""
     for key in ("error", "message", "detail"):
         body = body.get(key) or body if type(body) is dict else body
     message = str(body)[:1000]
@@ -51,7 +51,7 @@ class Events:
 
 
 class AnswerReader:
-    """One stream's chunks. The finish is kept for the end, because the usage may come after it."""
+    """Reads one stream's chunks. The finish is kept for the end, because the usage may come after it."""
 
     def __init__(self, alternatives: int | None, tells_cached: bool = True) -> None:
         self.finish: Finish | None = None
@@ -61,7 +61,7 @@ class AnswerReader:
 
     @property
     def usage(self) -> Usage:
-        """Until the engine tells, a chunk without ids counts as one token."""
+        """The tokens used so far. Until the engine tells, a chunk without ids counts as one token."""
         return self._told or Usage(0, self._counted, 0)
 
     def read(self, event: bytes) -> Progress | None:
@@ -113,7 +113,7 @@ def _usage_in(chunk: Body) -> Usage | None:
 
 
 def _entries_in(logprobs: Body) -> list[Body]:
-    """Chat has a list of entries, and completions have parallel lists, except llama.cpp's."""
+    """Reads logprobs as entries. Chat has a list of them, and completions have parallel lists, except llama.cpp's."""
     if "tokens" not in logprobs:
         return logprobs.get("content") or []
     tokens = logprobs["tokens"]

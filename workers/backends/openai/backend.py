@@ -73,7 +73,7 @@ class EngineProxy(Generator):
         return None if isinstance(prompt, str) or generation.is_chat else prompt  # pyright: ignore[reportReturnType]
 
     def has_room(self, run: Run | None) -> bool:
-        """Not while the engine is away, even when idle, so that requests wait in the queue instead of failing."""
+        """Whether to take another request. Never while the engine is away, so that requests wait instead of failing."""
         return len(self._open) < self._most and not self._watch.is_away
 
     def start(self, run: Run) -> None:

@@ -21,7 +21,7 @@ _LONGEST_BODY = 16 << 20
 
 
 class EngineClient:
-    """Make it on the loop that uses it."""
+    """An HTTP client for one engine. Make it on the loop that uses it."""
 
     def __init__(self, address: Address) -> None:
         self._address, self._root = address, address.base_url.removesuffix("/v1")
@@ -36,7 +36,10 @@ class EngineClient:
         await self._session.close()
 
     async def served(self, wanted: str | None) -> Served:
-        """Raises InferenceError for what may pass, and LoadError for what needs a person."""
+        """Asks what the engine serves.
+
+        Raises InferenceError for what may pass, and LoadError for what needs a person.
+        """
         status, body = await self._get(f"{self._address.base_url}/models")
         if status == 200:
             served = choose_served(_parse(body), wanted)
@@ -50,7 +53,7 @@ class EngineClient:
         raise error if status >= 500 or status == 429 else LoadError(error.message)
 
     async def check_health(self) -> None:
-        """An engine can list its model while it warms up, or after its core has died. Not every one has this route."""
+        """Asks the health route, if any. An engine can list its model while it warms up, or after its core has died."""
         status, body = await self._get(f"{self._root}/health")
         if status == 503:
             raise refusal(status, _parse(body))
@@ -72,7 +75,7 @@ class EngineClient:
             return response.status, _parse(await _read(response))
 
     async def stream(self, route: str, body: Body) -> AsyncGenerator[bytes, None]:
-        """The data of each event. The request's own deadline bounds it."""
+        """Yields the data of each event of a streamed answer. The request's own deadline bounds it."""
         timeout = aiohttp.ClientTimeout(connect=_PATIENCE_SECONDS)
         async with self._open(self._address.base_url + route, dump_json(body), timeout) as response:
             if response.status != 200:

@@ -27,7 +27,7 @@ Figures = dict[str, float]
 
 
 def parse_figures(text: str) -> Figures:
-    """By the fields of Load. Data-parallel engines add up, but for their KV use, which is the mean."""
+    """Reads an engine's metrics into the fields of Load. Data-parallel engines add up, but KV use is their mean."""
     samples: dict[str, list[float]] = {}
     for name, labels, written in _SAMPLE.findall(text):
         try:
@@ -44,7 +44,7 @@ def parse_figures(text: str) -> Figures:
 
 
 class Tally:
-    """Its counters start at zero and never fall, though the engine restarts or its metrics come and go."""
+    """An engine's counters, from zero. They never fall, though the engine restarts or its metrics come and go."""
 
     def __init__(self) -> None:
         self._latest: Figures = {}
@@ -55,7 +55,7 @@ class Tally:
         return bool(self._latest.get("running") or self._latest.get("waiting"))
 
     def hear(self, figures: Figures) -> None:
-        """They are empty where the metrics could not be read."""
+        """Takes in a reading, which is empty where the metrics could not be read."""
         for name in self._totals.keys() & figures.keys() & self._latest.keys():
             growth = figures[name] - self._latest[name]
             self._totals[name] += int(growth if growth >= 0 else figures[name])

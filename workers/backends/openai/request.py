@@ -17,7 +17,7 @@ _LLAMA_CPP_SEEDS = 2**32 - 1
 def as_request(
     generation: Generation, served: Served, may_end_early: bool = False, has_tenants: bool = False
 ) -> tuple[str, Body]:
-    """Its route and body. One that we may end ourselves asks for the usage in every chunk.
+    """The route and body for a generation. One that we may end ourselves asks for the usage in every chunk.
 
     `has_tenants` says whether the engine has been sent any tenant's prompts.
     """

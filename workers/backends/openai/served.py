@@ -7,7 +7,7 @@ from ....schemas.errors import LoadError, quoted
 
 
 class Dialect(StrEnum):
-    """By a model's `owned_by`."""
+    """The kind of engine, as told by a model's `owned_by`."""
 
     VLLM = "vllm"
     SGLANG = "sglang"
@@ -24,7 +24,7 @@ class Served(NamedTuple):
 
 
 def choose_served(listing: Any, wanted: str | None) -> Served:
-    """`listing` is the answer of /v1/models."""
+    """Picks the wanted model from `listing`, the answer of /v1/models."""
     cards = listing.get("data") if type(listing) is dict else None
     if type(cards) is not list or not all(type(card) is dict and type(card.get("id")) is str for card in cards):
         raise LoadError("its answer is not a list of models; check base_url")

@@ -65,6 +65,6 @@ async def _request_for_llama_cpp(client: EngineClient, route: str, body: Body, s
 
 
 async def _ask(client: EngineClient, route: str, question: Body | None = None) -> Any:
-    """Empty where a proxy hides the route: most such stops are ordinary text, and work without an answer."""
+    """Asks one of the engine's own routes. Empty where a proxy hides it: most such stops work as ordinary text."""
     status, answer = await client.ask(route, question)
     return answer if status == 200 and type(answer) is dict else {}

@@ -57,7 +57,7 @@ def as_flags(arguments: dict[str, Any]) -> list[str]:
 
 
 def _hub_token(arguments: dict[str, Any]) -> str:
-    """The argument can also be a switch, which asks for the token of the hub's own login."""
+    """The hub token among the arguments. It can also be a switch, which asks for that of the hub's own login."""
     token = arguments.get(_HUB_TOKEN)
     return token if type(token) is str and token.lower() not in ("true", "false") else ""
 
@@ -69,7 +69,7 @@ def secret_variables(arguments: dict[str, Any]) -> dict[str, str]:
 def device_variables(
     config: Config, slot: Slot, arguments: dict[str, Any], environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """With KIND_MODEL it sees all of the worker's GPUs, unless GPU_DEVICE_IDS names some."""
+    """The variables that choose vLLM's devices. KIND_MODEL gives it all the worker's GPUs, or GPU_DEVICE_IDS."""
     if slot.kind == "GPU":
         if any(str(arguments.get(f"{kind}_parallel_size", 1)) != "1" for kind in ("tensor", "pipeline", "data")):
             raise ConfigError("instance_group", "a model that spans several GPUs needs KIND_MODEL")

@@ -81,7 +81,7 @@ class VllmServer:
             raise LoadError(f"vllm ended with {describe_exit(status)} while starting: {last_words}")
 
     def end_instance_with_it(self) -> None:
-        """The worker then hands back the instance's requests, and starts both again."""
+        """Has the instance exit when the server does. The worker then hands back its requests, and restarts both."""
 
         def wait() -> None:
             status = self._process.wait()

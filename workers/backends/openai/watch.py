@@ -18,7 +18,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 async def wait_for_engine(
     address: Address, wanted: str | None, seconds: float, check_process: Callable[[], None]
 ) -> tuple[Served, Figures]:
-    """For loading. `check_process` raises if there is no point in waiting."""
+    """Waits at load time until the engine serves. `check_process` raises if there is no point in waiting."""
     client, loop = EngineClient(address), asyncio.get_running_loop()
     deadline, pause, throttle = loop.time() + seconds, _FIRST_PAUSE_SECONDS, Throttle(60)
     try:
@@ -53,7 +53,7 @@ class Watch:
         self._throttle = Throttle(60)
 
     def follow_load(self) -> None:
-        """Call it when a run starts or ends. At least one reading is begun afterwards."""
+        """Has the engine's load read at least once from now on. Call it when a run starts or ends."""
         self._has_news = True
         if not self._is_reading and self._address.metrics_url != "":
             self._is_reading = True
@@ -92,7 +92,7 @@ class Watch:
         self._changed()
 
     async def _why_unusable(self, asks_health: bool) -> str:
-        """SGLang's health check generates a token, which is too slow for each question about readiness."""
+        """Why the engine cannot be used, if so. The health check is optional, since SGLang's generates a token."""
         try:
             now, before = (await self.client.served(self._served.name)).identity, self._served.identity
             if asks_health:

@@ -44,7 +44,7 @@ class _Module:
         self._outputs = model_tensors(config, "output")
 
     def call(self, inputs: dict[str, Any], output_names: list[str]) -> dict[str, Any]:
-        """Each output is a row-major tensor, or an array of strings."""
+        """Runs the model. Each output is a row-major tensor, or an array of strings."""
         with self._mode():
             try:
                 results = self.program.call(inputs)
@@ -93,7 +93,7 @@ class PytorchBackend(JoinedBackend):
         return set(self._module.program.selecting_operators)
 
     def assemble(self, parts: list[Tensor], shape: tuple[int, ...]) -> Array:
-        """A copy, since a model may write to its inputs."""
+        """Concatenates one input into a copy, since a model may write to its inputs."""
         if parts[0].datatype == "BYTES":
             return super().assemble(parts, shape)
         return np.ndarray(shape, dtype_of(parts[0].datatype), bytearray().join([part.data for part in parts]))
@@ -104,7 +104,7 @@ class PytorchBackend(JoinedBackend):
 
 
 class _Bytes:
-    """A tensor that is made of this keeps the memory from being reused."""
+    """Shows GPU memory to PyTorch. A tensor that is made of it keeps the memory from being reused."""
 
     def __init__(self, array: DeviceArray) -> None:
         self._array = array

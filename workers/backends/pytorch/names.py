@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A list of strings is one value, since it stands for a tensor of them."""
+    """Yields a nested value's leaves with their paths. A list of strings is one leaf, since it stands for a tensor."""
     if isinstance(value, Mapping):
         for key, member in value.items():
             yield from leaves(member, (*path, (str(key), str(key))))

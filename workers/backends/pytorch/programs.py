@@ -44,7 +44,7 @@ _TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[str]", "Optional[List[str]]
 
 
 def open_program(path: Path, config: Config, device: Any) -> Program:
-    """With no `device`, everything stays where the file has it."""
+    """Opens a model's file. With no `device`, everything stays where the file has it."""
     entries = _entries_of(path)
     if any("/data/aotinductor/" in entry for entry in entries):
         opener = _open_compiled
@@ -70,7 +70,7 @@ def _entries_of(path: Path) -> list[str]:
 
 
 def _with_torchvision(load: Callable[[], Any]) -> Any:
-    """Triton has torchvision's operators built in. Here its import is slow, and few models need it."""
+    """Loads a model, importing torchvision only if it needs those operators, which Triton has built in."""
     try:
         return load()
     except RuntimeError as error:
@@ -181,7 +181,7 @@ def _limit_batches(config: Config, ranges: list[Any], is_written: bool) -> None:
 
 
 def _open_compiled(path: Path, config: Config, device: Any) -> Program:
-    """From AOTInductor."""
+    """Opens a package that AOTInductor has compiled."""
     if not (config["input"] and config["output"]):
         raise ConfigError("output" if config["input"] else "input", _UNDESCRIBED)
     index = {} if device is None or device.index is None else {"device_index": device.index}

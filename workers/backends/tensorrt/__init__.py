@@ -6,7 +6,7 @@ from ..base import Backend, Context
 
 
 def load(config: Config, context: Context) -> Backend:
-    """Without a GPU, ONNX Runtime runs the file that an engine would be built from."""
+    """Loads the TensorRT backend. Without a GPU, ONNX Runtime runs the file that an engine would be built from."""
     if context.slot.kind != "CPU":
         from .backend import TensorRtBackend
 

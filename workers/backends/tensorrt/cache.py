@@ -21,14 +21,14 @@ _DIGEST_BYTES = 32
 
 
 def cache_key(model: Path, *facts: object) -> str:
-    """External weights can only be in the model's folder or below it, so every file there counts."""
+    """The key of a built engine. Every file in the model's folder counts, since any may hold external weights."""
     files = sorted(Path(folder, name) for folder, _, names in os.walk(model.parent, followlinks=True) for name in names)
     contents = {str(file.relative_to(model.parent)): _digest_of(file) for file in files if file.is_file()}
     return hashlib.sha256(json.dumps([model.name, contents, facts], sort_keys=True).encode()).hexdigest()
 
 
 def cached(key: str, build: Callable[[], bytes], load: Callable[[bytes], T]) -> T:
-    """Of the processes that ask at once, one builds. `load` raises LoadError for a plan that is of no use."""
+    """Loads a cached plan, which one process builds if it is missing. `load` raises LoadError for a useless plan."""
     with contextlib.ExitStack() as stack:
         try:
             entry = user_cache() / _FOLDER / f"{key}.engine"

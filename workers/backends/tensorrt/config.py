@@ -44,7 +44,7 @@ def profiles_by_group(config: Config, count: int, default: list[int]) -> dict[st
 
 
 def complete_from_engine(config: Config, inputs: list[Port], outputs: list[Port], profiles: list[Profile]) -> None:
-    """`profiles` are those of every group, so that all instances arrive at one configuration."""
+    """Completes `config` from an engine. `profiles` are every group's, so all instances get one configuration."""
     ports = [*inputs, *outputs]
     first_sizes = {port.dims[0] if port.dims else 0 for port in ports}
     shape_tensors = [port.name for port in ports if port.is_shape_tensor]
@@ -70,7 +70,7 @@ def _declared(port: Port, frees_rows: bool) -> Declared:
 
 
 def _check_reachable(config: Config, profiles: list[Profile]) -> None:
-    """Or the model would load, and refuse every request."""
+    """Checks that the profiles accept the configured shapes, or the model would load and refuse every request."""
     for index, entry in enumerate(config["input"]):
         if entry["is_shape_tensor"] or entry["allow_ragged_batch"]:
             continue

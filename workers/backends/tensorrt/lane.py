@@ -99,14 +99,14 @@ class Lane:
             raise failure(f"bind {name!r}")
 
     def _infer_shapes(self) -> None:
-        """The context cannot see that a shape tensor's values have changed at the same address."""
+        """Has the context infer shapes. It cannot see that a shape tensor's values have changed at the same address."""
         try:
             self._context.infer_shapes()
         except RuntimeError:
             raise _mismatch() from None
 
     def _output_shape(self, name: str) -> Sizes | None:
-        """None where it depends on the data. That output has an allocator from then on."""
+        """An output's shape, or None where it depends on the data. That output has an allocator from then on."""
         if name in self._allocators:
             return None
         try:

@@ -52,7 +52,7 @@ def failure(what: str, kind: type[Exception] = RuntimeError) -> Exception:
 
 
 def start(kind: Any) -> Any:
-    """A Runtime or a Builder."""
+    """Creates a Runtime or a Builder."""
     take_errors()
     try:
         made = kind(LOGGER)

@@ -9,7 +9,7 @@ Sizes = tuple[int, ...]
 
 
 class Range(NamedTuple):
-    """Of an input's shape or, for a shape tensor, of its values."""
+    """The bounds of an input's shape or, for a shape tensor, of its values."""
 
     least: Sizes
     best: Sizes
@@ -41,7 +41,7 @@ class Profile(NamedTuple):
         return all(allowed.holds(inputs[name], start) for name, allowed in self.ranges.items())
 
     def distance(self, inputs: Mapping[str, Sizes]) -> int:
-        """From the shapes that its kernels were tuned for."""
+        """How far the inputs are from the shapes that its kernels were tuned for."""
         return sum(
             abs(size - best)
             for name, allowed in self.ranges.items()
@@ -62,14 +62,14 @@ class Piece(NamedTuple):
 
 
 def choose_profile(profiles: Sequence[Profile], inputs: Mapping[str, Sizes]) -> int:
-    """The nearest of those that hold the inputs, and the first of equals."""
+    """Picks the nearest profile that holds the inputs, and the first of equals."""
     if not (fitting := [profile for profile in profiles if profile.holds(inputs)]):
         raise _fits_none(profiles, inputs)
     return (fitting[0] if len(fitting) == 1 else min(fitting, key=lambda profile: profile.distance(inputs))).number
 
 
 def cut_batch(profiles: Sequence[Profile], inputs: Mapping[str, Sizes]) -> list[Piece]:
-    """For inputs whose first dimension is the batch. Callers do not choose its size, so any size must run.
+    """Cuts a batch along its first dimension into pieces that fit the profiles, since any size must run.
 
     With one profile of 4 to 8 rows, 10 rows run as [0, 8) and as [8, 10) filled up to 4.
     """

@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
         return cls(config["max_batch_size"], written, shapes, whole_number(config, "trt_max_workspace_size"))
 
     def profiles(self, inputs: Mapping[str, Sizes], shape_tensors: Collection[str] = ()) -> list[Profile]:
-        """`inputs` are the network's, with -1 for any size."""
+        """The profiles to build. `inputs` are the network's, with -1 for any size."""
         count = max((len(given) for shapes in self.shapes.values() for given in shapes.values()), default=1)
         for key, shapes in self.shapes.items():
             for name, given in shapes.items():
@@ -93,7 +93,7 @@ class Recipe(NamedTuple):
 
 
 def _read_shapes(config: Config, key: str) -> Shapes:
-    """ONNX Runtime's notation: "ids:1x8,mask:1x8". A name that comes again begins another profile."""
+    """Parses ONNX Runtime's notation: "ids:1x8,mask:1x8". A name that comes again begins another profile."""
     shapes: Shapes = {}
     for item in filter(None, map(str.strip, (parameter(config, key) or "").split(","))):
         name, _, sizes = item.rpartition(":")

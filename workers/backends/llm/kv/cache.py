@@ -1,4 +1,4 @@
-"""The KV cache's books: which blocks each sequence holds, and which prefixes can be reused.
+"""Tracks which KV blocks each sequence holds, and which prefixes can be reused (docs/kv-cache.md).
 
 1. A prefix of length L is usable if every group has the blocks that token L reads. With holes, that says nothing
    about a shorter one, so each length is judged for all groups at once.
@@ -20,7 +20,7 @@ class Group(NamedTuple):
     block_size: int
 
     def first_read(self, position: int) -> int:
-        """With blocks of 2 and a window of 4, token 6 reads tokens [3, 7), so from block 1 on."""
+        """The first block that a token reads. With blocks of 2 and a window of 4, token 6 reads [3, 7), so block 1."""
         return 0 if self.window is None else max(0, position - self.window + 1) // self.block_size
 
     def most_held(self, length: int) -> int:
@@ -43,7 +43,10 @@ class KVCache:
 
     @property
     def max_length(self) -> int | None:
-        """A group sets no limit if its window can slide within its pool."""
+        """The longest sequence that fits, if there is a limit.
+
+        A group whose window slides within its pool sets none.
+        """
         sizes = [(group, group.pool.size * self.block_size) for group in self.groups]
         return min((size for group, size in sizes if group.most_held(size + 1) > group.pool.size), default=None)
 
@@ -111,7 +114,7 @@ class KVCache:
         return stop
 
     def advance(self, sequence: Sequence, stop: int) -> None:
-        """The tokens before `stop` have been written. Storing comes first, so that what leaves the window is kept."""
+        """Notes that the tokens before `stop` are written. Storing comes first, so what leaves the window is kept."""
         start, sequence.computed = sequence.computed, stop
         if self.reuse:
             for position in range(start // self.block_size, stop // self.block_size):

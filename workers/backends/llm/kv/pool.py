@@ -48,7 +48,7 @@ class BlockPool:
         return self.size - len(self.holders)
 
     def take(self, now: float) -> int:
-        """A block to write. One must be available."""
+        """Allocates a block to write. One must be available."""
         block = self.free.pop() if self.free else self._evict(now)
         self.holders[block] = 1
         return block
@@ -58,7 +58,7 @@ class BlockPool:
         self.holders[block] = self.holders.get(block, 0) + 1
 
     def store(self, block: int, node: Node) -> int:
-        """Returns the block to hold from now on: of two that were computed for one prefix, the first stays."""
+        """Caches a block, and returns the one to hold from now on: of two computed for one prefix, the first stays."""
         stored = node.blocks[self.group]
         if stored == HOLE:
             node.blocks[self.group], self.nodes[block] = block, node
@@ -68,7 +68,7 @@ class BlockPool:
         return stored
 
     def release(self, block: int, retention: Retention, now: float) -> None:
-        """The stronger claim stays, so that a request which only reads a prefix does not lower its priority."""
+        """Releases a block. The stronger retention stays, so that only reading a prefix does not lower its priority."""
         if block in self.nodes:
             self._expire(now)
             claim = _Claim(retention.priority, math.inf if retention.seconds is None else now + retention.seconds)
@@ -77,7 +77,7 @@ class BlockPool:
         self._let_go(block)
 
     def release_lowest(self, block: int) -> None:
-        """Another sequence that still holds it makes its own claim when it lets go."""
+        """Releases a block at the lowest priority. Another sequence that holds it sets its own when it lets go."""
         self._clear_claim(block)
         self._let_go(block)
 

@@ -28,7 +28,7 @@ class Node:
         return self.children[key]
 
     def path(self, salt: str, tokens: list[int], block_size: int, most: int) -> Iterator["Node"]:
-        """From the root: the nodes of the tokens' first blocks. Another thread may change the tree meanwhile."""
+        """Yields the nodes of the tokens' first blocks, from the root. Another thread may change the tree meanwhile."""
         node = self.children.get(salt)
         for start in range(0, most * block_size, block_size):
             if node is None or (node := node.children.get(tuple(tokens[start : start + block_size]))) is None:

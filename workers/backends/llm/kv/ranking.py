@@ -23,7 +23,7 @@ class Ranking(Generic[Rank]):
         self.ranks.pop(block, None)
 
     def lowest(self) -> int:
-        """There must be one."""
+        """The block with the lowest rank. There must be one."""
         while self.ranks.get(self._heap[0][1]) != self._heap[0][0]:
             heapq.heappop(self._heap)
         return self._heap[0][1]

@@ -9,7 +9,7 @@ _NAME = "inferfleet"
 
 
 class Reads(NamedTuple):
-    """A tile, on the device."""
+    """A tile's indexes and mask, on the device."""
 
     # [sequences * keys]
     slots: Any
@@ -36,7 +36,10 @@ class Paging(NamedTuple):
 
 
 def register_attention() -> str:
-    """transformers builds no masks for a name that it does not know."""
+    """Registers paged attention, and returns its name.
+
+    transformers builds no masks for a name that it does not know.
+    """
     transformers.AttentionInterface.register(_NAME, _paged_attention)
     return _NAME
 
@@ -53,7 +56,7 @@ def _paged_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Any, None]:
-    """Takes [1, heads, tokens, head size], and gives [1, tokens, heads, head size]."""
+    """Attends over the pool. Takes [1, heads, tokens, head size], and gives [1, tokens, heads, head size]."""
     pool, writes, reads = paging[module.layer_idx]
     pool.index_copy_(0, writes, torch.cat((key[0].transpose(0, 1), value[0].transpose(0, 1)), 1))
     key_heads, size = key.shape[1], key.shape[3]

@@ -27,7 +27,7 @@ _PAGE_WORDS, _CHUNK_BYTES = 512, 1 << 20
 
 
 class Checkpoint:
-    """A Path is a folder, and a string is a name on the hub. Weights are fetched only when they are asked for."""
+    """A model's files: in a folder, given a Path, or on the hub, given a name. Weights are fetched only on demand."""
 
     def __init__(self, source: Path | str, revision: str | None) -> None:
         self._hub_name = None if Path(source).is_absolute() or isinstance(source, Path) else source
@@ -69,7 +69,7 @@ class Checkpoint:
             raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {reason}") from None
 
     def read(self, name: str) -> Body:
-        """Empty if there is no such file."""
+        """Reads a JSON file. Empty if there is no such file."""
         try:
             content = json.loads(self._text(name))
         except FileNotFoundError:
@@ -81,7 +81,7 @@ class Checkpoint:
         return content
 
     def check_tokenizer(self) -> None:
-        """Without its files, transformers would make an empty one."""
+        """Checks that the tokenizer's files are there, since transformers would otherwise make an empty one."""
         if not any((self.folder / name).is_file() for name in _VOCABULARIES):
             raise LoadError(f"the model has no tokenizer: it needs one of {', '.join(_VOCABULARIES)}")
 
@@ -97,7 +97,7 @@ class Checkpoint:
         raise LoadError(f"the model has no weights: it needs {' or '.join(_WEIGHTS)}, whole or in shards")
 
     def identity(self, weights: list[Path]) -> str:
-        """Of the files, so that it is the same on every device and in every dtype."""
+        """A fingerprint of the files, which is the same on every device and in every dtype."""
         digest = hashlib.sha256()
         for name in _SETTINGS:
             settings = {key: value for key, value in self.read(name).items() if key not in _PROVENANCE}
@@ -115,7 +115,7 @@ def _has_byte_order_mark(path: Path) -> bool:
 
 
 def _checksum(path: Path) -> bytes:
-    """Every byte counts, at the speed of memory: only a weighted sum of each page goes through the hash."""
+    """Checksums every byte of a file at the speed of memory: only a weighted sum of each page is hashed."""
     digest, chunk = hashlib.sha256(), bytearray(_CHUNK_BYTES)
     pages = np.frombuffer(chunk, "<u8").reshape(-1, _PAGE_WORDS)
     # They are odd, so no change to one word is lost, and they differ, so order counts.

@@ -16,7 +16,7 @@ def _refusal(what: str) -> LoadError:
 
 
 def check_files(config: Body, tokenizer_config: Body) -> None:
-    """From config.json and tokenizer_config.json as they are written, before transformers acts on them."""
+    """Refuses an unsupported model from its config.json and tokenizer_config.json, before transformers acts on them."""
     model_type = config.get("model_type")
     if config.get("auto_map") or tokenizer_config.get("auto_map"):
         raise _refusal("a model that needs remote code (auto_map)")
@@ -47,7 +47,7 @@ def check_rope(config: Any) -> None:
 
 
 def layer_windows(config: Any) -> tuple[int | None, ...]:
-    """The current token included. None is full attention, as is a window that holds the whole context."""
+    """Each layer's window, the current token included. None is full attention, or a window over the whole context."""
     if config.model_type in _FULL_ATTENTION:
         return (None,) * config.num_hidden_layers
     window = config.sliding_window

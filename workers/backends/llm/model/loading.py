@@ -40,7 +40,7 @@ class Loaded:
 def load_model(
     source: Path | str, revision: str | None, device: Any, dtype: str, takes_defaults: bool = True
 ) -> Loaded:
-    """`source` is a folder, or a name on the hub. `takes_defaults` says whether its generation settings count."""
+    """Loads from a folder or a name on the hub. `takes_defaults` says whether its generation settings count."""
     if dtype not in DTYPES:
         raise LoadError(f"'dtype' must be one of {', '.join(DTYPES)}, not '{dtype}'")
     if dtype == "auto" and device.type == "cpu":

@@ -46,7 +46,7 @@ def pack_linear_layers(model: Any) -> None:
 
 
 def _has_kernels() -> bool:
-    """They need AVX2, and PyTorch means to move them to another package."""
+    """Whether the packed kernels are here. They need AVX2, and PyTorch means to move them to another package."""
     try:
         PackedLinear(torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1), 1.0)(torch.ones(1, 1))
     except (AttributeError, RuntimeError):

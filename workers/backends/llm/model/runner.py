@@ -34,7 +34,7 @@ class Runner:
             self._limits = Limits(queries=1024, slots=256 * _MIB // slot_bytes, padding=64 * _MIB // slot_bytes)
 
     def forward(self, spans: list[TokenSpan]) -> Any:
-        """FP32 logits, with a row for each span that `is_last`, in order."""
+        """Runs the spans, and returns FP32 logits with a row for each span that `is_last`, in order."""
         order = in_tile_order(spans)
         packed = [spans[index] for index in order]
         lengths = np.array([stop - start for _, start, stop in packed])
@@ -68,7 +68,7 @@ class Runner:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def _attention_kernels(self) -> Any:
-        """Not cuDNN's, which builds a plan for each new shape: nearly every step has one."""
+        """Chooses attention kernels. Not cuDNN's, which builds a plan for each new shape, and so for most steps."""
         if self._device.type == "cpu":
             return contextlib.nullcontext()
         kernels = torch.nn.attention.SDPBackend

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Its queries are the next sequences x queries rows of the step."""
+    """One rectangle of attention. Its queries are the next sequences x queries rows of the step."""
 
     # [sequences, keys]
     slots: np.ndarray
@@ -73,7 +73,7 @@ class Tables:
 
 
 def in_tile_order(spans: list[TokenSpan]) -> list[int]:
-    """Single tokens come first, from the longest sequence down, so that neighbours need little padding."""
+    """Orders spans: single tokens first, from the longest sequence down, so that neighbours need little padding."""
     return sorted(range(len(spans)), key=lambda index: (spans[index].stop - spans[index].start > 1, -spans[index].stop))
 
 
