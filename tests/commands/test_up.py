@@ -206,14 +206,14 @@ def test_every_flag_has_a_variable(monkeypatch):
 
 
 def test_the_table_of_flags_has_each_flag_with_its_commands():
-    table = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
+    table = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text().partition("\n## check")[0]
     roles, commands = ("up", "gateway", "scheduler", "worker"), {}
     for role in roles:
         for action in build_parser()._subparsers._group_actions[0].choices[role]._actions[1:]:
             commands.setdefault(action.option_strings[0], []).append(role)
-    rows = re.findall(r"^\| ([a-z, ]+) \| (`--.*) \|$", table, re.MULTILINE)
-    documented = {flag: names.split(", ") for names, flags in rows for flag in re.findall(r"--[\w-]+", flags)}
-    assert documented == commands
+    rows = re.findall(r"^\| ([^|]+) \| (`--.*) \|$", table, re.MULTILINE)
+    documented = [(flag, names.split(", ")) for names, flags in rows for flag in re.findall(r"--[\w-]+", flags)]
+    assert sorted(documented) == sorted(commands.items())
 
 
 def test_logs_are_readable_on_a_terminal(cluster):
