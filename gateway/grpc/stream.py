@@ -33,12 +33,12 @@ def _preserves_ordering(config: Config) -> bool:
 
 
 class _Reply:
-    """The responses to one request. They wait here while an earlier request of their line is unanswered."""
+    """The responses to one request. They wait here while an earlier request of their queue is unanswered."""
 
     def __init__(self, incoming: Incoming) -> None:
         self.id, self.model, self.version = incoming.id, incoming.model, incoming.version
         self.wants_empty_final = False
-        self.line: deque[_Reply] = deque()
+        self.queue: deque[_Reply] = deque()
         self.is_first = asyncio.Event()
         self.unsent: deque[list[Buffer] | InferenceError] = deque()
         self.claim = Claim("")
@@ -55,7 +55,7 @@ class InferStream:
         self._core, self._forms, self._call = core, forms, call
         self._tasks: set[asyncio.Task[None]] = set()
         # By decoupled model, and under "" for all other models.
-        self._lines: dict[str, deque[_Reply]] = {}
+        self._queues: dict[str, deque[_Reply]] = {}
         self._unsent_bytes = 0
         self._writing = asyncio.Lock()
         self._one_ended = asyncio.Event()
@@ -123,7 +123,7 @@ class InferStream:
         try:
             try:
                 target = find_target(self._core, reply.model, codec.version_in(reply.version))
-                self._join_line(reply, target)
+                self._join_queue(reply, target)
                 with Exchange(self._core, target, metadata.tenant, "grpc", metadata.trace) as exchange:
                     self._submit(exchange, reply, only_reference.pop(), size)
                     async with contextlib.aclosing(exchange.chunks()) as chunks:
@@ -131,17 +131,17 @@ class InferStream:
                             await self._send(reply, chunk, metadata.has_triton_grpc_error)
             except InferenceError as error:
                 only_reference.clear()
-                if not reply.line:
-                    self._join_line(reply, None)
+                if not reply.queue:
+                    self._join_queue(reply, None)
                 # As in Triton, a request that was never queued does not end the stream.
                 await self._send(reply, Chunk(error.with_traceback(None), True), ends_on_error=False)
             await reply.is_first.wait()
             await self._flush(reply)
-            reply.line.popleft()
-            if reply.line:
+            reply.queue.popleft()
+            if reply.queue:
                 # Its model may be in the middle of a long pause, and what it has sent so far must not wait for that.
-                await self._flush(reply.line[0])
-                reply.line[0].is_first.set()
+                await self._flush(reply.queue[0])
+                reply.queue[0].is_first.set()
         finally:
             self._release(reply)
 
@@ -153,14 +153,14 @@ class InferStream:
             codec.apply_deadline(request, self._call.deadline)
         exchange.submit_for_chunks(request)
 
-    def _join_line(self, reply: _Reply, target: Target | None) -> None:
+    def _join_queue(self, reply: _Reply, target: Target | None) -> None:
         if target is None or not target.is_decoupled:
-            reply.line = self._lines.setdefault("", reply.line)
+            reply.queue = self._queues.setdefault("", reply.queue)
         elif _preserves_ordering(target.config):
-            reply.line = self._lines.setdefault(reply.model, reply.line)
+            reply.queue = self._queues.setdefault(reply.model, reply.queue)
         reply.claim.model = reply.model if target else ""
-        reply.line.append(reply)
-        if len(reply.line) == 1:
+        reply.queue.append(reply)
+        if len(reply.queue) == 1:
             reply.is_first.set()
 
     async def _send(self, reply: _Reply, chunk: Chunk, ends_on_error: bool) -> None:

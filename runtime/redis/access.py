@@ -22,7 +22,7 @@ def connect(settings: Settings, patience: float) -> Redis:
         }
         # Before version 6, redis-py checked no host name unless it was told to.
         access |= {"ssl_check_hostname": True, **{name: path for name, path in files.items() if path}}
-    # A turn must not be repeated unseen, and its caller has to fail quickly.
+    # A transaction must not be repeated unseen, and its caller has to fail quickly.
     return Redis.from_url(
         settings.redis_url,
         socket_timeout=patience,

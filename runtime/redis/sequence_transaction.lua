@@ -237,7 +237,7 @@ local function finish(id, reason, reply)
   if not close(id, reason) and reason == 'lost' then bury(id, reason) end
 end
 
--- A step that was answered as cancelled before its turn must not run, whichever router gets to it.
+-- A step that was answered as cancelled while it was queued must not run, whichever router gets to it.
 local function note_abort(id, reply, reason)
   if redis.call('EXISTS', record_of(id)) == 1 then redis.call('HSET', record_of(id), 'doom:' .. reply, reason) end
 end

@@ -17,27 +17,27 @@ async def answer_inquiry(role: Role, version_routers: dict[int, VersionRouter], 
     if not bus.may_answer(message.reply):
         return
     inquiry = msgpack.unpackb(message.data)
-    version_router = version_routers.get(inquiry["version"])
+    router = version_routers.get(inquiry["version"])
     try:
-        if version_router is None:
+        if router is None:
             answer = {"error": f"version {inquiry['version']} is not served"}
         elif "end" in inquiry:
-            answer = {"was_live": await version_router.stop_sequence(inquiry["end"])}
+            answer = {"was_live": await router.stop_sequence(inquiry["end"])}
         else:
             members = role.catalog.view.members.values()
             names = {report.address.encode(): report.name for member in members for report in member.instances}
-            answer = await _page(version_router, inquiry["cursor"], names)
+            answer = await _page(router, inquiry["cursor"], names)
     except RedisAway as error:
         answer = {"error": f"Redis is unavailable: {error}"}
     bus.send(message.reply, pack(answer))
 
 
-async def _page(version_router: VersionRouter, cursor: int, names: dict[bytes, str]) -> dict[str, Any]:
-    cursor, seconds_left = await version_router.table.page(cursor)
-    records = await version_router.table.read(list(seconds_left), "owner", "slot", "steps")
+async def _page(router: VersionRouter, cursor: int, names: dict[bytes, str]) -> dict[str, Any]:
+    cursor, seconds_left = await router.table.page(cursor)
+    records = await router.table.read(list(seconds_left), "owner", "slot", "steps")
     sequences = []
     for (key, left), (owner, slot, steps) in zip(seconds_left.items(), records, strict=True):
-        queued, (tenant, sequence_id) = len(version_router.queues.queue(key)), split_key(key)
+        queued, (tenant, sequence_id) = len(router.queues.queue(key)), split_key(key)
         sequences.append(
             {
                 "id": sequence_id,

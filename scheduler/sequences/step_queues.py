@@ -3,7 +3,7 @@
 - Only the first step of a queue is ever with an instance, so steps apply in order and never share a batch.
 - Redis decides what becomes of that step. Whatever happens to it, the queue is marked and Redis is asked again.
 - A step leaves its queue only on Redis's word, or while Redis is away, with its sequence noted as broken.
-- A step that is cancelled or late is answered at once, and keeps its place so that it ends its sequence in turn.
+- A step that is cancelled or late is answered at once, and keeps its place so that it ends its sequence in order.
 """
 
 from collections import deque

@@ -199,12 +199,8 @@ class VersionRouter:
             or checkpoint.broken
             or checkpoint.all_are_broken
         )
-        checkpoint.turn, checkpoint.live, checkpoint.broken, checkpoint.all_are_broken = (
-            result.number,
-            result.live,
-            [],
-            False,
-        )
+        checkpoint.turn, checkpoint.live = result.number, result.live
+        checkpoint.broken, checkpoint.all_are_broken = [], False
         # The first one also records that there is a table to remove when the version goes.
         if is_news or not self._has_taken_over:
             self._publish_checkpoint()

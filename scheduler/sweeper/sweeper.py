@@ -189,7 +189,7 @@ class Sweeper:
             await jetstream.delete(self._bus, self._stream, pack.sequence)
 
     def _refuse_if_hopeless(self, sequence: int, left: Limits, lengths: Counter[Rank], behind: int) -> None:
-        """The door, for producers that pass no gateway. One whose time is up is left to expire."""
+        """Admission control, for producers that pass no gateway. One whose time is up is left to expire."""
         version, level = rank = self._spec.rank_of(self._backlog.entries[sequence].lane)
         ahead = sum(n for (v, other), n in lengths.items() if v == version and other <= level) - behind - 1
         supply = Supply.of(self._role.catalog.view, self._spec.name, version)

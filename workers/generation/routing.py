@@ -72,7 +72,7 @@ class Routing:
     def _hear_ask(self, message: Msg) -> None:
         is_a_peers = self._bus.may_answer(message.reply)
         if self.is_bidding and is_a_peers and not message.reply.startswith(self._answers):
-            # Unlike an inbox, this subject can be guessed, and rubbish must not end the instance.
+            # Unlike an inbox, this subject can be guessed, and garbage must not end the instance.
             with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
                 self._bus.send(message.reply, pack(self._bid(self._address, *msgpack.unpackb(message.data))))
 

@@ -105,8 +105,8 @@ def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
     try:
         wanted = request.outputs
         outputs = [from_array(t.name(), t.as_numpy()) for t in response.output_tensors() if t.name() in wanted]
-        if len(outputs) < len(wanted) and (strays := {t.name() for t in response.output_tensors()} - known):
-            raise ValueError(f"it has {sorted(strays)}, and the model's outputs are {sorted(known)}")
+        if len(outputs) < len(wanted) and (unknown := {t.name() for t in response.output_tensors()} - known):
+            raise ValueError(f"it has {sorted(unknown)}, and the model's outputs are {sorted(known)}")
         parameters = response._parameters
         return Result(outputs, checked_parameters(parameters) if parameters else None)
     except (TypeError, AttributeError, ValueError, OverflowError, TritonModelException) as problem:
