@@ -155,14 +155,17 @@ class Catalog:
     async def next_change(self, patience: float | None) -> bool:
         return await wait_for_event(self._rebuilt, patience)
 
-    async def store_desired_state(
-        self, storage: Storage, desired: DesiredState, stored: DesiredState | None = None
-    ) -> None:
-        """Writes `desired`, and returns once the view has it. Specs that `stored` has are not written again."""
+    async def make_room_for(self, storage: Storage, desired: DesiredState) -> None:
+        """Makes the catalog's stream, or gives it the size that these models need."""
         names = self._bus.names
         subjects = [names.internal("catalog", ">"), names.internal("clock"), names.internal("witness", ">")]
         config = {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1, "discard": "new"}
         await ensure_stream(self._bus, storage, config, _bytes_for(desired))
+
+    async def store_desired_state(
+        self, storage: Storage, desired: DesiredState, stored: DesiredState | None = None
+    ) -> None:
+        """Writes `desired`, and returns once the view has it. Specs that `stored` has are not written again."""
         known = {spec.digest for spec in stored.specs()} if stored else set()
         for digest, spec in {spec.digest: spec for spec in desired.specs() if spec.digest not in known}.items():
             await self._store({"spec": dataclasses.asdict(spec), "digests": spec.digests}, "model", digest)

@@ -19,6 +19,7 @@ _NOT_NOW = 10008
 # By an error's code, the settings behind it, which the broker's own words leave out.
 _SETTINGS = {
     10002: "the account's max_file or max_mem",
+    10005: "the number of nodes that are up, and their max_file_store or max_memory_store",
     10023: "the server's max_file_store or max_memory_store",
     10026: "the account's max_consumers",
     10027: "the account's max_streams",

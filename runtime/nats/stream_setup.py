@@ -9,8 +9,8 @@ from . import jetstream
 from .bus import Bus
 
 _OUT_OF_ROOM = (10023, 10028, 10047)
-_NO_PLACE, _OVER_STREAM_LIMIT = 10005, 10122
-_FEWEST_BYTES = 64 << 10
+NO_PLACE, _OVER_STREAM_LIMIT = 10005, 10122
+_FEWEST_BYTES, _FIRST_BYTES = 64 << 10, 2 << 20
 # More than a stream can gain between a look at it and its update.
 _MOST_SPARE_BYTES = 64 << 20
 
@@ -24,7 +24,7 @@ class Storage:
 
 def is_out_of_room(error: jetstream.JetStreamError) -> bool:
     # A cluster has one code for every reason not to place a stream, a missing node included.
-    return error.code in _OUT_OF_ROOM or (error.code == _NO_PLACE and "insufficient" in str(error))
+    return error.code in _OUT_OF_ROOM or (error.code == NO_PLACE and "insufficient" in str(error))
 
 
 async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any], max_bytes: int) -> None:
@@ -32,6 +32,10 @@ async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any], max_
     name, size = config["name"], max_bytes
     wanted = {**config, "storage": storage.kind, "num_replicas": storage.replicas}
     found = await jetstream.find(bus, f"STREAM.INFO.{name}")
+    if not found and storage.replicas > 1:
+        # A cluster places new streams by figures that lag, so it can reserve more than it has, and 2.15 then lets no
+        # stream shrink. Growth is checked against the true figure.
+        found = await _create(bus, wanted, min(size, _FIRST_BYTES))
     if found and found["config"]["storage"] != storage.kind:
         # NATS cannot change this in place, and making the stream again would lose what it holds.
         wanted["storage"] = found["config"]["storage"]
@@ -49,10 +53,10 @@ async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any], max_
         log.warning(f"the NATS account's {setting} makes a stream smaller", stream=name, bytes=size)
 
 
-async def _create(bus: Bus, wanted: dict[str, Any], size: int) -> None:
+async def _create(bus: Bus, wanted: dict[str, Any], size: int) -> dict[str, Any]:
     # The description tells it from an earlier stream of the same name.
     config = {**wanted, "max_bytes": size, "description": secrets.token_hex(8)}
-    await jetstream.call(bus, f"STREAM.CREATE.{wanted['name']}", config)
+    return await jetstream.call(bus, f"STREAM.CREATE.{wanted['name']}", config)
 
 
 async def _update(bus: Bus, found: dict[str, Any], wanted: dict[str, Any], size: int) -> None:

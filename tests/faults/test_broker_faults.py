@@ -201,8 +201,7 @@ async def test_a_broker_with_too_little_room_serves_every_model(cluster, storage
     cluster.nats("-c", "small.conf") if nodes == 1 else start_nodes(cluster, "-c", "small.conf")
     flags = ["--queue-storage", storage, "--queue-replicas", nodes]
     scheduler = start_scheduler(cluster, *flags)
-    # A cluster of 2.15 can reserve more than it has.
-    assert nodes > 1 or scheduler.events("NATS has no room for --max-queue-bytes for every model")
+    assert scheduler.events("NATS has no room for --max-queue-bytes for every model")
     async with cluster.producer() as producer:
         sent = [await producer.send(model, body_of()) for model in models]
         scheduler.kill(), start_scheduler(cluster, *flags), cluster.worker()
