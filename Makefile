@@ -5,22 +5,27 @@ BIN := .venv/bin
 NAME := speed
 # How many test files run at once. They are bound by CPU: this many keep two cores busy while some wait for a timer.
 JOBS := 3
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder
 # Most of the frameworks' files are never imported, so Python compiles each at its first use and keeps the result.
 INSTALL := pip install --quiet --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test differential lint chaos fuzz soak doctor benchmark gpu clean
+.PHONY: demo test test-all differential lint chaos fuzz soak doctor benchmark gpu clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
+# tests/conftest.py lists what the core leaves out.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --core $(ARGS)
+
+test-all: .venv/.all
+	$(PYTEST) $(ARGS)
 
 differential: .venv/.dev
 	WITH_TRITON=1 $(BIN)/python -m pytest tests/differential $(ARGS)
 
-lint: .venv/.dev
+lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
@@ -31,7 +36,7 @@ chaos: .venv/.dev
 fuzz: .venv/.fuzz
 	cd tests && ../$(BIN)/python -m fuzz.run $(ARGS)
 
-soak: .venv/.dev
+soak: .venv/.all
 	cd tests && ../$(BIN)/python -m soak.run $(ARGS)
 
 doctor: .venv/.dev
@@ -65,6 +70,10 @@ endef
 
 .venv/.dev: .venv/.demo requirements-dev.txt
 	$(BIN)/$(INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+.venv/.all: .venv/.dev requirements-all.txt
+	$(BIN)/$(INSTALL) --requirement requirements-dev.txt --requirement requirements-all.txt
 	touch $@
 
 .venv/.fuzz: .venv/.dev

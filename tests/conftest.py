@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -21,6 +22,18 @@ for number in (signal.SIGINT, signal.SIGHUP):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+# What `make test` leaves to `make test-all`: these need more than requirements-dev.txt, or take long.
+BEYOND_CORE = {
+    *("backends/test_all_backends.py", "backends/test_fil.py", "backends/test_openvino.py"),
+    *("backends/test_pytorch.py", "backends/test_tensorflow.py", "differential", "gpu", "llm", "packaging"),
+    *("commands/test_doctor.py", "commands/test_doctor_alone.py"),
+    *("faults/test_broker_limits.py", "faults/test_broker_storage.py"),
+    *("faults/test_chaos.py", "faults/test_sequence_faults.py"),
+    *("fleet/test_autoscaling.py", "fleet/test_object_storage.py"),
+    *("observability/status/test_ui.py", "observability/status/test_ui_reading.py"),
+}
+FRAMEWORKS = {"openvino", "tensorflow", "torch", "transformers"}
 
 # Files that import the same large libraries run in one process.
 TOGETHER = {
@@ -47,6 +60,15 @@ FORKED_ROLES |= {"test_kubernetes", "test_response_cache_changes", "test_roles",
 FORKED_ROLES |= {"test_broker_limits", "test_broker_storage"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="leave out the slow tests and those that need a framework")
+
+
+def pytest_ignore_collect(collection_path, config):
+    here = Path(__file__).parent
+    return (config.getoption("core") and collection_path in {here / name for name in BEYOND_CORE}) or None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a fleet stay in one process, and the longest start first so that none ends alone."""
@@ -65,8 +87,10 @@ def pytest_collection_modifyitems(items):
     )
 
 
-def pytest_collection_finish():
-    """Spares each later garbage collection a walk through everything that was imported."""
+def pytest_collection_finish(session):
+    if session.config.getoption("core") and (imported := FRAMEWORKS & sys.modules.keys()):
+        raise pytest.UsageError(f"a test imports {sorted(imported)}: use `make test-all`, or list it in BEYOND_CORE")
+    # Spares each later garbage collection a walk through everything that was imported.
     gc.freeze()
 
 

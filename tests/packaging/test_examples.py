@@ -87,7 +87,7 @@ def test_the_readmes_make_targets_run_what_is_tested(command):
     """Run for real they would install gigabytes, and this test again."""
     plan = run(*shlex.split(command), "--dry-run", "--no-print-directory", "-C", ROOT, MAKEFLAGS="")
     assert plan.returncode == 0, plan.stderr
-    runs = {"make demo": "python examples/demo.py", "make test": "python -m pytest"}
+    runs = {"make demo": "python examples/demo.py", "make test": "--core", "make test-all": "python -m pytest"}
     assert runs.get(command, ".venv/bin/") in plan.stdout.splitlines()[-1]
 
 

@@ -15,7 +15,11 @@ CORE = [Requirement(text) for text in PROJECT["dependencies"]]
 EXTRAS = {name: [Requirement(text) for text in texts] for name, texts in PROJECT["optional-dependencies"].items()}
 DECLARED = [one for group in (CORE, *EXTRAS.values()) for one in group if one.name != "inferfleet"]
 BOUNDS = {one.name: one.specifier for one in DECLARED}
-TESTED_EXTRAS = re.findall(r"--editable \.\[(.+)]", (ROOT / "requirements-dev.txt").read_text())[0].split(",")
+CORE_EXTRAS, OTHER_EXTRAS = (
+    re.findall(r"--editable \.\[(.+)]", (ROOT / f"requirements-{name}.txt").read_text())[0].split(",")
+    for name in ("dev", "all")
+)
+TESTED_EXTRAS = CORE_EXTRAS + OTHER_EXTRAS
 # Builds of one project, of which an environment holds only one.
 TWINS = [("onnxruntime", "onnxruntime-gpu"), ("tensorflow-cpu", "tensorflow"), ("xgboost-cpu", "xgboost")]
 
@@ -37,7 +41,9 @@ def test_only_dependencies_whose_private_parts_are_used_are_held_to_one_minor_re
 
 
 @pytest.mark.parametrize("extra", TESTED_EXTRAS)
-def test_an_extra_admits_only_the_minor_release_that_is_installed(extra):
+def test_an_extra_admits_only_the_minor_release_that_is_installed(extra, pytestconfig):
+    if extra in OTHER_EXTRAS and pytestconfig.getoption("core"):
+        pytest.skip("only `make test-all` installs it")
     for needed in brought_by(extra):
         assert version(needed.name) in needed.specifier, f"{needed} is not what the tests run on"
         assert is_one_minor_release(needed.specifier)
