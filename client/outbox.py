@@ -1,23 +1,28 @@
 """Gets requests into their queues, through broker restarts and elections, and a sequence's steps in their order."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 import orjson
 from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
-from ..runtime.nats.bus import Bus
+from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.nats.jetstream import JetStreamError
 from ..runtime.nats.storage_probe import UNACKNOWLEDGED, fault_of
+from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
 from ..schemas.wire.messages import Body, pack
 from .call import Call
 
-# How long JetStream may be silent about a message before it is sent again, and how soon after "not now".
-_SILENCE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
+# How long JetStream may be silent about a message before the broker is pinged, and then once it has answered.
+_SILENCE_SECONDS, _AFTER_PING_SECONDS = 2.0, 1.0
+# How soon a message is sent again after "not now".
+_RETRY_SECONDS = 0.2
 # A cluster may take this long to elect a queue's leader.
 _PATIENCE_SECONDS = 60.0
 # Without a connection, new requests wait this long for one.
@@ -47,6 +52,8 @@ class _Unstored:
     calls: list[Call]
     first_sent_at: float
     retry_at: float
+    # It was sent, and the broker is not known to have read it.
+    is_in_transit: bool = True
 
 
 class Outbox:
@@ -135,7 +142,7 @@ class Outbox:
             return
         call.was_published |= is_sent
         retry_at = now + (_SILENCE_SECONDS if is_sent else _RETRY_SECONDS)
-        self._unstored[call.token] = _Unstored([call], first_sent_at, retry_at)
+        self._unstored[call.token] = _Unstored([call], first_sent_at, retry_at, is_sent)
         self._next_retry.set(retry_at)
 
     def _give_up(self, call: Call, error: InferenceError) -> None:
@@ -166,8 +173,8 @@ class Outbox:
         elif token != call.token:
             self._unpack(token)
         elif refusal.code is Code.UNAVAILABLE or (refusal.code is Code.NOT_FOUND and call.model in self.known_models):
-            self._unstored[token], unstored.retry_at = unstored, time.monotonic() + _RETRY_SECONDS
-            self._next_retry.set(unstored.retry_at)
+            self._unstored[token] = unstored
+            self._retry_in(_RETRY_SECONDS, unstored)
         else:
             self._give_up(call, refusal)
 
@@ -184,13 +191,28 @@ class Outbox:
             else:
                 del self._steps[stored.sequence]
 
+    def _retry_in(self, seconds: float, unstored: _Unstored) -> None:
+        unstored.retry_at, unstored.is_in_transit = time.monotonic() + seconds, False
+        self._next_retry.set(unstored.retry_at)
+
+    async def _retry_after_ping(self, in_transit: list[_Unstored]) -> None:
+        """A connection that is up loses nothing, so copies sent to a stalled broker would all be stored and run."""
+        # Without an answer the connection is given up, and the next one sends everything again.
+        with contextlib.suppress(*BROKER_ERRORS):
+            await self._bus.flush()
+        for unstored in in_transit:
+            self._retry_in(_AFTER_PING_SECONDS, unstored)
+
     def _retry(self) -> None:
-        now = time.monotonic()
+        now, in_transit = time.monotonic(), list[_Unstored]()
         for token, unstored in [item for item in self._unstored.items() if item[1].retry_at <= now]:
             call = self._unstored.pop(token).calls[0]
             if self._bus.is_connected:
                 self.on_doubt(call.model)
-            if token != call.token:
+            if unstored.is_in_transit and self._bus.is_connected:
+                self._unstored[token], unstored.retry_at = unstored, inf
+                in_transit.append(unstored)
+            elif token != call.token:
                 self._unpack(token)
             elif call.answer.done() and not call.sequence:
                 continue
@@ -199,6 +221,8 @@ class Outbox:
                 self._give_up(call, InferenceError(Code.UNAVAILABLE, why))
             else:
                 self._publish(call, unstored.first_sent_at, is_late=True)
-        earliest = min((unstored.retry_at for unstored in self._unstored.values()), default=float("inf"))
+        if in_transit:
+            spawn(self._retry_after_ping(in_transit), is_vital=False)
+        earliest = min((unstored.retry_at for unstored in self._unstored.values()), default=inf)
         # Each pass visits them all.
         self._next_retry.set(max(earliest, now + _RETRY_SECONDS / 4))
