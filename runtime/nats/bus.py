@@ -112,6 +112,28 @@ class Bus:
     async def request(self, subject: str, data: bytes = b"", timeout: float = 5.0) -> Msg:
         return await self._client.request(subject, data, timeout)
 
+    async def request_all(self, subject: str, questions: list[bytes], timeout: float) -> list[Msg]:
+        """Sends many requests in one write, and returns their replies in order. That is far cheaper than `request`."""
+        inbox, replies, is_complete = self.new_inbox(), dict[str, Msg](), asyncio.Event()
+        addresses = [f"{inbox}.{number}" for number in range(len(questions))]
+
+        def hear(reply: Msg) -> None:
+            replies[reply.subject] = reply
+            if len(replies) == len(questions):
+                is_complete.set()
+
+        if not questions:
+            return []
+        subscription = await self.subscribe(f"{inbox}.*", hear)
+        try:
+            for question, address in zip(questions, addresses, strict=True):
+                self.send(subject, question, address)
+            async with asyncio.timeout(timeout):
+                await is_complete.wait()
+        finally:
+            await self.unsubscribe(subscription)
+        return [replies[address] for address in addresses]
+
     async def subscribe(
         self, subject: str, handle: Callable[[Msg], None], *, queue: str = "", once: bool = False
     ) -> Subscription:

@@ -1,6 +1,7 @@
 """The few JetStream calls that a fleet makes, in the forms that nats-server 2.9 has."""
 
 import base64
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ _CONSUMER_NOT_FOUND = 10014
 _MESSAGE_NOT_FOUND = 10037
 _NOT_STORED = 10077
 _NOT_NOW = 10008
+_NO_JETSTREAM = {"description": "JetStream does not answer; does nats-server run with --jetstream?"}
 # By an error's code, the settings behind it, which the broker's own words leave out.
 _SETTINGS = {
     10002: "the account's max_file or max_mem",
@@ -95,10 +97,14 @@ async def call(bus: Bus, operation: str, request: dict[str, Any] | None = None) 
             f"$JS.API.{operation}", b"" if request is None else orjson.dumps(request), _ANSWER_SECONDS
         )
     except nats_errors.NoRespondersError:
-        raise JetStreamError(
-            {"description": "JetStream does not answer; does nats-server run with --jetstream?"}
-        ) from None
+        raise JetStreamError(_NO_JETSTREAM) from None
     return _checked(reply.data)
+
+
+async def _call_all(bus: Bus, operation: str, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Makes many calls in one round trip. An error is left in its reply."""
+    replies = await bus.request_all(f"$JS.API.{operation}", list(map(orjson.dumps, requests)), _ANSWER_SECONDS)
+    return [orjson.loads(reply.data) if reply.data else {"error": _NO_JETSTREAM} for reply in replies]
 
 
 async def find(bus: Bus, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any] | None:
@@ -139,9 +145,19 @@ async def read(bus: Bus, stream: str, **selector: Any) -> Stored | None:
         if error.code == _MESSAGE_NOT_FOUND:
             return None
         raise
-    if reply is None:
-        return None
-    message = reply["message"]
+    return None if reply is None else _stored(reply["message"])
+
+
+async def read_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[Stored]:
+    """Reads those of these messages that are still stored, from a stream that has just been looked into."""
+    replies = await _call_all(bus, f"STREAM.MSG.GET.{stream}", [{"seq": sequence} for sequence in sequences])
+    for reply in replies:
+        if "error" in reply and reply["error"].get("err_code") != _MESSAGE_NOT_FOUND:
+            raise JetStreamError(reply["error"])
+    return [_stored(reply["message"]) for reply in replies if "error" not in reply]
+
+
+def _stored(message: dict[str, Any]) -> Stored:
     stored_at = datetime.fromisoformat(message["time"]).timestamp()
     return Stored(message["subject"], message["seq"], stored_at, base64.b64decode(message.get("data", "")))
 
@@ -153,8 +169,10 @@ async def read_from(bus: Bus, stream: str, sequence: int) -> Stored | None:
 
 async def delete(bus: Bus, stream: str, sequence: int) -> bool:
     """Returns whether this call removed it."""
-    try:
-        await call(bus, f"STREAM.MSG.DELETE.{stream}", {"seq": sequence, "no_erase": True})
-    except JetStreamError:
-        return False
-    return True
+    return (await delete_all(bus, stream, [sequence]))[0]
+
+
+async def delete_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[bool]:
+    """Returns for each whether this call removed it."""
+    requests = [{"seq": sequence, "no_erase": True} for sequence in sequences]
+    return ["error" not in reply for reply in await _call_all(bus, f"STREAM.MSG.DELETE.{stream}", requests)]

@@ -3,6 +3,9 @@
 Our own producers are asked which of their requests they have given up. A plain producer gets nothing but answers, so
 the brokers are asked whether it still listens. In doubt a caller is alive. Patience is counted in rounds, so that a
 pause of this process is not held against anyone.
+
+A lenient check finds only those of our producers that have no connection. One that is slow or blocked is alive, and so
+is every plain producer, whose replies may go to a stream.
 """
 
 import asyncio
@@ -10,15 +13,17 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 import msgpack
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.errors import NoRespondersError
 
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import pack
-from ..nats.bus import Bus
+from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.listeners import Listeners
 from .envelope import Envelope
 
@@ -31,6 +36,7 @@ _SILENT_ROUNDS = 6
 # A verdict on any caller takes no more than this.
 MOST_ROUNDS = _SILENT_ROUNDS + 2
 _ROUNDS_BETWEEN_LOOKS = 2
+_LAST_QUESTION_SECONDS = 0.2
 # What was learned before a longer pause no longer counts.
 _STALE_SECONDS = 3.0
 # After an outage of the broker, callers may take longer to come back than we did.
@@ -91,12 +97,12 @@ class _Doubt:
 
 
 class Callers:
-    def __init__(self, bus: Bus, *, checks_plain: bool = True) -> None:
-        self._bus, self._checks_plain = bus, checks_plain
+    def __init__(self, bus: Bus, *, checks_plain: bool = True, is_lenient: bool = False) -> None:
+        self._bus, self._checks_plain, self._is_lenient = bus, checks_plain and not is_lenient, is_lenient
         self._inbox = bus.new_inbox() + "."
         self._subscription: Subscription | None = None
         self._listeners = Listeners(bus, self._hear_listener)
-        self._round, self._checked_at, self._lenient_until = 0, 0.0, 0.0
+        self._round, self._checked_at, self._grace_until = 0, 0.0, 0.0
         self._doubts: dict[str, _Doubt] = {}
         self._asked: list[_Doubt] = []
         self._given_up: set[str] = set()
@@ -118,7 +124,7 @@ class Callers:
         await self._listeners.stop()
 
     def _allow_for_outage(self) -> None:
-        self._lenient_until = time.monotonic() + _OUTAGE_GRACE_SECONDS
+        self._grace_until = time.monotonic() + _OUTAGE_GRACE_SECONDS
 
     def check(self, callers: Collection[Caller]) -> dict[Caller, Absence]:
         """One round: returns those that earlier rounds have shown to be absent, and asks about the others."""
@@ -126,7 +132,7 @@ class Callers:
         for subject in self._listeners.deserted():
             if doubt := self._doubts.get(subject):
                 doubt.miss(self._round)
-        if now > self._checked_at + _STALE_SECONDS or now < self._lenient_until or not self._bus.is_connected:
+        if now > self._checked_at + _STALE_SECONDS or now < self._grace_until or not self._bus.is_connected:
             self._doubts = {}
         self._round, self._checked_at = self._round + 1, now
         absent = {caller: absence for caller in callers if (absence := self._absence_of(caller))}
@@ -137,6 +143,23 @@ class Callers:
             self._ask_producers([caller for caller in others if caller.is_ours])
             self._ask_brokers({caller.reply for caller in others if self._checks_plain and not caller.is_ours}, now)
         return absent
+
+    async def returned(self, gone: Collection[Caller]) -> set[Caller]:
+        """Asks our producers that were found gone once more, just before their requests are ended.
+
+        One that has reconnected has sent them again with the same replies, and those copies must not be ended.
+        """
+
+        async def is_there(address: str) -> bool:
+            try:
+                await self._bus.request(address, pack([]), _LAST_QUESTION_SECONDS)
+            except BROKER_ERRORS as error:
+                return not isinstance(error, NoRespondersError)
+            return True
+
+        addresses = list({caller.address for caller in gone if caller.is_ours})
+        back = set(compress(addresses, await asyncio.gather(*map(is_there, addresses))))
+        return {caller for caller in gone if caller.address in back}
 
     def _absence_of(self, caller: Caller) -> Absence | None:
         if caller.reply in self._given_up:
@@ -149,11 +172,11 @@ class Callers:
             tokens.setdefault(caller.address, []).append(caller.reply.rpartition(".")[2])
         self._asked = []
         for address, theirs in tokens.items():
-            question = pack(theirs)
+            question = pack([] if self._is_lenient else theirs)
             if self._bus.may_answer(address) and len(question) <= self._bus.max_payload:
                 self._bus.send(address, question, self._inbox + address)
                 self._asked.append(self._doubts[address])
-        if self._asked:
+        if self._asked and not self._is_lenient:
             self._bus.send(f"{self._inbox}{self._round}")
 
     def _ask_brokers(self, replies: set[str], now: float) -> None:

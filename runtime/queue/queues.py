@@ -18,6 +18,8 @@ from ..nats.stream_setup import Storage, ensure_stream
 ACK_WAIT_SECONDS = 3
 # A backstop against unbounded memory, not an admission policy.
 MAX_QUEUED = 250_000
+# A queue whose oldest request is younger than this is moving, and its count is trusted.
+_TRUSTED_SECONDS = 1.0
 
 # A sequence model's only consumer, which its router makes.
 SEQUENCE_CONSUMER = "sequences"
@@ -118,9 +120,28 @@ class QueueState(NamedTuple):
     # On the broker's clock.
     oldest_stored_at: float = 0.0
     by_lane: dict[Lane, int] = {}  # noqa: RUF012
+    mean_bytes: int = 0
 
 
 async def state_of(bus: Bus, model: str) -> QueueState:
+    """The broker's count, checked by a read. After a full disk, nats-server 2.12 counts messages that it has lost."""
+    state, stream = await counted_state_of(bus, model), bus.names.stream(model)
+    if not state.messages or abs(time.time() - state.oldest_stored_at) < _TRUSTED_SECONDS:
+        return state
+    if (oldest := await jetstream.read_from(bus, stream, state.first)) is None:
+        # The search may have stopped at a damaged message.
+        return state if await jetstream.read(bus, stream, seq=state.last) else QueueState(last=state.last)
+    most = max(0, state.last - oldest.sequence + 1)
+    return state._replace(
+        messages=min(state.messages, most),
+        first=oldest.sequence,
+        oldest_stored_at=oldest.stored_at,
+        by_lane={lane: min(count, most) for lane, count in state.by_lane.items()},
+    )
+
+
+async def counted_state_of(bus: Bus, model: str) -> QueueState:
+    """The broker's count alone."""
     info = await jetstream.look_into(bus, bus.names.stream(model), "STREAM.INFO", {"subjects_filter": ">"})
     if info is None:
         return QueueState()
@@ -128,7 +149,8 @@ async def state_of(bus: Bus, model: str) -> QueueState:
     lanes = [(split_subject(subject)[1], count) for subject, count in (state.get("subjects") or {}).items()]
     oldest = datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else 0.0
     by_lane = {lane: count for lane, count in lanes if lane is not None}
-    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane)
+    mean_bytes = state["bytes"] // max(1, state["messages"])
+    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane, mean_bytes)
 
 
 async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, deadline: float) -> None:

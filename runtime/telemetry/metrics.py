@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from ...schemas.config.padding import pads
 from ...schemas.config.sequences import has_sequences
 from ...schemas.fleet.catalog import State
+from ...schemas.wire.generation import generates_text
 from ..nats.bus import Bus
 from ..process import spawn
 from . import stats
@@ -112,6 +113,13 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
         for reason, slot in stats.FAILURES.items()
     ]
     yield _counter("nv_inference_request_failure", "Requests that failed", failures)
+    orphans = [
+        ({"model": model, "version": version, "kind": kind}, totals.row[slot])
+        for (model, version), totals in rows.items()
+        for kind, slot in stats.ORPHANS.items()
+        if generates_text(specs[model].config)
+    ]
+    yield _counter("inferfleet_llm_orphans_total", "Generations without a caller", orphans)
 
     labels = ["model", "version"]
     depth = GaugeMetricFamily("nv_inference_pending_request_count", "Requests waiting in the queue", labels=labels)

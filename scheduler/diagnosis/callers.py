@@ -41,7 +41,7 @@ def short_timeouts(case: Case) -> Suspicion | None:
 def orphans(case: Case) -> Suspicion | None:
     gone, detected, unowned = (case.model.totals[slot] for slot in stats.ORPHANS.values())
     facts = {
-        f"{several(gone, 'generation')} ran on for seconds after the caller had died or frozen without a cancel": gone,
+        f"{several(gone, 'generation')} had to be stopped because the caller had died or frozen without a cancel": gone,
         f"the detector aborted {several(detected, 'generation')} that cancellation had missed": detected,
         f"an external engine kept running requests that no instance had open ({several(unowned, 'time')})": unowned,
     }

@@ -16,6 +16,7 @@ from ...runtime.nats.bus import BROKER_ERRORS
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.process import first_of, spawn
+from ...runtime.queue.callers import ROUND_SECONDS, Caller, Callers
 from ...runtime.queue.envelope import count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import TicketHolder
@@ -59,6 +60,7 @@ class Router:
         # Sequences of format 1, which have no tenant in their keys, each with the tenant that has claimed it.
         self._inherited: dict[str, str] = {}
         self._has_surveyed = False
+        self._callers = Callers(role.bus, is_lenient=True)
 
     async def run(self, checkpoints: dict[int, Checkpoint]) -> None:
         """Routes steps until the term ends. `checkpoints` are kept from term to term, in case NATS forgets them."""
@@ -79,6 +81,8 @@ class Router:
                 del checkpoints[version]
             with contextlib.suppress(RedisAway):
                 await self._survey()
+            stack.push_async_callback(self._callers.stop)
+            await self._callers.start()
             await listen(self._reader.inbox, self._reader.hear)
             await listen(names.router(model), self._hear_report)
             await listen(names.inquiries(model), self._hear_inquiry)
@@ -123,6 +127,25 @@ class Router:
         if not self._has_surveyed and any(router.gauges for router in self.version_routers.values()):
             # Redis is back, and the next term can ask it.
             self._is_over.set()
+        self._check_callers()
+
+    def _check_callers(self) -> None:
+        """Cancels the waiting steps of callers that have gone. One that runs is left, and its sequence goes on."""
+        before = time.monotonic() - ROUND_SECONDS
+        waiting = {
+            Caller(step.reply, step.parcel.is_grouped): router
+            for router in self.version_routers.values()
+            for step in router.queues.steps()
+            if step.stored_at < before and not (step.slot or step.abort_reason or step.is_answered)
+        }
+        if gone := {caller: waiting[caller] for caller in self._callers.check(waiting)}:
+            spawn(self._disown(gone), is_vital=False)
+
+    async def _disown(self, gone: dict[Caller, VersionRouter]) -> None:
+        returned = await self._callers.returned(gone)
+        for caller, router in gone.items():
+            if caller not in returned and router.queues.disown(caller.reply, Reason.CANCELLED):
+                router.wake()
 
     def follow_catalog(self) -> None:
         self._by_subject.clear()

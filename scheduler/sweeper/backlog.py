@@ -1,10 +1,11 @@
 """The requests that a sweeper has read from a queue, and when it must end each. No I/O."""
 
 import heapq
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from math import inf
 
+from ...runtime.queue.callers import Absence
 from ...runtime.queue.envelope import Envelope
 from ...schemas.errors import InferenceError
 from ...schemas.wire.names import Lane
@@ -21,7 +22,8 @@ class Entry:
     error: InferenceError | None = None
     # Its model or version has gone, but an instance that is draining may be running it.
     is_unservable: bool = False
-    is_orphan: bool = False
+    # Why its caller is taken to have gone.
+    absence: Absence | None = None
 
 
 class Timetable:
@@ -39,9 +41,11 @@ class Timetable:
     def has_due(self, now: float) -> bool:
         return bool(self._heap) and self._heap[0][0] <= now
 
-    def take_due(self, now: float) -> Iterator[tuple[float, int]]:
-        while self.has_due(now):
-            yield heapq.heappop(self._heap)
+    def take_due(self, now: float, most: float = inf) -> list[int]:
+        due: list[int] = []
+        while len(due) < most and self.has_due(now):
+            due.append(heapq.heappop(self._heap)[1])
+        return due
 
     def keep_only(self, entries: dict[int, Entry]) -> None:
         self._heap = sorted(item for item in self._heap if item[1] in entries)

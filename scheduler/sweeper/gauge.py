@@ -18,8 +18,9 @@ class Gauge:
         self._last_counted: int | None = None
         self._announced: Counter[Rank] = Counter()
 
-    async def look(self) -> QueueState:
-        state = await queues.state_of(self._bus, self._spec.name)
+    async def look(self, has_read_some: bool) -> QueueState:
+        """While requests that have been read remain, the count needs no read to confirm it."""
+        state = await (queues.counted_state_of if has_read_some else queues.state_of)(self._bus, self._spec.name)
         if self._last_counted is not None:
             stats_of(self._role, self._spec, Lane()).row[stats.ARRIVALS] += max(0, state.last - self._last_counted)
         self._last_counted = state.last

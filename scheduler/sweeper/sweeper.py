@@ -1,4 +1,4 @@
-"""Ends queued requests that should not wait on: expired, cancelled, orphaned, invalid, unservable or too many.
+"""Ends requests that should not go on: expired, cancelled, orphaned, invalid, unservable or too many.
 
 It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
 """
@@ -7,8 +7,10 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Container
+from itertools import compress
 from math import inf
 
+from ...runtime.logs import Throttle, log
 from ...runtime.nats import jetstream
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -16,15 +18,15 @@ from ...runtime.nats.jetstream import Stored
 from ...runtime.nats.storage_probe import is_probe
 from ...runtime.queue import queues
 from ...runtime.queue.arrivals import next_arrival
-from ...runtime.queue.callers import ROUND_SECONDS
+from ...runtime.queue.callers import Absence, Caller
 from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.held_requests import ask_workers
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
+from ...runtime.telemetry import stats
 from ...schemas.config.queue_policy import Limits
 from ...schemas.errors import Code, InferenceError, bad_subject, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, Rank, State
-from ...schemas.wire.generation import generates_text
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.streams import stream_cut
 from ..policy.admission import Supply, queue_is_full
@@ -39,9 +41,12 @@ from .skipped import LOOK_SECONDS, Skipped
 _PASS_SECONDS = 0.05
 # Most requests of a served model are gone by this age, and reading those too would double the broker's work.
 _READ_AGE_SECONDS = 0.2
-_READS_PER_PASS = 200
+_READS_PER_PASS, _ENDS_AT_ONCE = 2000, 512
+# For one round trip. The broker cuts off a connection for which it has 64 MB waiting.
+_MOST_AT_ONCE, _MOST_BYTES_AT_ONCE = 64, 1 << 20
 # For this long after a refusal, requests are read as they come.
 _ALERT_SECONDS = 5.0
+_throttle = Throttle()
 
 
 class Sweeper:
@@ -52,14 +57,14 @@ class Sweeper:
         # Whether a request has been published since the last look, and the queue's last number at that look.
         self._expects_more, self._last_stored = False, 0
         self._gauge = Gauge(role, spec)
-        self._orphans = QueuedCallers(role.bus, spec.config) if generates_text(spec.config) else None
+        self._orphans = QueuedCallers(role.bus, spec.config)
         self._start_over()
 
     def _start_over(self) -> None:
         self._view = self._role.catalog.view
         self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
         self._cut_streams, self._next_sequence = CutStreams(self._role, self._spec), 1
-        self._backlog = Backlog()
+        self._backlog, self._held = Backlog(), set[int]()
 
     def cancel(self, reply: str) -> None:
         now = time.monotonic()
@@ -69,8 +74,7 @@ class Sweeper:
 
     async def run(self) -> None:
         try:
-            if self._orphans:
-                await self._orphans.callers.start()
+            await self._orphans.callers.start()
             while True:
                 await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
                 epoch = self._bus.epoch
@@ -79,8 +83,7 @@ class Sweeper:
                 # With many models that keep up, looks at their empty queues are most of a scheduler's work.
                 await self._rest(time.monotonic() + _READ_AGE_SECONDS)
         finally:
-            if self._orphans:
-                await self._orphans.callers.stop()
+            await self._orphans.callers.stop()
 
     async def sweep_until_empty(self) -> None:
         while True:
@@ -97,9 +100,9 @@ class Sweeper:
                 stored_at = {number: entry.stored_at for number, entry in self._backlog.entries.items()}
                 for sequence in await self._cut_streams.among(stored_at):
                     self._backlog.condemn(sequence, stream_cut(self._spec.name))
-            self._condemn_the_orphans(state)
+            await self._condemn_the_orphans(state)
             await self._apply_policies(state)
-            await self._end_what_is_due()
+            await self._end_what_is_due(state)
             await self._rescue_the_skipped(state)
             if read_at > 0:
                 await self._rest(read_at)
@@ -108,7 +111,7 @@ class Sweeper:
         """Also notices a request that was published and not stored, since producers on NATS pass no gateway."""
         expects_more, self._expects_more = self._expects_more, False
         try:
-            state = await self._gauge.look()
+            state = await self._gauge.look(has_read_some=bool(self._backlog.entries))
         except BROKER_ERRORS:
             self._role.storage.doubt(self._spec.name)
             raise
@@ -134,20 +137,30 @@ class Sweeper:
         if now < (ripe_at := self._clock.to_local(state.oldest_stored_at, now) + age):
             return ripe_at
         lengths = lengths_of(self._spec, state)
-        for _ in range(_READS_PER_PASS):
-            is_unread = self._next_sequence <= state.last
-            stored = await jetstream.read_from(self._bus, self._stream, self._next_sequence) if is_unread else None
-            if stored is None or stored.sequence > state.last:
+        read = 0
+        while read < _READS_PER_PASS:
+            # It starts with one, so that few are read in vain for being too young.
+            if not (batch := await self._read_next(min(read, _at_once(state)), state.last)):
                 return now
-            now = time.monotonic()
-            stored_at = self._clock.to_local(stored.stored_at, now)
-            if now < stored_at + age:
-                return stored_at + age
-            if limits := await self._note(stored, stored_at):
-                left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
-                self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
-            self._next_sequence = stored.sequence + 1
+            now, read = time.monotonic(), read + len(batch)
+            for stored in batch:
+                stored_at = self._clock.to_local(stored.stored_at, now)
+                if now < stored_at + age:
+                    return stored_at + age
+                if limits := await self._note(stored, stored_at):
+                    left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
+                    self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
+                self._next_sequence = stored.sequence + 1
         return 0.0
+
+    async def _read_next(self, count: int, last: int) -> list[Stored]:
+        """Reads what is stored under the next `count` numbers, or else the next request, however far off."""
+        if (first := self._next_sequence) > last:
+            return []
+        if batch := await jetstream.read_all(self._bus, self._stream, range(first, min(first + count, last + 1))):
+            return batch
+        stored = await jetstream.read_from(self._bus, self._stream, first)
+        return [stored] if stored and stored.sequence <= last else []
 
     async def _note(self, stored: Stored, stored_at: float) -> Limits | None:
         """Returns its limits if it is a request that can be served."""
@@ -206,11 +219,11 @@ class Sweeper:
             return
         if (held := await ask_workers(self._role, self._spec.name)) is None:
             return
-        for _, sequence in self._backlog.to_start.take_due(now):
+        for sequence in self._backlog.to_start.take_due(now):
             if sequence in self._backlog.entries and sequence not in held.running:
                 self._backlog.condemn(sequence, expired())
         if is_over:
-            self._refuse_the_excess(await self._gauge.look(), held.running)
+            self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
 
     def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
         unread, entries = max(0, state.last - self._next_sequence + 1), self._backlog.entries
@@ -235,13 +248,16 @@ class Sweeper:
             if error := errors.get(entry.lane):
                 self._backlog.condemn(sequence, error, is_unservable=True)
 
-    def _condemn_the_orphans(self, state: QueueState) -> None:
-        absent = self._orphans.absent(self._backlog.entries, state.messages) if self._orphans else {}
-        for sequence, absence in absent.items():
-            if (entry := self._backlog.entries[sequence]).error is None:
-                entry.is_orphan = True
-                # An instance that holds it finds the same within a round.
-                self._backlog.condemn(sequence, absence.error, time.monotonic() + ROUND_SECONDS)
+    async def _condemn_the_orphans(self, state: QueueState) -> None:
+        if not (entries := self._backlog.entries) or not self._orphans.is_due:
+            return
+        if self._orphans.may_miss_held(len(entries), state.messages):
+            held = await ask_workers(self._role, self._spec.name)
+            self._held = self._held if held is None else held.running | held.waiting
+        for sequence, absence in self._orphans.absent(entries, state.messages, self._held).items():
+            if entries[sequence].error is None:
+                entries[sequence].absence = absence
+                self._backlog.condemn(sequence, absence.error)
 
     async def _still_running(self, now: float) -> Container[int]:
         """Those of the unservable requests that a draining instance will answer."""
@@ -258,23 +274,25 @@ class Sweeper:
     def _versions(self) -> list[int]:
         return [*self._spec.versions, *self._role.catalog.view.draining_versions(self._spec.name)]
 
-    async def _end_what_is_due(self) -> None:
-        now = time.monotonic()
+    async def _end_what_is_due(self, state: QueueState) -> None:
+        now, entries, to_end = time.monotonic(), self._backlog.entries, self._backlog.to_end
         running = await self._still_running(now)
-        for when, sequence in self._backlog.to_end.take_due(now):
-            if (entry := self._backlog.entries.get(sequence)) is None:
-                continue
-            if entry.is_unservable and sequence in running:
-                if now < entry.deadline:
-                    self._backlog.to_end.add(now + _READ_AGE_SECONDS, sequence)
-                    continue
-                entry.error = expired()
+        while numbers := to_end.take_due(now, _ENDS_AT_ONCE):
+            due = {sequence: entries[sequence] for sequence in numbers if sequence in entries}
+            for sequence in [n for n, entry in due.items() if entry.is_unservable and n in running]:
+                if now < due[sequence].deadline:
+                    to_end.add(now + _READ_AGE_SECONDS, sequence)
+                    del due[sequence]
+                else:
+                    due[sequence].error = expired()
             try:
-                await self._end(sequence, entry)
+                await self._end(due, state)
             except BaseException:
-                self._backlog.to_end.add(when, sequence)
+                for sequence in due:
+                    to_end.add(now, sequence)
                 raise
-            self._backlog.entries.pop(sequence, None)
+            for sequence in due:
+                del entries[sequence]
 
     async def _rescue_the_skipped(self, state: QueueState) -> None:
         if not self._backlog.entries or time.monotonic() < self._next_rescue:
@@ -284,22 +302,74 @@ class Sweeper:
             del self._backlog.entries[sequence]
         self._next_rescue = time.monotonic() + LOOK_SECONDS
 
-    async def _end(self, sequence: int, entry: Entry) -> None:
-        stored = await jetstream.read(self._bus, self._stream, seq=sequence)
-        if stored is None or stored.stored_at != entry.stored_at:
-            return
+    async def _end(self, due: dict[int, Entry], state: QueueState) -> None:
+        """Answers and deletes those that are still stored."""
+        stored = await self._still_stored(due, state)
+        await self._spare_the_returned(due)
+        numbers = [sequence for sequence in stored if sequence in due]
         if (task := asyncio.current_task()) and task.cancelling():
             # nats-py has swallowed this sweeper's dismissal, and what it concluded since may not hold.
             raise asyncio.CancelledError
         # Answer first: a crash in between repeats an answer, where the other order would lose it.
+        errors = {sequence: self._answer(due[sequence]) for sequence in numbers}
+        try:
+            deleted = await jetstream.delete_all(self._bus, self._stream, numbers)
+        finally:
+            # Only now, since until a request is deleted an instance can still pull it.
+            for sequence, error in errors.items():
+                self._tell_instances(due[sequence], error)
+        for sequence in compress(numbers, deleted):
+            self._count(due[sequence], errors[sequence])
+
+    async def _still_stored(self, due: dict[int, Entry], state: QueueState) -> list[int]:
+        numbers, step = list(due), _at_once(state)
+        if len(numbers) > step:
+            # A queue without gaps holds everything from its oldest request on, which spares reading each.
+            state = await queues.counted_state_of(self._bus, self._spec.name)
+            oldest = self._backlog.entries.get(state.first)
+            if oldest and oldest.stored_at == state.oldest_stored_at and state.messages > state.last - state.first:
+                return [sequence for sequence in numbers if sequence >= state.first]
+        found: list[int] = []
+        for start in range(0, len(numbers), step):
+            batch = await jetstream.read_all(self._bus, self._stream, numbers[start : start + step])
+            found += [stored.sequence for stored in batch if stored.stored_at == due[stored.sequence].stored_at]
+        return found
+
+    async def _spare_the_returned(self, due: dict[int, Entry]) -> None:
+        """Takes the requests of our producers that have reconnected since their verdict out of `due`."""
+        gone = {sequence: Caller.of(entry) for sequence, entry in due.items() if entry.absence is Absence.GONE}
+        returned = await self._orphans.callers.returned(gone.values())
+        for sequence in [sequence for sequence, caller in gone.items() if caller in returned]:
+            entry = due.pop(sequence)
+            entry.error = entry.absence = None
+            self._backlog.to_end.add(entry.deadline + _PASS_SECONDS, sequence)
+
+    def _answer(self, entry: Entry) -> InferenceError:
         error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
         entry.envelope.send_failure(self._bus, error)
-        if self._orphans and entry.is_orphan and not entry.is_grouped:
+        if entry.absence and not entry.is_grouped:
             self._orphans.callers.tell_on_return(entry.envelope)
-        if error.code is Code.RESOURCE_EXHAUSTED or entry.is_orphan:
-            # An instance that holds it cannot know.
+        return error
+
+    def _tell_instances(self, entry: Entry, error: InferenceError) -> None:
+        """Has an instance drop a request whose end it cannot know of."""
+        if error.code is Code.RESOURCE_EXHAUSTED or entry.absence:
             self._bus.send(self._bus.names.drop(self._spec.name), entry.envelope.reply.encode())
-        if await jetstream.delete(self._bus, self._stream, sequence):
-            stats_of(self._role, self._spec, entry.lane).count_failure(error.code)
-            if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
-                count_invalid(stats_of(self._role, self._spec, entry.lane), self._spec.name, error, entry.envelope.id)
+        if entry.absence is Absence.GONE and entry.is_grouped:
+            # Its producer may have come back during the deletion, and this drops the copy that it then sent.
+            entry.envelope.send_failure(self._bus, error)
+
+    def _count(self, entry: Entry, error: InferenceError) -> None:
+        totals = stats_of(self._role, self._spec, entry.lane)
+        totals.count_failure(error.code)
+        if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
+            count_invalid(totals, self._spec.name, error, entry.envelope.id)
+        if entry.absence and self._orphans.is_strict:
+            totals.row[stats.ORPHANS["caller_gone"]] += 1
+        if entry.absence and _throttle.allows(self._spec.name):
+            log.info("ending requests whose callers have gone", model=self._spec.name, reason=entry.absence.value)
+
+
+def _at_once(state: QueueState) -> int:
+    """How many of a queue's requests to read in one round trip."""
+    return min(_MOST_AT_ONCE, _MOST_BYTES_AT_ONCE // max(1, state.mean_bytes) + 1)

@@ -5,18 +5,22 @@ import collections
 import itertools
 import json
 import shutil
+import signal
 import time
 
+import msgpack
 import numpy as np
 import pytest
 
 from inferfleet.cli.up.brokers import find_broker
-from inferfleet.client import AsyncClient
+from inferfleet.client import AsyncClient, outbox
+from inferfleet.client.producer import Producer
 from inferfleet.runtime.nats import jetstream
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage, ensure_stream
 from inferfleet.runtime.queue import queues
 from inferfleet.runtime.settings import Settings
+from inferfleet.schemas.wire.messages import Request
 from inferfleet.schemas.wire.names import escape
 from support.callers import body_of, floats_in
 from support.models import Puppet
@@ -230,6 +234,85 @@ async def test_a_request_between_two_that_were_removed_is_still_served(cluster, 
         assert floats_in(await middle) == floats_in(await pinned) == [2]
         await until(lambda: cluster.metric("nv_inference_pending_request_count", "m") == 0)
         assert sorted(puppet.started) == (["a", "b", "d"] if oldest == "runs" else ["b", "d"])
+
+
+async def with_a_queue(cluster):
+    await (bus := Bus(Settings(cluster.nats_url), "test", quiet=True)).connect()
+    await ensure_stream(bus, Storage(), {"name": bus.names.stream("m"), "subjects": [bus.names.infer("m")]}, 1 << 20)
+    return bus
+
+
+async def test_a_request_is_sent_again_if_it_was_lost_and_not_if_the_broker_only_stalls(cluster, monkeypatch):
+    monkeypatch.setattr(outbox, "_SILENCE_SECONDS", 0.05)
+    broker, bus = cluster.nats(), await with_a_queue(cluster)
+    await (producer := Producer(bus)).start()
+    doubts, copies = [], []
+    producer.outbox.on_doubt = doubts.append
+    await bus.subscribe("unstored", copies.append)
+    broker.popen.send_signal(signal.SIGSTOP)
+    try:
+        # Each silence would have the earlier requests sent once more.
+        for number in range(1, 4):
+            producer.send(producer.open("m", bus.names.infer("m"), Request([]), PATIENCE))
+            await until(lambda number=number: len(doubts) >= number)
+    finally:
+        broker.popen.send_signal(signal.SIGCONT)
+    producer.send(producer.open("m", "unstored", Request([]), PATIENCE))
+    await until(lambda: len(copies) > 1)
+    assert (await queues.state_of(bus, "m")).messages == 3
+    producer.cancel_all()
+    await bus.close()
+
+
+async def test_a_message_that_is_counted_and_cannot_be_read_is_no_part_of_the_depth(cluster, monkeypatch):
+    cluster.nats()
+    bus, look_into = await with_a_queue(cluster), jetstream.look_into
+
+    async def count_a_lost_message(*arguments):
+        """As nats-server 2.12 does after a full disk."""
+        reply = await look_into(*arguments)
+        if state := reply.get("state"):
+            count = state["messages"] + 1
+            state.update(messages=count, subjects={bus.names.infer("m"): count}, first_seq=1, first_ts="2020-01-01")
+        return reply
+
+    await jetstream.store(bus, bus.names.infer("m"), b"lost")
+    await jetstream.delete(bus, bus.names.stream("m"), 1)
+    monkeypatch.setattr(jetstream, "look_into", count_a_lost_message)
+    assert await queues.state_of(bus, "m") == queues.QueueState(last=1)
+    await jetstream.store(bus, bus.names.infer("m"), b"real")
+    state = await queues.state_of(bus, "m")
+    assert (state.messages, state.first, *state.by_lane.values()) == (1, 2, 1)
+    assert state.oldest_stored_at == (await jetstream.read(bus, bus.names.stream("m"), seq=2)).stored_at
+    await bus.close()
+
+
+@pytest.mark.parametrize("gap", [False, True], ids=["whole", "with a gap"])
+async def test_requests_that_expire_together_are_each_told_once_in_few_round_trips(cluster, gap):
+    Puppet(cluster.repository)
+    cluster.nats()
+    scheduler, count = start_scheduler(cluster), 2000
+    async with cluster.producer() as producer:
+        link = producer.connection
+        answers, deletions = await link.subscribe("_INBOX.r.*"), await link.subscribe("$JS.API.STREAM.MSG.DELETE.*")
+        # So that it finds them all expired.
+        scheduler.popen.send_signal(signal.SIGSTOP)
+        for number in range(count):
+            data = msgpack.packb({"reply": f"_INBOX.r.{number}", **body_of(timeout=1)})
+            await (link.request if number == count - 1 else link.publish)("inferfleet.infer.puppet", data)
+        if gap:
+            await link.jetstream().delete_msg("inferfleet_puppet", 1001)
+        scheduler.popen.send_signal(signal.SIGCONT)
+        async with asyncio.timeout(PATIENCE):
+            while await producer.stored("puppet"):
+                await asyncio.sleep(0.05)
+        told = [await answers.next_msg(PATIENCE) for _ in range(count - gap)]
+        assert {answer.subject for answer in told} == {f"_INBOX.r.{n}" for n in range(count) if n != 1000 or not gap}
+        assert {msgpack.unpackb(answer.data)["error"]["code"] for answer in told} == {"DEADLINE_EXCEEDED"}
+        assert not answers.pending_msgs
+        # The calls of one round trip share an inbox.
+        inboxes = {(await deletions.next_msg(PATIENCE)).reply.rpartition(".")[0] for _ in range(count)[gap:]}
+        assert len(inboxes) < count / 20
 
 
 async def test_an_outage_is_never_older_than_its_start(cluster):

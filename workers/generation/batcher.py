@@ -109,7 +109,6 @@ class GenerationBatcher(QueueBatcher):
         return next((record for record, own in self._started.items() if own is run), None)
 
     def _note_orphan(self, kind: str) -> None:
-        self._metrics.note_orphan(kind)
         self._ledger.stats.row[stats.ORPHANS[kind]] += 1
 
     def _end(self, record: Record, error: InferenceError) -> None:

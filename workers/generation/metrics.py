@@ -58,6 +58,3 @@ class Metrics:
         self._asked.increment(usage.prompt_tokens)
         self._hits.increment(usage.cached_tokens)
         self._hit_rate.set(self._hits.value() / max(1, self._asked.value()))
-
-    def note_orphan(self, kind: str) -> None:
-        self._make("orphans_total", "Generations without a caller", MetricFamily.COUNTER, {"kind": kind}).increment(1)

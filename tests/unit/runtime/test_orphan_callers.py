@@ -23,6 +23,7 @@ from support.ports import free_port
 from support.waiting import PATIENCE, until
 
 ROUND = 0.05
+TEXT_MODEL = {"backend": "llm", "parameters": {}}
 LIVE, DEAD = Caller("_INBOX.live", False), Caller("_INBOX.dead", False)
 
 
@@ -110,6 +111,33 @@ async def test_our_producer_says_which_requests_it_has_given_up_and_a_spy_does_n
     assert await verdicts(await links.callers(port), [kept, DEAD], 1) == {kept: Absence.SILENT}
 
 
+async def test_a_lenient_check_finds_only_our_producers_that_nobody_listens_for(cluster, links):
+    port = cluster.nats().port
+    blocked, dead = Caller("_INBOX.blocked.1", True), Caller("_INBOX.killed.1", True)
+    await links.listen(port, "_INBOX.blocked.*")
+    await (producer := Producer(bus := await links.bus(port))).start()
+    await bus.flush()
+    # As a pack's reply is, which no call has.
+    unknown = Caller(producer._answers + "p1", True)
+    callers = await links.callers(port, is_lenient=True)
+    assert await verdicts(callers, [blocked, dead, unknown, DEAD], 1) == {dead: Absence.GONE}
+    assert await callers.returned([dead, unknown, blocked, DEAD]) == {unknown, blocked}
+
+
+async def test_a_request_that_runs_on_while_later_ones_end_is_still_checked(cluster, links):
+    finder = queued_callers.QueuedCallers(await links.bus(port := cluster.nats().port), TEXT_MODEL)
+    await links.listen(port, "_INBOX.live.*")
+    await finder.callers.start()
+    replies = [f"_INBOX.live.{n}" for n in range(1000)] + [DEAD.reply, "_INBOX.live.last"]
+    queued = {n: SimpleNamespace(envelope=Envelope(r, "", False), is_grouped=False) for n, r in enumerate(replies)}
+    finder._moving_stretch = lambda _: []
+    assert finder.may_miss_held(len(queued), stored=1)
+    async with asyncio.timeout(PATIENCE):
+        while not (absent := finder.absent(queued, stored=1, held={1000})):
+            await asyncio.sleep(ROUND)
+    assert absent == {1000: Absence.GONE}
+
+
 async def test_a_listener_on_another_server_counts_and_so_does_doubt_while_that_one_is_silent(cluster, links):
     routes = [f"nats://127.0.0.1:{free_port()}" for _ in range(2)]
     flags = ["--cluster_name", "c", "--routes", ",".join(routes)]
@@ -172,7 +200,7 @@ async def test_a_long_backlog_is_gone_through_with_few_questions_in_each_round(c
         number: SimpleNamespace(envelope=Envelope(reply, "", False), is_grouped="ours" in reply)
         for number, reply in enumerate(replies, 1)
     }
-    finder = queued_callers.QueuedCallers(await links.bus(port), {"parameters": {}})
+    finder = queued_callers.QueuedCallers(await links.bus(port), TEXT_MODEL)
     await finder.callers.start()
     found, rounds = [], 0
     async with asyncio.timeout(PATIENCE):
