@@ -13,7 +13,8 @@ from ..runtime.process import StartError
 from ..runtime.queue import dead_letters
 from ..runtime.queue.dead_letters import DeadLetter
 from ..schemas.errors import InferenceError, quoted
-from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, parse_request
+from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
+from ..schemas.wire.requests import parse_request
 from .tables import print_table
 
 

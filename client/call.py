@@ -1,27 +1,32 @@
+"""A request in flight, as its producer knows it."""
+
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from ..schemas.errors import Code
+from msgspec import Struct
+
+from ..schemas.errors import Code, InferenceError
 from ..schemas.wire.messages import Answer, Body, Request
 from .stream_reader import Chunk, StreamReader
 
-__all__ = ["Call", "Chunk"]
+__all__ = ["Call", "Chunk", "OnEnd"]
+
+OnEnd = Callable[[Answer | InferenceError], None]
 
 
-@dataclass(slots=True, eq=False)
-class Call:
-    """A request in flight. `answer` ends in an Answer or an InferenceError, by `deadline`.
-
-    A stream is read from `inflow` instead.
-    """
+class Call(Struct, eq=False):
+    """It ends once, by `deadline`, in an Answer or an InferenceError. A stream is read from `stream_reader` instead."""
 
     token: str
     model: str
     subject: str
     request: Request
     deadline: float
-    answer: asyncio.Future[Answer]
+    # Where the outcome goes. A callback spares a turn of the event loop.
+    receiver: asyncio.Future[Answer] | OnEnd | None
+    has_ended: bool = False
+    # It ended in an error, so nobody needs the bytes that are still being fetched for it.
+    has_failed: bool = False
     # What was sent, once it has been sent alone.
     body: Body | None = None
     # The token of the pack that it was sent in.
@@ -32,8 +37,14 @@ class Call:
     chain: list[str] | None = None
     # For the models that its model calls, where that one has no priority levels.
     step_priority: int = 0
-    # Called if it cannot be queued, which no other role hears of.
+    # Called if it fails without having been queued, which no other role hears of.
     on_refusal: Callable[[Code], None] | None = None
+
+    @property
+    def answer(self) -> asyncio.Future[Answer]:
+        """For a call that was opened without a callback."""
+        assert isinstance(self.receiver, asyncio.Future)
+        return self.receiver
 
     @property
     def sequence(self) -> tuple[str, str, object] | None:

@@ -86,6 +86,9 @@ class Outbox:
         self._steps.clear()
         self._next_retry.clear()
 
+    def is_unstored(self, call: Call) -> bool:
+        return (call.packed_in or call.token) in self._unstored
+
     def unstored_steps(self) -> list[Call]:
         """Those that have ended are queued all the same, so that each ends its sequence in its turn."""
         return [call for line in self._steps.values() for call in line]
@@ -122,8 +125,8 @@ class Outbox:
     def _publish(self, call: Call, first_sent_at: float, *, is_late: bool = False) -> None:
         assert call.body is not None
         now = time.monotonic()
-        if is_late or call.was_published or call.answer.done():
-            left = 0 if call.answer.done() else call.deadline - now
+        if is_late or call.was_published or call.has_ended:
+            left = 0 if call.has_ended else call.deadline - now
             call.body["parameters"] = {**call.request.parameters, "timeout": max(1, int(left * 1e6))}
         if call.was_published:
             # A router then makes sure that a sequence's step is not applied twice.
@@ -214,7 +217,7 @@ class Outbox:
                 in_transit.append(unstored)
             elif token != call.token:
                 self._unpack(token)
-            elif call.answer.done() and not call.sequence:
+            elif call.has_ended and not call.sequence:
                 continue
             elif now - unstored.first_sent_at > _PATIENCE_SECONDS and self._bus.is_connected:
                 why = f"the queue of model '{call.model}' does not answer: {UNACKNOWLEDGED}"

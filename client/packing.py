@@ -64,7 +64,7 @@ class Packer:
             if time.monotonic() > self._open_until:
                 self._producer.send(call)
                 return
-            if self._last_sent and not self._last_sent.answer.done():
+            if self._last_sent and not self._last_sent.has_ended:
                 self._holding = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._flush)
             else:
                 asyncio.get_running_loop().call_soon(self._flush)

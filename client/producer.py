@@ -16,12 +16,14 @@ from ..runtime.nats.bus import Bus
 from ..runtime.process import spawn
 from ..runtime.queue import tickets
 from ..runtime.queue.callers import QUESTION_TOKEN
+from ..runtime.queue.fetching import TicketFetcher
 from ..schemas.errors import Code, InferenceError, cancelled, expired
+from ..schemas.wire.answers import GROUP_START, Group, decode_group
 from ..schemas.wire.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
 from ..schemas.wire.packs import pack_members
 from ..schemas.wire.streams import NOT_WANTED, needs_a_stream, stream_cut
-from ..schemas.wire.tensor import Buffer, Tensor
-from .call import Call
+from ..schemas.wire.tensor import Buffer
+from .call import Call, OnEnd
 from .outbox import Outbox
 from .stream_reader import Chunk, StreamReader
 
@@ -39,7 +41,7 @@ class Producer:
         self._tokens = map(str, itertools.count())
         self._calls: dict[str, Call] = {}
         self._unsent_cancels: deque[tuple[str, bytes]] = deque(maxlen=100_000)
-        self._tickets = tickets.TicketHolder(bus)
+        self._tickets, self._fetcher = tickets.TicketHolder(bus), TicketFetcher(bus)
         self._expiry = Alarm(self._expire)
         self._loop = asyncio.get_running_loop()
 
@@ -50,13 +52,22 @@ class Producer:
         self._bus.on_reconnect.append(self._send_all_again)
         self._bus.on_disconnect.append(self._note_outage)
 
-    def open(self, model: str, subject: str, request: Request, timeout: float, is_stream: bool = False) -> Call:
-        """The call still has to be sent."""
-        call = Call(next(self._tokens), model, subject, request, time.monotonic() + timeout, self._loop.create_future())
-        self._calls[call.token] = call
+    def open(
+        self,
+        model: str,
+        subject: str,
+        request: Request,
+        timeout: float,
+        is_stream: bool = False,
+        on_end: OnEnd | None = None,
+    ) -> Call:
+        """Makes a call, which still has to be sent. `on_end` must not raise, and may be called while it is sent."""
+        token, deadline = next(self._tokens), time.monotonic() + timeout
+        call = self._calls[token] = Call(token, model, subject, request, deadline, on_end or self._loop.create_future())
         if is_stream:
             call.stream_reader = StreamReader(self._bus)
-        self._expiry.set(call.deadline)
+        if deadline < self._expiry.when:
+            self._expiry.set(deadline)
         return call
 
     def send(self, call: Call) -> None:
@@ -176,17 +187,20 @@ class Producer:
     def _end(self, call: Call, outcome: Answer | InferenceError | None) -> None:
         if self._calls.pop(call.token, None) is None:
             return
+        call.has_ended, call.has_failed, receiver = True, isinstance(outcome, InferenceError), call.receiver
         if call.body and "ticket" in call.body:
             self._tickets.release(call.body["ticket"]["id"])
         if call.stream_reader:
             call.answer.cancel()
             call.stream_reader.add(Chunk(outcome, True), is_final=True)
-        if call.answer.done() or outcome is None:
+        elif outcome is None or receiver is None:
             return
-        if isinstance(outcome, Answer):
-            call.answer.set_result(outcome)
-        else:
-            call.answer.set_exception(outcome)
+        elif callable(receiver):
+            # Its owner refers to the call, and the two would wait for the collector.
+            call.receiver = None
+            receiver(outcome)
+        elif not receiver.done():
+            receiver.set_result(outcome) if isinstance(outcome, Answer) else receiver.set_exception(outcome)
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -195,17 +209,19 @@ class Producer:
                 self._say_given_up(call, "expired")
             elif call.packed_in:
                 self._say_given_up(call, "reply")
+            if call.on_refusal and self.outbox.is_unstored(call):
+                call.on_refusal(Code.DEADLINE_EXCEEDED)
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))
 
     def _hear_answers(self, message: Msg) -> None:
+        if message.data.startswith(GROUP_START):
+            self._hear_group(decode_group(message.data))
+            return
         body = msgpack.unpackb(message.data)
         if type(body) is list:
             self._hear_question(message, body)
-            return
-        if "group" in body:
-            self._hear_group(body["group"], body["model_version"], body["served"])
             return
         token = message.subject.rpartition(".")[2]
         call = self._calls.get(token)
@@ -265,15 +281,16 @@ class Producer:
     async def _bytes_of(self, ticket: Body, call: Call) -> Buffer:
         attached = tickets.map_ticket(self._bus, ticket)
         if attached is None:
-            return await tickets.fetch_ticket(self._bus, ticket, call.deadline - time.monotonic())
+            return await self._fetcher.fetch(ticket, lambda _: call.has_failed or time.monotonic() > call.deadline)
         return attached
 
-    def _hear_group(self, group: list[Any], version: str, served: Body) -> None:
-        for token, queue_us, outputs in group:
-            if call := self._calls.get(token):
-                tensors = [Tensor(name, datatype, tuple(shape), data) for name, datatype, shape, data in outputs]
-                self.outbox.note_answer(call)
-                self._end(call, Answer(version, tensors, {}, served, queue_us))
+    def _hear_group(self, answers: Group) -> None:
+        version, served, calls, outbox = answers.model_version, answers.served, self._calls, self.outbox
+        for token, queue_us, outputs in answers.group:
+            if call := calls.get(token):
+                if not call.packed_in:
+                    outbox.note_answer(call)
+                self._end(call, Answer(version, outputs, {}, served, queue_us))
 
     async def _redeem(self, call: Call | None, body: Body) -> None:
         ticket = tickets.check_ticket(self._bus, body["ticket"])
@@ -281,7 +298,7 @@ class Producer:
             try:
                 attached = await self._bytes_of(ticket, call)
             except InferenceError:
-                # The instance died with the bytes. It had not acknowledged the request, so another will answer.
+                # Either its instance has dropped the bytes and says so, or it has died and another will answer.
                 return
             self._deliver(call, body, attached)
         tickets.release_ticket(self._bus, ticket)

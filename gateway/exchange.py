@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..client.call import Call, Chunk
+from msgspec.structs import replace
+
+from ..client.call import Call, Chunk, OnEnd
 from ..client.packing import MOST_BYTES_EACH, patience_in
 from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
 from ..schemas.config.model_config import priority_levels
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.wire.messages import Answer, Body, Request, parse_request
+from ..schemas.wire.messages import Answer, Request
 from ..schemas.wire.names import Lane
-from ..schemas.wire.tensor import Buffer, Tensor
+from ..schemas.wire.requests import OutputEntry, RequestBody, request_of
+from ..schemas.wire.tensor import Buffer, Tensor, TensorEntry
 from ..schemas.wire.traces import NOT_SAMPLED
 from .budget import Claim
 from .core import Core, Target
@@ -54,13 +56,6 @@ def find_target(core: Core, model: str, version: int | None, unstreamed_endpoint
         count_refusal(core.role, model, version, error)
         raise
     return target
-
-
-def _with_parameters(tensors: Any) -> Iterator[tuple[Body, Body]]:
-    """What is malformed is left for the parser to name."""
-    for entry in tensors if type(tensors) is list else ():
-        if type(entry) is dict and type(parameters := entry.get("parameters")) is dict:
-            yield entry, parameters
 
 
 def begin_trace(core: Core, target: Target, protocol: str, headers: Mapping[str, Any]) -> "otel.Span | None":
@@ -120,58 +115,53 @@ class Exchange(Claim):
 
     def cancel(self) -> None:
         self._core.producer.cancel(self.call)
-        if self.call.answer.done() and not self.call.answer.cancelled():
+        if isinstance(answer := self.call.receiver, asyncio.Future) and answer.done() and not answer.cancelled():
             # Or asyncio would log that nobody read it.
-            self.call.answer.exception()
+            answer.exception()
 
-    def parse(self, body: Body, attached: Buffer | None = None) -> Request:
-        """What the extensions add to a request stays in the gateway."""
-        if "outputs" in body:
-            self._take_output_parameters(body["outputs"])
-        if self._core.regions.are_allowed:
-            self._read_shared_inputs(body.get("inputs"))
-        try:
-            request = parse_request(body, attached, self._core.settings.limits)
-        except InferenceError:
-            if not self._core.regions.are_allowed:
-                # Raises the better cause, if that is what it is.
-                self._read_shared_inputs(body.get("inputs"))
-            raise
+    def parse(self, body: RequestBody, attached: Buffer | None = None) -> Request:
+        """Makes the request that is queued. What the extensions add to it stays in the gateway."""
+        if body.outputs:
+            self._take_output_parameters(body.outputs)
+        for entry in body.inputs:
+            if entry.parameters and "shared_memory_region" in entry.parameters:
+                self._read_shared_inputs(body.inputs)
+                break
+        request = request_of(body, attached, self._core.settings.limits)
         for name in request.parameters:
             if name.startswith("triton_"):
                 raise invalid(f"parameter keys starting with 'triton_' are reserved for Triton usage: {quoted(name)}")
         return request
 
-    def _take_output_parameters(self, outputs: Any) -> None:
+    def _take_output_parameters(self, outputs: list[OutputEntry]) -> None:
         self.classes, self.spans = classes, spans = {}, {}
-        for entry, parameters in _with_parameters(outputs):
-            if type(name := entry.get("name")) is not str:
+        for entry in outputs:
+            if not (parameters := entry.parameters):
                 continue
             count = parameters.pop("classification", 0)
             if type(count) is not int or count < 0:
                 raise invalid(f"invalid value for 'classification' parameter, expected >= 0, got {quoted(count)}")
             if count:
-                classes[name] = count
+                classes[entry.name] = count
             if "shared_memory_region" in parameters:
                 if count or parameters.get("binary_data"):
                     other = "classification" if count else "binary_data"
                     raise invalid(f"Output can't set both 'shared_memory_region' and '{other}'")
-                spans[name] = self._core.regions.span(self.tenant, parameters)
-                del entry["parameters"]
+                spans[entry.name], entry.parameters = self._core.regions.span(self.tenant, parameters), None
 
-    def _read_shared_inputs(self, inputs: Any) -> None:
+    def _read_shared_inputs(self, inputs: list[TensorEntry]) -> None:
         left = self._core.settings.max_request_bytes
-        for entry, parameters in _with_parameters(inputs):
-            if "shared_memory_region" in parameters:
+        for entry in inputs:
+            if (parameters := entry.parameters) and "shared_memory_region" in parameters:
                 span = self._core.regions.span(self.tenant, parameters)
-                if "data" in entry or "binary_data_size" in parameters:
-                    raise invalid(f"input {quoted(entry.get('name'))} must set only one of data and shared memory")
+                if entry.data is not None or "binary_data_size" in parameters:
+                    raise invalid(f"input {quoted(entry.name)} must set only one of data and shared memory")
                 if (left := left - span.size) < 0:
                     raise invalid("the inputs in shared memory are over the limit of --max-request-bytes")
                 self._core.budget.grow(self, span.size)
-                entry["data"] = span.read()
+                entry.data = span.read()
 
-    def submit(self, request: Request, is_stream: bool = False) -> Call:
+    def submit(self, request: Request, is_stream: bool = False, on_end: OnEnd | None = None) -> Call:
         core, target, self._started = self._core, self.target, time.monotonic()
         spec, subject, admission = target.spec, target.subject, target.admission
         level, policy, limits = target.level, target.policy, target.limits
@@ -195,7 +185,7 @@ class Exchange(Claim):
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
-        call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream)
+        call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream, on_end)
         admission.own[level] += 1
         self._level, call.step_priority, call.on_refusal = level, step_priority, target.stats.count_failure
         patience = patience_in(request.parameters) if request.parameters else 0
@@ -260,9 +250,9 @@ class Exchange(Claim):
                 tensor = classify(*arguments) if is_small else await asyncio.to_thread(classify, *arguments)
             elif span := self.spans.get(tensor.name):
                 span.write(tensor.name, tensor.data)
-                tensor = dataclasses.replace(tensor, data=b"")
+                tensor = replace(tensor, data=b"")
             outputs.append(tensor)
-        return dataclasses.replace(answer, outputs=outputs)
+        return replace(answer, outputs=outputs)
 
     def note_answer(self, answer: Answer) -> None:
         now, target = time.monotonic(), self.target

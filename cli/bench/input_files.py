@@ -8,8 +8,9 @@ from ...runtime.process import StartError
 from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.text import EncodingError, decode_text
-from ...schemas.wire.messages import Request, load_json, parse_request
-from ...schemas.wire.tensor import Tensor, join_strings, parse_tensors
+from ...schemas.wire.messages import Request, load_json
+from ...schemas.wire.requests import parse_request
+from ...schemas.wire.tensor import Tensor, join_strings, make_tensor
 from .inputs import Recipe, batch_shape, input_named
 
 
@@ -77,7 +78,7 @@ def _from_analyzer(row: dict[str, Any], config: Config, recipe: Recipe, where: s
         data = (
             _decoded(name, datatype, shape, content["b64"]) if type(content) is dict and "b64" in content else content
         )
-        [one] = parse_tensors([{"name": name, "datatype": datatype, "shape": shape, "data": data}], "", None)
+        one = make_tensor(name, datatype, shape, data)
         tensors.append(
             Tensor(name, datatype, (*batch_shape(config, recipe.rows), *shape), bytes(one.data) * recipe.rows)
         )

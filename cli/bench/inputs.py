@@ -14,7 +14,7 @@ from ...schemas.errors import InferenceError, quoted
 from ...schemas.wire.arrays import dtype_of, from_array
 from ...schemas.wire.generation import Generation, Sampling, as_inputs, generates_text
 from ...schemas.wire.messages import Request
-from ...schemas.wire.tensor import DATATYPES, Tensor, parse_tensors
+from ...schemas.wire.tensor import DATATYPES, Tensor, make_tensor
 
 # Enough that a cache or a lucky input does not decide the result.
 _MOST_REQUESTS, _MOST_BYTES = 500, 32 << 20
@@ -118,7 +118,7 @@ def _tensor(config: Config, entry: Config, recipe: Recipe, length: int, random: 
 def _element(name: str, datatype: str, text: str) -> bytes:
     try:
         value = text.encode(errors="surrogateescape") if datatype == "BYTES" else json.loads(text)
-        [tensor] = parse_tensors([{"name": name, "datatype": datatype, "shape": [1], "data": [value]}], "", None)
+        tensor = make_tensor(name, datatype, [1], [value])
     except (ValueError, InferenceError):
         raise StartError(f"--value: {quoted(text)} is not a value of {quoted(name)}, which is {datatype}") from None
     return bytes(tensor.data)

@@ -9,7 +9,8 @@ from typing import Any
 
 from ...schemas.wire.limits import RequestLimits
 from ...schemas.wire.messages import Parameters, Request
-from ...schemas.wire.tensor import Buffer, Tensor
+from ...schemas.wire.requests import RequestBody
+from ...schemas.wire.tensor import Buffer, Tensor, convert
 from ..exchange import Exchange
 from . import codec
 from .messages import pb
@@ -94,7 +95,7 @@ class Incoming:
             return Request(inputs, self.id, form.outputs, form.parameters.copy())
         body, self._message = codec.body_of(self._message, raw), None
         body["id"], self.wants_empty_final = self.id, codec.take_wish_for_empty_final(body)
-        request = exchange.parse(body)
+        request = exchange.parse(convert(body, RequestBody))
         if raw and not (exchange.classes or exchange.spans):
             self._remember(request, raw)
         return request

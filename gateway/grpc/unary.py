@@ -1,7 +1,6 @@
 """One ModelInfer call. It goes by callbacks, since a task would cost as much as all the rest."""
 
-import asyncio
-
+from ...schemas.errors import InferenceError
 from ...schemas.wire.messages import Answer
 from ...schemas.wire.tensor import Buffer
 from ..budget import BYTES_EACH
@@ -27,21 +26,22 @@ class Unary(Exchange):
             request = incoming.take_request(self)
             if rpc.deadline:
                 codec.apply_deadline(request, rpc.deadline)
-            self.submit(request).answer.add_done_callback(self._finish)
+            call = self.submit(request, on_end=self._finish)
         except Exception as error:
             rpc.fail(self.end_with(error))
         else:
-            rpc.cancel = self.cancel
+            if not call.has_ended:
+                rpc.cancel = self.cancel
 
-    def _finish(self, outcome: asyncio.Future[Answer]) -> None:
-        if error := outcome.exception():
-            self._rpc.fail(self.end_with(error))
+    def _finish(self, outcome: Answer | InferenceError) -> None:
+        if isinstance(outcome, InferenceError):
+            self._rpc.fail(self.end_with(outcome))
             return
         self.end()
         if not (self.classes or self.spans):
-            self._respond(outcome.result())
+            self._respond(outcome)
         elif self._rpc.is_open:
-            self._rpc.run(lambda _: self._extend(outcome.result()))
+            self._rpc.run(lambda _: self._extend(outcome))
 
     async def _extend(self, answer: Answer) -> None:
         self._respond(await self.apply_extensions(answer))

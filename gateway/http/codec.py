@@ -1,7 +1,7 @@
 """The bodies of KServe v2 inference over HTTP: JSON, optionally followed by binary tensors."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
 from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
-from ...schemas.wire.tensor import DATATYPES, Buffer, Tensor, join_strings
+from ...schemas.wire.requests import RequestBody, decode_json, parse_request
+from ...schemas.wire.tensor import DATATYPES, Buffer, Tensor, join_strings, tensors_of
+from ..extensions.generate import as_inference
 from .server.heads import Headers, render_head
 from .server.request import Response
 
@@ -37,6 +39,10 @@ class BinaryOutputs(NamedTuple):
 
     by_default: bool
     by_name: dict[str, bool]
+
+    def listed_bytes(self, outputs: list[Tensor]) -> int:
+        """The size of those outputs that JSON has to spell out."""
+        return sum([len(tensor.data) for tensor in outputs if not self.by_name.get(tensor.name, self.by_default)])
 
 
 _NONE_BINARY = BinaryOutputs(False, {})
@@ -67,30 +73,42 @@ def _is_count(text: str) -> bool:
 
 
 def json_length_in(headers: Any) -> int | None:
-    """How much of a body is JSON; None for all of it. A broken header is left for `decode_request` to name."""
+    """How much of a body is JSON; None for all of it. A broken header is left for `split_body` to name."""
     given = headers.get(JSON_LENGTH_HEADER)
     return None if given is None else int(given) if _is_count(given) else 0
 
 
-def decode_request(
-    content: bytes, json_length: str | None, parse: Callable[[Body, Buffer | None], Request], limits: RequestLimits
-) -> tuple[Request, BinaryOutputs]:
-    attached: Buffer | None = None
+def split_body(content: bytes, json_length: str | None) -> tuple[Buffer, Buffer | None]:
+    """A body's JSON, and the binary tensors that follow it."""
     if json_length is None:
-        body = load_object(content, limits)
-    else:
-        if not _is_count(json_length):
-            raise invalid(f"Inference-Header-Content-Length must be a count of bytes, not {quoted(json_length)}")
-        if int(json_length) > len(content):
-            raise invalid(f"Inference-Header-Content-Length is {json_length}, but the body has {len(content)} bytes")
-        view = memoryview(content)
-        body, attached = load_object(view[: int(json_length)], limits), view[int(json_length) :]
-    request = parse(body, attached)
+        return content, None
+    if not _is_count(json_length):
+        raise invalid(f"Inference-Header-Content-Length must be a count of bytes, not {quoted(json_length)}")
+    if int(json_length) > len(content):
+        raise invalid(f"Inference-Header-Content-Length is {json_length}, but the body has {len(content)} bytes")
+    view = memoryview(content)
+    return view[: int(json_length)], view[int(json_length) :]
+
+
+def decode_to_bytes(text: bytes, limits: RequestLimits) -> RequestBody:
+    """Decodes a request's JSON, and turns its lists of values into bytes."""
+    body = decode_json(text, RequestBody, limits)
+    listed = [entry for entry in body.inputs if type(entry.data) is list]
+    for entry, tensor in zip(listed, tensors_of(listed, None, limits), strict=True):
+        entry.data = tensor.data
+    return body
+
+
+def decode_generate(text: bytes, config: Config, limits: RequestLimits) -> Request:
+    return parse_request(as_inference(load_object(text, limits), config), None, limits)
+
+
+def take_binary_outputs(body: RequestBody, request: Request) -> BinaryOutputs:
     if not request.outputs and not request.parameters:
-        return request, _NONE_BINARY
-    options = {output["name"]: output.get("parameters") or {} for output in body.get("outputs") or ()}
+        return _NONE_BINARY
+    options = {output.name: output.parameters or {} for output in body.outputs or ()}
     by_name = {name: bool(given["binary_data"]) for name, given in options.items() if "binary_data" in given}
-    return request, BinaryOutputs(bool(request.parameters.pop("binary_data_output", False)), by_name)
+    return BinaryOutputs(bool(request.parameters.pop("binary_data_output", False)), by_name)
 
 
 def parse_timeout(milliseconds: str) -> int:

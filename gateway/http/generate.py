@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from ...client.call import Chunk
 from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.wire.generation import generates_text, parse_generation
-from ...schemas.wire.messages import Answer, dump_json, parse_request
+from ...schemas.wire.messages import Answer, dump_json
 from ..core import Core
 from ..exchange import Exchange, find_target
 from ..extensions import generate
@@ -15,6 +15,7 @@ from . import codec
 from .bodies import read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
 from .events import EVENT_HEADERS, send_event
+from .large_json import LARGE_TEXT_BYTES, run_apart
 from .routes import Route
 from .server.request import HttpRequest
 
@@ -24,9 +25,14 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, t
     target, limits = find_target(core, route.name, route.version), core.settings.limits
     with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
-        body = codec.load_object(await read_body(core, http_request, exchange), limits)
-        request = parse_request(generate.as_inference(body, config), None, limits)
-        del body
+        text = await read_body(core, http_request, exchange)
+        is_large = len(text) > LARGE_TEXT_BYTES
+        request = (
+            await run_apart(codec.decode_generate, text, config, limits)
+            if is_large
+            else codec.decode_generate(text, config, limits)
+        )
+        del text
         if (timeout := http_request.head.headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)
         if generates_text(config):

@@ -17,6 +17,7 @@ from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.storage_probe import fault_of
 from ..nats.stream_setup import Storage, ensure_stream
 from . import tickets
+from .fetching import TicketFetcher
 
 FORMAT = 1
 _MOST_LETTERS, _MOST_BYTES = 1000, 64 << 20
@@ -65,11 +66,10 @@ async def keep(bus: Bus, stored: jetstream.Stored, reason: str) -> None:
 async def _self_contained(bus: Bus, body: Body) -> Body:
     attached = None
     if body.get("ticket") is not None:
-        attached = await tickets.fetch_ticket(
-            bus, tickets.check_ticket(bus, body["ticket"], bus.max_payload), _FETCH_SECONDS
-        )
+        ticket = tickets.check_ticket(bus, body["ticket"], bus.max_payload)
+        attached = await TicketFetcher(bus).fetch(ticket, lambda silence: silence >= _FETCH_SECONDS)
     outputs = [{"name": output["name"]} for output in body.get("outputs") or ()]
-    inputs = tensors_as_bytes(parse_tensors(body["inputs"], "inputs", attached))
+    inputs = tensors_as_bytes(parse_tensors(body["inputs"], attached))
     return {"id": id_of(body), "inputs": inputs, "outputs": outputs, "parameters": body.get("parameters") or {}}
 
 

@@ -1,11 +1,12 @@
 """The outside of a queued request, which is enough to answer it with a failure."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.limits import UNLIMITED, RequestLimits
-from ...schemas.wire.messages import Body, address_in, decode, encode, failure_body, id_of, looks_like_json
+from ...schemas.wire.messages import FORMAT, Body, address_in, decode, encode, failure_body, id_of, looks_like_json
 from ...schemas.wire.names import is_reply_subject
+from ...schemas.wire.requests import QueuedRequest, decode_json, decode_msgpack, later_format
 from ..logs import Throttle, log
 from ..nats.bus import Bus
 from ..telemetry import stats
@@ -14,8 +15,7 @@ from ..telemetry.stats import ModelStats
 _throttle = Throttle()
 
 
-@dataclass(slots=True)
-class Envelope:
+class Envelope(Struct, gc=False):
     reply: str
     id: str | int
     is_json: bool
@@ -32,10 +32,29 @@ class Envelope:
 def open_envelope(data: bytes, reply_prefix: str, limits: RequestLimits = UNLIMITED) -> tuple[Envelope, Body]:
     """Raises where the body cannot be read, or there is nobody to answer."""
     body, is_json = decode(data, limits)
-    reply = body.get("reply")
-    if not is_reply_subject(reply, reply_prefix):
-        raise invalid(f"'reply' must be a literal subject under {reply_prefix}, not {quoted(reply)}")
+    _require_reply(body.get("reply"), reply_prefix)
     return Envelope(body["reply"], id_of(body), is_json), body
+
+
+def open_request(
+    data: bytes, reply_prefix: str, limits: RequestLimits = UNLIMITED
+) -> tuple[Envelope, QueuedRequest, InferenceError | None]:
+    """Reads a whole request, and says what is wrong with it, if anything. It raises as `open_envelope` does."""
+    is_json = looks_like_json(data)
+    try:
+        queued = decode_json(data, QueuedRequest, limits) if is_json else decode_msgpack(data, limits)
+    except InferenceError as error:
+        envelope, body = open_envelope(data, reply_prefix, limits)
+        empty = QueuedRequest([], grouped=body.get("grouped"), traceparent=body.get("traceparent"))
+        return envelope, empty, later_format(body.get("format", FORMAT)) or error
+    _require_reply(queued.reply, reply_prefix)
+    request_id = queued.id if type(queued.id) is str else id_of({"id": queued.id})
+    return Envelope(queued.reply, request_id, is_json), queued, later_format(queued.format)
+
+
+def _require_reply(reply: object, prefix: str) -> None:
+    if not is_reply_subject(reply, prefix):
+        raise invalid(f"'reply' must be a literal subject under {prefix}, not {quoted(reply)}")
 
 
 def refuse_unopened(bus: Bus, data: bytes, error: InferenceError) -> None:

@@ -88,16 +88,16 @@ class ModelStats:
         self.row[first + bisect_left(bounds, value)] += times
         self.row[total] += value * times
 
-    def observe_all(self, histogram: Histogram, values: list[int]) -> None:
-        """Adds a batch's values to a histogram at once, since they fall into few buckets."""
+    def observe_all(self, histogram: Histogram, values: list[int], plus: int = 0) -> None:
+        """Observes each value with `plus` added. One batch's values fall into few buckets."""
         bounds, first, total = histogram
         values, counted = sorted(values), 0
         while counted < len(values):
-            bucket = bisect_left(bounds, values[counted])
-            end = bisect_right(values, bounds[bucket]) if bucket < len(bounds) else len(values)
+            bucket = bisect_left(bounds, values[counted] + plus)
+            end = bisect_right(values, bounds[bucket] - plus) if bucket < len(bounds) else len(values)
             self.row[first + bucket] += end - counted
             counted = end
-        self.row[total] += sum(values)
+        self.row[total] += sum(values) + plus * len(values)
 
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int, times: int = 1) -> None:
         row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)

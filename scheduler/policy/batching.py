@@ -56,6 +56,9 @@ class BatchRule:
         preferred = frozenset({size for size in self.preferred if size < max_rows} | {max_rows})
         return self if max_rows >= self.max_rows else BatchRule(max_rows, preferred, self.window, self.joins)
 
+    def rows_in(self, requests: Sequence[Waiting]) -> int:
+        return sum([request.rows for request in requests]) if self.joins else len(requests)
+
     def rows_to_preferred(self, rows: int) -> int:
         """How many more rows would make a preferred size."""
         return min((size - rows for size in self.preferred if size > rows), default=0)

@@ -25,19 +25,21 @@ class Costs:
     def __bool__(self) -> bool:
         return bool(self._points)
 
-    def learn(self, rows: int, requests: int, seconds: float, now: float) -> None:
+    def learn(self, rows: int, requests: int, seconds: float, now: float) -> bool:
+        """Returns whether the batch has changed the picture: its size is new, or far quicker than before."""
         self._rows_per_request += (rows / requests - self._rows_per_request) / (4 if self._points else 1)
         bucket = (rows * rows - 1).bit_length()
         point = self._points.get(bucket)
         # One slow batch, such as a cold start, must not refuse later requests: costs fall at once and rise slowly.
-        if point is None or seconds < point.seconds / 2:
+        if is_new := point is None or seconds < point.seconds / 2:
             self._points = dict(sorted({**self._points, bucket: _Point(rows, seconds, now)}.items()))
-        else:
+        elif point:
             point.rows += (rows - point.rows) / 4
             point.seconds += (min(seconds, 2 * point.seconds) - point.seconds) / 4
             point.seen_at = now
         if len(self._points) > 1:
             self._points = {b: p for b, p in self._points.items() if now - p.seen_at < _MEMORY_SECONDS}
+        return is_new
 
     def seconds(self, rows: float) -> float:
         """The expected time of a batch. Sizes beyond those seen are taken to cost no more, until they are tried."""

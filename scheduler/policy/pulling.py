@@ -56,6 +56,8 @@ class Pace:
     staging_seconds: float = 0.0
     # Since the last batch started: pulls from a backlog that were made with nothing to run.
     empty_handed_pulls: int = 0
+    # It holds more than a batch on purpose, and shares that out itself.
+    keeps_surplus: bool = False
 
     def start(self, now: float, rows: int, requests: int) -> None:
         self.empty_handed_pulls = 0
@@ -101,6 +103,8 @@ def hand_back_at(pace: Pace, now: float) -> float:
     """When requests that wait behind the running batch must go back to the queue."""
     if pace.is_alone or pace.running_since is None:
         return inf
+    if pace.keeps_surplus and pace.batch_seconds is not None:
+        return pace.expected_end + 2 * pace.batch_seconds + 5 * pace.hold_seconds
     return now if now < pace.expected_end - pace.hold_seconds else pace.expected_end + pace.hold_seconds
 
 

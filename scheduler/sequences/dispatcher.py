@@ -87,11 +87,15 @@ class Dispatcher:
             flush()
 
     def _repeat(self, parcel: Parcel, stored: bytes) -> None:
+        def tell_of_failure(error: InferenceError | None) -> None:
+            if error:
+                parcel.envelope.send_failure(self._bus, error)
+
         try:
             if not stored:
                 raise InferenceError(Code.ABORTED, "this step has been applied, and its answer is no longer kept")
             body = msgpack.unpackb(stored)
             outputs = parse_answer(body).outputs
-            send_answer(self._bus, self._holder, parcel.envelope, parcel.is_grouped, body, outputs)
+            send_answer(self._holder, parcel.envelope, parcel.is_grouped, body, outputs, tell_of_failure)
         except InferenceError as error:
-            parcel.envelope.send_failure(self._bus, error)
+            tell_of_failure(error)

@@ -26,8 +26,9 @@ from ...schemas.config.queue_policy import NO_POLICY
 from ...schemas.config.sequences import Mark, Reason, SequenceRule, origin_of
 from ...schemas.errors import Code, InferenceError, bad_subject, unknown_model
 from ...schemas.fleet.catalog import CRASHES_ALLOWED, ModelSpec
-from ...schemas.wire.messages import check_envelope, pack
+from ...schemas.wire.messages import pack
 from ...schemas.wire.names import Lane, split_subject
+from ...schemas.wire.requests import check_envelope
 from ...schemas.wire.tenants import tenant_in
 from ..policy.cancellations import Cancellations
 from .checkpoint import Checkpoint
@@ -183,7 +184,7 @@ class Router:
                 router.wake()
             # Its answer may have been on the way, and its caller does not know that it was applied.
             with contextlib.suppress(InferenceError):
-                router.end_later(self._mark(body, tenant_in(body)).key, reason, reply)
+                router.end_later(self._mark(body, tenant_in(body.get("tenant"))).key, reason, reply)
 
     def _hear_inquiry(self, message: Msg) -> None:
         spawn(answer_inquiry(self._role, self.version_routers, message), is_vital=False)
@@ -204,7 +205,7 @@ class Router:
             parameters = body.get("parameters")
             router, lane = self._router_for(message.subject)
             check_envelope(body, self._spec.name, lane)
-            tenant = tenant_in(body)
+            tenant = tenant_in(body.get("tenant"))
             mark = self._mark(parameters, tenant)
             if lane.version is None:
                 router = self._router_of_unpinned(mark, delivery.sequence) if self._on_older else router

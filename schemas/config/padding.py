@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ConfigError, InferenceError, invalid, quoted
 from ..wire.generation import generates_text
-from ..wire.tensor import Tensor, parse_tensors
+from ..wire.tensor import Tensor, make_tensor
 from .model_config import Config, caller_dims, datatype_of, is_decoupled, is_ensemble, model_dims, parameter
 from .ragged import ragged_inputs
 
@@ -167,7 +167,7 @@ def _element(name: str, datatype: str, text: str) -> Tensor:
             value = {"true": True, "1": True, "false": False, "0": False}[text.lower()]
         elif datatype != "BYTES":
             value = int(text) if "INT" in datatype else float(text)
-        return parse_tensors([{"name": name, "datatype": datatype, "shape": [1], "data": [value]}], "inputs", None)[0]
+        return make_tensor(name, datatype, [1], [value])
     except (KeyError, ValueError, InferenceError):
         raise _mistake(PAD_INPUTS, f"{name!r} is {datatype}, so its pad value cannot be {quoted(text)}") from None
 

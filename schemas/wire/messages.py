@@ -3,25 +3,24 @@
 import contextlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
+import msgspec
 import orjson
 
 from ..errors import Code, InferenceError, invalid, quoted
 from .json_limits import check_json, json_address
 from .limits import DEFAULT_LIMITS, UNLIMITED, RequestLimits
 from .msgpack_limits import load_checked, msgpack_address
-from .names import MAX_REPLY_LENGTH, Lane
-from .tenants import tenant_in
+from .names import MAX_REPLY_LENGTH
 from .tensor import Buffer, Tensor, parse_tensors
 from .traces import TraceFields
 
 # A queued request without a `format` field has format 1.
 FORMAT = 1
 DEFAULT_TIMEOUT_SECONDS = 300.0
-_MAX_ID_LENGTH = 1024
+MAX_ID_LENGTH = 1024
 _MAX_ERROR_LENGTH = 8192
 _JSON_STARTS = frozenset(b"{ \t\r\n\xef")
 _ONE_FIELD = RequestLimits(values=1, fields=2)
@@ -30,13 +29,12 @@ Body = dict[str, Any]
 Parameters = dict[str, bool | int | float | str]
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     inputs: list[Tensor]
     id: str | int = ""
     # Empty asks for every output.
     outputs: tuple[str, ...] = ()
-    parameters: Parameters = field(default_factory=dict)
+    parameters: Parameters = msgspec.field(default_factory=dict)
     # Set while it runs, once it is cancelled or past its deadline.
     is_abandoned: bool = False
     # In an instance, the way out for answers that are not returned with their batch.
@@ -47,8 +45,7 @@ class Request:
     tenant: str = ""
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(msgspec.Struct):
     model_version: str
     outputs: list[Tensor]
     parameters: Parameters
@@ -120,45 +117,15 @@ def id_of(body: Body) -> str | int:
     """The id to echo, even where the request is too broken to run."""
     value = body.get("id")
     if type(value) is str:
-        return value[:_MAX_ID_LENGTH]
-    return value if type(value) is int and _fits_64_bits(value) else ""
-
-
-def parse_request(body: Body, attached: Buffer | None = None, limits: RequestLimits = UNLIMITED) -> Request:
-    given_id = body.get("id")
-    request_id = "" if given_id is None else id_of(body)
-    if given_id is not None and request_id != given_id:
-        raise invalid(f"'id' must be an integer or a string of at most {_MAX_ID_LENGTH} characters")
-    parameters, outputs = body.get("parameters"), body.get("outputs")
-    return Request(
-        parse_tensors(body.get("inputs"), "inputs", attached, limits),
-        request_id,
-        () if outputs is None else _parse_output_names(outputs, limits),
-        {} if parameters is None else parse_parameters(parameters),
-        tenant=tenant_in(body) if "tenant" in body else "",
-    )
-
-
-def _parse_output_names(outputs: Any, limits: RequestLimits) -> tuple[str, ...]:
-    if type(outputs) is list and len(outputs) > limits.tensors:
-        raise limits.too_many_tensors("outputs", len(outputs))
-    if type(outputs) is not list or not all(type(o) is dict and type(o.get("name")) is str for o in outputs):
-        raise invalid("'outputs' must be a list of maps, each with a 'name'")
-    for output in outputs:
-        options = output.get("parameters")
-        if options is not None and type(options) is not dict:
-            raise invalid(f"output {quoted(output['name'])}: 'parameters' must be a map")
-        for extension in ("classification", "shared_memory_region"):
-            if options and options.get(extension):
-                raise invalid(f"output {quoted(output['name'])}: '{extension}' is not supported")
-    return tuple(dict.fromkeys(output["name"] for output in outputs))
+        return value[:MAX_ID_LENGTH]
+    return value if type(value) is int and fits_64_bits(value) else ""
 
 
 def parse_parameters(parameters: Any) -> Parameters:
     if type(parameters) is not dict:
         raise invalid(f"'parameters' must be a map, not {quoted(parameters)}")
     for name, value in parameters.items():
-        is_scalar = _fits_64_bits(value) if type(value) is int else type(value) in (str, bool, float)
+        is_scalar = fits_64_bits(value) if type(value) is int else type(value) in (str, bool, float)
         if type(name) is not str or not is_scalar:
             raise invalid(f"parameter {quoted(name)} must be a string, a number or a boolean, not {quoted(value)}")
         if name in ("timeout", "priority") and (type(value) is not int or value < 0):
@@ -166,22 +133,8 @@ def parse_parameters(parameters: Any) -> Parameters:
     return parameters
 
 
-def _fits_64_bits(value: int) -> bool:
+def fits_64_bits(value: int) -> bool:
     return -(1 << 63) <= value < 1 << 64
-
-
-def check_envelope(body: Body, model: str, lane: Lane) -> None:
-    """Refuse a queued request that is of a later format, or that disagrees with its subject."""
-    if body.get("format", FORMAT) != FORMAT:
-        raise InferenceError(Code.UNIMPLEMENTED, f"this fleet reads format {FORMAT}, not {quoted(body['format'])}")
-    if (named := body.get("model_name")) and named != model:
-        raise invalid(f"the body names model {quoted(named)}, but the subject names '{model}'")
-    version = body.get("model_version")
-    if version not in (None, "") and (lane.version is None or version not in (lane.version, str(lane.version))):
-        raise invalid(f"model_version {quoted(version)} disagrees with the subject, which decides: add .v<N> to it")
-    parameters = body.get("parameters")
-    if type(parameters) is dict and (priority := parameters.get("priority")) and priority != lane.priority:
-        raise invalid(f"priority {quoted(priority)} disagrees with the subject, which decides: add .p<N> to it")
 
 
 def tensors_as_bytes(tensors: list[Tensor]) -> list[Body]:
@@ -215,7 +168,7 @@ def parse_answer(body: Body, attached: Buffer | None = None) -> Answer:
         failure = InferenceError(Code.__members__.get(error["code"], Code.UNKNOWN), error["message"])
         failure.served = body.get("served", {})
         raise failure
-    outputs, served = parse_tensors(body["outputs"], "outputs", attached), body["served"]
+    outputs, served = parse_tensors(body["outputs"], attached), body["served"]
     return Answer(body["model_version"], outputs, body.get("parameters") or {}, served, served["queue_us"])
 
 

@@ -13,9 +13,8 @@ def key_id(api_key: str) -> str:
     return hashlib.sha256(api_key.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def tenant_in(body: dict[str, Any]) -> str:
-    """The tenant that a queued message names. Only the fleet's own user on NATS can write to a queue unchecked."""
-    tenant = body.get("tenant")
+def tenant_in(tenant: Any) -> str:
+    """Checks a queued message's field `tenant`. Only the fleet's own user on NATS can write to a queue unchecked."""
     if type(tenant) is not str:
         return ""
     if len(tenant.encode()) > MAX_TENANT_BYTES:

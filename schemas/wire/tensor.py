@@ -8,12 +8,20 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ..errors import InferenceError, invalid, quoted
+import msgspec
+
+from ..errors import invalid, quoted
 from .limits import HIGHEST_RANK, UNLIMITED, RequestLimits
 
 Buffer = bytes | bytearray | memoryview
+if TYPE_CHECKING:
+    _Data = Buffer
+else:
+    # What a tensor is decoded with.
+    _Data = bytes
+T = TypeVar("T")
 
 _MAX_ELEMENTS = 1 << 48
 _LENGTH = struct.Struct("<I")
@@ -46,18 +54,36 @@ DATATYPES = {
 }
 
 
-@dataclass(slots=True)
-class Tensor:
+class Tensor(msgspec.Struct, array_like=True, gc=False):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: Buffer
+    data: _Data
 
     def values(self) -> list[Any]:
         """The elements as a flat list; BYTES elements are `bytes`."""
-        if packer := _layout(self.datatype, *self.shape).packer:
+        if packer := _layout(self.datatype, self.shape).packer:
             return list(packer.unpack(self.data))
         return split_strings(self.data) if self.datatype == "BYTES" else _unpack_bfloat16(self.data)
+
+
+class TensorEntry(msgspec.Struct, omit_defaults=True):
+    """A tensor as a message spells it."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    # Bytes, or a list of values.
+    data: Any = None
+    parameters: dict[str, Any] | None = None
+
+
+def convert(value: Any, kind: type[T]) -> T:
+    """Checks plain lists and maps against a type, as decoding would."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the request is malformed: {str(error)[:300]}") from None
 
 
 class Attachment:
@@ -75,13 +101,22 @@ class Attachment:
         return taken
 
 
-def parse_tensors(entries: Any, field: str, attached: Buffer | None, limits: RequestLimits = UNLIMITED) -> list[Tensor]:
-    if type(entries) is not list:
-        raise invalid(f"'{field}' must be a list of tensors, not {quoted(entries)}")
+def make_tensor(name: str, datatype: str, shape: Any, data: Any) -> Tensor:
+    """A checked tensor, from bytes or from a list of values."""
+    entry = convert({"name": name, "datatype": datatype, "shape": shape, "data": data}, TensorEntry)
+    return _parse_tensor(entry, None, UNLIMITED)
+
+
+def parse_tensors(entries: Any, attached: Buffer | None = None) -> list[Tensor]:
+    """The tensors in a list of maps."""
+    return tensors_of(convert(entries, list[TensorEntry]), attached, UNLIMITED)
+
+
+def tensors_of(entries: list[TensorEntry], attached: Buffer | None, limits: RequestLimits) -> list[Tensor]:
     if attached is None and len(entries) == 1:
         return [_parse_tensor(entries[0], None, limits)]
     if len(entries) > limits.tensors:
-        raise limits.too_many_tensors(field, len(entries))
+        raise limits.too_many_tensors("inputs", len(entries))
     attachment = None if attached is None else Attachment(attached)
     tensors, strings = [], 0
     for entry in entries:
@@ -93,76 +128,59 @@ def parse_tensors(entries: Any, field: str, attached: Buffer | None, limits: Req
     return tensors
 
 
-def _parse_tensor(entry: Any, attachment: Attachment | None, limits: RequestLimits) -> Tensor:
-    if type(entry) is not dict:
-        raise invalid(f"a tensor must be a map of name, datatype, shape and data, not {quoted(entry)}")
-    name, datatype, shape, data = entry.get("name"), entry.get("datatype"), entry.get("shape"), entry.get("data")
-    if type(name) is not str:
-        raise invalid(f"a tensor's 'name' must be a string, not {quoted(name)}")
-    if type(datatype) is not str or datatype not in DATATYPES:
-        raise invalid(f"tensor {quoted(name)}: datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
-    if type(shape) is not list or len(shape) > limits.rank:
+def _parse_tensor(entry: TensorEntry, attachment: Attachment | None, limits: RequestLimits) -> Tensor:
+    name, datatype, shape, data = entry.name, entry.datatype, entry.shape, entry.data
+    if len(shape) > limits.rank:
         raise limits.too_many_sizes(name)
     try:
-        sizes, count, packer, list_types = _layout(datatype, *shape)
-    except TypeError:
-        raise _bad_shape(name, shape) from None
+        count, packer, list_types = _layout(datatype, shape)
+    except ValueError as error:
+        raise invalid(f"tensor {quoted(name)}: {error}") from None
     if count > limits.elements:
         raise limits.too_many_elements(name, count)
     if type(data) is list:
         if packer and list_types.issuperset(map(type, data)):
             try:
-                return Tensor(name, datatype, sizes, packer.pack(*data))
+                return Tensor(name, datatype, shape, packer.pack(*data))
             except (struct.error, OverflowError):
                 pass  # The slower way names the cause.
-        return Tensor(name, datatype, sizes, _pack_list(name, datatype, shape, count, data))
+        return Tensor(name, datatype, shape, _pack_list(name, datatype, list(shape), count, data))
     if type(data) is not bytes and type(data) is not memoryview:
-        data = _attached_data(name, entry, attachment)
+        data = _attached_data(entry, attachment)
     if count > limits.values and datatype == "BYTES":
         raise limits.too_many_strings()
-    _check_length(name, datatype, shape, count, data)
-    return Tensor(name, datatype, sizes, data)
+    if packer is None or len(data) != packer.size:
+        _check_length(name, datatype, list(shape), count, data)
+    return Tensor(name, datatype, shape, data)
 
 
 class _Layout(NamedTuple):
-    shape: tuple[int, ...]
     elements: int
     packer: struct.Struct | None
     list_types: frozenset[type]
 
 
-# Most traffic has few distinct shapes. `typed` keeps 1.0 and true from passing for 1.
-@functools.lru_cache(maxsize=1024, typed=True)
-def _layout(datatype: str, *shape: Any) -> _Layout:
-    """Raises TypeError where the shape is not one."""
-    kind = DATATYPES[datatype]
+# Most traffic has few distinct shapes.
+@functools.lru_cache(maxsize=1024)
+def _layout(datatype: str, shape: tuple[int, ...]) -> _Layout:
+    if (kind := DATATYPES.get(datatype)) is None:
+        raise ValueError(f"datatype {quoted(datatype)} is not one of {', '.join(DATATYPES)}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"sizes in 'shape' are whole numbers from 0, not {quoted(min(shape))}")
     # Zeros are left out of the span, because numpy refuses a huge shape even when it holds nothing.
-    if not all(map(_is_size, shape)) or prod(filter(None, shape)) > _MAX_ELEMENTS:
-        raise TypeError
+    if prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise ValueError("its shape is too large")
     count = prod(shape)
-    return _Layout(
-        shape, count, struct.Struct(f"<{count}{kind.struct_code}") if kind.struct_code else None, kind.list_types
-    )
+    return _Layout(count, struct.Struct(f"<{count}{kind.struct_code}") if kind.struct_code else None, kind.list_types)
 
 
-def _is_size(size: Any) -> bool:
-    return type(size) is int and size >= 0
-
-
-def _bad_shape(name: str, shape: list[Any]) -> InferenceError:
-    for size in shape:
-        if not _is_size(size):
-            return invalid(f"tensor {quoted(name)}: sizes in 'shape' are whole numbers from 0, not {quoted(size)}")
-    return invalid(f"tensor {quoted(name)}: its shape is too large")
-
-
-def _attached_data(name: str, entry: dict[str, Any], attachment: Attachment | None) -> Buffer:
-    if entry.get("data") is not None:
-        raise invalid(f"tensor {quoted(name)}: 'data' must be a list or raw bytes, not {quoted(entry['data'])}")
-    parameters = entry.get("parameters")
-    if type(parameters) is dict and "shared_memory_region" in parameters:
+def _attached_data(entry: TensorEntry, attachment: Attachment | None) -> Buffer:
+    name, parameters = entry.name, entry.parameters or {}
+    if entry.data is not None:
+        raise invalid(f"tensor {quoted(name)}: 'data' must be a list or raw bytes, not {quoted(entry.data)}")
+    if "shared_memory_region" in parameters:
         raise invalid(f"tensor {quoted(name)}: the shared-memory extension is not supported")
-    if type(parameters) is not dict or "binary_data_size" not in parameters:
+    if "binary_data_size" not in parameters:
         raise invalid(f"tensor {quoted(name)} has neither 'data' nor a binary_data_size")
     return (attachment or Attachment(b"")).take(name, parameters["binary_data_size"])
 

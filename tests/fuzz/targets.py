@@ -28,7 +28,7 @@ from inferfleet.gateway.http.server.heads import BadRequest, Dechunker, parse_he
 from inferfleet.gateway.openai import embeddings, orders
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.queue import tickets
-from inferfleet.runtime.queue.envelope import open_envelope, refuse_unopened
+from inferfleet.runtime.queue.envelope import open_request, refuse_unopened
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.schemas.config.queue_policy import NO_POLICY
@@ -41,7 +41,8 @@ from inferfleet.schemas.wire.json_limits import JsonLimitChecker
 from inferfleet.schemas.wire.limits import UNLIMITED, RequestLimits
 from inferfleet.schemas.wire.msgpack_limits import check_msgpack, load_checked
 from inferfleet.schemas.wire.packs import parse_pack
-from inferfleet.schemas.wire.tensor import DATATYPES, join_strings, parse_tensors, split_strings
+from inferfleet.schemas.wire.requests import RequestBody, check_envelope, decode_json, parse_request, request_of
+from inferfleet.schemas.wire.tensor import DATATYPES, convert, join_strings, make_tensor, split_strings
 from inferfleet.schemas.wire.traces import parent_in
 from support import http2
 
@@ -103,9 +104,15 @@ def recording_bus(sent):
     return bus
 
 
+def decode_http(content, json_length):
+    text, attached = http_codec.split_body(content, json_length)
+    request = new_exchange().parse(body := decode_json(text, RequestBody, LIMITS), attached)
+    return request, http_codec.take_binary_outputs(body, request)
+
+
 def new_exchange():
     core = SimpleNamespace(settings=SETTINGS, regions=Regions(False), tracer=None)
-    return Exchange(core, SimpleNamespace(spec=SimpleNamespace(name="m")))
+    return Exchange(core, SimpleNamespace(spec=SimpleNamespace(name="m")), "")
 
 
 def use(request):
@@ -115,7 +122,7 @@ def use(request):
         assert len(tensor.shape) <= LIMITS.rank and len(tensor.values()) == prod(tensor.shape) <= LIMITS.elements
         assert bytes(from_array(tensor.name, to_array(tensor)).data) == bytes(tensor.data)
     body = {"id": request.id, "inputs": messages.tensors_as_bytes(request.inputs), "parameters": request.parameters}
-    again = messages.parse_request(messages.decode(messages.pack(body), UNLIMITED)[0])
+    again = parse_request(messages.decode(messages.pack(body), UNLIMITED)[0])
     assert again.inputs == request.inputs
     return messages.Answer("1", request.inputs, request.parameters, {}, 0)
 
@@ -126,8 +133,8 @@ def wire_message(data):
     with refusals():
         body, is_json = messages.decode(data, LIMITS)
         assert NO_POLICY.limits(body.get("parameters"), 1).total > 0
-        messages.check_envelope(body, "m", names.Lane(1))
-        request = messages.parse_request(body, None, LIMITS)
+        check_envelope(body, "m", names.Lane(1))
+        request = parse_request(body, None, LIMITS)
         outputs = [messages.tensor_as_list(tensor) for tensor in use(request).outputs]
         messages.encode({"id": request.id, "outputs": outputs, "parameters": request.parameters}, is_json)
 
@@ -136,7 +143,9 @@ def wire_message(data):
 def envelope(data):
     bus = recording_bus(sent := [])
     try:
-        opened, _ = open_envelope(data, "_INBOX.", LIMITS)
+        opened, queued, fault = open_request(data, "_INBOX.", LIMITS)
+        with refusals():
+            use(request_of(queued, None, LIMITS, queued.tenant)) if not fault else None
         opened.send_failure(bus, InferenceError(messages.Code.INTERNAL, "why"))
     except InferenceError as error:
         refuse_unopened(bus, data, error)
@@ -149,7 +158,7 @@ def envelope(data):
 def pack(data):
     with refusals():
         body = messages.decode(data, LIMITS)[0]
-        for token, request in parse_pack(body.get("pack"), messages.parse_request(body, None, LIMITS)) or ():
+        for token, request in parse_pack(body.get("pack"), parse_request(body, None, LIMITS)) or ():
             assert names.is_reply_subject(f"_INBOX.{token}", "_INBOX.")
             use(request)
 
@@ -178,7 +187,7 @@ def binary_tensor(data):
     attached = data[2 + rank % 6 :]
     with refusals():
         entry["parameters"] = {"binary_data_size": len(attached)}
-        use(messages.parse_request({"inputs": [entry]}, attached, LIMITS))
+        use(parse_request({"inputs": [entry]}, attached, LIMITS))
 
 
 @target(join_strings(["", "a", b"\0" * 5]))
@@ -190,7 +199,7 @@ def bytes_framing(data):
     assert strings is None or join_strings(strings) == data
     for count in {0, 1, 2, 3, len(strings or ())}:
         try:
-            parse_tensors([{"name": "x", "datatype": "BYTES", "shape": [count], "data": data}], "inputs", None)
+            make_tensor("x", "BYTES", [count], data)
         except InferenceError:
             assert strings is None or len(strings) != count
         else:
@@ -204,7 +213,7 @@ def http_body(data):
     with refusals():
         if head:
             length = str(len(head)) if has_binary else None
-            request, binary = http_codec.decode_request(head + attached, length, new_exchange().parse, LIMITS)
+            request, binary = decode_http(head + attached, length)
             http_codec.encode_answer("m", request.id, use(request), binary, ())
         elif len(attached) < LIMITS.elements:
             use(http_codec.decode_raw_request(attached, MODEL)[0])
@@ -220,7 +229,7 @@ def http_header(data):
         with refusals():
             assert (read(text) or 0) >= 0
     with refusals():
-        http_codec.decode_request(b"{}", text, new_exchange().parse, LIMITS)
+        decode_http(b"{}", text)
 
 
 @target(
@@ -257,7 +266,7 @@ def generation_body(data):
     with refusals():
         body = http_codec.load_object(data, LIMITS)
         with refusals():
-            use(messages.parse_request(generate.as_inference(body, MODEL), None, LIMITS))
+            use(parse_request(generate.as_inference(body, MODEL), None, LIMITS))
         with refusals():
             join_strings(embeddings.parse_texts(body))
         for parse in (orders.parse_completion, orders.parse_chat):
@@ -284,7 +293,7 @@ def grpc_message(data):
     with refusals():
         body = codec.body_of(codec.parse(pb.ModelInferRequest, data, LIMITS))
         codec.take_wish_for_empty_final(body)
-        request = new_exchange().parse(body)
+        request = new_exchange().parse(convert(body, RequestBody))
         codec.encode_answer("m", request.id, use(request))
 
 
@@ -304,7 +313,7 @@ def grpc_shortcut(data):
     def through_protobuf():
         message = codec.parse(pb.ModelInferRequest, data, LIMITS)
         wish = codec.take_wish_for_empty_final(body := codec.body_of(message))
-        return message.model_name, message.model_version, repr(new_exchange().parse(body)), wish
+        return message.model_name, message.model_version, repr(new_exchange().parse(convert(body, RequestBody))), wish
 
     def by_shortcut(given=data):
         incoming = Incoming(given, forms, LIMITS)

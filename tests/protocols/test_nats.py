@@ -88,7 +88,7 @@ async def test_the_subject_decides_the_priority(fleet, producer):
 @pytest.mark.parametrize(
     ("model", "body", "code", "cause"),
     [
-        ("puppet", {"inputs": 3}, "INVALID_ARGUMENT", "'inputs' must be a list"),
+        ("puppet", {"inputs": 3}, "INVALID_ARGUMENT", "Expected `array`, got `int` - at `$.inputs`"),
         ("puppet", body_of(rows=9), "INVALID_ARGUMENT", "batch-size"),
         ("puppet", {**body_of(), "format": 2}, "UNIMPLEMENTED", "reads format 1"),
         ("puppet", {**body_of(), "model_name": "other"}, "INVALID_ARGUMENT", "the subject names"),

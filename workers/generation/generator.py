@@ -41,7 +41,7 @@ class Generator(Backend):
     # The model's own default, if it has one.
     default_max_tokens: int | None = None
     # Call it, on any thread, when `has_room` may have changed.
-    on_change: Callable[[], None] = staticmethod(lambda: None)
+    on_change: Callable[[], object] = staticmethod(lambda: None)
 
     async def begin(self, to_model_thread: Callable[[Callable[[], None]], None]) -> None:
         """Before the first request. Work for the model's thread is watched for hangs, one call at a time."""

@@ -17,8 +17,9 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import wait_for_event
 from ...runtime.queue.envelope import Envelope
 from ...scheduler.policy.affinity import LEAST_GAIN_TOKENS, Bid, choose
-from ...schemas.wire.messages import pack, parse_request, tensors_as_bytes
+from ...schemas.wire.messages import pack, tensors_as_bytes
 from ...schemas.wire.names import escape
+from ...schemas.wire.requests import parse_request
 from ..instance.record import Record
 from ..launch import Launch
 
@@ -88,5 +89,5 @@ class Routing:
         request = parse_request(body)
         request.trace, request.tenant = body.get("trace"), body.get("tenant", "")
         stored_at, deadline, start_by = (time.monotonic() + offset for offset in times)
-        fields = (ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, request)
-        self._take(Record(Envelope(*envelope), *fields, start_by=start_by))
+        fields = (ack_subject, self._bus.epoch, priority, stored_at, deadline, is_grouped, start_by)
+        self._take(Record(Envelope(*envelope), request, *fields))

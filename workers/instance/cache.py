@@ -1,35 +1,27 @@
-"""`response_cache`: answers that every instance of a model shares through Redis."""
+"""The stage for `response_cache`: answers that every instance of a model shares through Redis."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgpack
 
-from ...runtime.nats.bus import Bus
 from ...runtime.process import spawn
 from ...runtime.queue.tickets import total_bytes
 from ...runtime.redis.response_cache import PATIENCE_SECONDS, Found, ResponseCache
 from ...runtime.telemetry import stats
-from ...scheduler.policy import pulling
-from ...schemas.errors import InferenceError, cancelled
+from ...schemas.errors import InferenceError
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.messages import Request, pack, parse_parameters, tensors_as_bytes
 from ...schemas.wire.tensor import parse_tensors
-from ..launch import Launch
-from ..ledger import Ledger
-from ..model.loaded import Model
 from ..model.outcomes import Result
-from .batcher import Work
 from .cache_keys import digest_of_files, digest_of_fleet, key_of
-from .padding_batcher import PaddingBatcher
-from .queue_batcher import QueueBatcher
-from .record import Record
+from .loop import Loop, Stage
+from .queue_source import QueueSource
+from .record import PREPARING, Record
 
-# Entries of format 1 may hold another caller's result, from batching that was inferred without a test.
-_FORMAT = 2
+_FORMAT = 1
 # Of a request's tensors, and of an answer's. Hashing more would stall the instance, and storing more would stall Redis.
 _MOST_BYTES = 16 << 20
 # How many misses a model's only instance holds, to reach the hits that are queued behind them.
@@ -42,48 +34,44 @@ class _Miss(NamedTuple):
     lookup_us: int
 
 
-class CachingBatcher(QueueBatcher):
-    """A record that is being looked up is among the intake's `fetching`, so it can be cancelled or handed back."""
+class CacheStage:
+    """Answers hits, passes misses on, and stores what the model makes of them."""
 
-    def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
-        super().__init__(bus, launch, model, ledger, execute)
-        self._cache = ResponseCache(launch.settings)
+    def __init__(self, loop: Loop, source: QueueSource, next_stage: Stage) -> None:
+        self._loop, self._table, self._pace, self._next_stage = loop, loop.table, source.pace, next_stage
+        self._cache, self._totals = ResponseCache(loop.launch.settings), loop.ledger.stats
         self._misses: dict[Record, _Miss] = {}
-        self._has_missed_during_batch = False
-        self._responder.on_result = self._store
-        self._host, self._identity = model.host, b""
+        # The batch that was running when the latest miss came.
+        self._missed_during: list[Record] | None = None
+        self._identity = b""
         self._fleet: tuple[FleetView | None, bytes] = (None, b"")
+        source.room_beside_batch, loop.replies.on_result = self._room, self._store
+        loop.on_start.append(self._find_identity)
+        loop.table.on_finish.append(self._forget)
 
-    async def start(self) -> dict[str, Any]:
-        spec, version, folder = self._launch.spec, self._launch.version, Path(self._launch.folder)
-        files = b"" if spec.fingerprints else await asyncio.to_thread(digest_of_files, folder, version)
+    async def _find_identity(self) -> None:
+        launch, model = self._loop.launch, self._loop.model
+        spec, version = launch.spec, launch.version
+        files = b"" if spec.fingerprints else await asyncio.to_thread(digest_of_files, Path(launch.folder), version)
         self._identity = pack([_FORMAT, spec.name, version, spec.digest_for(version), files])
-        return await super().start()
+        if model.batching.is_doubted:
+            # Releases that did not test for it joined this model's requests, and stored some under the wrong one.
+            self._identity += b"alone"
 
-    def _enqueue(self, records: list[Record]) -> None:
-        if records[0] in self._intake.fetching:
-            # Its ticket has just been fetched, and the intake is about to take it off that list.
-            self._loop.call_soon(self._look_up, records)
-        else:
-            self._look_up(records)
-
-    def _look_up(self, records: list[Record]) -> None:
+    def look_up(self, records: list[Record]) -> None:
         started, asked, unasked = time.monotonic(), list[tuple[Record, str, Found]](), list[Record]()
         callees = self._callees()
         for record in records:
-            if record.envelope.reply in self._intake.cancellations:
-                self._responder.fail(record, cancelled())
-            elif self._is_draining or not _may_be_cached(record.request):
+            if not _may_be_cached(record.request):
                 unasked.append(record)
             elif (found := self._cache.look_up(key := key_of(record.request, self._identity + callees))) is None:
                 self._misses[record] = _Miss(key, callees, 0)
                 unasked.append(record)
             else:
-                self._intake.fetching[record] = True
                 asked.append((record, key, found))
         if asked:
             spawn(self._hear_from_cache(asked, callees, started))
-        self._pass_to_model(unasked)
+        self._pass_on(unasked)
 
     async def _hear_from_cache(self, asked: list[tuple[Record, str, Found]], callees: bytes, started: float) -> None:
         # A request in a hurry keeps most of its time for the model.
@@ -92,80 +80,65 @@ class CachingBatcher(QueueBatcher):
         await asyncio.wait([found for _, _, found in asked], timeout=patience)
         now, missed = time.monotonic(), list[Record]()
         for record, key, found in asked:
-            self._intake.fetching.pop(record, None)
-            # After an outage the broker delivers it again.
-            if record.is_ended or record.epoch != self._bus.epoch:
+            if record.is_ended:
                 continue
             if (result := _decode(found.result() if found.done() else None)) is None:
                 self._misses[record] = _Miss(key, callees, int((now - started) * 1e6))
                 missed.append(record)
             else:
                 self._answer_hit(record, result, started, now)
-        self._pass_to_model(missed)
+        self._pass_on(missed)
 
-    def _pass_to_model(self, records: list[Record]) -> None:
+    def _pass_on(self, records: list[Record]) -> None:
         if records:
-            self._has_missed_during_batch = True
-            super()._enqueue(records)
-        self._wake()
+            self._missed_during = self._loop.batches[-1] if self._loop.batches else None
+            self._next_stage(records)
+            self._loop.wake()
 
     def _answer_hit(self, record: Record, result: Result, asked_at: float, now: float) -> None:
         """Counted as in Triton: a success, but no rows and no execution."""
-        totals, queue_us = self._ledger.stats, int((asked_at - record.stored_at) * 1e6)
-        self._sampler.monitor.stir()
-        served = {"instance": self._launch.name, "batch_size": 0, "queue_us": queue_us}
+        totals, replies, queue_us = self._totals, self._loop.replies, int((asked_at - record.stored_at) * 1e6)
+        replies.sampler.monitor.stir()
+        served = {"instance": self._loop.launch.name, "batch_size": 0, "queue_us": queue_us}
         served |= {"compute_input_us": 0, "compute_infer_us": 0, "compute_output_us": 0}
-        if self._responder.send_alone(record, result, served):
+        if replies.send_alone(record, result, served):
             totals.row[stats.SUCCESSES] += 1
             totals.row[stats.CACHE_HITS] += 1
             totals.row[stats.LAST_INFERENCE_MS] = int(time.time() * 1000)
             totals.row[stats.CACHE_HIT_US] += int((now - asked_at) * 1e6)
             totals.observe(stats.STAGES["queue"], queue_us)
             totals.observe(stats.STAGES["request"], int((now - record.stored_at) * 1e6))
+        self._loop.wake()
 
     def _store(self, record: Record, result: Result) -> None:
         if (miss := self._misses.pop(record, None)) is None:
             return
-        self._ledger.stats.row[stats.CACHE_MISSES] += 1
-        self._ledger.stats.row[stats.CACHE_MISS_US] += miss.lookup_us
+        self._totals.row[stats.CACHE_MISSES] += 1
+        self._totals.row[stats.CACHE_MISS_US] += miss.lookup_us
         if total_bytes(result.outputs) <= _MOST_BYTES and miss.callees == self._callees():
             entry = {"format": _FORMAT, "outputs": tensors_as_bytes(result.outputs), "parameters": result.parameters}
             self._cache.store(miss.key, pack(entry))
 
+    def _forget(self, records: list[Record], *_: object) -> None:
+        for record in records:
+            self._misses.pop(record, None)
+        if not self._loop.batches:
+            self._missed_during = None
+
     def _callees(self) -> bytes:
-        if (link := self._host.link) is None:
+        if (link := self._loop.model.host.link) is None:
             return b""
         if link.catalog.view is not self._fleet[0]:
             self._fleet = (link.catalog.view, digest_of_fleet(link.catalog.view))
         return self._fleet[1]
 
-    def _step(self) -> None:
-        for record in [record for record in self._misses if record.is_ended or record.epoch != self._bus.epoch]:
-            del self._misses[record]
-        super()._step()
-
-    def _requests_for(self, batch: list[Record]) -> list[Request]:
-        self._has_missed_during_batch = False
-        return super()._requests_for(batch)
-
-    def _pull(self, now: float, window_ends: float | None) -> None:
-        """Goes on pulling while the model is busy, since hits do not need it."""
-        super()._pull(now, window_ends)
-        if not self._running:
-            return
+    def _room(self) -> int:
+        """How many requests to pull while the model is busy, since hits do not need it."""
+        looked_up = self._table.counts[PREPARING]
         if self._pace.is_alone:
-            room = _MOST_HELD - len(self._waiting) - len(self._intake.fetching)
-        else:
-            # A miss goes back for whichever instance is free, and would be pulled again and again.
-            room = int(not self._has_missed_during_batch and not self._intake.fetching and not self._rule.window)
-        for feed in self._feeds:
-            if room > 0 and now >= feed.free_at():
-                feed.pull(pulling.Pull(room, pulling.STANDING_SECONDS), now)
-                self._next_step.set(feed.free_at())
-
-
-class CachingPaddingBatcher(CachingBatcher, PaddingBatcher):
-    """Its misses are batched by length."""
+            return _MOST_HELD - len(self._table.waiting) - looked_up
+        # A miss goes back for whichever instance is free, and would be pulled again and again.
+        return self._missed_during is not self._loop.batches[-1] and not looked_up and not self._pace.rule.window
 
 
 def _may_be_cached(request: Request) -> bool:
@@ -179,6 +152,6 @@ def _decode(entry: bytes | None) -> Result | None:
         fields = msgpack.unpackb(entry) if entry else None
         if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
             return None
-        return Result(parse_tensors(fields["outputs"], "outputs", None), parse_parameters(fields["parameters"] or {}))
+        return Result(parse_tensors(fields["outputs"]), parse_parameters(fields["parameters"] or {}))
     except (ValueError, KeyError, InferenceError, msgpack.UnpackException):
         return None

@@ -1,82 +1,73 @@
-"""An instance of a model with `iterative_sequence`: a request goes into batch after batch, until the model lets it go.
+"""The batch policy for `iterative_sequence`: a request goes into batch after batch, until the model lets it go.
 
 A whole sequence is one queued request, so it needs no router.
 """
 
 import itertools
-import time
-from collections.abc import Callable
 from functools import partial
 
-from ...runtime.nats.bus import Bus
+from ...scheduler.policy.batching import BatchRule
 from ...schemas.config.sequences import Mark, Reason, SequenceId, SequenceRule, key_of, slots_of
 from ...schemas.errors import invalid
-from ..launch import Launch
-from ..ledger import Ledger
-from ..model.loaded import Model
 from ..model.outcomes import Execution
-from .batcher import Work
-from .queue_batcher import QueueBatcher
-from .record import Record
+from .loop import Loop, Stage
+from .queue_source import QueueSource
+from .record import STREAMING, Record
+from .table import Ending
 
 
-class IterativeBatcher(QueueBatcher):
-    def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
-        super().__init__(bus, launch, model, ledger, execute)
+class IterativeBatches:
+    def __init__(self, loop: Loop, source: QueueSource, next_stage: Stage) -> None:
+        model = loop.model
         assert model.sequence_tensors
+        self._loop, self._table, self._source, self._next_stage = loop, loop.table, source, next_stage
         self._tensors, self._slots = model.sequence_tensors, slots_of(model.config)
+        self._max_rows = BatchRule.of(model.config).max_rows
         self._takes_strings = SequenceRule.of(model.config).id_datatype == "BYTES"
         self._numbers = itertools.count(1)
+        # Those that hold a slot, with their ids. The one that has gone longest without a batch comes first.
         self._ids: dict[Record, SequenceId] = {}
-        # Those that hold a slot and are not running, longest waiting first.
-        self._line: list[Record] = []
+        loop.on_reschedule = partial(self._dress, is_start=False)
+        loop.table.on_finish.append(self._free_slots)
 
-    def _is_full(self) -> bool:
+    def check(self, records: list[Record]) -> None:
+        if (rows := records[0].rows) == 1:
+            self._next_stage(records)
+        else:
+            self._loop.replies.fail(records, invalid(f"an iterative sequence must specify batch-size 1, got {rows}"))
+
+    def advance(self, now: float) -> None:
+        loop, table = self._loop, self._table
+        if not self._source.rest_if_closed() and not loop.batches:
+            while table.waiting and len(self._ids) < self._slots and not loop.waits_for_quarantined():
+                self._give_slot(table.waiting[0], now)
+        if not loop.batches and (ready := [record for record in self._ids if record.state is STREAMING]):
+            batch = [record for record in ready if record.key == ready[0].key][: self._max_rows]
+            for record in batch:
+                self._ids[record] = self._ids.pop(record)
+            self._source.batch_started(batch, now)
+            loop.start_batch(batch)
         # One that is alone keeps what it has pulled, since nobody else could run it.
-        return super()._is_full() or (len(self._ids) >= self._slots and not self._pace.is_alone)
+        if not self._source.rest_if_closed(len(self._ids) >= self._slots and not self._source.pace.is_alone):
+            self._source.pull(now, None)
 
-    def _enqueue(self, records: list[Record]) -> None:
-        if records[0].rows == 1:
-            super()._enqueue(records)
-            return
-        for record in records:
-            self._responder.fail(record, invalid(f"an iterative sequence must specify batch-size 1, got {record.rows}"))
+    def batch_ended(self, batch: list[Record], executions: list[Execution]) -> None:
+        """One batch says nothing of how long a request takes, so no cost is learned."""
+        self._source.batch_ended(executions)
 
-    def _go_again(self, record: Record) -> None:
-        self._dress(record, is_start=False)
-        self._line.append(record)
-
-    def _learn(self, batch: list[Record], execution: Execution) -> None:
-        """One batch says nothing of how long a request takes."""
-
-    def _start_batch(self, *_: object, **__: object) -> None:
-        """`_step` does."""
-
-    def _step(self) -> None:
-        if not self._running:
-            self._free_slots()
-            room = 0 if self._is_draining else self._slots
-            while self._waiting and len(self._ids) < room and not self._waits_for_suspect():
-                self._give_slot(self._waiting.pop(0))
-            if self._line:
-                batch = [record for record in self._line if record.key == self._line[0].key][: self._rule.max_rows]
-                self._line = [record for record in self._line if record not in batch]
-                self._run(batch)
-        super()._step()
-
-    def _give_slot(self, record: Record) -> None:
+    def _give_slot(self, record: Record, now: float) -> None:
         number = next(self._numbers) % (1 << 31) or next(self._numbers) % (1 << 31)
         self._ids[record] = record.request.parameters["sequence_id"] = str(number) if self._takes_strings else number
         self._dress(record, is_start=True)
-        self._model.host.response_queue(record.request)
-        self._streams.adopt(record, time.monotonic(), 1, is_in_model=True)
-        self._line.append(record)
+        self._loop.model.host.response_queue(record.request)
+        self._table.move([record], STREAMING)
+        self._loop.streams.follow(record, now, 1, is_in_model=True)
 
-    def _free_slots(self) -> None:
-        self._line = [record for record in self._line if not record.is_ended]
-        for record in self._ids.keys() - self._line:
-            reason = Reason.CANCELLED if record.request.is_abandoned else Reason.ENDED
-            self._run_on_model_thread(partial(self._model.end_sequence, self._ids.pop(record), str(reason)))
+    def _free_slots(self, records: list[Record], ending: Ending, _error: object) -> None:
+        reason = str(Reason.ENDED if ending is Ending.ANSWERED else Reason.CANCELLED)
+        for record in records:
+            if record in self._ids:
+                self._loop.run_between_batches(partial(self._loop.model.end_sequence, self._ids.pop(record), reason))
 
     def _dress(self, record: Record, *, is_start: bool) -> None:
         request, key = record.request, key_of(self._ids[record])

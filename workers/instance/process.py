@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import os
 import socket
 import sys
@@ -13,25 +12,24 @@ from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
+import msgspec
+
 from ...runtime.log_settings import follow_log_settings
 from ...runtime.logs import configure_logs, log
-from ...runtime.nats.bus import Bus
 from ...runtime.process import die, spawn, unless_stopped
-from ...schemas.config.padding import pads
-from ...schemas.config.sequences import has_sequences, is_iterative
 from ...schemas.errors import ConfigError, LoadError
-from ...schemas.wire.generation import generates_text
 from ..launch import Launch
 from ..ledger import BUSY_SINCE, Ledger
 from ..model.forks import exit_if_child, handle_sigterm
 from ..model.host import Host
 from ..model.loaded import Model
 from ..model.overlap import Overlap
-from .batcher import Batcher, Work
-from .custom_metrics import serve_custom_metrics
-from .iterative import IterativeBatcher
-from .queue_batcher import QueueBatcher
-from .readiness import serve_readiness
+from .assembly import assemble
+from .loop import Briefing, Work
+from .monitoring.custom_metrics import serve_custom_metrics
+from .monitoring.readiness import serve_readiness
+
+_decode_briefing = msgspec.json.Decoder(Briefing).decode
 
 
 class Instance:
@@ -62,7 +60,7 @@ class Instance:
         if isinstance(work, list):
             executions = self._model.execute(work)
             exit_if_child()
-            self._loop.call_soon_threadsafe(self._batcher.finish, executions)
+            self._loop.call_soon_threadsafe(self._requests.end_batch, executions)
         else:
             work()
         self._ledger.vitals[BUSY_SINCE] = 0
@@ -81,20 +79,20 @@ class Instance:
 
     def _execute_here(self, work: Work) -> None:
         if isinstance(work, list):
-            self._batcher.finish(self._model.execute(work))
+            self._requests.end_batch(self._model.execute(work))
 
     def _execute_beside(self, overlap: Overlap, work: Work) -> None:
         if isinstance(work, list):
-            overlap.start(work, self._batcher.finish)
+            overlap.start(work, self._requests.end_batch)
 
     async def _serve(self) -> None:
         bus = self._host.bus
-        self._batcher = self._make_batcher(bus)
+        self._requests = assemble(self._model, self._ledger, self._executor())
         reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
         self._host.control = writer
         # The supervisor answers with the state of the fleet, which must be known before the first pull.
         self._host.tell_supervisor({"config": self._model.config, "identity": self._model.backend.identity})
-        self._batcher.hear_from_supervisor(**json.loads(await reader.readline()))
+        self._requests.follow(_decode_briefing(await reader.readline()))
         spawn(self._follow_supervisor(reader))
 
         async def start() -> None:
@@ -102,44 +100,21 @@ class Instance:
             await follow_log_settings(bus)
             self._report_metrics = await serve_custom_metrics(bus, self._launch)
             probe = await serve_readiness(bus, is_ready) if (is_ready := self._model.is_ready) else ""
-            self._host.tell_supervisor({"ready": {**await self._batcher.start(), "probe": probe}})
+            self._host.tell_supervisor({"ready": {**await self._requests.start(), "probe": probe}})
 
         if await unless_stopped(start(), self._stop):
             await self._stop.wait()
             if self._host.link:
                 self._host.link.announce_again()
-            await self._batcher.drain()
+            await self._requests.drain()
             self._report_metrics()
         if self._host.link:
             self._host.link.producer.cancel_all()
         await bus.close()
 
-    def _make_batcher(self, bus: Bus) -> Batcher:
-        arguments = (bus, self._launch, self._model, self._ledger, self._executor())
-        if generates_text(self._model.config):
-            from ..generation.batcher import GenerationBatcher
-
-            return GenerationBatcher(*arguments)
-        if is_iterative(self._model.config):
-            return IterativeBatcher(*arguments)
-        # These two bring in the Redis client.
-        if has_sequences(self._model.config):
-            from .sequences.batcher import SequenceBatcher
-
-            return SequenceBatcher(*arguments)
-        if self._model.config.get("response_cache", {}).get("enable") and bus.settings.cache_bytes:
-            from .cache import CachingBatcher, CachingPaddingBatcher
-
-            return (CachingPaddingBatcher if pads(self._model.config) else CachingBatcher)(*arguments)
-        if pads(self._model.config):
-            from .padding_batcher import PaddingBatcher
-
-            return PaddingBatcher(*arguments)
-        return QueueBatcher(*arguments)
-
     async def _follow_supervisor(self, reader: asyncio.StreamReader) -> None:
         while line := await reader.readline():
-            self._batcher.hear_from_supervisor(**json.loads(line))
+            self._requests.follow(_decode_briefing(line))
         # Without a supervisor, nobody vouches for this instance or would stop it.
         os._exit(1)
 

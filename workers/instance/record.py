@@ -1,25 +1,43 @@
-"""A request that an instance has been delivered and has not acknowledged yet."""
+"""What an instance knows of one request that it has been delivered."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from enum import IntEnum
 from math import inf
 
+from msgspec import Struct
+
 from ...runtime.queue.envelope import Envelope
-from ...schemas.wire.messages import Body, Request
+from ...schemas.wire.messages import Request
 from ...schemas.wire.names import Lane
 from .sequences.owned import OrderedStep
 
 
-@dataclass(slots=True)
-class Pack:
+class State(IntEnum):
+    # A stage has it: its tensors are being fetched, its prompt is being tokenized, and so on.
+    PREPARING = 0
+    WAITING = 1
+    # It is in a batch that the model has.
+    RUNNING = 2
+    # The model goes on with it outside any batch, and answers through its response queue.
+    STREAMING = 3
+    # Its answer is decided and on its way: a ticket has not been fetched yet, or a step is being saved.
+    ANSWERING = 4
+    ENDED = 5
+
+
+# A plain name is several times quicker to read than an enum's attribute.
+PREPARING, WAITING, RUNNING, STREAMING, ANSWERING, ENDED = State
+
+
+class Pack(Struct):
     """A message that holds several requests. It is acknowledged when the last of them ends."""
 
     unended: int
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Record:
+class Record(Struct, eq=False):
     envelope: Envelope
+    request: Request
     ack_subject: str
     # The connection that delivered it.
     epoch: int
@@ -29,23 +47,31 @@ class Record:
     stored_at: float
     deadline: float
     # Its producer is our own client, which takes grouped answers, and tickets for answers of any size.
-    is_grouped: bool
-    request: Request
+    is_grouped: bool = False
+    # When it is overdue, if it is still waiting.
+    start_by: float = inf
     rows: int = 1
+    # Only requests with equal keys can be joined.
     key: Hashable = None
     pack: Pack | None = None
-    # When its queue policy acts, if it has not started; and, if that delays it, the lane and body to queue it with.
-    start_by: float = inf
-    delayed: tuple[Lane, Body] | None = None
+    # The models above it, where another model called.
+    chain: Sequence[str] = ()
+    # For the models that it calls, where its own has no priority levels.
+    step_priority: int = 0
+    # Where its queue policy delays overdue requests: the lane to queue it in, and its message.
+    delayed: tuple[Lane, bytes] | None = None
     step: OrderedStep | None = None
     # It was running when an instance died, so it runs alone.
     is_quarantined: bool = False
     # Part of its stream has been sent, so it is never run again.
     has_streamed: bool = False
-    # The models above it, where another model called.
-    chain: Sequence[str] = ()
-    # For the models that it calls, where its own has no priority levels.
-    step_priority: int = 0
-    is_ended: bool = False
+    # Its stage may take long, so it does not keep the instance from pulling others.
+    is_slow: bool = False
     # Along the axis that is padded, for a model with mixed lengths.
     length: int = 0
+    # Only `RequestTable` changes it.
+    state: State = PREPARING
+
+    @property
+    def is_ended(self) -> bool:
+        return self.state is ENDED

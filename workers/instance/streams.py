@@ -1,5 +1,6 @@
 """Requests whose answers come through a response queue: streams, and single answers that outlive their batch."""
 
+import asyncio
 import itertools
 import secrets
 import time
@@ -11,28 +12,29 @@ from math import inf
 from nats.aio.msg import Msg
 
 from ...runtime.alarm import Alarm
-from ...runtime.nats.bus import Bus, retry
+from ...runtime.nats.bus import retry
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.answers import send_answer
 from ...runtime.queue.tickets import INLINE_LIMIT, total_bytes
-from ...runtime.telemetry.stats import ModelStats
 from ...schemas.config.model_config import is_decoupled
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import Body, encode, failure_body
 from ...schemas.wire.streams import NOT_WANTED, STILL_READING, stream_cut
 from ..cuda.faults import exit_if_gpu_is_lost
-from ..launch import Launch
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Outcome, Result
 from ..model.response_queue import Piece, ResponseQueue
 from .record import Record
-from .responder import Responder
+from .replies import Replies
+from .table import RequestTable
 
 # A chunk asks for an acknowledgement once this much has been sent since the last one that did.
 _ASK_AFTER_CHUNKS, _ASK_AFTER_BYTES, _ASK_AFTER_SECONDS = 32, INLINE_LIMIT, 1.0
 _MOST_UNANSWERED = 4
+# An instance takes no more requests while this many, or their inputs, have outlived their batch.
+_MOST_OPEN, _MOST_OPEN_BYTES = 1024, 512 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -53,39 +55,32 @@ class _Stream:
     asked_at: float = 0.0
     unanswered: deque[int] = field(default_factory=deque)
     silent_since: float = inf
-    # An ensemble's only answer, until it goes out with the others of its turn.
-    result: Result | None = None
 
 
 class Streams:
     def __init__(
         self,
-        bus: Bus,
-        launch: Launch,
         model: Model,
-        responder: Responder,
-        totals: ModelStats,
+        table: RequestTable,
+        replies: Replies,
         on_change: Callable[[], None],
         before_answer: Callable[[list[Record], list[Outcome]], None],
     ) -> None:
-        self._bus, self._model, self._responder, self._totals = bus, model, responder, totals
-        self._name, self._instance, self._on_change = launch.spec.name, launch.name, on_change
-        self._is_decoupled, self._before_answer = is_decoupled(model.config), before_answer
+        self._model, self._table, self._replies, self._totals = model, table, replies, replies.totals
+        self._bus, self._name, self._instance = model.host.bus, model.host.launch.spec.name, model.host.launch.name
+        self._is_decoupled, self._on_change, self._before_answer = is_decoupled(model.config), on_change, before_answer
         self._open: dict[ResponseQueue, _Stream] = {}
         self._by_run: dict[str, _Stream] = {}
-        self._finished: list[_Stream] = []
-        self._acknowledgements = bus.new_inbox() + "."
+        # An ensemble's answers, by their start and rows, until they go out together.
+        self._finished: dict[tuple[float, int], list[tuple[Record, Outcome]]] = {}
+        self._acknowledgements = self._bus.new_inbox() + "."
         self._next_silence = Alarm(self._end_the_silent)
-        # Chunks that went by ticket, and that their callers have not fetched.
-        self.unfetched = 0
-        self.input_bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._open)
+        self._input_bytes = 0
+        table.on_finish.append(self._close_all)
 
     @property
-    def records(self) -> list[Record]:
-        return [stream.record for stream in self._open.values()]
+    def are_full(self) -> bool:
+        return len(self._open) >= _MOST_OPEN or (len(self._open) > 1 and self._input_bytes >= _MOST_OPEN_BYTES)
 
     async def start(self) -> None:
         async def keep_notes() -> None:
@@ -99,55 +94,49 @@ class Streams:
             self._bus.on_reconnect.append(lambda: spawn(keep_notes()))
             await keep_notes()
 
-    def has(self, response_queue: ResponseQueue) -> bool:
-        return response_queue in self._open
-
-    def adopt(self, record: Record, started: float, batch_rows: int, *, is_in_model: bool) -> None:
-        response_queue = record.request.response_queue
-        if record.is_ended or response_queue.is_closed:
-            response_queue.close()
+    def follow(self, record: Record, started: float, batch_rows: int, *, is_in_model: bool) -> None:
+        """From now on, sends what the model puts into the request's response queue."""
+        queue = record.request.response_queue
+        if queue.is_closed:
             return
-        if (stream := self._open.get(response_queue)) is None:
-            stream = self._open[response_queue] = _Stream(
-                record, response_queue, started, batch_rows, total_bytes(record.request.inputs)
-            )
-            self.input_bytes += stream.input_bytes
+        if (stream := self._open.get(queue)) is None:
+            stream = self._open[queue] = _Stream(record, queue, started, batch_rows, total_bytes(record.request.inputs))
+            self._input_bytes += stream.input_bytes
         stream.is_in_model = is_in_model
-        self.advance(response_queue)
+        self.advance(queue)
 
-    def forget_the_ended(self) -> None:
-        """And those whose answer did not come through their response queue after all."""
-        if self._finished:
-            self._answer_the_finished()
-        for stream in [s for s in self._open.values() if s.record.is_ended or s.response_queue.is_closed]:
-            self._forget(stream)
+    def close(self, record: Record) -> None:
+        """Drops whatever else the model sends for this request."""
+        if queue := record.request.response_queue:
+            queue.close()
+            if stream := self._open.pop(queue, None):
+                self._by_run.pop(stream.run, None)
+                self._input_bytes -= stream.input_bytes
+                self._on_change()
 
-    def _forget(self, stream: _Stream) -> None:
-        stream.response_queue.close()
-        self._by_run.pop(stream.run, None)
-        del self._open[stream.response_queue]
-        self.input_bytes -= stream.input_bytes
-        self._on_change()
+    def _close_all(self, records: list[Record], *_: object) -> None:
+        for record in records if self._model.host.has_response_queues else ():
+            self.close(record)
 
-    def advance(self, response_queue: ResponseQueue) -> None:
-        """Sends what its caller has room for."""
-        if (stream := self._open[response_queue]).result:
-            return
+    def advance(self, queue: ResponseQueue) -> bool:
+        """Sends what the caller has room for. Returns False for a queue that is not being followed."""
+        if (stream := self._open.get(queue)) is None:
+            return False
         # Looked at first, since a sender that lets go has put all that it ever will.
-        is_let_go = not stream.is_in_model and not response_queue.has_sender
-        while not stream.record.is_ended and not response_queue.is_closed and len(stream.unanswered) < _MOST_UNANSWERED:
-            piece = response_queue.take() or (Piece(self._why_let_go(response_queue), True) if is_let_go else None)
+        is_let_go = not stream.is_in_model and not queue.has_sender
+        while not queue.is_closed and len(stream.unanswered) < _MOST_UNANSWERED:
+            piece = queue.take() or (Piece(self._why_let_go(queue), True) if is_let_go else None)
             if piece is None:
-                return
+                break
             if self._model.cut_late and isinstance(piece.outcome, Result):
                 piece = piece._replace(outcome=self._model.cut_late(piece.outcome, stream.record.request))
             if isinstance(piece.outcome, Result):
                 self._model.reshape_outputs(piece.outcome)
             if piece.is_final:
                 self._finish(stream, piece.outcome)
-                return
-            if piece.outcome is not None:
+            elif piece.outcome is not None:
                 self._send_chunk(stream, piece.outcome)
+        return True
 
     def _why_let_go(self, response_queue: ResponseQueue) -> InferenceError:
         message = f"model '{self._name}' let go of a request without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"
@@ -155,22 +144,19 @@ class Streams:
 
     def _answer_the_finished(self) -> None:
         """Those that started together share a message to their producer. Each still counts as a batch of its own."""
-        groups: dict[tuple[float, int], list[tuple[Record, Outcome]]] = {}
-        for stream in self._finished:
-            if stream.result and stream.response_queue in self._open:
-                self._forget(stream)
-                groups.setdefault((stream.started, stream.record.rows), []).append((stream.record, stream.result))
-        self._finished, now = [], time.monotonic()
+        groups, self._finished, now = self._finished, {}, time.monotonic()
         for (started, rows), members in groups.items():
             records, outcomes = map(list, zip(*members, strict=True))
-            self._responder.answer(records, Execution(outcomes, started, started, now, now, batch_rows=rows))
+            self._replies.answer(records, Execution(outcomes, started, started, now, now, batch_rows=rows))
             self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=len(records))
 
     def _finish(self, stream: _Stream, outcome: Outcome | None) -> None:
-        if self._model.only_forwards and isinstance(outcome, Result) and not (self._is_decoupled or stream.record.step):
-            stream.result = outcome
-            self._finished.append(stream)
-            self._on_change()
+        record = stream.record
+        if self._model.only_forwards and isinstance(outcome, Result) and not (self._is_decoupled or record.step):
+            if not self._finished:
+                asyncio.get_running_loop().call_soon(self._answer_the_finished)
+            self._finished.setdefault((stream.started, record.rows), []).append((record, outcome))
+            self.close(record)
             return
         if isinstance(outcome, InferenceError):
             exit_if_gpu_is_lost()
@@ -178,15 +164,16 @@ class Streams:
         if self._is_decoupled and not isinstance(outcome, InferenceError):
             outcome = (outcome or Result([]))._replace(marks={**self._marks(stream), "final": True})
         assert outcome is not None
-        self._forget(stream)
+        self.close(record)
         started, now, has_raised = stream.started, time.monotonic(), stream.response_queue.has_raised
         execution = Execution([outcome], started, started, now, now, has_raised, stream.batch_rows)
-        self._responder.answer([stream.record], execution)
+        self._replies.answer([stream.record], execution)
 
     def _marks(self, stream: _Stream) -> Body:
         if not stream.run:
             # Whoever knows it can acknowledge the stream, or end it.
-            stream.run, stream.asked_at, stream.record.has_streamed = secrets.token_hex(8), time.monotonic(), True
+            stream.run, stream.asked_at = secrets.token_hex(8), time.monotonic()
+            self._table.note_streamed(stream.record)
             self._by_run[stream.run] = stream
             if stream.record.step is None:
                 stream_marks.note(self._bus, self._name, Delivery.parse(stream.record.ack_subject), self._instance)
@@ -204,18 +191,11 @@ class Streams:
                 body = {**failure_body(record.envelope.id, outcome), **marks}
                 self._bus.send(record.envelope.reply, encode(body, record.envelope.is_json), ask)
                 return
-            body = self._responder.answer_body(outcome._replace(marks=marks), self._served(stream, now))
-            holder, outputs = self._responder.tickets, outcome.outputs
-            by_ticket = send_answer(
-                self._bus, holder, record.envelope, record.is_grouped, body, outputs, self._fetched, ask
-            )
-            self.unfetched += by_ticket
+            body = self._replies.answer_body(outcome._replace(marks=marks), self._served(stream, now))
+            holder, envelope = self._replies.tickets, record.envelope
+            send_answer(holder, envelope, record.is_grouped, body, outcome.outputs, lambda _: self._on_change(), ask)
         except InferenceError as error:
             self._fail(stream, error)
-
-    def _fetched(self) -> None:
-        self.unfetched -= 1
-        self._on_change()
 
     def _served(self, stream: _Stream, now: float) -> Body:
         return {
@@ -242,14 +222,14 @@ class Streams:
     def _hear_acknowledgement(self, message: Msg) -> None:
         run, _, count = message.subject.removeprefix(self._acknowledgements).partition(".")
         stream = self._by_run.get(run)
-        if stream is None or stream.record.is_ended or not (count.isdecimal() and len(count) < 20):
+        if stream is None or not (count.isdecimal() and len(count) < 20):
             return
         if not message.data and (message.headers or {}).get("Status") == "503":
             self._fail(stream, InferenceError(Code.CANCELLED, "nobody listens to the stream"))
         elif message.data == NOT_WANTED:
             self._totals.count_failure(Code.CANCELLED)
-            self._responder.drop(stream.record)
-            self._forget(stream)
+            self.close(stream.record)
+            self._replies.drop(stream.record)
         else:
             while message.data != STILL_READING and stream.unanswered and stream.unanswered[0] <= int(count):
                 stream.unanswered.popleft()
@@ -272,10 +252,8 @@ class Streams:
                 self._fail(stream, stream_cut(self._name))
 
     def _fail(self, stream: _Stream, error: InferenceError) -> None:
-        self._forget(stream)
-        if not stream.record.is_ended:
-            stream.record.request.is_abandoned = True
-            self._responder.fail(stream.record, error)
+        self.close(stream.record)
+        self._replies.fail([stream.record], error)
 
     def count_batch(self, rows: int, execution: Execution) -> None:
         times = (execution.started, execution.gathered, execution.ran, execution.scattered)

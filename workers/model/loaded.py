@@ -4,10 +4,11 @@ import copy
 import time
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from msgspec.structs import replace
 
 from ...runtime.logs import Throttle, log
 from ...schemas.config.model_config import Config, caller_dims, fits, model_dims, output_shape, reshaped

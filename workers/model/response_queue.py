@@ -37,12 +37,11 @@ class ResponseQueue:
         """`wake` is called on any thread, when there is something to take or the handle is let go."""
         # What the request fails with if it is let go unanswered.
         self.fault: InferenceError | None = None
-        self.has_raised = self.is_closed = self.is_used = False
+        self.has_raised = self.is_closed = self.is_used = self.has_final = False
         self.on_room: Callable[[], None] | None = None
         self._wake = wake
         self._pieces: deque[Piece] = deque()
         self._bytes = 0
-        self._has_final = False
         self._changed = threading.Condition()
         self._handle: Callable[[], SenderHandle | None] = lambda: None
 
@@ -76,11 +75,11 @@ class ResponseQueue:
         with self._changed:
             while sender and not sender.is_revoked and self.is_full:
                 self._changed.wait()
-            if self.is_closed or self._has_final or (sender and sender.is_revoked):
+            if self.is_closed or self.has_final or (sender and sender.is_revoked):
                 return
             self._pieces.append(piece)
             self._bytes += piece.size
-            self.is_used, self._has_final, is_first = True, piece.is_final, len(self._pieces) == 1
+            self.is_used, self.has_final, is_first = True, piece.is_final, len(self._pieces) == 1
         if is_first:
             self._wake(self)
 

@@ -1,6 +1,6 @@
 """Cuts a request in two by its rows, for one that is too large for a device's memory, and joins the results."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from ...schemas.errors import InferenceError
 from ...schemas.wire.arrays import from_array, to_array

@@ -29,7 +29,7 @@ def warmup_batch(config: Config, sample: Config, model_folder: Path) -> list[Req
         # These are made from the batch, as for any other.
         if name not in targets(config, "batch_input")
     ]
-    return [Request(parse_tensors(entries, "inputs", None)) for _ in range(count)]
+    return [Request(parse_tensors(entries)) for _ in range(count)]
 
 
 def _data(source: Config, model_folder: Path) -> bytes:

@@ -15,7 +15,8 @@ from inferfleet.schemas.config.model_config import data_type_of
 from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.schemas.config.signature import Signature
 from inferfleet.schemas.wire.generation import describe_tensors, parse_generation
-from inferfleet.schemas.wire.messages import decode, pack, parse_request, tensors_as_bytes
+from inferfleet.schemas.wire.messages import decode, pack, tensors_as_bytes
+from inferfleet.schemas.wire.requests import parse_request
 from inferfleet.schemas.wire.tensor import DATATYPES
 
 
@@ -134,7 +135,7 @@ def test_perf_analyzers_forms_are_read_as_rows(tmp_path):
         ({"data": [{"a": [1]}]}, "needs a 'shape', or --shape"),
         ({"data": [{"c": [1]}]}, "no input 'c'"),
         ({"data": [{"b": {"b64": 7}}]}, "not base64"),
-        ({"data": [{"a": {"content": [1], "shape": "1"}}]}, "'shape' must be a list"),
+        ({"data": [{"a": {"content": [1], "shape": "1"}}]}, "Expected `array`, got `str`"),
     ],
     ids=lambda value: str(value)[:20],
 )

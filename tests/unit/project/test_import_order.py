@@ -15,7 +15,7 @@ WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),
     *("itertools", "json", "math", "re", "struct", "typing", "pathlib.PurePosixPath", "urllib.parse"),
     "gc.get_referents",
-    *("google.protobuf", "ml_dtypes", "msgpack", "numpy", "orjson", "webencodings"),
+    *("google.protobuf", "ml_dtypes", "msgpack", "msgspec", "numpy", "orjson", "webencodings"),
 }
 # It loads Triton's schema from an installed package.
 EXCEPTIONS = {"schemas.protos": {"importlib", "sys", "threading"}}

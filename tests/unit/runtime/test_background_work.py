@@ -26,7 +26,7 @@ BARE = {
     "client/api.py": {"Thread": 1},
     "runtime/telemetry/otel.py": {"Thread": 1},
     # It runs nothing.
-    "workers/instance/exhaustion.py": {"Thread": 1},
+    "workers/instance/monitoring/exhaustion.py": {"Thread": 1},
     # A script that imports nothing of ours.
     "workers/supervisor/guardian.py": {"Thread": 1},
 }

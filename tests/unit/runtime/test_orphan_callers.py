@@ -15,6 +15,7 @@ from inferfleet.runtime.queue import callers as callers_module
 from inferfleet.runtime.queue.callers import MOST_ROUNDS, Absence, Caller, Callers
 from inferfleet.runtime.queue.envelope import Envelope
 from inferfleet.runtime.settings import Settings
+from inferfleet.runtime.telemetry.stats import ORPHANS, ModelStats
 from inferfleet.scheduler.sweeper import queued_callers
 from inferfleet.schemas.wire.messages import Request
 from inferfleet.workers.generation import orphans
@@ -217,7 +218,7 @@ async def test_work_in_an_external_engine_that_is_not_ours_is_reported_once_and_
     cluster, links, monkeypatch
 ):
     monkeypatch.setattr(orphans, "ROUND_SECONDS", 0.001)
-    loads, reports = [], []
+    loads, totals = [], ModelStats()
 
     def load():
         loads.append(Load(running=int(len(loads) < 200), kv_use=0.5))
@@ -226,10 +227,11 @@ async def test_work_in_an_external_engine_that_is_not_ours_is_reported_once_and_
     config = {"parameters": {"orphan_settle_seconds": {"string_value": "0.001"}}}
     launch, generator = SimpleNamespace(spec=SimpleNamespace(config=config)), SimpleNamespace(load=load, runs=list)
     bus = await links.bus(cluster.nats().port)
-    watch = orphans.OrphanWatch(bus, launch, generator, list, lambda _: None, pytest.fail, reports.append)
-    await watch.start()
-    await asyncio.wait_for(asyncio.gather(watch._checking, watch._detecting), PATIENCE)
-    assert reports == ["unowned"] and len(loads) > 200
+    loop = SimpleNamespace(bus=bus, launch=launch, replies=None, ledger=SimpleNamespace(stats=totals))
+    await (watch := orphans.OrphanWatch(loop, generator, lambda _: None)).start()
+    watch.note_change()
+    await asyncio.wait_for(watch._detecting, PATIENCE)
+    assert sum(totals.row) == totals.row[ORPHANS["unowned"]] == 1 and len(loads) > 200
 
 
 async def test_a_broker_that_stalls_is_not_held_against_our_producers(cluster, links):

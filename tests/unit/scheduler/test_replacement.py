@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inferfleet.scheduler.policy.replacement import FailureStreak, wait_after_replacing
 from inferfleet.schemas.config.pbtxt import parse_config
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.workers.instance.exhaustion import is_exhaustion
+from inferfleet.workers.instance.monitoring.exhaustion import is_exhaustion
 from inferfleet.workers.model.outcomes import raised
 from inferfleet.workers.supervisor.health import TimeLimits
 from support.models import parameters

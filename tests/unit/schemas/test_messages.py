@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from inferfleet.schemas.config.queue_policy import NO_POLICY
 from inferfleet.schemas.errors import Code, InferenceError
 from inferfleet.schemas.wire import messages
-from inferfleet.schemas.wire.messages import check_envelope, decode, encode, parse_answer, parse_request
+from inferfleet.schemas.wire.messages import decode, encode, parse_answer
 from inferfleet.schemas.wire.names import Lane
 from inferfleet.schemas.wire.packs import pack_members, parse_pack
+from inferfleet.schemas.wire.requests import check_envelope, parse_request
 from inferfleet.schemas.wire.tensor import DATATYPES, Tensor
 
 X = {"name": "x", "datatype": "UINT8", "shape": [2], "data": [1, 2]}
@@ -98,10 +99,12 @@ def test_a_body_that_is_not_one_map_is_invalid(data):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"inputs": None}, "'inputs' must be a list"),
-        ({"id": True}, "'id' must be"),
-        ({"id": "x" * 2000}, "'id' must be"),
-        ({"outputs": ["y"]}, "'outputs' must be"),
+        ({"inputs": None}, r"Expected `array`, got `null` - at `\$.inputs`"),
+        ({"id": True}, r"got `bool` - at `\$.id`"),
+        ({"id": 1 << 64}, "'id' must be an integer of 64 bits"),
+        ({"inputs": [{**X, "shape": [True]}]}, r"got `bool` - at `\$.inputs\[0\].shape\[0\]`"),
+        ({"id": "x" * 2000}, r"length <= 1024 - at `\$.id`"),
+        ({"outputs": ["y"]}, r"got `str` - at `\$.outputs\[0\]`"),
         ({"outputs": [{"name": "y", "parameters": {"classification": 3}}]}, "'classification' is not supported"),
         ({"parameters": {"k": [1]}}, "parameter 'k' must be"),
         ({"parameters": {"k": 2**64}}, "parameter 'k' must be"),

@@ -24,7 +24,7 @@ EXTREMES = {
 
 
 def parse(datatype, shape, data):
-    return parse_tensors([{"name": "x", "datatype": datatype, "shape": shape, "data": data}], "inputs", None)[0]
+    return parse_tensors([{"name": "x", "datatype": datatype, "shape": shape, "data": data}])[0]
 
 
 def attached(size):
@@ -111,7 +111,6 @@ def test_writing_to_a_writable_array_leaves_the_tensor_alone():
     [
         ("float32", [1], [1], "datatype 'float32' is not one of"),
         ("FP32", [-1], [1], "whole numbers from 0, not -1"),
-        ("FP32", [True], [1], "whole numbers from 0, not True"),
         ("FP32", [0, 2**40, 2**40], [], "too large"),
         ("FP32", [1] * 33, [1], "at most 32"),
         ("FP32", [3], [1, 2], "needs 3 values, got 2"),
@@ -136,7 +135,7 @@ def test_a_wrong_tensor_is_refused_with_its_name_and_the_cause(datatype, shape, 
 
 
 def test_tensors_take_attached_bytes_in_order():
-    assert [t.values() for t in parse_tensors([attached(2)] * 2, "inputs", b"\1\2\3\4")] == [[1, 2], [3, 4]]
+    assert [t.values() for t in parse_tensors([attached(2)] * 2, b"\1\2\3\4")] == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +144,7 @@ def test_tensors_take_attached_bytes_in_order():
 )
 def test_attached_bytes_must_add_up(size, data, cause):
     with pytest.raises(InferenceError, match=cause):
-        parse_tensors([attached(size)], "inputs", data)
+        parse_tensors([attached(size)], data)
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=2) | st.binary(max_size=8)

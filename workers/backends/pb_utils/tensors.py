@@ -1,6 +1,5 @@
 """Tensors and their datatypes."""
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -23,29 +22,30 @@ TRITON_STRING_TO_NUMPY = {data_type_of(name): dtype_of(name).type for name in _N
 class _ReusedBuffers:
     """Keeps requests' results apart where a model fills one buffer for each request of a batch in turn.
 
-    A tensor shares its array, since a model may fill that afterwards. Once another tensor is made of the same memory,
-    it goes back to the values that it was made with.
+    A tensor shares its array, since a model may fill that afterwards. But if a later tensor was made of the same
+    memory, it goes back to the values that it was made with.
     """
 
     def __init__(self) -> None:
-        # By address, the latest tensor of that memory. None unless a batch of several requests is running.
-        self.latest: dict[int, weakref.ref[Tensor]] | None = None
+        # Each tensor that shares its array, with those values. None unless a batch of several requests is running.
+        self.made: list[tuple[Tensor, bytes]] | None = None
 
-    def note(self, tensor: "Tensor") -> None:
-        if (latest := self.latest) is None:
-            return
-        address, tensor._as_made = tensor._array.ctypes.data, tensor._array.copy()
-        if (reference := latest.get(address)) and (earlier := reference()):
-            earlier._array = earlier._as_made
-        latest[address] = weakref.ref(tensor)
+    def restore(self) -> None:
+        """Call it once `execute` has returned."""
+        made, self.made = self.made or [], None
+        # An address takes longer to find than a small tensor's values do.
+        if changed := [(tensor, values) for tensor, values in made if tensor._array.tobytes() != values]:
+            latest = {tensor._array.ctypes.data: tensor for tensor, _ in made}
+            for tensor, values in changed:
+                if latest[(array := tensor._array).ctypes.data] is not tensor:
+                    tensor._array = np.ndarray(array.shape, array.dtype, bytearray(values))
 
 
 reused_buffers = _ReusedBuffers()
 
 
 class Tensor:
-    __slots__ = ("__weakref__", "_array", "_as_made", "_name")
-    _as_made: Array
+    __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, array: Array) -> None:
         if not isinstance(array, np.ndarray):
@@ -57,8 +57,8 @@ class Tensor:
         # As in Triton, strings and strided views are copied, and any other array is shared with its maker.
         self._name = name if type(name) is str else text(name)
         self._array = array if array.flags.c_contiguous and array.dtype.kind not in "OS" else array.copy()
-        if self._array is array:
-            reused_buffers.note(self)
+        if self._array is array and (made := reused_buffers.made) is not None:
+            made.append((self, array.tobytes()))
 
     @classmethod
     def _received(cls, tensor: wire.Tensor) -> "Tensor":

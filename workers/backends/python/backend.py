@@ -76,7 +76,7 @@ class PythonBackend(Backend):
     def run(self, batch: Batch) -> tuple[list[InferenceRequest], Any]:
         requests, received = batch
         token = nested.current_batch.set(running := nested.Batch(requests))
-        reused_buffers.latest = {} if len(requests) > 1 else None
+        reused_buffers.made = [] if len(requests) > 1 else None
         try:
             # A model may change the list that it is given.
             returned = self._model.execute(received.copy())
@@ -86,7 +86,7 @@ class PythonBackend(Backend):
                 return received, None
             return received, self._coroutines.start(returned).result() if inspect.iscoroutine(returned) else returned
         finally:
-            reused_buffers.latest = None
+            reused_buffers.restore()
             if running.blocks:
                 running.is_over = True
             nested.current_batch.reset(token)

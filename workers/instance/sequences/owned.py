@@ -26,5 +26,4 @@ class OrderedStep:
     is_end: bool = False
     # What the caller asked for, which may leave out the state.
     outputs: tuple[str, ...] = ()
-    is_committed: bool = False
     is_reported: bool = False

@@ -1,15 +1,16 @@
 """The tensors that a step gets from the server and not from its caller: control inputs and implicit state."""
 
-from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from ....schemas.config.model_config import Config, datatype_of, fits
 from ....schemas.config.sequences import Mark, controls_of, id_in
 from ....schemas.errors import Code, ConfigError, InferenceError
 from ....schemas.wire.messages import Request
-from ....schemas.wire.tensor import DATATYPES, Tensor, join_strings, parse_tensors
+from ....schemas.wire.tensor import DATATYPES, Tensor, join_strings, make_tensor
 
 
 def _zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
@@ -18,7 +19,7 @@ def _zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
 
 
 def _tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
-    return parse_tensors([{"name": name, "datatype": datatype, "shape": list(shape), "data": data}], "", None)[0]
+    return make_tensor(name, datatype, shape, data)
 
 
 class SequenceTensors:

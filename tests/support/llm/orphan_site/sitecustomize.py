@@ -59,31 +59,26 @@ def patch_engine(module):
         note(backend._name, "started", run.generation.sampling.cache_salt)
 
 
-def patch_batcher(module):
+def patch_policy(module):
     from inferfleet.scheduler.policy.orphans import Detector
 
-    batcher = module.GenerationBatcher
     # Otherwise the detector could cover up for the ordinary ways.
     around(Detector, "is_suspicious")(lambda real, *arguments: real(*arguments) and is_broken())
     for name in ("_hear_cancel", "_hear_drop"):
-        around(batcher, name)(lambda real, *arguments: is_broken() or real(*arguments))
+        around(module.QueueSource, name)(lambda real, *arguments: is_broken() or real(*arguments))
 
-    @around(module.OrphanWatch, "__init__")
-    def blind_the_regular_check(real, watch, bus, launch, generator, held, *rest):
-        real(watch, bus, launch, generator, lambda: [] if is_broken() else held(), *rest)
-
-    @around(batcher, "_step")
-    def step(real, self):
+    @around(module.Generations, "_abort")
+    def abort(real, self, records, *rest):
         # It forgets requests that have ended, without aborting them.
-        for record in [record for record in self._started if record.is_ended and is_broken()]:
-            del self._started[record]
-        real(self)
+        for record in records if is_broken() else ():
+            self._started.pop(record, None)
+        real(self, records, *rest)
 
 
 class Patcher:
     patches = (
         ("inferfleet.workers.backends.llm.backend", patch_engine),
-        ("inferfleet.workers.generation.batcher", patch_batcher),
+        ("inferfleet.workers.generation.policy", patch_policy),
     )
 
     def find_spec(self, name, path, target=None):

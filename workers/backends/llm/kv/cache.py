@@ -1,4 +1,4 @@
-"""Tracks which KV blocks each sequence holds, and which prefixes can be reused (docs/kv-cache.md).
+"""Tracks which KV blocks each sequence holds, and which prefixes can be reused.
 
 1. A prefix of length L is usable if every group has the blocks that token L reads. With holes, that says nothing
    about a shorter one, so each length is judged for all groups at once.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from ...runtime.nats.bus import Bus
-from ..model.outcomes import MODEL_FAULTS
+from ....runtime.nats.bus import Bus
+from ...model.outcomes import MODEL_FAULTS
 
 
 async def serve_readiness(bus: Bus, is_ready: Callable[[], object]) -> str:

@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Callable
 
-from ...runtime.alarm import Alarm
-from ...runtime.nats.bus import Bus
-from ...schemas.wire.generation import generates_text
-from ...schemas.wire.messages import pack
-from ..launch import Launch
+from ....runtime.alarm import Alarm
+from ....runtime.nats.bus import Bus
+from ....schemas.wire.generation import generates_text
+from ....schemas.wire.messages import pack
+from ...launch import Launch
 
 _SHORTEST_PAUSE_SECONDS = 0.1
 # However many series a model has, reporting their changes takes a hundredth of the time at most.
@@ -19,7 +19,7 @@ _HEADER_BYTES = 2048
 
 class _Reporter:
     def __init__(self, bus: Bus, launch: Launch) -> None:
-        from ..backends.pb_utils.metrics import registry
+        from ...backends.pb_utils.metrics import registry
 
         self._bus, self._registry = bus, registry
         self._header = {"process": secrets.token_hex(8), "instance": launch.name, "started_at": time.time()}

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from ...runtime.queue.tickets import total_bytes
-from ...runtime.telemetry import stats
-from ...runtime.telemetry.slowest import SlowBatch, SlowRequest
-from ...runtime.telemetry.stats import ModelStats
-from ...runtime.telemetry.vitals import Monitor, Vitals
-from ...schemas.errors import Code
-from ..model.host import Host
-from ..model.outcomes import Execution
-from .record import Record
+from ....runtime.queue.tickets import total_bytes
+from ....runtime.telemetry import stats
+from ....runtime.telemetry.slowest import SlowBatch, SlowRequest
+from ....runtime.telemetry.stats import ModelStats
+from ....runtime.telemetry.vitals import Monitor, Vitals
+from ....schemas.errors import Code
+from ...model.host import Host
+from ...model.outcomes import Execution
+from ..record import Record
 
 _ID_LENGTH = 128
 _GIVING_UP = (Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.RESOURCE_EXHAUSTED)

@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
-from ...schemas.config.sequences import id_in
-from ...schemas.wire.traces import NOT_SAMPLED, TraceFields
-from ..launch import Launch
-from ..model.outcomes import Execution
-from .record import Record
+from ....schemas.config.sequences import id_in
+from ....schemas.wire.traces import NOT_SAMPLED, TraceFields
+from ...launch import Launch
+from ...model.outcomes import Execution
+from ..record import Record
+from ..table import Ending, RequestTable
 
 if TYPE_CHECKING:
-    from ...runtime.telemetry.otel import Span, Tracer
+    from ....runtime.telemetry.otel import Span, Tracer
 
 
 class RequestTraces:
-    def __init__(self, tracer: "Tracer", launch: Launch) -> None:
+    def __init__(self, tracer: "Tracer", launch: Launch, table: RequestTable) -> None:
         self._tracer, self._launch = tracer, launch
-        self._spans = WeakKeyDictionary[Record, "Span"]()
+        self._spans = dict[Record, "Span"]()
+        table.on_finish.append(self._end)
 
     def begin(self, record: Record, given: Mapping[str, Any]) -> None:
         model = self._launch.spec.name
@@ -41,9 +42,11 @@ class RequestTraces:
                 span.add_stage("compute_infer", execution.gathered, execution.ran)
                 span.add_stage("compute_output", execution.ran, execution.scattered)
 
-    def end(self, record: Record, error: BaseException | None = None, **attributes: bool) -> None:
-        if self._spans and (span := self._spans.pop(record, None)):
-            if error:
-                span.fail(error)
-            span.note(**attributes)
-            span.end()
+    def _end(self, records: list[Record], ending: Ending, error: BaseException | None) -> None:
+        for record in records if self._spans else ():
+            if span := self._spans.pop(record, None):
+                if error:
+                    span.fail(error)
+                elif ending is not Ending.ANSWERED:
+                    span.note(**{ending.value: True})
+                span.end()

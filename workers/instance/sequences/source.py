@@ -1,8 +1,7 @@
-"""An instance of a sequence model. It does not pull: its router orders one step of each sequence at a time."""
+"""The source of a sequence model's requests. It does not pull: its router sends one step of each sequence at a time."""
 
 import secrets
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,87 +10,55 @@ from nats.aio.msg import Msg
 
 from ....runtime.logs import log
 from ....runtime.nats import jetstream
-from ....runtime.nats.bus import BROKER_ERRORS, Bus
+from ....runtime.nats.bus import BROKER_ERRORS
 from ....runtime.nats.jetstream import Delivery
 from ....runtime.process import spawn
-from ....runtime.redis.access import connect
-from ....runtime.redis.sequence_table import RedisAway, SequenceTable
+from ....runtime.redis.sequence_table import RedisAway
 from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
-from ....schemas.wire.messages import Request
+from ....schemas.errors import expired
 from ....schemas.wire.tensor import parse_tensors
-from ...launch import Fate, Launch
-from ...ledger import Ledger
-from ...model.loaded import Model
-from ...model.outcomes import Execution
-from ..batcher import Batcher, Work
+from ...launch import Fate
+from ..intake import Intake
+from ..loop import Loop, Stage
 from ..record import Record
+from ..table import Ending
 from .owned import OrderedStep, Owned
-from .responder import StepResponder, step_of
-
-_REDIS_PATIENCE_SECONDS = 2.0
+from .replies import StepReplies, step_of
 
 
-class SequenceBatcher(Batcher):
-    def __init__(self, bus: Bus, launch: Launch, model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> None:
+class RouterSource:
+    def __init__(self, loop: Loop, steps: StepReplies, next_stage: Stage) -> None:
+        model = loop.model
         assert model.sequence_tensors
         self._model, self._tensors, self._sequences = model, model.sequence_tensors, SequenceRule.of(model.config)
-        redis = connect(launch.settings, _REDIS_PATIENCE_SECONDS)
-        self._table = SequenceTable(redis, bus.names, self._sequences, launch.version)
-        self._steps = StepResponder(bus, launch, ledger.stats, self._wake, model, self._table)
-        super().__init__(bus, launch, model, ledger, execute, self._steps)
-        self._address = secrets.token_hex(8)
-        self._is_direct = "oldest" not in model.config["sequence_batching"] and self._rule.joins
+        self._loop, self._bus, self._steps, self._next_stage = loop, loop.bus, steps, next_stage
+        self._intake, self._address = Intake(loop, self._add_state), secrets.token_hex(8)
         self._owned: dict[str, Owned] = {}
         self._latest: dict[str, OrderedStep] = {}
         self._by_slot: dict[int, Owned] = {}
         self._ids_for_model: set[SequenceId] = set()
         self._latest_turn = 0
         self._unrestored: list[Record] = []
-        self._fate = ""
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
         self._bus.on_reconnect.append(lambda: spawn(self._check()))
-        await super().start()
         return {"address": self._address, "slots": slots_of(self._model.config)}
-
-    def hear_from_supervisor(
-        self, is_alone: bool, quarantined: list[str], is_paused: bool, fate: str = "", **rest: Any
-    ) -> None:
-        super().hear_from_supervisor(is_alone, quarantined, is_paused, **rest)
-        self._fate = fate
-        self._changed.set()
 
     @property
     def _must_finish_sequences(self) -> bool:
         """Those whose state is in Redis can go on elsewhere, unless elsewhere runs something else."""
-        return self._fate != Fate.UNLOADED and (self._fate == Fate.REPLACED or not self._model.saves_state)
+        fate = self._loop.briefing.fate
+        return fate != Fate.UNLOADED and (fate == Fate.REPLACED or not self._model.saves_state)
 
-    async def drain(self) -> None:
+    async def stop(self) -> None:
         if self._owned and self._must_finish_sequences:
             log.info("waiting for sequences to end", count=len(self._owned))
             while self._owned and self._must_finish_sequences:
-                await self._next_change(None)
-        await super().drain()
-        while self._steps.is_committing:
-            await self._next_change(None)
+                await self._loop.next_change()
 
-    def finish(self, executions: list[Execution]) -> None:
-        if self._is_direct:
-            slots, first = {step_of(record).sequence.slot for record in self._running}, 0
-            for execution in executions:
-                outcomes = list(enumerate(execution.outcomes, first))
-                execution.outcomes[:] = [outcome for slot, outcome in outcomes if slot in slots]
-                first += len(outcomes)
-        super().finish([execution for execution in executions if execution.outcomes])
-
-    def _requests_for(self, batch: list[Record]) -> list[Request]:
-        if not self._is_direct:
-            return super()._requests_for(batch)
-        batch.sort(key=lambda record: step_of(record).sequence.slot)
-        by_slot = {step_of(record).sequence.slot: record.request for record in batch}
-        filler = self._tensors.filler(batch[0].request)
-        return [by_slot.get(slot, filler) for slot in range(max(by_slot) + 1)]
+    def take_overdue(self, records: list[Record]) -> None:
+        self._steps.fail(records, expired())
 
     def _hear_orders(self, message: Msg) -> None:
         body = msgpack.unpackb(message.data)
@@ -107,7 +74,7 @@ class SequenceBatcher(Batcher):
                 self._take_step(key, generation, body["queue"], now, *rest)
             elif (owned := self._owned.get(key)) and generation in (owned.generation, ""):
                 self._let_go(owned, rest[0])
-        self._wake()
+        self._loop.wake()
 
     def _take_step(
         self,
@@ -149,12 +116,12 @@ class SequenceBatcher(Batcher):
         del self._owned[owned.key], self._by_slot[owned.slot]
         self._ids_for_model.discard(owned.id_for_model)
         if not self._latest.pop(owned.key).is_reported:
-            for record in self._open_records():
-                if step_of(record).sequence is owned:
-                    self._steps.hand_back(record)
-            self._waiting = [record for record in self._waiting if not record.is_ended]
+            table = self._loop.table
+            table.finish(
+                [record for record in table.unanswered() if step_of(record).sequence is owned], Ending.HANDED_BACK
+            )
         if reason and owned.state is not None:
-            self._run_on_model_thread(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
+            self._loop.run_between_batches(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
 
     def _is_current(self, owned: Owned) -> bool:
         return self._owned.get(owned.key) is owned
@@ -170,9 +137,10 @@ class SequenceBatcher(Batcher):
             self._steps.report(step, problem="its instance cannot read the step from the queue")
         elif self._is_current(step.sequence):
             self._intake.receive_step(step, stored.data, ack_subject, delivery, time.monotonic())
-            self._wake()
+            self._loop.wake()
 
-    def _enqueue(self, records: list[Record]) -> None:
+    def _add_state(self, records: list[Record]) -> None:
+        """The stage that gives a step its controls and its implicit state."""
         (record,) = records
         step, request = step_of(record), record.request
         owned = step.sequence
@@ -184,36 +152,38 @@ class SequenceBatcher(Batcher):
             step.is_end, step.outputs = mark.is_end, request.outputs
             self._tensors.dress(request, mark, owned.id_tensors, owned.state)
             record.key = (record.key, *[tensor.shape for tensor in owned.state])
-            super()._enqueue(records)
+            self._next_stage(records)
         elif self._model.saves_state:
             if not self._unrestored:
                 spawn(self._restore())
             self._unrestored.append(record)
         else:
-            self._steps.report(step, problem="its instance no longer has its state")
+            self._steps.give_up(record, "its instance no longer has its state")
 
     async def _restore(self) -> None:
         records, self._unrestored = self._unrestored, []
         problem = "its state was in an instance that has gone, or what Redis has does not fit the model"
         try:
-            rows = await self._table.read([step_of(record).sequence.key for record in records], "generation", "state")
+            rows = await self._steps.stored.read(
+                [step_of(record).sequence.key for record in records], "generation", "state"
+            )
         except RedisAway as error:
             rows, problem = [[None, None]] * len(records), f"its instance cannot read from Redis: {error}"
         for record, (generation, stored) in zip(records, rows, strict=True):
             owned = step_of(record).sequence
-            state = parse_tensors(msgpack.unpackb(stored), "state", None) if stored else []
+            state = parse_tensors(msgpack.unpackb(stored)) if stored else []
             if generation == owned.generation.encode() and self._tensors.fits(state) and self._is_current(owned):
                 owned.state = state
-                self._enqueue([record])
+                self._add_state([record])
             else:
-                self._steps.report(step_of(record), problem=problem)
-        self._wake()
+                self._steps.give_up(record, problem)
+        self._loop.wake()
 
     async def _check(self) -> None:
         """Lets go of sequences whose end it has missed."""
         known = list(self._owned.values())
         try:
-            records = await self._table.read([owned.key for owned in known], "generation", "reason")
+            records = await self._steps.stored.read([owned.key for owned in known], "generation", "reason")
         except RedisAway:
             # The router asks again once Redis is back.
             return
@@ -221,4 +191,4 @@ class SequenceBatcher(Batcher):
             if generation != owned.generation.encode() and self._is_current(owned):
                 elsewhere = Reason.MOVED if self._model.saves_state else Reason.RESTARTED
                 self._let_go(owned, reason.decode() if reason else elsewhere if generation else Reason.LOST)
-        self._wake()
+        self._loop.wake()

@@ -1,25 +1,26 @@
 """Records each step in Redis, then answers it, then reports it to the router, which acknowledges it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ....runtime.nats.bus import Bus
 from ....runtime.process import spawn
 from ....runtime.queue import tickets
-from ....runtime.queue.queues import ACK
+from ....runtime.redis.access import connect
 from ....runtime.redis.sequence_table import Commit, RedisAway, SequenceTable
 from ....runtime.telemetry.stats import ModelStats
 from ....schemas.config.sequences import Reason, SequenceRule, origin_of
 from ....schemas.errors import Code, InferenceError, cancelled
 from ....schemas.wire.messages import Body, failure_body, pack, tensors_as_bytes
-from ...launch import Launch
 from ...model.loaded import Model
 from ...model.outcomes import Execution, Outcome, Result
-from ..record import Record
-from ..responder import Responder, served_by
+from ..record import ANSWERING, Record
+from ..replies import Replies
+from ..table import Ending, RequestTable
 from .owned import OrderedStep
+
+_REDIS_PATIENCE_SECONDS = 2.0
 
 
 def step_of(record: Record) -> OrderedStep:
@@ -27,28 +28,25 @@ def step_of(record: Record) -> OrderedStep:
     return record.step
 
 
-class StepResponder(Responder):
-    def __init__(
-        self,
-        bus: Bus,
-        launch: Launch,
-        totals: ModelStats,
-        on_change: Callable[[], None],
-        model: Model,
-        table: SequenceTable,
-    ) -> None:
-        super().__init__(bus, launch, totals, on_change)
+class StepReplies(Replies):
+    def __init__(self, model: Model, totals: ModelStats, table: RequestTable) -> None:
+        super().__init__(model, totals, table)
         assert model.sequence_tensors
-        self._tensors, self._table, self._model = model.sequence_tensors, table, model
-        self._saves_state = SequenceRule.of(model.config).saves_state
-        self._router, self._version_number = bus.names.router(launch.spec.name), launch.version
+        launch, names, rule = model.host.launch, model.host.bus.names, SequenceRule.of(model.config)
+        self.stored = SequenceTable(connect(launch.settings, _REDIS_PATIENCE_SECONDS), names, rule, launch.version)
+        self._tensors, self._model, self._saves_state = model.sequence_tensors, model, rule.saves_state
+        self._router, self._version_number = names.router(launch.spec.name), launch.version
         self._uncommitted: list[tuple[Record, Commit]] = []
         self._after_commit: list[Callable[[], None]] = []
         self._done: list[tuple[Any, ...]] = []
-        self.is_committing = False
+        self._is_committing = False
 
     def answer(self, records: list[Record], execution: Execution) -> None:
-        served, outcomes = served_by(self._instance, records, execution), execution.outcomes
+        if ANSWERING in [record.state for record in records]:
+            # Its stream has failed while it ran, and that is being recorded.
+            kept = [pair for pair in zip(records, execution.outcomes, strict=True) if pair[0].state is not ANSWERING]
+            records, execution = [pair[0] for pair in kept], execution._replace(outcomes=[pair[1] for pair in kept])
+        served, outcomes = self.served_by(records, execution), execution.outcomes
         for index, record in enumerate(records):
             if record.is_ended:
                 continue
@@ -69,6 +67,7 @@ class StepResponder(Responder):
             self._record(
                 record, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(record).is_end else "", True
             )
+        self._table.move(records, ANSWERING)
         self._commit_then(partial(super().answer, records, execution))
 
     def _keep_state(self, step: OrderedStep, outcome: Outcome) -> Outcome:
@@ -85,29 +84,28 @@ class StepResponder(Responder):
             return error
         return Result([tensor for tensor in outcome.outputs if tensor.name in step.outputs], outcome.parameters)
 
-    def fail(
-        self, record: Record, error: InferenceError, served: Body | None = None, *, from_model: bool = False
-    ) -> None:
-        step = step_of(record)
-        if step.is_committed:
-            super().fail(record, error, served, from_model=from_model)
-        elif error.code is Code.DEADLINE_EXCEEDED:
+    def fail(self, records: Iterable[Record], error: InferenceError) -> None:
+        if error.code is Code.DEADLINE_EXCEEDED:
             # The router has the same deadline, and ends the sequence.
-            self.hand_back(record)
-        else:
-            # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was to start it.
-            is_harmless = error.code is Code.INVALID_ARGUMENT and not step.is_start
-            self._record(record, failure_body(record.envelope.id, error), "" if is_harmless else Reason.FAILED, False)
-            self._commit_then(lambda: None if record.is_ended else self.fail(record, error))
+            self._table.finish(records, Ending.HANDED_BACK)
+        elif failed := self._table.move([record for record in records if record.state is not ANSWERING], ANSWERING):
+            for record in failed:
+                # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was its start.
+                is_harmless = error.code is Code.INVALID_ARGUMENT and not step_of(record).is_start
+                record.request.is_abandoned = True
+                self._record(
+                    record, failure_body(record.envelope.id, error), "" if is_harmless else Reason.FAILED, False
+                )
+            self._commit_then(partial(super().fail, failed, error))
 
     def drop(self, record: Record) -> None:
-        self.fail(record, cancelled())
+        self.fail([record], cancelled())
 
-    def hand_back(self, record: Record) -> None:
-        """The router still has it."""
-        if self.traces:
-            self.traces.end(record, handed_back=True)
-        record.is_ended = record.request.is_abandoned = True
+    def give_up(self, record: Record, problem: str) -> None:
+        """Leaves a step to its router, which sends it again or ends its sequence."""
+        if not record.is_ended:
+            self._table.finish([record], Ending.HANDED_OVER)
+            self.report(step_of(record), problem=problem)
 
     def report(self, step: OrderedStep, *, is_answered: bool = False, problem: str = "") -> None:
         step.is_reported = True
@@ -119,11 +117,10 @@ class StepResponder(Responder):
         self._bus.send(self._router, pack({"version": self._version_number, "done": self._done}))
         self._done = []
 
-    def _acknowledge(self, record: Record, verdict: bytes = ACK) -> None:
-        record.is_ended = True
-        if self.traces:
-            self.traces.end(record)
-        self.report(step_of(record), is_answered=True)
+    def _settle(self, records: list[Record], ending: Ending) -> None:
+        """The router acknowledges a step, and still has one that ends here without an answer."""
+        for record in records if ending in (Ending.ANSWERED, Ending.FAILED) else ():
+            self.report(step_of(record), is_answered=True)
 
     def _record(self, record: Record, answer: Body, ending: str, has_run: bool) -> None:
         step, reply = step_of(record), record.envelope.reply
@@ -138,8 +135,8 @@ class StepResponder(Responder):
 
     def _commit_then(self, answer: Callable[[], None]) -> None:
         self._after_commit.append(answer)
-        if not self.is_committing:
-            self.is_committing = True
+        if not self._is_committing:
+            self._is_committing = True
             spawn(self._commit_all())
 
     async def _commit_all(self) -> None:
@@ -150,22 +147,18 @@ class StepResponder(Responder):
             )
             counted, problem = await self._commit([commit for _, commit in steps])
             for (record, _), does_count in zip(steps, counted, strict=True):
-                if does_count:
-                    step_of(record).is_committed = True
-                else:
-                    record.is_ended = True
-                    self.report(step_of(record), problem=problem)
+                if not does_count:
+                    self.give_up(record, problem)
             for answer in answers:
                 answer()
-        self.is_committing = False
-        self._on_release()
+        self._is_committing = False
 
     async def _commit(self, commits: list[Commit]) -> tuple[list[int], str]:
         problem = ""
         # A model that held the interpreter can make one try time out, and a repeat is safe.
         for _ in range(2):
             try:
-                return await self._table.commit(commits), ""
+                return await self.stored.commit(commits), ""
             except RedisAway as error:
                 problem = f"its instance cannot write to Redis: {error}"
         return [0] * len(commits), problem

@@ -6,8 +6,8 @@ import os
 import re
 import threading
 
-from ...schemas.errors import InferenceError
-from ..cuda.faults import is_out_of_memory
+from ....schemas.errors import InferenceError
+from ...cuda.faults import is_out_of_memory
 
 # A model may catch the exception and return its text, so the text is all there is to go by.
 _EXHAUSTION_TEXT = re.compile(

@@ -9,16 +9,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from ...runtime.logs import log
-from ...runtime.queue.tickets import total_bytes
-from ...scheduler.policy.replacement import FailureStreak, wait_after_replacing
-from ...schemas.config.sequences import SequenceRule, has_sequences
-from ...schemas.errors import Code, InferenceError
-from ..ledger import REPLACEABLE_AT, REPLACED_STATUS, Holdings, Ledger
-from ..model.loaded import Model
-from ..model.outcomes import Outcome, Pending, Result
+from ....runtime.logs import log
+from ....runtime.queue.tickets import total_bytes
+from ....scheduler.policy.replacement import FailureStreak, wait_after_replacing
+from ....schemas.config.sequences import SequenceRule, has_sequences
+from ....schemas.errors import Code, InferenceError
+from ...ledger import REPLACEABLE_AT, REPLACED_STATUS, Holdings, Ledger
+from ...model.loaded import Model
+from ...model.outcomes import Outcome, Pending, Result
+from ..record import Record
 from .exhaustion import is_exhaustion, what_is_used_up
-from .record import Record
 
 # With any other code the model says that the fault lies elsewhere: in the request, or in something that it calls.
 _OWN_FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.RESOURCE_EXHAUSTED)

@@ -1,0 +1,1 @@
+"""What an instance notes and reports about itself."""

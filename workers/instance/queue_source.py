@@ -1,0 +1,228 @@
+"""The source of a stateless model's requests: it pulls from the lanes of the model's queue, and hears cancels."""
+
+import time
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from nats.aio.msg import Msg
+
+from ...runtime.nats.bus import retry
+from ...runtime.process import spawn
+from ...runtime.queue.queues import queue_again
+from ...scheduler.policy import pulling
+from ...scheduler.policy.batching import BatchRule
+from ...schemas.errors import InferenceError, cancelled, expired
+from ...schemas.wire.limits import UNLIMITED
+from ...schemas.wire.messages import cancelled_reply, decode
+from ...schemas.wire.names import Lane
+from ..model.outcomes import Execution
+from .intake import Intake
+from .loop import Loop
+from .pull_consumer import PullConsumer
+from .record import ANSWERING, PREPARING, Record
+from .table import Ending
+
+
+class QueueSource:
+    def __init__(self, loop: Loop, intake: Intake) -> None:
+        self.intake, self.pace = intake, pulling.Pace(BatchRule.of(loop.model.config))
+        # How many more requests may be pulled while a batch runs, for a stage that answers without the model.
+        self.room_beside_batch: Callable[[], int] | None = None
+        self._loop, self._table, self._bus, self._spec = loop, loop.table, loop.bus, loop.launch.spec
+        version = loop.launch.version
+        self._is_newest, self._has_started, self._is_stopping = version == self._spec.versions[-1], False, False
+        self.consumers = self._consumers_for(version) + (self._consumers_for(None) if self._is_newest else [])
+        self._last_priority = max(consumer.priority for consumer in self.consumers)
+        loop.on_briefing.append(self._follow_briefing)
+
+    def _consumers_for(self, pinned: int | None) -> list[PullConsumer]:
+        lanes = [lane for lane in self._spec.lanes if lane.version == pinned]
+        return [PullConsumer(self._bus, self._spec, lane, self.intake.receive, self._loop.wake) for lane in lanes]
+
+    async def start(self) -> dict[str, Any]:
+        await self._bus.subscribe(self._bus.names.cancel(self._spec.name), self._hear_cancel)
+        await self._bus.subscribe(self._bus.names.drop(self._spec.name), self._hear_drop)
+        while unstarted := [consumer for consumer in self.consumers if not consumer.is_started]:
+            await unstarted[0].start()
+        self._has_started = True
+        self._bus.on_disconnect.append(self._forget_deliveries)
+        self._bus.on_reconnect += [self._report_reconnection, self._loop.wake]
+        return {}
+
+    async def stop(self) -> None:
+        self._is_stopping = True
+        for consumer in self.consumers:
+            await consumer.stop()
+
+    def _report_reconnection(self) -> None:
+        """Has the leader look at the queue. One that is deadlocked cuts off its readers, and may give no other sign."""
+        self._bus.send(self._bus.names.internal("reconnected"), self._spec.name.encode())
+
+    def _forget_deliveries(self) -> None:
+        """The broker delivers them again, if it still has them."""
+        self._table.finish(self._table.in_state(PREPARING) + self._table.waiting, Ending.HANDED_OVER)
+        for consumer in self.consumers:
+            consumer.reset()
+
+    def _follow_briefing(self) -> None:
+        briefing = self._loop.briefing
+        self.pace.is_alone = briefing.is_alone
+        if briefing.is_newest not in (None, self._is_newest) and not self._is_stopping:
+            self._follow_newest(bool(briefing.is_newest))
+        if self._has_started:
+            self._loop.wake()
+
+    def _follow_newest(self, is_newest: bool) -> None:
+        """Requests that name no version are the newest's, and other versions come and go while this one runs."""
+
+        async def start(consumer: PullConsumer) -> None:
+            await retry(consumer.start, "pull from the queue")
+            self._loop.wake()
+
+        for consumer in self.consumers:
+            if consumer.lane.version is None:
+                spawn(consumer.stop())
+        added = self._consumers_for(None) if is_newest else []
+        self._is_newest, self.consumers = is_newest, [c for c in self.consumers if c.lane.version is not None] + added
+        for consumer in added if self._has_started else ():
+            spawn(start(consumer))
+
+    def _hear_cancel(self, message: Msg) -> None:
+        if reply := cancelled_reply(message.data):
+            self.intake.cancellations.add(reply, time.monotonic())
+            held = self._table.with_reply(reply)
+            # One that has been answered by ticket is not told again, and its bytes are freed.
+            self._table.finish([record for record in held if record.state is ANSWERING], Ending.DROPPED)
+            self._loop.replies.fail(held, cancelled())
+
+    def _hear_drop(self, message: Msg) -> None:
+        self._table.finish(self._table.with_reply(message.data.decode(errors="replace")), Ending.DROPPED)
+
+    def take_overdue(self, records: list[Record]) -> None:
+        for record in records:
+            if record.pack:
+                self._table.finish([record], Ending.HANDED_BACK)
+            elif record.delayed and self._table.move([record], PREPARING):
+                record.is_slow = True
+                spawn(self._queue_behind_the_others(record, *record.delayed))
+            else:
+                self._loop.replies.fail([record], expired())
+
+    async def _queue_behind_the_others(self, record: Record, lane: Lane, data: bytes) -> None:
+        subject = self._bus.names.infer(self._spec.name, lane)
+        try:
+            await queue_again(self._bus, subject, *decode(data, UNLIMITED), record.deadline)
+        except InferenceError as error:
+            self._loop.replies.fail([record], error)
+        else:
+            self._table.finish([record], Ending.DROPPED)
+
+    def rest_if_closed(self, is_full: bool = False) -> bool:
+        """While the instance takes no requests, hands back those that wait, and returns True."""
+        if not (is_full or self._is_stopping or self._loop.briefing.is_paused or self._loop.streams.are_full):
+            return False
+        self._table.finish(self._table.waiting, Ending.HANDED_BACK)
+        for consumer in self.consumers:
+            consumer.pass_turn()
+        return True
+
+    @property
+    def backlog(self) -> int:
+        return sum([consumer.backlog for consumer in self.consumers])
+
+    @property
+    def arriving(self) -> int:
+        """How many requests the stages are about to pass on."""
+        return sum([not record.is_slow for record in self._table.in_state(PREPARING)])
+
+    def batch_started(self, batch: list[Record], now: float) -> None:
+        self.pace.start(now, self.pace.rule.rows_in(batch), len(batch))
+        for consumer in self.consumers:
+            consumer.has_pulled = False
+
+    def batch_ended(self, executions: list[Execution]) -> None:
+        first, last = executions[0], executions[-1]
+        self.pace.finish(last.scattered - first.started, first.staging_seconds, last.ran)
+        if not self.pace.is_quick:
+            # It was set for this batch running over. The step that follows sets it again.
+            self._loop.next_step.clear()
+
+    def was_overtaken(self) -> bool:
+        """Whether a peer's pull has got in between two of ours, since this was last asked."""
+        overtaken = False
+        for consumer in self.consumers:
+            overtaken, consumer.was_overtaken = overtaken or consumer.was_overtaken, False
+        return overtaken and not self.pace.is_alone
+
+    def expects_more(self, now: float, rule: BatchRule) -> bool:
+        """Whether the rest of a batch, or something more urgent, is on its way from the broker."""
+        first, until = self._table.waiting[0].priority, now
+        for consumer in self.consumers:
+            if consumer.priority < first and consumer.may_hide_requests(now):
+                # The no-wait pull that follows ends in a status or a request, and either causes another step.
+                return True
+            if consumer.backlog and self._rows_ahead_of(consumer) < rule.max_rows:
+                until = max(until, consumer.heard_at + pulling.patience(self.pace))
+        if until > now:
+            self._loop.next_step.set(until)
+        return until > now
+
+    def _rows_ahead_of(self, consumer: PullConsumer) -> int:
+        """Less urgent requests do not count, or they would keep urgent ones in the queue."""
+        waiting = self._table.waiting
+        if consumer.priority < self._last_priority:
+            waiting = [record for record in waiting if record.priority <= consumer.priority]
+        return self.pace.rule.rows_in(waiting) if waiting else 0
+
+    def pull(self, now: float, window_ends: float | None) -> None:
+        """Asks for what the next batch lacks, and hands back what a peer could start sooner."""
+        loop, pace = self._loop, self.pace
+        if self._table.waiting and loop.batches:
+            if (limit := pulling.hand_back_at(pace, now)) <= now:
+                self._table.finish(self._table.waiting, Ending.HANDED_BACK)
+            else:
+                loop.next_step.set(limit)
+        for consumer in self.consumers:
+            if now >= (free_at := consumer.free_at()):
+                free_at = self._pull_from(consumer, now, window_ends)
+            loop.next_step.set(free_at)
+
+    def _pull_from(self, consumer: PullConsumer, now: float, window_ends: float | None) -> float:
+        """Returns when to look at this lane again."""
+        pace, is_running = self.pace, bool(self._loop.batches)
+        held_rows = self._rows_ahead_of(consumer) + round(self.arriving * pace.rows_per_request)
+        decision = pulling.next_pull(
+            pace,
+            now,
+            held_rows=held_rows,
+            backlog=consumer.backlog,
+            window_ends=window_ends,
+            has_pulled=consumer.has_pulled,
+        )
+        if isinstance(decision, pulling.Pull):
+            if consumer.priority < self._last_priority and not consumer.was_just_empty(now):
+                # Only a no-wait pull says that an urgent lane is empty.
+                decision = pulling.no_wait_pull(decision.requests)
+            pace.empty_handed_pulls += bool(consumer.backlog) and not (held_rows or self._table.waiting or is_running)
+            consumer.has_pulled = is_running
+        else:
+            self._loop.next_step.set(decision.until if decision else inf)
+            if not pace.is_alone:
+                consumer.pass_turn()
+            if not (is_running and self.room_beside_batch and (room := self.room_beside_batch()) > 0):
+                return inf
+            decision = pulling.Pull(room, pulling.STANDING_SECONDS)
+        consumer.pull(decision, now)
+        return consumer.free_at()
+
+    def pull_one(self, now: float) -> None:
+        """Asks for the most urgent request, for a policy that takes them one by one."""
+        most_urgent = min((consumer.priority for consumer in self.consumers if consumer.backlog), default=inf)
+        for consumer in self.consumers:
+            if consumer.priority <= most_urgent:
+                if now >= consumer.free_at():
+                    # A backlog may have gone elsewhere, and only a no-wait pull says so at once.
+                    standing = pulling.Pull(1, pulling.STANDING_SECONDS)
+                    consumer.pull(pulling.no_wait_pull(1) if consumer.backlog else standing, now)
+                self._loop.next_step.set(consumer.free_at())
