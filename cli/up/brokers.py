@@ -91,7 +91,10 @@ def _unpack(package: str, root: Path) -> None:
 def _download(package: str, folder: Path, apt_options: list[str]) -> None:
     """Downloads a package, and those of its dependencies that the system lacks."""
     plan = _run(["apt-get", *apt_options, "--simulate", "--no-install-recommends", "install", package], folder)
-    _run(["apt-get", *apt_options, "download", *{package, *re.findall(r"^Inst (\S+)", plan, re.MULTILINE)}], folder)
+    lacking = re.findall(r"^Inst (\S+)", plan, re.MULTILINE)
+    # redis-server is only a link to a program beside it, which is in redis-tools.
+    linked = ["redis-tools"] if package == "redis-server" else []
+    _run(["apt-get", *apt_options, "download", *{package, *linked, *lacking}], folder)
 
 
 def _run(command: list[str], folder: Path) -> str:

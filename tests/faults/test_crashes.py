@@ -284,6 +284,9 @@ async def test_a_request_that_was_on_its_way_to_a_killed_instance_is_handed_back
     async with cluster.producer() as producer:
         pid = (await producer.ask("puppet", body_of()))["parameters"]["pid"]
         stream = producer.connection.jetstream()
+        async with asyncio.timeout(PATIENCE):
+            while (await stream.stream_info("inferfleet_puppet")).state.messages:
+                await asyncio.sleep(0.005)
         os.kill(pid, signal.SIGSTOP)
         handed_back = await producer.connection.subscribe("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>")
         sent = await producer.send("puppet", body_of())

@@ -280,7 +280,7 @@ def test_the_engine_and_its_instance_die_together_and_come_back(fleet, victim):
     assert "llama-server" in [process.name() for process in family]
     {"instance": instance, "vllm": vllm}[victim].send_signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, family)))
-    assert not private.exists()
+    wait_until(lambda: not private.exists())
     wait_until(lambda: fleet.is_ready("own"))
     assert complete(fleet, "own", prompt="hello", max_tokens=2).status == 200
 

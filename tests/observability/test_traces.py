@@ -170,7 +170,7 @@ def test_streams_and_sequences_are_traced(fleet, collector):
     ("path", "body", "names", "code", "cause"),
     [
         ("puppet/infer", body_of(refuse="no way"), ["infer puppet", "run puppet"], "INVALID_ARGUMENT", "no way"),
-        ("puppet/infer", {"inputs": 1}, ["infer puppet"], "INVALID_ARGUMENT", "must be a list"),
+        ("puppet/infer", {"inputs": 1}, ["infer puppet"], "INVALID_ARGUMENT", "Expected `array`"),
         (
             "pair/infer",
             body_of(refuse="no way"),
@@ -234,7 +234,8 @@ def test_tritons_route_says_that_tracing_is_on_and_cannot_turn_it_off(fleet):
 def test_while_off_nothing_of_opentelemetry_is_imported():
     program = """
 import sys, inferfleet.cli.main, inferfleet.client.api, inferfleet.gateway.service, inferfleet.workers.instance.process
-from inferfleet.runtime import settings, tracing
+from inferfleet.runtime import settings
+from inferfleet.runtime.telemetry import tracing
 assert tracing.open_tracer(settings.Settings(), "gateway") is None and not tracing.why_no_traces(settings.Settings())
 assert "opentelemetry" not in sys.modules
 """

@@ -85,16 +85,14 @@ def two_models(cluster):
     return cluster
 
 
-def test_the_wheel_holds_every_source_file_under_one_name(wheel):
+def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     source = wheel.parent / "source"
     files = [path for package in source.glob("*/__init__.py") for path in package.parent.rglob("*") if path.is_file()]
     assert "inferfleet/client/py.typed" in packed
     expected = {f"inferfleet/{path.relative_to(source)}" for path in files}
-    assert packed == {
-        name.replace("inferfleet/workers/backends/alias", "triton_python_backend_utils") for name in expected
-    }
+    assert packed == expected | {"triton_python_backend_utils/__init__.py"}
 
 
 def test_the_wheel_alone_serves_python_models_and_gives_onnx_the_install_line(from_wheel, two_models):

@@ -13,7 +13,7 @@ import trustme
 import uvloop
 
 from inferfleet.gateway.grpc.http2.frames import DATA, LARGEST, PING, WINDOW_UPDATE, frame
-from inferfleet.gateway.keys import Right
+from inferfleet.gateway.keys import Grant, Right
 from support.http2 import GREETING, Service, endings_in, headers_for, message, number, opening, setting, whole_call
 from support.llm.orphan_callers import fall_silent
 from support.ports import free_port
@@ -77,7 +77,7 @@ def status_of(channel, method="Echo", key=None):
 
 
 def test_each_call_on_a_connection_needs_a_key_with_its_right():
-    with Running(keys={"low": Right.INFER, "high": Right.MANAGE}) as service:
+    with Running(keys={"low": Grant(Right.INFER, "low"), "high": Grant(Right.MANAGE, "high")}) as service:
         channel = service.channel()
         # Twice, so that header blocks repeat.
         for key, expected in 2 * [

@@ -78,10 +78,10 @@ def test_status_prints_tables_in_which_nothing_moves_the_cursor(fleet):
     assert "1 gateway, 1 scheduler, 1 worker" in done.stdout and "The doctor finds" in done.stdout
     assert re.search(rf"^{re.escape(HOSTILE)} +READY +1 .* 3\.0/8 +\d", done.stdout, re.MULTILINE)
     problems, _, table = done.stdout.partition("\nMODEL ")
-    assert re.search(r"^ERROR  broken: failed to load.*\n .*<b>none</b>", problems, re.MULTILINE)
-    assert "WARNING  uneven: 1 of 2 instances down" in problems and "no room for the weights" in " ".join(
-        problems.split()
-    )
+    # Where a line wraps depends on the length of the repository's path.
+    problems = " ".join(problems.split())
+    assert re.search(r"ERROR broken: failed to load.*<b>none</b>", problems)
+    assert "WARNING uneven: 1 of 2 instances down" in problems and "no room for the weights" in problems
     assert table.split("\n")[1].startswith("broken ")
     assert repr(HOSTILE_ID) in done.stdout and "\x1b" not in done.stdout
 

@@ -22,7 +22,8 @@ _STOP_SECONDS = 5.0
 _NO_STATISTICS = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
 # Removes a folder and kills its process group once our end of its input closes, as it does however we end.
 # A parent-death signal would reach only vLLM's front end, and leave the processes that hold the GPUs.
-_WARDEN = ["/bin/sh", "-c", 'read _; command -p rm -rf -- "$0"; kill -s KILL 0']
+# It ignores the guardian's SIGTERM, which may come before it has removed the folder.
+_WARDEN = ["/bin/sh", "-c", 'trap "" TERM; read _; command -p rm -rf -- "$0"; kill -s KILL 0']
 
 
 class VllmServer:
