@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ..schemas.errors import Code, InferenceError
+from ..runtime.telemetry.stats import ModelStats
+from ..schemas.errors import InferenceError
 from ..schemas.wire.messages import Answer, Body, Request
 from .stream_reader import Chunk, StreamReader
 
@@ -37,8 +38,8 @@ class Call(Struct, eq=False):
     chain: list[str] | None = None
     # For the models that its model calls, where that one has no priority levels.
     step_priority: int = 0
-    # Called if it fails without having been queued, which no other role hears of.
-    on_refusal: Callable[[Code], None] | None = None
+    # Where it is counted if it fails without having been queued, which no other role hears of.
+    counters: ModelStats | None = None
 
     @property
     def answer(self) -> asyncio.Future[Answer]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from math import inf
 
 import orjson
-from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
 from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.nats.jetstream import JetStreamError
 from ..runtime.nats.storage_probe import UNACKNOWLEDGED, fault_of
+from ..runtime.nats.wire import Message
 from ..runtime.process import spawn
 from ..schemas.errors import Code, InferenceError, invalid, unknown_model
 from ..schemas.wire.messages import Body, pack
@@ -35,7 +35,7 @@ class _QueueFull(InferenceError):
     """One model is overloaded, which is no sign of a fault in the broker."""
 
 
-def refusal_in(acknowledgement: Msg, model: str) -> InferenceError | None:
+def refusal_in(acknowledgement: Message, model: str) -> InferenceError | None:
     """Why JetStream did not store a request, if it did not."""
     if not acknowledgement.data:
         return unknown_model(model)
@@ -157,7 +157,7 @@ class Outbox:
         for failed in self._steps.pop(call.sequence, None) or [call]:
             self._fail(failed, error)
 
-    def _hear_acknowledgement(self, message: Msg) -> None:
+    def _hear_acknowledgement(self, message: Message) -> None:
         token = message.subject.rpartition(".")[2]
         if (unstored := self._unstored.pop(token, None)) is None:
             return

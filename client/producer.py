@@ -9,10 +9,10 @@ from operator import attrgetter
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ..runtime.alarm import Alarm
 from ..runtime.nats.bus import Bus
+from ..runtime.nats.wire import Message
 from ..runtime.process import spawn
 from ..runtime.queue import tickets
 from ..runtime.queue.callers import QUESTION_TOKEN
@@ -110,8 +110,8 @@ class Producer:
         if call.token in self._calls and call.was_published and error.code is Code.UNAVAILABLE:
             # It may have been stored after all.
             self._say_given_up(call, "reply")
-        if call.on_refusal and call.token in self._calls:
-            call.on_refusal(error.code)
+        if call.counters and call.token in self._calls:
+            call.counters.count_failure(error.code)
         self._end(call, error)
 
     def _say_given_up(self, call: Call, field: str) -> None:
@@ -209,13 +209,13 @@ class Producer:
                 self._say_given_up(call, "expired")
             elif call.packed_in:
                 self._say_given_up(call, "reply")
-            if call.on_refusal and self.outbox.is_unstored(call):
-                call.on_refusal(Code.DEADLINE_EXCEEDED)
+            if call.counters and self.outbox.is_unstored(call):
+                call.counters.count_failure(Code.DEADLINE_EXCEEDED)
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))
 
-    def _hear_answers(self, message: Msg) -> None:
+    def _hear_answers(self, message: Message) -> None:
         if message.data.startswith(GROUP_START):
             self._hear_group(decode_group(message.data))
             return
@@ -234,7 +234,7 @@ class Producer:
         elif call:
             self._deliver(call, body, None)
 
-    def _hear_question(self, message: Msg, tokens: list[Any]) -> None:
+    def _hear_question(self, message: Message, tokens: list[Any]) -> None:
         """Says which of these calls have ended. Silence would tell the fleet that this process has vanished."""
         if message.subject.endswith(QUESTION_TOKEN) and self._bus.may_answer(message.reply):
             self._bus.send(message.reply, pack([token for token in tokens if token not in self._calls]))

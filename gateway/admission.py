@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ..runtime.nats.bus import Bus
+from ..runtime.nats.wire import Message
 from ..scheduler.policy.admission import Supply, queue_is_full
 from ..schemas.config.queue_policy import Limits, QueuePolicy
 from ..schemas.wire.names import unescape
@@ -53,7 +53,7 @@ class Admissions(dict[tuple[str, int], Admission]):
     async def start(self, bus: Bus) -> None:
         await bus.subscribe(bus.names.internal("length", "*"), self._hear_lengths)
 
-    def _hear_lengths(self, message: Msg) -> None:
+    def _hear_lengths(self, message: Message) -> None:
         model, lengths = unescape(message.subject.rpartition(".")[2]), msgpack.unpackb(message.data)
         for version in {version for name, version in self if name == model} | {version for version, *_ in lengths}:
             self[model, version].hear_lengths({level: count for v, level, count in lengths if v == version})

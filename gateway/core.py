@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 from typing import Any
 
+from msgspec import Struct
+
 from ..client.packing import Packer
 from ..client.producer import Producer
 from ..runtime.logs import Throttle, log
@@ -32,6 +34,20 @@ from .options import GatewayOptions
 _IS_READY_SECONDS = 5
 
 
+class Terms(Struct, frozen=True):
+    """How a request is queued, as its parameters decide."""
+
+    subject: str
+    # Its priority level, and that level's policy.
+    level: int
+    policy: QueuePolicy
+    limits: Limits
+    # For the models that its model calls, where that one has no priority levels.
+    step_priority: int
+    # Equal for requests that can share a pack, and None for one that travels alone.
+    patience: int | None
+
+
 # Slots are quicker to read than a named tuple's fields.
 @dataclasses.dataclass(frozen=True, slots=True)
 class Target:
@@ -39,7 +55,6 @@ class Target:
 
     spec: ModelSpec
     lane: Lane
-    subject: str
     # As an instance has completed it, or else as it is written.
     config: Config
     is_decoupled: bool
@@ -49,9 +64,7 @@ class Target:
     packer: Packer
     admission: Admission
     # Of a request with no parameters.
-    level: int
-    policy: QueuePolicy
-    limits: Limits
+    terms: Terms
 
 
 class Core:
@@ -172,11 +185,12 @@ class Core:
             admission, policy = self.admissions[model, resolved], spec.policy_of(lane)
             # A sequence's step is never refused for load: that would end the sequence.
             admission.supply = Supply() if has_sequences(spec.config) else Supply.of(self.view, model, resolved)
-            usual = (spec.rank_of(lane).level, policy, policy.limits(None, spec.default_timeout))
+            limits = policy.limits(None, spec.default_timeout)
+            terms = Terms(subject, spec.rank_of(lane).level, policy, limits, 0, None if spec.has_queue_policy else 0)
             packer = self._packers.setdefault((model, resolved, subject), Packer(self.producer))
             packer.is_for_ensemble = is_ensemble(spec.config)
             known = (config or spec.config, is_decoupled(config or spec.config), Signature(config) if config else None)
-            target = Target(spec, lane, subject, *known, stats, packer, admission, *usual)
+            target = Target(spec, lane, *known, stats, packer, admission, terms)
             self._targets[model, version] = target
         return target
 

@@ -15,13 +15,13 @@ from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
 from ..schemas.config.model_config import priority_levels
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.wire.messages import Answer, Request
+from ..schemas.wire.messages import Answer, Parameters, Request
 from ..schemas.wire.names import Lane
 from ..schemas.wire.requests import OutputEntry, RequestBody, request_of
 from ..schemas.wire.tensor import Buffer, Tensor, TensorEntry
 from ..schemas.wire.traces import NOT_SAMPLED
 from .budget import Claim
-from .core import Core, Target
+from .core import Core, Target, Terms
 from .extensions.classification import classify, labels_of
 from .extensions.regions import RegionSlice
 
@@ -128,7 +128,7 @@ class Exchange(Claim):
                 self._read_shared_inputs(body.inputs)
                 break
         request = request_of(body, attached, self._core.settings.limits)
-        for name in request.parameters:
+        for name in request.parameters or ():
             if name.startswith("triton_"):
                 raise invalid(f"parameter keys starting with 'triton_' are reserved for Triton usage: {quoted(name)}")
         return request
@@ -163,41 +163,40 @@ class Exchange(Claim):
 
     def submit(self, request: Request, is_stream: bool = False, on_end: OnEnd | None = None) -> Call:
         core, target, self._started = self._core, self.target, time.monotonic()
-        spec, subject, admission = target.spec, target.subject, target.admission
-        level, policy, limits = target.level, target.policy, target.limits
         # Whatever the caller wrote.
         request.tenant = self.tenant
         if core.tracer:
             self._continue_trace(request)
         fit = target.signature.check(request) if target.signature else None
-        step_priority = 0
-        if request.parameters:
-            # As in Triton, a priority that the model does not have means its default one.
-            priority = int(request.parameters.pop("priority", 0))
-            if 1 <= priority <= priority_levels(spec.config):
-                subject = core.settings.names.infer(spec.name, Lane(target.lane.version, priority))
-                level, policy = priority, spec.policy_at(priority)
-            elif not priority_levels(spec.config):
-                step_priority = priority
-            limits = policy.limits(request.parameters, spec.default_timeout)
+        terms = self._terms_of(request.parameters) if request.parameters else target.terms
         try:
-            admission.check(level, limits, policy)
+            target.admission.check(terms.level, terms.limits, terms.policy)
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
-        call = self.call = core.producer.open(spec.name, subject, request, limits.total, is_stream, on_end)
-        admission.own[level] += 1
-        self._level, call.step_priority, call.on_refusal = level, step_priority, target.stats.count_failure
-        patience = patience_in(request.parameters) if request.parameters else 0
-        is_plain = subject is target.subject and not (patience is None or step_priority or spec.has_queue_policy)
+        call = self.call = core.producer.open(self.model, terms.subject, request, terms.limits.total, is_stream, on_end)
+        target.admission.own[terms.level] += 1
+        self._level, call.step_priority, call.counters = terms.level, terms.step_priority, target.stats
         # A pack has one trace for all its requests.
-        if core.tracer and request.trace is not NOT_SAMPLED:
-            is_plain = False
-        if fit and is_plain and not is_stream and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
-            target.packer.send(call, (fit, request.outputs, patience, self.tenant))
+        is_alone = is_stream or terms.patience is None or (core.tracer and request.trace is not NOT_SAMPLED)
+        if not is_alone and fit and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
+            target.packer.send(call, (fit, request.outputs, terms.patience, self.tenant))
         else:
             core.producer.send(call)
         return call
+
+    def _terms_of(self, parameters: Parameters) -> Terms:
+        """Takes the priority out of the parameters. As in Triton, one that the model lacks means its default one."""
+        spec, usual = self.target.spec, self.target.terms
+        priority, levels = int(parameters.pop("priority", 0)), priority_levels(spec.config)
+        if 1 <= priority <= levels:
+            subject = self._core.settings.names.infer(spec.name, Lane(self.target.lane.version, priority))
+            policy = spec.policy_at(priority)
+            return Terms(subject, priority, policy, policy.limits(parameters, spec.default_timeout), 0, None)
+        step_priority = 0 if levels else priority
+        patience = None if step_priority or spec.has_queue_policy else patience_in(parameters) if parameters else 0
+        limits = usual.policy.limits(parameters, spec.default_timeout)
+        return Terms(usual.subject, usual.level, usual.policy, limits, step_priority, patience)
 
     def _continue_trace(self, request: Request) -> None:
         if self.trace:

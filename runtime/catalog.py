@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ..schemas.config.model_config import Config
@@ -28,6 +27,7 @@ from .nats import jetstream
 from .nats.bus import Bus, retry
 from .nats.storage_probe import StorageFault
 from .nats.stream_setup import Storage, ensure_stream
+from .nats.wire import Message
 from .process import spawn, wait_for_event
 
 FORMAT = 1
@@ -199,7 +199,7 @@ class Catalog:
             if stored.subject.startswith(prefix) and stored.subject not in self._heard_while_loading:
                 self._keep(stored.subject, stored.data)
 
-    def _hear_record(self, message: Msg) -> None:
+    def _hear_record(self, message: Message) -> None:
         self._heard_while_loading.add(message.subject)
         self._keep(message.subject, message.data)
         if message.subject.endswith(".catalog.index"):
@@ -229,7 +229,7 @@ class Catalog:
             spec.digest, spec.digests = key.partition(".")[2], record["digests"]
         self._rebuild_soon()
 
-    def _hear_member(self, message: Msg) -> None:
+    def _hear_member(self, message: Message) -> None:
         member_id = message.subject.rpartition(".")[2]
         if not message.data:
             self._forget(member_id)

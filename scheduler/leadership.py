@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from nats.aio.msg import Msg
-
 from ..runtime.alarm import Alarm
 from ..runtime.logs import log
 from ..runtime.nats.bus import retry
 from ..runtime.nats.clock import BrokerClock
 from ..runtime.nats.storage_probe import REDIS, StorageFault
+from ..runtime.nats.wire import Message
 from ..runtime.process import cancel, spawn
 from ..runtime.queue.tickets import TicketHolder
 from ..runtime.role import LiveStats, Role
@@ -68,7 +67,7 @@ class Leadership:
         self._is_running = False
         self._step_down()
 
-    def _hear_reconnection(self, message: Msg) -> None:
+    def _hear_reconnection(self, message: Message) -> None:
         if (model := message.data.decode(errors="replace")) in self._tasks:
             spawn(self._role.storage.look_at(model))
 
@@ -184,7 +183,7 @@ class Leadership:
                 await asyncio.sleep(_LISTEN_SECONDS)
                 self._review()
 
-    def _hear_cancel(self, message: Msg) -> None:
+    def _hear_cancel(self, message: Message) -> None:
         model = split_subject(message.subject)[0]
         if reply := cancelled_reply(message.data):
             self._cancellations.add(reply, time.monotonic())

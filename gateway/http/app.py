@@ -13,11 +13,13 @@ from .bodies import read_body, response_to
 from .codec import failure
 from .control import answer_control
 from .generate import answer_generate
-from .infer import HttpInference
+from .infer import HttpInference, InferHead
 from .origins import Hosts, refuse_other_sites
 from .routes import Route, find_route
-from .server.heads import Headers
+from .server.heads import Head, Headers
 from .server.request import HttpRequest, Response
+
+_REMEMBERED_HEADS = 256
 
 
 class HttpApp:
@@ -25,10 +27,15 @@ class HttpApp:
         self._core, self._control = core, control
         hosts = Hosts(core.settings.host, core.options.allowed_hosts)
         self._hosts = hosts if hosts.are_checked and not core.keys.is_on else None
+        # Heads that have passed every check. Neither the keys nor the hosts change while a gateway runs.
+        self._infer_heads: dict[Head, InferHead] = {}
 
     def serve(self, http_request: HttpRequest) -> None:
         core, head = self._core, http_request.head
         try:
+            if known := self._infer_heads.get(head):
+                HttpInference(core, known, http_request)
+                return
             if self._hosts:
                 self._hosts.require(head.headers.get("host", ""))
             route = find_route(head.path)
@@ -41,7 +48,10 @@ class HttpApp:
             if head.method not in route.methods:
                 http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":
-                HttpInference(core, route, http_request, tenant).start()
+                if len(self._infer_heads) >= _REMEMBERED_HEADS:
+                    self._infer_heads.clear()
+                known = self._infer_heads[head] = InferHead.of(route, head.headers, tenant)
+                HttpInference(core, known, http_request)
             elif route.action == "generate":
                 spawn(self._respond(http_request, answer_generate(core, route, http_request, tenant)), is_vital=False)
             else:

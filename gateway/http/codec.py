@@ -1,5 +1,6 @@
 """The bodies of KServe v2 inference over HTTP: JSON, optionally followed by binary tensors."""
 
+import functools
 import re
 from collections.abc import Container
 from math import ceil, prod
@@ -19,6 +20,11 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 TIMEOUT_HEADER = "inferfleet-timeout-ms"
 JSON_TYPE = ("content-type", "application/json")
 _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
+_ANSWER_HEAD = (
+    b"%binferfleet-batch-size: %d\r\n"
+    b"server-timing: queue;dur=%a, compute_input;dur=%a, compute_infer;dur=%a, compute_output;dur=%a\r\n"
+    b"content-type: application/%b\r\n"
+)
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.ALREADY_EXISTS: 400,
@@ -170,12 +176,24 @@ def answer_headers(answer: Answer, json_length: int | None) -> Headers:
 
 
 def answer_head(answer: Answer, json_length: int | None) -> bytes:
-    """A batch's answers share `served`, so the head is kept there, but for the time in the queue."""
+    """Renders `answer_headers`. The answers to one pack share their head, which is kept in the `served` of them all."""
     served: dict[Any, Any] = answer.served
-    if (around := served.get(key := ("head", json_length))) is None:
-        before, name, rest = render_head(200, answer_headers(answer, json_length)).rpartition(b"queue;dur=")
-        around = served[key] = before + name, rest[rest.index(b",") :]
-    return b"%b%a%b" % (around[0], answer.queue_us / 1000, around[1])
+    if (head := served.get(key := (answer.queue_us, json_length))) is None:
+        head = served[key] = _ANSWER_HEAD % (
+            _instance_lines(served["instance"]),
+            served["batch_size"],
+            answer.queue_us / 1000,
+            served["compute_input_us"] / 1000,
+            served["compute_infer_us"] / 1000,
+            served["compute_output_us"] / 1000,
+            b"json" if json_length is None else b"octet-stream\r\n%b: %d" % (JSON_LENGTH_HEADER.encode(), json_length),
+        )
+    return head
+
+
+@functools.lru_cache(maxsize=1024)
+def _instance_lines(instance: str) -> bytes:
+    return render_head(200, [("inferfleet-instance", instance)])
 
 
 def served_headers(served: dict[Any, Any], queue_us: int) -> Headers:

@@ -1,5 +1,7 @@
 """KServe's `infer` route. It runs on callbacks, since a task would cost more than a small model does."""
 
+from msgspec import Struct
+
 from ...runtime.process import spawn
 from ...runtime.queue.tickets import total_bytes
 from ...schemas.errors import InferenceError
@@ -16,21 +18,33 @@ from .routes import Route
 from .server.request import HttpRequest
 
 
+class InferHead(Struct, frozen=True):
+    """What the head of an inference request says. Most callers send the same one again and again."""
+
+    model: str
+    version: int | None
+    tenant: str
+    is_compressed: bool
+    json_length: str | None
+    timeout: str | None
+    # For the answer.
+    encoding: str | None
+
+    @classmethod
+    def of(cls, route: Route, headers: dict[str, str], tenant: str) -> "InferHead":
+        encoding = compression.choose_encoding(accepted) if (accepted := headers.get("accept-encoding")) else None
+        given = ("content-encoding" in headers, headers.get(JSON_LENGTH_HEADER), headers.get(TIMEOUT_HEADER))
+        return cls(route.name, route.version, tenant, *given, encoding)
+
+
 class HttpInference(Exchange):
-    __slots__ = ("_binary", "_http_request", "_route")
+    __slots__ = ("_binary", "_head", "_http_request")
 
-    def __init__(self, core: Core, route: Route, http_request: HttpRequest, tenant: str) -> None:
-        target = find_target(core, route.name, route.version, "HTTP end point")
-        Exchange.__init__(self, core, target, tenant, "http", http_request.head.headers)
-        self._route, self._http_request = route, http_request
-
-    def start(self) -> None:
-        content, core = self._http_request.body, self._core
-        if (
-            content is None
-            or "content-encoding" in self._http_request.head.headers
-            or len(content) > core.settings.max_request_bytes
-        ):
+    def __init__(self, core: Core, head: InferHead, http_request: HttpRequest) -> None:
+        target = find_target(core, head.model, head.version, "HTTP end point")
+        Exchange.__init__(self, core, target, head.tenant, "http", http_request.head.headers)
+        self._head, self._http_request, content = head, http_request, http_request.body
+        if content is None or head.is_compressed or len(content) > core.settings.max_request_bytes:
             spawn(self._read_and_submit(), is_vital=False)
             return
         try:
@@ -42,7 +56,7 @@ class HttpInference(Exchange):
     async def _read_and_submit(self) -> None:
         try:
             content, body = await read_body(self._core, self._http_request, self), None
-            text, _ = codec.split_body(content, self._http_request.head.headers.get(JSON_LENGTH_HEADER))
+            text, _ = codec.split_body(content, self._head.json_length)
             if len(text) > LARGE_TEXT_BYTES:
                 body = await run_apart(codec.decode_to_bytes, bytes(text), self._core.settings.limits)
             self._submit(content, body)
@@ -51,17 +65,19 @@ class HttpInference(Exchange):
 
     def _submit(self, content: bytes, body: RequestBody | None = None) -> None:
         """`body` is the content's JSON, if that has been decoded already."""
-        core, route, headers = self._core, self._route, self._http_request.head.headers
-        if (json_length := headers.get(JSON_LENGTH_HEADER)) == "0":
-            request, self._binary = codec.decode_raw_request(content, core.config(route.name, route.version))
+        head = self._head
+        if (json_length := head.json_length) == "0":
+            request, self._binary = codec.decode_raw_request(content, self._core.config(head.model, head.version))
         else:
-            text, attached = (content, None) if json_length is None else codec.split_body(content, json_length)
-            body = body or decode_json(text, RequestBody, core.settings.limits)
+            text, attached = (
+                (content, None) if json_length is None else codec.split_body(content, json_length)
+            )
+            body = body or decode_json(text, RequestBody, self._core.settings.limits)
             request = self.parse(body, attached)
             self._binary = codec.take_binary_outputs(body, request)
-        if TIMEOUT_HEADER in headers:
-            codec.apply_timeout(request, headers[TIMEOUT_HEADER])
-        if not self.submit(request, on_end=self._finish).has_ended:
+        if head.timeout is not None:
+            codec.apply_timeout(request, head.timeout)
+        if not self.submit(request, False, self._finish).has_ended:
             self._http_request.when_left(self.cancel)
 
     def _finish(self, answer: Answer | InferenceError) -> None:
@@ -69,18 +85,16 @@ class HttpInference(Exchange):
             self._fail(answer)
             return
         self.end()
-        accepted = self._http_request.head.headers.get("accept-encoding")
-        encoding = compression.choose_encoding(accepted) if accepted else None
-        if encoding or self.classes or self.spans or self._is_large(answer):
-            spawn(self._finish_slowly(answer, encoding), is_vital=False)
+        if self._head.encoding or self.classes or self.spans or self._is_large(answer):
+            spawn(self._finish_slowly(answer, self._head.encoding), is_vital=False)
             return
         try:
             content, json_length = codec.encode_answer(self.model, self.call.request.id, answer, self._binary, ())
             head = codec.answer_head(answer, json_length)
-            self.note_answer(answer)
         except Exception as error:
             self._http_request.respond(*response_to(self._core, self._http_request, error))
         else:
+            self.note_answer(answer)
             self._http_request.respond_with(head, content)
 
     def _is_large(self, answer: Answer) -> bool:

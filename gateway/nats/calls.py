@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable
 
 from nats import errors as nats_errors
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ...client.outbox import refusal_in
 from ...runtime.nats.bus import BROKER_ERRORS
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue.envelope import Envelope
 from ...runtime.role import Role
@@ -43,16 +43,16 @@ class CallForwarder:
                 await self._subscription.drain()
         await asyncio.gather(*self._forwarding)
 
-    def _hear(self, message: Msg) -> None:
+    def _hear(self, message: Message) -> None:
         self.forward(message, message.subject)
 
-    def forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body] = dict) -> None:
+    def forward(self, message: Message, subject: str, stamp: Callable[[Body], Body] = dict) -> None:
         """Queues a call to `subject`. `stamp` gives the body to queue, or raises why there is none."""
         if self._bus.may_answer(message.reply):
             self._forwarding.add(task := spawn(self._forward(message, subject, stamp), is_vital=False))
             task.add_done_callback(self._forwarding.discard)
 
-    async def _forward(self, message: Msg, subject: str, stamp: Callable[[Body], Body]) -> None:
+    async def _forward(self, message: Message, subject: str, stamp: Callable[[Body], Body]) -> None:
         envelope, body = Envelope(message.reply, "", looks_like_json(message.data)), None
         model, lane = split_subject(subject)
         try:

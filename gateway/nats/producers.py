@@ -9,12 +9,11 @@ import hashlib
 from functools import partial
 
 import orjson
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ...runtime.logs import Throttle, log
 from ...runtime.nats.bus import BROKER_ERRORS
-from ...runtime.nats.wire import SENDER_HEADER
+from ...runtime.nats.wire import SENDER_HEADER, Message
 from ...runtime.process import spawn
 from ...runtime.queue.envelope import refuse_unopened
 from ...runtime.role import Role
@@ -26,7 +25,7 @@ from ..exchange import count_refusal
 from ..keys import Keys
 from .calls import CallForwarder, encode_to_queue
 
-_MESSAGE_ID = "Nats-Msg-Id"
+_MESSAGE_ID = "Nats-Message-Id"
 _NO_RESPONDERS = {"Status": "503"}
 # For the headers that go with a queued request.
 _HEADER_BYTES = 128
@@ -69,7 +68,7 @@ class ProducerForwarder:
             hear = partial(self._hear_infer, only_steps=True)
             self._subscriptions.append(await self._bus.subscribe(self._bus.names.unchecked("infer", rest), hear))
 
-    def _hear_infer(self, message: Msg, only_steps: bool = False) -> None:
+    def _hear_infer(self, message: Message, only_steps: bool = False) -> None:
         if not (user := self._sender_of(message)):
             return
         subject = self._subject_of(message)
@@ -92,15 +91,15 @@ class ProducerForwarder:
         reply = self._acknowledgements + message.reply if self._bus.may_answer(message.reply) else ""
         self._bus.send(subject, data, reply, _identity_of(message, user, is_step))
 
-    def _hear_acknowledgement(self, message: Msg) -> None:
+    def _hear_acknowledgement(self, message: Message) -> None:
         reply = message.subject.removeprefix(self._acknowledgements)
         self._acknowledge(reply, message.data, None if message.data else _NO_RESPONDERS)
 
-    def _hear_call(self, message: Msg) -> None:
+    def _hear_call(self, message: Message) -> None:
         if user := self._sender_of(message):
             self._calls.forward(message, self._subject_of(message), partial(self._stamped, user))
 
-    def _hear_cancel(self, message: Msg) -> None:
+    def _hear_cancel(self, message: Message) -> None:
         if user := self._sender_of(message):
             with contextlib.suppress(InferenceError):
                 body, is_json = decode(message.data)
@@ -109,14 +108,14 @@ class ProducerForwarder:
                 named = {field: body[field], "sequence_id": body.get("sequence_id")}
                 self._bus.send(self._subject_of(message), encode_to_queue(self._stamped(user, named), is_json))
 
-    def _sender_of(self, message: Msg) -> str:
+    def _sender_of(self, message: Message) -> str:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             return str(orjson.loads((message.headers or {})[SENDER_HEADER])["user"])
         if self._throttle.allows("sender"):
             log.error("NATS does not say who sent this; its import needs 'share: true'", subject=message.subject)
         return ""
 
-    def _subject_of(self, message: Msg) -> str:
+    def _subject_of(self, message: Message) -> str:
         """The subject to which its producer published."""
         namespace, _, rest = message.subject.split(".", 2)
         return f"{namespace}.{rest}"
@@ -136,7 +135,7 @@ class ProducerForwarder:
         if not self._is_own(user, subject):
             raise invalid(f"{what} must be a literal subject under {self._inbox_of(user)}, not {quoted(subject)}")
 
-    def _refuse(self, message: Msg, user: str, error: InferenceError) -> None:
+    def _refuse(self, message: Message, user: str, error: InferenceError) -> None:
         self._acknowledge(message.reply, dump_json({"error": {"code": 400, "description": error.message}}))
         if self._is_own(user, address_in(message.data).get("reply")):
             refuse_unopened(self._bus, message.data, error)
@@ -146,7 +145,7 @@ class ProducerForwarder:
             self._bus.send(reply, data, "", headers)
 
 
-def _identity_of(message: Msg, user: str, is_step: bool) -> dict[str, str] | None:
+def _identity_of(message: Message, user: str, is_step: bool) -> dict[str, str] | None:
     """The header by which a queue drops copies. One producer's ids do not clash with another's."""
     given = (message.headers or {}).get(_MESSAGE_ID)
     if not (given or is_step):

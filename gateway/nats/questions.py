@@ -3,9 +3,8 @@
 import zlib
 from collections.abc import Awaitable, Callable
 
-from nats.aio.msg import Msg
-
 from ...runtime.nats.bus import Bus
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...schemas.errors import InferenceError
 from ...schemas.wire.messages import dump_json, failure_body
@@ -35,7 +34,7 @@ async def _answer(bus: Bus, subject: str, find: Callable[[], Awaitable[bytes]]) 
     async def send(reply: str) -> None:
         bus.send(reply, await find())
 
-    def hear(message: Msg) -> None:
+    def hear(message: Message) -> None:
         if bus.may_answer(message.reply):
             spawn(send(message.reply), is_vital=False)
 

@@ -16,7 +16,7 @@ from ...schemas.wire.names import is_reply_subject
 from ..logs import Throttle, log
 from ..settings import Settings
 from .access import connect_options, denied_subject, refusal_of
-from .wire import Wire
+from .wire import Message, Wire, as_message
 
 # What a request to the broker can raise when the broker, or the one asked, is away.
 BROKER_ERRORS = (nats_errors.Error, TimeoutError)
@@ -109,15 +109,15 @@ class Bus:
         """Whether a subject that someone else has named is an inbox, and so safe to publish to."""
         return is_reply_subject(subject, self.settings.reply_prefix)
 
-    async def request(self, subject: str, data: bytes = b"", timeout: float = 5.0) -> Msg:
-        return await self._client.request(subject, data, timeout)
+    async def request(self, subject: str, data: bytes = b"", timeout: float = 5.0) -> Message:
+        return as_message(await self._client.request(subject, data, timeout))
 
-    async def request_all(self, subject: str, questions: list[bytes], timeout: float) -> list[Msg]:
+    async def request_all(self, subject: str, questions: list[bytes], timeout: float) -> list[Message]:
         """Sends many requests in one write, and returns their replies in order. That is far cheaper than `request`."""
-        inbox, replies, is_complete = self.new_inbox(), dict[str, Msg](), asyncio.Event()
+        inbox, replies, is_complete = self.new_inbox(), dict[str, Message](), asyncio.Event()
         addresses = [f"{inbox}.{number}" for number in range(len(questions))]
 
-        def hear(reply: Msg) -> None:
+        def hear(reply: Message) -> None:
             replies[reply.subject] = reply
             if len(replies) == len(questions):
                 is_complete.set()
@@ -135,10 +135,10 @@ class Bus:
         return [replies[address] for address in addresses]
 
     async def subscribe(
-        self, subject: str, handle: Callable[[Msg], None], *, queue: str = "", once: bool = False
+        self, subject: str, handle: Callable[[Message], None], *, queue: str = "", once: bool = False
     ) -> Subscription:
         async def deliver(message: Msg) -> None:
-            handle(message)
+            handle(as_message(message))
 
         subscription = await self._client.subscribe(subject, queue=queue, cb=deliver)
         if once:

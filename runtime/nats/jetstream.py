@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec import Struct
 from nats import errors as nats_errors
 
 from .bus import Bus
@@ -54,7 +55,7 @@ class Stored(NamedTuple):
     data: bytes
 
 
-class Delivery(NamedTuple):
+class Delivery(Struct, gc=False):
     """What a delivered message's acknowledgement subject says."""
 
     attempt: int

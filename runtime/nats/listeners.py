@@ -7,11 +7,11 @@ every server that was heard lately says so, and one of them sees our own subscri
 from collections.abc import Callable, Collection
 
 import orjson
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ..logs import log
 from .bus import Bus
+from .wire import Message
 
 _CONNECTIONS = "$SYS.REQ.ACCOUNT.PING.CONNZ"
 # The clients of a server that has fallen silent have this long to move to another.
@@ -69,7 +69,7 @@ class Listeners:
             return []
         return [subject for subject, denials in self._denials.items() if denials >= servers]
 
-    def _hear(self, message: Msg) -> None:
+    def _hear(self, message: Message) -> None:
         number, _, subject = message.subject.removeprefix(f"{self._inbox}.").partition(".")
         try:
             body = orjson.loads(message.data)

@@ -12,6 +12,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
 from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -27,6 +28,17 @@ SENDER_HEADER = "Nats-Request-Info"
 _match_plain = re.compile(rb"MSG ([^ ]+) (\d+) +(?:([^ \r]+) )?()(\d+)\r\n").match
 _match_with_headers = re.compile(rb"HMSG ([^ ]+) (\d+) +(?:([^ \r]+) )?(\d+) (\d+)\r\n").match
 _match_status = re.compile(rb"NATS/1\.0 (4\d\d) ([ -~]*)").match
+
+
+class Message(Struct, gc=False):
+    subject: str
+    reply: str
+    data: bytes
+    headers: dict[str, str] | None
+
+
+def as_message(theirs: Msg) -> Message:
+    return Message(theirs.subject, theirs.reply, theirs.data, theirs.headers)
 
 
 def _at_once(work: Any) -> Any:
@@ -62,7 +74,7 @@ class Wire(Client):
         self._nuid = _Unguessable()  # pyright: ignore[reportAttributeAccessIssue]
         self._is_direct = self._write_is_due = False
 
-    def hand_over(self, subscription: Subscription, handle: Callable[[Msg], None]) -> None:
+    def hand_over(self, subscription: Subscription, handle: Callable[[Message], None]) -> None:
         """Has `handle` called straight from the socket's reads.
 
         The callback stays, for connections with no fast path.
@@ -171,7 +183,8 @@ class _Sorter:
                 if header_size:
                     headers = _at_once(wire._process_headers(data[start : (start := start + int(header_size))]))
                 try:
-                    handle(wire._build_message(0, subject, reply, data[start : end - 2], headers))
+                    subject, reply = subject.decode("utf-8", "replace"), reply.decode("utf-8", "replace")
+                    handle(Message(subject, reply, data[start : end - 2], headers))
                 except Exception as error:
                     spawn(wire._error_cb(error))  # pyright: ignore[reportArgumentType]
             else:

@@ -17,7 +17,6 @@ from itertools import compress
 from typing import NamedTuple, Protocol
 
 import msgpack
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import NoRespondersError
 
@@ -25,6 +24,7 @@ from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import pack
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.listeners import Listeners
+from ..nats.wire import Message
 from .envelope import Envelope
 
 ROUND_SECONDS = 0.5
@@ -183,7 +183,7 @@ class Callers:
         due = [reply for reply in replies if self._doubts[reply].next_look <= self._round]
         self._listeners.ask(due, now)
 
-    def _hear_producer(self, message: Msg) -> None:
+    def _hear_producer(self, message: Message) -> None:
         address = message.subject.removeprefix(self._inbox)
         if address == str(self._round):
             # Our own echo. Silence counts only in a round whose questions are known to have passed the broker.

@@ -13,13 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nats.aio.msg import Msg
-
 from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.wire.messages import Body, decode, pack
 from ...schemas.wire.tensor import Buffer, Tensor
 from ..alarm import Alarm
 from ..nats.bus import Bus
+from ..nats.wire import Message
 from .shared_files import SharedFile, SharedFiles, read_shared
 
 # Beyond this, sharing the bytes is cheaper than copying them through the broker.
@@ -97,7 +96,7 @@ class TicketHolder:
             code = Code.RESOURCE_EXHAUSTED if is_over else Code.UNAVAILABLE
             self.release(ticket_id, InferenceError(code, f"the answer was dropped: {why}"))
 
-    def _serve(self, message: Msg) -> None:
+    def _serve(self, message: Message) -> None:
         chunk = b""
         with contextlib.suppress(InferenceError):
             chunk = self._read(decode(message.data)[0])

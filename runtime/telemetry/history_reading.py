@@ -8,7 +8,6 @@ from math import ceil
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ...schemas.fleet.catalog import from_fields
 from ...schemas.fleet.view import FleetView
@@ -16,6 +15,7 @@ from ...schemas.wire.messages import pack
 from ..catalog import Catalog, new_member
 from ..nats.bus import Bus
 from ..nats.storage_probe import StorageFault
+from ..nats.wire import Message
 from ..process import wait_for_event
 from .history import CallTime, Counts, History, ModelHistory, ProcessHistory
 from .recorder import FORMAT, KEPT_SECONDS
@@ -72,7 +72,7 @@ async def look_at_fleet(bus: Bus) -> FleetView:
 async def _ask(bus: Bus, seconds: int, is_enough: Callable[[dict[str, _Answer]], bool]) -> dict[str, _Answer]:
     arriving, whole, done, inbox = dict[str, _Answer](), dict[str, _Answer](), asyncio.Event(), bus.new_inbox()
 
-    def hear(message: Msg) -> None:
+    def hear(message: Message) -> None:
         if not message.data:  # The broker says that nobody listens.
             done.set()
         elif (part := msgpack.unpackb(message.data))["format"] == FORMAT:

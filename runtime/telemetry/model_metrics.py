@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgpack
-from nats.aio.msg import Msg
 from prometheus_client.core import Metric
 
 from ...schemas.fleet.catalog import State
 from ...schemas.fleet.view import FleetView
 from ..logs import Throttle, log
 from ..nats.bus import Bus
+from ..nats.wire import Message
 from ..process import wait_for_event
 
 # All that a model which holds the interpreter can add to a scrape. Its last report stands in.
@@ -125,7 +125,7 @@ class ModelMetrics:
         self._bus.send(self._bus.names.internal("ask-model-metrics"), self._question.encode())
         return time.monotonic()
 
-    def _hear(self, message: Msg) -> None:
+    def _hear(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
         process = self._processes.setdefault(report["process"], _Process(report["instance"], report["started_at"]))
         process.heard_at = time.monotonic()

@@ -14,11 +14,11 @@ from itertools import zip_longest
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ...schemas.wire.messages import pack
 from ..catalog import Catalog
 from ..nats.bus import Bus
+from ..nats.wire import Message
 from .stats import LAST_INFERENCE_MS, ModelStats
 from .vitals import Monitor, Vitals
 
@@ -101,11 +101,11 @@ class Recorder:
             self._echoed_at = now
             self._bus.send(self._echo, _MOMENT.pack(now))
 
-    def _hear_echo(self, message: Msg) -> None:
+    def _hear_echo(self, message: Message) -> None:
         if len(message.data) == _MOMENT.size:
             self.monitor.nats_trips.note(time.monotonic() - _MOMENT.unpack(message.data)[0])
 
-    def _answer(self, message: Msg) -> None:
+    def _answer(self, message: Message) -> None:
         if not self._bus.may_answer(message.reply):
             return
         since = time.monotonic() - msgpack.unpackb(message.data)["seconds"] - 2

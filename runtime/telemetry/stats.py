@@ -5,7 +5,7 @@ A flat row can live in memory that a supervisor shares with its instance, so a k
 
 import time
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -38,6 +38,7 @@ STAGES = {
     stage: Histogram.allocate(_STAGE_BOUNDS_US)
     for stage in ("queue", "compute_input", "compute_infer", "compute_output", "request", "gateway")
 }
+_COMPUTE_STAGES = [STAGES[stage] for stage in ("compute_input", "compute_infer", "compute_output")]
 BATCH_SIZE = Histogram.allocate([2**power for power in range(11)])
 REAPED, LOST, MOVED = (next(_slots) for _ in range(3))
 # ARRIVALS counts every request, refused or not. The first slot is unused: releases in one fleet share these numbers.
@@ -89,15 +90,24 @@ class ModelStats:
         self.row[total] += value * times
 
     def observe_all(self, histogram: Histogram, values: list[int], plus: int = 0) -> None:
-        """Observes each value with `plus` added. One batch's values fall into few buckets."""
+        """Observes each value with `plus` added. One batch's values mostly fall into one bucket."""
         bounds, first, total = histogram
-        values, counted = sorted(values), 0
-        while counted < len(values):
-            bucket = bisect_left(bounds, values[counted] + plus)
-            end = bisect_right(values, bounds[bucket] - plus) if bucket < len(bounds) else len(values)
-            self.row[first + bucket] += end - counted
-            counted = end
-        self.row[total] += sum(values) + plus * len(values)
+        row, lowest = self.row, bisect_left(bounds, min(values, default=0) + plus)
+        if len(values) < 2 or lowest == bisect_left(bounds, max(values) + plus):
+            row[first + lowest] += len(values)
+        else:
+            for value in values:
+                row[first + bisect_left(bounds, value + plus)] += 1
+        row[total] += sum(values) + plus * len(values)
+
+    def count_successes(self, requests: int, rows: int, *compute_us: int) -> None:
+        """Counts the requests of one batch, and its microseconds in each of the three stages."""
+        row = self.row
+        row[SUCCESSES] += requests
+        row[ROWS] += rows
+        for (bounds, first, total), value in zip(_COMPUTE_STAGES, compute_us, strict=True):
+            row[first + bisect_left(bounds, value)] += requests
+            row[total] += value * requests
 
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int, times: int = 1) -> None:
         row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)

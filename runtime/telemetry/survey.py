@@ -11,7 +11,6 @@ from math import ceil
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ...schemas.config.sequences import has_sequences, slots_of
 from ...schemas.fleet.catalog import ModelSpec, State
@@ -20,6 +19,7 @@ from ...schemas.fleet.view import FleetView
 from ..catalog import Catalog
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.clock import BrokerClock
+from ..nats.wire import Message
 from ..process import wait_for_event
 from ..queue import queues
 from .stats import StatsBook
@@ -82,7 +82,7 @@ class Survey:
                     self._add_queue(snapshot, spec, await queues.state_of(self._bus, spec.name))
         return snapshot
 
-    def _hear_report(self, message: Msg) -> None:
+    def _hear_report(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
         self._reports[report["member"]] = (time.monotonic(), report["rows"])
         self._processes[report["member"]] = report.get("processes", [])

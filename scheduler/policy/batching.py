@@ -94,7 +94,7 @@ def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = i
     The delay window ends by `closes_at`, whatever the rule says.
     """
     first = waiting[0]
-    if not rule.joins:
+    if not rule.joins or (len(waiting) == 1 and not rule.window):
         return Start([first])
     largest_preferred = max(rule.preferred)
     batch: list[W] = []

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgpack
 from google.protobuf import json_format, text_format
-from nats.aio.msg import Msg
 
 from ...runtime.logs import log
+from ...runtime.nats.wire import Message
 from ...runtime.process import StartError, spawn
 from ...runtime.role import Role
 from ...runtime.storage.stores import StoreError, in_thread
@@ -62,7 +62,7 @@ class ModelControl:
 
         return change
 
-    async def _answer(self, message: Msg) -> None:
+    async def _answer(self, message: Message) -> None:
         if not self._bus.may_answer(message.reply):
             return
         await self._registrar.has_started.wait()

@@ -3,8 +3,8 @@
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
+from ...runtime.nats.wire import Message
 from ...runtime.redis.sequence_table import RedisAway
 from ...runtime.role import Role
 from ...schemas.config.sequences import split_key
@@ -12,7 +12,7 @@ from ...schemas.wire.messages import pack
 from .version_router import VersionRouter
 
 
-async def answer_inquiry(role: Role, version_routers: dict[int, VersionRouter], message: Msg) -> None:
+async def answer_inquiry(role: Role, version_routers: dict[int, VersionRouter], message: Message) -> None:
     bus = role.bus
     if not bus.may_answer(message.reply):
         return

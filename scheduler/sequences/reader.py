@@ -8,12 +8,11 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from nats.aio.msg import Msg
-
 from ...runtime.nats import jetstream
 from ...runtime.nats.bus import Bus
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.nats.storage_probe import is_probe
+from ...runtime.nats.wire import Message
 from ...runtime.queue.queues import ACK, SEQUENCE_CONSUMER
 
 _HEARTBEAT_SECONDS = 1
@@ -23,7 +22,7 @@ _YEAR_NS = 365 * 86400 * 10**9
 
 class Reader:
     def __init__(
-        self, bus: Bus, model: str, on_message: Callable[[Msg, Delivery], None], end_term: Callable[[], None]
+        self, bus: Bus, model: str, on_message: Callable[[Message, Delivery], None], end_term: Callable[[], None]
     ) -> None:
         self.inbox = bus.new_inbox()
         self._bus, self._stream = bus, bus.names.stream(model)
@@ -75,7 +74,7 @@ class Reader:
             else:
                 return
 
-    def hear(self, message: Msg) -> None:
+    def hear(self, message: Message) -> None:
         self._heard_at = time.monotonic()
         self._progress.set()
         if not message.reply.startswith("$JS.ACK."):
@@ -92,7 +91,7 @@ class Reader:
             self._last_number = delivery.sequence
             self._on_message(message, delivery)
 
-    def _hear_status(self, message: Msg) -> None:
+    def _hear_status(self, message: Message) -> None:
         headers = message.headers or {}
         if flow_control := message.reply or headers.get("Nats-Consumer-Stalled"):
             self._bus.send(flow_control)

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 from redis.asyncio import Redis
 
 from ...runtime.nats.bus import BROKER_ERRORS
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.wire import Message
 from ...runtime.process import first_of, spawn
 from ...runtime.queue.callers import ROUND_SECONDS, Caller, Callers
 from ...runtime.queue.envelope import count_invalid, open_envelope, refuse_unopened
@@ -68,7 +68,7 @@ class Router:
         names, model = self._bus.names, self._spec.name
         async with contextlib.AsyncExitStack() as stack:
 
-            async def listen(subject: str, handle: Callable[[Msg], None]) -> None:
+            async def listen(subject: str, handle: Callable[[Message], None]) -> None:
                 subscription = await self._bus.subscribe(subject, handle)
                 stack.push_async_callback(self._bus.unsubscribe, subscription)
 
@@ -186,17 +186,17 @@ class Router:
             with contextlib.suppress(InferenceError):
                 router.end_later(self._mark(body, tenant_in(body.get("tenant"))).key, reason, reply)
 
-    def _hear_inquiry(self, message: Msg) -> None:
+    def _hear_inquiry(self, message: Message) -> None:
         spawn(answer_inquiry(self._role, self.version_routers, message), is_vital=False)
 
-    def _hear_report(self, message: Msg) -> None:
+    def _hear_report(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
         if report.get("term", self._term) != self._term:
             self._is_over.set()
         elif router := self.version_routers.get(report.get("version")):
             router.hear_done(report["done"])
 
-    def _hear_step(self, message: Msg, delivery: Delivery) -> None:
+    def _hear_step(self, message: Message, delivery: Delivery) -> None:
         if self._is_over.is_set():
             return
         envelope = None

@@ -206,7 +206,7 @@ class Sweeper:
         version, level = rank = self._spec.rank_of(self._backlog.entries[sequence].lane)
         ahead = sum(n for (v, other), n in lengths.items() if v == version and other <= level) - behind - 1
         supply = Supply.of(self._role.catalog.view, self._spec.name, version)
-        if min(left) > 0 and (error := supply.refusal(self._spec.name, ahead, left)):
+        if min(left.total, left.in_queue) > 0 and (error := supply.refusal(self._spec.name, ahead, left)):
             self._backlog.condemn(sequence, error)
             self._alert_until = time.monotonic() + _ALERT_SECONDS
             lengths[rank] -= 1

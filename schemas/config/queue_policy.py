@@ -3,10 +3,12 @@
 from math import inf
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from .model_config import Config
 
 
-class Limits(NamedTuple):
+class Limits(Struct, frozen=True, gc=False):
     """A request's time limits, in seconds from when it was stored."""
 
     # To its answer.

@@ -66,13 +66,12 @@ def join_elements(array: Array) -> bytes:
 
 def from_array(name: str, array: Array) -> Tensor:
     """Makes a tensor of an array. A large one is not copied, so it must not change while the tensor is in use."""
-    datatype = datatype_of(array.dtype)
-    data: Buffer
-    if datatype == "BYTES":
-        data = join_elements(array)
-    else:
+    if (datatype := _DATATYPES.get(array.dtype)) is None:
+        datatype = datatype_of(array.dtype)
         if array.dtype.byteorder == ">":
             array = array.astype(array.dtype.newbyteorder("<"))
-        small = array.nbytes < _COPY_BELOW_BYTES
-        data = array.tobytes() if small else np.asarray(array).ravel().view(np.uint8).data
-    return Tensor(name, datatype, array.shape, data)
+    if datatype == "BYTES":
+        return Tensor(name, datatype, array.shape, join_elements(array))
+    if array.nbytes < _COPY_BELOW_BYTES:
+        return Tensor(name, datatype, array.shape, array.tobytes())
+    return Tensor(name, datatype, array.shape, np.asarray(array).ravel().view(np.uint8).data)

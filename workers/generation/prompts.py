@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ...runtime.nats.bus import Bus
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...schemas.config.model_config import Config
 from ...schemas.errors import InferenceError
@@ -47,7 +47,7 @@ class Prompts:
             raise raised(self._model, error) from None
 
     async def serve_counts(self, bus: Bus, version: int) -> None:
-        async def count(message: Msg) -> None:
+        async def count(message: Message) -> None:
             try:
                 tokens = await self._encode(Generation(msgpack.unpackb(message.data)["prompt"]))
                 body = {"tokens": None if tokens is None else len(tokens)}
@@ -59,7 +59,7 @@ class Prompts:
                 self._counts -= 1
             bus.send(message.reply, pack(body))
 
-        def hear(message: Msg) -> None:
+        def hear(message: Message) -> None:
             if not bus.may_answer(message.reply):
                 return
             if self._counts < _MOST_COUNTS:

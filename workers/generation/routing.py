@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ...runtime.nats.bus import Bus
+from ...runtime.nats.wire import Message
 from ...runtime.process import wait_for_event
 from ...runtime.queue.envelope import Envelope
 from ...scheduler.policy.affinity import LEAST_GAIN_TOKENS, Bid, choose
@@ -70,21 +70,21 @@ class Routing:
         data = pack([*fields, times, body | rest])
         return len(data) <= self._bus.max_payload and self._bus.send(address, data)
 
-    def _hear_ask(self, message: Msg) -> None:
+    def _hear_ask(self, message: Message) -> None:
         is_a_peers = self._bus.may_answer(message.reply)
         if self.is_bidding and is_a_peers and not message.reply.startswith(self._answers):
             # Unlike an inbox, this subject can be guessed, and garbage must not end the instance.
             with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
                 self._bus.send(message.reply, pack(self._bid(self._address, *msgpack.unpackb(message.data))))
 
-    def _hear_bid(self, message: Msg) -> None:
+    def _hear_bid(self, message: Message) -> None:
         if message.data and (waiting := self._open.get(message.subject)):
             bids, are_in = waiting
             bids.append(Bid(*msgpack.unpackb(message.data)))
             if len(bids) >= self.peers:
                 are_in.set()
 
-    def _hear_request(self, message: Msg) -> None:
+    def _hear_request(self, message: Message) -> None:
         envelope, ack_subject, priority, is_grouped, times, body = msgpack.unpackb(message.data)
         request = parse_request(body)
         request.trace, request.tenant = body.get("trace"), body.get("tenant", "")

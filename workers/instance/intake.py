@@ -7,11 +7,10 @@ the newest request once more as if for the first time. So a first attempt can be
 import asyncio
 import time
 
-from nats.aio.msg import Msg
-
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.envelope import Envelope, count_invalid, open_request, refuse_unopened
@@ -69,7 +68,7 @@ class Intake:
             if fetch := self._fetches.pop(record, None):
                 fetch.cancel()
 
-    def receive(self, consumer: PullConsumer, message: Msg, delivery: Delivery) -> None:
+    def receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
         try:
             envelope, queued, fault = open_request(message.data, self._bus.settings.reply_prefix, self._limits)
         except InferenceError as error:
@@ -110,10 +109,18 @@ class Intake:
         policy: QueuePolicy,
     ) -> Record:
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, now)
-        total, in_queue = policy.limits(queued.parameters, self._spec.default_timeout)
-        is_grouped = queued.grouped is True and not envelope.is_json
-        times = (stored_at, stored_at + total, is_grouped, stored_at + in_queue)
-        record = Record(envelope, Request([]), ack_subject, self._bus.epoch, priority, *times)
+        limits = policy.limits(queued.parameters, self._spec.default_timeout)
+        record = Record(
+            envelope,
+            Request([]),
+            ack_subject,
+            self._bus.epoch,
+            priority,
+            stored_at,
+            stored_at + limits.total,
+            queued.grouped is True and not envelope.is_json,
+            stored_at + limits.in_queue,
+        )
         if queued.chain or queued.step_priority:
             record.chain, record.step_priority = (queued.chain or ())[:_LONGEST_CHAIN], queued.step_priority or 0
         return record

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ...runtime.logs import log
 from ...runtime.nats.bus import BROKER_ERRORS, Bus
 from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue.queues import takes_turns
 from ...scheduler.policy.pulling import STANDING_SECONDS, Pull
@@ -38,7 +38,7 @@ class PullConsumer:
         bus: Bus,
         spec: ModelSpec,
         lane: Lane,
-        on_message: Callable[["PullConsumer", Msg, Delivery], None],
+        on_message: Callable[["PullConsumer", Message, Delivery], None],
         on_change: Callable[[], None],
     ) -> None:
         self.lane = lane
@@ -114,7 +114,7 @@ class PullConsumer:
             # After the unsubscription, so that the turn does not come back here.
             asyncio.get_running_loop().call_soon(self._bus.send, self._turn_subject)
 
-    def _hear(self, message: Msg) -> None:
+    def _hear(self, message: Message) -> None:
         if message.reply:
             delivery = Delivery.parse(message.reply)
             # Requests that were handed back are not counted as pending, and seldom come alone.
@@ -154,7 +154,7 @@ class PullConsumer:
         if self._turn_subject and not self._standby:
             self._standby = spawn(self._bus.subscribe(self._turn_subject, self._take_turn, queue="standby"))
 
-    def _take_turn(self, _: Msg) -> None:
+    def _take_turn(self, _: Message) -> None:
         if self._credit <= 0:
             self._closed_until = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS

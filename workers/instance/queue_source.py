@@ -5,9 +5,8 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from nats.aio.msg import Msg
-
 from ...runtime.nats.bus import retry
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue.queues import queue_again
 from ...scheduler.policy import pulling
@@ -88,7 +87,7 @@ class QueueSource:
         for consumer in added if self._has_started else ():
             spawn(start(consumer))
 
-    def _hear_cancel(self, message: Msg) -> None:
+    def _hear_cancel(self, message: Message) -> None:
         if reply := cancelled_reply(message.data):
             self.intake.cancellations.add(reply, time.monotonic())
             held = self._table.with_reply(reply)
@@ -96,7 +95,7 @@ class QueueSource:
             self._table.finish([record for record in held if record.state is ANSWERING], Ending.DROPPED)
             self._loop.replies.fail(held, cancelled())
 
-    def _hear_drop(self, message: Msg) -> None:
+    def _hear_drop(self, message: Message) -> None:
         self._table.finish(self._table.with_reply(message.data.decode(errors="replace")), Ending.DROPPED)
 
     def take_overdue(self, records: list[Record]) -> None:

@@ -22,9 +22,8 @@ from .monitoring.traces import RequestTraces
 from .record import ANSWERING, ENDED, Record
 from .table import Ending, RequestTable
 
-_STAGES = [(stats.STAGES[stage], f"{stage}_us") for stage in ("compute_input", "compute_infer", "compute_output")]
 _QUEUE, _REQUEST = stats.STAGES["queue"], stats.STAGES["request"]
-_ACKNOWLEDGE_SECONDS = 0.01
+_ACKNOWLEDGE_SECONDS, _TIMER_GRAIN_SECONDS = 0.01, 0.001
 _UNPACK = pack({"unpack": True})
 
 
@@ -39,7 +38,8 @@ class Replies:
         self._model_name, self._version = host.launch.spec.name, str(host.launch.version)
         self._ticket_ids: dict[Record, str] = {}
         self._unacknowledged: Record | None = None
-        self._last_call = Alarm(self.send_last_acknowledgement)
+        self._acknowledge_at = 0.0
+        self._last_call = Alarm(self._acknowledge_if_idle)
         table.on_finish.append(self._acknowledge)
         tracer = open_tracer(host.bus.settings, "instance")
         self.traces = RequestTraces(tracer, host.launch, table) if tracer else None
@@ -86,11 +86,15 @@ class Replies:
                 sent += [record for record, _ in members]
             else:
                 alone += [(record, Result(outputs)) for record, (_, _, outputs) in members]
+        by_themselves = [
+            record
+            for record, result in alone
+            if self.send_alone(record, result, {"queue_us": int((started - record.stored_at) * 1e6), **served})
+        ]
+        # A caller who has its answer finds it counted. The rest is done while the answers travel.
+        self._count(sent + by_themselves, execution, served)
+        self._bus.send_now()
         self._table.finish(sent, Ending.ANSWERED)
-        for record, result in alone:
-            if self.send_alone(record, result, {"queue_us": int((started - record.stored_at) * 1e6), **served}):
-                sent.append(record)
-        self._count(sent, execution, served)
 
     def _send(self, reply: str, data: bytes) -> bool:
         """Returns False for a message that is too large."""
@@ -100,18 +104,17 @@ class Replies:
 
     def _count(self, successes: list[Record], execution: Execution, served: Body) -> None:
         totals = self.totals
+        stages = served["compute_input_us"], served["compute_infer_us"], served["compute_output_us"]
         if not execution.batch_rows:
-            totals.count_batch(served["batch_size"], *[served[field] for _, field in _STAGES])
+            totals.count_batch(served["batch_size"], *stages)
         if not successes:
             return
         self.sampler.answered(successes[0], execution, served["batch_size"])
-        totals.row[stats.SUCCESSES] += len(successes)
-        totals.row[stats.ROWS] += sum([record.rows for record in successes])
-        for histogram, field in _STAGES:
-            totals.observe(histogram, served[field], len(successes))
-        waits = [int((execution.started - record.stored_at) * 1e6) for record in successes]
+        count, started = len(successes), execution.started
+        totals.count_successes(count, sum([record.rows for record in successes]), *stages)
+        waits = [int((started - record.stored_at) * 1e6) for record in successes]
         totals.observe_all(_QUEUE, waits)
-        totals.observe_all(_REQUEST, waits, plus=int((execution.scattered - execution.started) * 1e6))
+        totals.observe_all(_REQUEST, waits, int((execution.scattered - started) * 1e6))
         for record in successes if "debug" in shown_levels else ():
             log.debug("answered", request_id=record.envelope.id, **served)
 
@@ -192,10 +195,16 @@ class Replies:
                 continue
             if record is records[-1] and ending is Ending.ANSWERED and not self._table:
                 self.send_last_acknowledgement()
-                self._unacknowledged = record
-                self._last_call.set(time.monotonic() + _ACKNOWLEDGE_SECONDS)
+                self._unacknowledged, self._acknowledge_at = record, time.monotonic() + _ACKNOWLEDGE_SECONDS
+                self._last_call.set(self._acknowledge_at)
             else:
                 send(record.ack_subject, HAND_BACK if is_handed_back and not whole else ACK)
+
+    def _acknowledge_if_idle(self) -> None:
+        if time.monotonic() < self._acknowledge_at - _TIMER_GRAIN_SECONDS:
+            self._last_call.set(self._acknowledge_at)
+        else:
+            self.send_last_acknowledgement()
 
     def send_last_acknowledgement(self) -> None:
         """Acknowledges the request that left the table empty, which waits a moment for the next to come.

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 
-from nats.aio.msg import Msg
+from msgspec.structs import replace
 
 from ...runtime.alarm import Alarm
 from ...runtime.nats.bus import retry
 from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.answers import send_answer
@@ -162,7 +163,7 @@ class Streams:
             exit_if_gpu_is_lost()
         self._before_answer([stream.record], [outcome or Result([])])
         if self._is_decoupled and not isinstance(outcome, InferenceError):
-            outcome = (outcome or Result([]))._replace(marks={**self._marks(stream), "final": True})
+            outcome = replace(outcome or Result([]), marks={**self._marks(stream), "final": True})
         assert outcome is not None
         self.close(record)
         started, now, has_raised = stream.started, time.monotonic(), stream.response_queue.has_raised
@@ -191,7 +192,7 @@ class Streams:
                 body = {**failure_body(record.envelope.id, outcome), **marks}
                 self._bus.send(record.envelope.reply, encode(body, record.envelope.is_json), ask)
                 return
-            body = self._replies.answer_body(outcome._replace(marks=marks), self._served(stream, now))
+            body = self._replies.answer_body(replace(outcome, marks=marks), self._served(stream, now))
             holder, envelope = self._replies.tickets, record.envelope
             send_answer(holder, envelope, record.is_grouped, body, outcome.outputs, lambda _: self._on_change(), ask)
         except InferenceError as error:
@@ -219,7 +220,7 @@ class Streams:
         self._next_silence.set(stream.silent_since + self._bus.settings.stall_timeout)
         return f"{self._acknowledgements}{stream.run}.{stream.sent}"
 
-    def _hear_acknowledgement(self, message: Msg) -> None:
+    def _hear_acknowledgement(self, message: Message) -> None:
         run, _, count = message.subject.removeprefix(self._acknowledgements).partition(".")
         stream = self._by_run.get(run)
         if stream is None or not (count.isdecimal() and len(count) < 20):

@@ -4,6 +4,8 @@ import asyncio
 from enum import Enum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import Body, Parameters
 from ...schemas.wire.tensor import Tensor
@@ -13,7 +15,7 @@ from ..cuda.faults import is_out_of_memory
 MODEL_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 
 
-class Result(NamedTuple):
+class Result(Struct, gc=False):
     outputs: list[Tensor]
     parameters: Parameters | None = None
     # For the last message of a stream: its number and its final mark.

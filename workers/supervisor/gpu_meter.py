@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nats.aio.msg import Msg
-
 from ...runtime.logs import log
 from ...runtime.nats.bus import Bus
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.storage.stores import in_thread
 from ...schemas.fleet.catalog import Readings
@@ -46,7 +45,7 @@ class GpuMeter:
             self._began_at = time.monotonic()
         return self._reading
 
-    def _answer(self, message: Msg) -> None:
+    def _answer(self, message: Message) -> None:
         if not self._bus.may_answer(message.reply):
             return
         reading = self._start_reading()

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any
 
-from nats.aio.msg import Msg
-
 from ...runtime.logs import log
 from ...runtime.nats.bus import retry
 from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.wire import Message
 from ...runtime.process import spawn, wait_for_event
 from ...runtime.queue.queues import STILL_WORKING
 from ...runtime.role import LiveStats, Role
@@ -81,7 +80,7 @@ class Supervisor:
         await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
         await self._leadership.start()
 
-    def _restore(self, _: Msg) -> None:
+    def _restore(self, _: Message) -> None:
         spawn(retry(lambda: restore(self._role), "restore the queues"))
 
     async def stop(self) -> None:
@@ -294,7 +293,7 @@ class Supervisor:
             for group in manager.groups.values():
                 group.check_config()
 
-    def _say_what_is_held(self, message: Msg) -> None:
+    def _say_what_is_held(self, message: Message) -> None:
         ledgers = [
             instance.ledger.read()
             for instance in self._instances()

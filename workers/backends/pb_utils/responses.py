@@ -99,13 +99,15 @@ class InferenceResponseSender:
 def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
     if not isinstance(response, InferenceResponse):
         return InferenceError(Code.INTERNAL, f"execute returned {type(response).__name__}, not an InferenceResponse")
-    if (error := response.error()) is not None:
+    if (error := response._error) is not None:
         name = error.code().name
         return InferenceError(CODES.get(name) or Code[name], error.message())
     try:
-        wanted = request.outputs
-        outputs = [from_array(t.name(), t.as_numpy()) for t in response.output_tensors() if t.name() in wanted]
-        if len(outputs) < len(wanted) and (unknown := {t.name() for t in response.output_tensors()} - known):
+        wanted, outputs = request.outputs, []
+        for tensor in response._outputs:
+            if tensor._name in wanted:
+                outputs.append(from_array(tensor._name, tensor._array))
+        if len(outputs) < len(wanted) and (unknown := {tensor._name for tensor in response._outputs} - known):
             raise ValueError(f"it has {sorted(unknown)}, and the model's outputs are {sorted(known)}")
         parameters = response._parameters
         return Result(outputs, checked_parameters(parameters) if parameters else None)

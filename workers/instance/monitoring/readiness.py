@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from nats.aio.msg import Msg
-
 from ....runtime.nats.bus import Bus
+from ....runtime.nats.wire import Message
 from ...model.outcomes import MODEL_FAULTS
 
 
@@ -26,7 +25,7 @@ async def serve_readiness(bus: Bus, is_ready: Callable[[], object]) -> str:
             bus.send(subject, call.result()[:1000].encode(errors="replace"))
         askers.clear()
 
-    def hear(message: Msg) -> None:
+    def hear(message: Message) -> None:
         if bus.may_answer(message.reply) and len(askers) < 10_000:
             if not askers:
                 asyncio.get_running_loop().run_in_executor(None, why_not).add_done_callback(answer)

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import msgpack
-from nats.aio.msg import Msg
 
 from ....runtime.logs import log
 from ....runtime.nats import jetstream
 from ....runtime.nats.bus import BROKER_ERRORS
 from ....runtime.nats.jetstream import Delivery
+from ....runtime.nats.wire import Message
 from ....runtime.process import spawn
 from ....runtime.redis.sequence_table import RedisAway
 from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
@@ -60,7 +60,7 @@ class RouterSource:
     def take_overdue(self, records: list[Record]) -> None:
         self._steps.fail(records, expired())
 
-    def _hear_orders(self, message: Msg) -> None:
+    def _hear_orders(self, message: Message) -> None:
         body = msgpack.unpackb(message.data)
         if "check" in body:
             spawn(self._check())
