@@ -69,9 +69,7 @@ class HttpInference(Exchange):
         if (json_length := head.json_length) == "0":
             request, self._binary = codec.decode_raw_request(content, self._core.config(head.model, head.version))
         else:
-            text, attached = (
-                (content, None) if json_length is None else codec.split_body(content, json_length)
-            )
+            text, attached = (content, None) if json_length is None else codec.split_body(content, json_length)
             body = body or decode_json(text, RequestBody, self._core.settings.limits)
             request = self.parse(body, attached)
             self._binary = codec.take_binary_outputs(body, request)

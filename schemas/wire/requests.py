@@ -62,9 +62,27 @@ class _KnownFields(QueuedRequest, forbid_unknown_fields=True):
     again: Any = None
 
 
+class _InlineTensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class PlainRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A queued request that uses no feature, which decoding it as this type proves."""
+
+    inputs: list[_InlineTensor]
+    reply: str
+    id: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] = ""
+    grouped: bool = False
+    tenant: str = ""
+
+
 B = TypeVar("B", bound=RequestBody)
 _JSON = {kind: msgspec.json.Decoder(kind).decode for kind in (RequestBody, QueuedRequest)}
 _decode_known = msgspec.msgpack.Decoder(_KnownFields).decode
+_decode_plain = msgspec.msgpack.Decoder(PlainRequest).decode
 _skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
@@ -89,6 +107,16 @@ def decode_msgpack(data: bytes, limits: RequestLimits) -> QueuedRequest:
         except (ValueError, TypeError, RecursionError):
             pass
     return convert(decode(data, limits)[0], QueuedRequest)
+
+
+def decode_plain(data: bytes, limits: RequestLimits) -> PlainRequest | None:
+    """None for any other message, sound or not. Its tensors' data has not been checked against their shapes."""
+    try:
+        if len(data) > limits.harmless_msgpack_bytes and (len(data) > limits.uncounted_bytes or not _skip(data)):
+            return None
+        return _decode_plain(data)
+    except (ValueError, RecursionError):
+        return None
 
 
 def check_envelope(body: Body, model: str, lane: Lane) -> None:

@@ -6,6 +6,8 @@ the newest request once more as if for the first time. So a first attempt can be
 
 import asyncio
 import time
+from collections import defaultdict
+from collections.abc import Hashable
 
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -21,12 +23,14 @@ from ...runtime.telemetry.stats import ARRIVALS
 from ...scheduler.policy.cancellations import Cancellations
 from ...schemas.config.model_config import is_decoupled
 from ...schemas.config.queue_policy import NO_POLICY, QueuePolicy
+from ...schemas.config.signature import Fit
 from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.wire.messages import Body, Request
+from ...schemas.wire.names import is_reply_subject
 from ...schemas.wire.packs import parse_pack
-from ...schemas.wire.requests import QueuedRequest, request_of
+from ...schemas.wire.requests import QueuedRequest, decode_msgpack, decode_plain, request_of
 from ...schemas.wire.streams import stream_cut
-from ...schemas.wire.tensor import Buffer
+from ...schemas.wire.tensor import Buffer, Tensor
 from .loop import Loop, Stage
 from .pull_consumer import PullConsumer
 from .record import Pack, Record
@@ -41,6 +45,7 @@ _FRESH_SECONDS = 0.1
 # The queue's depth counts a pack once, so one that waits for longer is sent again as single requests.
 _PACK_WAIT_SECONDS = 0.2
 _LONGEST_CHAIN = 64
+_REMEMBERED_FORMS = 1024
 
 
 class Intake:
@@ -54,10 +59,17 @@ class Intake:
             loop.bus.settings.limits,
         )
         self._is_decoupled, self._born_at = is_decoupled(loop.model.config), time.monotonic()
+        # Streams and traces need more than a plain request's way does, and the strings of each request are counted.
+        has_strings = any(tensor["data_type"] == "TYPE_STRING" for tensor in loop.model.config["input"])
+        self._takes_plain = not (self._is_decoupled or self._traces or has_strings)
         # By delivery: streams, and other requests up to the newest that has come again.
         self._held: dict[str, Record] = {}
         self._newest_repeated = 0
         self._fetches: dict[Record, asyncio.Task[None]] = {}
+        # By tenant and tensors: how a plain request has fitted, once all its checks were passed.
+        self._checked: dict[Hashable, Fit] = {}
+        self._plain = defaultdict[Fit, list[Record]](list)
+        loop.before_step.append(self.admit_plain)
         loop.table.on_finish.append(self._forget)
         loop.on_start.append(lambda: retry(self._clock.measure, "read the broker's clock"))
 
@@ -69,6 +81,55 @@ class Intake:
                 fetch.cancel()
 
     def receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
+        is_usual = delivery.attempt == 1 and delivery.stored_ns > self._newest_repeated and consumer.policy == NO_POLICY
+        if not (is_usual and self._takes_plain and self._receive_plain(consumer, message, delivery)):
+            self._receive_any(consumer, message, delivery)
+
+    def _receive_plain(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> bool:
+        """Takes a request that uses no feature. Each form is checked once, and those at hand are admitted together."""
+        plain = decode_plain(message.data, self._limits)
+        if plain is None or not is_reply_subject(plain.reply, self._bus.settings.reply_prefix):
+            return False
+        form = (plain.tenant, *[(t.name, t.datatype, t.shape, len(t.data)) for t in plain.inputs])
+        if (fit := self._checked.get(form) or self._check_form(form, message.data)) is None:
+            return False
+        if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:
+            return False
+        request = Request([Tensor(t.name, t.datatype, t.shape, t.data) for t in plain.inputs], plain.id)
+        request.tenant, stored_at = plain.tenant, self._clock.to_local(delivery.stored_ns / 1e9, consumer.heard_at)
+        self._model.prepare(request)
+        envelope, deadline = Envelope(plain.reply, plain.id, False), stored_at + self._spec.default_timeout
+        record = Record(envelope, request, message.reply, self._bus.epoch, consumer.priority, stored_at, deadline)
+        record.is_grouped, record.rows, record.key = plain.grouped, fit.rows, fit.key
+        self._plain[fit].append(record)
+        return True
+
+    def _check_form(self, form: Hashable, data: bytes) -> Fit | None:
+        """None where the request is at fault."""
+        try:
+            queued = decode_msgpack(data, self._limits)
+            fit = self._model.signature.check(request_of(queued, None, self._limits, queued.tenant))
+        except InferenceError:
+            return None
+        if len(self._checked) >= _REMEMBERED_FORMS:
+            self._checked.clear()
+        self._checked[form] = fit
+        return fit
+
+    def admit_plain(self) -> None:
+        while self._plain:
+            records = self._plain.pop(next(iter(self._plain)))
+            self._table.add(records)
+            self._pass_on_uncancelled(records)
+
+    def _pass_on_uncancelled(self, records: list[Record]) -> None:
+        if self.cancellations:
+            self._loop.replies.fail([r for r in records if r.envelope.reply in self.cancellations], cancelled())
+            records = [record for record in records if not record.is_ended]
+        if records:
+            self.next_stage(records)
+
+    def _receive_any(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
         try:
             envelope, queued, fault = open_request(message.data, self._bus.settings.reply_prefix, self._limits)
         except InferenceError as error:
@@ -231,11 +292,7 @@ class Intake:
         self._table.add(records)
         # The queue has counted it as one.
         self._totals.row[ARRIVALS] += len(records) - 1
-        if self.cancellations:
-            self._loop.replies.fail([r for r in records if r.envelope.reply in self.cancellations], cancelled())
-            records = [record for record in records if not record.is_ended]
-        if records:
-            self.next_stage(records)
+        self._pass_on_uncancelled(records)
 
     def _refuse(self, record: Record, error: InferenceError) -> None:
         if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):

@@ -30,7 +30,7 @@ from .table import Ending, RequestTable
 
 # For the model's thread: a batch, or anything else that the model must do between batches.
 Work = list[Request] | Callable[[], None]
-# Takes the requests of one message, and passes each on, at once or later, or else ends it.
+# Takes requests of one form, oldest first, and passes each on, at once or later, or else ends it.
 Stage = Callable[[list[Record]], object]
 
 _TICKET_GRACE_SECONDS = 5.0
@@ -86,6 +86,7 @@ class Loop:
         # For the parts that only some models have.
         self.on_start: list[Callable[[], Awaitable[None]]] = []
         self.on_briefing: list[Callable[[], None]] = []
+        self.before_step: list[Callable[[], None]] = []
         self.on_step: list[Callable[[float], None]] = []
         self.on_reschedule: Callable[[Record], None] = self._refuse_to_reschedule
         self.next_step, self._next_due = Alarm(self._step), Alarm(self._step)
@@ -137,6 +138,8 @@ class Loop:
             self._call_soon(self._step)
 
     def _step(self) -> None:
+        for listener in self.before_step:
+            listener()
         self._step_is_due, table, now = False, self.table, time.monotonic()
         if now >= table.next_due:
             late, overdue = table.take_due(now)

@@ -96,6 +96,7 @@ class QueueSource:
             self._loop.replies.fail(held, cancelled())
 
     def _hear_drop(self, message: Message) -> None:
+        self.intake.admit_plain()
         self._table.finish(self._table.with_reply(message.data.decode(errors="replace")), Ending.DROPPED)
 
     def take_overdue(self, records: list[Record]) -> None:

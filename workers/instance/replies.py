@@ -182,6 +182,7 @@ class Replies:
         if ending is Ending.HANDED_OVER:
             return
         send, epoch, is_handed_back = self._bus.send, self._bus.epoch, ending is Ending.HANDED_BACK
+        last = records[-1] if ending is Ending.ANSWERED and not self._table else None
         self.totals.row[stats.HANDED_BACK] += is_handed_back and len(records)
         for record in records:
             if whole := record.pack:
@@ -193,7 +194,7 @@ class Replies:
             # After an outage the stream may be a new one, in which the same number is someone else's request.
             if record.epoch != epoch:
                 continue
-            if record is records[-1] and ending is Ending.ANSWERED and not self._table:
+            if record is last:
                 self.send_last_acknowledgement()
                 self._unacknowledged, self._acknowledge_at = record, time.monotonic() + _ACKNOWLEDGE_SECONDS
                 self._last_call.set(self._acknowledge_at)

@@ -6,7 +6,7 @@ The rules:
   * Anything may end a request at any time, so moving or finishing one that has ended does nothing.
 """
 
-from bisect import bisect
+from bisect import insort
 from collections.abc import Callable, Iterable
 from enum import Enum
 from math import inf
@@ -27,7 +27,7 @@ _TRANSITIONS = {
     STREAMING: {WAITING, RUNNING},
     ANSWERING: {PREPARING, WAITING, RUNNING, STREAMING},
 }
-_rank = attrgetter("priority", "stored_at")
+_rank, _deadline, _start_by = attrgetter("priority", "stored_at"), attrgetter("deadline"), attrgetter("start_by")
 
 
 class Ending(Enum):
@@ -64,20 +64,20 @@ class RequestTable:
         return len(self._open)
 
     def add(self, records: list[Record]) -> None:
-        """Takes the requests of one message, which have the same priority and times."""
         self._open.update(dict.fromkeys(records))
         self._by_reply.clear()
         self.counts[PREPARING] += len(records)
-        self.next_due, self.has_changed = min(self.next_due, records[0].deadline), True
+        self.next_due, self.has_changed = min(self.next_due, *map(_deadline, records)), True
 
     def move(self, records: Iterable[Record], state: State) -> list[Record]:
-        """Returns those that had not ended. Those that begin to wait together must be of one message."""
+        """Returns those that had not ended."""
         moved = self._change(records, state, _TRANSITIONS[state])
         if moved and state is WAITING:
-            waiting, rank = self.waiting, _rank(moved[0])
-            place = bisect(waiting, rank, key=_rank) if waiting and _rank(waiting[-1]) > rank else len(waiting)
-            waiting[place:place] = moved
-            self.next_due = min(self.next_due, moved[0].start_by)
+            if len(moved) == 1:
+                insort(self.waiting, moved[0], key=_rank)
+            else:
+                self.waiting = sorted(self.waiting + moved, key=_rank)
+            self.next_due = min(self.next_due, *map(_start_by, moved))
         return moved
 
     def finish(self, records: Iterable[Record], ending: Ending, error: InferenceError | None = None) -> None:
