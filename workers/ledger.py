@@ -34,7 +34,7 @@ class Holdings(NamedTuple):
 
     running: list[str]
     waiting: list[str]
-    # Answered by a ticket that the caller has not released yet.
+    # Answered, and not acknowledged yet: a ticket, say, that the caller has not released.
     answered: list[str]
 
     @property

@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -34,6 +35,8 @@ Work = list[Request] | Callable[[], None]
 Stage = Callable[[list[Record]], object]
 
 _TICKET_GRACE_SECONDS = 5.0
+# The event loop's timers may ring this early.
+_TIMER_GRAIN_SECONDS = 0.001
 
 
 class Briefing(Struct):
@@ -126,6 +129,7 @@ class Loop:
             if not await self.next_change(None if is_working else _TICKET_GRACE_SECONDS):
                 break
         self.replies.send_last_acknowledgement()
+        self.ledger.write(self._holdings())
 
     async def next_change(self, patience: float | None = None) -> bool:
         self._changed.clear()
@@ -150,7 +154,9 @@ class Loop:
         self.policy.advance(now)
         for listener in self.on_step:
             listener(now)
-        self._next_due.set(table.next_due)
+        if self.replies.unacknowledged and now >= self.replies.acknowledge_at - _TIMER_GRAIN_SECONDS:
+            self.replies.send_last_acknowledgement()
+        self._next_due.set(min(table.next_due, self.replies.acknowledge_at if self.replies.unacknowledged else inf))
         self._changed.set()
         if table.has_changed:
             self.ledger.write(self._holdings())
@@ -160,7 +166,11 @@ class Loop:
             self.execute(self._to_execute.popleft())
 
     def _holdings(self) -> Holdings:
-        return self.table.holdings(can_crash=not self.model.only_forwards)
+        holdings = self.table.holdings(can_crash=not self.model.only_forwards)
+        if record := self.replies.unacknowledged:
+            # Or the queue's depth would count it.
+            holdings.answered.append(record.ack_subject)
+        return holdings
 
     def _follow_endings(self, _records: list[Record], ending: Ending, _error: object) -> None:
         if ending is not Ending.ANSWERED and (link := self.model.host.link):
@@ -194,8 +204,6 @@ class Loop:
                 self._go_on_with(part, execution)
             elif part:
                 self.replies.answer(part, execution)
-        # The rest is done while the answers travel.
-        self.bus.send_now()
         self.replies.sampler.batch_ends(batch, executions)
         self._step()
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ...runtime.alarm import Alarm
 from ...runtime.logs import log, shown_levels
 from ...runtime.queue.answers import send_answer
 from ...runtime.queue.queues import ACK, HAND_BACK
@@ -23,7 +22,7 @@ from .record import ANSWERING, ENDED, Record
 from .table import Ending, RequestTable
 
 _QUEUE, _REQUEST = stats.STAGES["queue"], stats.STAGES["request"]
-_ACKNOWLEDGE_SECONDS, _TIMER_GRAIN_SECONDS = 0.01, 0.001
+_ACKNOWLEDGE_SECONDS = 0.01
 _UNPACK = pack({"unpack": True})
 
 
@@ -37,9 +36,9 @@ class Replies:
         self._bus, self._table, self._instance = host.bus, table, host.launch.name
         self._model_name, self._version = host.launch.spec.name, str(host.launch.version)
         self._ticket_ids: dict[Record, str] = {}
-        self._unacknowledged: Record | None = None
-        self._acknowledge_at = 0.0
-        self._last_call = Alarm(self._acknowledge_if_idle)
+        # The request that left the table empty, and when it is acknowledged at the latest.
+        self.unacknowledged: Record | None = None
+        self.acknowledge_at = 0.0
         table.on_finish.append(self._acknowledge)
         tracer = open_tracer(host.bus.settings, "instance")
         self.traces = RequestTraces(tracer, host.launch, table) if tracer else None
@@ -196,16 +195,9 @@ class Replies:
                 continue
             if record is last:
                 self.send_last_acknowledgement()
-                self._unacknowledged, self._acknowledge_at = record, time.monotonic() + _ACKNOWLEDGE_SECONDS
-                self._last_call.set(self._acknowledge_at)
+                self.unacknowledged, self.acknowledge_at = record, time.monotonic() + _ACKNOWLEDGE_SECONDS
             else:
                 send(record.ack_subject, HAND_BACK if is_handed_back and not whole else ACK)
-
-    def _acknowledge_if_idle(self) -> None:
-        if time.monotonic() < self._acknowledge_at - _TIMER_GRAIN_SECONDS:
-            self._last_call.set(self._acknowledge_at)
-        else:
-            self.send_last_acknowledgement()
 
     def send_last_acknowledgement(self) -> None:
         """Acknowledges the request that left the table empty, which waits a moment for the next to come.
@@ -213,6 +205,7 @@ class Replies:
         Whenever a queue becomes empty, nats-server deletes its file and makes a new one. That takes longer than all
         else that it does for a request.
         """
-        if (record := self._unacknowledged) and record.epoch == self._bus.epoch:
-            self._bus.send(record.ack_subject, ACK)
-        self._unacknowledged = None
+        if record := self.unacknowledged:
+            self.unacknowledged, self._table.has_changed = None, True
+            if record.epoch == self._bus.epoch:
+                self._bus.send(record.ack_subject, ACK)
