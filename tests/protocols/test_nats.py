@@ -161,3 +161,36 @@ async def test_requests_that_are_cancelled_or_expire_behind_a_busy_model_never_r
     assert floats_in(await running) == [2]
     await emptied(producer, "puppet")
     assert "unwanted" not in fleet.puppet.started
+
+
+def plain_body(value=1.0, **changes):
+    """It uses no feature, so an instance checks only the first of its form in full."""
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": np.float32([value, value]).tobytes()}
+    return {"inputs": [tensor | changes]}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (plain_body(data=b"1234"), "needs 8 bytes, got 4"),
+        (plain_body(data="12345678"), "must be a list or raw bytes"),
+        (plain_body(shape=[2]), "unexpected shape"),
+        (plain_body(shape=[-1, -2]), "whole numbers from 0"),
+        (plain_body(datatype="INT32"), "expects 'FP32'"),
+        (plain_body(name="z"), "unexpected inference input"),
+        ({"inputs": plain_body()["inputs"] * 2}, "given twice"),
+        ({**plain_body(), "tenant": "t" * 129}, "'tenant' must be"),
+    ],
+)
+async def test_a_plain_request_is_not_let_in_for_looking_like_a_sound_one(producer, body, cause):
+    before, refused, after = await producer.ask_all("puppet", [plain_body(1), body, plain_body(2)])
+    assert (floats_in(before), floats_in(after)) == ([2, 2], [3, 3])
+    assert refused["error"]["code"] == "INVALID_ARGUMENT" and cause in refused["error"]["message"]
+
+
+async def test_a_plain_request_whose_cancel_came_first_never_runs(fleet, producer):
+    await producer.ask("puppet", plain_body())
+    sent = await producer._listen()
+    await producer.cancel("puppet", sent)
+    await producer.store("puppet", msgpack.packb({"reply": sent.reply, "id": "unwanted", **plain_body()}))
+    assert (await sent)["error"]["code"] == "CANCELLED" and "unwanted" not in fleet.puppet.started

@@ -87,6 +87,18 @@ async def test_requests_in_a_pack_are_not_run_after_their_timeout(fleet, submit)
     assert "late" not in fleet.puppet.started
 
 
+async def test_a_pack_that_has_to_wait_is_counted_in_the_depth_as_its_requests(fleet, submit):
+    async with fleet.producer() as producer:
+        held = await producer.send("puppet", {"id": "in the way", **body_of(gate="moved")})
+        await until(lambda: "in the way" in fleet.puppet.started)
+        calls = [submit("unpacked", n) for n in range(5)]
+        await until(lambda: fleet.depth("puppet") == 5)
+        fleet.puppet.open("moved")
+        await held
+    assert [to_array((await call.answer).outputs[0]).item() for call in calls] == [1, 2, 3, 4, 5]
+    assert fleet.puppet.started.count("unpacked") == 5
+
+
 async def test_a_pack_outlives_its_ensembles_instance_and_a_member_who_left_is_not_run(fleet, submit):
     def depth():
         return next(q["depth"] for q in fleet.get("/v2/fleet/queues").json["queues"] if q["model"] == "puppet")

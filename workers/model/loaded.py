@@ -30,11 +30,11 @@ from .response_queue import Piece, ResponseQueue
 from .warmup import warmup_batch
 
 Reshapes = dict[str, tuple[list[int], list[int]]]
-# The batcher takes what is pending out of an execution before anything else sees it.
+# The loop takes what is pending out of an execution before anything else sees it.
 _LATER: list[Any] = [Pending.LATER]
 
 
-class Turns:
+class DeviceAccess:
     """How a batch gets the device. Here it is the only one; `Overlap` has two under way."""
 
     def launch(self, run: Callable[[Any], Any], batch: Any) -> Any:
@@ -45,7 +45,7 @@ class Turns:
         return nullcontext()
 
 
-_ONE_AT_A_TIME = Turns()
+_ONE_AT_A_TIME = DeviceAccess()
 
 
 class Model:
@@ -91,12 +91,12 @@ class Model:
         return not (self.sequence_tensors and self.backend.may_keep_state) or self.saves_state
 
     def execute(
-        self, requests: list[Request], turns: Turns = _ONE_AT_A_TIME, *, has_all_memory: bool = False
+        self, requests: list[Request], access: DeviceAccess = _ONE_AT_A_TIME, *, has_all_memory: bool = False
     ) -> list[Execution]:
         """Their outcomes, joined, are in the order of the requests. There are several only after a failure."""
         started = time.monotonic()
         try:
-            execution = self._execute_once(requests, turns)
+            execution = self._execute_once(requests, access)
         except MODEL_FAULTS as error:
             exit_if_gpu_is_lost()
             ran_out = is_out_of_memory(error)
@@ -115,34 +115,34 @@ class Model:
         half = len(requests) // 2
         parts = [[request] for request in requests] if fault else [requests[:half], requests[half:]]
         first, *rest = (
-            [_detached(execution) for part in parts for execution in self._execute_again(part, turns, fault, started)]
+            [_detached(execution) for part in parts for execution in self._execute_again(part, access, fault, started)]
             if half
-            else [self._make_fit(requests[0], turns, started)]
+            else [self._make_fit(requests[0], access, started)]
         )
         return [first._replace(ran_out=first.ran_out or ran_out), *rest]
 
-    def _make_fit(self, request: Request, turns: Turns, started: float) -> Execution:
+    def _make_fit(self, request: Request, access: DeviceAccess, started: float) -> Execution:
         if not self.backend.takes_any_rows or self.batching.is_doubted or splitting.rows_in(request) < 2:
             # The memory may have gone to a framework's cache, or to the other batch.
-            with turns.alone():
+            with access.alone():
                 self.backend.free_memory()
-                return self.execute([request], turns, has_all_memory=True)[0]
+                return self.execute([request], access, has_all_memory=True)[0]
         upper, lower = splitting.halve(request)
-        first = _detached(*self.execute([upper], turns))
+        first = _detached(*self.execute([upper], access))
         if isinstance(first.outcomes[0], InferenceError):
             return first
-        joined = splitting.join(first, *self.execute([lower], turns))
+        joined = splitting.join(first, *self.execute([lower], access))
         reason = MemoryError("the request is too large, and its halves give outputs of different shapes")
         return joined or self._fail([request], reason, started)
 
     def _execute_again(
-        self, requests: list[Request], turns: Turns, fault: InferenceError | None, started: float
+        self, requests: list[Request], access: DeviceAccess, fault: InferenceError | None, started: float
     ) -> list[Execution]:
         """A request that has been sent something cannot start over. It goes on if the model still holds its sender."""
         if (response_queue := requests[0].response_queue) and not response_queue.take_back():
             response_queue.fault = fault
             return [Execution(_LATER.copy(), started, started, now := time.monotonic(), now)]
-        return self.execute(requests, turns)
+        return self.execute(requests, access)
 
     def end_sequence(self, sequence_id: SequenceId, reason: str) -> None:
         try:
@@ -154,11 +154,11 @@ class Model:
     def close(self) -> None:
         self.backend.close()
 
-    def _execute_once(self, requests: list[Request], turns: Turns) -> Execution:
+    def _execute_once(self, requests: list[Request], access: DeviceAccess) -> Execution:
         started = time.monotonic()
         batch = self.backend.gather(requests)
         gathered = time.monotonic()
-        produced = self.backend.wait(turns.launch(self.backend.run, batch))
+        produced = self.backend.wait(access.launch(self.backend.run, batch))
         ran = time.monotonic()
         outcomes: Any = self.backend.scatter(produced, requests)
         if self._output_reshapes:

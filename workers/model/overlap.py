@@ -15,11 +15,11 @@ from typing import Any
 
 from ...schemas.wire.messages import Request
 from ..ledger import BUSY_SINCE, Ledger
-from .loaded import Model, Turns
+from .loaded import DeviceAccess, Model
 from .outcomes import Execution
 
 
-class Overlap(Turns):
+class Overlap(DeviceAccess):
     def __init__(self, model: Model, ledger: Ledger, to_loading_thread: Callable[[Callable[[], None]], None]) -> None:
         self._model, self._ledger, self._to_loading_thread = model, ledger, to_loading_thread
         self._threads = ThreadPoolExecutor(2, "batch")
