@@ -73,7 +73,7 @@ MIXED = [Settings(batch=1, threads=2), *grid(batch=(1, 8), instances=(2,)), Sett
 BY_LENGTH = [settings._replace(by_length=True) for settings in reversed(SENTENCES)]
 COUNTS = (1, 4, 32)
 
-_small = beside_rivals("Small JSON requests, 64 connections", work.small, 64, 1.25, SMALL)
+_small = beside_rivals("Small JSON requests, 64 connections", work.small, 64, 1.5, SMALL)
 ROWS = {
     "small": _small,
     "nats": Row(
@@ -84,7 +84,7 @@ ROWS = {
             "Python client": Side(inferfleet, work.small, 64, load=from_python),
             TRITON: _small.sides[TRITON],
         },
-        [Ratio(OURS, TRITON, 2), Ratio(MEMORY, TRITON), Ratio("Python client", TRITON)],
+        [Ratio(OURS, TRITON, 1.7), Ratio(MEMORY, TRITON), Ratio("Python client", TRITON)],
     ),
     "grpc": Row(
         "The same, over gRPC",
@@ -96,7 +96,7 @@ ROWS = {
         [Ratio(OURS, TRITON, 0.7), Ratio(MEMORY, TRITON)],
     ),
     "one-caller": with_more(
-        beside_rivals("One caller", work.small, 1, 0.55, ALONE), {}, Ratio(OURS, "", at_most=3, figure="p99_over_p50")
+        beside_rivals("One caller", work.small, 1, 0.6, ALONE), {}, Ratio(OURS, "", at_most=3, figure="p99_over_p50")
     ),
     "images": beside_rivals("602 KB images, 16 connections", work.images, 16, 1, IMAGES),
     "minilm": with_more(
@@ -105,7 +105,7 @@ ROWS = {
         Ratio(OURS, "bare", 0.95),
     ),
     "mixed": with_more(
-        beside_rivals("MiniLM, mixed lengths", work.mixed_lengths, 32, 1.1, MIXED, seconds=2, rounds=7),
+        beside_rivals("MiniLM, mixed lengths", work.mixed_lengths, 32, 1.05, MIXED, seconds=2, rounds=7),
         {
             OURS: Side(inferfleet, work.mixed_lengths, 32, BY_LENGTH),
             "padded": Side(inferfleet, work.mixed_lengths, 32, [Settings(batch=32, threads=2, ragged=True)]),

@@ -14,6 +14,7 @@ from .codec import failure
 from .control import answer_control
 from .generate import answer_generate
 from .infer import HttpInference, InferHead
+from .large_json import read_json
 from .origins import Hosts, refuse_other_sites
 from .routes import Route, find_route
 from .server.heads import Head, Headers
@@ -88,7 +89,7 @@ class HttpApp:
         core, claim = self._core, Claim("")
         try:
             content = await read_body(core, http_request, claim) if http_request.head.method == "POST" else b""
-            body = codec.load_object(content, core.settings.limits) if content.strip() else {}
+            body = await read_json(codec.load_object, content, core.settings.limits) if content.strip() else {}
             return await answer_control(core, self._control, route, body, tenant)
         finally:
             core.budget.release(claim)

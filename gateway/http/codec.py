@@ -12,7 +12,7 @@ from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
 from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
 from ...schemas.wire.requests import RequestBody, decode_json, parse_request
 from ...schemas.wire.tensor import DATATYPES, Buffer, Tensor, join_strings, tensors_of
-from ..extensions.generate import as_inference
+from ..extensions.generate import as_generated, as_inference
 from .server.heads import Headers, render_head
 from .server.request import Response
 
@@ -107,6 +107,10 @@ def decode_to_bytes(text: bytes, limits: RequestLimits) -> RequestBody:
 
 def decode_generate(text: bytes, config: Config, limits: RequestLimits) -> Request:
     return parse_request(as_inference(load_object(text, limits), config), None, limits)
+
+
+def encode_generated(model: str, request_id: str | int, answer: Answer, lists: tuple[str, ...]) -> bytes:
+    return dump_json(as_generated(model, request_id, answer, lists))
 
 
 def take_binary_outputs(body: RequestBody, request: Request) -> BinaryOutputs:

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from ...client.call import Chunk
+from ...runtime.queue.tickets import total_bytes
 from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.wire.generation import generates_text, parse_generation
-from ...schemas.wire.messages import Answer, dump_json
+from ...schemas.wire.messages import Answer
 from ..core import Core
 from ..exchange import Exchange, find_target
-from ..extensions import generate
 from ..prompts import refuse_if_too_long
 from . import codec
 from .bodies import read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
 from .events import EVENT_HEADERS, send_event
-from .large_json import LARGE_TEXT_BYTES, run_apart
+from .large_json import LARGE_TENSOR_BYTES, detached, read_json, run_apart
 from .routes import Route
 from .server.request import HttpRequest
 
@@ -25,14 +25,7 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, t
     target, limits = find_target(core, route.name, route.version), core.settings.limits
     with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
-        text = await read_body(core, http_request, exchange)
-        is_large = len(text) > LARGE_TEXT_BYTES
-        request = (
-            await run_apart(codec.decode_generate, text, config, limits)
-            if is_large
-            else codec.decode_generate(text, config, limits)
-        )
-        del text
+        request = await read_json(codec.decode_generate, await read_body(core, http_request, exchange), config, limits)
         if (timeout := http_request.head.headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)
         if generates_text(config):
@@ -47,29 +40,32 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, t
                 if route.verb == "generate_stream":
                     return await _send_events(exchange, chunks, http_request)
                 answer = await _only_answer(chunks)
-    return 200, [JSON_TYPE, *codec.served_headers(answer.served, answer.queue_us)], _encode(exchange, answer)
+    return 200, [JSON_TYPE, *codec.served_headers(answer.served, answer.queue_us)], await _encode(exchange, answer)
 
 
-def _encode(exchange: Exchange, answer: Answer) -> bytes:
+async def _encode(exchange: Exchange, answer: Answer) -> bytes:
+    whose = exchange.model, exchange.call.request.id
     lists = ("token_ids",) if generates_text(exchange.target.config) else ()
-    return dump_json(generate.as_generated(exchange.model, exchange.call.request.id, answer, lists))
+    if total_bytes(answer.outputs) > LARGE_TENSOR_BYTES:
+        return await run_apart(codec.encode_generated, *whose, detached(answer), lists)
+    return codec.encode_generated(*whose, answer, lists)
 
 
 async def _send_events(exchange: Exchange, chunks: AsyncIterator[Chunk], http_request: HttpRequest) -> Response | None:
     async for outcome, _ in chunks:
-        if outcome is not None and not await send_event(http_request, *_event_of(exchange, outcome)):
+        if outcome is not None and not await send_event(http_request, *await _event_of(exchange, outcome)):
             break
     return None if http_request.is_streaming else (200, EVENT_HEADERS, b"")
 
 
-def _event_of(exchange: Exchange, outcome: Answer | InferenceError) -> tuple[bytes, int]:
+async def _event_of(exchange: Exchange, outcome: Answer | InferenceError) -> tuple[bytes, int]:
     if isinstance(outcome, InferenceError):
         status, _, content = error_response(outcome)
         return content, status
     try:
-        return _encode(exchange, outcome), 200
+        return await _encode(exchange, outcome), 200
     except InferenceError as error:
-        return _event_of(exchange, error)
+        return await _event_of(exchange, error)
 
 
 async def _only_answer(chunks: AsyncIterator[Chunk]) -> Answer:

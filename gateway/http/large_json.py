@@ -31,6 +31,11 @@ async def run_apart(work: Callable[..., T], *arguments: Any) -> T:
     return outcome
 
 
+async def read_json(read: Callable[..., T], text: bytes, *arguments: Any) -> T:
+    """Calls `read` on the text: here if that is short, and otherwise apart."""
+    return await run_apart(read, text, *arguments) if len(text) > LARGE_TEXT_BYTES else read(text, *arguments)
+
+
 def detached(answer: Answer) -> Answer:
     """A copy that can be passed to `run_apart`, which takes no views of shared memory."""
     return replace(answer, outputs=[replace(tensor, data=bytes(tensor.data)) for tensor in answer.outputs])

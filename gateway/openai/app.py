@@ -12,6 +12,7 @@ from ..http.bodies import read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
 from ..http.events import send_event
+from ..http.large_json import read_json
 from ..http.server.request import HttpRequest
 from ..keys import right_of_action
 from . import completions, embeddings, models
@@ -85,7 +86,7 @@ async def _read(core: Core, http_request: HttpRequest) -> tuple[Body, int]:
         content = await read_body(core, http_request, claim)
     finally:
         core.budget.release(claim)
-    return load_object(content, core.settings.limits), len(content)
+    return await read_json(load_object, content, core.settings.limits), len(content)
 
 
 def _parameters(body: Body, headers: dict[str, str]) -> Parameters:

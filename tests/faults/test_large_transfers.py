@@ -30,11 +30,11 @@ WIDEN = """
 
 @pytest.fixture(scope="module")
 def fleet(shared_cluster):
-    Puppet(shared_cluster.repository)
+    Puppet(shared_cluster.repository), Puppet(shared_cluster.repository, "flat", "max_batch_size: 0")
     python_model(shared_cluster.repository, "widen", X_TO_Y + "max_batch_size: 8", WIDEN)
     shared_cluster.nats(), shared_cluster.scheduler(), shared_cluster.worker("--max-buffered-bytes", 3 * MEGABYTE)
     shared_cluster.front = shared_cluster.gateway()
-    shared_cluster.wait_for("puppet"), shared_cluster.wait_for("widen")
+    shared_cluster.wait_for("puppet"), shared_cluster.wait_for("flat"), shared_cluster.wait_for("widen")
     return shared_cluster
 
 
@@ -125,6 +125,11 @@ def test_other_callers_are_served_while_large_json_is_parsed(fleet, ending):
         assert floats_in(response.json) == [1.5] * width
     else:
         assert response.status == 503 and "binary data" in response.json["error"]
+
+
+def test_large_json_is_read_and_written_for_generate_too(fleet):
+    response = fleet.request("POST", "/v2/models/flat/generate", {"x": [0.5] * 1_200_000})
+    assert response.json["y"] == [1.5] * 1_200_000
 
 
 def test_large_json_that_is_wrong_gets_the_usual_error(fleet):
