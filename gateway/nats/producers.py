@@ -25,7 +25,7 @@ from ..exchange import count_refusal
 from ..keys import Keys
 from .calls import CallForwarder, encode_to_queue
 
-_MESSAGE_ID = "Nats-Message-Id"
+_MESSAGE_ID = "Nats-Msg-Id"
 _NO_RESPONDERS = {"Status": "503"}
 # For the headers that go with a queued request.
 _HEADER_BYTES = 128

@@ -32,6 +32,8 @@ class _Holder:
     window: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHUNKS_IN_FLIGHT))
     chunk_bytes: int = _FIRST_CHUNK
     heard_at: float = 0.0
+    # Each belongs to a chunk that has been asked for. When one expires, its chunk is asked for again.
+    unanswered: set[asyncio.Timeout] = field(default_factory=set)
 
 
 class TicketFetcher:
@@ -67,9 +69,7 @@ class TicketFetcher:
                 if (silence := time.monotonic() - max(started, holder.heard_at)) >= _LOOK_SECONDS:
                     if gives_up(silence) or self._bus.epoch != epoch:
                         raise TimeoutError
-                    # A holder that has died since it was asked shows only in a new request.
-                    with contextlib.suppress(TimeoutError):
-                        await self._ask(ticket, 0, 1, _QUICK_SECONDS)
+                    await self._probe(holder, ticket)
             whole.result()
         except BROKER_ERRORS as error:
             why = "no longer has them" if isinstance(error, NoRespondersError) else "does not answer"
@@ -80,9 +80,26 @@ class TicketFetcher:
             whole.add_done_callback(lambda done: done.cancelled() or done.exception())
         return buffer
 
+    async def _probe(self, holder: _Holder, ticket: Body) -> None:
+        """Asks for one byte. That shows a holder that has died; and if it overtakes chunks, those have been lost."""
+        earlier = holder.unanswered.copy()
+        with contextlib.suppress(TimeoutError):
+            await self._ask(ticket, 0, 1, _LOOK_SECONDS)
+            for lost in earlier & holder.unanswered:
+                holder.unanswered.remove(lost)
+                lost.reschedule(0)
+
     async def _fetch_chunk(self, holder: _Holder, ticket: Body, offset: int, size: int) -> bytes:
-        asked_at = time.monotonic()
-        chunk = await self._ask(ticket, offset, size, _NO_TIMEOUT)
+        """Empty if the chunk was lost."""
+        asked_at, patience = time.monotonic(), asyncio.timeout(None)
+        try:
+            async with patience:
+                holder.unanswered.add(patience)
+                chunk = await self._ask(ticket, offset, size, _NO_TIMEOUT)
+        except TimeoutError:
+            return b""
+        finally:
+            holder.unanswered.discard(patience)
         holder.heard_at = time.monotonic()
         if holder.heard_at - asked_at > _SLOW_SECONDS:
             holder.chunk_bytes = max(min(holder.chunk_bytes, size // 2), _SMALLEST_CHUNK)

@@ -106,7 +106,7 @@ def decode_msgpack(data: bytes, limits: RequestLimits) -> QueuedRequest:
             return _decode_known(data)
         except (ValueError, TypeError, RecursionError):
             pass
-    return convert(decode(data, limits)[0], QueuedRequest)
+    return convert({key: value for key, value in decode(data, limits)[0].items() if type(key) is str}, QueuedRequest)
 
 
 def decode_plain(data: bytes, limits: RequestLimits) -> PlainRequest | None:

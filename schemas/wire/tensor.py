@@ -75,7 +75,8 @@ class TensorEntry(msgspec.Struct, omit_defaults=True):
     shape: tuple[int, ...]
     # Bytes, or a list of values.
     data: Any = None
-    parameters: dict[str, Any] | None = None
+    # PHP writes an empty map as [].
+    parameters: dict[str, Any] | tuple[()] | None = None
 
 
 def convert(value: Any, kind: type[T]) -> T:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,22 @@ async def test_transfers_that_make_progress_outlast_their_patience(fleet, bus):
         fetcher, ticket = TicketFetcher(bus), {"id": "a" * 16, "holder": subject, "size": len(data)}
         fetched = await asyncio.gather(*[fetcher.fetch(ticket, lambda silence: silence > patience) for _ in range(3)])
     assert list(map(bytes, fetched)) == [data] * 3
+
+
+async def test_chunks_that_are_lost_are_asked_for_again(fleet, bus):
+    data, asks = bytes(range(256)) * 8192, itertools.count()
+
+    async def lose_the_first(message):
+        ask = msgpack.unpackb(message.data)
+        if next(asks) >= 8:
+            await message.respond(data[ask["offset"] :][: ask["size"]])
+
+    async with fleet.producer() as holder:
+        await holder.connection.subscribe(subject := holder.connection.new_inbox(), cb=lose_the_first)
+        await holder.connection.flush()
+        fetcher, ticket = TicketFetcher(bus), {"id": "a" * 16, "holder": subject, "size": len(data)}
+        fetched = await asyncio.gather(*[fetcher.fetch(ticket, lambda silence: silence > PATIENCE) for _ in range(2)])
+    assert list(map(bytes, fetched)) == [data] * 2
 
 
 async def test_a_holder_that_dies_during_a_fetch_ends_it_however_patient_the_reader_is(fleet, bus):

@@ -17,6 +17,19 @@ ITERATIVE_CONFIG = """
       control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
     }
 """
+# It answers with the number of requests that it has been given. A 0 ends every stream.
+LINGERING = """
+    class TritonPythonModel:
+        senders = []
+
+        def execute(self, requests):
+            for request in requests:
+                self.senders.append(request.get_response_sender())
+                count = pb_utils.Tensor("y", np.float32([[len(self.senders)]]))
+                self.senders[-1].send(pb_utils.InferenceResponse([count]))
+                for sender in [] if request.inputs()[0].as_numpy().item() else self.senders:
+                    sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 COUNTDOWN = """
     import time
 
@@ -52,8 +65,17 @@ COUNTDOWN = """
 def fleet(cluster):
     python_model(cluster.repository, "countdown", X_TO_Y + ITERATIVE_CONFIG + DECOUPLED, COUNTDOWN)
     python_model(cluster.repository, "quiet_countdown", X_TO_Y + ITERATIVE_CONFIG, COUNTDOWN)
+    python_model(cluster.repository, "lingering", X_TO_Y + ITERATIVE_CONFIG + DECOUPLED, LINGERING)
     cluster.up()
     return cluster
+
+
+async def test_a_request_that_is_not_rescheduled_runs_once_however_long_its_stream_stays_open(fleet):
+    async with fleet.client() as client:
+        first = client.stream("lingering", {"x": np.float32([[1]])})
+        assert (await anext(first))["y"].item() == 1
+        assert await numbers_in(client.stream("lingering", {"x": np.float32([[0]])})) == [2]
+        assert await numbers_in(first) == []
 
 
 async def test_iterative_requests_join_a_running_batch_and_free_their_slots(fleet):

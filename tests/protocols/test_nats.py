@@ -43,8 +43,8 @@ async def emptied(producer, model):
 
 async def test_an_answer_has_the_documented_fields(producer):
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": np.float32([1, 2]).tobytes()}
-    body = {"id": "a", "inputs": [tensor], "outputs": [{"name": "y"}], "format": 1, "unknown": [1]}
-    answer = await producer.ask("puppet", body)
+    body = {"id": "a", "inputs": [tensor], "outputs": [{"name": "y"}], "format": 1, "unknown": [1], 5: 6}
+    answer = await producer.ask("puppet", body | {"inputs": [tensor | {"parameters": []}]})
     assert (answer["id"], answer["model_name"], answer["model_version"]) == ("a", "puppet", "1")
     assert answer["outputs"] == [{**tensor, "name": "y", "data": np.float32([2, 3]).tobytes()}]
     stages = {"queue_us", "compute_input_us", "compute_infer_us", "compute_output_us"}

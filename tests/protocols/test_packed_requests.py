@@ -48,8 +48,8 @@ async def submit(fleet):
         served = {"batch_size": 1, "compute_infer_us": microseconds}
         core.target(model, None).packer.note(Answer("1", [], {}, served, 0), inf)
 
-    def submit(name, value=0, model="puppet", **parameters):
-        request = Request([from_array("x", np.full((1, 1), value, np.float32))], name, (), parameters)
+    def submit(name, value=0, model="puppet", rows=1, **parameters):
+        request = Request([from_array("x", np.full((rows, 1), value, np.float32))], name, (), parameters)
         return exchanges.enter_context(Exchange(core, core.target(model, None), "")).submit(request)
 
     submit.cancel = core.producer.cancel
@@ -97,6 +97,12 @@ async def test_a_pack_that_has_to_wait_is_counted_in_the_depth_as_its_requests(f
         await held
     assert [to_array((await call.answer).outputs[0]).item() for call in calls] == [1, 2, 3, 4, 5]
     assert fleet.puppet.started.count("unpacked") == 5
+
+
+async def test_an_ensemble_takes_hundreds_of_batches_in_one_step(fleet, submit):
+    calls = [submit("", n, "pipeline", rows=8) for n in range(500)]
+    assert [to_array((await call.answer).outputs[0])[0, 0] for call in calls] == list(range(1, 501))
+    assert fleet.metric("inferfleet_instance_restarts_total", "pipeline") == 0
 
 
 async def test_a_pack_outlives_its_ensembles_instance_and_a_member_who_left_is_not_run(fleet, submit):

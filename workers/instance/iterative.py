@@ -13,7 +13,6 @@ from ..model.outcomes import Execution
 from .loop import Loop, Stage
 from .queue_source import QueueSource
 from .record import STREAMING, Record
-from .table import Ending
 
 
 class IterativeBatches:
@@ -25,10 +24,11 @@ class IterativeBatches:
         self._max_rows = BatchRule.of(model.config).max_rows
         self._takes_strings = SequenceRule.of(model.config).id_datatype == "BYTES"
         self._numbers = itertools.count(1)
-        # Those that hold a slot, with their ids. The one that has gone longest without a batch comes first.
+        # Those that hold a slot, with their ids.
         self._ids: dict[Record, SequenceId] = {}
-        loop.on_reschedule = partial(self._dress, is_start=False)
-        loop.table.on_finish.append(self._free_slots)
+        # Those of them that wait for a batch, longest first.
+        self._due: list[Record] = []
+        loop.on_reschedule = partial(self._schedule, is_start=False)
 
     def check(self, records: list[Record]) -> None:
         if (rows := records[0].rows) == 1:
@@ -38,13 +38,14 @@ class IterativeBatches:
 
     def advance(self, now: float) -> None:
         loop, table = self._loop, self._table
+        if not loop.batches:
+            self._free_slots()
         if not self._source.rest_if_closed() and not loop.batches:
             while table.waiting and len(self._ids) < self._slots and not loop.waits_for_quarantined():
                 self._give_slot(table.waiting[0], now)
-        if not loop.batches and (ready := [record for record in self._ids if record.state is STREAMING]):
-            batch = [record for record in ready if record.key == ready[0].key][: self._max_rows]
-            for record in batch:
-                self._ids[record] = self._ids.pop(record)
+        if not loop.batches and (due := [record for record in self._due if record.state is STREAMING]):
+            batch = [record for record in due if record.key == due[0].key][: self._max_rows]
+            self._due = [record for record in due if record not in batch]
             self._source.batch_started(batch, now)
             loop.start_batch(batch)
         # One that is alone keeps what it has pulled, since nobody else could run it.
@@ -57,20 +58,24 @@ class IterativeBatches:
 
     def _give_slot(self, record: Record, now: float) -> None:
         number = next(self._numbers) % (1 << 31) or next(self._numbers) % (1 << 31)
-        self._ids[record] = record.request.parameters["sequence_id"] = str(number) if self._takes_strings else number
-        self._dress(record, is_start=True)
+        self._ids[record] = str(number) if self._takes_strings else number
+        self._schedule(record, is_start=True)
         self._loop.model.host.response_queue(record.request)
         self._table.move([record], STREAMING)
         self._loop.streams.follow(record, now, 1, is_in_model=True)
 
-    def _free_slots(self, records: list[Record], ending: Ending, _error: object) -> None:
-        reason = str(Reason.ENDED if ending is Ending.ANSWERED else Reason.CANCELLED)
-        for record in records:
-            if record in self._ids:
-                self._loop.run_between_batches(partial(self._loop.model.end_sequence, self._ids.pop(record), reason))
+    def _free_slots(self) -> None:
+        """A sequence ends with the first batch that does not reschedule it, even if its answers are still to come."""
+        self._due = [record for record in self._due if record.state is STREAMING]
+        for record in self._ids.keys() - self._due:
+            reason = str(Reason.CANCELLED if record.request.is_abandoned else Reason.ENDED)
+            self._loop.run_between_batches(partial(self._loop.model.end_sequence, self._ids.pop(record), reason))
 
-    def _dress(self, record: Record, *, is_start: bool) -> None:
+    def _schedule(self, record: Record, *, is_start: bool) -> None:
+        self._due.append(record)
         request, key = record.request, key_of(self._ids[record])
-        request.parameters.update(sequence_start=is_start, sequence_end=False)
+        # The requests of a pack share their parameters.
+        marks = {"sequence_id": self._ids[record], "sequence_start": is_start, "sequence_end": False}
+        request.parameters = request.parameters | marks
         request.inputs = [tensor for tensor in request.inputs if tensor.name not in self._tensors.input_names]
         self._tensors.dress(request, Mark(key, is_start, False), self._tensors.id_tensors(key), [])

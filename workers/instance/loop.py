@@ -93,7 +93,7 @@ class Loop:
         self.on_step: list[Callable[[float], None]] = []
         self.on_reschedule: Callable[[Record], None] = self._refuse_to_reschedule
         self.next_step, self._next_due = Alarm(self._step), Alarm(self._step)
-        self.is_draining = self._step_is_due = False
+        self.is_draining = self._step_is_due = self._is_executing = False
         self._self_check = SelfCheck(model, ledger, self._holdings)
         self.streams = Streams(model, table, replies, self.wake, self._self_check.observe)
         self.execute, self._to_execute = execute, deque[Work]()
@@ -162,8 +162,12 @@ class Loop:
             self.ledger.write(self._holdings())
         # Only now, when the ledger says what is running and the rest has been sent: the model may keep the interpreter.
         self.bus.send_now()
-        while self._to_execute:
-            self.execute(self._to_execute.popleft())
+        # An ensemble's batch ends within `execute`, and the step that follows it must not start the next from there.
+        if not self._is_executing:
+            self._is_executing = True
+            while self._to_execute:
+                self.execute(self._to_execute.popleft())
+            self._is_executing = False
 
     def _holdings(self) -> Holdings:
         holdings = self.table.holdings(can_crash=not self.model.only_forwards)
