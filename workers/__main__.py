@@ -10,6 +10,8 @@ import sys
 import traceback
 from typing import NoReturn
 
+import msgspec
+
 from ..runtime.process import prepare_role
 from ..runtime.telemetry.tracing import flush_traces
 from ..schemas.config.model_config import environment_of
@@ -28,7 +30,7 @@ def main() -> None:
     has_moved = len(descriptors) > 2
     with open(descriptors[2], "rb") if has_moved else control.makefile("rb") as lines:
         line = lines.readline()
-    launch = Launch.parse(json.loads(line))
+    launch = msgspec.convert(json.loads(line), Launch)
     config = launch.spec.config
     if not has_moved and config["backend"] == "python" and (path := environment_of(config, launch.folder)):
         try:

@@ -1,9 +1,7 @@
 """What a supervisor tells a new instance. It travels on their socket, so no URL shows in a process list."""
 
-import dataclasses
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from ..runtime.settings import Settings
 from ..schemas.fleet.catalog import ModelSpec
@@ -33,11 +31,3 @@ class Launch:
     @property
     def digest(self) -> str:
         return self.spec.digest_for(self.version)
-
-    def as_fields(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> "Launch":
-        nested = {"settings": Settings(**fields["settings"]), "spec": ModelSpec(**fields["spec"])}
-        return cls(**{**fields, **nested, "slot": Slot(*fields["slot"])})

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import os
 import secrets
@@ -214,7 +215,7 @@ class InstanceProcess:
         self._guardian.watch(mark, child.pid)
         self._owner.instance_starting(self.launch)
         reader, writer = await asyncio.open_connection(sock=control, limit=1 << 24)
-        tell(writer, self.launch.as_fields())
+        tell(writer, dataclasses.asdict(self.launch))
         listening = spawn(self._listen(reader, writer))
         status = await child.wait()
         self._guardian.end(mark)
