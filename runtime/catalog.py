@@ -15,17 +15,17 @@ from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import msgspec
 from nats.aio.subscription import Subscription
 
 from ..schemas.config.model_config import Config
-from ..schemas.fleet.catalog import DesiredState, Member, ModelSpec, Rejection, from_fields
+from ..schemas.fleet.catalog import DesiredState, Member, ModelSpec, Rejection, StorageFault, from_fields
 from ..schemas.fleet.view import FleetView
 from ..schemas.wire.messages import pack
 from ..schemas.wire.names import escape
 from .logs import log
 from .nats import jetstream
 from .nats.bus import Bus, retry
-from .nats.storage_probe import StorageFault
 from .nats.stream_setup import Storage, ensure_stream
 from .nats.wire import Message
 from .process import spawn, wait_for_event
@@ -81,9 +81,6 @@ class Catalog:
         self.on_change: list[Callable[[], None]] = []
         self.on_heartbeat: list[Callable[[], None]] = []
         self.heard_at: dict[str, float] = {}
-        # What this member knows that the brokers cannot store. It is announced with the member.
-        self.own_faults: list[StorageFault] = []
-        self._faults: dict[str, list[StorageFault]] = {}
         self._bus = bus
         self._beats = self._unheard_beats = 0
         self._records: dict[str, dict[str, Any]] = {}
@@ -133,7 +130,7 @@ class Catalog:
 
     @property
     def announced_faults(self) -> list[StorageFault]:
-        return [fault for faults in self._faults.values() for fault in faults]
+        return [fault for member in self._members.values() for fault in member.storage_faults]
 
     @property
     def storage(self) -> Storage:
@@ -146,8 +143,7 @@ class Catalog:
 
     def announce(self) -> None:
         if not self._only_watches:
-            fields = {**self.me.as_fields(), "storage_faults": list(map(dataclasses.asdict, self.own_faults))}
-            self._bus.send(self._bus.names.internal("member", self.me.id), pack(fields))
+            self._bus.send(self._bus.names.internal("member", self.me.id), pack(dataclasses.asdict(self.me)))
 
     def has_config(self, spec: ModelSpec, version: int) -> bool:
         return f"config.{spec.digest_for(version)}" in self._records
@@ -235,8 +231,7 @@ class Catalog:
             self._forget(member_id)
             return
         if self._announcements.get(member_id) != message.data:
-            self._members[member_id] = Member.parse(fields := msgpack.unpackb(message.data))
-            self._faults[member_id] = [from_fields(StorageFault, one) for one in fields.get("storage_faults", ())]
+            self._members[member_id] = msgspec.msgpack.decode(message.data, type=Member)
             self._announcements[member_id] = message.data
             self._rebuild_soon()
         if member_id == self.me.id or self._only_watches:
@@ -244,7 +239,7 @@ class Catalog:
         self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
 
     def _forget(self, member_id: str) -> None:
-        for table in (self._members, self._faults, self._announcements, self._silent_beats, self.heard_at):
+        for table in (self._members, self._announcements, self._silent_beats, self.heard_at):
             table.pop(member_id, None)
         self._rebuild_soon()
 

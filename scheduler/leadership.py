@@ -10,7 +10,6 @@ from ..runtime.alarm import Alarm
 from ..runtime.logs import log
 from ..runtime.nats.bus import retry
 from ..runtime.nats.clock import BrokerClock
-from ..runtime.nats.storage_probe import REDIS, StorageFault
 from ..runtime.nats.wire import Message
 from ..runtime.process import cancel, spawn
 from ..runtime.queue.tickets import TicketHolder
@@ -18,7 +17,7 @@ from ..runtime.role import LiveStats, Role
 from ..runtime.telemetry.stats import ModelStats
 from ..schemas.config.sequences import has_sequences
 from ..schemas.errors import InferenceError
-from ..schemas.fleet.catalog import ModelSpec
+from ..schemas.fleet.catalog import REDIS, ModelSpec, StorageFault
 from ..schemas.wire.messages import cancelled_reply, decode
 from ..schemas.wire.names import split_subject
 from .policy.cancellations import Cancellations

@@ -5,38 +5,21 @@ at a write that fails and 2.15 shuts that stream, so these leave publishers unan
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nats.errors import NoRespondersError
 
+from ...schemas.fleet.catalog import NATS, REDIS, StorageFault
 from ..queue import queues
 from . import jetstream
 from .bus import BROKER_ERRORS, Bus
 
-NATS, REDIS = "NATS", "Redis"
 UNACKNOWLEDGED = "it does not acknowledge writes, as when its disk has had no space left"
 _NO_STREAM = "JetStream does not answer, as when an error in its store has disabled it"
 _MARK = b"inferfleet storage probe\n"
 # As much as a request carries without a ticket. A small write can fit into the last page of a file on a full disk.
 _PROBE_BYTES = 128 << 10
 _ANSWER_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class StorageFault:
-    broker: str
-    # Empty where it concerns every model.
-    model: str
-    reason: str
-    # The broker did not refuse, but gave no answer. That may be an election, or it may need a restart.
-    is_silent: bool = False
-
-    @property
-    def title(self) -> str:
-        return f"{self.broker} cannot store {'sequences' if self.broker == REDIS else 'requests'}"
-
-    def __str__(self) -> str:
-        return f"{self.title}: {self.reason}"
 
 
 def by_broker(faults: list[StorageFault]) -> Iterator[tuple[StorageFault, list[str]]]:

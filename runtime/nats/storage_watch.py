@@ -7,12 +7,13 @@ and notices a recovery without any traffic.
 import asyncio
 import time
 
+from ...schemas.fleet.catalog import NATS, REDIS, StorageFault
 from ..catalog import Catalog
 from ..logs import log
 from ..process import spawn
 from . import jetstream
 from .bus import BROKER_ERRORS, Bus
-from .storage_probe import NATS, REDIS, StorageFault, probe
+from .storage_probe import probe
 
 _PAUSE_SECONDS = 1.0
 # Most elections in a cluster are over by then.
@@ -87,8 +88,8 @@ class StorageWatch:
         self._report_silence()
 
     def _announce(self) -> None:
-        if (faults := [*self._in_nats, *self._in_redis]) != self._catalog.own_faults:
-            self._catalog.own_faults = faults
+        if (faults := [*self._in_nats, *self._in_redis]) != self._catalog.me.storage_faults:
+            self._catalog.me.storage_faults = faults
             self._catalog.announce()
 
     def _report_silence(self) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...schemas.fleet.catalog import StorageFault
 from ...schemas.fleet.view import FleetView
-from ..nats.storage_probe import StorageFault
 from . import stats
 from .recorder import KEPT_SECONDS as KEPT_SECONDS
 from .slowest import SlowBatch as SlowBatch

@@ -9,12 +9,11 @@ from typing import Any
 
 import msgpack
 
-from ...schemas.fleet.catalog import from_fields
+from ...schemas.fleet.catalog import StorageFault, from_fields
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.messages import pack
 from ..catalog import Catalog, new_member
 from ..nats.bus import Bus
-from ..nats.storage_probe import StorageFault
 from ..nats.wire import Message
 from ..process import wait_for_event
 from .history import CallTime, Counts, History, ModelHistory, ProcessHistory

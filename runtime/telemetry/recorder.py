@@ -113,7 +113,7 @@ class Recorder:
         size = min(_PART_BYTES, self._bus.max_payload // 2)
         head = {"format": FORMAT, "member": self._catalog.me.id, "now": time.monotonic(), "beat_at": self._beat_at}
         head["peers"] = len(self._catalog.view.members)
-        head["faults"] = list(map(dataclasses.asdict, self._catalog.own_faults))
+        head["faults"] = list(map(dataclasses.asdict, self._catalog.me.storage_faults))
         for start in range(0, len(data) or 1, size):
             part = {"start": start, "length": len(data), "data": data[start : start + size]}
             self._bus.send(message.reply, pack(head | part))

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...runtime.nats.storage_probe import REDIS, by_broker
+from ...runtime.nats.storage_probe import by_broker
 from ...runtime.telemetry.history import History
+from ...schemas.fleet.catalog import REDIS
 from .finding import Cause, Finding
 
 _FOR_NATS = (

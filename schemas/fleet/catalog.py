@@ -1,6 +1,5 @@
 """What a fleet knows about itself: the wanted models, their completed configurations, and its live members."""
 
-import dataclasses
 import hashlib
 import re
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from ..wire.messages import DEFAULT_TIMEOUT_SECONDS, pack
 from ..wire.names import Lane
 
 CRASHES_ALLOWED = 3
+NATS, REDIS = "NATS", "Redis"
 
 Record = TypeVar("Record")
 # What a worker answers about its GPUs: by UUID, then by metric.
@@ -197,6 +197,23 @@ class InstanceReport:
     identified_at: float = 0.0
 
 
+@dataclass(frozen=True)
+class StorageFault:
+    broker: str
+    # Empty where it concerns every model.
+    model: str
+    reason: str
+    # The broker did not refuse, but gave no answer. That may be an election, or it may need a restart.
+    is_silent: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.broker} cannot store {'sequences' if self.broker == REDIS else 'requests'}"
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.reason}"
+
+
 @dataclass
 class Member:
     """One running role, as it announces itself."""
@@ -218,12 +235,5 @@ class Member:
     gpus: list[str] = field(default_factory=list)
     # By a version's digest, why this worker has no device for it. It is no instance, so it holds no change up.
     unplaced: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> "Member":
-        member = from_fields(cls, fields)
-        member.instances = [from_fields(InstanceReport, report) for report in fields["instances"]]
-        return member
-
-    def as_fields(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    # What it knows that the brokers cannot store.
+    storage_faults: list[StorageFault] = field(default_factory=list)
