@@ -1,5 +1,6 @@
 """A fleet's last minutes, as plain data. Lengths of time are seconds, and moments are in the reader's `time.time()`."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,22 +20,15 @@ class BatchCost(NamedTuple):
     seconds: float
 
 
-class Counts(dict[int, int]):
+class Counts(Counter[int]):
     """By how much a model's counters changed, by their slots in `stats`."""
-
-    def __missing__(self, slot: int) -> int:
-        return 0
 
     @classmethod
     def of(cls, parts: Iterable[Mapping[int, int]]) -> "Counts":
         total = cls()
         for part in parts:
-            total.add(part)
+            total.update(part)
         return total
-
-    def add(self, other: Mapping[int, int]) -> None:
-        for slot, value in other.items():
-            self[slot] = self.get(slot, 0) + value
 
     @property
     def successes(self) -> int:

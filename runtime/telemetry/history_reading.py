@@ -115,7 +115,7 @@ def _add_answer(history: History, member: str, answer: _Answer) -> None:
 def _add_counts(history: History, second: int, changes: dict[str, Any], gauges: dict[str, Any]) -> None:
     for name in history.models.keys() & {*changes, *gauges} if second >= 0 else ():
         model = history.models[name]
-        model.series[second].add(changes.get(name, {}))
+        model.series[second].update(changes.get(name, {}))
         for gauge, value in gauges.get(name, {}).items():
             model.gauges[second][gauge] = model.gauges[second].get(gauge, 0) + value
 

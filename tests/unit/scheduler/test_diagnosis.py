@@ -268,7 +268,7 @@ def test_a_stall_is_named_though_only_the_gateway_sees_the_few_that_waited():
     assert Fleet().model(counts).process("worker", nats_least=0.001, nats_most=0.4).causes() == []
     held_up = ModelStats()
     held_up.observe(stats.STAGES["gateway"], 400_000, 2)
-    counts.add({slot: count for slot, count in enumerate(held_up.row) if count})
+    counts.update({slot: count for slot, count in enumerate(held_up.row) if count})
     assert Fleet().model(counts).process("worker", nats_least=0.001, nats_most=0.4).causes() == ["slow_nats"]
     assert Fleet().model(counts).process("gateway", cpu=0.2, throttled=0.4).causes() == ["cpu_throttled"]
 
