@@ -10,9 +10,6 @@ from ...schemas.wire.generation import Progress, Usage
 from ...schemas.wire.messages import Body
 from .orders import Order
 
-# JSON has no infinity, and this is what OpenAI writes for it.
-_LEAST_LOGPROB = -9999.0
-
 
 class Reply(ABC):
     """Builds the response from each choice's progress, in order: piece by piece in `event`, or whole in `body`."""
@@ -78,8 +75,7 @@ class ChatReply(Reply):
         return {"delta": message} if self._order.is_streamed else {"message": message | {"refusal": None}}
 
     def _logprobs(self, index: int, entries: list[Body]) -> Body:
-        content = [_finite(one) | {"top_logprobs": list(map(_finite, one["top_logprobs"]))} for one in entries]
-        return {"content": content, "refusal": None}
+        return {"content": entries, "refusal": None}
 
 
 class CompletionReply(Reply):
@@ -95,9 +91,9 @@ class CompletionReply(Reply):
     def _logprobs(self, index: int, entries: list[Body]) -> Body:
         return {
             "tokens": [_spelled(entry) for entry in entries],
-            "token_logprobs": [_logprob(entry) for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
             # The chosen token is always among them.
-            "top_logprobs": [{_spelled(one): _logprob(one) for one in (*e["top_logprobs"], e)} for e in entries],
+            "top_logprobs": [{_spelled(one): one["logprob"] for one in (*e["top_logprobs"], e)} for e in entries],
             "text_offset": [self._offsets[index].take(entry) for entry in entries],
         }
 
@@ -112,14 +108,6 @@ class _Offsets:
         offset = self._next
         self._next += len(self._decoder.decode(_bytes_of(entry)))
         return offset
-
-
-def _logprob(entry: Body) -> float:
-    return max(entry["logprob"], _LEAST_LOGPROB)
-
-
-def _finite(entry: Body) -> Body:
-    return entry | {"logprob": _logprob(entry)}
 
 
 def _bytes_of(entry: Body) -> bytes:
