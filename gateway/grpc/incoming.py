@@ -13,6 +13,7 @@ from ...schemas.wire.requests import RequestBody
 from ...schemas.wire.tensor import Buffer, Tensor, convert
 from ..exchange import Exchange
 from . import codec
+from .limits import read_varint
 from .messages import pb
 
 _ID_TAG = pb.ModelInferRequest.ID_FIELD_NUMBER << 3 | 2
@@ -46,7 +47,7 @@ def split(data: Buffer) -> tuple[bytes, str, list[Buffer]] | None:
         while at < end:
             tag, size, start = data[at], data[at + 1], at + 2
             if size > 0x7F:
-                size, start = _long_size(data, at + 1)
+                size, start = read_varint(data, at + 1, most_bytes=5)
             if tag == _RAW_TAG and len(raw) < _MOST_RAW:
                 raw.append(data[start : start + size])
             elif tag == _RAW_TAG or tag not in _TAGS or (room := room - size - 2) < 0:
@@ -58,18 +59,9 @@ def split(data: Buffer) -> tuple[bytes, str, list[Buffer]] | None:
             else:
                 described.append(data[at : start + size])
             at = start + size
-    except (IndexError, UnicodeDecodeError):
+    except (IndexError, ValueError):
         return None
     return (b"".join(described), request_id, raw) if at == end else None
-
-
-def _long_size(data: Buffer, start: int) -> tuple[int, int]:
-    size = 0
-    for place in range(5):
-        size |= (data[start + place] & 0x7F) << 7 * place
-        if data[start + place] <= 0x7F:
-            return size, start + place + 1
-    raise IndexError
 
 
 class Incoming:

@@ -29,13 +29,13 @@ def check_protobuf(descriptor: Any, data: Buffer, limits: RequestLimits) -> None
             around.pop()
             continue
         start = position
-        tag, position = _varint(data, position)
+        tag, position = read_varint(data, position)
         field = known.get(tag >> 3)
         if tag & 7 != _SIZED:
-            position = _varint(data, position)[1] if tag & 7 == _VARINT else position + _FIXED_SIZES.get(tag & 7, 0)
+            position = read_varint(data, position)[1] if tag & 7 == _VARINT else position + _FIXED_SIZES.get(tag & 7, 0)
             fields += 1
         else:
-            size, position = _varint(data, position)
+            size, position = read_varint(data, position)
             if position + size > end:
                 raise ValueError("a field runs past the end")
             if field and field.message_type:
@@ -53,10 +53,10 @@ def check_protobuf(descriptor: Any, data: Buffer, limits: RequestLimits) -> None
         limits.check_counts(values, fields, len(around))
 
 
-def _varint(data: Buffer, start: int) -> tuple[int, int]:
+def read_varint(data: Buffer, start: int, most_bytes: int = 10) -> tuple[int, int]:
     """Reads a varint. Returns the number, and where it ends."""
     number = 0
-    for place, byte in enumerate(data[start : start + 10]):
+    for place, byte in enumerate(data[start : start + most_bytes]):
         number |= (byte & 0x7F) << 7 * place
         if byte < 0x80:
             return number, start + place + 1
