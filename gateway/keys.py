@@ -3,7 +3,7 @@
 import base64
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from hashlib import blake2s
 from pathlib import Path
@@ -23,10 +23,6 @@ class Right(IntEnum):
     MANAGE = 2
 
 
-def _needing(names: Iterable[str], right: Right) -> dict[str, Right]:
-    return dict.fromkeys(names, right)
-
-
 KEY_VARIABLES = {Right.INFER: "INFERFLEET_INFER_KEYS", Right.MANAGE: "INFERFLEET_MANAGE_KEYS"}
 # Visible ASCII, which every client can put in a header.
 _KEY = re.compile(r"[!-~]{1,1024}")
@@ -34,22 +30,16 @@ _ENTRY = re.compile(
     rf"(?P<right>infer|manage)\s+(?P<key>{_KEY.pattern})(\s+tenant=(?P<tenant>[!-~]{{1,{MAX_TENANT_BYTES}}}))?(\s+#.*)?"
 )
 # Statistics and queues hold only counts, and load generators and autoscalers should not need to manage.
-_ACTIONS = _needing(("live", "server_ready", "connected"), Right.OPEN) | _needing(
-    ("infer", "generate", "openai", "server", "metadata", "config", "ready", "statistics", "queues", "openapi"),
-    Right.INFER,
-)
-_METHODS = _needing(("ServerLive", "ServerReady", "Check", "Watch"), Right.OPEN) | _needing(
-    (
-        "ModelInfer",
-        "ModelStreamInfer",
-        "ServerMetadata",
-        "ModelMetadata",
-        "ModelConfig",
-        "ModelReady",
-        "ModelStatistics",
-    ),
-    Right.INFER,
-)
+_ACTIONS = {
+    **dict.fromkeys(("live", "server_ready", "connected"), Right.OPEN),
+    **dict.fromkeys(("infer", "generate", "openai"), Right.INFER),
+    **dict.fromkeys(("server", "metadata", "config", "ready", "statistics", "queues", "openapi"), Right.INFER),
+}
+_METHODS = {
+    **dict.fromkeys(("ServerLive", "ServerReady", "Check", "Watch"), Right.OPEN),
+    **dict.fromkeys(("ModelInfer", "ModelStreamInfer"), Right.INFER),
+    **dict.fromkeys(("ServerMetadata", "ModelMetadata", "ModelConfig", "ModelReady", "ModelStatistics"), Right.INFER),
+}
 
 
 def right_of_action(action: str) -> Right:
