@@ -123,7 +123,7 @@ class Driver:
             spans = self.scheduler.schedule(0)
             self.most_spans = max(self.most_spans, len(spans))
             rows = self.runner.forward(spans).cpu()
-            self.scheduler.commit(spans, 0)
+            self.scheduler.commit(spans)
             for sequence, row in zip([span.sequence for span in spans if span.is_last], rows, strict=True):
                 sequence.tokens.append(int(row.argmax()))
                 logits[sequence].append(row)

@@ -30,7 +30,7 @@ class Bench:
         assert all(span.is_last for span in spans[:-1]), "an older sequence was left short"
         self.forward(spans)
         meanwhile()
-        self.scheduler.commit(spans, self.now)
+        self.scheduler.commit(spans)
         for span in spans:
             if span.is_last and span.sequence in self.final_lengths:
                 span.sequence.tokens.append(ord("."))

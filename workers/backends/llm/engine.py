@@ -66,7 +66,7 @@ class Engine:
         results = list(zip(spans, self._run_apart(spans), strict=True))
         # What a failed span wrote must not be found in the cache.
         sound = [span for span, outcome in results if not isinstance(outcome, InferenceError)]
-        self.scheduler.commit(sound, time.monotonic())
+        self.scheduler.commit(sound)
         for span, outcome in results:
             if outcome is not None:
                 self._apply(self._entries[span.sequence], outcome)

@@ -79,7 +79,7 @@ class StepScheduler:
                 self._preempt_newest(now)
         return spans
 
-    def commit(self, spans: list[TokenSpan], now: float) -> None:
+    def commit(self, spans: list[TokenSpan]) -> None:
         """Records a forward pass. By the next step, each sequence that it completed has a new token or is removed."""
         for sequence, _, stop in spans:
             if self.cache.is_open(sequence):

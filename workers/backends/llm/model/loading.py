@@ -41,8 +41,6 @@ def load_model(
     source: Path | str, revision: str | None, device: Any, dtype: str, takes_defaults: bool = True
 ) -> Loaded:
     """Loads from a folder or a name on the hub. `takes_defaults` says whether its generation settings count."""
-    if dtype not in DTYPES:
-        raise LoadError(f"'dtype' must be one of {', '.join(DTYPES)}, not '{dtype}'")
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
     try:
