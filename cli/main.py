@@ -123,9 +123,7 @@ def main() -> None:
         from . import check
 
         sys.exit(check.run(options))
-    settings = Settings(
-        **{name: value for name, value in vars(options).items() if name in Settings.__dataclass_fields__}
-    )
+    settings = from_fields(Settings, vars(options))
     prepare_process()
     from ..runtime.logs import configure_logs
 

@@ -165,9 +165,8 @@ class Catalog:
         known = {spec.digest for spec in stored.specs()} if stored else set()
         for digest, spec in {spec.digest: spec for spec in desired.specs() if spec.digest not in known}.items():
             await self._store({"spec": dataclasses.asdict(spec), "digests": spec.digests}, "model", digest)
-        index = {field.name: getattr(desired, field.name) for field in dataclasses.fields(desired)}
-        index |= {table: {name: spec.digest for name, spec in index[table].items()} for table in _TABLES}
-        await self._store({**index, "storage": dataclasses.asdict(storage)}, "index")
+        tables = {t: {name: spec.digest for name, spec in getattr(desired, t).items()} for t in _TABLES}
+        await self._store({**vars(desired), **tables, "storage": dataclasses.asdict(storage)}, "index")
         while self.view.desired.revision != desired.revision:
             if not await self.next_change(_ECHO_SECONDS):
                 raise TimeoutError("the catalog does not show what was written")
@@ -299,8 +298,6 @@ class Catalog:
             except KeyError:
                 return None
             rejections = {name: Rejection(*fields) for name, fields in index["rejections"].items()}
-            self._parsed_index, self._desired = (
-                index,
-                from_fields(DesiredState, {**index, **tables, "rejections": rejections}),
-            )
+            self._desired = from_fields(DesiredState, {**index, **tables, "rejections": rejections})
+            self._parsed_index = index
         return self._desired

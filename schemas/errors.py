@@ -47,7 +47,6 @@ class ConfigError(LoadError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
-        self.problem = problem
 
 
 def invalid(message: str) -> InferenceError:

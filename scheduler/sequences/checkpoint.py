@@ -3,7 +3,6 @@
 It is published before the answers and acknowledgements that depend on it.
 """
 
-import dataclasses
 from dataclasses import dataclass, field
 
 import msgpack
@@ -34,7 +33,7 @@ class Checkpoint:
             self.broken, self.all_are_broken = [], True
 
     def publish(self, bus: Bus, subject: str) -> None:
-        bus.send(subject, pack({f.name: getattr(self, f.name) for f in dataclasses.fields(self)}))
+        bus.send(subject, pack(vars(self)))
 
     @classmethod
     async def read(cls, bus: Bus, subject: str) -> "Checkpoint":

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -71,10 +71,6 @@ def _on_link(work: Callable[["NestedCalls"], Coroutine[Any, Any, T]]) -> Future[
         return await work(await host.linked())
 
     return host.submit(run())
-
-
-def awaitable(started: Started) -> Awaitable[Any]:
-    return asyncio.wrap_future(started)
 
 
 def start(model: str, version: int | None, like: Request, inputs: Sequence[Tensor], decoupled: bool) -> Started:

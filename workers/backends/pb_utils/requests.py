@@ -1,5 +1,6 @@
 """Requests: those that a model is given, and those that it makes."""
 
+import asyncio
 import json
 import threading
 from collections.abc import Awaitable, Sequence
@@ -148,7 +149,7 @@ class InferenceRequest:
         return self._start(decoupled).result()
 
     def async_exec(self, decoupled: bool = False) -> "Awaitable[InferenceResponse | ResponseIterator]":
-        return nested.awaitable(self._start(decoupled))
+        return asyncio.wrap_future(self._start(decoupled))
 
     def _start(self, decoupled: bool) -> nested.Started:
         model, version = self._model if self._rules is None else (self._rules.model, None)
