@@ -42,7 +42,7 @@ SCHEMAS = {
         },
     ),
     "LogSettings": record({"log_file": said("Always empty.", TEXT), **_LOGGING}),
-    "TraceSettings": record({}, {"trace_level": list_of(one_of("OFF"))}),
+    "TraceSettings": record({}, {"trace_level": list_of(one_of("OFF", "TIMESTAMPS"))}),
     "Region": record({"name": TEXT, "key": TEXT, "offset": COUNT, "byte_size": COUNT}),
 }
 

@@ -32,7 +32,9 @@ def _names(text: str) -> frozenset[str]:
 
 GPU_ACCELERATORS = "optimization.execution_accelerators.gpu_execution_accelerator"
 _GENERATING = _names("model guard default_max_tokens max_tokens_limit orphan_settle_seconds check_plain_producers")
-_OUTSIDE_ENGINE = _GENERATING | _names("base_url api_key_variable max_concurrency metrics_url startup_timeout")
+_OUTSIDE_ENGINE = _GENERATING | _names(
+    "base_url api_key_variable max_concurrency metrics_url startup_timeout tenants_share_cache"
+)
 # In the order in which Triton tries them on a model that names neither backend nor platform.
 _FORMATS = (
     Format(
@@ -84,7 +86,8 @@ _FORMATS = (
         "llm",
         {},
         parameters=_GENERATING
-        | _names("revision dtype max_model_len kv_cache_tokens block_size max_batch_tokens max_sequences prefix_cache"),
+        | _names("revision dtype max_model_len kv_cache_tokens block_size max_batch_tokens max_sequences")
+        | _names("prefix_cache use_generation_config"),
     ),
     Format("openai", {}, devices=Devices.CPU, parameters=_OUTSIDE_ENGINE),
     Format("vllm", {}, parameters=_OUTSIDE_ENGINE | {"GPU_DEVICE_IDS"}),
