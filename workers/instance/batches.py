@@ -105,7 +105,7 @@ class DynamicBatches:
                 window_ends = self._start(now, rule)
         if table.waiting and loop.batches and loop.model.overlaps:
             self._start_early(now)
-        if self._source.was_overtaken() and window_ends is not None:
+        if self._sizing.rule.window and self._source.was_overtaken() and window_ends is not None:
             table.finish(table.waiting, Ending.HANDED_BACK)
             window_ends = None
         self._source.pull(now, window_ends)

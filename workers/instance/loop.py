@@ -208,6 +208,8 @@ class Loop:
                 self._go_on_with(part, execution)
             elif part:
                 self.replies.answer(part, execution)
+        # The rest is done while the answers travel.
+        self.bus.send_now()
         self.replies.sampler.batch_ends(batch, executions)
         self._step()
 

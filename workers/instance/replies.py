@@ -22,7 +22,7 @@ from .record import ANSWERING, ENDED, Record
 from .table import Ending, RequestTable
 
 _QUEUE, _REQUEST = stats.STAGES["queue"], stats.STAGES["request"]
-_ACKNOWLEDGE_SECONDS = 0.01
+_ACKNOWLEDGE_SECONDS, _BACK_TO_BACK_SECONDS = 0.01, 0.003
 _UNPACK = pack({"unpack": True})
 
 
@@ -38,7 +38,7 @@ class Replies:
         self._ticket_ids: dict[Record, str] = {}
         # The request that left the table empty, and when it is acknowledged at the latest.
         self.unacknowledged: Record | None = None
-        self.acknowledge_at = 0.0
+        self.acknowledge_at = self._idle_since = 0.0
         table.on_finish.append(self._acknowledge)
         tracer = open_tracer(host.bus.settings, "instance")
         self.traces = RequestTraces(tracer, host.launch, table) if tracer else None
@@ -85,15 +85,11 @@ class Replies:
                 sent += [record for record, _ in members]
             else:
                 alone += [(record, Result(outputs)) for record, (_, _, outputs) in members]
-        by_themselves = [
-            record
-            for record, result in alone
-            if self.send_alone(record, result, {"queue_us": int((started - record.stored_at) * 1e6), **served})
-        ]
-        # A caller who has its answer finds it counted. The rest is done while the answers travel.
-        self._count(sent + by_themselves, execution, served)
-        self._bus.send_now()
         self._table.finish(sent, Ending.ANSWERED)
+        for record, result in alone:
+            if self.send_alone(record, result, {"queue_us": int((started - record.stored_at) * 1e6), **served}):
+                sent.append(record)
+        self._count(sent, execution, served)
 
     def _send(self, reply: str, data: bytes) -> bool:
         """Returns False for a message that is too large."""
@@ -181,7 +177,12 @@ class Replies:
         if ending is Ending.HANDED_OVER:
             return
         send, epoch, is_handed_back = self._bus.send, self._bus.epoch, ending is Ending.HANDED_BACK
-        last = records[-1] if ending is Ending.ANSWERED and not self._table else None
+        last = None
+        if ending is Ending.ANSWERED and not self._table:
+            # Where the next request is unlikely to come in time, waiting would only cost a wake.
+            last = records[-1] if records[0].stored_at < self._idle_since + _BACK_TO_BACK_SECONDS else None
+            self.send_last_acknowledgement()
+            self._idle_since = time.monotonic()
         self.totals.row[stats.HANDED_BACK] += is_handed_back and len(records)
         for record in records:
             if whole := record.pack:
@@ -194,8 +195,7 @@ class Replies:
             if record.epoch != epoch:
                 continue
             if record is last:
-                self.send_last_acknowledgement()
-                self.unacknowledged, self.acknowledge_at = record, time.monotonic() + _ACKNOWLEDGE_SECONDS
+                self.unacknowledged, self.acknowledge_at = record, self._idle_since + _ACKNOWLEDGE_SECONDS
             else:
                 send(record.ack_subject, HAND_BACK if is_handed_back and not whole else ACK)
 
