@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from inferfleet.schemas.config.formats import FORMATS
+
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT_SUFFIXES = {".py", ".yml", ".yaml", ".conf", ".toml", ".json", ".js", ".html"}
@@ -51,3 +53,10 @@ def test_each_page_that_another_file_names_exists():
     pattern = r"(?<![\w/])docs/[\w/-]+\.md(?:#[\w-]+)?"
     named = [(file, link) for file in text_files() for link in re.findall(pattern, file.read_text(errors="replace"))]
     assert named and [(file, link) for file, link in named if not resolves(PAGES[0], link)] == []
+
+
+@pytest.mark.parametrize(("heading", "backend"), [("The llm backend", "llm"), ("Other engines", "openai")])
+def test_no_documented_parameter_of_a_generator_is_reported_as_ignored(heading, backend):
+    section = prose(ROOT / "docs/reference/text-generation.md").partition(f"## {heading}\n")[2].partition("\n#")[0]
+    names = set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE))
+    assert len(names) > 5 and names <= FORMATS[backend].parameters
