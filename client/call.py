@@ -33,6 +33,8 @@ class Call(Struct, eq=False):
     # The token of the pack that it was sent in.
     packed_in: str | None = None
     was_published: bool = False
+    # It was sent again after an outage, which the first may have outlived.
+    may_have_copy: bool = False
     stream_reader: StreamReader | None = None
     # The models above it, where a model calls.
     chain: list[str] | None = None

@@ -164,13 +164,16 @@ class Producer:
             self.cancel(call, stream_cut(call.model))
 
     def _send_all_again(self) -> None:
-        """The outage may have taken a request or its answer. Running twice is allowed; answering twice is not."""
+        """The outage may have taken a request or its answer. If it has not, the first answer cancels the other."""
         self._cut_streams()
         calls = {*self._calls.values(), *self.outbox.unstored_steps()}
         self.outbox.clear()
         for subject, data in self._unsent_cancels:
             self._bus.send(subject, data)
         self._unsent_cancels.clear()
+        for call in calls:
+            # A sequence's router drops a step's copy itself, and would take a cancel for the sequence's end.
+            call.may_have_copy = call.was_published and not call.sequence
         self._send_again(sorted(calls, key=lambda call: int(call.token)))
 
     def _send_again(self, calls: list[Call]) -> None:
@@ -188,6 +191,8 @@ class Producer:
         if self._calls.pop(call.token, None) is None:
             return
         call.has_ended, call.has_failed, receiver = True, isinstance(outcome, InferenceError), call.receiver
+        if call.may_have_copy:
+            self._say_given_up(call, "reply")
         if call.body and "ticket" in call.body:
             self._tickets.release(call.body["ticket"]["id"])
         if call.stream_reader:

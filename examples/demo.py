@@ -1,5 +1,6 @@
 """Serves an ensemble that turns text into embeddings, and calls it over HTTP, gRPC and NATS. Run: make demo"""
 
+import argparse
 import contextlib
 import functools
 import http.client
@@ -54,15 +55,19 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def write_repository(files, folder):
+    """`files` are the fetched ones, by their places in the repository."""
+    shutil.copytree(EXAMPLES / "embedding", folder, dirs_exist_ok=True)
+    for place, file in files.items():
+        Path(folder, place).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, Path(folder, place))
+    return folder
+
+
 @contextlib.contextmanager
 def fleet(files, http_port, grpc_port, nats_port):
-    """`files` are the fetched ones, by their places in the repository."""
     with tempfile.TemporaryDirectory(prefix="inferfleet-demo-") as scratch, tempfile.TemporaryFile("w+") as log:
-        folder = shutil.copytree(EXAMPLES / "embedding", Path(scratch, "models"))
-        for place, file in files.items():
-            Path(folder, place).parent.mkdir(exist_ok=True)
-            Path(folder, place).symlink_to(file.resolve())
-
+        folder = write_repository(files, Path(scratch, "models"))
         command = [sys.executable, "-m", "inferfleet.cli", "up", "--model-repository", folder, "--log-format=text"]
         command += [f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--nats-port={nats_port}"]
         command += ["--metrics-port=0", "--data-dir", Path(scratch, "data")]
@@ -135,8 +140,14 @@ def show_neighbours(sentences, vectors):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", type=Path, metavar="DIR", help="only write the model repository into this folder")
+    folder = parser.parse_args().write
     print(f"Fetching {HUB_MODEL} (90 MB, the first time only)", flush=True)
     files = fetch_files()
+    if folder:
+        print(f"Serve it with: inferfleet up --model-repository {write_repository(files, folder)}")
+        return
     sentences = (EXAMPLES / "sentences.txt").read_text().splitlines()
 
     print("Starting NATS, Redis, a gateway, a scheduler and a worker", flush=True)
@@ -164,7 +175,7 @@ def main():
     print("\nEvery run gave the same embeddings.")
     print(f"So did all sentences as one text, of which the model read its limit of {usage['prompt_tokens']} tokens.")
     show_neighbours(sentences, runs[-1])
-    print("\nThe fleet has stopped. To keep one running: .venv/bin/inferfleet up --model-repository examples/models")
+    print("\nThe fleet has stopped. To serve these models yourself: .venv/bin/python examples/demo.py --write DIR")
 
 
 if __name__ == "__main__":
@@ -176,5 +187,5 @@ if __name__ == "__main__":
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(130)
-    except (Failed, InferenceError, InferenceServerException) as error:
+    except (Failed, OSError, InferenceError, InferenceServerException) as error:
         sys.exit(f"demo: {error}")

@@ -53,7 +53,9 @@ class NatsLink:
         except InferenceError as error:
             raise _failure(error) from None
         except BROKER_ERRORS:
-            raise Failure("NATS", "cannot read the catalog; a producer that may not needs --config") from None
+            raise Failure(
+                "NATS", "cannot read the model's configuration; if this user may not, give it with --config"
+            ) from None
         finally:
             catalog.leave()
 

@@ -69,6 +69,8 @@ def load_json(data: Buffer, limits: RequestLimits = UNLIMITED) -> Any:
     try:
         value = json.loads(str(data, "utf-8-sig"))
         json.dumps(value, ensure_ascii=False).encode()  # Raises on half of a surrogate pair.
+    except UnicodeDecodeError as error:
+        raise invalid(f"the body is not valid JSON: it must be UTF-8, and byte {error.start} is not") from None
     except (ValueError, RecursionError) as error:
         raise invalid(f"the body is not valid JSON: {str(error)[:200]}") from None
     return value
@@ -127,7 +129,9 @@ def parse_parameters(parameters: Any) -> Parameters:
     for name, value in parameters.items():
         is_scalar = fits_64_bits(value) if type(value) is int else type(value) in (str, bool, float)
         if type(name) is not str or not is_scalar:
-            raise invalid(f"parameter {quoted(name)} must be a string, a number or a boolean, not {quoted(value)}")
+            raise invalid(
+                f"parameter {quoted(name)} must be a string, a 64-bit number or a boolean, not {quoted(value)}"
+            )
         if name in ("timeout", "priority") and (type(value) is not int or value < 0):
             raise invalid(f"parameter '{name}' must be a whole number from 0, not {quoted(value)}")
     return parameters

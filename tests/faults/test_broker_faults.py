@@ -9,6 +9,7 @@ import signal
 import time
 
 import msgpack
+import nats
 import numpy as np
 import pytest
 
@@ -22,7 +23,7 @@ from inferfleet.runtime.queue import queues
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.wire.messages import Request
 from inferfleet.schemas.wire.names import escape
-from support.callers import body_of, floats_in
+from support.callers import PlainProducer, body_of, floats_in
 from support.models import Puppet
 from support.ports import free_port
 from support.processes import is_listening
@@ -234,6 +235,29 @@ async def test_a_request_between_two_that_were_removed_is_still_served(cluster, 
         assert floats_in(await middle) == floats_in(await pinned) == [2]
         await until(lambda: cluster.metric("nv_inference_pending_request_count", "m") == 0)
         assert sorted(puppet.started) == (["a", "b", "d"] if oldest == "runs" else ["b", "d"])
+
+
+async def test_requests_that_outlive_their_broker_run_once_and_reach_a_producer_that_is_slow_to_return(cluster):
+    puppet, broker = Puppet(cluster.repository, config="max_batch_size: 1"), cluster.nats()
+    cluster.scheduler("--queue-storage", "file"), cluster.gateway(), cluster.worker()
+    cluster.wait_for("puppet")
+    # With nats-py's defaults, it stays away for 2 s.
+    plain = PlainProducer(await nats.connect(cluster.nats_url), "inferfleet")
+    async with cluster.producer() as producer:
+        await producer.send("puppet", {"id": "held", **body_of(gate="go")})
+    await until(lambda: puppet.started)
+    sent = [await plain.send("puppet", {"id": f"plain {n}", **body_of(n)}) for n in range(3)]
+    bodies = [{"id": f"call {n}", **body_of(n, sleep=0.05)} for n in range(3)]
+    calls = [asyncio.create_task(asyncio.to_thread(cluster.infer, "puppet", body)) for body in bodies]
+    await until(lambda: cluster.depth("puppet") == 6)
+    broker.kill(), cluster.nats(), puppet.open("go")
+    assert [floats_in(await one) for one in sent] == [floats_in((await call).json) for call in calls] == [[1], [2], [3]]
+    async with asyncio.timeout(PATIENCE):
+        while await plain.stored("puppet"):
+            await asyncio.sleep(0.01)
+    await plain.connection.close()
+    # The last one's copy can start before its cancel has come.
+    assert len([name for name in puppet.started if name.startswith("call")]) <= 4
 
 
 async def with_a_queue(cluster):

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Hashable
+from math import inf
 
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -44,6 +45,8 @@ _SLOW_FETCH_SECONDS = 0.5
 _FRESH_SECONDS = 0.1
 # The queue's depth counts a pack once, so one that waits for longer is sent again as single requests.
 _PACK_WAIT_SECONDS = 0.2
+# NATS's clients try to reconnect every 2 s by default, and an answer that is sent before its producer is back is lost.
+_PRODUCERS_RECONNECT_SECONDS = 2.5
 _LONGEST_CHAIN = 64
 _REMEMBERED_FORMS = 1024
 
@@ -69,9 +72,14 @@ class Intake:
         # By tenant and tensors: how a plain request has fitted, once all its checks were passed.
         self._checked: dict[Hashable, Fit] = {}
         self._plain = defaultdict[Fit, list[Record]](list)
+        self._reconnected_at = -inf
+        loop.bus.on_reconnect.append(self._note_reconnection)
         loop.before_step.append(self.admit_plain)
         loop.table.on_finish.append(self._forget)
         loop.on_start.append(lambda: retry(self._clock.measure, "read the broker's clock"))
+
+    def _note_reconnection(self) -> None:
+        self._reconnected_at = time.monotonic()
 
     def _forget(self, records: list[Record], *_: object) -> None:
         for record in records if self._held or self._fetches else ():
@@ -82,7 +90,8 @@ class Intake:
 
     def receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
         is_usual = delivery.attempt == 1 and delivery.stored_ns > self._newest_repeated and consumer.policy == NO_POLICY
-        if not (is_usual and self._takes_plain and self._receive_plain(consumer, message, delivery)):
+        is_settled = consumer.heard_at > self._reconnected_at + _PRODUCERS_RECONNECT_SECONDS
+        if not (is_usual and is_settled and self._takes_plain and self._receive_plain(consumer, message, delivery)):
             self._receive_any(consumer, message, delivery)
 
     def _receive_plain(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> bool:
@@ -200,12 +209,29 @@ class Intake:
             self._refuse(record, cancelled())
         elif fault:
             self._refuse(record, fault)
-        elif (
-            self._is_decoupled and not record.step and (delivery.attempt > 1 or now - record.stored_at > _FRESH_SECONDS)
-        ):
+        elif record.step:
+            self._open(record, queued)
+        elif pause := self._wait_for_producer(record, now):
+            spawn(self._open_later(record, queued, delivery, pause))
+        elif self._is_decoupled and (delivery.attempt > 1 or now - record.stored_at > _FRESH_SECONDS):
             spawn(self._open_unless_streamed(record, queued, delivery))
         else:
             self._open(record, queued)
+
+    def _wait_for_producer(self, record: Record, now: float) -> float:
+        """For how long a request from before an outage is kept. Our own producers send theirs again instead."""
+        if record.is_grouped or record.stored_at > self._reconnected_at:
+            return 0.0
+        latest = (now + min(record.deadline, record.start_by)) / 2
+        return max(0.0, min(self._reconnected_at + _PRODUCERS_RECONNECT_SECONDS, latest) - now)
+
+    async def _open_later(self, record: Record, queued: QueuedRequest, delivery: Delivery, pause: float) -> None:
+        await asyncio.sleep(pause)
+        if self._is_decoupled:
+            await self._open_unless_streamed(record, queued, delivery)
+        elif not record.is_ended:
+            self._open(record, queued)
+            self._loop.wake()
 
     async def _open_unless_streamed(self, record: Record, queued: QueuedRequest, delivery: Delivery) -> None:
         try:
