@@ -149,4 +149,4 @@ def test_at_three_times_capacity_triage_alone_keeps_the_model_usefully_busy(max_
     ],
 )
 def test_a_policy_limits_the_wait_and_a_timeout_the_whole(policy, timeout, limits):
-    assert policy.limits({"timeout": timeout}, 9) == limits
+    assert policy.limits({"timeout": timeout}, 9) == Limits(*limits)
