@@ -130,6 +130,9 @@ class _Command:
         self.flag("--api-keys", values.path, None, "FILE", meaning)
         meaning = "without keys, answer HTTP requests for these host names, besides localhost and addresses; * for any"
         self.flag("--allowed-hosts", values.names, [], "A,B", meaning)
+        for protocol in "http", "grpc":
+            meaning = "pass the headers whose names match this to models, as request parameters"
+            self.flag(f"--{protocol}-header-forward-pattern", str, "", "REGEX", meaning)
         self.flag("--tls-cert", values.path, None, "FILE", "serve HTTP and gRPC over TLS, with this PEM certificate")
         self.flag("--tls-key", values.path, None, "FILE", "the certificate's private key")
         self.flag("--tls-client-ca", values.path, None, "FILE", "admit only callers with a certificate from this CA")
@@ -147,6 +150,9 @@ class _Command:
         self.flag("--hang-timeout", values.seconds, 600.0, "SECONDS", meaning)
         meaning = "the most that Redis holds for response_cache; 0 turns it off"
         self.flag("--cache-bytes", values.count_or_none, _DEFAULTS.cache_bytes, "BYTES", meaning)
+        meaning = "execution_count honours the resources and priorities of instance groups; or off"
+        self.flag("--rate-limit", values.one_of("off", "execution_count"), "off", "MODE", meaning)
+        self.repeatable("--rate-limit-resource", [], "NAME:COUNT[:GPU]", "how much of a resource this worker has")
         self.flag("--max-instances", values.count, None, "N", "scale each model by its load, up to this many instances")
         self.flag(
             "--min-instances", values.count_or_none, 0, "N", "the fewest instances when scaling; 0 loads on demand"

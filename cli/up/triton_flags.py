@@ -13,9 +13,8 @@ _NO_EFFECT_BECAUSE = {
     "traces go only to an OpenTelemetry collector; use --otlp-endpoint": _TRACING,
     "a name means the same model in every repository": "model-namespacing",
     "each instance loads in a process of its own": "model-load-thread-count model-load-retry-count",
-    "a model that names a repository agent is refused": "repoagent-directory",
+    "checksum is built in, and a model that names another agent is refused": "repoagent-directory",
     "the cache is in the fleet's Redis": "cache-directory",
-    "there is no rate limiter": "rate-limit rate-limit-resource",
     "instances are not bound to cores or NUMA nodes": "host-policy",
     "each backend manages its own memory": "pinned-memory-pool-byte-size cuda-memory-pool-byte-size "
     "cuda-virtual-address-size buffer-manager-thread-count model-load-gpu-limit enable-peer-access",
@@ -38,7 +37,6 @@ _TAKES_NO_VALUE = "--disable-auto-complete-config"
 _RENAMED = {"--model-store": "--model-repository", "--http-max-input-size": "--max-request-bytes"}
 _ADDRESSES = ("--http-address", "--grpc-address", "--metrics-address")
 _RESTRICTIONS = ("--http-restricted-api", "--grpc-restricted-protocol")
-_FORWARDING = ("--http-header-forward-pattern", "--grpc-header-forward-pattern")
 _USUAL_BACKENDS = "/opt/tritonserver/backends"
 _TLS = ("--grpc-use-ssl", "--grpc-use-ssl-mutual")
 _TLS_FILES = {
@@ -52,7 +50,7 @@ _CACHES = ("--cache-config", "--response-cache-byte-size")
 _LOG_FORMATS = {"default": "text", "iso8601": "json"}
 # These are also flags of `up`.
 _READ = {"--host", "--log-format", "--backend-config"}
-_READ |= {*_NO_EFFECT, *_RENAMED, *_ADDRESSES, *_RESTRICTIONS, *_FORWARDING, *_TLS, *_TLS_FILES, *_LISTENERS, *_LEVELS}
+_READ |= {*_NO_EFFECT, *_RENAMED, *_ADDRESSES, *_RESTRICTIONS, *_TLS, *_TLS_FILES, *_LISTENERS, *_LEVELS}
 _READ |= {*_CACHES, _TAKES_NO_VALUE, "--exit-timeout-secs", "--trace-config", "--strict-model-config"}
 _READ |= {"--backend-directory"}
 _SHORTEST_DRAIN_SECONDS = 0.001
@@ -121,8 +119,6 @@ def _translate_one(flag: str, value: str, result: Translation) -> None:
     elif flag == _TAKES_NO_VALUE or (flag == "--strict-model-config" and _parse(flag, values.boolean, value)):
         # This is how Triton tells its own backends.
         result.arguments.append("--backend-config=auto-complete-config=false")
-    elif flag in _FORWARDING:
-        raise StartError(f"{flag}: headers do not become parameters, so a model would answer without them")
     elif flag == "--backend-directory":
         if value.rstrip("/") != _USUAL_BACKENDS:
             raise StartError(f"{flag}: backends are built in or installed as packages, so those there would not run")
