@@ -37,7 +37,7 @@ _ACTIONS = {
 }
 _METHODS = {
     **dict.fromkeys(("ServerLive", "ServerReady", "Check", "Watch"), Right.OPEN),
-    **dict.fromkeys(("ModelInfer", "ModelStreamInfer"), Right.INFER),
+    **dict.fromkeys(("ModelInfer", "ModelStreamInfer", "ServerReflectionInfo"), Right.INFER),
     **dict.fromkeys(("ServerMetadata", "ModelMetadata", "ModelConfig", "ModelReady", "ModelStatistics"), Right.INFER),
 }
 
@@ -84,12 +84,19 @@ class Keys:
             return ""
         if not authorization:
             raise InferenceError(Code.UNAUTHENTICATED, "an API key is needed, as 'Authorization: Bearer KEY'")
-        grant = self._grants.get(_digest(authorization)) or self._grants.get(_digest(_as_bearer(authorization)))
+        grant = self._grants.get(_digest(authorization)) or self._grant_of(key_in(authorization))
         if grant is None:
             raise InferenceError(Code.UNAUTHENTICATED, "the API key is not valid")
         if grant.right < right:
             raise InferenceError(Code.PERMISSION_DENIED, "this needs an API key with the right 'manage'")
         return grant.tenant
+
+    def knows(self, text: str) -> bool:
+        """Whether a text is a key, bare or as `Authorization` would carry it."""
+        return bool(self._grant_of(text.strip()) or self._grant_of(key_in(text)))
+
+    def _grant_of(self, key: str) -> Grant | None:
+        return self._grants.get(_digest(f"Bearer {key}"))
 
     def tenant_of_user(self, user: str) -> str:
         """The tenant of a user on NATS: that of the key whose id is its name, or else the tenant of its own name."""
@@ -110,14 +117,15 @@ def _digest(text: str) -> bytes:
     return blake2s(text.encode("utf-8", "surrogatepass")).digest()
 
 
-def _as_bearer(authorization: str) -> str:
+def key_in(authorization: str) -> str:
+    """The key in the value of an `Authorization` header, or nothing."""
     scheme, _, value = authorization.strip().partition(" ")
     if scheme.lower() == "basic":
         try:
-            return "Bearer " + base64.b64decode(value).partition(b":")[2].decode()
+            return base64.b64decode(value).partition(b":")[2].decode()
         except ValueError:
             return ""
-    return f"Bearer {value.strip()}" if scheme.lower() == "bearer" else ""
+    return value.strip() if scheme.lower() == "bearer" else ""
 
 
 def _in_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, Right]]:

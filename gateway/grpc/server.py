@@ -7,6 +7,7 @@ from google.protobuf import json_format
 
 from ...runtime.process import require_free_port
 from ...runtime.role import Role
+from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.tensor import Buffer
 from ..budget import Claim
 from ..control import Control
@@ -21,6 +22,7 @@ from .stream import InferStream
 from .unary import Unary
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_REFLECTION = "ServerReflection/ServerReflectionInfo"
 # A task, and the message once it is parsed.
 _BYTES_EACH = 16 << 10
 
@@ -31,6 +33,7 @@ class RpcServer:
         self._host, self._port = role.settings.host, port
         require_free_port(self._host, port, "--grpc-port")
         self._streams: set[InferStream] = set()
+        self._reflections: set[Call] = set()
         self._forms: Forms = {}
         self._is_draining = False
         self._health = Health(core)
@@ -40,6 +43,8 @@ class RpcServer:
         by_name["ModelInfer"] = Method(functools.partial(Unary, core, self._forms))
         by_name["ModelStreamInfer"] = Method(converse=self._stream)
         by_path = {f"/{_SERVICE.full_name}/{name}": method for name, method in by_name.items()}
+        for version in "v1", "v1alpha":
+            by_path[f"/grpc.reflection.{version}.{_REFLECTION}"] = Method(converse=self._reflect)
         self._listener = Listener(core, by_path | self._health.methods())
 
     @property
@@ -59,6 +64,9 @@ class RpcServer:
         self._health.stop()
         for stream in self._streams:
             stream.drain()
+        # Clients keep these open for as long as they run.
+        for call in list(self._reflections):
+            call.fail(InferenceError(Code.UNAVAILABLE, "the gateway is stopping"))
 
     async def stop(self, seconds: float) -> None:
         await self._listener.stop(seconds)
@@ -72,6 +80,15 @@ class RpcServer:
         finally:
             self._streams.discard(stream)
         call.fail(error) if error else call.finish()
+
+    async def _reflect(self, call: Call) -> None:
+        from .reflection import reflect  # A gateway that is never asked saves the time and the memory.
+
+        self._reflections.add(call)
+        try:
+            await reflect(call, self._core.settings.limits)
+        finally:
+            self._reflections.discard(call)
 
     def _manage(self, method: Any, call: Call, data: Buffer) -> None:
         async def answer(_: Call) -> None:

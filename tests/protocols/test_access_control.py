@@ -29,6 +29,7 @@ from support.credentials import Certificates, as_windows_file
 from support.models import Puppet
 from support.ports import free_port
 from support.processes import INFERFLEET
+from support.rpc import about_symbol, reflection_of
 from support.waiting import PATIENCE, wait_until
 
 INFER, MANAGE, NATS_PASSWORD = "s3cret-infer", "s3cret-manage", '2 s3cret"$\\é'
@@ -142,6 +143,10 @@ def test_tritonclient_over_grpc_with_tls(fleet):
     with grpc.secure_channel(fleet.grpc_address, trust) as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
         assert health.status == health.SERVING
+        reflect, question = reflection_of(channel), [about_symbol("inference.ModelConfig")]
+        assert b"max_batch_size" in next(reflect(iter(question), PATIENCE, list(bearer(INFER).items())))
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            next(reflect(iter(question), PATIENCE))
 
 
 def test_the_openai_client(fleet):

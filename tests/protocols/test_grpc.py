@@ -8,6 +8,11 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc.aio
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2
@@ -16,7 +21,17 @@ from tritonclient.utils import InferenceServerException
 from inferfleet.schemas.wire.tensor import DATATYPES
 from protocols.test_http import extremes_of
 from support.models import X_TO_Y, Puppet, echo_model, python_model, write_model
-from support.rpc import ExtraGateway, OpenStream, channel_to, first_value, is_final, message_of, stub_for
+from support.rpc import (
+    ExtraGateway,
+    OpenStream,
+    about_symbol,
+    channel_to,
+    first_value,
+    is_final,
+    message_of,
+    reflection_of,
+    stub_for,
+)
 from support.waiting import PATIENCE, wait_until
 
 LIMIT = 16 << 20
@@ -268,6 +283,38 @@ def test_a_stream_has_a_bounded_number_of_requests_in_flight(fleet, stub):
         assert fleet.depth("puppet") == 4095
         fleet.puppet.open("flood")
         assert [first_value(message.infer_response) for message in stream.finish()[1:]] == list(range(1, 4301))
+
+
+def fields_in(data, number):
+    """A message's fields of one number, read with no schema, so that the gateway's own is not what checks it."""
+    return [field.data for field in UnknownFieldSet(Empty.FromString(data)) if field.field_number == number]
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_is_enough_to_call_every_service(fleet, version):
+    with channel_to(fleet) as channel:
+
+        def ask(*questions):
+            return list(reflection_of(channel, version)(iter(questions), timeout=PATIENCE))
+
+        (listed,) = fields_in(ask(b"\x3a\0")[0], 6)
+        services = [fields_in(service, 1)[0].decode() for service in fields_in(listed, 1)]
+        assert len(services) == 4 and f"grpc.reflection.{version}.ServerReflection" in services
+        unknown, *answers = ask(*map(about_symbol, ["no.Such", *services, "grpc.health.v1.Health.Check"]))
+        assert fields_in(fields_in(unknown, 7)[0], 1) == [grpc.StatusCode.NOT_FOUND.value[0]]
+        pool = DescriptorPool()
+        for answer in answers:
+            for file in reversed(fields_in(fields_in(answer, 4)[0], 1)):
+                pool.AddSerializedFile(file)
+
+        def call(name, **fields):
+            method = pool.FindMethodByName(name)
+            send = channel.unary_unary(f"/{method.containing_service.full_name}/{method.name}")
+            data = send(GetMessageClass(method.input_type)(**fields).SerializeToString(), timeout=PATIENCE)
+            return MessageToDict(GetMessageClass(method.output_type).FromString(data))
+
+        assert call("inference.GRPCInferenceService.ModelConfig", name="puppet")["config"]["maxBatchSize"] == 8
+        assert call("grpc.health.v1.Health.Check") == {"status": "SERVING"}
 
 
 def test_the_gateway_loads_neither_numpy_nor_grpcio(fleet):

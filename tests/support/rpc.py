@@ -44,6 +44,16 @@ def stub_for(fleet, *options):
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
 
+def reflection_of(channel, version="v1"):
+    """The reflection service's only method, which takes and gives encoded messages."""
+    return channel.stream_stream(f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo")
+
+
+def about_symbol(name):
+    """A ServerReflectionRequest with `file_containing_symbol`."""
+    return b"\x22%c%b" % (len(name), name.encode())
+
+
 class ExtraGateway(Endpoints):
     """Another gateway in a running fleet."""
 
