@@ -3,6 +3,7 @@
 The tensors are those of Triton's vLLM backend, with token ids and chat messages added.
 """
 
+import contextlib
 import hashlib
 import json
 import re
@@ -180,6 +181,8 @@ _RULES = {
     "cache_seconds": _number(0, 10**9),
 }
 assert _RULES.keys() == {entry.name for entry in fields(Sampling)}
+_KINDS = {f.name: kind for f in fields(Sampling) for kind in (bool, int, float) if f.type in (kind, kind | None)}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def parse_sampling(given: Body) -> Sampling:
@@ -197,6 +200,20 @@ def parse_sampling(given: Body) -> Sampling:
     if values.get("top_k") == -1:
         values["top_k"] = 0
     return Sampling(**values)
+
+
+def _converted(name: str, value: Any) -> Any:
+    """Converts a value to its parameter's type, as Triton's vLLM backend does: "0.1" is 0.1, and 20.0 is 20.
+
+    What would change its meaning is left for `parse_sampling` to refuse.
+    """
+    kind = _KINDS.get(name)
+    if kind is bool:
+        return _TRUTH.get(str(value).lower(), value)
+    if kind and type(value) is str:
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return int(value) if kind is int and type(value) is float and value.is_integer() else value
 
 
 def parse_messages(messages: Any) -> list[dict[str, str]]:
@@ -231,7 +248,8 @@ def parse_generation(request: Request) -> Generation:
     is_streamed = bool(given.get("stream", [False])[0])
     # As in Triton's vLLM backend.
     echoes = type(prompt) is str and not given.get("exclude_input_in_output", [is_streamed])[0]
-    return Generation(prompt, parse_sampling(options), is_streamed, echoes, request.tenant)
+    sampling = parse_sampling({name: _converted(name, value) for name, value in options.items()})
+    return Generation(prompt, sampling, is_streamed, echoes, request.tenant)
 
 
 def _text(name: str, text: str | bytes) -> Tensor:

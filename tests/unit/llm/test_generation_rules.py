@@ -1,5 +1,7 @@
 """Requests to generate, and which instance gets them."""
 
+import json
+
 import pytest
 
 from inferfleet.scheduler.policy.affinity import Bid, choose
@@ -71,6 +73,28 @@ def test_no_salt_reaches_another_tenants_cache():
 def test_as_in_triton_parameters_can_say_how_to_sample_and_an_unstreamed_answer_echoes():
     request = Request(as_inputs(Generation("x"))[:1], parameters={"temperature": 0, "stop": ".", "timeout": 5})
     assert parse_generation(request) == Generation("x", Sampling(temperature=0, stop=(".",)), echoes=True)
+
+
+def sampling_from(given):
+    """As a tensor and as the request's parameters."""
+    prompt = as_inputs(Generation("x"))[0]
+    tensor = Tensor("sampling_parameters", "BYTES", (1,), join_strings([json.dumps(given)]))
+    return [parse_generation(one).sampling for one in (Request([prompt, tensor]), Request([prompt], parameters=given))]
+
+
+def test_sampling_values_may_come_as_text_and_strings_stay_strings():
+    given = {"temperature": "0.1", "top_k": "-1", "max_tokens": 20.0, "seed": str(2**63 - 1), "stop": "1"}
+    wanted = Sampling(temperature=0.1, top_k=0, max_tokens=20, seed=2**63 - 1, stop=("1",), cache_salt="2")
+    assert sampling_from(given | {"cache_salt": "2", "ignore_eos": "False"}) == [wanted] * 2
+    assert sampling_from({"ignore_eos": "true"}) == sampling_from({"ignore_eos": 1}) == [Sampling(ignore_eos=True)] * 2
+
+
+@pytest.mark.parametrize(
+    "given", [{"max_tokens": "1.5"}, {"max_tokens": 1.5}, {"top_p": "nan"}, {"top_p": ""}, {"ignore_eos": "no"}]
+)
+def test_text_that_is_no_such_value_is_refused(given):
+    with pytest.raises(InferenceError, match=f"INVALID_ARGUMENT: '{next(iter(given))}' must be"):
+        sampling_from(given)
 
 
 @pytest.mark.parametrize(
