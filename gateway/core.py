@@ -27,6 +27,7 @@ from ..schemas.wire.names import Lane
 from .admission import Admission, Admissions
 from .budget import Budget
 from .extensions.regions import Regions
+from .forwarding import Forwarding
 from .http.server.keepalive import Keepalives
 from .keys import Keys
 from .options import GatewayOptions
@@ -75,6 +76,8 @@ class Core:
             Regions(options.allow_client_shm),
         )
         self.options, self.keys = options, Keys.load(options.api_keys)
+        pattern = options.http_header_forward_pattern
+        self.http_forwarding = Forwarding(pattern, "http", self.keys) if pattern else None
         self.bus, self.keepalives = role.bus, Keepalives()
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.admissions, self.budget = Admissions(), Budget(role.settings.max_buffered_bytes)

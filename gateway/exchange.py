@@ -14,6 +14,7 @@ from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
 from ..schemas.config.model_config import priority_levels
+from ..schemas.config.signature import check_nulls
 from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.wire.messages import Answer, Parameters, Request
 from ..schemas.wire.names import Lane
@@ -167,7 +168,8 @@ class Exchange(Claim):
         request.tenant = self.tenant
         if core.tracer:
             self._continue_trace(request)
-        fit = target.signature.check(request) if target.signature else None
+        # Nulls are queued as NaN, so no instance could refuse them.
+        fit = target.signature.check(request) if target.signature else check_nulls(target.config, request.inputs)
         terms = self._terms_of(request.parameters) if request.parameters else target.terms
         try:
             target.admission.check(terms.level, terms.limits, terms.policy)

@@ -15,6 +15,9 @@ class GatewayOptions:
     drain_timeout: float = 30.0
     api_keys: Path | None = None
     allowed_hosts: Sequence[str] = ()
+    # Empty forwards none.
+    http_header_forward_pattern: str = ""
+    grpc_header_forward_pattern: str = ""
     # PEM files, for HTTP and gRPC alike. With a CA, callers need a certificate that it signed.
     tls_cert: Path | None = None
     tls_key: Path | None = None

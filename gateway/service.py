@@ -10,6 +10,7 @@ from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError
 from .control import Control
 from .core import Core
+from .forwarding import check_patterns
 from .http.app import HttpApp
 from .http.server.listener import Server
 from .nats.calls import CallForwarder
@@ -23,6 +24,7 @@ class Gateway:
         http_port = options.http_port
         if options.grpc_port == http_port:
             raise StartError("--http-port and --grpc-port must differ")
+        check_patterns(options)
         require_free_port(settings.host, http_port, "--http-port")
         self._role = Role(settings, "gateway")
         self._core = Core(self._role, options)

@@ -17,6 +17,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from ...gateway.forwarding import check_patterns
 from ...gateway.keys import KEY_VARIABLES, read_keys
 from ...gateway.options import GatewayOptions
 from ...gateway.tls import server_context
@@ -103,7 +104,9 @@ class Fleet:
         api_keys = read_keys(options.api_keys)
         self._has_keys = bool(api_keys)
         self._login = Login.of(options, self._has_keys or bool(options.tls_client_ca))
-        self._has_tls = server_context(from_fields(GatewayOptions, vars(options)), "http/1.1") is not None
+        gateway = from_fields(GatewayOptions, vars(options))
+        self._has_tls = server_context(gateway, "http/1.1") is not None
+        check_patterns(gateway)
         self._check_ports()
         folders = local_folders(options.model_repository)
         unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]

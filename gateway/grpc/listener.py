@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Mapping
 
@@ -10,15 +11,17 @@ from ...runtime.alarm import Alarm
 from ...runtime.logs import Throttle, log
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ..core import Core
+from ..forwarding import Forwarding
 from ..http.server.listener import listening_socket
 from ..keys import right_of_method
 from ..tls import server_context
 from .call import Method
 from .channel import LOOK_SECONDS, Channel
 from .http2.frames import LARGEST, Reason
-from .metadata import Metadata, refusal, seconds_in
+from .metadata import Metadata, custom_metadata, refusal, seconds_in
 
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+proto")
+_INFERENCE = ("/ModelInfer", "/ModelStreamInfer")
 # Of a message to a method that needs no key, which must not be a way to fill the gateway's memory.
 _MOST_OPEN_BYTES = 1024
 
@@ -33,6 +36,8 @@ class Listener:
         self._is_looking = False
         self._throttle = Throttle()
         self._rights = {path.encode(): (path, right_of_method(path.rpartition("/")[2])) for path in methods}
+        pattern = core.options.grpc_header_forward_pattern
+        self._forwarding = Forwarding(pattern, "grpc", core.keys) if pattern else None
         self._tls = server_context(core.options, "h2")
         self._next_look, self._may_evict_at = Alarm(self._look), 0.0
         self._server: asyncio.Server | None = None
@@ -77,11 +82,16 @@ class Listener:
             name = quoted(fields[b":path"].decode("latin-1"))
             return refusal(InferenceError(Code.UNIMPLEMENTED, f"there is no method {name}"))
         metadata = Metadata(known[0], self._most_message_bytes if known[1] else _MOST_OPEN_BYTES)
-        if self.core.keys.is_on:
-            try:
-                metadata.tenant = self.core.keys.require(fields.get(b"authorization", b"").decode("latin-1"), known[1])
-            except InferenceError as error:
-                return refusal(error)
+        try:
+            authorization = ""
+            if self.core.keys.is_on:
+                authorization = fields.get(b"authorization", b"").decode("latin-1")
+                metadata.tenant = self.core.keys.require(authorization, known[1])
+            if self._forwarding and metadata.method.endswith(_INFERENCE):
+                given = metadata.forwarded = self._forwarding.parameters(custom_metadata(fields), authorization)
+                metadata.forwarded_bytes = sum(map(sys.getsizeof, (given, *given, *given.values())))
+        except InferenceError as error:
+            return refusal(error)
         if (timeout := fields.get(b"grpc-timeout")) is not None:
             metadata.timeout = seconds_in(timeout)
             if metadata.timeout is None:

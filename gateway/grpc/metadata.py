@@ -1,12 +1,13 @@
 """gRPC's part of a header block: what a call says of itself, and the status with which it ends."""
 
+import base64
 import functools
 from dataclasses import dataclass, field
 from typing import Any, cast
 from urllib.parse import quote
 
-from ...schemas.errors import Code, InferenceError
-from ...schemas.wire.messages import Answer
+from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ...schemas.wire.messages import Answer, Parameters
 from ..http.codec import served_headers
 from .http2.headers import STATUS_200, encode_block
 
@@ -32,6 +33,8 @@ _NUMBERS = {
 _UNIT_SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 # Clients drop a status whose trailers pass 8 KiB, and a byte of its message can take three there.
 _MOST_STATUS_BYTES = 2048
+_OF_THE_PROTOCOL = {b"te", b"content-type", b"content-length", b"grpc-timeout", b"grpc-encoding"}
+_OF_THE_PROTOCOL |= {b"grpc-accept-encoding", b"grpc-previous-rpc-attempts", b"triton_grpc_error"}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
@@ -50,6 +53,21 @@ class Metadata:
     # `traceparent` and `tracestate`, where they are given.
     trace: dict[str, str] = field(default_factory=dict)
     has_triton_grpc_error: bool = False
+    # The parameters that its headers give to each request, and about the memory that they take.
+    forwarded: Parameters | None = None
+    forwarded_bytes: int = 0
+
+
+def custom_metadata(fields: dict[bytes, bytes]) -> list[tuple[str, bytes]]:
+    """The fields that gRPC's libraries show to a server, with binary values decoded."""
+    found: list[tuple[str, bytes]] = []
+    for name, value in fields.items():
+        if not name.startswith(b":") and name not in _OF_THE_PROTOCOL:
+            try:
+                found.append((name.decode(), base64.b64decode(value + b"==") if name.endswith(b"-bin") else value))
+            except ValueError:
+                raise invalid(f"the metadata {quoted(name.decode())} is not base64") from None
+    return found
 
 
 def seconds_in(timeout: bytes) -> float | None:

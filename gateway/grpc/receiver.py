@@ -44,7 +44,7 @@ class Receiver:
         self._reader: asyncio.Future[None] | None = None
 
     def claim_for_call(self) -> None:
-        self._claim(self._itself, _BYTES_EACH)
+        self._claim(self._itself, _BYTES_EACH + self._metadata.forwarded_bytes)
 
     def add(self, data: bytes) -> None:
         if self._fault:

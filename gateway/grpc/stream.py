@@ -93,8 +93,9 @@ class InferStream:
             self._end(self._last_word)
 
     async def _read(self) -> None:
+        overhead = _BYTES_EACH + self._call.metadata.forwarded_bytes
         while (data := await self._next_message()) is not None:
-            incoming, size = Incoming(data, self._forms, self._core.settings.limits), _BYTES_EACH + len(data)
+            incoming, size = Incoming(data, self._forms, self._core.settings.limits), overhead + len(data)
             del data
             while self._tasks and not self._has_room(incoming.model, size):
                 self._one_ended.clear()
@@ -149,6 +150,8 @@ class InferStream:
         self._core.budget.grow(exchange, size)
         request = incoming.take_request(exchange)
         reply.wants_empty_final = incoming.wants_empty_final
+        if self._call.metadata.forwarded:
+            request.parameters |= self._call.metadata.forwarded
         if self._call.deadline:
             codec.apply_deadline(request, self._call.deadline)
         exchange.submit_for_chunks(request)

@@ -24,6 +24,8 @@ class Unary(Exchange):
         try:
             core.budget.grow(self, BYTES_EACH + len(data))
             request = incoming.take_request(self)
+            if rpc.metadata.forwarded:
+                request.parameters |= rpc.metadata.forwarded
             if rpc.deadline:
                 codec.apply_deadline(request, rpc.deadline)
             call = self.submit(request, on_end=self._finish)

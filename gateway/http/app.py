@@ -51,7 +51,7 @@ class HttpApp:
             elif route.action == "infer":
                 if len(self._infer_heads) >= _REMEMBERED_HEADS:
                     self._infer_heads.clear()
-                known = self._infer_heads[head] = InferHead.of(route, head.headers, tenant)
+                known = self._infer_heads[head] = InferHead.of(core, route, head, tenant)
                 HttpInference(core, known, http_request)
             elif route.action == "generate":
                 spawn(self._respond(http_request, answer_generate(core, route, http_request, tenant)), is_vital=False)

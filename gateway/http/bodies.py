@@ -1,14 +1,16 @@
-"""Reads the bodies of HTTP requests, within the gateway's limits, and words what goes wrong."""
+"""Reads the bodies and forwarded headers of HTTP requests, within the gateway's limits, and words what goes wrong."""
 
 import functools
 
 from ...schemas.errors import Code, InferenceError
+from ...schemas.wire.messages import Parameters
 from ..budget import BYTES_EACH, Claim
 from ..core import Core
 from . import compression
 from .codec import error_response, failure, json_length_in
 from .compression import BodyTooLarge
 from .inspection import Inspection
+from .server.heads import Head
 from .server.request import CutShort, HttpRequest, Response
 
 
@@ -23,6 +25,12 @@ def response_to(core: Core, http_request: HttpRequest, error: BaseException) -> 
         # Its traceback would keep the request in memory until a collection.
         return error_response(error.with_traceback(None))
     return error_response(core.unexpected(error, http_request.head.path))
+
+
+def forwarded_headers(core: Core, head: Head) -> Parameters:
+    if not core.http_forwarding:
+        return {}
+    return core.http_forwarding.parameters(head.headers_as_sent(), head.headers.get("authorization", ""))
 
 
 async def read_body(core: Core, http_request: HttpRequest, claim: Claim) -> bytes:

@@ -7,6 +7,7 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from ...schemas.config.model_config import Config, datatype_of
+from ...schemas.config.signature import check_nulls
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
 from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
@@ -96,11 +97,12 @@ def split_body(content: bytes, json_length: str | None) -> tuple[Buffer, Buffer 
     return view[: int(json_length)], view[int(json_length) :]
 
 
-def decode_to_bytes(text: bytes, limits: RequestLimits) -> RequestBody:
+def decode_to_bytes(text: bytes, config: Config, limits: RequestLimits) -> RequestBody:
     """Decodes a request's JSON, and turns its lists of values into bytes."""
     body = decode_json(text, RequestBody, limits)
     listed = [entry for entry in body.inputs if type(entry.data) is list]
-    for entry, tensor in zip(listed, tensors_of(listed, None, limits), strict=True):
+    check_nulls(config, tensors := tensors_of(listed, None, limits))
+    for entry, tensor in zip(listed, tensors, strict=True):
         entry.data = tensor.data
     return body
 

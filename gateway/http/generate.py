@@ -12,7 +12,7 @@ from ..core import Core
 from ..exchange import Exchange, find_target
 from ..prompts import refuse_if_too_long
 from . import codec
-from .bodies import read_body
+from .bodies import forwarded_headers, read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
 from .events import EVENT_HEADERS, send_event
 from .large_json import LARGE_TENSOR_BYTES, detached, read_json, run_apart
@@ -26,6 +26,7 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, t
     with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
         request = await read_json(codec.decode_generate, await read_body(core, http_request, exchange), config, limits)
+        request.parameters |= forwarded_headers(core, http_request.head)
         if (timeout := http_request.head.headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)
         if generates_text(config):

@@ -5,16 +5,17 @@ from msgspec import Struct
 from ...runtime.process import spawn
 from ...runtime.queue.tickets import total_bytes
 from ...schemas.errors import InferenceError
-from ...schemas.wire.messages import Answer
+from ...schemas.wire.messages import Answer, Parameters
 from ...schemas.wire.requests import RequestBody, decode_json
 from ..budget import BYTES_EACH
 from ..core import Core
 from ..exchange import Exchange, find_target
 from . import codec, compression
-from .bodies import read_body, response_to
+from .bodies import forwarded_headers, read_body, response_to
 from .codec import JSON_LENGTH_HEADER, TIMEOUT_HEADER
 from .large_json import LARGE_TENSOR_BYTES, LARGE_TEXT_BYTES, detached, run_apart
 from .routes import Route
+from .server.heads import Head
 from .server.request import HttpRequest
 
 
@@ -29,12 +30,14 @@ class InferHead(Struct, frozen=True):
     timeout: str | None
     # For the answer.
     encoding: str | None
+    forwarded: Parameters
 
     @classmethod
-    def of(cls, route: Route, headers: dict[str, str], tenant: str) -> "InferHead":
+    def of(cls, core: Core, route: Route, head: Head, tenant: str) -> "InferHead":
+        headers = head.headers
         encoding = compression.choose_encoding(accepted) if (accepted := headers.get("accept-encoding")) else None
         given = ("content-encoding" in headers, headers.get(JSON_LENGTH_HEADER), headers.get(TIMEOUT_HEADER))
-        return cls(route.name, route.version, tenant, *given, encoding)
+        return cls(route.name, route.version, tenant, *given, encoding, forwarded_headers(core, head))
 
 
 class HttpInference(Exchange):
@@ -58,7 +61,9 @@ class HttpInference(Exchange):
             content, body = await read_body(self._core, self._http_request, self), None
             text, _ = codec.split_body(content, self._head.json_length)
             if len(text) > LARGE_TEXT_BYTES:
-                body = await run_apart(codec.decode_to_bytes, bytes(text), self._core.settings.limits)
+                body = await run_apart(
+                    codec.decode_to_bytes, bytes(text), self.target.config, self._core.settings.limits
+                )
             self._submit(content, body)
         except Exception as error:
             self._fail(error)
@@ -73,6 +78,8 @@ class HttpInference(Exchange):
             body = body or decode_json(text, RequestBody, self._core.settings.limits)
             request = self.parse(body, attached)
             self._binary = codec.take_binary_outputs(body, request)
+        if head.forwarded:
+            request.parameters |= head.forwarded
         if head.timeout is not None:
             codec.apply_timeout(request, head.timeout)
         if not self.submit(request, False, self._finish).has_ended:

@@ -8,7 +8,7 @@ from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core
 from ..exchange import find_target
-from ..http.bodies import read_body, too_large
+from ..http.bodies import forwarded_headers, read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
 from ..http.events import send_event
@@ -64,7 +64,7 @@ async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) 
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
     target = find_target(core, model, None)
     with Fanout(core, target, http_request, tenant) as fanout:
-        fanout.parameters = _parameters(body, http_request.head.headers)
+        fanout.parameters = _parameters(body, http_request.head.headers) | forwarded_headers(core, http_request.head)
         if path == "embeddings":
             return await embeddings.embed(fanout, core.config(model, None), body, size)
         if not generates_text(target.config):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import invalid, quoted
 from ..wire.messages import Request
-from ..wire.tensor import Tensor
+from ..wire.tensor import Tensor, TensorWithNulls
 from .model_config import Config, caller_dims, datatype_of, fits, takes_any_rows
 from .padding import Padding, pads
 from .ragged import ragged_inputs
@@ -25,8 +25,19 @@ class Fit:
     input_bytes: int | None
 
 
+def check_nulls(config: Config, inputs: list[Tensor]) -> None:
+    """Refuses nulls, unless the model reads NaN as missing. Another could turn NaN into an answer that looks sound."""
+    for tensor in inputs:
+        if type(tensor) is TensorWithNulls and config.get("backend") != "fil":
+            raise invalid(
+                f"tensor {quoted(tensor.name)}: null is a missing value only for tree models of the fil backend. "
+                f"If model '{config['name']}' takes NaN, write NaN"
+            )
+
+
 class Signature:
     def __init__(self, config: Config) -> None:
+        self._config = config
         self._model: str = config["name"]
         self._max_rows: int = config["max_batch_size"]
         self._takes_any_rows = takes_any_rows(config)
@@ -48,7 +59,7 @@ class Signature:
                     f"whose outputs are {list(self.outputs)}"
                 )
         # Most traffic has few distinct forms, so each is checked once.
-        form = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
+        form = tuple([(t.name, t.datatype, t.shape, type(t)) for t in request.inputs])
         fit = self._fits.get(form)
         if fit is None:
             fit = self._check_inputs(request.inputs)
@@ -58,6 +69,7 @@ class Signature:
         return fit
 
     def _check_inputs(self, inputs: list[Tensor]) -> Fit:
+        check_nulls(self._config, inputs)
         given: set[str] = set()
         for tensor in inputs:
             self._check_input(tensor)

@@ -7,7 +7,8 @@ import functools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import prod
+from math import nan, prod
+from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -65,6 +66,10 @@ class Tensor(msgspec.Struct, array_like=True, gc=False):
         if packer := _layout(self.datatype, self.shape).packer:
             return list(packer.unpack(self.data))
         return split_strings(self.data) if self.datatype == "BYTES" else _unpack_bfloat16(self.data)
+
+
+class TensorWithNulls(Tensor):
+    """A tensor whose list had nulls, which have become NaN. Only a model that reads NaN as missing may be given it."""
 
 
 class TensorEntry(msgspec.Struct, omit_defaults=True):
@@ -145,7 +150,7 @@ def _parse_tensor(entry: TensorEntry, attachment: Attachment | None, limits: Req
                 return Tensor(name, datatype, shape, packer.pack(*data))
             except (struct.error, OverflowError):
                 pass  # The slower way names the cause.
-        return Tensor(name, datatype, shape, _pack_list(name, datatype, list(shape), count, data))
+        return _from_list(name, datatype, shape, count, data)
     if type(data) is not bytes and type(data) is not memoryview:
         data = _attached_data(entry, attachment)
     if count > limits.values and datatype == "BYTES":
@@ -199,19 +204,21 @@ def _check_length(name: str, datatype: str, shape: list[int], count: int, data: 
         raise invalid(f"tensor {quoted(name)}: {datatype} of shape {shape} needs {count * size} bytes, got {len(data)}")
 
 
-def _pack_list(name: str, datatype: str, shape: list[int], count: int, values: list[Any]) -> bytes:
-    kind = DATATYPES[datatype]
+def _from_list(name: str, datatype: str, shape: tuple[int, ...], count: int, values: list[Any]) -> Tensor:
+    kind, made = DATATYPES[datatype], Tensor
     if not kind.list_types.issuperset(map(type, values)):
-        values = _flatten(name, values, shape)
+        values = _flatten(name, values, list(shape))
+        if float in kind.list_types and NoneType in map(type, values):
+            values, made = [nan if value is None else value for value in values], TensorWithNulls
         for value in values:
             if type(value) not in kind.list_types:
                 raise invalid(f"tensor {quoted(name)}: {quoted(value)} is not a value of datatype {datatype}")
     if len(values) != count:
-        raise invalid(f"tensor {quoted(name)}: shape {shape} needs {count} values, got {len(values)}")
+        raise invalid(f"tensor {quoted(name)}: shape {list(shape)} needs {count} values, got {len(values)}")
     try:
         if kind.struct_code:
-            return struct.pack(f"<{count}{kind.struct_code}", *values)
-        return join_strings(values) if datatype == "BYTES" else _pack_bfloat16(values)
+            return made(name, datatype, shape, struct.pack(f"<{count}{kind.struct_code}", *values))
+        return made(name, datatype, shape, join_strings(values) if datatype == "BYTES" else _pack_bfloat16(values))
     except (struct.error, OverflowError):
         raise invalid(f"tensor {quoted(name)}: a value is out of range for datatype {datatype}") from None
 

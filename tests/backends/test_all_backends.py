@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import tritonclient.http
 
+from inferfleet.gateway.http.large_json import LARGE_TEXT_BYTES
 from support.backends import openvino_models, plugin_backends, tensorflow_models, tree_models
+from support.callers import floats_in
 from support.models import onnx_model, write_model
 from support.pipelines import ensemble_config
 from support.processes import INFERFLEET
@@ -53,6 +55,23 @@ async def test_each_backend_answers_as_its_framework_does(fleet, model):
     async with fleet.client() as client:
         answers = await asyncio.gather(*(client.infer(model, {given: rows}) for rows in np.split(X, [1, 3])))
     np.testing.assert_allclose(np.concatenate([answer[wanted] for answer in answers]), fleet.own[model](X), atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [*TREES, "onnxruntime"])
+async def test_null_is_a_missing_feature_for_trees_and_is_refused_by_other_models(fleet, model):
+    name, rows = "input__0" if model in TREES else "x", [[None, 1, -1, 2], [0.5, None, None, 1]]
+    body = {"inputs": [{"name": name, "datatype": "FP32", "shape": [2, 4], "data": rows}]}
+    # So large that it is read in a process of its own.
+    padded = json.dumps(body).encode() + b" " * LARGE_TEXT_BYTES
+    async with fleet.producer() as producer:
+        # The same shape has been accepted before.
+        floats_in(fleet.infer(model, {"inputs": [body["inputs"][0] | {"data": [0] * 8}]}).json)
+        answers = [fleet.infer(model, body).json, fleet.infer(model, padded).json, await producer.ask(model, body)]
+    for answer in answers:
+        if model in TREES:
+            np.testing.assert_allclose(floats_in(answer), fleet.own[model](np.float32(rows)), atol=1e-5)
+        else:
+            assert "null is a missing value only for tree models" in str(answer["error"])
 
 
 def test_a_pipeline_passes_through_them_all(fleet):

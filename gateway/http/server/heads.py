@@ -38,6 +38,13 @@ class Head:
     is_http_1_0: bool
     keeps_alive: bool
     expects_continue: bool
+    data: bytes
+
+    def headers_as_sent(self) -> list[tuple[str, bytes]]:
+        """The headers in order, with the case of their names and any spaces after their values."""
+        # llhttp has checked each line.
+        lines = [line.partition(b":") for line in self.data.split(b"\r\n")[1:-2]]
+        return [(name.decode(), value.lstrip(b" \t")) for name, _, value in lines]
 
 
 class _Fields:
@@ -82,6 +89,7 @@ def _parse(data: bytes) -> Head:
         version == "1.0",
         "keep-alive" in wishes if version == "1.0" else "close" not in wishes,
         version == "1.1" and headers.get("expect", "").lower() == "100-continue",
+        data,
     )
 
 

@@ -120,6 +120,7 @@ def test_writing_to_a_writable_array_leaves_the_tensor_alone():
         ("FP32", [1], None, "neither 'data' nor"),
         ("INT32", [1], [1.5], "1.5 is not a value"),
         ("INT32", [1], [True], "True is not a value"),
+        *((kind, [1], [None], "None is not a value") for kind in ("INT32", "BOOL", "BYTES")),
         ("UINT8", [1], [256], "out of range"),
         ("FP16", [1], [1e6], "out of range"),
         ("FP64", [1], [10**400], "out of range"),
@@ -132,6 +133,11 @@ def test_writing_to_a_writable_array_leaves_the_tensor_alone():
 def test_a_wrong_tensor_is_refused_with_its_name_and_the_cause(datatype, shape, data, cause):
     with pytest.raises(InferenceError, match=f"INVALID_ARGUMENT: tensor 'x'.*{cause}"):
         parse(datatype, shape, data)
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+def test_null_is_nan_in_a_list_of_floats(datatype):
+    assert repr(parse(datatype, [2, 1], [[1], [None]]).values()) == "[1.0, nan]"
 
 
 def test_tensors_take_attached_bytes_in_order():
