@@ -13,6 +13,7 @@ from ...runtime.redis.sequence_table import as_bytes
 from ...runtime.telemetry.stats import ModelStats
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import pack, parse_answer
+from .open_streams import OpenStream
 from .step_queues import Effects, Step
 
 # Beyond this a step's body is left in the queue, where its instance reads it.
@@ -55,13 +56,21 @@ class Dispatcher:
         """Has an instance check its sequences against Redis, since it may have missed the end of some."""
         self._bus.send(self._bus.names.orders(owner), pack({"check": True}))
 
+    def cancel_stream(self, stream: OpenStream) -> None:
+        self._bus.send(self._bus.names.orders(stream.owner), pack({"cancel": stream.envelope.reply}))
+
+    def fail_stream(self, stream: OpenStream, error: InferenceError) -> None:
+        stream.envelope.send_failure(self._bus, error)
+        self._totals.count_failure(error.code)
+
     def _send_orders(self, owner: str, orders: list[Step | tuple[str, str, str]], transaction: int) -> None:
-        entries, size = [], 0
+        entries, followed, size = [], [], 0
 
         def flush() -> None:
             body = {"turn": transaction, "queue": self._queue, "orders": entries}
-            self._bus.send(self._bus.names.orders(owner), pack(body))
+            self._bus.send(self._bus.names.orders(owner), pack(body | {"followed": followed} if followed else body))
             entries.clear()
+            followed.clear()
 
         for order in orders:
             if not isinstance(order, Step):
@@ -78,6 +87,8 @@ class Dispatcher:
                         parcel.data,
                     )
                 )
+                if order.is_followed:
+                    followed.append((order.key, order.number))
                 size += len(parcel.data or b"")
             size += _ORDER_BYTES
             if size > self._bus.max_payload // 3:

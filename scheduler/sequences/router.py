@@ -131,7 +131,7 @@ class Router:
         self._check_callers()
 
     def _check_callers(self) -> None:
-        """Cancels the waiting steps of callers that have gone. One that runs is left, and its sequence goes on."""
+        """Cancels the waiting steps and open streams of callers that have gone. A step that runs is left."""
         before = time.monotonic() - ROUND_SECONDS
         waiting = {
             Caller(step.reply, step.parcel.is_grouped): router
@@ -139,14 +139,17 @@ class Router:
             for step in router.queues.steps()
             if step.stored_at < before and not (step.slot or step.abort_reason or step.is_answered)
         }
+        waiting |= {
+            caller: router for router in self.version_routers.values() for caller in router.open_streams.callers()
+        }
         if gone := {caller: waiting[caller] for caller in self._callers.check(waiting)}:
             spawn(self._disown(gone), is_vital=False)
 
     async def _disown(self, gone: dict[Caller, VersionRouter]) -> None:
         returned = await self._callers.returned(gone)
         for caller, router in gone.items():
-            if caller not in returned and router.queues.disown(caller.reply, Reason.CANCELLED):
-                router.wake()
+            if caller not in returned:
+                router.disown(caller.reply, Reason.CANCELLED)
 
     def follow_catalog(self) -> None:
         self._by_subject.clear()
@@ -180,8 +183,7 @@ class Router:
         if type(reply) is not str or not reply:
             return
         for router in self.version_routers.values():
-            if router.queues.disown(reply, reason):
-                router.wake()
+            router.disown(reply, reason)
             # Its answer may have been on the way, and its caller does not know that it was applied.
             with contextlib.suppress(InferenceError):
                 router.end_later(self._mark(body, tenant_in(body.get("tenant"))).key, reason, reply)
@@ -194,6 +196,10 @@ class Router:
         if report.get("term", self._term) != self._term:
             self._is_over.set()
         elif router := self.version_routers.get(report.get("version")):
+            router.open_streams.hear(report)
+            for reply, *_ in report.get("opened", ()):
+                if reply in self._cancellations:
+                    router.disown(reply, Reason.CANCELLED)
             router.hear_done(report["done"])
 
     def _hear_step(self, message: Message, delivery: Delivery) -> None:
@@ -234,8 +240,7 @@ class Router:
             step.origin = origin_of(envelope.reply)
         router.add(step)
         if envelope.reply in self._cancellations:
-            router.queues.disown(envelope.reply, Reason.CANCELLED)
-            router.wake()
+            router.disown(envelope.reply, Reason.CANCELLED)
 
     def _mark(self, parameters: Any, tenant: str) -> Mark:
         """Reads a step's sequence and flags.

@@ -50,6 +50,8 @@ class Step:
     gives_up_at: float = inf
     tries: int = 0
     was_tried: bool = False
+    # Another step waits behind it, which a decoupled model's instance has to know.
+    is_followed: bool = False
     is_answered: bool = False
     # Why it ends its sequence, and what its caller is told unless it turns out to have been applied.
     abort_reason: Reason | None = None
@@ -76,6 +78,7 @@ class SequenceQueues:
         self.effects = Effects()
         # Said of an unknown sequence for which Redis has no reason.
         self.likely_reason = ""
+        self.is_decoupled = False
         self._rule = rule
         self._queues: dict[str, deque[Step]] = {}
         self._by_reply: dict[str, Step] = {}
@@ -105,6 +108,9 @@ class SequenceQueues:
     def add(self, step: Step) -> None:
         self._by_reply.setdefault(step.reply, step)
         if queue := self._queues.get(step.key):
+            queue[-1].is_followed = True
+            if self.is_decoupled and (slot := queue[-1].slot) and not queue[-1].abort_reason:
+                self.effects.orders.setdefault(slot.owner, []).append(queue[-1])
             queue.append(step)
             if step.key in self._deferred:
                 self._marked[step.key] = self._deferred.pop(step.key)

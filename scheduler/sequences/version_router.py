@@ -12,11 +12,14 @@ from ...runtime.process import wait_for_event
 from ...runtime.redis.sequence_table import RedisAway, SequenceTable, TransactionResult, milliseconds
 from ...runtime.role import Role
 from ...runtime.telemetry import stats
+from ...schemas.config.model_config import is_decoupled
 from ...schemas.config.sequences import Reason, SequenceRule, id_in
 from ...schemas.errors import Code, InferenceError
 from ...schemas.fleet.catalog import State
+from ...schemas.wire.streams import stream_cut
 from .checkpoint import Checkpoint
 from .dispatcher import Dispatcher
+from .open_streams import OpenStreams
 from .step_queues import SequenceQueues, Step
 
 _REAP_GRAIN_SECONDS = _SETTLE_SECONDS = 0.01
@@ -37,6 +40,7 @@ class VersionRouter:
     ) -> None:
         """`constants` name the queue and the router's term."""
         self.queues, self.table, self.dispatcher = SequenceQueues(rule), table, dispatcher
+        self.open_streams = OpenStreams()
         # As of the last transaction; empty while Redis is away.
         self.gauges: dict[str, int] = {}
         self._role, self._rule, self._version = role, rule, version
@@ -83,7 +87,16 @@ class VersionRouter:
         self.queues.add(step)
         self._totals.row[stats.ARRIVALS] += 1
         self._next_tick.set(step.deadline)
-        if self.queues.has_questions:
+        if self.queues.effects.orders:
+            self._flush()
+        elif self.queues.has_questions:
+            self.wake()
+
+    def disown(self, reply: str, reason: Reason) -> None:
+        """Ends a step or a stream whose caller has given up on it."""
+        if stream := self.open_streams.take(reply):
+            self.dispatcher.cancel_stream(stream)
+        if self.queues.disown(reply, reason):
             self.wake()
 
     def hear_done(self, reports: list[list[Any]]) -> None:
@@ -112,16 +125,20 @@ class VersionRouter:
         return any(event[:2] == ["ended", key] for event in (await result).events)
 
     def follow_catalog(self) -> None:
+        catalog = self._role.catalog
+        self.queues.is_decoupled |= is_decoupled(catalog.view.configs.get((self._rule.model, self._version), {}))
         # One that is draining keeps what it has, and gets nothing new.
         instances = sorted(
             (report.address, report.slots if report.state == State.READY else 0)
-            for report in self._role.catalog.view.instances(self._rule.model, self._version)
+            for report in catalog.view.instances(self._rule.model, self._version)
             if report.state in (State.READY, State.DRAINING)
         )
         if instances != self._instances:
             self._to_check |= dict(instances).keys() - dict(self._instances).keys()
             self._instances = instances
             self.wake()
+        for stream in self.open_streams.take_without_owner(dict(instances)) if catalog.has_heard_everyone else ():
+            self.dispatcher.fail_stream(stream, stream_cut(self._rule.model))
 
     def _tick(self) -> None:
         now = time.monotonic()

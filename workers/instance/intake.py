@@ -83,7 +83,7 @@ class Intake:
 
     def _forget(self, records: list[Record], *_: object) -> None:
         for record in records if self._held or self._fetches else ():
-            if self._held.get(identity := Delivery.parse(record.ack_subject).identity) is record:
+            if record.ack_subject and self._held.get(identity := Delivery.parse(record.ack_subject).identity) is record:
                 del self._held[identity]
             if fetch := self._fetches.pop(record, None):
                 fetch.cancel()

@@ -20,8 +20,9 @@ from ...runtime.queue import stream_marks
 from ...runtime.queue.answers import send_answer
 from ...runtime.queue.tickets import INLINE_LIMIT, total_bytes
 from ...schemas.config.model_config import is_decoupled
-from ...schemas.errors import Code, InferenceError
+from ...schemas.errors import Code, InferenceError, cancelled
 from ...schemas.wire.messages import Body, encode, failure_body
+from ...schemas.wire.names import escape
 from ...schemas.wire.streams import NOT_WANTED, STILL_READING, stream_cut
 from ..cuda.faults import exit_if_gpu_is_lost
 from ..model.loaded import Model
@@ -91,6 +92,7 @@ class Streams:
 
         if self._is_decoupled:
             await self._bus.subscribe(self._acknowledgements + ">", self._hear_acknowledgement)
+            await self._bus.subscribe(self._bus.names.internal("stop", escape(self._name)), self._hear_stop)
             self._bus.on_disconnect.append(self._cut)
             self._bus.on_reconnect.append(lambda: spawn(keep_notes()))
             await keep_notes()
@@ -126,7 +128,7 @@ class Streams:
         # Looked at first, since a sender that lets go has put all that it ever will.
         is_let_go = not stream.is_in_model and not queue.has_sender
         while not queue.is_closed and len(stream.unanswered) < _MOST_UNANSWERED:
-            piece = queue.take() or (Piece(self._why_let_go(queue), True) if is_let_go else None)
+            piece = queue.take() or (Piece(self._why_let_go(stream), True) if is_let_go else None)
             if piece is None:
                 break
             if self._model.cut_late and isinstance(piece.outcome, Result):
@@ -139,9 +141,12 @@ class Streams:
                 self._send_chunk(stream, piece.outcome)
         return True
 
-    def _why_let_go(self, response_queue: ResponseQueue) -> InferenceError:
+    def _why_let_go(self, stream: _Stream) -> InferenceError | None:
+        """The error for a request that was dropped unfinished. A step that an earlier sender answers for has none."""
+        if (step := stream.record.step) and step.sequence.has_detached and not stream.response_queue.is_used:
+            return stream.response_queue.fault
         message = f"model '{self._name}' let go of a request without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"
-        return response_queue.fault or InferenceError(Code.INTERNAL, message)
+        return stream.response_queue.fault or InferenceError(Code.INTERNAL, message)
 
     def _answer_the_finished(self) -> None:
         """Those that started together share a message to their producer. Each still counts as a batch of its own."""
@@ -236,6 +241,14 @@ class Streams:
                 stream.unanswered.popleft()
             stream.silent_since = time.monotonic() if stream.unanswered else inf
             self.advance(stream.response_queue)
+
+    def _hear_stop(self, message: Message) -> None:
+        """Tells the model that a stream is cancelled, for a calling model that still reads the rest."""
+        if stream := self._by_run.get(message.data.decode(errors="replace")):
+            stream.record.request.is_abandoned = True
+            stream.response_queue.fault = stream.response_queue.fault or cancelled()
+            if link := self._model.host.link:
+                link.cancel_orphans()
 
     def _end_the_silent(self) -> None:
         patience, now = self._bus.settings.stall_timeout, time.monotonic()

@@ -143,4 +143,6 @@ class RequestTable:
         by_state = (waiting, waiting, started, started, answered)
         for record in self._open:
             (answered if record.has_streamed else by_state[record.state]).add(record.ack_subject)
+        # A detached step has left the queue.
+        answered.discard("")
         return Holdings(list(running), list(waiting), list(answered))

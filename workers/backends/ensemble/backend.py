@@ -59,7 +59,8 @@ class EnsembleBackend(Backend):
 
     async def _serve(self, record: Record, _handle: object) -> None:
         try:
-            await Pipeline(self._link, self._config, record).run(self._plan(record.request.outputs))
+            plan = self._plan(record.request.outputs)
+            await Pipeline(self._link, self._config, record, self._host.wake_loop).run(plan)
         except InferenceError as error:
             # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
             error.__traceback__ = None

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ....client.call import Call
 from ....runtime.process import first_of, spawn
 from ....schemas.config.model_config import Config, fits, model_dims
+from ....schemas.config.sequences import has_sequences
 from ....schemas.config.steps import Step
 from ....schemas.errors import InferenceError
 from ....schemas.wire.messages import Answer, Parameters, Request
@@ -41,9 +43,9 @@ _Values = dict[str, _Value | None]
 
 
 class Pipeline:
-    def __init__(self, link: NestedCalls, config: Config, record: Record) -> None:
+    def __init__(self, link: NestedCalls, config: Config, record: Record, wake_loop: Callable[[], None]) -> None:
         self._link, self._config, self._job, self._response_queue = link, config, record, record.request.response_queue
-        self._batches = bool(config["max_batch_size"])
+        self._batches, self._wake_loop = bool(config["max_batch_size"]), wake_loop
         self._parameters = {name: value for name, value in record.request.parameters.items() if name != "timeout"}
         # As in Triton, an answer names its sequence.
         self._sequence: Parameters | None = None
@@ -86,6 +88,10 @@ class Pipeline:
         """Responses go through the rest of their stage side by side, and leave it in their order."""
         (source, *steps), deeper = stages[0], stages[1:]
         call, batches = self._call(source, values, is_stream=True)
+        if self._job.step and has_sequences(self._link.config_of(source.model, source.version)):
+            # That model may keep this stream open until it has had the rest of the sequence.
+            self._job.step.is_passed_on = True
+            self._wake_loop()
         started: deque[asyncio.Task[_Values]] = deque()
         line: asyncio.Queue[asyncio.Task[_Values] | None] = asyncio.Queue(_RESPONSES_AT_ONCE)
         failure: InferenceError | None = None

@@ -15,6 +15,9 @@ class Owned:
     id_tensors: list[Tensor]
     # None until it has started here, or its state has been read from Redis.
     state: list[Tensor] | None = None
+    # How many of its steps are detached now, and whether any has been.
+    open_streams: int = 0
+    has_detached: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -27,3 +30,9 @@ class OrderedStep:
     # What the caller asked for, which may leave out the state.
     outputs: tuple[str, ...] = ()
     is_reported: bool = False
+    # The router has another step of its sequence.
+    is_followed: bool = False
+    # For an ensemble: the models with sequences have it, so the next step cannot overtake it there.
+    is_passed_on: bool = False
+    # It counts as applied, though its stream is still open.
+    is_detached: bool = False

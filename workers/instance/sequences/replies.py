@@ -1,6 +1,7 @@
 """Records each step in Redis, then answers it, then reports it to the router, which acknowledges it."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -38,7 +39,9 @@ class StepReplies(Replies):
         self._router, self._version_number = names.router(launch.spec.name), launch.version
         self._uncommitted: list[tuple[Record, Commit]] = []
         self._after_commit: list[Callable[[], None]] = []
-        self._done: list[tuple[Any, ...]] = []
+        # At which the router reaches this instance.
+        self.address = secrets.token_hex(8)
+        self._reports: dict[str, list[Any]] = {}
         self._is_committing = False
 
     def answer(self, records: list[Record], execution: Execution) -> None:
@@ -48,7 +51,7 @@ class StepReplies(Replies):
             records, execution = [pair[0] for pair in kept], execution._replace(outcomes=[pair[1] for pair in kept])
         served, outcomes = self.served_by(records, execution), execution.outcomes
         for index, record in enumerate(records):
-            if record.is_ended:
+            if record.is_ended or step_of(record).is_detached:
                 continue
             outcome = outcomes[index] = self._keep_state(step_of(record), outcomes[index])
             if isinstance(outcome, InferenceError):
@@ -86,13 +89,16 @@ class StepReplies(Replies):
 
     def fail(self, records: Iterable[Record], error: InferenceError) -> None:
         if error.code is Code.DEADLINE_EXCEEDED:
-            # The router has the same deadline, and ends the sequence.
-            self._table.finish(records, Ending.HANDED_BACK)
-        elif failed := self._table.move([record for record in records if record.state is not ANSWERING], ANSWERING):
+            # The router has the same deadline for a step that is still its own, and ends the sequence.
+            records = list(records)
+            self._table.finish([record for record in records if not step_of(record).is_detached], Ending.HANDED_BACK)
+        if failed := self._table.move([record for record in records if record.state is not ANSWERING], ANSWERING):
             for record in failed:
+                record.request.is_abandoned = True
+                if step_of(record).is_detached:
+                    continue
                 # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was its start.
                 is_harmless = error.code is Code.INVALID_ARGUMENT and not step_of(record).is_start
-                record.request.is_abandoned = True
                 self._record(
                     record, failure_body(record.envelope.id, error), "" if is_harmless else Reason.FAILED, False
                 )
@@ -100,6 +106,26 @@ class StepReplies(Replies):
 
     def drop(self, record: Record) -> None:
         self.fail([record], cancelled())
+
+    def detach(self, record: Record) -> None:
+        """Records a step as applied while its stream is open."""
+
+        def tell_router() -> None:
+            if not record.is_ended:
+                # It is out of the queue, so it is neither vouched for nor run again.
+                record.ack_subject = ""
+                self._table.note_streamed(record)
+                self.report_open(record)
+                self.report(step, is_answered=True)
+
+        step = step_of(record)
+        step.is_detached = step.sequence.has_detached = True
+        step.sequence.open_streams += 1
+        self._record(record, {}, Reason.ENDED if step.is_end else "", True)
+        self._commit_then(tell_router)
+
+    def report_open(self, record: Record) -> None:
+        self._report("opened", (record.envelope.reply, record.envelope.id, record.envelope.is_json, record.is_grouped))
 
     def give_up(self, record: Record, problem: str) -> None:
         """Leaves a step to its router, which sends it again or ends its sequence."""
@@ -109,18 +135,26 @@ class StepReplies(Replies):
 
     def report(self, step: OrderedStep, *, is_answered: bool = False, problem: str = "") -> None:
         step.is_reported = True
-        if not self._done:
+        self._report("done", (step.sequence.key, step.number, step.sequence.generation, is_answered, problem))
+
+    def _report(self, kind: str, entry: Any) -> None:
+        if not self._reports:
             asyncio.get_running_loop().call_soon(self._send_reports)
-        self._done.append((step.sequence.key, step.number, step.sequence.generation, is_answered, problem))
+        self._reports.setdefault(kind, []).append(entry)
 
     def _send_reports(self) -> None:
-        self._bus.send(self._router, pack({"version": self._version_number, "done": self._done}))
-        self._done = []
+        reports, self._reports = self._reports, {}
+        sender = {"version": self._version_number, "owner": self.address}
+        self._bus.send(self._router, pack({**sender, "done": [], **reports}))
 
     def _settle(self, records: list[Record], ending: Ending) -> None:
         """The router acknowledges a step, and still has one that ends here without an answer."""
-        for record in records if ending in (Ending.ANSWERED, Ending.FAILED) else ():
-            self.report(step_of(record), is_answered=True)
+        for record in records:
+            if (step := step_of(record)).is_detached:
+                step.sequence.open_streams -= 1
+                self._report("closed", record.envelope.reply)
+            elif ending in (Ending.ANSWERED, Ending.FAILED):
+                self.report(step, is_answered=True)
 
     def _record(self, record: Record, answer: Body, ending: str, has_run: bool) -> None:
         step, reply = step_of(record), record.envelope.reply
@@ -145,7 +179,7 @@ class StepReplies(Replies):
                 (self._uncommitted, []),
                 (self._after_commit, []),
             )
-            counted, problem = await self._commit([commit for _, commit in steps])
+            counted, problem = await self._commit([commit for _, commit in steps]) if steps else ([], "")
             for (record, _), does_count in zip(steps, counted, strict=True):
                 if not does_count:
                     self.give_up(record, problem)

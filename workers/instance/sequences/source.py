@@ -1,6 +1,5 @@
 """The source of a sequence model's requests. It does not pull: its router sends one step of each sequence at a time."""
 
-import secrets
 import time
 from functools import partial
 from typing import Any
@@ -14,14 +13,16 @@ from ....runtime.nats.jetstream import Delivery
 from ....runtime.nats.wire import Message
 from ....runtime.process import spawn
 from ....runtime.redis.sequence_table import RedisAway
+from ....schemas.config.model_config import is_decoupled
 from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
-from ....schemas.errors import expired
+from ....schemas.errors import cancelled, expired
 from ....schemas.wire.tensor import parse_tensors
 from ...launch import Fate
 from ..intake import Intake
 from ..loop import Loop, Stage
 from ..record import Record
 from ..table import Ending
+from .detaching import detach_followed_steps
 from .owned import OrderedStep, Owned
 from .replies import StepReplies, step_of
 
@@ -32,13 +33,17 @@ class RouterSource:
         assert model.sequence_tensors
         self._model, self._tensors, self._sequences = model, model.sequence_tensors, SequenceRule.of(model.config)
         self._loop, self._bus, self._steps, self._next_stage = loop, loop.bus, steps, next_stage
-        self._intake, self._address = Intake(loop, self._add_state), secrets.token_hex(8)
+        self._intake, self._address = Intake(loop, self._add_state), steps.address
         self._owned: dict[str, Owned] = {}
         self._latest: dict[str, OrderedStep] = {}
         self._by_slot: dict[int, Owned] = {}
         self._ids_for_model: set[SequenceId] = set()
         self._latest_turn = 0
         self._unrestored: list[Record] = []
+        # Implicit state comes with a step's last response, so the next step has to wait for that.
+        if is_decoupled(model.config) and not self._tensors.state_outputs:
+            loop.on_step.append(partial(detach_followed_steps, loop, steps))
+            model.host.wake_loop = loop.wake
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
@@ -65,6 +70,9 @@ class RouterSource:
         if "check" in body:
             spawn(self._check())
             return
+        if "cancel" in body:
+            self._steps.fail(self._loop.table.with_reply(body["cancel"]), cancelled())
+            return
         # A router that has been replaced may still be talking.
         if body["turn"] < self._latest_turn:
             return
@@ -74,6 +82,9 @@ class RouterSource:
                 self._take_step(key, generation, body["queue"], now, *rest)
             elif (owned := self._owned.get(key)) and generation in (owned.generation, ""):
                 self._let_go(owned, rest[0])
+        for key, number in body.get("followed", ()):
+            if (latest := self._latest.get(key)) and latest.number == number:
+                latest.is_followed = True
         self._loop.wake()
 
     def _take_step(
@@ -92,7 +103,7 @@ class RouterSource:
             owned = self._own(key, generation, slot)
         elif (latest := self._latest[key]).queue == queue and delivery.sequence <= latest.number:
             if latest.is_reported:
-                self._steps.report(latest)
+                self._steps.report(latest, is_answered=latest.is_detached)
             return
         step = self._latest[key] = OrderedStep(owned, queue, delivery.sequence, is_start)
         if data is None:
@@ -115,11 +126,10 @@ class RouterSource:
     def _let_go(self, owned: Owned, reason: str) -> None:
         del self._owned[owned.key], self._by_slot[owned.slot]
         self._ids_for_model.discard(owned.id_for_model)
-        if not self._latest.pop(owned.key).is_reported:
+        # The streams of earlier steps go on, as they do in Triton.
+        if not (latest := self._latest.pop(owned.key)).is_reported:
             table = self._loop.table
-            table.finish(
-                [record for record in table.unanswered() if step_of(record).sequence is owned], Ending.HANDED_BACK
-            )
+            table.finish([record for record in table.unanswered() if record.step is latest], Ending.HANDED_BACK)
         if reason and owned.state is not None:
             self._loop.run_between_batches(partial(self._model.end_sequence, owned.id_for_model, str(reason)))
 
@@ -180,7 +190,10 @@ class RouterSource:
         self._loop.wake()
 
     async def _check(self) -> None:
-        """Lets go of sequences whose end it has missed."""
+        """Lets go of sequences whose end it has missed, and tells a router that may be new of the open streams."""
+        for record in self._loop.table.unanswered():
+            if not record.ack_subject:
+                self._steps.report_open(record)
         known = list(self._owned.values())
         try:
             records = await self._steps.stored.read([owned.key for owned in known], "generation", "reason")
