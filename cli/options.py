@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..gateway.options import GatewayOptions
-from ..runtime.settings import Settings
+from ..runtime.settings import USUAL_BACKENDS, Settings
 from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from . import values
 from .bench import flags as bench_flags
@@ -78,11 +78,16 @@ class _Command:
     def repository(self) -> None:
         self.repeatable("--model-repository", ..., "DIR", "a folder or s3:// URL of models in Triton's layout")
         self.flag("--repository-cache", values.path, None, "DIR", "where copies of models are kept")
+        self.backends()
 
     def configuration(self) -> None:
         meaning = "serve configs/NAME.pbtxt in place of config.pbtxt, for each model that has it"
         self.flag("--model-config-name", str, "", "NAME", meaning)
         self.repeatable("--backend-config", [], "[BACKEND,]NAME=VALUE", "a setting for one backend, or for all")
+
+    def backends(self) -> None:
+        meaning = "where backends written in Python are, each as NAME/model.py"
+        self.flag("--backend-directory", str, USUAL_BACKENDS, "DIR", meaning)
 
     def fleet_address(self) -> None:
         self.nats()
@@ -280,6 +285,7 @@ def build_parser() -> argparse.ArgumentParser:
     check = _Command(commands, "check", "Say what is honoured, ignored or unsupported; needs no weights or brokers.")
     check.argument("paths", "a repository, a model's folder or a configuration file", nargs="+", metavar="PATH")
     check.configuration()
+    check.backends()
     check.argument("--json", "print one JSON object", action="store_true")
 
     bench_flags.add_flags(_Command(commands, "bench", bench_flags.SUMMARY))

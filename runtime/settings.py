@@ -8,6 +8,7 @@ from ..schemas.wire.names import DEFAULT_NAMESPACE, DEFAULT_REPLY_PREFIX, Names,
 from ..schemas.wire.tenants import key_id
 
 DEFAULT_NATS_URL = "nats://127.0.0.1:4222"
+USUAL_BACKENDS = "/opt/tritonserver/backends"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Settings:
     stall_timeout: float = 30.0
     cache_bytes: int = 256 << 20
     shared_memory: bool = True
+    backend_directory: str = USUAL_BACKENDS
     host: str = "127.0.0.1"
     # 0 serves no metrics.
     metrics_port: int = 0

@@ -37,7 +37,6 @@ _TAKES_NO_VALUE = "--disable-auto-complete-config"
 _RENAMED = {"--model-store": "--model-repository", "--http-max-input-size": "--max-request-bytes"}
 _ADDRESSES = ("--http-address", "--grpc-address", "--metrics-address")
 _RESTRICTIONS = ("--http-restricted-api", "--grpc-restricted-protocol")
-_USUAL_BACKENDS = "/opt/tritonserver/backends"
 _TLS = ("--grpc-use-ssl", "--grpc-use-ssl-mutual")
 _TLS_FILES = {
     "--grpc-server-cert": "--tls-cert",
@@ -52,7 +51,6 @@ _LOG_FORMATS = {"default": "text", "iso8601": "json"}
 _READ = {"--host", "--log-format", "--backend-config"}
 _READ |= {*_NO_EFFECT, *_RENAMED, *_ADDRESSES, *_RESTRICTIONS, *_TLS, *_TLS_FILES, *_LISTENERS, *_LEVELS}
 _READ |= {*_CACHES, _TAKES_NO_VALUE, "--exit-timeout-secs", "--trace-config", "--strict-model-config"}
-_READ |= {"--backend-directory"}
 _SHORTEST_DRAIN_SECONDS = 0.001
 
 
@@ -119,10 +117,6 @@ def _translate_one(flag: str, value: str, result: Translation) -> None:
     elif flag == _TAKES_NO_VALUE or (flag == "--strict-model-config" and _parse(flag, values.boolean, value)):
         # This is how Triton tells its own backends.
         result.arguments.append("--backend-config=auto-complete-config=false")
-    elif flag == "--backend-directory":
-        if value.rstrip("/") != _USUAL_BACKENDS:
-            raise StartError(f"{flag}: backends are built in or installed as packages, so those there would not run")
-        result.warnings.append(f"{flag} has no effect: backends are built in")
     elif flag in _RENAMED:
         result.arguments.append(f"{_RENAMED[flag]}={value}")
     elif flag == "--log-format":

@@ -173,7 +173,9 @@ def _family(members: list[Series], names: Collection[str]) -> Metric:
         if kind != "histogram":
             family.add_sample(name, labels, value)
             continue
-        for bound, count in zip([*map(str, series.bounds), "+Inf"], counts, strict=True):
+        # As Triton writes them, since queries name a bucket by its text.
+        bounds = [str(bound).removesuffix(".0") for bound in series.bounds]
+        for bound, count in zip([*bounds, "+Inf"], counts, strict=True):
             family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
         family.add_sample(f"{name}_count", labels, counts[-1])
         family.add_sample(f"{name}_sum", labels, value)

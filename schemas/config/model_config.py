@@ -15,6 +15,17 @@ ANY_ROWS = "inferfleet_any_rows"
 # With these two a scheduler tells instances what its flags, or a written `max_batch_size: 0`, allow them to infer.
 # Being in the configuration, they are part of its digest. The completed configuration does not have them.
 DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE = "inferfleet_default_max_batch_size", "inferfleet_no_auto_complete"
+# Set by a scheduler for a model whose backend is a model.py in --backend-directory.
+PYTHON_BACKEND = "inferfleet_python_backend"
+
+
+def backend_of(config: Config) -> str:
+    """The backend that runs a model. For one that is written in Python, that is the Python backend."""
+    return "python" if PYTHON_BACKEND in config.get("parameters", ()) else config.get("backend", "")
+
+
+def runs_python(config: Config) -> bool:
+    return backend_of(config) == "python"
 
 
 def datatype_of(data_type: str) -> str:
@@ -90,7 +101,7 @@ def may_infer_batching(config: Config) -> bool:
     """Whether a backend may still give the model a max_batch_size or dynamic_batching, as Triton's would."""
     if NO_AUTO_COMPLETE in config["parameters"] or not (config["max_batch_size"] or default_batch_size(config, 1)):
         return False
-    return config["backend"] == "tensorrt" or not (config["input"] and config["output"])
+    return backend_of(config) == "tensorrt" or not (config["input"] and config["output"])
 
 
 def drop_inference_limits(config: Config) -> None:

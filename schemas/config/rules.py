@@ -19,6 +19,7 @@ from .model_config import (
     is_ensemble,
     leaves_its_folder,
     parameter,
+    runs_python,
 )
 from .padding import check_padding
 from .ragged import check_ragged
@@ -118,8 +119,8 @@ def _fixed_runs(dims: list[int]) -> list[int]:
 
 def check_complete(config: Config) -> None:
     """Checks that the configuration has everything that the backend could not infer."""
-    for side in ("input", "output"):
-        if not config[side]:
+    for side, other in (("input", "output"), ("output", "input")):
+        if not (config[side] or (config[other] and runs_python(config))):
             raise ConfigError(side, f"the model has no {side}, and none can be inferred")
         for index, tensor in enumerate(config[side]):
             if tensor["data_type"] == "TYPE_INVALID":

@@ -31,7 +31,7 @@ def fleet(shared_cluster):
     ("model", "value", "cause"),
     [
         ("sloppy", 1, "it has ['Y'], and the model's outputs are ['y']"),
-        ("sloppy", 0, "raised SystemExit: 3"),
+        ("sloppy", 0, "message: SystemExit: 3"),
         ("exits", 1, "model.py:4: SystemExit: 3"),
         ("notepad", 1, "config.pbtxt.txt must be named config.pbtxt"),
         ("pointer", 1, "is a Git LFS pointer"),

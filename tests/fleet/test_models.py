@@ -333,7 +333,7 @@ def test_a_response_parameter_may_have_a_name_that_requests_reserve(fleet):
             (f"InferenceResponse([], TritonError('why', TritonError.{code}))", code, "^why$")
             for code in ("UNKNOWN", "NOT_FOUND", "UNAVAILABLE", "ALREADY_EXISTS", "CANCELLED")
         ),
-        ("1 / 0", "INTERNAL", "raised ZeroDivisionError"),
+        ("1 / 0", "INTERNAL", "message: ZeroDivisionError"),
         ("None", "INTERNAL", "None in place of an InferenceResponse"),
         ("Tensor('y', [1])", "INTERNAL", "needs a numpy array, not list"),
         ("InferenceResponse([Tensor('y', np.ones(1, complex))])", "INTERNAL", "complex128 has no tensor datatype"),

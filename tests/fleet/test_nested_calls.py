@@ -90,6 +90,32 @@ RELAY = """
                     sender.send(response)
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+FORKER = """
+    import multiprocessing, time
+
+    def call(x, model="same", parameters=None):
+        x = pb_utils.Tensor("x", np.float32([[x]] if model == "same" else [x]))
+        call = pb_utils.InferenceRequest("", 0, [x], ["y"], model, parameters=parameters)
+        responses = [call.exec()] if model == "same" else call.exec(decoupled=True)
+        return [t.as_numpy().item() for response in responses for t in response.output_tensors()]
+
+    def is_ready():
+        return pb_utils.is_model_ready("same")
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.pool = multiprocessing.get_context("fork").Pool(3)
+            while not self.pool.apply(is_ready):
+                time.sleep(0.05)
+            self.at_start = self.pool.apply(call, [1])
+
+        def execute(self, requests):
+            (request,) = requests
+            calls = [(x, "same", json.loads(request.parameters())) for x in request.inputs()[0].as_numpy()]
+            y = pb_utils.Tensor("y", np.float32(self.pool.starmap(call, calls, 1)).ravel())
+            said = {"at_start": str(self.at_start), "stream": str(self.pool.apply(call, [0, "streamer"]))}
+            return [pb_utils.InferenceResponse([y], None, said | {"is_ready": self.pool.apply(is_ready)})]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +126,8 @@ def fleet(shared_cluster):
     python_model(repository, "caller", X_TO_Y + BATCHES + WARMUP, CALLER)
     python_model(repository, "pair", X_TO_Y + "max_batch_size: 8 instance_group { count: 2 }", CALLER)
     python_model(repository, "relay", X_TO_Y + DECOUPLED, RELAY)
+    Puppet(repository, "same", "max_batch_size: 8 instance_group { count: 2 }")
+    python_model(repository, "forker", X_TO_Y, FORKER)
     fleet.up()
     return fleet
 
@@ -128,9 +156,21 @@ async def test_a_model_reads_a_stream_and_can_cancel_it(fleet):
         result = await client.infer("caller", ROWS, parameters={"call": "streamer", "how": "stream", "count": 200})
         assert result["y"].tolist() == [list(range(200))]
         orders = {"call": "streamer", "how": "give up", "gate_at": 1, "gate": "never"}
-        with pytest.raises(InferenceError, match="CANCELLED"):
-            await client.infer("caller", ROWS, parameters=orders, request_id="enough")
-        await until(lambda: "cancelled" in fleet.streamer.notes("enough"))
+        # The stream ends as its model ends it, which is with an empty final response.
+        assert not await client.infer("caller", ROWS, parameters=orders, request_id="enough")
+        assert "cancelled" in fleet.streamer.notes("enough")
+
+
+async def test_forked_children_call_other_models_side_by_side_and_within_their_requests_deadline(fleet):
+    async with fleet.client() as client:
+        result = await client.infer("forker", {"x": np.float32([1, 2, 3, 4])})
+        assert result["y"].tolist() == [2, 3, 4, 5]
+        assert result.parameters == {"at_start": "[2.0]", "stream": "[0.0, 1.0, 2.0]", "is_ready": True}
+        gated = {"gate": "never"}
+        with pytest.raises(InferenceError, match="timeout expired"):
+            await client.infer("forker", {"x": np.float32([1])}, parameters=gated, timeout=0.5)
+        # The child that made that call is free again.
+        assert (await client.infer("forker", {"x": np.float32([7])}))["y"].tolist() == [8]
 
 
 async def test_a_thread_relays_a_stream_and_its_callers_leaving_passes_down(fleet):
@@ -146,12 +186,16 @@ async def test_a_thread_relays_a_stream_and_its_callers_leaving_passes_down(flee
 @pytest.mark.parametrize(
     ("orders", "code", "cause"),
     [
-        ({"call": "nobody"}, "NOT_FOUND", "Model 'nobody' is not ready. Request for unknown model"),
+        (
+            {"call": "nobody"},
+            "NOT_FOUND",
+            "Model 'nobody' is not ready. Error when running inference: Request for unknown model",
+        ),
         ({"call": "streamer"}, "UNIMPLEMENTED", "use exec(decoupled=True)"),
         ({"refuse": "not today"}, "INVALID_ARGUMENT", "not today"),
         ({"gate": "never", "own_timeout": 200_000}, "UNAVAILABLE", "timeout expired"),
         ({"how": "unsendable"}, "INVALID_ARGUMENT", "cannot be encoded"),
-        ({"how": "cancel"}, "INTERNAL", "raised CancelledError"),
+        ({"how": "cancel"}, "INTERNAL", "message: CancelledError"),
         ({"call": "caller"}, "UNAVAILABLE", "every instance of model 'caller' is waiting for this call"),
         ({"call": "pair caller"}, "UNAVAILABLE", "every instance of model 'caller' is waiting for this call"),
         ({"call": "pair pair pair"}, "UNAVAILABLE", "every instance of model 'pair' is waiting for this call"),

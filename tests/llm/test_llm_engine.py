@@ -194,7 +194,7 @@ def test_starts_and_aborts_race_with_a_real_model_thread(bench):
     assert [engine.answer(run).usage.completion_tokens for run in kept] == [2] * 60
 
 
-@pytest.mark.parametrize(("fault", "words"), [("raises", "raised IndexError: no such row"), ("NaN", "NaN")])
+@pytest.mark.parametrize(("fault", "words"), [("raises", "message: IndexError: no such row"), ("NaN", "NaN")])
 def test_one_runs_fault_stays_its_own(bench, greedy, intercept, monkeypatch, fault, words):
     engine, checks = bench(block_size=2), []
     monkeypatch.setattr("inferfleet.workers.backends.llm.engine.exit_if_gpu_is_lost", lambda: checks.append(True))

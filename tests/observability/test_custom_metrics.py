@@ -64,7 +64,7 @@ def test_metrics_are_summed_over_instances_and_a_new_server_learns_them(fleet):
         sent += 1
     for _ in range(2):
         wait_until(lambda: fleet.metric("jobs", "pair") == 2 * sent and fleet.metric("alive", "pair") == 2)
-        buckets = [fleet.metric("sizes_bucket", "pair", le=bound) for bound in ("1.0", "10.0", "+Inf")]
+        buckets = [fleet.metric("sizes_bucket", "pair", le=bound) for bound in ("1", "10", "+Inf")]
         assert (buckets, fleet.metric("sizes_sum", "pair")) == ([0, sent, 2 * sent], 21 * sent)
         fleet.front.stop()
         fleet.front.start()

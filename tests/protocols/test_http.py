@@ -185,7 +185,8 @@ def test_what_does_not_exist_gets_404(fleet, triton):
 
 def test_a_model_that_raises_gives_500_and_serves_on(fleet):
     response = fleet.infer("puppet", body_of(**{"raise": "out of ideas"}))
-    assert (response.status, response.json["error"]) == (500, "model 'puppet' raised ValueError: out of ideas")
+    message = "Failed to process the request(s) for model 'puppet', message: ValueError: out of ideas"
+    assert (response.status, response.json["error"]) == (500, message)
     assert floats_in(fleet.infer("puppet", body_of()).json) == [2]
 
 

@@ -146,7 +146,7 @@ async def test_an_error_that_the_model_sends_is_one_chunk_and_the_stream_goes_on
 @pytest.mark.parametrize(
     ("orders", "cause"),
     [
-        ({"raise_at": 2}, "raised ValueError: out of words"),
+        ({"raise_at": 2}, "message: ValueError: out of words"),
         ({"forget_at": 2}, "without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"),
         ({"forget_at": 2, "thread": True}, "without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"),
     ],
@@ -175,7 +175,9 @@ async def test_when_a_batch_raises_its_other_streams_are_whole_and_none_repeats(
         before, culprit, after = [await read_all(s) for s in [await producer.send(model, b) for b in bodies]]
     assert [floats_in(body) for body in before[:-1]] == [floats_in(body) for body in after[:-1]] == [[0], [1], [2]]
     assert before[-1]["final"] and after[-1]["final"]
-    assert [floats_in(body) for body in culprit[:-1]] == sent_before and " raised " in culprit[-1]["error"]["message"]
+    assert [floats_in(body) for body in culprit[:-1]] == sent_before and "Failed to process" in culprit[-1]["error"][
+        "message"
+    ]
 
 
 async def test_a_response_without_outputs_starts_no_step_of_an_ensemble(fleet):
@@ -244,7 +246,7 @@ async def test_async_requests_of_a_decoupled_model_run_side_by_side(fleet):
     async with fleet.client() as client:
         streams = [client.stream("meeting", X, parameters={"wait_for": 20}) for _ in range(20)]
         assert await asyncio.gather(*map(numbers_in, streams)) == [[20]] * 20
-        with pytest.raises(InferenceError, match="raised ValueError: alone"):
+        with pytest.raises(InferenceError, match="message: ValueError: alone"):
             await numbers_in(client.stream("meeting", X, parameters={"raise": "alone"}))
 
 

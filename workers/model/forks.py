@@ -36,6 +36,10 @@ def _close_sockets() -> None:
 os.register_at_fork(after_in_child=_close_sockets)
 
 
+def is_child() -> bool:
+    return _is_child
+
+
 def exit_if_child(error: BaseException | None = None) -> None:
     """Ends a forked child that has left the model's code, by `sys.exit` for one, as Python would end it.
 

@@ -14,11 +14,11 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import wait_for_event
 from ...runtime.queue.tickets import total_bytes
 from ...runtime.telemetry.tracing import open_tracer
-from ...schemas.config.model_config import Config, is_decoupled, priority_levels
+from ...schemas.config.model_config import Config, is_decoupled, priority_levels, runs_python
 from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.messages import Request
-from ...schemas.wire.names import Lane
+from ...schemas.wire.names import Lane, escape
 from ...schemas.wire.traces import NOT_SAMPLED, first_sampled
 from ..instance.record import Record
 from ..launch import Launch
@@ -138,6 +138,14 @@ class NestedCalls:
         if not (call.answer.cancel() or call.answer.cancelled() or call.answer.exception()) and packer:
             packer.note(call.answer.result(), now)
         self.producer.cancel(call)
+
+    def stop(self, call: Call) -> None:
+        """Cancels a stream. Once it has begun, a Python model is only told so, and what it still sends arrives."""
+        spec = (self.catalog.view.specs or {}).get(call.model)
+        if call.stream_reader and call.stream_reader.run and spec and runs_python(spec.config):
+            self.bus.send(self.bus.names.internal("stop", escape(call.model)), call.stream_reader.run.encode())
+        else:
+            self.producer.cancel(call)
 
     def cancel_orphans(self) -> None:
         for call in [call for call, parents in self._parents.items() if _are_abandoned(parents)]:

@@ -54,4 +54,6 @@ class Execution(NamedTuple):
 def raised(model: str, error: BaseException) -> InferenceError:
     if is_out_of_memory(error):
         return InferenceError(Code.RESOURCE_EXHAUSTED, f"model '{model}' ran out of memory: {error}")
-    return InferenceError(Code.INTERNAL, f"model '{model}' raised {type(error).__name__}: {error}")
+    # Clients match on Triton's words.
+    start = f"Failed to process the request(s) for model '{model}', message"
+    return InferenceError(Code.INTERNAL, f"{start}: {type(error).__name__}: {error}")

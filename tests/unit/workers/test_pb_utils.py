@@ -255,3 +255,60 @@ def test_bytes_stand_for_text():
         == pb_utils.TritonError("größe".encode()).message()
         == "größe"
     )
+
+
+CALL = {"model_name": "m", "inputs": [], "requested_output_names": ["y"]}
+
+
+@pytest.mark.parametrize(
+    ("given", "error"),
+    [
+        *[({name: None}, TypeError) for name in (*CALL, "request_id", "correlation_id", "model_version", "flags")],
+        ({"timeout": 1.5}, TypeError),
+        ({"inputs": [None]}, Refusal),
+        ({"inputs": [np.ones(1)]}, TypeError),
+        ({"requested_output_names": [None]}, TypeError),
+        ({"requested_output_names": [""]}, Refusal),
+        ({"correlation_id": 1.5}, Refusal),
+        ({"parameters": []}, Refusal),
+        ({"parameters": {"a": [1]}}, Refusal),
+    ],
+)
+def test_a_request_checks_its_arguments_as_tritons_does(given, error):
+    with pytest.raises(error):
+        pb_utils.InferenceRequest(**CALL | given)
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "reason"),
+    [
+        ({"output_tensors": None}, TypeError, "list of tensors"),
+        ({"output_tensors": [None]}, Refusal, "should not be empty"),
+        ({"parameters": []}, Refusal, "got <class 'list'>"),
+        ({"parameters": {1: "a"}}, Refusal, "keys to have type str, found type <class 'int'>"),
+        ({"parameters": {"a": 0.5}}, Refusal, "bool/int/str, found type <class 'float'>, for 'a'"),
+    ],
+)
+def test_a_response_checks_its_arguments_as_tritons_does(given, error, reason):
+    with pytest.raises(error, match=reason):
+        pb_utils.InferenceResponse(**given)
+
+
+@pytest.mark.parametrize("arguments", [[None], [7], ["text", 20], ["text", None]])
+def test_the_logger_takes_only_text_and_its_own_levels(arguments):
+    with pytest.raises(TypeError):
+        pb_utils.Logger.log(*arguments)
+
+
+def test_lists_are_copies_and_other_results_have_tritons_types():
+    tensors, parameters = [Tensor("x", np.ones(1))], {"a": "é"}
+    request = pb_utils.InferenceRequest(**CALL | {"inputs": tensors, "parameters": parameters})
+    response = pb_utils.InferenceResponse(tensors, parameters=parameters)
+    for changed in (tensors, parameters, request.inputs(), response.output_tensors()):
+        changed.clear()
+    assert (len(request.inputs()), len(response.output_tensors()), request.requested_output_names()) == (1, 1, {"y"})
+    assert (request.parameters(), json.loads(response.parameters())) == ('{"a":"é"}', {"a": "é"})
+    assert (pb_utils.serialize_byte_tensor(np.array([], object)), pb_utils.serialize_byte_tensor(np.ones(1))) == (
+        (),
+        None,
+    )

@@ -25,7 +25,7 @@ class TritonError:
     UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = _ErrorCode
 
     def __init__(self, message: str, code: int = _ErrorCode.INTERNAL) -> None:
-        self._message, self._code = text(message), _ErrorCode(code)
+        self._message, self._code = text(message, "message"), _ErrorCode(code)
 
     def message(self) -> str:
         return self._message

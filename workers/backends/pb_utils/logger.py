@@ -19,21 +19,23 @@ class Logger:
     VERBOSE, INFO, WARNING, ERROR = _Level
 
     @staticmethod
-    def log(message: str, level: int = _Level.INFO) -> None:
-        log.log(_Level(level).value, text(message))
+    def log(message: str, level: _Level = _Level.INFO) -> None:
+        if not isinstance(level, _Level):
+            raise TypeError(f"level must be Logger.INFO or another of its levels, not {level!r}")
+        log.log(level.value, text(message, "message"))
 
     @staticmethod
     def log_verbose(message: str) -> None:
-        log.debug(text(message))
+        Logger.log(message, _Level.VERBOSE)
 
     @staticmethod
     def log_info(message: str) -> None:
-        log.info(text(message))
+        Logger.log(message, _Level.INFO)
 
     @staticmethod
     def log_warn(message: str) -> None:
-        log.warning(text(message))
+        Logger.log(message, _Level.WARNING)
 
     @staticmethod
     def log_error(message: str) -> None:
-        log.error(text(message))
+        Logger.log(message, _Level.ERROR)

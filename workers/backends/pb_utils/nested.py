@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +19,7 @@ from ....schemas.wire.arrays import from_array
 from ....schemas.wire.messages import Answer, Request
 from ....schemas.wire.names import Lane
 from ....schemas.wire.streams import needs_a_stream
+from ...model.forks import is_child
 from .errors import TritonError, TritonModelException
 from .responses import CODES, InferenceResponse
 from .tensors import Tensor
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ....client.call import Call
     from ...model.host import Host
     from ...model.nested_calls import NestedCalls
+    from .children import Children
 
 T = TypeVar("T")
 Started = Future["InferenceResponse | ResponseIterator"]
@@ -46,6 +48,7 @@ class Serving:
     """Set by the backend. Empty in a unit test."""
 
     host: "Host | None" = None
+    children: "Children | None" = None
 
 
 @dataclass(slots=True)
@@ -74,6 +77,8 @@ def _on_link(work: Callable[["NestedCalls"], Coroutine[Any, Any, T]]) -> Future[
 
 
 def start(model: str, version: int | None, like: Request, inputs: Sequence[Tensor], decoupled: bool) -> Started:
+    if serving.children and is_child():
+        return _start_in_instance(serving.children, model, version, like, inputs, decoupled)
     tensors = [from_array(tensor.name(), tensor.as_numpy()) for tensor in inputs]
     # The model may write into its arrays while the call is on its way.
     request = Request([replace(t, data=bytes(t.data)) for t in tensors], like.id, like.outputs, like.parameters)
@@ -110,12 +115,34 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
     return _on_link(call_on)
 
 
+def _start_in_instance(
+    children: "Children", model: str, version: int | None, like: Request, inputs: Sequence[Tensor], decoupled: bool
+) -> Started:
+    """Starts a forked child's call. A stream is read to its end before the child gets any of it."""
+    request = Request([], like.id, like.outputs, like.parameters)
+    copies = [Tensor(tensor.name(), tensor.as_numpy().copy()) for tensor in inputs]
+
+    def call() -> InferenceResponse | ResponseIterator:
+        responses = children.call_in_instance(_all_responses, model, version, request, copies, decoupled)
+        return ResponseIterator.of(*responses) if decoupled else responses[0]
+
+    started = (threads := ThreadPoolExecutor(1)).submit(call)
+    threads.shutdown(wait=False)
+    return started
+
+
+def _all_responses(*call: Any) -> list[InferenceResponse]:
+    result = start(*call).result()
+    return [result] if isinstance(result, InferenceResponse) else list(result)
+
+
 def _config_of(link: "NestedCalls", model: str, version: int | None) -> dict[str, Any]:
     try:
         return link.config_of(model, version)
     except InferenceError as error:
-        # Models match on Triton's words.
-        raise InferenceError(error.code, f"Model '{model}' is not ready. {error.message}") from None
+        # Models match on Triton's words, which differ between its releases.
+        message = f"Model '{model}' is not ready. Error when running inference: {error.message}"
+        raise InferenceError(error.code, message) from None
 
 
 def _as_response(outcome: Answer | InferenceError | None) -> InferenceResponse:
@@ -124,8 +151,9 @@ def _as_response(outcome: Answer | InferenceError | None) -> InferenceResponse:
     if isinstance(outcome, InferenceError):
         code = getattr(TritonError, _NAMES.get(outcome.code, outcome.code.name))
         return InferenceResponse([], TritonError(outcome.message, code))
-    outputs = list(map(Tensor._received, outcome.outputs))
-    return InferenceResponse(outputs, None, outcome.parameters)
+    response = InferenceResponse(list(map(Tensor._received, outcome.outputs)))
+    response._parameters = outcome.parameters
+    return response
 
 
 class ResponseIterator:
@@ -140,16 +168,16 @@ class ResponseIterator:
         self._cancel: Callable[[], object] = lambda: None
 
     @classmethod
-    def of(cls, response: InferenceResponse) -> "ResponseIterator":
+    def of(cls, *responses: InferenceResponse) -> "ResponseIterator":
         self = cls()
-        self._responses, self._has_ended = [(response, 0)], True
+        self._responses, self._has_ended = [(response, 0) for response in responses], True
         return self
 
     @classmethod
     def reading(cls, link: "NestedCalls", call: "Call") -> "ResponseIterator":
         self, loop, has_room = cls(), asyncio.get_running_loop(), asyncio.Event()
         self._on_read = lambda: loop.call_soon_threadsafe(has_room.set)
-        self._cancel = lambda: loop.call_soon_threadsafe(link.producer.cancel, call)
+        self._cancel = lambda: loop.call_soon_threadsafe(link.stop, call)
         call.answer.add_done_callback(lambda _: has_room.set())
 
         async def read() -> None:
@@ -185,14 +213,21 @@ class ResponseIterator:
         return response
 
     def cancel(self) -> None:
+        """Cancels the call. As in Triton, a Python model that has begun to answer decides when its responses end."""
         self._cancel()
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    if serving.children and is_child():
+        return serving.children.call_in_instance(is_model_ready, model_name, model_version)
+    name, version = text(model_name, "model_name"), text(model_version, "model_version")
+    if version and not version.isdecimal():
+        raise TritonModelException(f"version should be an integral value > 0, not {version!r}")
+
     async def look(link: "NestedCalls") -> bool:
         try:
-            found = link.catalog.view.resolve(text(model_name), Lane(int(model_version) if model_version else None))
-        except (InferenceError, ValueError):
+            found = link.catalog.view.resolve(name, Lane(int(version) if version else None))
+        except InferenceError:
             return False
         return link.catalog.view.status(*found).state is State.READY
 
@@ -200,21 +235,20 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    from ....client import management
-
-    parameters = {**({"config": config} if config else {}), **(files or {})}
-    _manage(lambda link: management.load_model(link.bus, link.catalog, text(model_name), parameters))
+    parameters = {**({"config": text(config, "config")} if config else {}), **(files or {})}
+    _manage("load_model", text(model_name, "model_name"), parameters)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    _manage("unload_model", text(model_name, "model_name"), {"unload_dependents": bool(unload_dependents)})
+
+
+def _manage(action: str, model: str, parameters: dict[str, Any]) -> None:
     from ....client import management
 
-    parameters = {"unload_dependents": unload_dependents}
-    _manage(lambda link: management.unload_model(link.bus, link.catalog, text(model_name), parameters))
-
-
-def _manage(work: Callable[["NestedCalls"], Coroutine[Any, Any, None]]) -> None:
+    if serving.children and is_child():
+        return serving.children.call_in_instance(_manage, action, model, parameters)
     try:
-        _on_link(work).result()
+        _on_link(lambda link: getattr(management, action)(link.bus, link.catalog, model, parameters)).result()
     except InferenceError as error:
         raise TritonModelException(error.message) from None

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from ....schemas.wire.traces import NOT_SAMPLED, TraceFields
 from . import nested
 from .errors import TritonModelException
 from .responses import InferenceResponse, InferenceResponseSender, ResponseRules, checked_parameters
-from .tensors import Tensor
+from .tensors import Tensor, checked_tensors
 from .text import text
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class InferenceRequest:
         request_id: str = "",
         correlation_id: int | str = 0,
         inputs: Sequence[Tensor] | None = None,
-        requested_output_names: Sequence[str] = (),
-        model_name: str = "",
+        requested_output_names: Iterable[str] | None = None,
+        model_name: str | None = None,
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -74,21 +74,27 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        if inputs is None or isinstance(requested_output_names, str):
+        if inputs is None or requested_output_names is None or isinstance(requested_output_names, str | bytes):
             raise TypeError("an InferenceRequest needs a list of inputs, and a list of requested_output_names")
         if not isinstance(correlation_id, int | str):
-            raise TritonModelException("Correlation ID must be integer or string")
-        given = checked_parameters(parameters or {})
+            kind = TypeError if correlation_id is None else TritonModelException
+            raise kind("Correlation ID must be integer or string")
+        outputs = tuple(dict.fromkeys(text(name, "a requested output's name") for name in requested_output_names))
+        if "" in outputs:
+            raise TritonModelException("Requested output name should not be empty.")
+        # A request's parameters may hold floats, and models pass theirs on.
+        given = {} if parameters is None else checked_parameters(parameters, (bool, int, float, str))
         given |= {"sequence_id": correlation_id} if correlation_id else {}
-        given |= {"timeout": int(timeout)} if timeout else {}
-        self._request = Request([], text(request_id), tuple(dict.fromkeys(map(text, requested_output_names))), given)
+        given |= {"timeout": timeout} if (timeout := _whole(timeout, "timeout")) else {}
+        self._request = Request([], text(request_id, "request_id"), outputs, given)
         self._request.trace = trace._fields if trace else None
-        self._inputs = list(inputs)
-        self._model = (text(model_name), None if int(model_version) < 0 else int(model_version))
+        self._inputs = checked_tensors(inputs, "inputs")
+        version = _whole(model_version, "model_version")
+        self._model = (text(model_name, "model_name"), None if version < 0 else version)
         self._rules: ResponseRules | None = None
         self._sender: InferenceResponseSender | None = None
         self._release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
-        if flags:
+        if _whole(flags, "flags"):
             self.set_flags(flags)
 
     @classmethod
@@ -102,17 +108,17 @@ class InferenceRequest:
         return self
 
     def inputs(self) -> list[Tensor]:
-        return self._inputs
+        return self._inputs.copy()
 
     def request_id(self) -> str:
         return str(self._request.id)
 
-    def requested_output_names(self) -> list[str]:
-        return list(self._request.outputs)
+    def requested_output_names(self) -> set[str]:
+        return set(self._request.outputs)
 
     def parameters(self) -> str:
-        given = self._request.parameters
-        return json.dumps({name: value for name, value in given.items() if name not in _RESERVED_PARAMETERS})
+        given = {name: value for name, value in self._request.parameters.items() if name not in _RESERVED_PARAMETERS}
+        return json.dumps(given, separators=(",", ":"), ensure_ascii=False)
 
     def timeout(self) -> int:
         return int(self._request.parameters.get("timeout", 0))
@@ -154,6 +160,13 @@ class InferenceRequest:
     def _start(self, decoupled: bool) -> nested.Started:
         model, version = self._model if self._rules is None else (self._rules.model, None)
         return nested.start(model, version, self._request, self._inputs, decoupled)
+
+
+def _whole(value: Any, what: str) -> int:
+    """Checks an argument that is a whole number. One that was read from a tensor will do."""
+    if isinstance(value, float) or not hasattr(value, "__int__"):
+        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
+    return int(value)
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

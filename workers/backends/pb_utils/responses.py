@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from ....schemas.errors import Code, InferenceError
 from ....schemas.wire.arrays import from_array
 from ....schemas.wire.messages import Parameters, Request, pack
+from ...model.forks import is_child
 from ...model.outcomes import Outcome, Result
 from ...model.response_queue import Piece, ResponseQueue
 from .errors import TritonError, TritonModelException
-from .tensors import Tensor
+from .tensors import Tensor, checked_tensors
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -27,12 +28,12 @@ class InferenceResponse:
         error: TritonError | str | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        self._outputs = output_tensors
+        self._outputs = checked_tensors(output_tensors, "output_tensors")
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
-        self._parameters = parameters
+        self._parameters = None if parameters is None else checked_parameters(parameters, (bool, int, str))
 
-    def output_tensors(self) -> Sequence[Tensor]:
-        return self._outputs
+    def output_tensors(self) -> list[Tensor]:
+        return self._outputs.copy()
 
     def has_error(self) -> bool:
         return self._error is not None
@@ -67,7 +68,9 @@ class InferenceResponseSender:
         return self._request.is_abandoned or (self._handle is not None and self._handle.is_revoked)
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        """Waits while the caller is far behind."""
+        """Sends a response, the final flag, or both. It waits while the caller is far behind."""
+        if is_child():
+            raise TritonModelException("Unable to send response. A forked child must leave that to its parent.")
         with self._lock:
             self._check(response, flags)
             self._responses, self._is_closed = self._responses + (response is not None), bool(flags)
@@ -82,10 +85,12 @@ class InferenceResponseSender:
 
     def _check(self, response: InferenceResponse | None, flags: int) -> None:
         is_single, problem = self._rules is not None and not self._rules.is_decoupled, ""
+        if response is not None and not isinstance(response, InferenceResponse):
+            raise TypeError(f"send takes an InferenceResponse, not {type(response).__name__}")
         if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
             problem = "Unsupported flag provided"
         elif response is None and not flags:
-            problem = "A response is needed, or the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL"
+            problem = "Inference Response object must be provided when the response flags is set to zero"
         elif is_single and response is not None and self._responses:
             problem = "Non-decoupled model cannot send more than one response"
         elif is_single and response is None and not self._responses:
@@ -98,7 +103,8 @@ class InferenceResponseSender:
 
 def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
     if not isinstance(response, InferenceResponse):
-        return InferenceError(Code.INTERNAL, f"execute returned {type(response).__name__}, not an InferenceResponse")
+        expected = "Expected an 'InferenceResponse' object in the execute function return list"
+        return InferenceError(Code.INTERNAL, f"{expected}, found type '{type(response)}'.")
     if (error := response._error) is not None:
         name = error.code().name
         return InferenceError(CODES.get(name) or Code[name], error.message())
@@ -109,20 +115,25 @@ def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
                 outputs.append(from_array(tensor._name, tensor._array))
         if len(outputs) < len(wanted) and (unknown := {tensor._name for tensor in response._outputs} - known):
             raise ValueError(f"it has {sorted(unknown)}, and the model's outputs are {sorted(known)}")
-        parameters = response._parameters
-        return Result(outputs, checked_parameters(parameters) if parameters else None)
-    except (TypeError, AttributeError, ValueError, OverflowError, TritonModelException) as problem:
+        if response._parameters:
+            pack(response._parameters)  # Raises for this request alone, on a huge number or half of a surrogate pair.
+        return Result(outputs, response._parameters or None)
+    except (TypeError, ValueError, OverflowError) as problem:
         return InferenceError(Code.INTERNAL, f"execute returned a response that cannot be sent: {problem}")
 
 
-def checked_parameters(parameters: Any) -> Parameters:
+def checked_parameters(parameters: Any, kinds: tuple[type, ...]) -> Parameters:
+    """Checks a dict of parameters, and returns a copy. The messages are Triton's."""
     if not isinstance(parameters, dict):
-        raise TypeError(f"parameters must be a dict, not {type(parameters).__name__}")
+        raise TritonModelException(f"Expect parameters to be a dict, got {type(parameters)}")
     for name, value in parameters.items():
-        if type(name) is not str or type(value) not in (str, bool, int, float):
-            raise TypeError(f"parameter {name!r} must be a str, int, float or bool, not {type(value).__name__}")
-    pack(parameters)  # Raises here, for this request alone, on a huge number or half of a surrogate pair.
-    return dict(parameters)
+        if not isinstance(name, str):
+            raise TritonModelException(f"Expect parameters keys to have type str, found type {type(name)}")
+        if not isinstance(value, kinds):
+            expected = f"Expect parameters values to have type {'/'.join(kind.__name__ for kind in kinds)}"
+            raise TritonModelException(f"{expected}, found type {type(value)}, for {name!r}")
+    # Subclasses, such as enumerations and numpy's strings, become plain values.
+    return json.loads(json.dumps(parameters))
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Tensors and their datatypes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,10 @@ class Tensor:
             if not isinstance(array, np.generic):
                 raise TypeError(f"tensor {name!r} needs a numpy array, not {type(array).__name__}")
             array = np.asarray(array)
+        self._name = name if type(name) is str else text(name, "a tensor's name")
         if not name:
             raise TritonModelException("Tensor name cannot be an empty string.")
         # As in Triton, strings and strided views are copied, and any other array is shared with its maker.
-        self._name = name if type(name) is str else text(name)
         self._array = array if array.flags.c_contiguous and array.dtype.kind not in "OS" else array.copy()
         if self._array is array and (made := reused_buffers.made) is not None:
             made.append((self, array.tobytes()))
@@ -96,6 +97,18 @@ class Tensor:
         return True
 
 
+def checked_tensors(tensors: Iterable[Tensor], what: str) -> list[Tensor]:
+    """Checks an argument that is a list of tensors, and returns a copy of the list."""
+    if type(tensors) is not list and not isinstance(tensors, Iterable):
+        raise TypeError(f"{what} must be a list of tensors, not {type(tensors).__name__}")
+    for tensor in (tensors := list(tensors)):
+        if tensor is None:
+            raise TritonModelException(f"A tensor in {what} should not be empty.")
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{what} must hold only pb_utils.Tensor, not {type(tensor).__name__}")
+    return tensors
+
+
 def triton_string_to_numpy(triton_type_string: str) -> type:
     return dtype_of("BF16").type if triton_type_string == "TYPE_BF16" else TRITON_STRING_TO_NUMPY[triton_type_string]
 
@@ -111,8 +124,11 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
         return None
 
 
-def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    return join_elements(input_tensor)
+def serialize_byte_tensor(input_tensor: Array) -> bytes | tuple[()] | None:
+    """Encodes strings for the wire. As in Triton, an empty tensor gives `()`, and one of numbers gives None."""
+    if not input_tensor.size:
+        return ()
+    return join_elements(input_tensor) if input_tensor.dtype.kind in "OSU" else None
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:

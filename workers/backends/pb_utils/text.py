@@ -1,3 +1,10 @@
-def text(name: object) -> str:
-    """Triton takes bytes wherever it takes a string, and a name that is read from a tensor is bytes."""
-    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+"""Arguments that are text."""
+
+
+def text(value: object, what: str) -> str:
+    """Checks a text argument. Triton takes bytes too, and a name that is read from a tensor is bytes."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    raise TypeError(f"{what} must be a str, not {type(value).__name__}")

@@ -19,6 +19,7 @@ from ...model.outcomes import MODEL_FAULTS, Outcome, Pending, raised
 from ...model.response_queue import Piece, SenderHandle
 from ..base import Backend, Context
 from ..pb_utils import nested
+from ..pb_utils.children import Children
 from ..pb_utils.requests import TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from ..pb_utils.responses import ResponseRules, outcome_of
 from ..pb_utils.tensors import reused_buffers
@@ -52,6 +53,7 @@ class _Coroutines:
 class PythonBackend(Backend):
     def __init__(self, config: Config, context: Context) -> None:
         nested.serving.host = self._host = context.host
+        nested.serving.children, self._instance = Children(), context.slot.name
         self._model = load_model(config, context)
         outputs = set(model_tensors(config, "output"))
         self._rules = ResponseRules(config["name"], outputs, is_decoupled(config), self._host.response_queue)
@@ -103,7 +105,7 @@ class PythonBackend(Backend):
         requests = running.requests
         nested.current_batch.set(running)
         try:
-            return _require_none(await execution)
+            return self._require_none(await execution)
         except MODEL_FAULTS as error:
             if self._throttle.allows(type(error)):
                 log.error("the model raised", request_id=requests[0].id, exc_info=error)
@@ -129,20 +131,29 @@ class PythonBackend(Backend):
     def scatter(self, produced: tuple[list[InferenceRequest], Any], requests: list[Request]) -> Sequence[Any]:
         received, returned = produced
         if self._rules.is_decoupled:
-            _require_none(returned)
+            self._require_none(returned)
         if returned is None:
             return [self._pending(request, "execute returned None") for request in received]
-        if not isinstance(returned, list | tuple) or len(returned) != len(requests):
-            got = f"{len(returned)}" if isinstance(returned, list | tuple) else type(returned).__name__
-            raise TypeError(f"execute must return a list of {len(requests)} responses, one for each request, not {got}")
+        # The messages are Triton's.
+        if not isinstance(returned, list | tuple):
+            raise TypeError(f"Expected a list in the execute return, found type '{type(returned)}'.")
+        if len(returned) != len(requests):
+            problem = "Number of InferenceResponse objects do not match the number of InferenceRequest objects"
+            raise TypeError(f"{problem}: execute returned {len(returned)} for {len(requests)}")
         return [self._outcome(response, request) for response, request in zip(returned, received, strict=True)]
+
+    def _require_none(self, returned: Any) -> None:
+        if returned is not None:
+            problem = "is using the decoupled mode and the execute function must return None."
+            raise TypeError(f"Python model '{self._instance}' {problem} Its responses go through their senders.")
 
     def _outcome(self, response: Any, received: InferenceRequest) -> Outcome | Pending:
         request = received._request
         if response is None or (request.response_queue and request.response_queue.is_used):
             return self._pending(received, "execute returned None in place of an InferenceResponse")
         if received._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
-            return InferenceError(Code.INTERNAL, "execute must return None for a request that it reschedules")
+            message = "Expected a None object in the execute function return list for a rescheduled request"
+            return InferenceError(Code.INTERNAL, message)
         return outcome_of(response, request, self._rules.outputs)
 
     def _pending(self, received: InferenceRequest, what_happened: str) -> Pending:
@@ -160,11 +171,6 @@ class PythonBackend(Backend):
     def close(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
-
-
-def _require_none(returned: Any) -> None:
-    if returned is not None:
-        raise TypeError("a decoupled model's execute must return None, and send its responses through their senders")
 
 
 BACKEND = PythonBackend

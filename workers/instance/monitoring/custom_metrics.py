@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ....runtime.alarm import Alarm
 from ....runtime.nats.bus import Bus
+from ....schemas.config.model_config import runs_python
 from ....schemas.wire.generation import generates_text
 from ....schemas.wire.messages import pack
 from ...launch import Launch
@@ -40,7 +41,7 @@ class _Reporter:
 
 async def serve_custom_metrics(bus: Bus, launch: Launch) -> Callable[[], None]:
     """Called once on the instance's event loop, after the model has loaded. Returns what sends a last report."""
-    if launch.spec.config["backend"] != "python" and not generates_text(launch.spec.config):
+    if not (runs_python(launch.spec.config) or generates_text(launch.spec.config)):
         return lambda: None
     reporter = _Reporter(bus, launch)
     await bus.subscribe(bus.names.internal("ask-model-metrics"), lambda ask: reporter.report(ask.data.decode()))
