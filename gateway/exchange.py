@@ -19,7 +19,7 @@ from ..schemas.errors import Code, InferenceError, invalid, quoted
 from ..schemas.wire.messages import Answer, Parameters, Request
 from ..schemas.wire.names import Lane
 from ..schemas.wire.requests import OutputEntry, RequestBody, request_of
-from ..schemas.wire.tensor import Buffer, Tensor, TensorEntry
+from ..schemas.wire.tensor import Buffer, Tensor, TensorEntry, WrongByteSize
 from ..schemas.wire.traces import NOT_SAMPLED
 from .budget import Claim
 from .core import Core, Target, Terms
@@ -128,7 +128,14 @@ class Exchange(Claim):
             if entry.parameters and "shared_memory_region" in entry.parameters:
                 self._read_shared_inputs(body.inputs)
                 break
-        request = request_of(body, attached, self._core.settings.limits)
+        try:
+            request = request_of(body, attached, self._core.settings.limits)
+        except WrongByteSize as error:
+            # Triton's clients match on the first sentences.
+            raise invalid(
+                f"input byte size mismatch for input {quoted(error.tensor)} for model '{self.model}'. "
+                f"Expected {error.expected}, got {error.found} ({error.message})"
+            ) from None
         for name in request.parameters or ():
             if name.startswith("triton_"):
                 raise invalid(f"parameter keys starting with 'triton_' are reserved for Triton usage: {quoted(name)}")

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from ...schemas.config.model_config import Config, caller_dims, datatype_of
-from ...schemas.errors import invalid
+from ...schemas.errors import invalid, quoted
 from ...schemas.wire.messages import Answer, Body, tensor_as_list
 
 
@@ -25,6 +25,13 @@ def as_inference(given: Body, config: Config) -> Body:
             shape = _shape_of(name, data, caller_dims(config, entry))
             body["inputs"].append(
                 {"name": name, "datatype": datatype_of(entry["data_type"]), "shape": shape, "data": data}
+            )
+        elif value is None or type(value) in (list, dict):
+            # Triton's clients match on the first sentence.
+            where = "Converting keyword: 'parameters': " if name in nested else ""
+            raise invalid(
+                f"{where}parameter {quoted(name)} has invalid type. "
+                f"It is no input, so parameter {quoted(name)} must be a string, a number or a boolean"
             )
         else:
             body["parameters"][name] = value

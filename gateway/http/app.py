@@ -89,7 +89,9 @@ class HttpApp:
         core, claim = self._core, Claim("")
         try:
             content = await read_body(core, http_request, claim) if http_request.head.method == "POST" else b""
-            body = await read_json(codec.load_object, content, core.settings.limits) if content.strip() else {}
+            # Go and Java write an absent body as null.
+            is_empty = content.strip() in (b"", b"null")
+            body = {} if is_empty else await read_json(codec.load_object, content, core.settings.limits)
             return await answer_control(core, self._control, route, body, tenant)
         finally:
             core.budget.release(claim)

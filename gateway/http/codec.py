@@ -137,10 +137,19 @@ def apply_timeout(request: Request, milliseconds: str) -> None:
 
 def decode_raw_request(content: bytes, config: Config) -> tuple[Request, BinaryOutputs]:
     """With a JSON part of length 0, the body is one row of the model's only input."""
-    if len(config["input"]) != 1 or config["input"][0]["dims"].count(-1) > 1:
-        raise invalid("a raw binary request needs a model with one input, of at most one variable dimension")
+    # Both refusals are in Triton's words.
+    if len(config["input"]) != 1:
+        raise invalid(
+            f"Raw request must only have 1 input (found 1) to be deduced but got {len(config['input'])} inputs "
+            f"in '{config['name']}' model configuration"
+        )
     entry = config["input"][0]
     datatype, dims = datatype_of(entry["data_type"]), entry["dims"]
+    if dims.count(-1) > 1:
+        raise invalid(
+            f"The shape of the raw input '{entry['name']}' can not be deduced because there are more than one "
+            f"variable-sized dimension: {dims}"
+        )
     size = DATATYPES[datatype].size
     count = len(content) // size if size else 1
     shape = [count // max(1, -prod(dims)) if dim == -1 else dim for dim in dims]

@@ -9,6 +9,8 @@ from typing import TypeVar
 from ...schemas.errors import invalid, quoted
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
+# Reads either, as Triton does, since callers mix up their names.
+_EITHER_WINDOW_BITS = 47
 _INLINE_BYTES = 16 << 10
 _PIECE_BYTES = 256 << 10
 # A body that inflates to more is only measured at first, so that a bomb takes no more memory than this.
@@ -61,12 +63,12 @@ async def decompress(
     size, inflated = await _run(content, measure)
     reserve(size)
     if inflated is None:
-        inflated = await asyncio.to_thread(zlib.decompress, content, _WINDOW_BITS[encoding], size)
+        inflated = await asyncio.to_thread(zlib.decompress, content, _EITHER_WINDOW_BITS, size)
     return inflated
 
 
 def _inflate(content: bytes, encoding: str) -> Iterator[bytes]:
-    inflater, rest = zlib.decompressobj(_WINDOW_BITS[encoding]), memoryview(content)
+    inflater, rest = zlib.decompressobj(_EITHER_WINDOW_BITS), memoryview(content)
     try:
         # zlib copies the input that it has not used, so it is given little at a time.
         while rest and not inflater.eof:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ..errors import invalid, quoted
+from ..errors import InferenceError, invalid, quoted
 from ..wire.messages import Request
 from ..wire.tensor import Tensor, TensorWithNulls
 from .model_config import Config, caller_dims, datatype_of, fits, takes_any_rows
@@ -77,12 +77,22 @@ class Signature:
                 raise invalid(f"input '{tensor.name}' is given twice")
             given.add(tensor.name)
         if missing := [name for name in self._required if name not in given]:
-            raise invalid(f"missing required input(s) {missing} for model '{self._model}'")
+            raise self._lacks(missing, [tensor.name for tensor in inputs])
         key = frozenset((t.name, None if t.name in self._ragged else t.shape[1:]) for t in inputs)
         if self._padding:
             key = self._padding.key_of(inputs)
         size = None if any(t.datatype == "BYTES" for t in inputs) else sum(len(t.data) for t in inputs)
         return Fit(self._count_rows(inputs) if self._max_rows and inputs else 1, key, size)
+
+    def _lacks(self, missing: list[str], given: list[str]) -> InferenceError:
+        """In the words that Triton's clients match on."""
+        fewest, most = len(self._required), len(self._inputs)
+        count = f"{most} inputs" if fewest == most else f"number of inputs between {fewest} and {most}"
+        got, lacked = (",".join(map(repr, names)) for names in (given, missing))
+        return invalid(
+            f"expected {count} but got {len(given)} inputs for model '{self._model}'. Got input(s) [{got}], "
+            f"but missing required input(s) [{lacked}]. Please provide all required input(s)."
+        )
 
     def _check_input(self, tensor: Tensor) -> None:
         if tensor.name not in self._inputs:

@@ -15,7 +15,8 @@ from .tensor import Buffer, TensorEntry, convert, tensors_of
 
 class OutputEntry(msgspec.Struct):
     name: str
-    parameters: dict[str, Any] | None = None
+    # PHP writes an empty map as [].
+    parameters: dict[str, Any] | tuple[()] | None = None
 
 
 class RequestBody(msgspec.Struct):
@@ -93,7 +94,8 @@ def decode_json(text: Buffer, kind: type[B], limits: RequestLimits) -> B:
         return _JSON[kind](text)  # pyright: ignore[reportReturnType]
     except (ValueError, RecursionError):
         # The general parser also takes NaN and a byte-order mark, and says better what is wrong with the syntax.
-        return convert(load_json(text), kind)
+        # Programs in C may send a string's closing zero.
+        return convert(load_json(bytes(text).rstrip(b"\0")), kind)
 
 
 def decode_msgpack(data: bytes, limits: RequestLimits) -> QueuedRequest:

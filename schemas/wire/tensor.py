@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from ..errors import invalid, quoted
+from ..errors import Code, InferenceError, invalid, quoted
 from .limits import HIGHEST_RANK, UNLIMITED, RequestLimits
 
 Buffer = bytes | bytearray | memoryview
@@ -82,6 +82,14 @@ class TensorEntry(msgspec.Struct, omit_defaults=True):
     data: Any = None
     # PHP writes an empty map as [].
     parameters: dict[str, Any] | tuple[()] | None = None
+
+
+class WrongByteSize(InferenceError):
+    """A tensor's bytes do not fill its shape."""
+
+    tensor: str
+    expected: int
+    found: int
 
 
 def convert(value: Any, kind: type[T]) -> T:
@@ -201,7 +209,10 @@ def _check_length(name: str, datatype: str, shape: list[int], count: int, data: 
         if found != count:
             raise invalid(f"tensor {quoted(name)}: shape {shape} needs {count} strings, got {found}")
     elif len(data) != count * size:
-        raise invalid(f"tensor {quoted(name)}: {datatype} of shape {shape} needs {count * size} bytes, got {len(data)}")
+        message = f"tensor {quoted(name)}: {datatype} of shape {shape} needs {count * size} bytes, got {len(data)}"
+        wrong = WrongByteSize(Code.INVALID_ARGUMENT, message)
+        wrong.tensor, wrong.expected, wrong.found = name, count * size, len(data)
+        raise wrong
 
 
 def _from_list(name: str, datatype: str, shape: tuple[int, ...], count: int, values: list[Any]) -> Tensor:

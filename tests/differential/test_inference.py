@@ -155,7 +155,7 @@ def test_an_unknown_model(over_both, method, model, version):
 @pytest.mark.parametrize(
     ("inputs", "phrase"),
     [
-        ({"a": ROW}, "missing required input(s) ['b']"),
+        ({"a": ROW}, "expected 2 inputs but got 1 inputs for model 'add'. Got input(s) ['a'], but missing required"),
         ({"a": ROW, "c": ROW}, "unexpected inference input 'c' for model 'add'"),
         (
             {"a": ROW, "b": ROW.astype(np.int64)},
@@ -205,3 +205,11 @@ def test_contents_that_do_not_fit(over_grpc, raw, contents):
         model_name="echo", inputs=[tensor], raw_input_contents=raw, outputs=[{"name": "INT32_out"}]
     )
     over_grpc.refuse(lambda c: raw_call(c, request))
+
+
+def test_bytes_that_do_not_fill_the_shape(over_both):
+    def send(caller):
+        short, whole = caller.inputs({"a": ROW[:, :2], "b": ROW})
+        return caller.call("infer", "add", [short.set_shape([1, 4]), whole])
+
+    over_both.refuse(send, "input byte size mismatch for input 'a' for model 'add'. Expected 16, got 8")

@@ -119,6 +119,18 @@ def test_a_raw_binary_body_is_the_only_input(fleet):
     assert np.frombuffer(tensors, np.float32).tolist() == [2, 3, -1, -2]
 
 
+def test_the_harmless_slips_that_triton_forgives_are_forgiven(fleet):
+    text = json.dumps(body_of()).encode()
+    slips = [
+        (text + b"\0", {}),
+        (gzip.compress(text), {"Content-Encoding": "deflate"}),
+        (zlib.compress(text), {"Content-Encoding": "gzip"}),
+        (body_of() | {"outputs": [{"name": "y", "parameters": []}]}, {}),
+    ]
+    assert [floats_in(fleet.infer("puppet", *slip).json) for slip in slips] == [[2]] * 4
+    assert fleet.request("POST", "/v2/repository/index", b"null").json == fleet.index()
+
+
 def test_a_chunked_body_with_a_byte_order_mark_is_read(fleet):
     chunks = iter([b"\xef\xbb\xbf", json.dumps(body_of(), indent=1).replace("\n", "\r\n").encode()])
     assert floats_in(fleet.infer("puppet", chunks).json) == [2]
