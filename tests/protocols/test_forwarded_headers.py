@@ -26,11 +26,23 @@ SOURCE = """
             given = [np.array([request.parameters()], object) for request in requests]
             return [pb_utils.InferenceResponse([pb_utils.Tensor("y", text)]) for text in given]
 """
+EMBEDDER_CONFIG = """
+max_batch_size: 4
+input { name: "text" data_type: TYPE_STRING dims: [ 1 ] }
+output { name: "embedding" data_type: TYPE_FP32 dims: [ 1 ] }
+"""
+EMBEDDER = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            given = [np.float32([[json.loads(request.parameters())["size"]]]) for request in requests]
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("embedding", size)]) for size in given]
+"""
 
 
 @pytest.fixture(scope="module")
 def fleet(shared_cluster):
     python_model(shared_cluster.repository, "who", CONFIG, SOURCE)
+    python_model(shared_cluster.repository, "embedder", EMBEDDER_CONFIG, EMBEDDER)
     flags = ["--http-header-forward-pattern=.*", "--grpc-header-forward-pattern=.*", "--log-level=debug"]
     up = shared_cluster.up(*flags, "--grpc-port", shared_cluster.grpc_port, environment={"INFERFLEET_INFER_KEYS": KEY})
     yield shared_cluster
@@ -72,6 +84,11 @@ def test_a_header_beats_the_body_for_its_own_request_only_and_no_credential_pass
 def test_over_http_a_name_keeps_its_case_and_still_beats_the_body(fleet):
     seen = json.loads(infer(fleet, HEADERS | {"Team": 'a "b"\\ '}))
     assert seen["Team"] == seen["team"] == 'a "b"\\ '
+
+
+def test_openais_routes_forward_too(fleet):
+    response = fleet.request("POST", "/v1/embeddings", {"model": "embedder", "input": "a"}, HEADERS | {"size": "3"})
+    assert response.json["data"][0]["embedding"] == [3]
 
 
 def test_a_reserved_name_is_refused_by_inference_only(fleet):

@@ -1,6 +1,7 @@
 """KServe v2 over gRPC: unary calls and streams to models that answer once."""
 
 import asyncio
+import queue
 import socket
 
 import grpc
@@ -315,6 +316,17 @@ def test_reflection_is_enough_to_call_every_service(fleet, version):
 
         assert call("inference.GRPCInferenceService.ModelConfig", name="puppet")["config"]["maxBatchSize"] == 8
         assert call("grpc.health.v1.Health.Check") == {"status": "SERVING"}
+
+
+def test_an_open_reflection_call_does_not_hold_a_stopping_gateway(fleet):
+    gateway, questions = ExtraGateway(fleet, "--drain-timeout=600"), queue.SimpleQueue()
+    with channel_to(gateway) as channel:
+        answers = reflection_of(channel)(iter(questions.get, None), timeout=PATIENCE)
+        questions.put(about_symbol("inference.ModelConfig"))
+        next(answers)
+        assert gateway.process.stop() == 0
+        assert failure_of(next, answers).code() is grpc.StatusCode.UNAVAILABLE
+        questions.put(None)
 
 
 def test_the_gateway_loads_neither_numpy_nor_grpcio(fleet):
