@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...runtime.logs import log
 from ...schemas.config.model_config import (
     Config,
     add_first_dimension,
@@ -37,12 +38,17 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
     """Completes `config` from the declared tensors. Inferred batching is only proposed: `batching.py` tests it."""
     inputs = _without_batch_inputs(config, inputs)
     if not (config["input"] and config["output"]):
-        _infer_batching(config, [t for t in (*inputs, *outputs) if not t.is_optional])
+        _infer_batching(config, [t for t in (*inputs, *_servable(outputs)) if not t.is_optional])
+    if not config["output"] and len(_servable(outputs)) < len(outputs):
+        log.warning(
+            "outputs that no tensor can carry are left out", outputs=[t.name for t in outputs if not t.datatype]
+        )
     for side, declared in (("input", inputs), ("output", outputs)):
         from_server = server_tensors(config, side)
         if not config[side]:
             hidden = {entry["name"] for entry in from_server.values()}
-            config[side] = [blank_tensor(side, t.name) for t in declared if not t.is_optional and t.name not in hidden]
+            offered = _servable(declared) if side == "output" else declared
+            config[side] = [blank_tensor(side, t.name) for t in offered if not t.is_optional and t.name not in hidden]
         by_name = {tensor.name: tensor for tensor in declared}
         entries = {f"{side}[{index}]": entry for index, entry in enumerate(config[side])} | from_server
         for path, entry in entries.items():
@@ -58,6 +64,11 @@ def complete_config(config: Config, inputs: list[Declared], outputs: list[Declar
     configured = model_tensors(config, "input")
     if missing := [t.name for t in inputs if not t.is_optional and t.name not in configured]:
         raise ConfigError("input", f"the model also needs {missing}")
+
+
+def _servable(outputs: list[Declared]) -> list[Declared]:
+    """The outputs that are tensors. If none is, all of them, so that the load fails on the first."""
+    return [tensor for tensor in outputs if tensor.datatype] or outputs
 
 
 def require_ranks(config: Config, inputs: list[Declared], outputs: list[Declared]) -> None:
@@ -133,7 +144,10 @@ def _infer_batching(config: Config, tensors: list[Declared]) -> None:
 
 def _complete_type(path: str, entry: Config, declared: Declared) -> None:
     if declared.datatype is None:
-        raise LoadError(f"{declared.name!r} is a sequence, a map or another type that no tensor can carry")
+        raise LoadError(
+            f"{declared.name!r} is a sequence, a map or another type that no tensor can carry; "
+            "export the model with plain tensors there, or serve it from a Python model"
+        )
     if entry["data_type"] == "TYPE_INVALID":
         entry["data_type"] = data_type_of(declared.datatype)
     elif datatype_of(entry["data_type"]) != declared.datatype:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...runtime.logs import log
 from ...schemas.config.model_config import Config, default_batch_size, model_dims, parameter
 from ...schemas.errors import ConfigError, LoadError, missing_extra, quoted
 from ...schemas.wire.arrays import Array
@@ -162,22 +163,31 @@ def _xgboost(data: bytes, path: Path, threads: int) -> _Forest:
     xgboost = _library("xgboost")
     booster = xgboost.Booster(model_file=bytearray(data.removeprefix(codecs.BOM_UTF8).lstrip()))
     booster.set_param({"nthread": threads, "device": "cpu"})
-    is_multiclass = json.loads(booster.save_config())["learner"]["objective"]["name"].startswith("multi:")
+    learner = json.loads(booster.save_config())["learner"]
+    is_multiclass = learner["objective"]["name"].startswith("multi:")
+    is_linear = learner["gradient_booster"]["name"] == "gblinear"
     if is_multiclass:
         # multi:softmax has the same trees, but would give only the class.
         booster.set_param("objective", "multi:softprob")
+    best = booster.attr("best_iteration") or ""
+    if not is_linear and best.isdecimal() and int(best) + 1 < booster.num_boosted_rounds():
+        log.warning(
+            "every tree is used, as in Triton, while XGBoost's scikit-learn classes stop at the best iteration; "
+            f"for their predictions, save booster[:{int(best) + 1}]"
+        )
 
-    def score(rows: Array) -> Array:
-        scores = booster.inplace_predict(rows, validate_features=False)
-        return scores.reshape((len(rows), 1, -1) if is_multiclass else (len(rows), -1, 1))
-
-    def explain(rows: Array) -> Array:
+    def predict(rows: Array, **options: bool) -> Array:
         # A DMatrix refuses infinities. The largest floats take the same branches.
         largest = np.finfo(np.float32).max
         matrix = xgboost.DMatrix(rows.clip(-largest, largest), nthread=threads)
-        return booster.predict(matrix, pred_contribs=True, validate_features=False)
+        return booster.predict(matrix, validate_features=False, **options)
 
-    return _Forest(booster.num_features(), score, explain)
+    def score(rows: Array) -> Array:
+        # Only trees can predict without a DMatrix.
+        scores = predict(rows) if is_linear else booster.inplace_predict(rows, validate_features=False)
+        return scores.reshape((len(rows), 1, -1) if is_multiclass else (len(rows), -1, 1))
+
+    return _Forest(booster.num_features(), score, lambda rows: predict(rows, pred_contribs=True))
 
 
 def _lightgbm(data: bytes, path: Path, threads: int) -> _Forest:

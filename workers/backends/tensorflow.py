@@ -34,6 +34,7 @@ except ModuleNotFoundError:
     raise missing_extra("tensorflow", "tensorflow") from None
 
 _DEFAULT_SIGNATURE = "serving_default"
+_KERAS_EXPORT = "Keras writes one with model.export(), and not with model.save()"
 # TensorFlow aborts the process when it cannot start a thread.
 _MAX_THREADS = 1024
 _SELECTING = re.compile(r"Where|ListDiff|DynamicPartition|(NonMaxSuppression|Unique)\w*")
@@ -45,9 +46,10 @@ class TensorFlowBackend(JoinedBackend):
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
-        path = context.model_file(config)
+        path = _model_folder(config, context)
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_options(config, context))
         signature = _choose_signature(config, _load(self._session, path, parameter(config, "TF_GRAPH_TAG") or "serve"))
+        _restore_keras_variables(self._session)
         _run_init_ops(self._session, config, context)
         graph = self._session.graph
         self._inputs, self._outputs = (
@@ -104,10 +106,22 @@ def _threads(config: Config, name: str) -> int:
     return count
 
 
+def _model_folder(config: Config, context: Context) -> Path:
+    try:
+        return context.model_file(config)
+    except LoadError as error:
+        names = [file.name for file in (context.folder / str(context.version)).glob("*")]
+        if "saved_model.pb" in names:
+            raise LoadError(f"{error}; move saved_model.pb and its folders into it") from None
+        if any(name.endswith((".keras", ".h5")) for name in names):
+            raise LoadError(f"{error}; {_KERAS_EXPORT}") from None
+        raise
+
+
 def _load(session: Any, path: Path, tag: str) -> Any:
     """Loads the graph with this tag into the session, and returns its signatures."""
     if not tf.saved_model.contains_saved_model(str(path)):
-        raise LoadError(f"{path} is not a SavedModel, which is a folder with a saved_model.pb in it")
+        raise LoadError(f"{path} is not a SavedModel, which is a folder with a saved_model.pb in it; {_KERAS_EXPORT}")
     try:
         return tf.compat.v1.saved_model.load(session, tag.split(","), str(path)).signature_def
     except Exception as error:
@@ -117,6 +131,28 @@ def _load(session: Any, path: Path, tag: str) -> Any:
             raise LoadError(f"{path} holds no graph; its saved_model.pb is empty")
         raise ConfigError("parameters.TF_GRAPH_TAG", reason.partition(" To inspect")[0])
     raise LoadError(f"TensorFlow cannot load {path}: {reason}")
+
+
+def _restore_keras_variables(session: Any) -> None:
+    """Gives their values to the variables of a Keras 3 model that `tf.saved_model.save` wrote.
+
+    Its graph computes with one set of variables, and restores only copies whose initializers read those.
+    """
+    pairs = [
+        (operation.inputs[1].op.inputs[0], operation.inputs[0], operation.inputs[1].dtype)
+        for operation in session.graph.get_operations()
+        if operation.type == "AssignVariableOp" and operation.inputs[1].op.name.endswith("/Initializer/ReadVariableOp")
+    ]
+    if not pairs:
+        return
+    with session.graph.as_default():
+        is_set = session.run([[tf.raw_ops.VarIsInitializedOp(resource=one) for one in pair[:2]] for pair in pairs])
+        assignments = [
+            tf.raw_ops.AssignVariableOp(resource=used, value=tf.raw_ops.ReadVariableOp(resource=copy, dtype=dtype))
+            for (used, copy, dtype), (has_value, is_restored) in zip(pairs, is_set, strict=True)
+            if is_restored and not has_value
+        ]
+    session.run(assignments)
 
 
 def _choose_signature(config: Config, signatures: Any) -> Any:

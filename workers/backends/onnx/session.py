@@ -8,6 +8,7 @@ from ....schemas.config.formats import GPU_ACCELERATORS
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, missing_extra
 from ..settings import choice, switch, whole_number
+from .rewriting import rewritten_model
 
 try:
     import onnxruntime
@@ -115,7 +116,10 @@ def open_session(path: Path, options: Any, providers: list[Provider]) -> Any:
     # A model with external weights is a folder.
     path = path / "model.onnx" if path.is_dir() else path
     try:
-        session = ort.InferenceSession(str(path), options, providers=[*providers, (CPU, {})], enable_fallback=0)
+        if rewritten := rewritten_model(path):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        source = rewritten or str(path)
+        session = ort.InferenceSession(source, options, providers=[*providers, (CPU, {})], enable_fallback=0)
     except Exception as error:
         raise LoadError(f"ONNX Runtime cannot load {path}: {error}") from None
     session.disable_fallback()

@@ -1,6 +1,7 @@
 """Which of a PyTorch model's arguments and results the names in a configuration mean. The rules are Triton's."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,18 @@ def bracketed(root: str, path: Path) -> str:
     return root + "".join(f"[{key}]" for key, _ in path)
 
 
-def result_place(index: int, path: Path) -> Place:
+def result_places(paths: Sequence[Path]) -> list[Place]:
+    """The place of each result. A nested dict's key also stands alone, as `boxes` for `1.0.boxes`, if it is unique."""
+    places = [_result_place(index, path) for index, path in enumerate(paths)]
+    keys = [path[-1][0] if path else 0 for path in paths]
+    uses = Counter([*keys, *(name for place in places for name in place.names)])
+    return [
+        place._replace(names=(*place.names, key)) if isinstance(key, str) and uses[key] == 1 else place
+        for place, key in zip(places, keys, strict=True)
+    ]
+
+
+def _result_place(index: int, path: Path) -> Place:
     by_key = [".".join(name or str(key) for key, name in path)] if any(name for _, name in path) else []
     return Place((*by_key, f"OUTPUT__{index}", bracketed("RESULT", path)), all(type(key) is int for key, _ in path))
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib
-import importlib.util
 import warnings
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ from ....runtime.logs import log
 from ....schemas.config.model_config import Config
 from ....schemas.errors import ConfigError, LoadError, invalid, missing_extra
 from ..declared import Declared, complete_config
+from .arguments import TENSOR_TYPES, UNDESCRIBED, binder
+from .dependencies import with_dependencies
 from .names import Path as ValuePath
-from .names import Place, bracketed, configured, leaves, match, result_place
+from .names import Place, bracketed, configured, leaves, match, result_places
 
 try:
     # By name, so that the type checker does not read all of PyTorch.
@@ -40,7 +42,8 @@ DATATYPES = {
     torch.bfloat16: "BF16",
 }
 _SHAPE_GUARDS = ("Guard failed", "Expected input at")
-_TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[str]", "Optional[List[str]]")
+_PER_IMAGE = "List[Dict[str, Tensor]]"
+_UNEVEN = "the model's results for different images can differ in size, and so cannot form a batch"
 
 
 def open_program(path: Path, config: Config, device: Any) -> Program:
@@ -69,48 +72,40 @@ def _entries_of(path: Path) -> list[str]:
     raise LoadError(f"{path} is not a whole TorchScript or torch.export file")
 
 
-def _with_torchvision(load: Callable[[], Any]) -> Any:
-    """Loads a model, importing torchvision only if it needs those operators, which Triton has built in."""
-    try:
-        return load()
-    except RuntimeError as error:
-        if "torchvision" not in f"{error}{error.__cause__}" or importlib.util.find_spec("torchvision") is None:
-            raise
-    importlib.import_module("torchvision")
-    return load()
-
-
 def _open_script(path: Path, config: Config, device: Any) -> Program:
-    module = _with_torchvision(lambda: torch.jit.load(path, map_location=device)).eval()
+    module = with_dependencies(lambda: torch.jit.load(path, map_location=device)).eval()
     if not module._c._has_method("forward"):
         raise LoadError(f"{path} has no forward method")
     schema = module.forward.schema
+    arguments, returned = schema.arguments[1:], schema.returns[0].type
     name_results = _namer_of_results(config)
-    if (results := _example_of(schema.returns[0].type)) is not None:
+    if (results := _example_of(returned)) is not None:
         name_results(results)
-    arguments = schema.arguments[1:]
-    if [str(argument.type) for argument in arguments] == ["Dict[str, Tensor]"]:
-        return Program(lambda inputs: name_results(module.forward(inputs)))
-    chosen = {n: arguments[i] for n, i in match(config, "input", [Place((a.name,)) for a in arguments]).items()}
-    for name, argument in chosen.items():
-        if str(argument.type) not in _TENSOR_TYPES:
-            problem = f"{name!r} means the argument {argument.name!r}, which takes {argument.type} and not a tensor"
-            raise ConfigError(configured(config, "input")[name], problem)
-    optional = {entry["name"] for entry in config["input"] if entry["optional"]}
-    given = {argument.name for name, argument in chosen.items() if name not in optional}
-    absent = [a for a in arguments if a.name not in given and not a.has_default_value()]
-    if needed := [argument.name for argument in absent if not str(argument.type).startswith("Optional")]:
-        raise ConfigError("input", f"the model cannot run without {needed}" if chosen else _UNDESCRIBED)
-    nothing, keywords = dict.fromkeys(a.name for a in absent), {name: a.name for name, a in chosen.items()}
-    return Program(lambda inputs: name_results(module.forward(**nothing | {keywords[n]: v for n, v in inputs.items()})))
+    bind = binder(config, arguments)
+
+    def call(inputs: dict[str, Any]) -> dict[str, Any]:
+        return name_results(module.forward(**bind(inputs)))
+
+    is_detector = [str(a.type) for a in arguments[:1]] == ["List[Tensor]"] and _PER_IMAGE in str(returned)
+    if not (is_detector and config["max_batch_size"] and len(configured(config, "input")) == 1):
+        return Program(call)
+    if config["max_batch_size"] > 1 and "dynamic_batching" in config:
+        raise ConfigError("dynamic_batching", f"must be removed: {_UNEVEN}")
+    return Program(partial(_call_by_rows, call))
 
 
-_UNDESCRIBED = "must be written, with data_type and dims, since this kind of file does not describe its tensors"
+def _call_by_rows(call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Runs a detector, which takes images without a batch dimension, on each row, and stacks the results."""
+    ((name, images),) = inputs.items()
+    results = [call({name: image}) for image in images]
+    if not results or any(one[key].shape != results[0][key].shape for one in results for key in one):
+        raise invalid(f"send one image in each request: {_UNEVEN}")
+    return {key: torch.stack([one[key] for one in results]) for key in results[0]}
 
 
 def _example_of(kind: Any) -> Any:
     """A value of this TorchScript type, if the type fixes how many tensors that holds."""
-    if str(kind) in _TENSOR_TYPES:
+    if str(kind) in TENSOR_TYPES:
         return 0
     if isinstance(kind, torch.TupleType) and str(kind).startswith("Tuple["):
         members = tuple(map(_example_of, kind.elements()))
@@ -125,14 +120,24 @@ def _namer_of_results(config: Config) -> Callable[[Any], dict[str, Any]]:
         found = dict(leaves(results))
         if (chosen := known.get(paths := tuple(found))) is None:
             known.clear()
-            chosen = known[paths] = match(config, "output", [result_place(*item) for item in enumerate(paths)])
+            chosen = known[paths] = match(config, "output", result_places(paths))
         return {name: found[paths[index]] for name, index in chosen.items()}
 
     return name_results
 
 
+def _read_exported(path: Path) -> Any:
+    if not any(entry.endswith("/archive_format") for entry in _entries_of(path)):
+        return torch.export.load(path)
+    # torch.export.load calls this, but only logs why it fails.
+    programs = importlib.import_module("torch.export.pt2_archive._package").load_pt2(path).exported_programs
+    if "model" not in programs:
+        raise LoadError(f"{path} holds the programs {list(programs)}; write one with torch.export.save")
+    return programs["model"]
+
+
 def _open_exported(path: Path, config: Config, device: Any) -> Program:
-    program = _with_torchvision(lambda: torch.export.load(path))
+    program = with_dependencies(lambda: _read_exported(path))
     if device is not None:
         program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
     signature, values = program.graph_signature, {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -183,12 +188,14 @@ def _limit_batches(config: Config, ranges: list[Any], is_written: bool) -> None:
 def _open_compiled(path: Path, config: Config, device: Any) -> Program:
     """Opens a package that AOTInductor has compiled."""
     if not (config["input"] and config["output"]):
-        raise ConfigError("output" if config["input"] else "input", _UNDESCRIBED)
+        raise ConfigError("output" if config["input"] else "input", UNDESCRIBED)
     index = {} if device is None or device.index is None else {"device_index": device.index}
     compiled = importlib.import_module("torch._inductor").aoti_load_package(str(path), **index)
     if device is not None and (built_for := compiled.get_metadata()["AOTI_DEVICE_KEY"]) != device.type:
         raise LoadError(f"{path} was compiled for {built_for}, and instance_group puts it on {device.type}")
-    in_spec, out_spec = map(torch.utils._pytree.treespec_loads, compiled.loader.get_call_spec())
+    in_spec, out_spec = with_dependencies(
+        lambda: [torch.utils._pytree.treespec_loads(spec) for spec in compiled.loader.get_call_spec()]
+    )
     arguments = _argument_places(in_spec, [""] * in_spec.num_leaves)
     inputs = match(config, "input", arguments)
     if missing := [place.names[0] for index, place in enumerate(arguments) if index not in inputs.values()]:
@@ -229,7 +236,7 @@ def _argument_places(spec: Any, own_names: list[str]) -> list[Place]:
 
 
 def _results(spec: Any) -> list[Place]:
-    return [result_place(index, path) for index, path in enumerate(_paths_in(spec))]
+    return result_places(_paths_in(spec))
 
 
 def _declared(name: str, value: Any) -> Declared:
