@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from structlog.testing import capture_logs
 
 from inferfleet.schemas.errors import InferenceError
 from support.backends.loading import Loaded, load_error
@@ -103,6 +104,31 @@ def test_several_targets(write):
     assert_same(predict(write(model, "2")), model.predict(X))
     model = Trained("xgboost", lambda y: np.stack([y > 0, y > 1], 1), objective="binary:logistic")
     assert_same(predict(write(model, "2", is_classifier="true")), model.predict(X) > 0.5)
+
+
+@pytest.mark.parametrize(
+    ("labels", "training", "dims"),
+    [
+        (lambda y: y, {}, "1"),
+        (lambda y: y > 0, {"objective": "binary:logistic"}, "1"),
+        (three_classes, {"objective": "multi:softprob", "num_class": 3}, "3"),
+        (lambda y: np.stack([y, -2 * y], 1), {}, "2"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:(?s).*are not used")
+def test_a_linear_booster(write, labels, training, dims):
+    model = Trained("xgboost", labels, booster="gblinear", **training)
+    served = Loaded(write(model, dims, shap_output(""))).infer({"input__0": X})
+    assert_same(served["output__0"], model.predict(X))
+    assert_same(served["treeshap_output"], model.predict(X, explain=True))
+
+
+def test_the_trees_after_an_early_stop_are_used_with_a_warning(write):
+    model = Trained("xgboost")
+    model.booster.best_iteration = 2
+    with capture_logs() as logs:
+        assert_same(predict(write({"xgboost.json": model.booster.save_raw("json")})), model.predict(X))
+    assert sum("save booster[:3]" in entry["event"] for entry in logs) == 1
 
 
 @both

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -102,6 +103,84 @@ def test_a_model_that_takes_a_dict_gets_every_input_by_name(script, kind):
     }
 
 
+@pytest.mark.parametrize(
+    ("arguments", "returned", "inputs"),
+    [
+        ("xs: List[Tensor]", "xs[0] - xs[1]", ["INPUT__0", "INPUT__1"]),
+        ("xs: List[Tensor], k: int = 1", "xs[0] - k * xs[1]", ["left", "right"]),
+        ("xs: List[Tensor], b: Optional[Tensor] = None", "xs[0] - xs[1]", ["xs.0", "xs.1"]),
+        ("xs: List[Tensor], b", "xs[-1] - b", ["xs", "b"]),
+        ("xs: List[Tensor], ys: List[Tensor]", "xs[-1] - ys[0]", ["INPUT__0", "INPUT__1"]),
+        ("pair: Tuple[Tensor, Tensor]", "pair[0] - pair[1]", ["INPUT__0", "INPUT__1"]),
+        ("pair: Tuple[Tensor, List[Tensor]]", "pair[0] - pair[1][0]", ["pair.0", "pair.1"]),
+        ("d: Dict[str, Tensor], k: int = 1", "d['a'] - k * d['b']", ["a", "b"]),
+    ],
+)
+def test_inputs_fill_lists_and_tuples(script, kind, arguments, returned, inputs):
+    model = Loaded(script(f"def forward(self, {arguments}):\n    return {returned}", inputs, ["y"]), kind)
+    assert lists(model.infer({inputs[1]: B, inputs[0]: A})) == {"y": [[-9, -18]]}
+
+
+# The signature of torchvision's detectors. It finds the values above 1.
+DETECTOR = """
+def forward(self, images: List[Tensor], targets: Optional[List[Dict[str, Tensor]]] = None):
+    losses: Dict[str, Tensor] = {}
+    for image in images:
+        assert image.dim() == 1
+    return losses, [{'boxes': image[image > 1], 'scores': -image[image > 1]} for image in images]
+"""
+
+
+@pytest.mark.parametrize("names", [("boxes", "scores"), ("OUTPUT__0", "OUTPUT__1"), ("1.0.boxes", "1.0.scores")])
+def test_a_detector_gets_a_list_of_one_image_and_its_results_go_by_key(script, kind, names):
+    model = Loaded(script(DETECTOR, ["images"], names[::-1], ""), kind)
+    assert lists(model.infer({"images": B[0]})) == {names[0]: [10, 20], names[1]: [-10, -20]}
+    assert lists(model.infer({"images": -B[0]})) == {names[0]: [], names[1]: []}
+
+
+def test_with_a_batch_dimension_each_row_is_one_of_a_detectors_images(script, kind):
+    model = Loaded(script(DETECTOR, ["images"], ["boxes"]), kind)
+    assert lists(model.infer({"images": np.concatenate([B, 2 * B])})) == {"boxes": [[10, 20], [20, 40]]}
+    with pytest.raises(InferenceError, match="INVALID_ARGUMENT: send one image in each request"):
+        model.infer({"images": np.concatenate([A, B])})
+    joined = script(DETECTOR, ["images"], ["boxes"], "max_batch_size: 4 dynamic_batching {}")
+    assert "dynamic_batching: must be removed" in load_error(joined, kind=kind)
+
+
+def test_a_key_that_two_results_have_means_neither(script, kind):
+    model = Loaded(script(DETECTOR, ["INPUT__0", "INPUT__1"], ["boxes"], ""), kind)
+    with pytest.raises(InferenceError, match=r"there is no 'boxes'; the model's outputs are \['1.0.boxes',"):
+        model.infer({"INPUT__0": A[0], "INPUT__1": B[0]})
+
+
+def test_a_model_with_torchvisions_operators_asks_for_it(torch, models, tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    source = "def forward(self, a):\n    return torch.ops.torchvision.made_up(a)"
+    with torch.library._scoped_library("torchvision", "FRAGMENT") as library:
+        library.define("made_up(Tensor a) -> Tensor")
+        folder = models.script_model(
+            tmp_path, "m", models.tensors("input", "a") + models.tensors("output", "y"), source
+        )
+    assert "this model needs torchvision's operators" in load_error(folder, kind=kind)
+
+
+@pytest.mark.parametrize("context", [["sum", "negated"], [["sum", "negated"], ["loss"]]])
+def test_an_exported_program_needs_no_class_for_its_results(torch, models, tmp_path, kind, context):
+    """The contexts are those of Transformers' outputs and of a dataclass."""
+
+    class Results(list):
+        pass
+
+    pytree, name = torch.utils._pytree, f"absent.{tmp_path.name}"
+    pytree.register_pytree_node(
+        Results, lambda r: (list(r), context), lambda r, _: Results(r), serialized_type_name=name
+    )
+    module = type("Model", (torch.nn.Module,), {"forward": lambda _, x: Results([x + x, -x])})()
+    folder = models.exported_model(tmp_path, "m", None, module, torch.ones(1, 2))
+    del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
+    assert lists(Loaded(folder, kind).infer({"x": A})) == {"sum": [[2, 4]], "negated": [[-1, -2]]}
+
+
 def test_an_optional_input_that_is_left_out_is_none_and_other_arguments_keep_their_defaults(script, kind):
     source = "def forward(self, a, b: Optional[Tensor], k: int = 3):\n    return a * k if b is None else a + b"
     optional = 'max_batch_size: 4 input { name: "b" data_type: TYPE_FP32 dims: -1 optional: true }'
@@ -148,6 +227,7 @@ def test_an_output_of_another_type_than_configured_is_an_error(script, kind):
         (SUBTRACT, ["a", "x__0"], ["y"], "input[1]: 'x__0' and 'a' both mean 'a'"),
         (SUBTRACT, ["a", "b"], ["OUTPUT__2"], "output[0]: 'OUTPUT__2' means output 2"),
         ("def forward(self, a, k: int):\n    return a * k", ["a", "k"], ["y"], "which takes int and not a tensor"),
+        ("def forward(self, p: Tuple[Tensor, Tensor]):\n    return p[1]", ["p.0"], ["y"], "cannot run without ['p.1']"),
         (SUBTRACT, [], [], "input: must be written, with data_type and dims"),
         ("def other(self, a):\n    return a", ["a"], ["y"], "has no forward method"),
     ],

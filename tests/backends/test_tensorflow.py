@@ -96,12 +96,22 @@ def test_a_model_without_a_configuration_matches_tensorflow(exported):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_keras_export(tmp_path, tf):
+@pytest.mark.parametrize("writer", ["keras", "tensorflow"])
+def test_a_keras_export(tmp_path, tf, writer):
     layers = tf.keras.layers
     network = tf.keras.Sequential([layers.Input([4], name="x"), layers.Dense(3), layers.BatchNormalization()])
     folder = write_model(tmp_path, "m", None, {})
-    network.export(str(folder / "1/model.savedmodel"), format="tf_saved_model", verbose=False)
-    np.testing.assert_allclose(Loaded(folder).infer({"x": X})["output_0"], network(X).numpy(), atol=1e-5)
+    if writer == "keras":
+        network.export(str(folder / "1/model.savedmodel"), format="tf_saved_model", verbose=False)
+    else:
+        tf.saved_model.save(network, str(folder / "1/model.savedmodel"))
+    served = Loaded(folder).infer({"x" if writer == "keras" else "inputs": X})
+    np.testing.assert_allclose(served["output_0"], network(X).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("file", "way_out"), [("model.keras", "model.export()"), ("saved_model.pb", "move saved_")])
+def test_a_file_in_place_of_the_folder_is_told_the_way_out(tmp_path, tf, file, way_out):
+    assert way_out in load_error(write_model(tmp_path, "m", 'backend: "tensorflow"', {file: ""}))
 
 
 def test_strings_are_looked_up_in_a_table_that_an_asset_fills(tmp_path, tf):
