@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -13,8 +13,9 @@ from ..runtime.catalog import Catalog
 from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import spawn
 from ..runtime.storage import uploads
+from ..schemas.config.sequences import has_sequences
 from ..schemas.errors import Code, InferenceError, invalid, quoted
-from ..schemas.fleet.catalog import State
+from ..schemas.fleet.catalog import ModelSpec, State
 from ..schemas.fleet.listing import is_safe_path
 from ..schemas.fleet.view import FleetView, Status, worst_of
 from ..schemas.wire.messages import pack
@@ -26,16 +27,19 @@ ControlParameters = Mapping[str, bool | int | str | bytes]
 _ANSWER_SECONDS = 3600.0
 # For the catalog to forget a scheduler that has died, so that the next one takes over.
 _TAKEOVER_SECONDS = 8.0
+# For an instance that an update has removed to finish its batch and finalize. A long batch does not hold a load up.
+_REMOVAL_SECONDS = 5.0
 _LOOK_SECONDS = 0.25
 _INDEX_SECONDS = 2.0
 _MOST_FILES = 1000
+_UNLOADED_MEANWHILE = Status(State.FAILED, "it was unloaded meanwhile")
 
 
 async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> None:
-    """Returns once `catalog` shows the model ready. Raises InferenceError."""
+    """Returns once `catalog` shows the model ready, with all its instances. Raises InferenceError."""
     _check_types("load", parameters)
     _require_explicit(catalog.view)
-    files = await _upload(bus, catalog, parameters)
+    files = await _upload(bus, catalog, model, parameters)
     try:
         await _order(bus, catalog, verb="load", model=model, config=parameters.get("config"), files=files)
     except InferenceError as error:
@@ -48,6 +52,10 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
         if model in catalog.view.desired.candidates and not catalog.view.schedulers:
             raise _no_scheduler()
         await _next_change(bus, catalog)
+    if status.state is State.READY:
+        await _wait_while(bus, catalog, lambda view: _is_adding(view, model), _ANSWER_SECONDS)
+        await _wait_while(bus, catalog, lambda view: _is_removing(view, model), _REMOVAL_SECONDS)
+        status = _outcome_of_instances(catalog.view, model)
     if status.state is State.FAILED:
         # Triton has one phrase for a configuration that it cannot read, and another for a model that does not start.
         raise invalid(f"failed to load {quoted(model)}, load failed for model {quoted(model)}: {status.reason}")
@@ -70,18 +78,20 @@ async def refresh_index(bus: Bus, catalog: Catalog) -> None:
                 await _order(bus, catalog, verb="list")
 
 
-async def _upload(bus: Bus, catalog: Catalog, parameters: ControlParameters) -> uploads.Manifest:
-    files = {}
+async def _upload(bus: Bus, catalog: Catalog, model: str, parameters: ControlParameters) -> uploads.Manifest:
+    # These are the words that Triton's clients match on.
+    files, failed = {}, f"failed to load {quoted(model)}, failed to poll from model repository"
     for name, content in parameters.items():
         if name.startswith("file:"):
-            path = name.removeprefix("file:")
+            # As in Triton, a leading slash stands for the model's folder.
+            path = name.removeprefix("file:").removeprefix("/")
             if not path.isprintable() or not is_safe_path(path) or path[-1] == "/":
-                raise invalid(f"the parameter {quoted(name)} must name a path inside the model's folder")
+                raise invalid(f"{failed}: the parameter {quoted(name)} must name a path inside the model's folder")
             files[path] = content
     if not files:
         return {}
     if "config" not in parameters:
-        raise invalid("file: parameters need the parameter config too")
+        raise invalid(f"{failed}: file: parameters need the parameter config too")
     if len(files) > _MOST_FILES:
         raise invalid(f"a load takes at most {_MOST_FILES} file: parameters")
     if not catalog.view.schedulers:
@@ -115,6 +125,12 @@ async def _next_change(bus: Bus, catalog: Catalog) -> None:
     await catalog.next_change(_LOOK_SECONDS)
     if not bus.is_connected or not catalog.is_heard:
         raise InferenceError(Code.UNAVAILABLE, "lost the connection to NATS; the change may still be made")
+
+
+async def _wait_while(bus: Bus, catalog: Catalog, condition: Callable[[FleetView], bool], patience: float) -> None:
+    gives_up_at = time.monotonic() + patience
+    while condition(catalog.view) and time.monotonic() < gives_up_at:
+        await _next_change(bus, catalog)
 
 
 async def _order(bus: Bus, catalog: Catalog, **order: Any) -> None:
@@ -160,7 +176,7 @@ def _outcome(view: FleetView, model: str) -> Status:
     """LOADING while it is too early to say."""
     desired, names = view.desired, [model]
     if model not in desired.wanted:
-        return Status(State.FAILED, "it was unloaded meanwhile")
+        return _UNLOADED_MEANWHILE
     if not view.workers_are_current:
         return Status(State.LOADING)
     statuses: list[Status] = []
@@ -177,3 +193,33 @@ def _outcome(view: FleetView, model: str) -> Status:
             own = [view.status(spec, version) for version in spec.versions or [None]]
         statuses += [Status(state, why if name == model else f"its step '{name}': {why}") for state, why in own]
     return worst_of(statuses)
+
+
+def _with_steps(view: FleetView, model: str) -> list[ModelSpec]:
+    """What serves of a model and, recursively, of its steps."""
+    serving = view.desired.serving
+    names = [model] if model in serving else []
+    for name in names:
+        names += [step for step in dict(serving[name].steps) if step in serving and step not in names]
+    return [serving[name] for name in names]
+
+
+def _is_adding(view: FleetView, model: str) -> bool:
+    """Whether an instance is loading for the first time. One that keeps restarting would hold a load up for ever."""
+    digests = {digest for spec in _with_steps(view, model) for digest in spec.digests}
+    return any(r.digest in digests and r.state == State.LOADING and not r.error for r in view.reports())
+
+
+def _is_removing(view: FleetView, model: str) -> bool:
+    """Whether an instance that an update has removed is still there. One with sequences stays until they end."""
+    digests = {digest for spec in _with_steps(view, model) if not has_sequences(spec.config) for digest in spec.digests}
+    return any(report.digest in digests and report.state == State.DRAINING for report in view.reports())
+
+
+def _outcome_of_instances(view: FleetView, model: str) -> Status:
+    if model not in view.desired.wanted:
+        return _UNLOADED_MEANWHILE
+    for spec in _with_steps(view, model):
+        if reason := view.failure_among(spec):
+            return Status(State.FAILED, f"an instance of '{spec.name}' failed, and the others serve: {reason}")
+    return Status(State.READY)

@@ -272,7 +272,7 @@ class Catalog:
         for spec in desired.serving.values():
             for version, digest in zip(spec.versions, spec.digests, strict=True):
                 if record := self._records.get(f"config.{digest}"):
-                    configs[spec.name, version] = record["config"]
+                    configs[spec.name, version] = spec.up_to_date(record["config"])
                 if version == spec.versions[-1] and (record := self._records.get(f"capacity.{digest}")):
                     capacities[spec.name] = record["per_second"]
         for model in desired.serving.keys() ^ self.view.desired.serving.keys():

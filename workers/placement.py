@@ -16,6 +16,8 @@ class Slot(NamedTuple):
     kind: str
     device: int = 0
     may_use_cpu: bool = True
+    # What else its instance group says of each instance, such as its `rate_limiter`.
+    settings: Config | None = None
 
 
 class Placement(NamedTuple):
@@ -45,8 +47,11 @@ def place(config: Config, gpu_count: int, cpu_fallback: bool) -> Placement:
             targets = [("CPU", 0)] if falls_back else []
         else:
             targets = [("MODEL" if kind == "KIND_MODEL" else "CPU", 0)]
+        settings = {name: value for name, value in group.items() if name not in ("name", "count", "gpus")}
+        settings["kind"] = ("KIND_GPU" if present else "KIND_CPU") if kind == "KIND_AUTO" else kind
         for index, (target, device) in enumerate(targets * group["count"]):
-            slots.append(Slot(f"{group['name']}_{index}", target, device, falls_back or kind != "KIND_GPU"))
+            may_use_cpu = falls_back or kind != "KIND_GPU"
+            slots.append(Slot(f"{group['name']}_{index}", target, device, may_use_cpu, settings))
     if not unmet and not missing:
         return Placement(slots)
 
@@ -62,6 +67,20 @@ def place(config: Config, gpu_count: int, cpu_fallback: bool) -> Placement:
     asker = f"{config['default_model_filename']} needs" if devices is Devices.GPU else "KIND_GPU asks for"
     reason = "" if slots else f"it needs {needed}, which no worker that may run it has"
     return Placement(slots, f"{asker} {needed}, which is not here; {outcome}", reason)
+
+
+def match_slots(running: list[Slot], wanted: list[Slot]) -> tuple[list[int], list[Slot]]:
+    """Returns the positions of the running instances that can stay, and the slots that still need one.
+
+    An instance can take a slot that differs from its own only in name. Earlier ones have the first choice.
+    """
+    kept, missing = list[int](), list(wanted)
+    for position, own in enumerate(running):
+        if alike := [slot for slot in missing if slot._replace(name=own.name) == own]:
+            # Its own if that is there, so that no new instance gets the same name.
+            missing.remove(own if own in alike else alike[-1])
+            kept.append(position)
+    return kept, missing
 
 
 def threads_each(cores: int, instances: int) -> int:

@@ -1,6 +1,7 @@
 """Moves a desired state from what serves towards what is wanted.
 
 - What does not serve is replaced at once. What does is replaced only by a candidate that every worker has loaded.
+- A candidate that changes only instance groups shares the instances that both want, and loads just the others.
 - A candidate that fails is rejected, and is not tried again until something else is wanted.
 - A change that would break an ensemble is rejected, until that or one of its steps changes too.
 - An ensemble is checked against the steps that serve, so it waits while any of them has a candidate.
@@ -12,6 +13,7 @@ from ...schemas.config.ensemble import link_ensembles
 from ...schemas.fleet.catalog import DesiredState, ModelSpec, Rejection, State
 from ...schemas.fleet.view import FleetView, status_of
 from . import fitting
+from .updates import as_update, without_completion
 
 _UNLOADED_VERSIONS_SHOWN = 16
 # They all travel in one message.
@@ -19,6 +21,7 @@ _LONGEST_REASON = 2000
 
 
 def want(desired: DesiredState, wanted: dict[str, ModelSpec]) -> DesiredState:
+    wanted = {name: as_update(spec, desired.serving.get(name)) for name, spec in wanted.items()}
     return dataclasses.replace(desired, wanted=wanted, named=[name for name in desired.named if name in wanted])
 
 
@@ -41,7 +44,7 @@ def advance(desired: DesiredState, view: FleetView, *, knows_workers: bool, is_s
             state, (cause, reason) = State.FAILED, rejection
         elif reason := fitting.misfit(spec, desired, view):
             state, cause = State.FAILED, fitting.digest_with_ensembles(spec, desired)
-        elif set(spec.digests) <= set(old.digests):
+        elif not spec.changes_from(old):
             state, reason = State.READY, ""
         elif is_on_trial and knows_workers and view.workers_are_current:
             state, reason = view.candidate_status(spec)
@@ -106,7 +109,10 @@ def load(desired: DesiredState, specs: list[ModelSpec], named: list[str], view: 
     for spec in specs:
         if old := desired.serving.get(spec.name):
             has_failed = any(status_of(view.instances(old.name, v)).state is State.FAILED for v in old.versions)
-            spec = dataclasses.replace(spec, attempt=old.attempt + has_failed)
+            spec = without_completion(spec, old, view.configs.get((old.name, max(old.versions, default=0))))
+            spec = as_update(dataclasses.replace(spec, attempt=old.attempt), old)
+            if has_failed or (spec.digest == old.digest and view.failure_among(old)):
+                spec = dataclasses.replace(spec, attempt=old.attempt + 1, first_loaded_with={})
         wanted[spec.name] = spec
     names = {spec.name for spec in specs}
     rejections = {name: rejection for name, rejection in desired.rejections.items() if name not in names}

@@ -17,6 +17,8 @@ from ..wire.names import Lane
 
 CRASHES_ALLOWED = 3
 NATS, REDIS = "NATS", "Redis"
+# The fields of a configuration that say only which instances run, so that they can change without a reload.
+UPDATABLE = ("instance_group", "version_policy")
 
 Record = TypeVar("Record")
 # What a worker answers about its GPUs: by UUID, then by metric.
@@ -65,15 +67,19 @@ class ModelSpec:
     attempt: int = 0
     # An ensemble is checked against these steps only as it loads, so it is loaded again when their digests change.
     inferred_steps: list[str] = field(default_factory=list)
+    # The first values of the `UPDATABLE` fields that have changed since. Versions' digests are made with these.
+    first_loaded_with: Config = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
-        return digest_of([self.name, self.error, self.labels, self.override, self.digests])
+        updated = [[name, self.config[name]] for name in self.first_loaded_with]
+        return digest_of([self.name, self.error, self.labels, self.override, self.digests, *updated])
 
     @cached_property
     def digests(self) -> list[str]:
         """A digest for each of `versions`, which changes when that version's instances have to be replaced."""
-        shared = [self.name, self.config, self.error, self.default_timeout, self.attempt, self.inferred_steps]
+        config = self.config | self.first_loaded_with
+        shared = [self.name, config, self.error, self.default_timeout, self.attempt, self.inferred_steps]
         return [digest_of([shared, version, self.fingerprint_for(version)]) for version in self.versions]
 
     def digest_for(self, version: int) -> str:
@@ -81,6 +87,23 @@ class ModelSpec:
 
     def fingerprint_for(self, version: int) -> str:
         return self.fingerprints[self.versions.index(version)] if self.fingerprints else ""
+
+    def changes_from(self, old: "ModelSpec") -> list[str]:
+        """The digests of the versions that are new, or have other instance groups than in `old`."""
+        is_regrouped = self.config.get("instance_group") != old.config.get("instance_group")
+        return [digest for digest in self.digests if is_regrouped or digest not in old.digests]
+
+    def up_to_date(self, completed: Config) -> Config:
+        """A completed configuration with this spec's `UPDATABLE` fields, which its instance may not have been given."""
+        was_on_gpu = {group["name"]: group["kind"] == "KIND_GPU" for group in completed["instance_group"]}
+
+        def settled(group: Config) -> Config:
+            kind = "KIND_GPU" if was_on_gpu.get(group["name"], any(was_on_gpu.values())) else "KIND_CPU"
+            return group | {"kind": kind} if group["kind"] == "KIND_AUTO" else group
+
+        groups = [settled(group) for group in self.config["instance_group"]]
+        updated = completed | {"instance_group": groups, "version_policy": self.config["version_policy"]}
+        return completed if updated == completed else updated
 
     @cached_property
     def steps(self) -> list[tuple[str, int | None]]:
@@ -195,6 +218,8 @@ class InstanceReport:
     # Which model it has loaded, where its backend can tell, and since when by its worker's clock.
     identity: str = ""
     identified_at: float = 0.0
+    # Whether a candidate that keeps this version would keep this instance, or has added it.
+    is_in_candidate: bool = False
 
 
 @dataclass(frozen=True)

@@ -129,16 +129,31 @@ class FleetView:
     def candidate_status(self, candidate: ModelSpec, version: int | None = None) -> Status:
         """The status of a candidate's worst instance, since a switch waits for all. No version means all it changes."""
         old = self.desired.serving[candidate.name]
-        changed = [digest for digest in candidate.digests if digest not in old.digests]
+        changed = candidate.changes_from(old)
         statuses = [Status(State.READY)]
         for digest in changed if version is None else [candidate.digest_for(version)]:
-            workers = [member for member in self.members.values() if any(r.digest == digest for r in member.instances)]
+            is_update = digest in changed and digest in old.digests
+            found = [
+                (worker, report)
+                for worker in self.members.values()
+                for report in worker.instances
+                if report.digest == digest and (report.is_in_candidate or not is_update)
+            ]
             # A worker that cannot run what serves either must not hold the others up.
-            able = [worker for worker in workers if not _fails_at(worker, old)] or workers
-            reports = [report for worker in able for report in worker.instances if report.digest == digest]
+            reports = [report for worker, report in found if not _fails_at(worker, old)] or [r for _, r in found]
             statuses.append(self._explained(status_of(reports), candidate, digest))
             statuses += [status_of([r]) for r in reports if r.error or r.state == State.LOADING]
         return worst_of(statuses)
+
+    def failure_among(self, spec: ModelSpec) -> str:
+        """Why an instance failed to load beside others of its version that serve on the same worker, if one did."""
+        for worker in self.members.values():
+            reports = [report for report in worker.instances if report.digest in spec.digests]
+            serving = {report.digest for report in reports if report.state == State.READY}
+            for report in reports:
+                if report.state == State.FAILED and report.digest in serving and not report.identity:
+                    return report.error
+        return ""
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
         """The error for a request that timed out, with the cause if nothing was serving."""

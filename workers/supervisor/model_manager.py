@@ -15,7 +15,8 @@ from ...runtime.role import Role
 from ...scheduler.policy.scaling import Damper, share_of
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ...schemas.wire.names import escape
-from .instance_group import InstanceGroup
+from ..placement import Slot
+from .instance_group import InstanceGroup, Target
 from .instance_process import InstanceProcess, Owner
 
 _SURVEY_SECONDS = 0.5
@@ -38,13 +39,20 @@ class WorkerOptions:
 
 class ModelManager:
     def __init__(
-        self, role: Role, options: WorkerOptions, owner: Owner, new_group: Callable[[ModelSpec, int], InstanceGroup]
+        self,
+        role: Role,
+        options: WorkerOptions,
+        owner: Owner,
+        new_group: Callable[[ModelSpec, int], InstanceGroup],
+        slots_for: Callable[[ModelSpec], list[Slot]],
     ) -> None:
         self.spec = ModelSpec("")
+        self._candidate: ModelSpec | None = None
         # By digest: a group for each version that serves, and for each that a candidate would change.
         self.groups: dict[str, InstanceGroup] = {}
         self.bounds: list[int] | None = None
         self._role, self._options, self._owner, self._new_group = role, options, owner, new_group
+        self._slots_for = slots_for
         self._size, self._damper = 0, Damper(options.scale_down_delay)
         self._stored_capacity = 0.0
         self._scaling: asyncio.Task[None] | None = None
@@ -69,11 +77,11 @@ class ModelManager:
         is_untried = any(digest not in self.groups for digest in spec.digests)
         for digest in wanted.keys() - self.groups.keys():
             self.groups[digest] = self._new_group(*wanted[digest])
-        is_changed, self.spec = spec.digest != self.spec.digest, spec
+        is_changed, self.spec, self._candidate = spec.digest != self.spec.digest, spec, candidate
         if is_changed:
             self._stop_scaling()
             self._stored_capacity, least, most = 0.0, self._options.min_instances, self._options.max_instances
-            if most and self._newest.slots:
+            if most and self._slots_for(spec):
                 self.bounds, self._scaling = [least, most], spawn(self._scale(least, most))
                 self._size = max(self._size, least, int(is_untried and not self._is_described()))
             else:
@@ -98,12 +106,19 @@ class ModelManager:
         return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
 
     def _resize(self) -> None:
+        serving = self._target(self.spec, self._size)
+        # A candidate has to prove that it loads, even while the model sleeps.
+        candidate = self._candidate and self._target(self._candidate, max(1, self._size))
+        changed = self._candidate.changes_from(self.spec) if self._candidate else []
         for digest, group in self.groups.items():
-            if not self._options.max_instances or not group.slots:
-                group.resize(len(group.slots))
+            if candidate and digest not in self.spec.digests:
+                group.follow(candidate)
             else:
-                # A candidate has to prove that it loads, even while the model sleeps.
-                group.resize(self._size if digest in self.spec.digests else max(1, self._size))
+                group.follow(serving, candidate if digest in changed else None)
+
+    def _target(self, spec: ModelSpec, scaled_size: int) -> Target:
+        slots = self._slots_for(spec)
+        return Target(spec, slots, scaled_size if self._options.max_instances and slots else len(slots))
 
     async def _scale(self, least: int, most: int) -> None:
         was_quiet = False

@@ -110,7 +110,7 @@ class Supervisor:
         spec = (self._catalog.view.specs or {}).get(model)
         was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._managers
         if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
-            self._managers[model] = ModelManager(self._role, self._options, self, self._new_group)
+            self._managers[model] = self._new_manager()
             self._managers[model].follow(spec)
             self._changed.set()
 
@@ -149,13 +149,13 @@ class Supervisor:
         self._note_missing_gpus([*wanted.values(), *(c for name, c in desired.candidates.items() if name in wanted)])
         sizes = [
             (options.max_instances or len(slots)) * len(spec.versions)
-            for spec in wanted.values()
+            for spec in (desired.candidates.get(name, serving) for name, serving in wanted.items())
             if not is_ensemble(spec.config) and (slots := self._place(spec).slots)
         ]
         self._threads = threads_each(count_cores(), sum(sizes))
         for name, spec in wanted.items():
             if name not in self._managers:
-                self._managers[name] = ModelManager(self._role, options, self, self._new_group)
+                self._managers[name] = self._new_manager()
             self._managers[name].follow(spec, desired.candidates.get(name))
         self.instance_changed()
 
@@ -171,20 +171,21 @@ class Supervisor:
         self._warned = warnings
         self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
 
-    def _new_group(self, spec: ModelSpec, version: int) -> InstanceGroup:
-        limits = TimeLimits.of(spec.config, self._options.hang_timeout)
-        slots = self._place(spec).slots
-
-        def start(folder: str, slot: Slot) -> InstanceProcess:
-            name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
-            launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
-            return InstanceProcess(launch, self, self._guardian, limits)
-
+    def _new_manager(self) -> ModelManager:
         # A stopping worker starts a model only for the last calls of another.
-        slots, threads = (slots[:1], 1) if self._is_stopping else (slots, self._threads)
+        most = 1 if self._is_stopping else None
+        return ModelManager(self._role, self._options, self, self._new_group, lambda s: self._place(s).slots[:most])
+
+    def _new_group(self, spec: ModelSpec, version: int) -> InstanceGroup:
         return InstanceGroup(
-            self._catalog, self._sources, spec, version, slots, start, self._dismiss, self.instance_changed
+            self._catalog, self._sources, spec, version, self._new_instance, self._dismiss, self.instance_changed
         )
+
+    def _new_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:
+        name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
+        threads = 1 if self._is_stopping else self._threads
+        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
+        return InstanceProcess(launch, self, self._guardian, TimeLimits.of(spec.config, self._options.hang_timeout))
 
     def _group_of(self, launch: Launch) -> InstanceGroup | None:
         manager = self._managers.get(launch.spec.name)
