@@ -27,6 +27,8 @@ class Launch:
     threads: int
     # Its name in answers and logs, unique in the fleet.
     name: str
+    # Whether it needs a turn from the rate limiter for each batch.
+    is_limited: bool = False
 
     @property
     def digest(self) -> str:

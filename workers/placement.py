@@ -17,7 +17,7 @@ class Slot(NamedTuple):
     device: int = 0
     may_use_cpu: bool = True
     # What else its instance group says of each instance, such as its `rate_limiter`.
-    settings: Config | None = None
+    settings: Config = {}  # noqa: RUF012
 
 
 class Placement(NamedTuple):

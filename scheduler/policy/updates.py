@@ -8,14 +8,16 @@ from ...schemas.fleet.catalog import UPDATABLE, ModelSpec
 
 def as_update(spec: ModelSpec, serving: ModelSpec | None) -> ModelSpec:
     """Gives a spec the digests of the versions that serve, where they differ only in `UPDATABLE` fields."""
-    # An ensemble has nothing to keep: it holds no model.
-    if serving is None or spec.steps:
+    # An ensemble holds no model to keep. Where files are not followed, old and new instances could load different ones.
+    if serving is None or spec.steps or not spec.fingerprints:
         return spec
     first = _updatable(serving.config) | serving.first_loaded_with
     differing = {name: value for name, value in first.items() if name in spec.config and value != spec.config[name]}
-    if differing == spec.first_loaded_with:
+    if differing == spec.first_loaded_with and list(spec.config) == list(serving.config):
         return spec
-    update = dataclasses.replace(spec, first_loaded_with=differing)
+    # A digest follows the order of the fields, and a default comes later in it than a field that is written.
+    config = dict.fromkeys(name for name in serving.config if name in spec.config) | spec.config
+    update = dataclasses.replace(spec, config=config, first_loaded_with=differing)
     return update if set(update.digests) & set(serving.digests) else spec
 
 

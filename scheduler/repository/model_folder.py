@@ -27,6 +27,7 @@ from ...schemas.text import EncodingError, decode_text
 from ...schemas.wire.generation import describe_tensors, generates_text
 from ...schemas.wire.messages import pack
 from ..policy.orphans import checks_plain_producers, settle_seconds
+from .checksums import preview_checksums
 from .choices import NO_CHOICES, Choices
 
 # A spec travels in one NATS message, of 1 MiB by default.
@@ -69,6 +70,7 @@ def preview_model(folder: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpe
         newest = folders.get(versions[-1])
         _choose_backend(config, newest if newest and any(newest.glob("[!.]*")) else None)
         _refuse_batch_strategy(config, [folder, *(folder / str(version) for version in versions)])
+        preview_checksums(config, folder, newest)
         _limit_inference(config, spec, choices)
         spec.config, spec.versions, spec.labels = config, versions, _read_labels(config, folder)
     return spec, written

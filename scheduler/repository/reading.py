@@ -11,10 +11,11 @@ from ...runtime.storage.folders import require_cache_outside
 from ...runtime.storage.opening import open_stores
 from ...runtime.storage.stores import Folder, Store, StoreError
 from ...schemas.config.rules import ignored_fields
-from ...schemas.errors import LoadError
+from ...schemas.errors import ConfigError, LoadError
 from ...schemas.fleet.catalog import ModelSpec, digest_of
 from ...schemas.fleet.listing import Listing, fingerprint, version_fingerprint
 from ...schemas.wire.names import MAX_ESCAPED_NAME, escape
+from .checksums import verify_checksums
 from .choices import NO_CHOICES, Choices
 from .model_folder import read_model
 
@@ -176,6 +177,11 @@ class Repositories:
         except LoadError as error:
             return self._failed(name, str(error))
         spec = read_model(folder, self._default_timeout, override.encode() or None, self._choices)
+        try:
+            # From the store, since a scheduler's copy has no weights.
+            verify_checksums(spec.config, store, name, stop)
+        except LoadError as error:
+            spec = self._failed(name, spec.locate(error) if isinstance(error, ConfigError) else str(error))
 
         def as_given(text: str) -> str:
             text = text.replace(str(folder / "config.pbtxt"), "the config parameter") if override else text

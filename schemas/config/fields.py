@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from ..wire.generation import generates_text
 from .formats import BACKEND_OF, FORMATS, Devices
 from .model_config import ANY_ROWS, DEFAULT_BATCH_SIZE, HANG_LIMIT, LOAD_LIMIT, NO_AUTO_COMPLETE, Config, is_ensemble
 from .padding import CUT_OUTPUTS, MAX_TOKENS, PAD_INPUTS
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 _QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
 _HONOURED_IN = {
-    "": "name platform backend max_batch_size default_model_filename parameters",
+    "": "name platform backend max_batch_size default_model_filename parameters model_repository_agents",
     "version_policy": "all latest.num_versions specific.versions",
     "input": "name data_type format dims reshape.shape allow_ragged_batch optional",
     "output": "name data_type dims reshape.shape label_filename",
@@ -48,6 +49,7 @@ _HONOURED_IN = {
     "sequence_batching.state.initial_state": "name data_type dims zero_data data_file",
     "ensemble_scheduling.step": "model_name model_version input_map output_map",
     "instance_group": "name kind count gpus",
+    "instance_group.rate_limiter": "priority resources.name resources.global resources.count",
     "model_warmup": "name batch_size count",
     "model_warmup.inputs": "data_type dims zero_data random_data input_data_file",
     "model_transaction_policy": "decoupled",
@@ -58,6 +60,7 @@ HONOURED = {f"{parent}.{name}".lstrip(".") for parent, names in _HONOURED_IN.ite
 _FOR_TENSORRT = "only TensorRT uses it"
 _ALWAYS_PINNED = "the backend decides what it stages in pinned memory"
 NO_BATCH_STRATEGY = "custom batching libraries are not loaded, so requests that it keeps apart would be joined"
+_NO_TURNS = "a text generator runs without a pause, so it cannot take turns"
 _LINEAR = "tensors are always row-major"
 _OWN_STATE_BUFFERS = "each step's state is a new tensor"
 IGNORED = {
@@ -76,7 +79,6 @@ IGNORED = {
     "sequence_batching.state.use_growable_memory": _OWN_STATE_BUFFERS,
     "ensemble_scheduling.step.model_namespace": "a name means the same model in every repository",
     "ensemble_scheduling.max_inflight_requests": "each step's own queue is the limit",
-    "instance_group.rate_limiter": "there is no rate limiter; instances run whenever they have work",
     "instance_group.secondary_devices": "no deep learning accelerator is used",
     "instance_group.profile": _FOR_TENSORRT,
     "instance_group.host_policy": "instances are not bound to cores or NUMA nodes",
@@ -91,7 +93,6 @@ UNSUPPORTED = {
     "input.is_non_linear_format_io": _LINEAR,
     "output.is_non_linear_format_io": _LINEAR,
     "instance_group.passive": "every instance takes requests",
-    "model_repository_agents": "no agent would verify or convert the model's files",
 }
 
 _MAPS_OF_MESSAGES = ("dynamic_batching.priority_queue_policy", "model_warmup.inputs")
@@ -107,6 +108,8 @@ def classify(config: Config) -> Iterator[Finding]:
     for field, path in _set_fields(config, "", ""):
         if path == "parameters":
             yield from (_classify_parameter(config, name) for name in config["parameters"])
+        elif path == "model_repository_agents":
+            yield from (_classify_agent(index, agent) for index, agent in enumerate(config[path]["agents"]))
         elif path == "runtime" and _is_usual_runtime(config):
             yield Finding(field, Treatment.IGNORED, "it names the backend's usual runtime")
         elif why := _why_unsupported(config, path):
@@ -180,6 +183,8 @@ def _why_ignored(config: Config, path: str) -> str | None:
         return f"the {known.backend} backend runs on the CPU" if asks_for_gpu else None
     if is_ensemble(config) and path == "default_model_filename":
         return "an ensemble has no model file"
+    if path.startswith("instance_group.rate_limiter") and (is_ensemble(config) or generates_text(config)):
+        return "an ensemble's steps are limited, not the ensemble" if is_ensemble(config) else _NO_TURNS
     if config["backend"] == "python" and path.startswith(("batch_input", "batch_output")):
         return "a Python model is given each request by itself"
     if config.get("sequence_batching", {}).get("iterative_sequence") and _holds_a_batch_back(config, path):
@@ -195,6 +200,17 @@ def _holds_a_batch_back(config: Config, path: str) -> bool:
     if path == "sequence_batching.oldest.preferred_batch_size":
         return config["sequence_batching"]["oldest"]["preferred_batch_size"] != [config["max_batch_size"]]
     return path.endswith((".max_queue_delay_microseconds", ".minimum_slot_utilization"))
+
+
+def _classify_agent(index: int, agent: Config) -> Finding:
+    why = ""
+    if agent["name"] != "checksum":
+        why = "only checksum is built in, so no agent would verify or convert the model's files"
+    elif not all(key.lower().startswith("md5:") for key in agent["parameters"]):
+        why = "each key of the checksum agent must be MD5:<path>"
+    return Finding(
+        f"model_repository_agents.agents[{index}]", Treatment.UNSUPPORTED if why else Treatment.HONOURED, why
+    )
 
 
 def _classify_parameter(config: Config, name: str) -> Finding:

@@ -60,7 +60,10 @@ def test_all_that_is_unsupported_is_listed_with_its_line(run, tmp_path):
     config = 'backend: "dali"\ninstance_group { passive: true }\nmodel_repository_agents { agents { name: "a" } }'
     status, models = run(write_model(tmp_path, "m", config, {}))
     remarks = [(remark["field"], remark["line"]) for remark in models["m"]["unsupported"]]
-    assert (status, remarks) == (1, [("backend", 1), ("instance_group[0].passive", 2), ("model_repository_agents", 3)])
+    assert (status, remarks) == (
+        1,
+        [("backend", 1), ("instance_group[0].passive", 2), ("model_repository_agents.agents[0]", 3)],
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Explicit mode: loading and unloading by request, and what it leaves behind."""
 
 import asyncio
+import hashlib
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ from support.callers import body_of, floats_in
 from support.models import X_TO_Y
 from support.ports import free_port
 from support.processes import is_listening
-from support.releases import CONFIG, Releases
+from support.releases import CONFIG, Releases, traffic
 from support.sequences import PATIENT, cause
 from support.waiting import PATIENCE, until, wait_until
 
@@ -63,6 +64,91 @@ def test_a_model_loads_reloads_only_if_changed_and_unloads(fleet):
     model.unload(), model.unload()
     assert "unknown model" in model.ask().json["error"]
     wait_until(lambda: model.entries == {"1": ("UNAVAILABLE", "unloaded")})
+
+
+def counted(fleet, name, config=CONFIG):
+    """A model that waits to load while `hold` exists, and then fails if `fail` does; and its running instances."""
+    notes = fleet.folder / f"instances-{name}"
+    notes.mkdir()
+    (notes / "running").mkdir()
+    source = f"""
+    def initialize(self, args):
+        self.seen, notes = {{}}, pathlib.Path({str(notes)!r})
+        while (notes / "hold").exists() and not args["model_instance_name"].endswith("_0"):
+            time.sleep(0.005)
+        assert not (notes / "fail").exists() or args["model_instance_name"].endswith("_0"), "no room"
+        self.note = notes / "running" / str(os.getpid())
+        self.note.touch()
+
+    def finalize(self):
+        self.note.unlink()
+"""
+    model = Releases(fleet, name, config)
+    model.write("1/model.py", model.source(10) + source)
+    model.hold, model.fail = notes / "hold", notes / "fail"
+    model.with_count = lambda count: model.configure(f"{config} instance_group {{ count: {count} }}")
+    return model, lambda: {int(pid) for pid in os.listdir(notes / "running")}
+
+
+async def test_a_load_waits_for_every_instance_and_a_new_count_changes_only_the_difference(fleet):
+    model, running = counted(fleet, "resized")
+    model.hold.touch()
+    loading = asyncio.ensure_future(asyncio.to_thread(model.with_count(2).load))
+    await until(lambda: model.release)
+    assert not loading.done()
+    model.hold.unlink()
+    await loading
+    first = running()
+    assert len(first) == 2
+    async with traffic(model) as seen:
+        config = fleet.get("/v2/models/resized/config").json
+        config["instance_group"][0] |= {"count": 3, "name": "renamed"}
+        await asyncio.to_thread(model.load, config=json.dumps(config))
+        assert len(running()) == 3 and running() > first
+        assert fleet.get("/v2/models/resized/config").json == config
+        await asyncio.to_thread(model.with_count(1).load)
+        assert len(running()) == 1 and running() < first
+        await seen.reaches(10)
+    assert fleet.get("/v2/models/resized/config").json["instance_group"][0]["count"] == 1
+    model.unload()
+    await until(lambda: not running())
+
+
+def test_an_instance_that_fails_to_load_fails_the_load_and_leaves_the_others_serving(fleet):
+    model, running = counted(fleet, "crowded")
+    model.fail.touch()
+    error = model.with_count(2).control("load").json["error"]
+    assert "the others serve" in error and "no room" in error
+    first = running()
+    model.with_count(1).load()
+    assert "no room" in model.with_count(2).control("load").json["error"]
+    assert fleet.get("/v2/models/crowded/config").json["instance_group"][0]["count"] == 1
+    model.fail.unlink()
+    model.load()
+    assert len(running()) == 2 and running() > first
+    model.unload()
+
+
+def test_a_removed_instance_stays_until_its_sequences_end(fleet):
+    model, running = counted(fleet, "shrunk", f"{X_TO_Y} max_batch_size: 1 sequence_batching {{ {PATIENT} }}")
+    model.with_count(2).load()
+    owners = {number: model.answer(sequence_id=number, sequence_start=True)[2] for number in (1, 2)}
+    model.with_count(1).load()
+    assert running() == set(owners.values()) and len(running()) == 2
+    for number, pid in owners.items():
+        assert model.answer(sequence_id=number, sequence_end=True) == (10, 2, pid)
+    wait_until(lambda: len(running()) == 1)
+    assert {model.answer(sequence_id=3, sequence_start=True)[2]} == running()
+    model.unload()
+
+
+def test_a_new_version_policy_keeps_the_versions_that_stay(fleet):
+    model = Releases(fleet, "widened").publish(1, 10).publish(2, 20)
+    newest = model.load().answer()
+    model.configure(CONFIG + "version_policy { all {} }").load()
+    assert model.answer(1)[0] == 10 and model.answer(2) == model.answer() == newest
+    assert fleet.get("/v2/models/widened/config").json["version_policy"] == {"all": {}}
+    model.unload()
 
 
 def test_the_index_lists_a_model_that_has_just_been_added(fleet):
@@ -212,6 +298,16 @@ def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs
     model.publish(2, 21).load()
     wait_until(lambda: not worker.descendants())
     assert model.release == 21
+    # An update is tried as well, and one that fails leaves the model as it was.
+    wait_until(lambda: not worker.descendants())
+    model.publish(2, 22, on_load="assert args['model_instance_kind'] == 'CPU'").load()
+    assert (
+        "AssertionError"
+        in model.configure(CONFIG + "instance_group { kind: KIND_MODEL }").control("load").json["error"]
+    )
+    assert model.release == 22
+    assert model.configure(CONFIG + "instance_group { count: 5 }").load().release == 22
+    wait_until(lambda: not worker.descendants())
 
 
 @pytest.mark.parametrize(
@@ -230,16 +326,22 @@ def test_flags_that_do_not_fit_are_start_errors(fleet, flags, reason):
 async def test_a_model_that_no_repository_has_loads_from_the_requests_files(fleet):
     model, triton = Releases(fleet, "draft"), fleet.triton_client()
     source = model.source(10, "assert len(pathlib.Path(__file__).with_name('weights').read_bytes()) == 5 << 20")
-    files = {"file:4/model.py": source.encode(), "file:4/weights": bytes(5 << 20)}
+    files = {"file:4/model.py": source.encode(), "file:/4/weights": bytes(5 << 20)}
+
+    def with_checksum(content):
+        agent = {"name": "checksum", "parameters": {"MD5:4/weights": hashlib.md5(content).hexdigest()}}
+        return json.dumps(json.loads(OVERRIDE) | {"model_repository_agents": {"agents": [agent]}})
+
     for name, config, more, reason in [
         ("sent", None, {}, "need the parameter config"),
         ("sent", "{", {}, "Invalid config override"),
         ("sent", OVERRIDE, {"file:../outside": b"x"}, "inside the model's folder"),
         ("x" * 300, OVERRIDE, {}, "cannot be a model's name"),
+        ("sent", with_checksum(b"other"), {}, "Mismatched MD5 hash for file 4/weights"),
     ]:
         with pytest.raises(InferenceServerException, match=reason):
             triton.load_model(name, config=config, files=files | more)
-    triton.load_model("sent", config=OVERRIDE, files=files)
+    triton.load_model("sent", config=with_checksum(bytes(5 << 20)), files=files)
     answer = fleet.infer("sent", body_of()).json
     assert (answer["model_version"], floats_in(answer)[0]) == ("4", 10)
     triton.unload_model("sent")

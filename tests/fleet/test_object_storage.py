@@ -1,6 +1,7 @@
 """Repositories in a real S3 server."""
 
 import contextlib
+import hashlib
 import http.server
 import os
 import threading
@@ -74,6 +75,17 @@ async def test_a_fleet_polls_a_bucket_fetches_only_changes_and_outlasts_the_stor
     await until(lambda: not model.entries)
     await until(lambda: not list((cluster.folder / "worker-host").glob("*/*")))
     assert scheduler.log.count("cannot read a repository") == 1
+
+
+def test_a_checksum_covers_weights_that_a_scheduler_does_not_copy(minio, tmp_path):
+    weights = os.urandom(5 << 20)
+    agent = f'name: "checksum" parameters {{ key: "MD5:1/weights" value: "{hashlib.md5(weights).hexdigest()}" }}'
+    for name, content in (("intact", weights), ("altered", weights[::-1])):
+        minio.put(f"sums/{name}/config.pbtxt", f"{CONFIG} model_repository_agents {{ agents {{ {agent} }} }}")
+        minio.put(f"sums/{name}/1/weights", content)
+    specs = Repositories([minio.url("sums")], tmp_path, "test", 60, follows_files=True).read_all(threading.Event())
+    assert not specs["intact"].error and "Mismatched MD5 hash for file 1/weights" in specs["altered"].error
+    assert specs["altered"].error.startswith(minio.url("sums/altered/config.pbtxt"))
 
 
 def test_every_form_of_url_and_a_credentials_file_reach_the_bucket(minio, monkeypatch, tmp_path):

@@ -11,6 +11,7 @@ from ..model.loaded import Model
 from .batches import ByRows, DynamicBatches
 from .intake import Intake
 from .loop import Loop, Stage, Work
+from .permit import Permit
 from .queue_source import QueueSource
 from .record import WAITING
 from .replies import Replies
@@ -18,6 +19,14 @@ from .table import RequestTable
 
 
 def assemble(model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> Loop:
+    loop = _with_source_and_policy(model, ledger, execute)
+    if loop.launch.is_limited:
+        permit = loop.permit = Permit(model.host.tell_supervisor, loop.wake)
+        loop.on_step.append(lambda _: permit.end_step(bool(loop.batches)))
+    return loop
+
+
+def _with_source_and_policy(model: Model, ledger: Ledger, execute: Callable[[Work], None]) -> Loop:
     table, config = RequestTable(), model.config
     wait: Stage = partial(table.move, state=WAITING)
     if has_sequences(config):

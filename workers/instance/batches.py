@@ -63,7 +63,10 @@ class ByRows:
 
 
 def next_batch(loop: Loop, sizing: Sizing, rule: BatchRule, now: float) -> Start[Record] | Wait:
-    """The batch that starts now, or else the end of the delay window, for which it sets a step."""
+    """The batch that starts now, or else the end of the delay window, for which it sets a step.
+
+    The wait for the rate limiter has no known end.
+    """
     waiting, closes_at = loop.table.waiting, inf
     if rule.window:
         closes_at = latest_start(sizing.costs, rule.rows_in(waiting), min(waiting, key=_deadline))
@@ -73,6 +76,8 @@ def next_batch(loop: Loop, sizing: Sizing, rule: BatchRule, now: float) -> Start
     if isinstance(decision, Wait):
         loop.replies.sampler.window_opens(now)
         loop.next_step.set(decision.until)
+    elif loop.permit and not loop.permit.ask():
+        return Wait(inf)
     return decision
 
 
@@ -103,9 +108,12 @@ class DynamicBatches:
             rule = self._triage(now)
             if table.waiting and not self._source.expects_more(now, rule):
                 window_ends = self._start(now, rule)
+            elif table.waiting and loop.permit:
+                # The rest is only a moment away, which is no reason to lose a turn.
+                loop.permit.ask()
         if table.waiting and loop.batches and loop.model.overlaps:
             self._start_early(now)
-        if self._sizing.rule.window and self._source.was_overtaken() and window_ends is not None:
+        if self._sizing.rule.window and self._source.was_overtaken() and window_ends not in (None, inf):
             table.finish(table.waiting, Ending.HANDED_BACK)
             window_ends = None
         self._source.pull(now, window_ends)

@@ -43,7 +43,8 @@ class IterativeBatches:
         if not self._source.rest_if_closed() and not loop.batches:
             while table.waiting and len(self._ids) < self._slots and not loop.waits_for_quarantined():
                 self._give_slot(table.waiting[0], now)
-        if not loop.batches and (due := [record for record in self._due if record.state is STREAMING]):
+        due = [] if loop.batches else [record for record in self._due if record.state is STREAMING]
+        if due and (not loop.permit or loop.permit.ask()):
             batch = [record for record in due if record.key == due[0].key][: self._max_rows]
             self._due = [record for record in due if record not in batch]
             self._source.batch_started(batch, now)

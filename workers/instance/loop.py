@@ -24,6 +24,7 @@ from ..model.loaded import Model
 from ..model.outcomes import Execution, Pending
 from ..model.response_queue import ResponseQueue
 from .monitoring.self_check import SelfCheck
+from .permit import Permit
 from .record import ANSWERING, PREPARING, RUNNING, STREAMING, Record
 from .replies import Replies
 from .streams import Streams
@@ -92,6 +93,7 @@ class Loop:
         self.before_step: list[Callable[[], None]] = []
         self.on_step: list[Callable[[float], None]] = []
         self.on_reschedule: Callable[[Record], None] = self._refuse_to_reschedule
+        self.permit: Permit | None = None
         self.next_step, self._next_due = Alarm(self._step), Alarm(self._step)
         self.is_draining = self._step_is_due = self._is_executing = False
         self._self_check = SelfCheck(model, ledger, self._holdings)

@@ -30,6 +30,8 @@ from .monitoring.custom_metrics import serve_custom_metrics
 from .monitoring.readiness import serve_readiness
 
 _decode_briefing = msgspec.json.Decoder(Briefing).decode
+# Or the number of a turn that the rate limiter grants.
+_decode_message = msgspec.json.Decoder(Briefing | int).decode
 
 
 class Instance:
@@ -114,7 +116,10 @@ class Instance:
 
     async def _follow_supervisor(self, reader: asyncio.StreamReader) -> None:
         while line := await reader.readline():
-            self._requests.follow(_decode_briefing(line))
+            if isinstance(message := _decode_message(line), Briefing):
+                self._requests.follow(message)
+            elif self._requests.permit:
+                self._requests.permit.hear_grant(message)
         # Without a supervisor, nobody vouches for this instance or would stop it.
         os._exit(1)
 

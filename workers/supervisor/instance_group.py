@@ -26,7 +26,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15.0
 _BEST_FIRST = (State.READY, State.LOADING, State.TRIPPED, State.FAILED)
 
 
-class Target(NamedTuple):
+class GroupTarget(NamedTuple):
     """The instances that one spec asks of a worker."""
 
     spec: ModelSpec
@@ -54,7 +54,7 @@ class InstanceGroup:
         self._catalog, self._sources, self._spec = catalog, sources, spec
         self._start, self._dismiss, self._on_change = start, dismiss, on_change
         self._log = log.bind(model=spec.name, version=version)
-        self._target, self._update = Target(spec, [], 0), Target(spec, [], 0)
+        self._target, self._update = GroupTarget(spec, [], 0), GroupTarget(spec, [], 0)
         # The instances of each of those two.
         self._current: list[InstanceProcess] = []
         self._updated: list[InstanceProcess] = []
@@ -88,10 +88,10 @@ class InstanceGroup:
         is_idle = all(i.report.state == State.LOADING and not i.report.error for i in self._current)
         return [self._report(State.ASLEEP), *reports] if self._has_slept and is_idle else reports
 
-    def follow(self, target: Target, update: Target | None = None) -> None:
+    def follow(self, target: GroupTarget, update: GroupTarget | None = None) -> None:
         """Starts and stops instances to meet the target. `update` is a candidate's, for the same version."""
         is_regrouped, before = target.slots != self._target.slots, self.instances
-        self._target, self._update = target, update or Target(target.spec, [], 0)
+        self._target, self._update = target, update or GroupTarget(target.spec, [], 0)
         self._has_slept = bool(target.slots) and (self._has_slept or not target.size)
         if self.folder:
             # One that has failed is replaced only for a change, or it would be tried for ever.
@@ -104,7 +104,7 @@ class InstanceGroup:
             if instance not in self._current and instance not in self._updated:
                 self._dismiss(instance)
 
-    def _fill(self, target: Target, at_hand: list[InstanceProcess]) -> list[InstanceProcess]:
+    def _fill(self, target: GroupTarget, at_hand: list[InstanceProcess]) -> list[InstanceProcess]:
         """The instances for a target: the healthiest of those at hand that fit, and new ones for the rest."""
         at_hand = sorted(dict.fromkeys(at_hand), key=lambda instance: _BEST_FIRST.index(instance.report.state))
         wanted = list(islice(cycle(target.slots), target.size))
@@ -117,7 +117,7 @@ class InstanceGroup:
             if task:
                 cancel(task)
         self.config = None
-        self.follow(Target(self._spec, [], 0))
+        self.follow(GroupTarget(self._spec, [], 0))
 
     async def _fetch(self) -> None:
         pause = _FIRST_PAUSE_SECONDS

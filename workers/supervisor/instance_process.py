@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from math import inf
 from typing import Any, Protocol
 
@@ -36,19 +37,21 @@ class Owner(Protocol):
     async def instance_loaded(self, launch: Launch, config: Config) -> None: ...
     def instance_starting(self, launch: Launch) -> None: ...
     def instance_called(self, model: str) -> None: ...
+    def instance_wants_turn(self, instance: "InstanceProcess", wants_turn: bool) -> None: ...
     def instance_ended(self, instance: "InstanceProcess", holdings: Holdings, cause: str) -> None: ...
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None: ...
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
 
 
-def tell(writer: asyncio.StreamWriter, message: dict[str, Any]) -> None:
+def tell(writer: asyncio.StreamWriter, message: dict[str, Any] | int) -> None:
     """Sends an instance a message, unless its socket has closed. uvloop raises on such a write."""
     if not writer.is_closing():
         writer.write(json.dumps(message).encode() + b"\n")
 
 
 class InstanceProcess:
-    def __init__(self, launch: Launch, owner: Owner, guardian: Guardian, limits: TimeLimits) -> None:
+    def __init__(self, launch: Launch, owner: Owner, guardian: Guardian, limits: TimeLimits, refusal: str) -> None:
+        """With a `refusal`, it fails to load for that reason, and starts no process."""
         self.launch = launch
         self.ledger = NO_LEDGER
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING, digest=launch.digest)
@@ -68,8 +71,10 @@ class InstanceProcess:
         self._loaded_at: float | None = None
         self._last_trouble = self._killed_for = self._load_error = self._conflict = ""
         self._config: Config = {}
+        # The rate limiter's turn that the process has asked for, and since when it has had it.
+        self._turn, self._turn_since = 0, 0.0
         self._stopping = asyncio.Event()
-        self._task = spawn(self._keep())
+        self._task = spawn(self._fail(refusal) if refusal else self._keep())
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
@@ -111,15 +116,28 @@ class InstanceProcess:
         timer = asyncio.get_running_loop().call_later(seconds, lambda: self._child and self._child.kill())
         self._task.add_done_callback(lambda _: timer.cancel())
 
+    def grant_turn(self) -> None:
+        self._turn_since = time.monotonic()
+        if self._writer:
+            tell(self._writer, self._turn)
+
+    def _want_turn(self, number: int) -> None:
+        self._turn, self._turn_since = number, 0.0
+        self._owner.instance_wants_turn(self, bool(number))
+
+    def when_done(self, callback: Callable[["InstanceProcess"], None]) -> None:
+        """Calls back once it has been drained, or has failed for good."""
+        self._task.add_done_callback(lambda _: callback(self))
+
     async def wait(self) -> None:
         await self._task
 
     def check(self, now: float) -> bool:
         """Checks the process's health, once a second. Returns whether its report has changed."""
         if self._child:
-            self._killed_for = self._killed_for or self._health.reason_to_kill(
-                self._child.pid, self.ledger.vitals[BUSY_SINCE], now
-            )
+            # A turn counts as a call of the model, since others wait for it even if the process never uses it.
+            busy_since = self.ledger.vitals[BUSY_SINCE] or self._turn_since
+            self._killed_for = self._killed_for or self._health.reason_to_kill(self._child.pid, busy_since, now)
             if now > self._load_by:
                 self._killed_for = self._load_error = self._limits.load_failure
             if self._killed_for:
@@ -163,10 +181,7 @@ class InstanceProcess:
                 self._owner.instance_ended(self, Holdings([], holdings.everything, []), cause)
                 return
             if not self._has_served and (load_error or tries == _TRIES_TO_FIRST_LOAD):
-                self.report.state, self.report.identity = State.FAILED, ""
-                self.report.error = load_error or f"its process ended with {cause} while loading"
-                self._owner.instance_changed()
-                self._log.error("model failed to load", reason=self.report.error)
+                await self._fail(load_error or f"its process ended with {cause} while loading")
                 return
             # A model that has served may fail to load for a passing reason, so its requests keep waiting.
             self._last_trouble = load_error or f"restarting after {cause}"
@@ -177,6 +192,11 @@ class InstanceProcess:
             self._owner.instance_ended(self, holdings, cause)
             self._log.warning("instance died", reason=load_error or cause, restart_in_seconds=self._breaker.pause)
             await wait_for_event(self._stopping, self._breaker.pause)
+
+    async def _fail(self, reason: str) -> None:
+        self.report.state, self.report.identity, self.report.error = State.FAILED, "", reason
+        self._owner.instance_changed()
+        self._log.error("model failed to load", reason=reason)
 
     async def _wait_after_failed_start(self, started: float, error: BaseException) -> None:
         self._last_trouble = f"its worker cannot start a process: {str(error) or type(error).__name__}"
@@ -225,6 +245,7 @@ class InstanceProcess:
         cancel(listening)
         writer.close()
         self._writer = self._briefed = None
+        self._want_turn(0)
         return self._killed_for or _EXIT_CAUSES.get(status) or describe_exit(status)
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -251,6 +272,8 @@ class InstanceProcess:
                     self.brief()
                     if not self._conflict:
                         await self._owner.instance_loaded(self.launch, self._config)
+                elif "wants_turn" in message:
+                    self._want_turn(int(message["wants_turn"]))
                 elif "calls" in message:
                     self.callees.add(message["calls"])
                     self._owner.instance_called(message["calls"])

@@ -16,7 +16,7 @@ from ...scheduler.policy.scaling import Damper, share_of
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ...schemas.wire.names import escape
 from ..placement import Slot
-from .instance_group import InstanceGroup, Target
+from .instance_group import GroupTarget, InstanceGroup
 from .instance_process import InstanceProcess, Owner
 
 _SURVEY_SECONDS = 0.5
@@ -35,6 +35,8 @@ class WorkerOptions:
     # None runs what `instance_group` says.
     max_instances: int | None
     scale_down_delay: float
+    rate_limit: str
+    rate_limit_resource: list[str]
 
 
 class ModelManager:
@@ -116,9 +118,9 @@ class ModelManager:
             else:
                 group.follow(serving, candidate if digest in changed else None)
 
-    def _target(self, spec: ModelSpec, scaled_size: int) -> Target:
+    def _target(self, spec: ModelSpec, scaled_size: int) -> GroupTarget:
         slots = self._slots_for(spec)
-        return Target(spec, slots, scaled_size if self._options.max_instances and slots else len(slots))
+        return GroupTarget(spec, slots, scaled_size if self._options.max_instances and slots else len(slots))
 
     async def _scale(self, least: int, most: int) -> None:
         was_quiet = False

@@ -39,6 +39,7 @@ from .instance_group import InstanceGroup
 from .instance_process import InstanceProcess
 from .model_files import Sources
 from .model_manager import ModelManager, WorkerOptions
+from .rate_limiter import RateLimiter
 
 
 class Supervisor:
@@ -51,6 +52,7 @@ class Supervisor:
         self._warned: set[tuple[str, str]] = set()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
         self._guardian = Guardian()
+        self._limiter = RateLimiter(options.rate_limit, options.rate_limit_resource, self._callees_of)
         self._managers: dict[str, ModelManager] = {}
         # By model, as last announced.
         self._own_reports: dict[str, list[InstanceReport]] = {}
@@ -105,8 +107,15 @@ class Supervisor:
         # Where models call each other in a ring, one of them has to go first.
         return [name for name in self._managers if name not in called] or list(self._managers)[: not self._leaving]
 
+    def _callees_of(self, model: str) -> set[str]:
+        spec = self._catalog.view.desired.serving.get(model)
+        called = {name for i in self._instances() if i.launch.spec.name == model for name in i.callees}
+        return called.union(dict(spec.steps) if spec else ())
+
     def instance_called(self, model: str) -> None:
         """Starts a model again during shutdown, if a request that is finishing calls it after it has gone."""
+        # The model may be waiting for resources that its caller holds.
+        self._limiter.grant()
         spec = (self._catalog.view.specs or {}).get(model)
         was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._managers
         if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
@@ -184,8 +193,20 @@ class Supervisor:
     def _new_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:
         name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
         threads = 1 if self._is_stopping else self._threads
-        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name)
-        return InstanceProcess(launch, self, self._guardian, TimeLimits.of(spec.config, self._options.hang_timeout))
+        is_limited, refusal = (
+            bool(self._limiter.needs(spec, slot)),
+            self._limiter.refusal(spec, self._place(spec).slots),
+        )
+        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited)
+        limits = TimeLimits.of(spec.config, self._options.hang_timeout)
+        instance = InstanceProcess(launch, self, self._guardian, limits, refusal)
+        if is_limited and not refusal:
+            self._limiter.add(instance)
+            instance.when_done(self._limiter.remove)
+        return instance
+
+    def instance_wants_turn(self, instance: InstanceProcess, wants_turn: bool) -> None:
+        self._limiter.follow(instance, wants_turn)
 
     def _group_of(self, launch: Launch) -> InstanceGroup | None:
         manager = self._managers.get(launch.spec.name)

@@ -34,6 +34,8 @@ def leaves(descriptor, prefix="", opening="", closing=""):
 
 
 LEAVES = dict(leaves(config_schema().DESCRIPTOR))
+CHECKSUM = 'model_repository_agents { agents { name: "checksum" parameters { key: "MD5:k" value: "v" } } }'
+LEAVES |= {path: CHECKSUM for path in LEAVES if path.startswith("model_repository_agents")}
 
 
 def covers(entry, path):
@@ -53,7 +55,7 @@ def test_every_field_of_the_schema_is_classified_once_and_reported_so(path):
 
 
 def test_only_fields_of_the_schema_are_classified_and_honoured_ones_singly():
-    assert HONOURED - LEAVES.keys() == {"parameters"}
+    assert HONOURED - LEAVES.keys() == {"parameters", "model_repository_agents"}
     assert [entry for entry in (*IGNORED, *UNSUPPORTED) if not any(covers(entry, path) for path in LEAVES)] == []
 
 
@@ -137,7 +139,11 @@ def test_a_delay_is_ignored_where_nothing_can_be_batched(read):
         ("response_cache { enable: true } sequence_batching {}", "response_cache.enable: cannot be set for a model"),
         ("response_cache { enable: true } model_transaction_policy { decoupled: true }", "for a decoupled model"),
         ("instance_group { passive: true }", "instance_group[0].passive: is not supported"),
-        ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents: is not supported"),
+        (
+            'model_repository_agents { agents { name: "decrypt" } }',
+            "model_repository_agents.agents[0]: is not supported",
+        ),
+        (CHECKSUM.replace("MD5", "CRC"), "each key of the checksum agent must be MD5:<path>"),
         ('runtime: "libtriton_mine.so"', "runtime: is not supported"),
         ('backend: "pytorch" runtime: "model.py"', "runtime: is not supported"),
         ('input { name: "x" is_non_linear_format_io: true }', "is_non_linear_format_io: is not supported"),
