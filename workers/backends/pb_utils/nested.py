@@ -96,7 +96,7 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
         try:
             if is_in_execute and not records and all(member.is_abandoned for member in batch.requests):
                 raise InferenceError(Code.CANCELLED, "the request that it was made for has been cancelled")
-            if not decoupled and is_decoupled(_config_of(link, model, version)):
+            if is_decoupled(_config_of(link, model, version)) and not decoupled:
                 raise InferenceError(Code.UNIMPLEMENTED, f"{needs_a_stream(model).message}: use exec(decoupled=True)")
             call = link.call(
                 model, version, request, records, is_stream=decoupled, blocks=is_in_execute and batch.blocks

@@ -152,7 +152,8 @@ class PythonBackend(Backend):
         if response is None or (request.response_queue and request.response_queue.is_used):
             return self._pending(received, "execute returned None in place of an InferenceResponse")
         if received._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
-            message = "Expected a None object in the execute function return list for a rescheduled request"
+            # In Triton's words and spelling.
+            message = "Expected a None object in the execute function return list for reschduled request"
             return InferenceError(Code.INTERNAL, message)
         return outcome_of(response, request, self._rules.outputs)
 
