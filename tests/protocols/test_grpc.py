@@ -308,8 +308,8 @@ def test_reflection_is_enough_to_call_every_service(fleet, version):
             for file in reversed(fields_in(fields_in(answer, 4)[0], 1)):
                 pool.AddSerializedFile(file)
 
-        def call(name, **fields):
-            method = pool.FindMethodByName(name)
+        def call(path, **fields):
+            method = pool.FindMethodByName(path)
             send = channel.unary_unary(f"/{method.containing_service.full_name}/{method.name}")
             data = send(GetMessageClass(method.input_type)(**fields).SerializeToString(), timeout=PATIENCE)
             return MessageToDict(GetMessageClass(method.output_type).FromString(data))
