@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import nan, prod
-from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -219,7 +218,7 @@ def _from_list(name: str, datatype: str, shape: tuple[int, ...], count: int, val
     kind, made = DATATYPES[datatype], Tensor
     if not kind.list_types.issuperset(map(type, values)):
         values = _flatten(name, values, list(shape))
-        if float in kind.list_types and NoneType in map(type, values):
+        if float in kind.list_types and None in values:
             values, made = [nan if value is None else value for value in values], TensorWithNulls
         for value in values:
             if type(value) not in kind.list_types:
