@@ -10,6 +10,8 @@ class GatewayOptions:
     http_port: int = 8000
     # 0 serves no gRPC.
     grpc_port: int = 8001
+    # The name in the server's metadata.
+    id: str = "inferfleet"
     allow_client_shm: bool = False
     strict_readiness: bool = False
     drain_timeout: float = 30.0

@@ -19,7 +19,6 @@ _NO_EFFECT_BECAUSE = {
     "each backend manages its own memory": "pinned-memory-pool-byte-size cuda-memory-pool-byte-size "
     "cuda-virtual-address-size buffer-manager-thread-count model-load-gpu-limit enable-peer-access",
     "CUDA_VISIBLE_DEVICES chooses the GPUs": "min-supported-compute-capability",
-    "the server's name is fixed": "id",
     "logs go to standard error": "log-file",
     "the set of metrics is fixed": "allow-gpu-metrics allow-cpu-metrics metrics-interval-ms metrics-config",
     "each gateway needs ports of its own": "reuse-http-port reuse-grpc-port",

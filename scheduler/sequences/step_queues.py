@@ -8,7 +8,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from math import ceil, inf
 from typing import Any, NamedTuple
 
@@ -138,6 +138,8 @@ class SequenceQueues:
         if step.abort_reason:
             return
         step.abort_reason, step.error = reason, error
+        if reason is Reason.CANCELLED:
+            self._cancel_later_steps(step)
         # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
         is_late_copy = reason is Reason.TIMED_OUT and step.origin[0] and not step.is_disowned
         if self._queues[step.key][0] is step:
@@ -147,6 +149,12 @@ class SequenceQueues:
             step.is_disowned = True
             self._fail(step, error)
             self._unnoted.append(step)
+
+    def _cancel_later_steps(self, step: Step) -> None:
+        """As in Triton, the steps that already wait behind a cancelled one end as cancelled too, in their turn."""
+        queue = self._queues[step.key]
+        for later in takewhile(lambda s: not (s.is_start or s.error), islice(queue, queue.index(step) + 1, None)):
+            later.error = InferenceError(Code.CANCELLED, "the sequence has ended: one of its steps was cancelled")
 
     def disown(self, reply: str, reason: Reason) -> bool:
         """Aborts a step whose caller has given up on it. Returns whether the step is here."""

@@ -220,7 +220,9 @@ async def test_a_cancelled_step_is_answered_at_once_and_ends_its_sequence_in_its
     await producer.cancel("oldest", unwanted)
     assert cause(await unwanted).startswith("CANCELLED")
     fleet.oldest.open("fifty")
-    assert output(await first) == 1 and "one of its steps was cancelled" in cause(await later)
+    assert output(await first) == 1
+    assert cause(await later) == "CANCELLED: the sequence has ended: one of its steps was cancelled"
+    assert "START flag" in cause(await producer.ask("oldest", step(50, 3)))
     await until(lambda: (50, "cancelled") in fleet.oldest.ended)
     assert fleet.oldest.runs_of(5050) == 0
 

@@ -286,7 +286,7 @@ def test_a_request_checks_its_arguments_as_tritons_does(given, error):
         ({"output_tensors": [None]}, Refusal, "should not be empty"),
         ({"parameters": []}, Refusal, "got <class 'list'>"),
         ({"parameters": {1: "a"}}, Refusal, "keys to have type str, found type <class 'int'>"),
-        ({"parameters": {"a": 0.5}}, Refusal, "bool/int/str, found type <class 'float'>, for 'a'"),
+        ({"parameters": {"a": None}}, Refusal, "bool/int/str, found type <class 'NoneType'>, for 'a'"),
     ],
 )
 def test_a_response_checks_its_arguments_as_tritons_does(given, error, reason):

@@ -82,8 +82,7 @@ class InferenceRequest:
         outputs = tuple(dict.fromkeys(text(name, "a requested output's name") for name in requested_output_names))
         if "" in outputs:
             raise TritonModelException("Requested output name should not be empty.")
-        # A request's parameters may hold floats, and models pass theirs on.
-        given = {} if parameters is None else checked_parameters(parameters, (bool, int, float, str))
+        given = {} if parameters is None else checked_parameters(parameters)
         given |= {"sequence_id": correlation_id} if correlation_id else {}
         given |= {"timeout": timeout} if (timeout := _whole(timeout, "timeout")) else {}
         self._request = Request([], text(request_id, "request_id"), outputs, given)

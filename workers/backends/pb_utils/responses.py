@@ -30,7 +30,7 @@ class InferenceResponse:
     ) -> None:
         self._outputs = checked_tensors(output_tensors, "output_tensors")
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
-        self._parameters = None if parameters is None else checked_parameters(parameters, (bool, int, str))
+        self._parameters = None if parameters is None else checked_parameters(parameters)
 
     def output_tensors(self) -> list[Tensor]:
         return self._outputs.copy()
@@ -122,16 +122,16 @@ def outcome_of(response: Any, request: Request, known: set[str]) -> Outcome:
         return InferenceError(Code.INTERNAL, f"execute returned a response that cannot be sent: {problem}")
 
 
-def checked_parameters(parameters: Any, kinds: tuple[type, ...]) -> Parameters:
-    """Checks a dict of parameters, and returns a copy. The messages are Triton's."""
+def checked_parameters(parameters: Any) -> Parameters:
+    """Checks a dict of parameters, and returns a copy. The messages are Triton's, which takes no floats."""
     if not isinstance(parameters, dict):
         raise TritonModelException(f"Expect parameters to be a dict, got {type(parameters)}")
     for name, value in parameters.items():
         if not isinstance(name, str):
             raise TritonModelException(f"Expect parameters keys to have type str, found type {type(name)}")
-        if not isinstance(value, kinds):
-            expected = f"Expect parameters values to have type {'/'.join(kind.__name__ for kind in kinds)}"
-            raise TritonModelException(f"{expected}, found type {type(value)}, for {name!r}")
+        if not isinstance(value, bool | int | str | float):
+            problem = f"Expect parameters values to have type bool/int/str, found type {type(value)}"
+            raise TritonModelException(f"{problem}, for {name!r}; a float will do too")
     # Subclasses, such as enumerations and numpy's strings, become plain values.
     return json.loads(json.dumps(parameters))
 

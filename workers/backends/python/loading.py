@@ -9,6 +9,7 @@ from typing import Any
 
 from ....schemas.config.model_config import (
     NO_AUTO_COMPLETE,
+    PYTHON_BACKEND,
     Config,
     add_first_dimension,
     blank_batching,
@@ -38,11 +39,12 @@ def load_model(config: Config, context: Context) -> Any:
 
 
 def _start_model(config: Config, context: Context) -> Any:
-    model_class = _import_model_class(context.model_file(config), context.folder)
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    model_class = (_import_backend if PYTHON_BACKEND in config["parameters"] else _import_model)(config, context)
     may_batch, may_complete = default_batch_size(config, 1), NO_AUTO_COMPLETE not in config["parameters"]
     drop_inference_limits(config)
     if may_complete and hasattr(model_class, "auto_complete_config"):
-        _take_completion(config, model_class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config))))
+        _take_completion(config, model_class.auto_complete_config(pb_utils.ModelConfig(_shown(config, context))))
     if config["max_batch_size"] and not may_batch:
         _turn_off_batching(config)
     check_complete(config)
@@ -50,7 +52,7 @@ def _start_model(config: Config, context: Context) -> Any:
     if hasattr(model, "initialize"):
         model.initialize(
             {
-                "model_config": json.dumps(config),
+                "model_config": _shown(config, context),
                 "model_instance_kind": context.slot.kind,
                 "model_instance_name": context.slot.name,
                 "model_instance_device_id": str(context.slot.device),
@@ -60,6 +62,16 @@ def _start_model(config: Config, context: Context) -> Any:
             }
         )
     return model
+
+
+def _shown(config: Config, context: Context) -> str:
+    """The configuration as the model is told it."""
+    groups = config["instance_group"]
+    if context.slot.kind == "CPU" and all(group["kind"] == "KIND_GPU" for group in groups):
+        # It runs on the CPU for want of a GPU, and some models choose their device by this.
+        groups = [group | {"kind": "KIND_CPU", "gpus": []} for group in groups]
+    parameters = {name: value for name, value in config["parameters"].items() if name != PYTHON_BACKEND}
+    return json.dumps(config | {"instance_group": groups, "parameters": parameters})
 
 
 def _take_completion(config: Config, completed: Any) -> None:
@@ -89,18 +101,31 @@ def _turn_off_batching(config: Config) -> None:
         add_first_dimension(tensor)
 
 
-def _import_model_class(path: Path, model_folder: Path) -> Any:
-    """As in Triton, the version folder is a package, so 1/model.py is `1.model` and can import relatively."""
-    package = path.parent.name
-    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
+def _import_model(config: Config, context: Context) -> Any:
+    """Imports a model's own class. As in Triton, 1/model.py is `1.model`, so it can import relatively."""
+    path = context.model_file(config)
+    set_model_dir(path.parent)
+    return _import_class(path, path.parent.name, [path.parent, path.parent.parent, context.folder])
+
+
+def _import_backend(config: Config, context: Context) -> Any:
+    """Imports the class of a backend that is written in Python. Its `get_model_dir` is the model's version folder."""
+    path = Path(context.host.launch.settings.backend_directory, config["backend"], "model.py").absolute()
+    if not path.exists():
+        raise LoadError(f"{path} does not exist; give this worker the scheduler's --backend-directory")
+    set_model_dir(context.folder / str(context.version))
+    return _import_class(path, "", [path.parent])
+
+
+def _import_class(path: Path, package: str, folders: list[Path]) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}".lstrip("."), path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise LoadError(f"{path} is not a Python file")
-    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
-    set_model_dir(path.parent)
     # Last, so that a helper named like an installed module cannot break that module's users.
-    sys.path += dict.fromkeys(map(str, (path.parent, path.parent.parent, model_folder)))
+    sys.path += dict.fromkeys(map(str, folders))
     try:
-        importlib.import_module(package)
+        if package:
+            importlib.import_module(package)
         # The package's __init__.py may have imported it.
         if (module := sys.modules.get(spec.name)) is None:
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
