@@ -24,7 +24,7 @@ from ..schemas.fleet.catalog import ModelSpec, from_fields
 from ..schemas.wire.generation import generates_text
 from ..schemas.wire.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
-from .check_batching import describe_batching
+from .check_batching import try_load
 
 
 @dataclass
@@ -58,7 +58,6 @@ class _Model:
     # As its file has it, without defaults. Empty if it does not parse.
     written: Config
     notes: list[str] = field(default_factory=list)
-    has_files: bool = False
 
 
 def run(options: argparse.Namespace) -> int:
@@ -158,8 +157,7 @@ def _read_folder(folder: Path, choices: Choices) -> _Model:
         model.notes.append(f"its environment {environment} is not there yet, and serving needs it")
     for files in (folder / str(version) for version in spec.versions):
         file = files / choose_file(spec.config, lambda name, files=files: os.path.exists(files / name))
-        model.has_files = os.path.exists(file)
-        if model.has_files:
+        if os.path.exists(file):
             continue
         if spec.config["backend"] == "python":
             spec.error = f"{file} is missing"
@@ -224,7 +222,10 @@ def _report(model: _Model) -> Report:
             report.honoured.append(name)
     report.ignored += [Remark(name, spec.lines[name], why) for name, why in zeros_taken_as_unset(written, spec.lines)]
     if report.passes:
-        report.batching = describe_batching(spec, model.path if model.has_files else None)
+        trial = try_load(spec, model.path if model.path.is_dir() else None)
+        report.passes, report.error = not trial.error, trial.error or None
+        report.batching = "" if trial.error else trial.batching
+        report.notes += [trial.note] if trial.note else []
     return report
 
 

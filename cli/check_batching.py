@@ -53,11 +53,6 @@ def try_load(spec: ModelSpec, folder: Path | None) -> Trial:
     return trial._replace(batching=trial.batching or _expected_batching(config))
 
 
-def describe_batching(spec: ModelSpec, folder: Path | None) -> str:
-    trial = try_load(spec, folder)
-    return f"it is not known, since the model does not load: {trial.error}" if trial.error else trial.batching
-
-
 def _loads_alone(config: Config) -> bool:
     """Whether the model can load with no fleet and no GPU. Python code may call other models as it starts."""
     if config["backend"] in FORMATS:
