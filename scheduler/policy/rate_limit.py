@@ -51,6 +51,7 @@ class Claim:
 
     model: str
     needs: Counts
+    # 1 or more.
     priority: int = 1
     # Its place in the order of turns. Each turn moves it back by its priority.
     place: int = field(default=0, init=False)
@@ -106,7 +107,7 @@ class RateLimit:
     def grant(self, callees_of: Callable[[Claim], Collection[str]]) -> list[Claim]:
         """Returns those that may run now. `callees_of` gives the models that an instance calls, directly or not."""
         granted, reserved = list[Claim](), set[Resource]()
-        for claim in sorted(self._waiting, key=lambda claim: claim.place):
+        for claim in sorted(self._waiting, key=lambda claim: (claim.place + claim.priority, claim.priority)):
             if self._may_run(claim, reserved, callees_of):
                 self._take(claim)
                 granted.append(claim)
@@ -131,7 +132,7 @@ class RateLimit:
         self._holding.add(claim)
         for resource in claim.needs:
             self._reached[resource] = max(self._reached.get(resource, 0), claim.place)
-        claim.place += max(1, claim.priority)
+        claim.place += claim.priority
 
     def _count_capacity(self) -> None:
         needed = _most_of(claim.needs for claim in self._claims)

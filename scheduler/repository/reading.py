@@ -168,7 +168,9 @@ class Repositories:
     def _read(self, name: str, files: Listing, override: str, stop: threading.Event) -> ModelSpec:
         store, *others = self._stores_of(name)
         if others:
-            return self._failed(name, f"{_DUPLICATE}: {', '.join(s.place for s in (store, *others))}")
+            # Only in the log, since clients compare the whole reason.
+            log.error("a model is in several repositories", model=name, places=[s.place for s in (store, *others)])
+            return self._failed(name, _DUPLICATE)
         return self._read_from(store, name, files, override, stop)
 
     def _read_from(self, store: Store, name: str, files: Listing, override: str, stop: threading.Event) -> ModelSpec:

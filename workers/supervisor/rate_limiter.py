@@ -38,7 +38,7 @@ class RateLimiter:
 
     def add(self, instance: InstanceProcess) -> None:
         spec, slot = instance.launch.spec, instance.launch.slot
-        claim = Claim(spec.name, self.needs(spec, slot), slot.settings["rate_limiter"]["priority"])
+        claim = Claim(spec.name, self.needs(spec, slot), slot.settings["rate_limiter"]["priority"] or 1)
         self._claims[instance], self._instances[claim] = claim, instance
         self._policy.add(claim)
         self.grant()

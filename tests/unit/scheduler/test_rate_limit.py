@@ -58,7 +58,7 @@ def turns(worker, running, count):
 
 
 def test_turns_go_by_priority_and_idling_earns_none():
-    worker = Worker(a=(needs(R=1), 0), b=(needs(R=1), 2), c=needs(S=1))
+    worker = Worker(a=(needs(R=1), 1), b=(needs(R=1), 2), c=needs(S=1))
     assert turns(worker, "a", 50) == ["a"] * 50 and turns(worker, "c", 500) and not worker.ask("b")
     taken = turns(worker, "a", 32)[2:]
     assert (taken.count("a"), taken.count("b")) == (20, 10)
