@@ -12,19 +12,28 @@ from pathlib import Path
 
 from ..runtime.process import StartError
 from ..runtime.storage.folders import misnamed_versions, version_folders
+from ..scheduler.policy.rate_limit import Claim, RateLimit, needs_of, parse_limits
 from ..scheduler.repository.choices import NO_CHOICES, Choices
 from ..scheduler.repository.model_folder import preview_config, preview_model
 from ..scheduler.repository.reading import NOT_MODELS, is_model_name
 from ..schemas.config.ensemble import link_ensembles
 from ..schemas.config.fields import Treatment, classify, zeros_taken_as_unset
 from ..schemas.config.formats import TELLING_FILES, choose_file
-from ..schemas.config.model_config import Config, environment_of, is_ensemble, parameter
+from ..schemas.config.model_config import (
+    PYTHON_BACKEND,
+    Config,
+    environment_of,
+    is_ensemble,
+    parameter,
+    runs_python,
+    set_parameter,
+)
 from ..schemas.errors import ConfigError
 from ..schemas.fleet.catalog import ModelSpec, from_fields
 from ..schemas.wire.generation import generates_text
 from ..schemas.wire.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
-from .check_batching import try_load
+from .check_load import try_load
 
 
 @dataclass
@@ -67,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
         for warning in choices.check():
             print(f"inferfleet check: warning: {warning}", file=sys.stderr)
         paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in map(_local, options.paths)]
-        reports = check(paths, choices)
+        reports = check(paths, choices, _rate_limit(options), loads=not options.no_load)
     except (StartError, OSError) as error:
         print(f"inferfleet check: {error}", file=sys.stderr)
         return 2
@@ -81,19 +90,44 @@ def run(options: argparse.Namespace) -> int:
     return 0 if all(report.passes for report in reports) else 1
 
 
+def _rate_limit(options: argparse.Namespace) -> RateLimit | None:
+    try:
+        limits = parse_limits(options.rate_limit_resource)
+    except ValueError as error:
+        raise StartError(f"--rate-limit-resource: {error}") from None
+    return None if options.rate_limit == "off" else RateLimit(limits)
+
+
 def _local(path: str) -> str:
     if "://" in path:
         raise StartError("it reads local files; copy a repository out of object storage first")
     return path
 
 
-def check(paths: list[Path], choices: Choices = NO_CHOICES) -> list[Report]:
+def check(
+    paths: list[Path], choices: Choices = NO_CHOICES, limit: RateLimit | None = None, *, loads: bool = True
+) -> list[Report]:
     groups = [_read(path, choices) for path in paths]
     in_folders = {model.spec.name: model.spec for group in groups for model in group if model.path.is_dir()}
     for group in groups:
         if folders := [model for model in group if model.path.is_dir()]:
             _link(folders, in_folders, choices)
-    return [_report(model) for group in groups for model in group]
+    models = [model for group in groups for model in group]
+    if limit:
+        for model in models:
+            _claim_resources(model.spec, limit)
+    return [_report(model, choices, loads) for model in models]
+
+
+def _claim_resources(spec: ModelSpec, limit: RateLimit) -> None:
+    """Gives a model the error that the rate limiter would, on one worker with the models before it."""
+    if spec.error or is_ensemble(spec.config) or generates_text(spec.config):
+        return
+    groups = spec.config["instance_group"]
+    needs = [needs_of(group.get("rate_limiter", {}), device) for group in groups for device in group["gpus"] or [0]]
+    spec.error = limit.refusal(spec.name, needs)
+    for counts in () if spec.error else needs:
+        limit.add(Claim(spec.name, counts))
 
 
 def _read(path: Path, choices: Choices) -> list[_Model]:
@@ -178,7 +212,8 @@ def _require_backend(model: _Model) -> None:
 
 def _backend_remark(model: _Model) -> Remark | None:
     backend = model.spec.config.get("backend") or model.written.get("backend")
-    if not backend or is_ensemble(model.written) or not (why := why_unsupported(backend)):
+    is_python = runs_python(model.spec.config)
+    if not backend or is_python or is_ensemble(model.written) or not (why := why_unsupported(backend)):
         return None
     name = next((name for name in ("backend", "platform", "default_model_filename") if model.written[name]), "backend")
     return Remark(name, model.spec.lines.get(name), why)
@@ -205,7 +240,7 @@ def _beside(repository: Path, name: str, choices: Choices) -> ModelSpec | None:
     return None
 
 
-def _report(model: _Model) -> Report:
+def _report(model: _Model, choices: Choices, loads: bool) -> Report:
     spec, written = model.spec, model.written
     report = Report(spec.name, str(model.path), passes=not spec.error, error=spec.error or None, notes=model.notes)
     if not written:
@@ -214,7 +249,13 @@ def _report(model: _Model) -> Report:
     report.backend = "ensemble" if is_ensemble(written) else backend
     if refused := _backend_remark(model):
         report.unsupported.append(refused)
-    for name, treatment, why in classify(written | {"backend": backend}):
+    shown = written | {"backend": backend, "parameters": dict(written["parameters"])}
+    if PYTHON_BACKEND in spec.config.get("parameters", ()):
+        set_parameter(shown, PYTHON_BACKEND, "true")
+        model.notes.append(f"its backend is {Path(choices.backend_directory, backend, 'model.py')}")
+    for name, treatment, why in classify(shown):
+        if name == f"parameters.{PYTHON_BACKEND}":
+            continue
         if treatment is not Treatment.HONOURED:
             remarks = report.ignored if treatment is Treatment.IGNORED else report.unsupported
             remarks.append(Remark(name, spec.lines.get(name), why))
@@ -222,7 +263,7 @@ def _report(model: _Model) -> Report:
             report.honoured.append(name)
     report.ignored += [Remark(name, spec.lines[name], why) for name, why in zeros_taken_as_unset(written, spec.lines)]
     if report.passes:
-        trial = try_load(spec, model.path if model.path.is_dir() else None)
+        trial = try_load(spec, model.path if loads and model.path.is_dir() else None, choices.backend_directory)
         report.passes, report.error = not trial.error, trial.error or None
         report.batching = "" if trial.error else trial.batching
         report.notes += [trial.note] if trial.note else []

@@ -156,9 +156,7 @@ class _Command:
         self.flag("--hang-timeout", values.seconds, 600.0, "SECONDS", meaning)
         meaning = "the most that Redis holds for response_cache; 0 turns it off"
         self.flag("--cache-bytes", values.count_or_none, _DEFAULTS.cache_bytes, "BYTES", meaning)
-        meaning = "execution_count honours the resources and priorities of instance groups; or off"
-        self.flag("--rate-limit", values.one_of("off", "execution_count"), "off", "MODE", meaning)
-        self.repeatable("--rate-limit-resource", [], "NAME:COUNT[:GPU]", "how much of a resource this worker has")
+        self.rate_limiter()
         self.flag("--max-instances", values.count, None, "N", "scale each model by its load, up to this many instances")
         self.flag(
             "--min-instances", values.count_or_none, 0, "N", "the fewest instances when scaling; 0 loads on demand"
@@ -166,6 +164,11 @@ class _Command:
         self.flag(
             "--scale-down-delay", values.seconds, 60.0, "SECONDS", "keep an instance this long after it was needed"
         )
+
+    def rate_limiter(self) -> None:
+        meaning = "execution_count honours the resources and priorities of instance groups; or off"
+        self.flag("--rate-limit", values.one_of("off", "execution_count"), "off", "MODE", meaning)
+        self.repeatable("--rate-limit-resource", [], "NAME:COUNT[:GPU]", "how much of a resource a worker has")
 
     def scheduler(self) -> None:
         self.flag(
@@ -283,10 +286,12 @@ def build_parser() -> argparse.ArgumentParser:
     scheduler.scheduler()
     scheduler.common(metrics_port=8002)
 
-    check = _Command(commands, "check", "Say what is honoured, ignored or unsupported; needs no weights or brokers.")
+    check = _Command(commands, "check", "Say what is honoured, ignored or unsupported, and try loading each model.")
     check.argument("paths", "a repository, a model's folder or a configuration file", nargs="+", metavar="PATH")
     check.configuration()
     check.backends()
+    check.rate_limiter()
+    check.argument("--no-load", "only read the files, and run none of a model's code", action="store_true")
     check.argument("--json", "print one JSON object", action="store_true")
 
     bench_flags.add_flags(_Command(commands, "bench", bench_flags.SUMMARY))

@@ -43,7 +43,7 @@ class Control:
 
     def server_metadata(self) -> Body:
         extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self._core.regions.are_allowed else [])]
-        return {"name": "inferfleet", "version": installed_version("inferfleet"), "extensions": extensions}
+        return {"name": self._core.options.id, "version": installed_version("inferfleet"), "extensions": extensions}
 
     def model_metadata(self, model: str, version: int | None) -> Body:
         versions = self._core.view.resolve(model, Lane(version))[0].versions if version is None else [version]

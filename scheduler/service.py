@@ -47,7 +47,7 @@ class Scheduler:
 
     def __init__(self, settings: Settings, options: SchedulerOptions) -> None:
         self._options, self._mode = options, options.model_control_mode
-        choices = Choices(options.model_config_name, options.backend_config)
+        choices = Choices(options.model_config_name, options.backend_config, settings.backend_directory)
         for warning in choices.check():
             log.warning(warning)
         self._repositories = Repositories(

@@ -14,7 +14,7 @@ import msgspec
 
 from ..runtime.process import prepare_role
 from ..runtime.telemetry.tracing import flush_traces
-from ..schemas.config.model_config import environment_of
+from ..schemas.config.model_config import environment_of, runs_python
 from ..schemas.errors import ConfigError, LoadError
 from .launch import Launch
 from .ledger import Ledger
@@ -32,7 +32,7 @@ def main() -> None:
         line = lines.readline()
     launch = msgspec.convert(json.loads(line), Launch)
     config = launch.spec.config
-    if not has_moved and config["backend"] == "python" and (path := environment_of(config, launch.folder)):
+    if not has_moved and runs_python(config) and (path := environment_of(config, launch.folder)):
         try:
             _move_into(path, launch.folder, line, descriptors)
         except (LoadError, OSError) as error:

@@ -65,6 +65,7 @@ def _tuning(command: Any) -> None:
     command.repeatable("--model-repository", [], "DIR", "a folder that holds the model to tune")
     command.repeatable("--load-model", [], "NAME", "a model that the tuned one calls")
     command.configuration()
+    command.backends()
     meaning = "the values of max_batch_size to try"
     command.flag("--batch-sizes", values.several(values.count), "1,2,4,8,16,32,64", "A,B", meaning)
     meaning = "the delay windows to try; by default 0 and three fractions of --p99"

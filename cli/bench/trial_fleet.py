@@ -53,7 +53,10 @@ async def trial_fleet(model: Path, helpers: list[Path], choices: Choices) -> Asy
         command += ["--metrics-port=0", "--drain-timeout=1", "--model-control-mode=explicit", "--exit-on-error=true"]
         # A cache would answer the repeated inputs in the model's place.
         command += ["--cache-bytes=0", *(f"--load-model={folder.name}" for folder in helpers)]
-        command += [f"--model-config-name={choices.model_config_name}"]
+        command += [
+            f"--model-config-name={choices.model_config_name}",
+            f"--backend-directory={choices.backend_directory}",
+        ]
         command += [f"--backend-config={setting}" for setting in choices.backend_config]
         config_file = choices.config_file(repository / model.name)
         # The copy may be read-only, as its original was.

@@ -1,4 +1,4 @@
-"""The flags that choose and complete configurations: `--model-config-name` and `--backend-config`.
+"""The flags that complete configurations: `--model-config-name`, `--backend-config` and `--backend-directory`.
 
 No message repeats a setting's value, since it may be a secret.
 """
@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...runtime.process import StartError
+from ...runtime.settings import USUAL_BACKENDS
+from ...schemas.config.formats import FORMATS
 from ...schemas.errors import quoted
 
 _SIZE, _AUTO_COMPLETE = "default-max-batch-size", "auto-complete-config"
@@ -40,6 +42,7 @@ _FIXED = {
 class Choices:
     model_config_name: str = ""
     backend_config: list[str] = field(default_factory=list)
+    backend_directory: str = USUAL_BACKENDS
 
     def check(self) -> list[str]:
         """Returns a warning for each setting that has no effect. Raises StartError for one that is refused."""
@@ -51,6 +54,20 @@ class Choices:
         """A model's configuration file. As in Triton, one without the named configuration has its config.pbtxt."""
         named = folder / "configs" / f"{self.model_config_name}.pbtxt"
         return named if self.model_config_name and os.path.lexists(named) else folder / "config.pbtxt"
+
+    def python_backend(self, backend: str, runtime: str) -> Path | None:
+        """The model.py that runs a backend's models, if one does.
+
+        As in Triton, a built-in backend goes first unless `runtime` asks otherwise. Triton's own vLLM backend is such
+        a file, and ours replaces it only in the usual place, where nobody has chosen it.
+        """
+        if backend == "vllm":
+            is_wanted = Path(self.backend_directory) != Path(USUAL_BACKENDS)
+        else:
+            is_wanted = backend not in FORMATS or (runtime == "model.py" and backend != "python")
+        file = Path(self.backend_directory, backend, "model.py")
+        is_one_name = backend not in ("", ".", "..") and "/" not in backend
+        return file if is_wanted and is_one_name and os.path.isfile(file) else None
 
     def default_batch_size(self, backend: str) -> str | None:
         return None if backend in _OWN_SIZE else self._value(backend, _SIZE)

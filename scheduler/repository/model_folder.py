@@ -13,7 +13,9 @@ from ...schemas.config.formats import BACKEND_OF, FORMATS, TELLING_FILES, choose
 from ...schemas.config.model_config import (
     DEFAULT_BATCH_SIZE,
     NO_AUTO_COMPLETE,
+    PYTHON_BACKEND,
     Config,
+    backend_of,
     fill_batching_defaults,
     is_ensemble,
     may_infer_batching,
@@ -48,7 +50,7 @@ def read_model(
     file = folder / "config.pbtxt" if config_text else choices.config_file(folder)
     spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(file))
     with _noting_error(spec):
-        config = _checked(spec, _parse(spec, config_text or _config_text(file), len(config_text or b"")))
+        config = _checked(spec, _parse(spec, config_text or _config_text(file), len(config_text or b"")), choices)
         # Git drops an empty version folder.
         folders = version_folders(folder) or ({1: folder} if is_ensemble(config) or generates_text(config) else {})
         versions = _choose_versions(config, folder, sorted(folders))
@@ -64,7 +66,7 @@ def preview_model(folder: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpe
     spec, written = ModelSpec(folder.name, config_file=str(file := choices.config_file(folder))), {}
     with _noting_error(spec):
         written = _parse(spec, _config_text(file))
-        config, folders = _checked(spec, written), version_folders(folder)
+        config, folders = _checked(spec, written, choices), version_folders(folder)
         is_a_model = folders or os.path.lexists(spec.config_file)
         versions = _choose_versions(config, folder, _expected_versions(config, folders) if is_a_model else [])
         newest = folders.get(versions[-1])
@@ -82,7 +84,7 @@ def preview_config(file: Path, choices: Choices = NO_CHOICES) -> tuple[ModelSpec
     with _noting_error(spec):
         written = _parse(spec, _read_config_file(file))
         spec.name = written["name"] or spec.name
-        config = _checked(spec, written)
+        config = _checked(spec, written, choices)
         versions = _choose_versions(config, file.parent, _expected_versions(config, {}))
         _choose_backend(config, None)
         _limit_inference(config, spec, choices)
@@ -122,11 +124,15 @@ def _parse(spec: ModelSpec, text: bytes, kept_bytes: int = 0) -> Config:
     return config
 
 
-def _checked(spec: ModelSpec, written: Config) -> Config:
+def _checked(spec: ModelSpec, written: Config, choices: Choices) -> Config:
     """Validates a configuration, and returns a copy with its defaults."""
     config = copy.deepcopy(written)
     if config["name"] not in ("", spec.name):
         raise ConfigError("name", f"is {config['name']!r}, but the model's folder is {spec.name!r}")
+    config["parameters"].pop(PYTHON_BACKEND, None)
+    if choices.python_backend(config["backend"] or BACKEND_OF.get(config["platform"], ""), config["runtime"]):
+        set_parameter(config, PYTHON_BACKEND, "true")
+        config["runtime"] = config["runtime"] or "model.py"
     check_config(config)
     _fill_defaults(config, spec.name)
     return config
@@ -136,10 +142,10 @@ def _limit_inference(config: Config, spec: ModelSpec, choices: Choices) -> None:
     """Notes in the configuration what the flags, or a written `max_batch_size: 0`, let its backend infer."""
     if is_ensemble(config) or generates_text(config):
         return
-    backend, is_listed = config["backend"], bool(config["input"] and config["output"])
+    backend, is_listed = backend_of(config), bool(config["input"] and config["output"])
     size = "0" if "max_batch_size" in spec.lines else choices.default_batch_size(backend)
     if not choices.auto_completes(backend):
-        if not is_listed:
+        if not (is_listed or (backend == "python" and (config["input"] or config["output"]))):
             raise ConfigError("output" if config["input"] else "input", "must be written, since auto-complete is off")
         set_parameter(config, NO_AUTO_COMPLETE, "true")
         size = "0"
@@ -214,9 +220,10 @@ def _choose_versions(config: Config, folder: Path, found: list[int]) -> list[int
             raise ConfigError("version_policy.latest.num_versions", "must be 1 or more")
         return found[-policy["latest"]["num_versions"] :]
     wanted = sorted(set(policy["specific"]["versions"]))
-    if not wanted or not set(wanted) <= set(found):
+    # As in Triton, those that are there are served.
+    if not (present := [version for version in wanted if version in found]):
         raise ConfigError("version_policy.specific.versions", f"asks for {wanted}, but the folders are {found}")
-    return wanted
+    return present
 
 
 def _choose_backend(config: Config, version_folder: Path | None) -> None:
@@ -235,7 +242,7 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
         describe_tensors(config)
         for check in (check_engine_urls, settle_seconds, checks_plain_producers):
             check(config)
-    elif known := FORMATS.get(config["backend"]):
+    elif PYTHON_BACKEND not in config["parameters"] and (known := FORMATS.get(config["backend"])):
         filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
         config["default_model_filename"] = filename
         config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values())))
@@ -245,7 +252,7 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
 def _backend_of(config: Config, version_folder: Path | None) -> str:
     backend, platform, filename = config["backend"], config["platform"], config["default_model_filename"]
     if backend:
-        if BACKEND_OF.get(platform, backend) != backend:
+        if BACKEND_OF.get(platform, backend) != backend and PYTHON_BACKEND not in config["parameters"]:
             raise ConfigError("platform", f"{platform!r} does not go with backend {backend!r}")
         return backend
     if platform:

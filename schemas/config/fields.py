@@ -10,7 +10,18 @@ from typing import Any, NamedTuple
 
 from ..wire.generation import generates_text
 from .formats import BACKEND_OF, FORMATS, Devices
-from .model_config import ANY_ROWS, DEFAULT_BATCH_SIZE, HANG_LIMIT, LOAD_LIMIT, NO_AUTO_COMPLETE, Config, is_ensemble
+from .model_config import (
+    ANY_ROWS,
+    DEFAULT_BATCH_SIZE,
+    HANG_LIMIT,
+    LOAD_LIMIT,
+    NO_AUTO_COMPLETE,
+    PYTHON_BACKEND,
+    Config,
+    backend_of,
+    is_ensemble,
+    runs_python,
+)
 from .padding import CUT_OUTPUTS, MAX_TOKENS, PAD_INPUTS
 from .sequences import COUNTS, SAVE_STATE
 
@@ -89,7 +100,7 @@ IGNORED = {
 }
 # Ignoring one of these could change an answer.
 UNSUPPORTED = {
-    "runtime": "backends are built in or installed as packages, so another library or model.py would not be run",
+    "runtime": "no compiled library is loaded, and model.py must be in the backend's folder under --backend-directory",
     "input.is_non_linear_format_io": _LINEAR,
     "output.is_non_linear_format_io": _LINEAR,
     "instance_group.passive": "every instance takes requests",
@@ -110,6 +121,8 @@ def classify(config: Config) -> Iterator[Finding]:
             yield from (_classify_parameter(config, name) for name in config["parameters"])
         elif path == "model_repository_agents":
             yield from (_classify_agent(index, agent) for index, agent in enumerate(config[path]["agents"]))
+        elif path == "runtime" and config[path] == "model.py" and PYTHON_BACKEND in config["parameters"]:
+            yield Finding(field, Treatment.HONOURED)
         elif path == "runtime" and _is_usual_runtime(config):
             yield Finding(field, Treatment.IGNORED, "it names the backend's usual runtime")
         elif why := _why_unsupported(config, path):
@@ -175,7 +188,7 @@ def _why_unsupported(config: Config, path: str) -> str | None:
 
 
 def _why_ignored(config: Config, path: str) -> str | None:
-    known = FORMATS.get(config["backend"])
+    known = FORMATS.get(backend_of(config))
     if path not in HONOURED and path not in _PARENTS and not (known and path in known.fields):
         return IGNORED.get(path, "it is newer than this release of inferfleet")
     if known and known.devices is Devices.CPU and path in ("instance_group.kind", "instance_group.gpus"):
@@ -185,7 +198,7 @@ def _why_ignored(config: Config, path: str) -> str | None:
         return "an ensemble has no model file"
     if path.startswith("instance_group.rate_limiter") and (is_ensemble(config) or generates_text(config)):
         return "an ensemble's steps are limited, not the ensemble" if is_ensemble(config) else _NO_TURNS
-    if config["backend"] == "python" and path.startswith(("batch_input", "batch_output")):
+    if runs_python(config) and path.startswith(("batch_input", "batch_output")):
         return "a Python model is given each request by itself"
     if config.get("sequence_batching", {}).get("iterative_sequence") and _holds_a_batch_back(config, path):
         return "an iterative model runs what it has, without waiting"
@@ -221,7 +234,7 @@ def _classify_parameter(config: Config, name: str) -> Finding:
 
 
 def _why_unread(config: Config, name: str) -> str:
-    if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE):
+    if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PYTHON_BACKEND):
         return ""
     if name in (PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
         return ""
@@ -231,7 +244,7 @@ def _why_unread(config: Config, name: str) -> str:
         return "inferfleet has no such parameter"
     if is_ensemble(config):
         return "an ensemble does not read it"
-    if (known := FORMATS.get(config["backend"])) and known.parameters is not None:
+    if (known := FORMATS.get(backend_of(config))) and known.parameters is not None:
         return "" if name in known.parameters else f"the {known.backend} backend does not read it"
     if name == "FORCE_CPU_ONLY_INPUT_TENSORS" and config["parameters"][name]["string_value"] != "yes":
         return "inputs are always on the CPU"

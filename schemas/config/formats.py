@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
-from .model_config import Config
+from .model_config import PYTHON_BACKEND, Config, backend_of
 
 
 class Devices(Enum):
@@ -112,7 +112,8 @@ TELLING_FILES = {name: known.backend for known in _FORMATS for name in list(know
 def choose_file(config: Config, exists: Callable[[str], bool]) -> str:
     """The configured file. Where that is one of its backend's usual ones and is missing, another of those."""
     written = config["default_model_filename"]
-    usual = list(FORMATS[config["backend"]].files) if config["backend"] in FORMATS else []
+    is_built_in = config["backend"] in FORMATS and PYTHON_BACKEND not in config.get("parameters", ())
+    usual = list(FORMATS[config["backend"]].files) if is_built_in else []
     if not usual or (written and written not in usual):
         return written
     choices = [written, *usual] if written else usual
@@ -120,7 +121,7 @@ def choose_file(config: Config, exists: Callable[[str], bool]) -> str:
 
 
 def devices_of(config: Config) -> Devices:
-    if config["backend"] == "tensorrt" and config["default_model_filename"].endswith(".onnx"):
+    if (backend := backend_of(config)) == "tensorrt" and config["default_model_filename"].endswith(".onnx"):
         # Without a GPU, ONNX Runtime can run it.
         return Devices.EITHER
-    return FORMATS[config["backend"]].devices if config["backend"] in FORMATS else Devices.EITHER
+    return FORMATS[backend].devices if backend in FORMATS else Devices.EITHER

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ..config.model_config import Config, blank_tensor, parameter
+from ..config.model_config import Config, backend_of, blank_tensor, parameter
 from ..errors import ConfigError, InferenceError, invalid, quoted
 from .limits import DEFAULT_LIMITS
 from .messages import Body, Parameters, Request, dump_json, load_json
@@ -38,7 +38,7 @@ _OUTPUTS = {"text_output": ("TYPE_STRING", 1), "token_ids": ("TYPE_INT32", -1), 
 
 
 def generates_text(config: Config) -> bool:
-    return config.get("backend") in BACKENDS
+    return backend_of(config) in BACKENDS
 
 
 def describe_tensors(config: Config) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferfleet.cli.check_batching import try_load
+from inferfleet.cli.check_load import try_load
 from inferfleet.scheduler.repository.model_folder import preview_model
 from support.backends.loading import load_error
 from support.models import onnx_model, write_model

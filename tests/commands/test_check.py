@@ -1,6 +1,5 @@
 """`inferfleet check`."""
 
-import argparse
 import json
 import subprocess
 from pathlib import Path
@@ -8,13 +7,15 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli import check
+from inferfleet.cli.options import build_parser
 from inferfleet.schemas.config.formats import FORMATS
 from support.models import X_TO_Y, write_model
 from support.processes import INFERFLEET
 
 REAL_CONFIGS = Path(__file__).parents[3] / "shared" / "triton-configs"
 ONNX = 'backend: "onnxruntime"' + X_TO_Y
-PYTHON = {"model.py": ""}
+MODEL = "class TritonPythonModel:\n    def execute(self, requests): ...\n"
+PYTHON = {"model.py": MODEL}
 
 
 def ensemble_of(step):
@@ -25,8 +26,8 @@ def ensemble_of(step):
 
 @pytest.fixture
 def run(capsys):
-    def run(*paths):
-        status = check.run(argparse.Namespace(paths=list(map(str, paths)), json=True))
+    def run(*arguments):
+        status = check.run(build_parser().parse_args(["check", "--json", *map(str, arguments)]))
         return status, {model["name"]: model for model in json.loads(capsys.readouterr().out)["models"]}
 
     return run
@@ -91,6 +92,47 @@ def test_weights_may_be_missing_and_nothing_else(run, tmp_path, config, files, v
     assert error is None or error in models["m"]["error"]
 
 
+@pytest.mark.parametrize(
+    ("config", "start", "error", "note"),
+    [
+        (X_TO_Y, "import subprocess; subprocess.Popen(['sleep', '600']); print('chatter')", None, None),
+        ('output { name: "y" data_type: TYPE_FP32 dims: [ 1 ] }', "pass", None, None),
+        ("", "pass", "the model has no input", None),
+        (X_TO_Y, "if", "model.py:4: SyntaxError", None),
+        (X_TO_Y, "use_cuda", "NameError: name 'use_cuda' is not defined", None),
+        (X_TO_Y, "args['colour']", "KeyError: 'colour'", None),
+        (X_TO_Y, "import os; os.environ['NO_SUCH_VARIABLE']", None, "NO_SUCH_VARIABLE"),
+        (X_TO_Y, "import no_such_package", None, "no_such_package"),
+        (X_TO_Y, "open('weights.bin')", None, "weights.bin"),
+        (X_TO_Y, "import triton_python_backend_utils as pb; pb.is_model_ready('other')", None, "it calls the fleet"),
+    ],
+)
+def test_a_python_model_is_started_and_fails_only_for_its_own_faults(run, tmp_path, config, start, error, note):
+    source = f"{MODEL}    def initialize(self, args):\n        {start}"
+    status, models = run(folder := write_model(tmp_path, "m", config, {"model.py": source}))
+    assert status == bool(error) and (error is None or error in models["m"]["error"])
+    assert [note in said for said in models["m"]["notes"]] == ([True] if note else [])
+    assert not list(folder.rglob("*.pyc")) and run(folder, "--no-load")[0] == 0
+
+
+def test_a_backend_in_python_passes_only_with_its_directory(run, tmp_path):
+    write_model(tmp_path, "backends", None, PYTHON, versions=["mine"])
+    folder = write_model(tmp_path, "m", 'backend: "mine" runtime: "model.py"' + X_TO_Y, {})
+    assert "--backend-directory" in run(folder)[1]["m"]["error"]
+    status, models = run(folder, f"--backend-directory={tmp_path}/backends")
+    assert status == 0 and set(models["m"]["honoured"]) >= {"backend", "runtime"}
+
+
+def test_the_rate_limiters_refusals_are_named(run, tmp_path):
+    group = 'instance_group { rate_limiter { resources { name: "R" count: 2 global: %s } } }'
+    write_model(tmp_path, "a", ONNX + group % "true", {})
+    write_model(tmp_path, "b", ONNX + group % "false", {})
+    assert run(tmp_path)[0] == 0
+    assert "both global and device-specific" in run(tmp_path, "--rate-limit=execution_count")[1]["b"]["error"]
+    limited = run(tmp_path / "a", "--rate-limit=execution_count", "--rate-limit-resource=R:1")
+    assert "is limited to 1" in limited[1]["a"]["error"]
+
+
 def test_a_model_may_have_a_number_for_a_name_and_stray_folders_are_passed_over(run, tmp_path):
     write_model(tmp_path, "7", None, PYTHON)
     for stray in (".git", "__MACOSX"):
@@ -150,7 +192,7 @@ def test_weights_given_as_a_configuration_are_refused_unread(run, tmp_path):
 
 @pytest.mark.parametrize(("name", "said"), [("absent", "does not exist"), (".", "holds no model")])
 def test_a_path_with_nothing_to_check_is_a_usage_error(tmp_path, capsys, name, said):
-    assert check.run(argparse.Namespace(paths=[str(tmp_path / name)], json=False)) == 2
+    assert check.run(build_parser().parse_args(["check", str(tmp_path / name)])) == 2
     assert said in capsys.readouterr().err
 
 

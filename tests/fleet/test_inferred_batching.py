@@ -1,12 +1,12 @@
 """Requests are joined only where the configuration says so, or the model's rows are shown to be independent."""
 
-import argparse
 import json
 
 import numpy as np
 import pytest
 
 from inferfleet.cli import check
+from inferfleet.cli.options import build_parser
 from inferfleet.scheduler.policy.batching import BatchRule
 from inferfleet.schemas.errors import InferenceError
 from support.backends import plugin_backends
@@ -201,7 +201,7 @@ def test_check_says_which_it_is(tmp_path, capsys):
     onnx_model(tmp_path, "joined", NEGATE), onnx_model(tmp_path, "alone", RUNNING_SUM)
     onnx_model(tmp_path, "zero", NEGATE, "max_batch_size: 0 instance_group { count: 0 }")
     (onnx_model(tmp_path, "absent", NEGATE, 'backend: "onnxruntime"') / "1/model.onnx").unlink()
-    assert check.run(argparse.Namespace(paths=[str(tmp_path)], json=True)) == 0
+    assert check.run(build_parser().parse_args(["check", "--json", str(tmp_path)])) == 0
     models = {model["name"]: model for model in json.loads(capsys.readouterr().out)["models"]}
     assert {name: model["batching"] for name, model in models.items()} == {
         "joined": "requests are joined into batches: a test found its rows independent",

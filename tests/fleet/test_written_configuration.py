@@ -1,6 +1,5 @@
 """What is served is the configuration that was asked for, with its zeros and its reshapes."""
 
-import argparse
 import json
 import threading
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from inferfleet.cli import check
+from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
 from inferfleet.scheduler.repository.choices import Choices
 from inferfleet.scheduler.repository.model_folder import read_model
@@ -147,7 +147,7 @@ def test_polling_follows_the_named_configuration_and_no_other(tmp_path):
 def test_check_reads_the_named_configuration(tmp_path, capsys):
     name_config(python_model(tmp_path, "m", X_TO_Y, ""), "prod", "instance_group { passive: true }")
     for name, status in (("", 0), ("other", 0), ("prod", 1), ("../prod", 2)):
-        assert check.run(argparse.Namespace(paths=[str(tmp_path)], json=False, model_config_name=name)) == status
+        assert check.run(build_parser().parse_args(["check", str(tmp_path), "--model-config-name", name])) == status
     assert f"its configuration is {tmp_path}/m/configs/prod.pbtxt" in capsys.readouterr().out
 
 

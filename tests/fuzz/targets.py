@@ -250,7 +250,9 @@ def http_framing(data):
 
 @target(gzip.compress(b"a" * 100, mtime=0), zlib.compress(as_json(REQUEST)))
 def compressed_body(data):
-    for encoding, bits in (("gzip", 31), ("deflate", 15)):
+    # Either is read under both names.
+    bits = 31 if data.startswith(b"\x1f\x8b") else 15
+    for encoding in ("gzip", "deflate"):
         with refusals():
             assert b"".join(compression._inflate(data, encoding)) == zlib.decompress(data, bits)
 

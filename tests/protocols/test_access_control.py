@@ -211,7 +211,7 @@ def test_a_load_cannot_read_or_write_outside_its_folder(fleet):
     orders = [(name, {}) for name in ("..", "../outside", str(outside), ".", "..\\outside")]
     orders += [(name, {"config": config, "file:1/escaped": content}) for name in ("..", "../outside", "a\nb")]
     orders += [
-        ("m", {"config": config, f"file:{path}": content}) for path in ("../../../../escaped", f"{outside}/escaped")
+        ("m", {"config": config, f"file:{path}": content}) for path in ("../../../../escaped", f"/{outside}/escaped")
     ]
     orders += [
         (ODD_NAME, {"config": json.dumps({"backend": "python", "default_model_filename": f"{outside}/1/model.py"})})

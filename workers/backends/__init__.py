@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ...schemas.config.formats import FORMATS
-from ...schemas.config.model_config import Config, is_ensemble
+from ...schemas.config.model_config import Config, backend_of, is_ensemble
 from ...schemas.errors import ConfigError, LoadError
 from .base import Backend, Context
 
@@ -26,7 +26,7 @@ _MODULES = {
 
 
 def load_backend(config: Config, context: Context) -> Backend:
-    name = config["backend"]
+    name = backend_of(config)
     if name in FORMATS or is_ensemble(config):
         module = "ensemble.backend" if is_ensemble(config) else _MODULES.get(name, name)
         return importlib.import_module(f".{module}", __name__).BACKEND(config, context)
@@ -46,7 +46,8 @@ def why_unsupported(name: str) -> str:
     if name in FORMATS or name in (installed := _plugins().names):
         return ""
     known = ", ".join(sorted({*FORMATS, *installed}))
-    return f"the backend {name!r} is not supported; the backends are {known}, and any that an installed package adds"
+    others = "any that an installed package adds, and any with a model.py under --backend-directory"
+    return f"the backend {name!r} is not supported; the backends are {known}, {others}"
 
 
 def _plugins() -> "EntryPoints":
