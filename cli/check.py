@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,6 +68,7 @@ class _Model:
     # As its file has it, without defaults. Empty if it does not parse.
     written: Config
     notes: list[str] = field(default_factory=list)
+    batching: str = ""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -107,16 +109,21 @@ def _local(path: str) -> str:
 def check(
     paths: list[Path], choices: Choices = NO_CHOICES, limit: RateLimit | None = None, *, loads: bool = True
 ) -> list[Report]:
-    groups = [_read(path, choices) for path in paths]
+    def tried(model: _Model) -> _Model:
+        if limit:
+            _claim_resources(model.spec, limit)
+        if not model.spec.error:
+            folder = model.path if loads and model.path.is_dir() else None
+            model.batching, model.spec.error, note = try_load(model.spec, folder, choices.backend_directory)
+            model.notes += [note] if note else []
+        return model
+
+    groups = [list(map(tried, _read(path, choices))) for path in paths]
     in_folders = {model.spec.name: model.spec for group in groups for model in group if model.path.is_dir()}
     for group in groups:
         if folders := [model for model in group if model.path.is_dir()]:
-            _link(folders, in_folders, choices)
-    models = [model for group in groups for model in group]
-    if limit:
-        for model in models:
-            _claim_resources(model.spec, limit)
-    return [_report(model, choices, loads) for model in models]
+            _link(folders, in_folders, lambda folder: tried(_read_folder(folder, choices)).spec)
+    return [_report(model, choices) for group in groups for model in group]
 
 
 def _claim_resources(spec: ModelSpec, limit: RateLimit) -> None:
@@ -219,13 +226,13 @@ def _backend_remark(model: _Model) -> Remark | None:
     return Remark(name, model.spec.lines.get(name), why)
 
 
-def _link(group: list[_Model], elsewhere: dict[str, ModelSpec], choices: Choices) -> None:
+def _link(group: list[_Model], elsewhere: dict[str, ModelSpec], read: Callable[[Path], ModelSpec]) -> None:
     """Checks ensembles against their steps, which are looked for beside them first and then under the other paths."""
     specs, repository = {model.spec.name: model.spec for model in group}, group[0].path.parent
     waiting = list(specs.values())
     while waiting:
         for name, _ in waiting.pop().steps:
-            if name not in specs and (spec := _beside(repository, name, choices) or elsewhere.get(name)):
+            if name not in specs and (spec := _beside(repository, name, read) or elsewhere.get(name)):
                 specs[name] = spec
                 waiting.append(spec)
     linked = {spec.name: spec for spec in link_ensembles(list(specs.values()))}
@@ -233,14 +240,14 @@ def _link(group: list[_Model], elsewhere: dict[str, ModelSpec], choices: Choices
         model.spec = linked[model.spec.name]
 
 
-def _beside(repository: Path, name: str, choices: Choices) -> ModelSpec | None:
+def _beside(repository: Path, name: str, read: Callable[[Path], ModelSpec]) -> ModelSpec | None:
     with contextlib.suppress(OSError):
         if name in os.listdir(repository) and (repository / name).is_dir():
-            return _read_folder(repository / name, choices).spec
+            return read(repository / name)
     return None
 
 
-def _report(model: _Model, choices: Choices, loads: bool) -> Report:
+def _report(model: _Model, choices: Choices) -> Report:
     spec, written = model.spec, model.written
     report = Report(spec.name, str(model.path), passes=not spec.error, error=spec.error or None, notes=model.notes)
     if not written:
@@ -262,11 +269,7 @@ def _report(model: _Model, choices: Choices, loads: bool) -> Report:
         elif not (refused and name in ("backend", "platform")) and (name != "backend" or written["backend"]):
             report.honoured.append(name)
     report.ignored += [Remark(name, spec.lines[name], why) for name, why in zeros_taken_as_unset(written, spec.lines)]
-    if report.passes:
-        trial = try_load(spec, model.path if loads and model.path.is_dir() else None, choices.backend_directory)
-        report.passes, report.error = not trial.error, trial.error or None
-        report.batching = "" if trial.error else trial.batching
-        report.notes += [trial.note] if trial.note else []
+    report.batching = model.batching if report.passes else ""
     return report
 
 

@@ -43,6 +43,8 @@ class TransactionResult(NamedTuple):
     # None while no sequence is live.
     seconds_to_next_due: float | None
     events: list[list[Any]]
+    # For a router that takes over: each open stream's reply subject and record.
+    open_streams: list[tuple[str, str]]
 
 
 class Commit(NamedTuple):
@@ -88,12 +90,11 @@ class SequenceTable:
         reply = await _ask(self._transaction([self.key], [data]))
         if not reply:
             raise Deposed
-        number, has_lost_data, live, waiting, next_due, events = msgpack.unpackb(
+        number, has_lost_data, live, waiting, next_due, events, streams = msgpack.unpackb(
             reply, unicode_errors="surrogateescape"
         )
-        return TransactionResult(
-            number, has_lost_data, live, waiting, None if next_due is False else next_due / 1000, events
-        )
+        seconds, pairs = None if next_due is False else next_due / 1000, zip(streams[::2], streams[1::2], strict=True)
+        return TransactionResult(number, has_lost_data, live, waiting, seconds, events, list(pairs))
 
     async def commit(self, steps: Sequence[Commit]) -> list[int]:
         return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps)])))

@@ -13,6 +13,8 @@ local MOST_REAPED = 500
 
 local TABLE = KEYS[1]
 local DUE, BACKLOG, OWNERS = TABLE .. ':due', TABLE .. ':backlog', TABLE .. ':owners'
+-- The streams that have outlived their steps, which only the router reads.
+local STREAMS = TABLE .. ':streams'
 local args = cmsgpack.unpack(ARGV[1])
 local now = args.now
 if not now then
@@ -229,7 +231,9 @@ local function decide(id, has_next, number, is_start, left, abort_reason, was_tr
 end
 
 -- With a `reply`, only a sequence whose last applied step had that reply is ended: never a newer one with its id.
-local function finish(id, reason, reply)
+-- Likewise with a `generation`.
+local function finish(id, reason, reply, generation)
+  if generation and generation ~= '' and redis.call('HGET', record_of(id), 'generation') ~= generation then return end
   if reply ~= '' then
     local last_reply, steps = unpack(redis.call('HMGET', record_of(id), 'reply', 'steps'))
     if last_reply ~= reply or steps == '0' then return end
@@ -248,6 +252,7 @@ local function expire_the_table()
   local lifetime = last and math.max(last - now, 0) + args.grace or args.tombstone
   for _, key in ipairs({ TABLE, DUE, BACKLOG, OWNERS }) do redis.call('PEXPIRE', key, lifetime) end
   for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do redis.call('PEXPIRE', slots_of(owner), lifetime) end
+  redis.call('PEXPIRE', STREAMS, math.max(lifetime, args.grace))
 end
 
 local format, leader, last_number, last_queue = unpack(redis.call('HMGET', TABLE, 'format', 'leader', 'turn', 'queue'))
@@ -275,6 +280,9 @@ if has_lost_data or args.loses_all or last_queue ~= args.queue then
   for _, id in ipairs(redis.call('ZRANGE', DUE, 0, -1)) do close(id, 'lost') end
 end
 
+for _, change in ipairs(args.streams or {}) do
+  if change[2] == '' then redis.call('HDEL', STREAMS, change[1]) else redis.call('HSET', STREAMS, unpack(change)) end
+end
 for _, ending in ipairs(args.endings) do finish(unpack(ending)) end
 if args.evicts then evict_the_absent() end
 promote()
@@ -295,4 +303,6 @@ expire_the_table()
 
 local next_due = redis.call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
 local live, waiting = redis.call('ZCARD', DUE), redis.call('ZCARD', BACKLOG)
-return cmsgpack.pack({ this_number, has_lost_data, live, waiting, next_due and next_due - now or false, events })
+local streams = args.takes_over and redis.call('HGETALL', STREAMS) or {}
+local time_left = next_due and next_due - now or false
+return cmsgpack.pack({ this_number, has_lost_data, live, waiting, time_left, events, streams })

@@ -105,7 +105,7 @@ class RateLimit:
             self._waiting.remove(claim)
 
     def grant(self, callees_of: Callable[[Claim], Collection[str]]) -> list[Claim]:
-        """Returns those that may run now. `callees_of` gives the models that an instance calls, directly or not."""
+        """Returns those that may run now. `callees_of` gives the models that a holder has called in its turn."""
         granted, reserved = list[Claim](), set[Resource]()
         for claim in sorted(self._waiting, key=lambda claim: (claim.place + claim.priority, claim.priority)):
             if self._may_run(claim, reserved, callees_of):

@@ -128,6 +128,8 @@ class Router:
         if not self._has_surveyed and any(router.gauges for router in self.version_routers.values()):
             # Redis is back, and the next term can ask it.
             self._is_over.set()
+        for router in self.version_routers.values():
+            router.cut_streams_of_the_absent()
         self._check_callers()
 
     def _check_callers(self) -> None:
@@ -196,11 +198,10 @@ class Router:
         if report.get("term", self._term) != self._term:
             self._is_over.set()
         elif router := self.version_routers.get(report.get("version")):
-            router.open_streams.hear(report)
+            router.hear_report(report)
             for reply, *_ in report.get("opened", ()):
                 if reply in self._cancellations:
                     router.disown(reply, Reason.CANCELLED)
-            router.hear_done(report["done"])
 
     def _hear_step(self, message: Message, delivery: Delivery) -> None:
         if self._is_over.is_set():

@@ -19,7 +19,7 @@ from ...schemas.fleet.catalog import State
 from ...schemas.wire.streams import stream_cut
 from .checkpoint import Checkpoint
 from .dispatcher import Dispatcher
-from .open_streams import OpenStreams
+from .open_streams import OpenStream, OpenStreams
 from .step_queues import SequenceQueues, Step
 
 _REAP_GRAIN_SECONDS = _SETTLE_SECONDS = 0.01
@@ -49,7 +49,7 @@ class VersionRouter:
         self._work, self._reap_is_due = asyncio.Event(), asyncio.Event()
         self._next_tick, self._next_reap = Alarm(self._tick), Alarm(self._reap_is_due.set)
         self._next_settling = Alarm(self._settle)
-        self._endings: list[tuple[str, str, str]] = []
+        self._endings: list[tuple[str, ...]] = []
         # Sequences of format 1 with the tenants that have claimed them, until Redis has noted that.
         self.claims: list[tuple[str, str]] = []
         self._waiting_for_transaction: list[asyncio.Future[TransactionResult]] = []
@@ -94,14 +94,17 @@ class VersionRouter:
 
     def disown(self, reply: str, reason: Reason) -> None:
         """Ends a step or a stream whose caller has given up on it."""
-        if stream := self.open_streams.take(reply):
+        if stream := self.open_streams.get(reply):
             self.dispatcher.cancel_stream(stream)
         if self.queues.disown(reply, reason):
             self.wake()
 
-    def hear_done(self, reports: list[list[Any]]) -> None:
-        for report in reports:
-            self.queues.hear_done(*report)
+    def hear_report(self, report: dict[str, Any]) -> None:
+        self._cut(self.open_streams.hear(report))
+        for key, generation, reason in report.get("broken", ()):
+            self.end_later(key, Reason(reason), if_generation=generation)
+        for done in report["done"]:
+            self.queues.hear_done(*done)
         self._next_settling.set(time.monotonic() + _SETTLE_SECONDS)
         self._flush()
 
@@ -112,8 +115,8 @@ class VersionRouter:
     def wake(self) -> None:
         self._work.set()
 
-    def end_later(self, key: str, reason: Reason, if_last_reply: str = "") -> None:
-        self._endings.append((key, reason.value, if_last_reply))
+    def end_later(self, key: str, reason: Reason, if_last_reply: str = "", if_generation: str = "") -> None:
+        self._endings.append((key, reason.value, if_last_reply, if_generation))
         self.wake()
 
     async def stop_sequence(self, key: str) -> bool:
@@ -137,8 +140,17 @@ class VersionRouter:
             self._to_check |= dict(instances).keys() - dict(self._instances).keys()
             self._instances = instances
             self.wake()
-        for stream in self.open_streams.take_without_owner(dict(instances)) if catalog.has_heard_everyone else ():
+        self.cut_streams_of_the_absent()
+
+    def cut_streams_of_the_absent(self) -> None:
+        if self._role.catalog.has_heard_everyone:
+            self._cut(self.open_streams.take_without_owner(dict(self._instances)))
+
+    def _cut(self, streams: list[OpenStream]) -> None:
+        for stream in streams:
             self.dispatcher.fail_stream(stream, stream_cut(self._rule.model))
+        if self.open_streams.changes:
+            self.wake()
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -154,20 +166,23 @@ class VersionRouter:
     async def _transact(self) -> None:
         waiters, self._waiting_for_transaction = self._waiting_for_transaction, []
         endings, self._endings, claimed = self._endings, [], len(self.claims)
+        changed = len(self.open_streams.changes)
         try:
             result = await self._ask_redis(endings)
         except RedisAway as error:
-            self._go_without_redis(error, [key for key, _, _ in endings])
+            self._go_without_redis(error, [key for key, *_ in endings])
             for waiter in waiters:
                 waiter.set_exception(error)
         else:
-            del self.claims[:claimed]
+            for reply, record in result.open_streams:
+                self.open_streams.restore(reply, record)
+            del self.claims[:claimed], self.open_streams.changes[:changed]
             self._apply(result)
             for waiter in waiters:
                 waiter.set_result(result)
         self._flush()
 
-    async def _ask_redis(self, endings: list[tuple[str, str, str]]) -> TransactionResult:
+    async def _ask_redis(self, endings: list[tuple[str, ...]]) -> TransactionResult:
         try:
             return await self.table.transact(self._fields(endings))
         except RedisAway:
@@ -178,7 +193,7 @@ class VersionRouter:
         self._to_check |= dict(self._instances).keys()
         return await self.table.transact(self._fields(endings))
 
-    def _fields(self, endings: list[tuple[str, str, str]]) -> dict[str, Any]:
+    def _fields(self, endings: list[tuple[str, ...]]) -> dict[str, Any]:
         now, checkpoint = time.monotonic(), self._checkpoint
         if self._is_in_doubt:
             self.queues.ask_again()
@@ -191,6 +206,7 @@ class VersionRouter:
             "loses_all": checkpoint.all_are_broken,
             "endings": [*[(key, Reason.LOST.value, "") for key in checkpoint.broken], *endings],
             "claims": self.claims,
+            "streams": self.open_streams.changes,
             "instances": self._instances,
             "evicts": self._role.catalog.has_heard_everyone,
             "queues": self.queues.questions(now),

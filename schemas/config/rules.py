@@ -52,7 +52,7 @@ def check_config(config: Config) -> None:
     if is_ensemble(config):
         check_ensemble(config)
     if "dynamic_batching" in config:
-        _check_load(config)
+        _check_batching(config)
     if "sequence_batching" in config:
         _check_sequences(config)
     for index, group in enumerate(config["instance_group"]):
@@ -146,7 +146,7 @@ def _check_sequences(config: Config) -> None:
             _check_inside_folder(f"sequence_batching.state[{index}].initial_state[0]", initial.get("data_file", ""))
 
 
-def _check_load(config: Config) -> None:
+def _check_batching(config: Config) -> None:
     batching = config["dynamic_batching"]
     _check_preferred_sizes(config, "dynamic_batching", batching)
     levels = batching.get("priority_levels", 0)

@@ -147,7 +147,7 @@ def test_an_ensemble_is_checked_against_its_steps_wherever_they_are(run, tmp_pat
         write_model(here, name, ensemble_of(step), {}, versions=())
     for name, config in {"near": ONNX, "plan": 'backend: "dali"', "ints": ONNX.replace("FP32", "INT8")}.items():
         write_model(here, name, config, {}, versions=())
-    write_model(there, "far", None, PYTHON)
+    write_model(there, "far", X_TO_Y, PYTHON)
     errors = {name: model["error"] for name, model in run(here)[1].items() if model["error"]}
     assert errors.keys() == {"split", "slow", "odd", "plan"}
     assert "there is no model 'far'" in errors["split"] and "'dali' is not supported" in errors["slow"]
@@ -155,6 +155,8 @@ def test_an_ensemble_is_checked_against_its_steps_wherever_they_are(run, tmp_pat
     assert run(here, there)[1]["split"]["passes"]
     status, models = run(here / "outer")
     assert (status, list(models)) == (0, ["outer"])
+    write_model(here, "near", ONNX, {"model.onnx": "<html>"})
+    assert "ONNX Runtime cannot load" in run(here / "outer")[1]["outer"]["error"]
 
 
 def test_a_single_file_needs_no_folder_and_its_steps_are_not_checked(run, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from support.callers import floats_in
 from support.models import X_TO_Y, python_model
 from support.pipelines import DECOUPLED, chain, ensemble, numbers_in, read, read_all
+from support.proxy import Proxy
 from support.waiting import until
 
 SOURCE = """
@@ -45,6 +46,31 @@ SAME = """
         def execute(self, requests):
             return [pb_utils.InferenceResponse([pb_utils.Tensor("y", r.inputs()[0].as_numpy())]) for r in requests]
 """
+# Each step has its own stream. The first is the slowest, and one with `crash` is never answered.
+STEP_BY_STEP = """
+    import asyncio, threading, time
+
+    class TritonPythonModel:
+        sums = {}
+
+        async def execute(self, requests):
+            (request,) = requests
+            key, x, sender = request.correlation_id(), request.inputs()[0].as_numpy(), request.get_response_sender()
+            if "crash" in request.parameters():
+                return threading.Thread(target=lambda _: time.sleep(0.1), args=[sender]).start()
+            await asyncio.sleep(0.2 / x.item() ** 2)
+            self.sums[key] = 10 * self.sums.get(key, 0) + x
+            sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", self.sums[key])]), 1)
+"""
+SLOW_FOR_TWELVE = """
+    import time
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            x = requests[0].inputs()[0].as_numpy()
+            time.sleep(0.3 * (x.item() == 12))
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])]
+"""
 CONFIG = (
     X_TO_Y
     + DECOUPLED
@@ -59,9 +85,13 @@ def fleet(shared_cluster):
     python_model(repository, "hasty", CONFIG % 100e3, SOURCE)
     python_model(repository, "same", X_TO_Y, SAME)
     ensemble(repository, "around", chain("same", "digits", "same"))
+    for name in ("awaits", "last"):
+        python_model(repository, name, CONFIG % 600e6, STEP_BY_STEP)
+    python_model(repository, "uneven", X_TO_Y + "instance_group { count: 2 }", SLOW_FOR_TWELVE)
+    ensemble(repository, "two_sequences", chain("awaits", "uneven", "last"))
     fleet.nats(), fleet.redis(), fleet.gateway(), fleet.worker()
     fleet.leader = fleet.scheduler()
-    for model in ("digits", "hasty", "around"):
+    for model in ("digits", "hasty", "around", "two_sequences"):
         fleet.wait_for(model)
     return fleet
 
@@ -92,6 +122,19 @@ async def test_every_step_is_answered_in_order_through_the_first(fleet, model, d
         await until(lambda: fleet.depth(model) == 0)
 
 
+@pytest.mark.parametrize(("model", "sums"), [("awaits", [1, 12, 123]), ("two_sequences", [1, 22, 343])])
+async def test_a_step_cannot_overtake_a_coroutine_or_on_its_way_to_a_later_sequence_model(fleet, model, sums):
+    async with fleet.producer() as producer:
+        sent = [await producer.send(model, step(model, x, last=3)) for x in (1, 2, 3)]
+        assert [floats_in((await read_all(one))[0])[0] for one in sent] == sums
+
+
+async def test_a_step_whose_sender_is_taken_and_dropped_fails(fleet):
+    async with fleet.producer() as producer:
+        sent = [await producer.send("awaits", step("crashes", x, last=3, crash=True)) for x in (1, 2, 3)]
+        assert ["let go" in (await read(one))["error"]["message"] for one in sent] == [True] * 3
+
+
 async def test_a_sequence_is_not_idle_while_its_latest_step_streams(fleet):
     async with fleet.producer() as producer:
         patient = await producer.send("hasty", step("patient", 1))
@@ -110,6 +153,8 @@ async def test_the_model_sees_a_cancel_of_the_open_stream(fleet):
         await producer.cancel("digits", first)
         assert (await read(first))["error"]["code"] == "CANCELLED"
         await until((fleet.digits / "cancelled-left").exists)
+        later = await read(await producer.send("digits", step("left", 3)))
+        assert "one of its steps was cancelled" in later["error"]["message"]
 
 
 async def test_the_model_sees_that_the_open_streams_caller_has_gone(fleet):
@@ -147,3 +192,30 @@ async def test_the_stream_outlives_its_router_and_the_next_says_when_its_instanc
         os.kill(pid, signal.SIGKILL)
         failure = (await read(first))["error"]
         assert failure["code"] == "UNAVAILABLE" and "was cut" in failure["message"]
+
+
+async def test_a_stream_whose_router_and_instance_die_together_is_ended_by_the_next_router(cluster):
+    python_model(cluster.repository, "digits", CONFIG % 600e6, SOURCE)
+    _, _, _, leader, _ = cluster.nats(), cluster.redis(), cluster.gateway(), cluster.scheduler(), cluster.worker()
+    cluster.wait_for("digits")
+    async with cluster.producer() as producer:
+        first, pid = await two_steps(producer, "both")
+        leader.kill()
+        os.kill(pid, signal.SIGKILL)
+        assert "was cut" in (await read(first))["error"]["message"]
+
+
+async def test_a_stream_ends_when_its_instance_loses_nats_for_a_moment_or_its_model_is_unloaded(cluster):
+    python_model(cluster.repository, "digits", CONFIG % 600e6, SOURCE)
+    cluster.nats(), cluster.redis(), cluster.gateway()
+    cluster.scheduler("--model-control-mode=explicit", "--load-model=digits")
+    async with Proxy(cluster.nats_port) as link:
+        cluster.worker("--nats-url", f"nats://127.0.0.1:{link.port}")
+        await asyncio.to_thread(cluster.wait_for, "digits")
+        async with cluster.producer() as producer:
+            first, _ = await two_steps(producer, "cut")
+            link.close_connections()
+            assert "was cut" in (await read(first))["error"]["message"]
+            first, _ = await two_steps(producer, "unloaded")
+            await asyncio.to_thread(cluster.request, "POST", "/v2/repository/models/digits/unload")
+            assert (await read(first))["error"]["code"] == "UNAVAILABLE"

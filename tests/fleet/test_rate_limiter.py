@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 
 import pytest
 
@@ -13,8 +14,14 @@ from support.sequences import PATIENT, cause
 from support.waiting import until, wait_until
 
 CALLER = """
+    import time
+
     class TritonPythonModel:
         def execute(self, requests):
+            if "pause" in requests[0].parameters():
+                open(pb_utils.get_model_dir() + "/../pausing", "w").close()
+                time.sleep(0.3)
+                return [pb_utils.InferenceResponse([], None, {"ended": time.time()})]
             call = {"model_name": "pipeline", "requested_output_names": ["y"]}
             answers = [pb_utils.InferenceRequest(inputs=request.inputs(), **call).exec() for request in requests]
             return [pb_utils.InferenceResponse(answer.output_tensors(), answer.error()) for answer in answers]
@@ -83,6 +90,15 @@ async def test_an_instance_that_dies_or_hangs_keeps_no_resource(fleet):
 
 def test_a_model_can_call_one_that_needs_the_resource_that_it_holds(fleet):
     assert floats_in(fleet.infer("caller", body_of()).json) == floats_in(fleet.infer("free", body_of()).json)
+
+
+async def test_a_model_that_has_called_another_before_keeps_it_waiting_all_the_same(fleet):
+    fleet.infer("caller", body_of())
+    async with fleet.producer() as producer:
+        pausing = await producer.send("caller", body_of(pause=True))
+        await until((fleet.repository / "caller/pausing").exists)
+        floats_in(await producer.ask("waiter", body_of()))
+        assert time.time() > (await pausing)["parameters"]["ended"]
 
 
 def test_a_model_that_needs_more_than_there_is_fails_to_load(fleet):

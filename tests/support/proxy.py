@@ -20,9 +20,12 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._server.close()
+        self.close_connections()
+        await asyncio.gather(*self._links, return_exceptions=True)
+
+    def close_connections(self):
         for link in self._links:
             link.cancel()
-        await asyncio.gather(*self._links, return_exceptions=True)
 
     def cut(self):
         self._is_whole.clear()

@@ -139,11 +139,14 @@ class Streams:
                 self._finish(stream, piece.outcome)
             elif piece.outcome is not None:
                 self._send_chunk(stream, piece.outcome)
+        if (step := stream.record.step) and step.is_followed and not step.is_detached:
+            self._on_change()
         return True
 
     def _why_let_go(self, stream: _Stream) -> InferenceError | None:
-        """The error for a request that was dropped unfinished. A step that an earlier sender answers for has none."""
-        if (step := stream.record.step) and step.sequence.has_detached and not stream.response_queue.is_used:
+        """The error for a request that was dropped unfinished."""
+        if (step := stream.record.step) and step.follows_open_stream and not stream.response_queue.is_claimed:
+            # The model never wanted its sender, and answers through an earlier step's.
             return stream.response_queue.fault
         message = f"model '{self._name}' let go of a request without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"
         return stream.response_queue.fault or InferenceError(Code.INTERNAL, message)

@@ -41,8 +41,6 @@ class Host:
         self.on_output: Callable[[ResponseQueue], None] = lambda _: None
         self.open_records: Callable[[], list[Record]] = list
         self.running_records: Callable[[], list[Record]] = list
-        # Asks the instance's loop for a step. Set only where an ensemble's progress can free a sequence's next.
-        self.wake_loop: Callable[[], None] = lambda: None
         self.has_response_queues = False
         self.link: NestedCalls | None = None
         self._lock = threading.Lock()

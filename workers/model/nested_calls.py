@@ -24,7 +24,7 @@ from ..instance.record import Record
 from ..launch import Launch
 
 MAX_DEPTH = 32
-_HELLO_SECONDS = 1.0
+_HELLO_SECONDS, _STOP_SECONDS = 1.0, 5.0
 # A pack has one deadline, so calls that admission or triage might tell apart go alone.
 _PACKED_SECONDS_LEFT = 10.0
 # A step's last answer is as old as a whole trip through the ensemble.
@@ -102,6 +102,8 @@ class NestedCalls:
     ) -> Call:
         """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
         self.announce(model)
+        if self._launch.is_limited:
+            self._tell_supervisor({"waits_for": model})
         spec, resolved, _, _, levels, subject, packer = self.callee(model, version)
         if _are_abandoned(parents):
             raise cancelled()
@@ -140,10 +142,11 @@ class NestedCalls:
         self.producer.cancel(call)
 
     def stop(self, call: Call) -> None:
-        """Cancels a stream. Once it has begun, a Python model is only told so, and what it still sends arrives."""
+        """Cancels a stream. Once it has begun, a Python model is first only told so, and may end it itself."""
         spec = (self.catalog.view.specs or {}).get(call.model)
         if call.stream_reader and call.stream_reader.run and spec and runs_python(spec.config):
             self.bus.send(self.bus.names.internal("stop", escape(call.model)), call.stream_reader.run.encode())
+            asyncio.get_running_loop().call_later(_STOP_SECONDS, self.producer.cancel, call)
         else:
             self.producer.cancel(call)
 

@@ -38,6 +38,10 @@ class ResponseQueue:
         # What the request fails with if it is let go unanswered.
         self.fault: InferenceError | None = None
         self.has_raised = self.is_closed = self.is_used = self.has_final = False
+        # The model has asked for the request's sender.
+        self.is_claimed = False
+        # The work on this step goes on outside its batch, and the sequence's next step must not overtake it.
+        self.holds_sequence = False
         self.on_room: Callable[[], None] | None = None
         self._wake = wake
         self._pieces: deque[Piece] = deque()
@@ -56,6 +60,11 @@ class ResponseQueue:
     def handle(self) -> SenderHandle:
         with self._changed:
             return self._handle() or self._new_handle()
+
+    def release_sequence(self) -> None:
+        if self.holds_sequence:
+            self.holds_sequence = False
+            self._wake(self)
 
     def take_back(self) -> SenderHandle | None:
         """For running the request again. None if it has been answered in part, or has ended."""

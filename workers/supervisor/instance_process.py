@@ -57,6 +57,8 @@ class InstanceProcess:
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING, digest=launch.digest)
         # The models that it has called.
         self.callees: set[str] = set()
+        # Those that it has called in its present turn under the rate limiter.
+        self.called_in_turn: set[str] = set()
         # Its process's vitals so far.
         self.totals: dict[str, float] = {}
         self._owner, self._guardian, self._limits = owner, guardian, limits
@@ -122,7 +124,7 @@ class InstanceProcess:
             tell(self._writer, self._turn)
 
     def _want_turn(self, number: int) -> None:
-        self._turn, self._turn_since = number, 0.0
+        self._turn, self._turn_since, self.called_in_turn = number, 0.0, set()
         self._owner.instance_wants_turn(self, bool(number))
 
     def when_done(self, callback: Callable[["InstanceProcess"], None]) -> None:
@@ -274,6 +276,9 @@ class InstanceProcess:
                         await self._owner.instance_loaded(self.launch, self._config)
                 elif "wants_turn" in message:
                     self._want_turn(int(message["wants_turn"]))
+                elif "waits_for" in message:
+                    self.called_in_turn.add(message["waits_for"])
+                    self._owner.instance_called(message["waits_for"])
                 elif "calls" in message:
                     self.callees.add(message["calls"])
                     self._owner.instance_called(message["calls"])

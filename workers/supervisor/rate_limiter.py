@@ -58,7 +58,7 @@ class RateLimiter:
     def grant(self) -> None:
         @cache
         def all_callees_of(claim: Claim) -> list[str]:
-            models = list(self._instances[claim].callees)
+            models = list(self._instances[claim].called_in_turn)
             for model in models:
                 models += self._callees_of(model).difference(models)
             return models

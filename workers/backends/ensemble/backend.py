@@ -52,15 +52,16 @@ class EnsembleBackend(Backend):
 
     def run(self, batch: list[Record]) -> None:
         for record in batch:
-            spawn(self._serve(record, self._host.response_queue(record.request).handle()))
+            response_queue = self._host.response_queue(record.request)
+            response_queue.holds_sequence = record.step is not None
+            spawn(self._serve(record, response_queue.handle()))
 
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Pending]:
         return [Pending.LATER] * len(requests)
 
     async def _serve(self, record: Record, _handle: object) -> None:
         try:
-            plan = self._plan(record.request.outputs)
-            await Pipeline(self._link, self._config, record, self._host.wake_loop).run(plan)
+            await Pipeline(self._link, self._config, record).run(self._plan(record.request.outputs))
         except InferenceError as error:
             # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
             error.__traceback__ = None

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ....client.call import Call
@@ -43,9 +42,9 @@ _Values = dict[str, _Value | None]
 
 
 class Pipeline:
-    def __init__(self, link: NestedCalls, config: Config, record: Record, wake_loop: Callable[[], None]) -> None:
+    def __init__(self, link: NestedCalls, config: Config, record: Record) -> None:
         self._link, self._config, self._job, self._response_queue = link, config, record, record.request.response_queue
-        self._batches, self._wake_loop = bool(config["max_batch_size"]), wake_loop
+        self._batches = bool(config["max_batch_size"])
         self._parameters = {name: value for name, value in record.request.parameters.items() if name != "timeout"}
         # As in Triton, an answer names its sequence.
         self._sequence: Parameters | None = None
@@ -88,10 +87,10 @@ class Pipeline:
         """Responses go through the rest of their stage side by side, and leave it in their order."""
         (source, *steps), deeper = stages[0], stages[1:]
         call, batches = self._call(source, values, is_stream=True)
-        if self._job.step and has_sequences(self._link.config_of(source.model, source.version)):
-            # That model may keep this stream open until it has had the rest of the sequence.
-            self._job.step.is_passed_on = True
-            self._wake_loop()
+        later = (step for stage in (steps, *deeper) for step in stage)
+        if self._job.step and self._has_sequences(source) and not any(map(self._has_sequences, later)):
+            # The model may keep this stream open until it has had the rest of the sequence. No later one needs order.
+            self._response_queue.release_sequence()
         started: deque[asyncio.Task[_Values]] = deque()
         line: asyncio.Queue[asyncio.Task[_Values] | None] = asyncio.Queue(_RESPONSES_AT_ONCE)
         failure: InferenceError | None = None
@@ -129,6 +128,11 @@ class Pipeline:
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)
+
+    def _has_sequences(self, step: Step) -> bool:
+        """Whether a step's model has sequences. One that is not there may."""
+        spec = (self._link.catalog.view.specs or {}).get(step.model)
+        return spec is None or has_sequences(spec.config)
 
     async def _send(self, result: Result) -> None:
         while self._response_queue.is_full:

@@ -177,7 +177,10 @@ class ResponseIterator:
     def reading(cls, link: "NestedCalls", call: "Call") -> "ResponseIterator":
         self, loop, has_room = cls(), asyncio.get_running_loop(), asyncio.Event()
         self._on_read = lambda: loop.call_soon_threadsafe(has_room.set)
-        self._cancel = lambda: loop.call_soon_threadsafe(link.stop, call)
+        # A model that is held back by this reader would never get to ask whether it is cancelled.
+        self._cancel = lambda: loop.call_soon_threadsafe(
+            link.producer.cancel if self._unread_bytes > _AHEAD_BYTES else link.stop, call
+        )
         call.answer.add_done_callback(lambda _: has_room.set())
 
         async def read() -> None:
@@ -213,7 +216,7 @@ class ResponseIterator:
         return response
 
     def cancel(self) -> None:
-        """Cancels the call. As in Triton, a Python model that has begun to answer decides when its responses end."""
+        """Cancels the call. As in Triton, a Python model that has begun to answer may still send more."""
         self._cancel()
 
 

@@ -148,6 +148,8 @@ class InferenceRequest:
         """In a unit test, the sender keeps what it is given in its list `sent`."""
         with _making_sender:
             self._sender = self._sender or InferenceResponseSender(self._request, self._rules)
+            if self._request.response_queue:
+                self._request.response_queue.is_claimed = True
             return self._sender
 
     def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":

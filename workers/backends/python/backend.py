@@ -84,6 +84,8 @@ class PythonBackend(Backend):
             returned = self._model.execute(received.copy())
             if inspect.iscoroutine(returned) and self._overlaps:
                 running.blocks, handles = False, [request.response_queue.handle() for request in requests]
+                for request in () if self._may_run_again else requests:
+                    request.response_queue.holds_sequence = True
                 self._coroutines.start(self._run_beside_others(returned, running, handles))
                 return received, None
             return received, self._coroutines.start(returned).result() if inspect.iscoroutine(returned) else returned
@@ -105,7 +107,10 @@ class PythonBackend(Backend):
         requests = running.requests
         nested.current_batch.set(running)
         try:
-            return self._require_none(await execution)
+            self._require_none(await execution)
+            for response_queue in filter(None, (request.response_queue for request in requests)):
+                response_queue.release_sequence()
+            return
         except MODEL_FAULTS as error:
             if self._throttle.allows(type(error)):
                 log.error("the model raised", request_id=requests[0].id, exc_info=error)
@@ -159,8 +164,8 @@ class PythonBackend(Backend):
 
     def _pending(self, received: InferenceRequest, what_happened: str) -> Pending:
         """The request lasts for as long as the model keeps it, or its sender."""
-        received.get_response_sender()
         if not self._rules.is_decoupled:
+            received.get_response_sender()
             message = f"{what_happened}, and model '{self._rules.model}' sent no response either"
             received._request.response_queue.fault = InferenceError(Code.INTERNAL, message)
         return Pending.AGAIN if received._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE else Pending.LATER

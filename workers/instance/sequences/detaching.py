@@ -12,7 +12,7 @@ from .replies import StepReplies, step_of
 def detach_followed_steps(loop: Loop, replies: StepReplies, _now: float) -> None:
     for record in loop.table.in_state(STREAMING):
         step = step_of(record)
-        if step.is_detached or not step.is_followed or (loop.model.only_forwards and not step.is_passed_on):
+        if step.is_detached or not step.is_followed or record.request.response_queue.holds_sequence:
             continue
         # A sequence may always keep one stream, or one that uses a single sender could never go on.
         if not (step.sequence.open_streams and loop.streams.are_full):

@@ -15,9 +15,8 @@ class Owned:
     id_tensors: list[Tensor]
     # None until it has started here, or its state has been read from Redis.
     state: list[Tensor] | None = None
-    # How many of its steps are detached now, and whether any has been.
+    # How many of its steps are detached.
     open_streams: int = 0
-    has_detached: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +31,8 @@ class OrderedStep:
     is_reported: bool = False
     # The router has another step of its sequence.
     is_followed: bool = False
-    # For an ensemble: the models with sequences have it, so the next step cannot overtake it there.
-    is_passed_on: bool = False
-    # It counts as applied, though its stream is still open.
+    # An earlier step's stream was open when it came.
+    follows_open_stream: bool = False
+    # Its stream is open, and it is being recorded as applied; and that has been done.
     is_detached: bool = False
+    is_applied: bool = False

@@ -22,6 +22,7 @@ from ..table import Ending, RequestTable
 from .owned import OrderedStep
 
 _REDIS_PATIENCE_SECONDS = 2.0
+_REASONS = {Code.CANCELLED: Reason.CANCELLED, Code.DEADLINE_EXCEEDED: Reason.TIMED_OUT}
 
 
 def step_of(record: Record) -> OrderedStep:
@@ -42,6 +43,8 @@ class StepReplies(Replies):
         # At which the router reaches this instance.
         self.address = secrets.token_hex(8)
         self._reports: dict[str, list[Any]] = {}
+        # The detached steps, as the router knows them.
+        self._open: dict[Record, tuple[Any, ...]] = {}
         self._is_committing = False
 
     def answer(self, records: list[Record], execution: Execution) -> None:
@@ -95,7 +98,10 @@ class StepReplies(Replies):
         if failed := self._table.move([record for record in records if record.state is not ANSWERING], ANSWERING):
             for record in failed:
                 record.request.is_abandoned = True
-                if step_of(record).is_detached:
+                if (step := step_of(record)).is_detached:
+                    # Later steps' answers may be meant for this stream, so the sequence cannot go on without it.
+                    reason = _REASONS.get(error.code, Reason.LOST)
+                    self._report("broken", (step.sequence.key, step.sequence.generation, str(reason)))
                     continue
                 # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was its start.
                 is_harmless = error.code is Code.INVALID_ARGUMENT and not step_of(record).is_start
@@ -115,17 +121,21 @@ class StepReplies(Replies):
                 # It is out of the queue, so it is neither vouched for nor run again.
                 record.ack_subject = ""
                 self._table.note_streamed(record)
-                self.report_open(record)
+                step.is_applied, envelope = True, record.envelope
+                self._open[record] = (envelope.reply, envelope.id, envelope.is_json, record.is_grouped)
+                self._report("opened", self._open[record])
                 self.report(step, is_answered=True)
 
         step = step_of(record)
-        step.is_detached = step.sequence.has_detached = True
+        step.is_detached = True
         step.sequence.open_streams += 1
         self._record(record, {}, Reason.ENDED if step.is_end else "", True)
         self._commit_then(tell_router)
 
-    def report_open(self, record: Record) -> None:
-        self._report("opened", (record.envelope.reply, record.envelope.id, record.envelope.is_json, record.is_grouped))
+    def report_all_streams(self) -> None:
+        """Lists the open streams, so that the router ends any whose end was lost on the way."""
+        self._send_reports()
+        self._send_to_router({"opened": list(self._open.values()), "are_all": True})
 
     def give_up(self, record: Record, problem: str) -> None:
         """Leaves a step to its router, which sends it again or ends its sequence."""
@@ -144,14 +154,18 @@ class StepReplies(Replies):
 
     def _send_reports(self) -> None:
         reports, self._reports = self._reports, {}
-        sender = {"version": self._version_number, "owner": self.address}
-        self._bus.send(self._router, pack({**sender, "done": [], **reports}))
+        if reports:
+            self._send_to_router(reports)
+
+    def _send_to_router(self, body: Body) -> None:
+        self._bus.send(self._router, pack({"version": self._version_number, "owner": self.address, "done": [], **body}))
 
     def _settle(self, records: list[Record], ending: Ending) -> None:
         """The router acknowledges a step, and still has one that ends here without an answer."""
         for record in records:
             if (step := step_of(record)).is_detached:
                 step.sequence.open_streams -= 1
+                self._open.pop(record, None)
                 self._report("closed", record.envelope.reply)
             elif ending in (Ending.ANSWERED, Ending.FAILED):
                 self.report(step, is_answered=True)

@@ -15,7 +15,7 @@ from ....runtime.process import spawn
 from ....runtime.redis.sequence_table import RedisAway
 from ....schemas.config.model_config import is_decoupled
 from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in, key_of, slots_of
-from ....schemas.errors import cancelled, expired
+from ....schemas.errors import Code, InferenceError, cancelled, expired
 from ....schemas.wire.tensor import parse_tensors
 from ...launch import Fate
 from ..intake import Intake
@@ -43,7 +43,7 @@ class RouterSource:
         # Implicit state comes with a step's last response, so the next step has to wait for that.
         if is_decoupled(model.config) and not self._tensors.state_outputs:
             loop.on_step.append(partial(detach_followed_steps, loop, steps))
-            model.host.wake_loop = loop.wake
+            loop.on_briefing.append(self._end_streams_if_unloaded)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
@@ -61,6 +61,14 @@ class RouterSource:
             log.info("waiting for sequences to end", count=len(self._owned))
             while self._owned and self._must_finish_sequences:
                 await self._loop.next_change()
+
+    def _end_streams_if_unloaded(self) -> None:
+        """No step will come that could end them."""
+        if self._loop.briefing.fate == Fate.UNLOADED:
+            detached = [record for record in self._loop.table.unanswered() if step_of(record).is_detached]
+            self._steps.fail(
+                detached, InferenceError(Code.UNAVAILABLE, f"model '{self._sequences.model}' was unloaded")
+            )
 
     def take_overdue(self, records: list[Record]) -> None:
         self._steps.fail(records, expired())
@@ -103,9 +111,10 @@ class RouterSource:
             owned = self._own(key, generation, slot)
         elif (latest := self._latest[key]).queue == queue and delivery.sequence <= latest.number:
             if latest.is_reported:
-                self._steps.report(latest, is_answered=latest.is_detached)
+                self._steps.report(latest, is_answered=latest.is_applied)
             return
         step = self._latest[key] = OrderedStep(owned, queue, delivery.sequence, is_start)
+        step.follows_open_stream = owned.open_streams > 0
         if data is None:
             spawn(self._read_step(step, ack_subject, delivery))
         else:
@@ -190,10 +199,8 @@ class RouterSource:
         self._loop.wake()
 
     async def _check(self) -> None:
-        """Lets go of sequences whose end it has missed, and tells a router that may be new of the open streams."""
-        for record in self._loop.table.unanswered():
-            if not record.ack_subject:
-                self._steps.report_open(record)
+        """Lets go of sequences whose end it has missed, and tells its router which streams are open."""
+        self._steps.report_all_streams()
         known = list(self._owned.values())
         try:
             records = await self._steps.stored.read([owned.key for owned in known], "generation", "reason")
