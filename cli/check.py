@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..runtime.process import StartError
 from ..runtime.storage.folders import misnamed_versions, version_folders
-from ..scheduler.policy.rate_limit import Claim, RateLimit, needs_of, parse_limits
+from ..scheduler.policy.rate_limit import Claim, RateLimit, needs_of
 from ..scheduler.repository.choices import NO_CHOICES, Choices
 from ..scheduler.repository.model_folder import preview_config, preview_model
 from ..scheduler.repository.reading import NOT_MODELS, is_model_name
@@ -34,6 +34,8 @@ from ..schemas.fleet.catalog import ModelSpec, from_fields
 from ..schemas.wire.generation import generates_text
 from ..schemas.wire.names import MAX_ESCAPED_NAME
 from ..workers.backends import why_unsupported
+from ..workers.backends.base import similar_files
+from ..workers.resources import read_limits
 from .check_load import try_load
 
 
@@ -93,10 +95,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _rate_limit(options: argparse.Namespace) -> RateLimit | None:
-    try:
-        limits = parse_limits(options.rate_limit_resource)
-    except ValueError as error:
-        raise StartError(f"--rate-limit-resource: {error}") from None
+    limits = read_limits(options.rate_limit_resource)
     return None if options.rate_limit == "off" else RateLimit(limits)
 
 
@@ -202,6 +201,8 @@ def _read_folder(folder: Path, choices: Choices) -> _Model:
             continue
         if spec.config["backend"] == "python":
             spec.error = f"{file} is missing"
+        elif others := similar_files(file):
+            spec.error = f"{file} does not exist; default_model_filename can name one of {others}"
         else:
             model.notes.append(f"{file} is not there yet, and serving needs it")
     return model

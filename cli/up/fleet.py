@@ -39,6 +39,7 @@ from ...schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ...schemas.urls import without_credentials
 from ...schemas.wire.names import Names
 from ...workers.placement import count_cores
+from ...workers.resources import read_limits
 from ..local_login import forget_login, save_login
 from ..options import variable_for
 from .brokers import Program, find_broker
@@ -108,6 +109,7 @@ class Fleet:
         self._has_tls = server_context(gateway, "http/1.1") is not None
         check_patterns(gateway)
         self._check_ports()
+        read_limits(options.rate_limit_resource)
         folders = local_folders(options.model_repository)
         unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]
         if unknown and len(folders) == len(options.model_repository):

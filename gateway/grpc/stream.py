@@ -136,6 +136,10 @@ class InferStream:
                     self._join_queue(reply, None)
                 # As in Triton, a request that was never queued does not end the stream.
                 await self._send(reply, Chunk(error.with_traceback(None), True), ends_on_error=False)
+            if not reply.unsent and reply.queue[0] is not reply:
+                # It has nothing to keep in order, and the first may stay open for a whole sequence.
+                reply.queue.remove(reply)
+                return
             await reply.is_first.wait()
             await self._flush(reply)
             reply.queue.popleft()

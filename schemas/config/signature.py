@@ -31,7 +31,7 @@ def check_nulls(config: Config, inputs: list[Tensor]) -> None:
         if type(tensor) is TensorWithNulls and config.get("backend") != "fil":
             raise invalid(
                 f"tensor {quoted(tensor.name)}: null is a missing value only for tree models of the fil backend. "
-                f"If model '{config['name']}' takes NaN, write NaN"
+                f"If model '{config['name']}' takes NaN, write NaN, without quotes"
             )
 
 

@@ -75,6 +75,7 @@ def test_all_that_is_unsupported_is_listed_with_its_line(run, tmp_path):
         (X_TO_Y, {".gitkeep": ""}, (1,), None),
         (None, {"model.onnx": "version https://git-lfs"}, (1,), None),
         (ONNX, {"model.onnx": "<html>"}, (1,), "ONNX Runtime cannot load"),
+        (ONNX, {"net.onnx": ""}, (1,), "default_model_filename can name one of ['net.onnx']"),
         (X_TO_Y, PYTHON, (1,), None),
         (X_TO_Y, {"weights.bin": ""}, (1,), "has none of model.savedmodel, model.plan, model.onnx"),
         ('backend: "python"', {}, (1,), "1/model.py is missing"),

@@ -2,16 +2,18 @@
 
 import asyncio
 import os
+import queue
 import signal
 
 import numpy as np
 import pytest
+import tritonclient.grpc
 
 from support.callers import floats_in
 from support.models import X_TO_Y, python_model
 from support.pipelines import DECOUPLED, chain, ensemble, numbers_in, read, read_all
 from support.proxy import Proxy
-from support.waiting import until
+from support.waiting import PATIENCE, until
 
 SOURCE = """
     import os, threading, time
@@ -83,15 +85,17 @@ def fleet(shared_cluster):
     fleet, repository = shared_cluster, shared_cluster.repository
     fleet.digits = python_model(repository, "digits", CONFIG % 600e6, SOURCE)
     python_model(repository, "hasty", CONFIG % 100e3, SOURCE)
+    ordered = CONFIG.replace("oldest {", "oldest { preserve_ordering: true")
+    python_model(repository, "ordered", ordered % 600e6, SOURCE)
     python_model(repository, "same", X_TO_Y, SAME)
     ensemble(repository, "around", chain("same", "digits", "same"))
     for name in ("awaits", "last"):
         python_model(repository, name, CONFIG % 600e6, STEP_BY_STEP)
     python_model(repository, "uneven", X_TO_Y + "instance_group { count: 2 }", SLOW_FOR_TWELVE)
     ensemble(repository, "two_sequences", chain("awaits", "uneven", "last"))
-    fleet.nats(), fleet.redis(), fleet.gateway(), fleet.worker()
+    fleet.nats(), fleet.redis(), fleet.gateway("--grpc-port", fleet.grpc_port), fleet.worker()
     fleet.leader = fleet.scheduler()
-    for model in ("digits", "hasty", "around", "two_sequences"):
+    for model in ("digits", "hasty", "around", "two_sequences", "ordered"):
         fleet.wait_for(model)
     return fleet
 
@@ -183,6 +187,19 @@ async def test_the_python_client_gets_the_whole_stream(fleet):
         assert [await numbers_in(send(2)), await numbers_in(send(3)), await numbers_in(first)] == [[], [], [12, 123]]
 
 
+def test_steps_with_nothing_to_say_do_not_fill_a_grpc_stream_that_preserves_order(fleet):
+    steps, results = 4200, queue.Queue()
+    x = tritonclient.grpc.InferInput("x", [1], "FP32").set_data_from_numpy(np.float32([0]))
+    with fleet.grpc_client() as client:
+        client.start_stream(lambda result, error: results.put(error))
+        for n in range(steps):
+            client.async_stream_infer("ordered", [x], sequence_id=1, sequence_start=n == 0, sequence_end=n == steps - 1)
+        try:
+            assert [results.get(timeout=PATIENCE) for _ in range(steps)] == [None] * steps
+        finally:
+            client.stop_stream(cancel_requests=True)
+
+
 async def test_the_stream_outlives_its_router_and_the_next_says_when_its_instance_dies(fleet):
     async with fleet.producer() as producer:
         first, pid = await two_steps(producer, "orphan")
@@ -217,5 +234,6 @@ async def test_a_stream_ends_when_its_instance_loses_nats_for_a_moment_or_its_mo
             link.close_connections()
             assert "was cut" in (await read(first))["error"]["message"]
             first, _ = await two_steps(producer, "unloaded")
+            await read(only := await producer.send("digits", step("one step", 1)))
             await asyncio.to_thread(cluster.request, "POST", "/v2/repository/models/digits/unload")
-            assert (await read(first))["error"]["code"] == "UNAVAILABLE"
+            assert ["unloaded" in (await read(sent))["error"]["message"] for sent in (first, only)] == [True] * 2

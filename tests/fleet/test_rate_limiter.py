@@ -61,7 +61,9 @@ async def test_requests_wait_for_a_resource_and_can_end_meanwhile(fleet):
         await producer.cancel("waiter", waiting.pop())
         assert floats_in(await producer.ask("free", body_of()))
         # For longer than the waiter may hang, and than its worker takes to notice that.
-        assert cause(await producer.ask("waiter", body_of(timeout=1_700_000))).startswith("DEADLINE_EXCEEDED")
+        # In its last moment it may be refused as too late to run.
+        late = await producer.ask("waiter", body_of(timeout=1_700_000))
+        assert cause(late).startswith(("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"))
         assert len(waiter.batches) == before and not step.has_answer
         holder.open("first")
         assert [answer["parameters"]["pid"] for answer in await asyncio.gather(*waiting)] == [pid, pid]

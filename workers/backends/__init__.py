@@ -46,7 +46,7 @@ def why_unsupported(name: str) -> str:
     if name in FORMATS or name in (installed := _plugins().names):
         return ""
     known = ", ".join(sorted({*FORMATS, *installed}))
-    others = "any that an installed package adds, and any with a model.py under --backend-directory"
+    others = f"and any that an installed package adds, and --backend-directory has no {name}/model.py"
     return f"the backend {name!r} is not supported; the backends are {known}, {others}"
 
 

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from ..model.host import Host
 
 
+def similar_files(missing: Path) -> list[str]:
+    """The names of the files beside a missing one that have its suffix."""
+    return sorted(file.name for file in missing.parent.glob(f"[!.]*{missing.suffix}")) if missing.suffix else []
+
+
 @dataclass(frozen=True)
 class Context:
     folder: Path
@@ -31,8 +36,7 @@ class Context:
         files = self.folder / str(self.version)
         path = files / choose_file(config, lambda name: (files / name).exists())
         if not path.exists():
-            others = sorted(file.name for file in path.parent.glob(f"[!.]*{path.suffix}")) if path.suffix else []
-            hint = f"; default_model_filename can name one of {others}" if others else ""
+            hint = f"; default_model_filename can name one of {others}" if (others := similar_files(path)) else ""
             raise LoadError(f"{path} does not exist{hint}")
         if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
             raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")

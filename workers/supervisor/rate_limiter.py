@@ -4,22 +4,19 @@ from collections.abc import Callable
 from functools import cache
 
 from ...runtime.logs import log
-from ...runtime.process import StartError
-from ...scheduler.policy.rate_limit import Claim, Counts, RateLimit, needs_of, parse_limits
+from ...scheduler.policy.rate_limit import Claim, Counts, RateLimit, needs_of
 from ...schemas.config.model_config import is_ensemble
 from ...schemas.fleet.catalog import ModelSpec
 from ...schemas.wire.generation import generates_text
 from ..placement import Slot
+from ..resources import read_limits
 from .instance_process import InstanceProcess
 
 
 class RateLimiter:
     def __init__(self, mode: str, limits: list[str], callees_of: Callable[[str], set[str]]) -> None:
         """`callees_of` gives the models that a model calls directly."""
-        try:
-            self._policy = RateLimit(parse_limits(limits))
-        except ValueError as error:
-            raise StartError(f"--rate-limit-resource: {error}") from None
+        self._policy = RateLimit(read_limits(limits))
         self._is_on, self._callees_of = mode != "off", callees_of
         if limits and not self._is_on:
             log.warning("--rate-limit-resource has no effect without --rate-limit=execution_count")

@@ -68,7 +68,8 @@ current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=No
 
 def _on_link(work: Callable[["NestedCalls"], Coroutine[Any, Any, T]]) -> Future[T]:
     if (host := serving.host) is None:
-        raise TritonModelException("there is no server to call; in a unit test, patch this function")
+        advice = 'in a unit test, patch this function; start a child with multiprocessing\'s "fork" method'
+        raise TritonModelException(f"there is no server to call: {advice}")
 
     async def run() -> T:
         return await work(await host.linked())

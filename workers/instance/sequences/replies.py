@@ -110,6 +110,10 @@ class StepReplies(Replies):
                 )
             self._commit_then(partial(super().fail, failed, error))
 
+    def fail_unrecorded(self, records: list[Record], error: InferenceError) -> None:
+        """Fails steps whose sequences Redis no longer has."""
+        super().fail(records, error)
+
     def drop(self, record: Record) -> None:
         self.fail([record], cancelled())
 

@@ -20,7 +20,7 @@ from ....schemas.wire.tensor import parse_tensors
 from ...launch import Fate
 from ..intake import Intake
 from ..loop import Loop, Stage
-from ..record import Record
+from ..record import STREAMING, Record
 from ..table import Ending
 from .detaching import detach_followed_steps
 from .owned import OrderedStep, Owned
@@ -43,7 +43,8 @@ class RouterSource:
         # Implicit state comes with a step's last response, so the next step has to wait for that.
         if is_decoupled(model.config) and not self._tensors.state_outputs:
             loop.on_step.append(partial(detach_followed_steps, loop, steps))
-            loop.on_briefing.append(self._end_streams_if_unloaded)
+            loop.on_step.append(self._end_streams_if_unloaded)
+            loop.on_briefing.append(loop.wake)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.orders(self._address), self._hear_orders)
@@ -62,13 +63,12 @@ class RouterSource:
             while self._owned and self._must_finish_sequences:
                 await self._loop.next_change()
 
-    def _end_streams_if_unloaded(self) -> None:
-        """No step will come that could end them."""
+    def _end_streams_if_unloaded(self, _now: float) -> None:
+        """Ends the streams that may be waiting for a later step, since none will come."""
         if self._loop.briefing.fate == Fate.UNLOADED:
-            detached = [record for record in self._loop.table.unanswered() if step_of(record).is_detached]
-            self._steps.fail(
-                detached, InferenceError(Code.UNAVAILABLE, f"model '{self._sequences.model}' was unloaded")
-            )
+            waiting = [record for record in self._loop.table.in_state(STREAMING) if not step_of(record).is_end]
+            error = InferenceError(Code.UNAVAILABLE, f"model '{self._sequences.model}' was unloaded")
+            self._steps.fail_unrecorded(waiting, error)
 
     def take_overdue(self, records: list[Record]) -> None:
         self._steps.fail(records, expired())
