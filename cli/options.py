@@ -167,7 +167,7 @@ class _Command:
 
     def rate_limiter(self) -> None:
         meaning = "execution_count honours the resources and priorities of instance groups; or off"
-        self.flag("--rate-limit", values.one_of("off", "execution_count"), "off", "MODE", meaning)
+        self.flag("--rate-limit", values.one_of("off", "execution_count"), "off", "RULE", meaning)
         self.repeatable("--rate-limit-resource", [], "NAME:COUNT[:GPU]", "how much of a resource a worker has")
 
     def scheduler(self) -> None:

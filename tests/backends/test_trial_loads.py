@@ -16,7 +16,7 @@ ON_GPU = " instance_group { kind: KIND_GPU }"
 
 
 def trial(folder):
-    return try_load(preview_model(folder)[0], folder)
+    return try_load(preview_model(folder)[0], folder, "")
 
 
 def test_a_model_that_loads_has_its_batching_told(tmp_path):

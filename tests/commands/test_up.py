@@ -192,6 +192,7 @@ def test_every_flag_has_a_variable(monkeypatch):
         "FORMAT": "text",
         "KIND": "memory",
         "MODE": "poll",
+        "RULE": "execution_count",
         "FILE": "/here",
         "[BACKEND,]NAME=VALUE": "a=b",
     }

@@ -285,7 +285,7 @@ def test_auto_complete_config_declares_tensors_and_batching(fleet):
     [
         ("greeting", "hello"),
         ("request.request_id()", "r1"),
-        ("request.requested_output_names()", ["y", "text"]),
+        ("request.requested_output_names() == {'y', 'text'}", True),
         ("request.is_cancelled()", False),
         ("[(t.name(), t.shape(), t.triton_dtype(), t.is_cpu()) for t in request.inputs()]", [["x", [1, 1], 11, True]]),
         ("get_input_tensor_by_name(request, 'x').as_numpy().flags.writeable", True),
@@ -337,7 +337,7 @@ def test_a_response_parameter_may_have_a_name_that_requests_reserve(fleet):
         ("None", "INTERNAL", "None in place of an InferenceResponse"),
         ("Tensor('y', [1])", "INTERNAL", "needs a numpy array, not list"),
         ("InferenceResponse([Tensor('y', np.ones(1, complex))])", "INTERNAL", "complex128 has no tensor datatype"),
-        ("InferenceResponse(parameters={'k': [1]})", "INTERNAL", "parameter 'k' must be"),
+        ("InferenceResponse(parameters={'k': [1]})", "INTERNAL", "found type <class 'list'>, for 'k'"),
         ("InferenceResponse(parameters={'k': chr(0xD800)})", "INTERNAL", "cannot be sent"),
         ("InferenceResponse(parameters={'k': 2**64})", "INTERNAL", "cannot be sent"),
     ],

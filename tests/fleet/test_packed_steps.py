@@ -36,7 +36,7 @@ def fleet(shared_cluster):
 async def link(fleet, monkeypatch):
     monkeypatch.setattr(links, "_FRESH_SECONDS", inf)
     await (bus := Bus(Settings(fleet.nats_url), "test")).connect()
-    link = links.NestedCalls(bus, SimpleNamespace(name="test/0"), lambda _: None)
+    link = links.NestedCalls(bus, SimpleNamespace(name="test/0", is_limited=False), lambda _: None)
     await link.producer.start()
     await link.catalog.start()
     await until(lambda: all(link.catalog.view.instances(model, 1) for model in ("step", "inner")))

@@ -147,7 +147,8 @@ def test_polling_follows_the_named_configuration_and_no_other(tmp_path):
 def test_check_reads_the_named_configuration(tmp_path, capsys):
     name_config(python_model(tmp_path, "m", X_TO_Y, ""), "prod", "instance_group { passive: true }")
     for name, status in (("", 0), ("other", 0), ("prod", 1), ("../prod", 2)):
-        assert check.run(build_parser().parse_args(["check", str(tmp_path), "--model-config-name", name])) == status
+        options = build_parser().parse_args(["check", str(tmp_path), "--no-load", "--model-config-name", name])
+        assert check.run(options) == status
     assert f"its configuration is {tmp_path}/m/configs/prod.pbtxt" in capsys.readouterr().out
 
 
