@@ -70,14 +70,16 @@ class Signature:
 
     def _check_inputs(self, inputs: list[Tensor]) -> Fit:
         check_nulls(self._config, inputs)
-        given: set[str] = set()
-        for tensor in inputs:
+        names, given = [tensor.name for tensor in inputs], set[str]()
+        missing = [name for name in self._required if name not in names]
+        # As in Triton, too few inputs is the first thing to be said.
+        for tensor in inputs if len(inputs) >= len(self._required) else ():
             self._check_input(tensor)
             if tensor.name in given:
                 raise invalid(f"input '{tensor.name}' is given twice")
             given.add(tensor.name)
-        if missing := [name for name in self._required if name not in given]:
-            raise self._lacks(missing, [tensor.name for tensor in inputs])
+        if missing:
+            raise self._lacks(missing, names)
         key = frozenset((t.name, None if t.name in self._ragged else t.shape[1:]) for t in inputs)
         if self._padding:
             key = self._padding.key_of(inputs)

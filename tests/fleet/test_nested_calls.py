@@ -57,6 +57,11 @@ CALLER = """
                 next(responses)
                 responses.cancel()
                 return list(responses)[-1]
+            if how == "await the first":
+                opening = call.async_exec(decoupled=True)
+                done, _ = await asyncio.wait([opening], timeout=0.2)
+                opening.cancel()
+                return pb_utils.InferenceResponse([], None, {"was_given": bool(done)})
             if how == "cancel":
                 (answer := call.async_exec()).cancel()
                 return await answer
@@ -159,6 +164,13 @@ async def test_a_model_reads_a_stream_and_can_cancel_it(fleet):
         # The stream ends as its model ends it, which is with an empty final response.
         assert not await client.infer("caller", ROWS, parameters=orders, request_id="enough")
         assert "cancelled" in fleet.streamer.notes("enough")
+
+
+async def test_an_awaited_stream_is_given_only_with_its_first_response_and_can_be_cancelled_until_then(fleet):
+    orders = {"call": "streamer", "how": "await the first", "gate_at": 0, "gate": "never"}
+    async with fleet.client() as client:
+        assert not (await client.infer("caller", ROWS, parameters=orders, request_id="early")).parameters["was_given"]
+        assert await numbers_in(client.stream("streamer", {"x": np.float32([1])})) == [0, 1, 2]
 
 
 async def test_forked_children_call_other_models_side_by_side_and_within_their_requests_deadline(fleet):

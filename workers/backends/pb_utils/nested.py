@@ -77,7 +77,14 @@ def _on_link(work: Callable[["NestedCalls"], Coroutine[Any, Any, T]]) -> Future[
     return host.submit(run())
 
 
-def start(model: str, version: int | None, like: Request, inputs: Sequence[Tensor], decoupled: bool) -> Started:
+def start(
+    model: str,
+    version: int | None,
+    like: Request,
+    inputs: Sequence[Tensor],
+    decoupled: bool,
+    awaits_first: bool = False,
+) -> Started:
     if serving.children and is_child():
         return _start_in_instance(serving.children, model, version, like, inputs, decoupled)
     tensors = [from_array(tensor.name(), tensor.as_numpy()) for tensor in inputs]
@@ -105,7 +112,14 @@ def start(model: str, version: int | None, like: Request, inputs: Sequence[Tenso
         except InferenceError as error:
             return ResponseIterator.of(_as_response(error)) if decoupled else _as_response(error)
         if decoupled:
-            return ResponseIterator.reading(link, call)
+            responses = ResponseIterator.reading(link, call, has_begun := asyncio.Event())
+            try:
+                if awaits_first:
+                    await has_begun.wait()
+            except asyncio.CancelledError:
+                link.producer.cancel(call)
+                raise
+            return responses
         try:
             return _as_response(await call.answer)
         except InferenceError as error:
@@ -175,7 +189,7 @@ class ResponseIterator:
         return self
 
     @classmethod
-    def reading(cls, link: "NestedCalls", call: "Call") -> "ResponseIterator":
+    def reading(cls, link: "NestedCalls", call: "Call", has_begun: asyncio.Event) -> "ResponseIterator":
         self, loop, has_room = cls(), asyncio.get_running_loop(), asyncio.Event()
         self._on_read = lambda: loop.call_soon_threadsafe(has_room.set)
         # A model that is held back by this reader would never get to ask whether it is cancelled.
@@ -191,6 +205,7 @@ class ResponseIterator:
                     self._responses.append((_as_response(outcome), size))
                     self._unread_bytes, self._has_ended = self._unread_bytes + size, is_final
                     self._changed.notify_all()
+                has_begun.set()
                 while self._unread_bytes > _AHEAD_BYTES and not call.answer.done():
                     has_room.clear()
                     await has_room.wait()

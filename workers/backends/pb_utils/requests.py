@@ -156,11 +156,12 @@ class InferenceRequest:
         return self._start(decoupled).result()
 
     def async_exec(self, decoupled: bool = False) -> "Awaitable[InferenceResponse | ResponseIterator]":
-        return asyncio.wrap_future(self._start(decoupled))
+        """As in Triton, a stream is given once it has a response, since reading it blocks the model's event loop."""
+        return asyncio.wrap_future(self._start(decoupled, awaits_first=True))
 
-    def _start(self, decoupled: bool) -> nested.Started:
+    def _start(self, decoupled: bool, awaits_first: bool = False) -> nested.Started:
         model, version = self._model if self._rules is None else (self._rules.model, None)
-        return nested.start(model, version, self._request, self._inputs, decoupled)
+        return nested.start(model, version, self._request, self._inputs, decoupled, awaits_first)
 
 
 def _whole(value: Any, what: str) -> int:
