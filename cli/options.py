@@ -76,7 +76,8 @@ class _Command:
         self._parser.add_argument(name, help=meaning, **details)
 
     def repository(self) -> None:
-        self.repeatable("--model-repository", ..., "DIR", "a folder or s3:// URL of models in Triton's layout")
+        self.repeatable("--model-repository", [], "DIR", "a folder or s3:// URL of models in Triton's layout")
+        self.repeatable("--model", [], "FILE.py:NAME", "a function or class to serve")
         self.flag("--repository-cache", values.path, None, "DIR", "where copies of models are kept")
         self.backends()
 
@@ -324,7 +325,8 @@ def build_parser() -> argparse.ArgumentParser:
     letters = _Command(commands, "dead-letters", "List the requests that killed their instances, or send them again.")
     letters.argument("action", "list by default", nargs="?", choices=("list", "replay"), default="list")
     letters.argument("numbers", "the letters to replay; all by default", nargs="*", type=int, metavar="NUMBER")
-    letters.flag("--model", str, None, "NAME", "only this model's")
+    # INFERFLEET_MODEL says what to serve, so it must not hide letters.
+    letters.argument("--model", "only this model's", metavar="NAME")
     letters.flag("--json", values.boolean, False, "BOOL", "print a JSON list")
     letters.fleet_address()
     return parser

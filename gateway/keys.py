@@ -32,7 +32,7 @@ _ENTRY = re.compile(
 # Statistics and queues hold only counts, and load generators and autoscalers should not need to manage.
 _ACTIONS = {
     **dict.fromkeys(("live", "server_ready", "connected"), Right.OPEN),
-    **dict.fromkeys(("infer", "generate", "openai"), Right.INFER),
+    **dict.fromkeys(("infer", "generate", "predict", "openai"), Right.INFER),
     **dict.fromkeys(("server", "metadata", "config", "ready", "statistics", "queues", "openapi"), Right.INFER),
 }
 _METHODS = {

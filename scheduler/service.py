@@ -12,6 +12,7 @@ from ..runtime.nats.stream_setup import Storage
 from ..runtime.process import StartError, first_of
 from ..runtime.role import Role
 from ..runtime.settings import Settings
+from ..runtime.storage.named import open_named
 from ..runtime.storage.stores import StoreError, in_thread
 from ..schemas.fleet.catalog import DesiredState, ModelSpec, digest_of
 from .leadership import Leadership
@@ -30,6 +31,7 @@ _SECOND_LOOK_SECONDS = _STORE_RETRY_SECONDS = 2.0
 @dataclass(frozen=True)
 class SchedulerOptions:
     model_repository: list[str]
+    model: list[str]
     repository_cache: Path | None
     model_control_mode: str
     load_model: list[str]
@@ -50,6 +52,7 @@ class Scheduler:
         choices = Choices(options.model_config_name, options.backend_config, settings.backend_directory)
         for warning in choices.check():
             log.warning(warning)
+        self._named = open_named(options.model)
         self._repositories = Repositories(
             options.model_repository,
             options.repository_cache,
@@ -57,6 +60,7 @@ class Scheduler:
             options.default_timeout,
             follows_files=self._mode != "none",
             choices=choices,
+            named=self._named,
         )
         self._role = Role(settings, "scheduler")
         self._catalog = self._role.catalog
@@ -79,7 +83,8 @@ class Scheduler:
             await asyncio.sleep(_LISTEN_SECONDS)
         if is_explicit:
             await self._recover_desired_state()
-        await self._registrar.start(await self._control.at_start(self._options.load_model) if is_explicit else None)
+        wanted = [*self._options.load_model, *(model.name for model in self._named)]
+        await self._registrar.start(await self._control.at_start(wanted) if is_explicit else None)
         log.info("scheduler is ready", models=len(self._catalog.view.desired.serving))
         self._catalog.on_heartbeat.append(self._warn_of_a_rival)
         polling = [self._poll()] if self._mode == "poll" else []

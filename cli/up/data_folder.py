@@ -10,6 +10,7 @@ from typing import IO
 
 from ...runtime.process import StartError
 from ...runtime.storage.folders import user_state
+from ...runtime.storage.named import open_named
 from ...schemas.fleet.catalog import digest_of
 from ...schemas.urls import without_credentials
 
@@ -22,6 +23,7 @@ def default_folder(options: argparse.Namespace) -> Path:
         without_credentials(place) if "://" in place else os.path.realpath(os.path.expanduser(place))
         for place in options.model_repository
     )
+    places += sorted({named.place for named in open_named(options.model)})
     name = re.sub(r"[^A-Za-z0-9_-]", "", os.path.basename(places[0]))[:40]
     identity = digest_of([*map(os.fsencode, places), options.namespace])[:12]
     try:

@@ -34,6 +34,7 @@ from ...runtime.process import (
 )
 from ...runtime.settings import Settings
 from ...runtime.storage.folders import local_folders
+from ...runtime.storage.named import open_named
 from ...schemas.fleet.catalog import from_fields
 from ...schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ...schemas.urls import without_credentials
@@ -111,9 +112,16 @@ class Fleet:
         self._check_ports()
         read_limits(options.rate_limit_resource)
         folders = local_folders(options.model_repository)
-        unknown = [name for name in options.models if not any((folder / name).is_dir() for folder in folders)]
+        named = [model.name for model in open_named(options.model)]
+        unknown = [
+            name
+            for name in options.models
+            if name not in named and not any((folder / name).is_dir() for folder in folders)
+        ]
         if unknown and len(folders) == len(options.model_repository):
-            raise StartError(f"--models: {', '.join(options.model_repository)} has no model {unknown[0]!r}")
+            raise StartError(
+                f"--models: {', '.join(options.model_repository + options.model)} has no model {unknown[0]!r}"
+            )
         self._is_on_disk = options.queue_storage == "file"
         if options.data_dir and not self._is_on_disk:
             raise StartError("--queue-storage memory keeps nothing, so it takes no --data-dir")
@@ -307,7 +315,8 @@ class Fleet:
 
     def _summary(self, index: list[dict[str, str]]) -> str:
         options, wanted = self._options, list(filter(_is_wanted, index))
-        repositories = ", ".join(without_credentials(r) if "://" in r else r for r in options.model_repository)
+        places = options.model_repository + options.model
+        repositories = ", ".join(without_credentials(r) if "://" in r else r for r in places)
         ready = sum(entry["state"] == "READY" for entry in wanted)
         width = max((len(entry["name"]) for entry in index), default=0)
         lines = [
@@ -318,7 +327,7 @@ class Fleet:
             version = f"v{entry['version']}" if "version" in entry else ""
             state = f"{entry['state']}  {entry.get('reason', '')}" if _is_wanted(entry) else "not loaded"
             lines.append(f"  {entry['name']:{width}}  {version:4} {state}".rstrip())
-        places = {
+        addresses = {
             "HTTP": f"{'https' if self._has_tls else 'http'}://{host_and_port(options.host, options.http_port)}",
             "gRPC": host_and_port(options.host, options.grpc_port) if options.grpc_port else "off",
             "Callers": self._who_may_call(),
@@ -329,7 +338,7 @@ class Fleet:
             "Redis": self._redis_url + ("  (only the roles have its password)" if self._redis_password else ""),
             "Queues": f"on disk, in {self._data}" if self._is_on_disk else "in memory, so a crash loses them",
         }
-        return "\n".join([*lines, "", *(f"  {name:8} {place}" for name, place in places.items()), ""])
+        return "\n".join([*lines, "", *(f"  {name:8} {place}" for name, place in addresses.items()), ""])
 
     def _who_may_use_nats(self) -> str:
         if self._monitor_port:

@@ -16,11 +16,13 @@ from .generate import answer_generate
 from .infer import HttpInference, InferHead
 from .large_json import read_json
 from .origins import Hosts, refuse_other_sites
+from .predict import answer_predict
 from .routes import Route, find_route
 from .server.heads import Head, Headers
 from .server.request import HttpRequest, Response
 
 _REMEMBERED_HEADS = 256
+_ANSWERS = {"generate": answer_generate, "predict": answer_predict}
 
 
 class HttpApp:
@@ -53,8 +55,8 @@ class HttpApp:
                     self._infer_heads.clear()
                 known = self._infer_heads[head] = InferHead.of(core, route, head, tenant)
                 HttpInference(core, known, http_request)
-            elif route.action == "generate":
-                spawn(self._respond(http_request, answer_generate(core, route, http_request, tenant)), is_vital=False)
+            elif answer := _ANSWERS.get(route.action):
+                spawn(self._respond(http_request, answer(core, route, http_request, tenant)), is_vital=False)
             else:
                 spawn(self._respond(http_request, self._manage(route, http_request, tenant)), is_vital=False)
         except Exception as error:

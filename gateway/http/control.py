@@ -48,9 +48,9 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
 
             return 200, *page()
         case "openapi", _:
-            from ..openapi.document import describe_api
+            from ..openapi.models import describe_with_models
 
-            found = describe_api()
+            found = describe_with_models(core.view)
         case "index", _:
             found = await control.index(body.get("ready", False))
         case "change_model", verb:

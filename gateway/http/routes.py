@@ -12,6 +12,7 @@ _REGION = r"(?:/region/(?P<name>[^/]+))?"
 _PATHS = (
     ("infer", _WRITE, _MODEL + "/infer"),
     ("generate", _WRITE, _MODEL + "/(?P<verb>generate|generate_stream)"),
+    ("predict", _WRITE, _MODEL + "/predict"),
     ("statistics", _READ, "/v2/models/stats"),
     ("statistics", _READ, _MODEL + "/stats"),
     ("metadata", _READ, _MODEL),

@@ -58,7 +58,7 @@ def describe_api() -> Body:
     for tag, part in _PARTS.items():
         for operation in part.OPERATIONS:
             for path in operation.paths():
-                paths.setdefault(path, {})[operation.method] = {"tags": [tag], **_describe(operation, path)}
+                paths.setdefault(path, {})[operation.method] = {"tags": [tag], **describe_operation(operation, path)}
     schemas = {name: schema for part in _PARTS.values() for name, schema in part.SCHEMAS.items()}
     return {
         "openapi": "3.1.0",
@@ -68,7 +68,7 @@ def describe_api() -> Body:
     }
 
 
-def _describe(operation: Operation, path: str) -> Body:
+def describe_operation(operation: Operation, path: str) -> Body:
     in_path = re.findall(r"\{(\w+)\}", path)
     route = find_route(re.sub(r"\{\w+\}", "1", path))
     right = right_of_action(route.action if route else "openai")

@@ -116,6 +116,16 @@ OPERATIONS = (
     ),
     Operation(
         "post",
+        f"{MODEL}/predict",
+        "predict",
+        "Calls a model that takes plain JSON. Each such model has a path here too, with its own schemas",
+        {JSON: {}, EVENTS: {}},
+        {JSON: {"type": "object"}},
+        needs_body=False,
+        infers=True,
+    ),
+    Operation(
+        "post",
         f"{MODEL}/generate_stream",
         "generateStream",
         "Runs a model on flat JSON, and sends each response as an event",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.logs import log
@@ -48,10 +49,12 @@ class Repositories:
         *,
         follows_files: bool,
         choices: Choices = NO_CHOICES,
+        named: Sequence[Store] = (),
     ) -> None:
         """Unless it `follows_files`, only a folder's configuration and versions tell one reading from another."""
         require_cache_outside(cache, places)
-        self._stores, self._default_timeout, self._follows_files = open_stores(places), default_timeout, follows_files
+        self._stores = [*open_stores(places), *named]
+        self._default_timeout, self._follows_files = default_timeout, follows_files
         self._choices = choices
         self._copies = Copies(cache, f"{namespace}-scheduler")
         if not all(isinstance(store, Folder) for store in self._stores):

@@ -82,6 +82,7 @@ _FORMATS = (
         ),
     ),
     Format("python", {"model.py": ""}),
+    Format("function", {"app.py": ""}, telling=0, parameters=frozenset()),
     Format(
         "llm",
         {},

@@ -9,6 +9,7 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
+from ...runtime.storage.named import open_named
 from ...runtime.storage.opening import open_stores
 from ...runtime.storage.stores import Folder, Store, StoreError, in_thread
 from ...runtime.storage.uploads import Uploaded
@@ -18,11 +19,12 @@ from ...schemas.fleet.listing import files_of_version, version_fingerprint
 
 
 class Sources:
-    def __init__(self, bus: Bus, repositories: list[str], cache: Path | None) -> None:
+    def __init__(self, bus: Bus, repositories: list[str], named: list[str], cache: Path | None) -> None:
         """With a `cache`, models in local folders are copied too."""
         require_cache_outside(cache, repositories)
         self._bus, self._stores, self._copies_all = bus, open_stores(repositories), cache is not None
         self._folders = [store for store in self._stores if isinstance(store, Folder)]
+        self._named = {model.name: model for model in open_named(named)}
         self._copies = Copies(cache, f"{bus.names.namespace}-worker")
         self._is_copying = self._copies_all or len(self._folders) < len(self._stores)
         if self._is_copying:
@@ -30,15 +32,18 @@ class Sources:
 
     def in_place(self, model: str) -> str:
         """A model's folder in a local repository. Empty where it has to be fetched."""
+        if named := self._named.get(model):
+            return str(named.file.parent)
         found = [store.root / model for store in self._folders if (store.root / model).is_dir()]
-        if not self._is_copying:
+        if self._folders and not self._is_copying:
             # Its instance says what is missing.
             return str(found[0] if found else self._folders[0].root / model)
         return str(found[0]) if found and not self._copies_all else ""
 
     async def fingerprint_in_place(self, model: str, version: int) -> str:
+        store = self._named.get(model) or Folder(Path(self.in_place(model)).parent)
         try:
-            files = await in_thread(lambda _: Folder(Path(self.in_place(model)).parent).files(model))
+            files = await in_thread(lambda _: store.files(model))
         except StoreError:
             return "unreadable"
         return version_fingerprint(files, version)
@@ -69,7 +74,7 @@ class Sources:
                 found = version_fingerprint(files, version)
                 self._compare(spec, wanted, found, must_match)
                 return self._copies.make(f"{digest}-{found}", store, spec.name, files_of_version(files, version), stop)
-        raise trouble or LoadError(f"no repository of this worker has a model '{spec.name}'")
+        raise trouble or LoadError(f"no repository of this worker has a model '{spec.name}', nor does its --model")
 
     @staticmethod
     def _compare(spec: ModelSpec, wanted: str, found: str, must_match: bool) -> None:

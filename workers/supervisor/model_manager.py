@@ -26,6 +26,7 @@ _NOTABLE_CHANGE = 1.25
 @dataclass(frozen=True)
 class WorkerOptions:
     model_repository: list[str]
+    model: list[str]
     repository_cache: Path | None
     models: list[str]
     cpu_fallback: bool

@@ -46,7 +46,7 @@ class Supervisor:
     def __init__(self, settings: Settings, options: WorkerOptions) -> None:
         self._role, self._options = Role(settings, "worker"), options
         self._bus, self._catalog = self._role.bus, self._role.catalog
-        self._sources = Sources(self._bus, options.model_repository, options.repository_cache)
+        self._sources = Sources(self._bus, options.model_repository, options.model, options.repository_cache)
         self._digests: dict[str, tuple[str, str]] | None = None
         self._threads, self._unknown = 1, list[str]()
         self._warned: set[tuple[str, str]] = set()

@@ -19,7 +19,7 @@ NAMES = {"model": "puppet", "version": 1, "region": "r", "repository": "r"}
 BODIES = {"infer": {**body_of(), "id": "a", "outputs": [{"name": "y"}]}, "generate": {"x": [1, 2], "id": 7}}
 BODIES |= {"generateStream": BODIES["generate"], "listModels": {"ready": False}, "setLogging": {"log_info": True}}
 # With this fleet and these names, they cannot succeed.
-REFUSED = {"getOpenAiModel": 404, "complete": 400, "chat": 400, "embed": 400}
+REFUSED = {"getOpenAiModel": 404, "complete": 400, "chat": 400, "embed": 400, "predict": 400, "predictByVersion": 400}
 REFUSED |= dict.fromkeys(("listSystemMemoryByRegion", "listCudaMemoryByRegion"), 404)
 REFUSED |= dict.fromkeys(("loadByRepository", "unloadByRepository"), 501)
 REFUSED |= {f"register{kind}Memory{by}": 501 for kind in ("System", "Cuda") for by in ("", "ByRegion")}

@@ -54,7 +54,7 @@ class PythonBackend(Backend):
     def __init__(self, config: Config, context: Context) -> None:
         nested.serving.host = self._host = context.host
         nested.serving.children, self._instance = Children(), context.slot.name
-        self._model = load_model(config, context)
+        self._model = self._load(config, context)
         outputs = set(model_tensors(config, "output"))
         self._rules = ResponseRules(config["name"], outputs, is_decoupled(config), self._host.response_queue)
         self._may_run_again = not has_sequences(config)
@@ -66,6 +66,9 @@ class PythonBackend(Backend):
         self._state_watch = StateWatch(self._model, context.folder) if is_watched else None
         if hasattr(self._model, "is_ready"):
             self.is_ready = self._ask_model
+
+    def _load(self, config: Config, context: Context) -> Any:
+        return load_model(config, context)
 
     def _ask_model(self) -> object:
         verdict = self._model.is_ready()

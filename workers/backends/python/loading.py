@@ -105,7 +105,9 @@ def _import_model(config: Config, context: Context) -> Any:
     """Imports a model's own class. As in Triton, 1/model.py is `1.model`, so it can import relatively."""
     path = context.model_file(config)
     set_model_dir(path.parent)
-    return _import_class(path, path.parent.name, [path.parent, path.parent.parent, context.folder])
+    return _class_in(
+        path, f"{path.parent.name}.{path.stem.replace('.', '_')}", [path.parent, path.parent.parent, context.folder]
+    )
 
 
 def _import_backend(config: Config, context: Context) -> Any:
@@ -114,17 +116,25 @@ def _import_backend(config: Config, context: Context) -> Any:
     if not path.exists():
         raise LoadError(f"{path} does not exist; give this worker the scheduler's --backend-directory")
     set_model_dir(context.folder / str(context.version))
-    return _import_class(path, "", [path.parent])
+    return _class_in(path, "model", [path.parent])
 
 
-def _import_class(path: Path, package: str, folders: list[Path]) -> Any:
-    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}".lstrip("."), path)
+def _class_in(path: Path, name: str, folders: list[Path]) -> Any:
+    model_class = getattr(import_file(path, name, folders), "TritonPythonModel", None)
+    if not hasattr(model_class, "execute"):
+        raise LoadError(f"{path} needs a class TritonPythonModel with an execute method")
+    return model_class
+
+
+def import_file(path: Path, name: str, folders: list[Path]) -> Any:
+    """Imports a file as the module `name`. It can import from `folders`."""
+    spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise LoadError(f"{path} is not a Python file")
     # Last, so that a helper named like an installed module cannot break that module's users.
     sys.path += dict.fromkeys(map(str, folders))
     try:
-        if package:
+        if package := name.rpartition(".")[0]:
             importlib.import_module(package)
         # The package's __init__.py may have imported it.
         if (module := sys.modules.get(spec.name)) is None:
@@ -136,6 +146,4 @@ def _import_class(path: Path, package: str, folders: list[Path]) -> Any:
         if not error.filename:
             raise
         raise LoadError(f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}") from None
-    if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
-        raise LoadError(f"{path} needs a class TritonPythonModel with an execute method")
-    return module.TritonPythonModel
+    return module

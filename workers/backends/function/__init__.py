@@ -1,0 +1,1 @@
+"""The `function` backend: a plain Python function or class, called with JSON."""
