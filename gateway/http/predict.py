@@ -1,5 +1,6 @@
 """The `predict` route: plain JSON in and out, for models that describe themselves by a schema."""
 
+import codecs
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -7,8 +8,9 @@ from ...client.call import Chunk
 from ...schemas.config.model_config import is_decoupled
 from ...schemas.config.predict import INPUT, takes_json
 from ...schemas.errors import InferenceError, invalid
+from ...schemas.wire.json_limits import JsonLimitChecker
 from ...schemas.wire.limits import RequestLimits
-from ...schemas.wire.messages import Answer, Request, dump_json
+from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor, join_strings, split_strings
 from ..core import Core
 from ..exchange import Exchange, find_target
@@ -45,7 +47,8 @@ async def answer_predict(core: Core, route: Route, http_request: HttpRequest, te
 
 def _as_tensor_data(content: bytes, limits: RequestLimits) -> bytes:
     """Checks a body against the limits here, since to the model's instance it is one string."""
-    return join_strings([dump_json(codec.load_object(content, limits))])
+    JsonLimitChecker(limits).feed(content := bytes(content).removeprefix(codecs.BOM_UTF8))
+    return join_strings([content])
 
 
 def _result_in(answer: Answer) -> bytes:

@@ -120,7 +120,7 @@ OPERATIONS = (
         "predict",
         "Calls a model that takes plain JSON. Each such model has a path here too, with its own schemas",
         {JSON: {}, EVENTS: {}},
-        {JSON: {"type": "object"}},
+        {JSON: {}},
         needs_body=False,
         infers=True,
     ),

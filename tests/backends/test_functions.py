@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 
+import msgspec
 import numpy as np
 import pytest
 from openapi_spec_validator import validate
@@ -17,6 +18,7 @@ APP = """
 from __future__ import annotations
 import asyncio, functools, os, time
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
@@ -66,9 +68,28 @@ async def ticks(to: int):
         await asyncio.sleep(0)
         yield n
 
+def exact(d: Decimal, n: int, most: float = float("inf")) -> NotImported:
+    return [d, n]
+
+def lengths(texts: list[str]):
+    return {"a": 1} if "table" in texts else np.array([len(text) for text in texts])
+lengths.max_batch_size = 4
+
+half = functools.partial(price, town="Half")
+
+def joined(generate):
+    return functools.wraps(generate)(lambda **given: "".join(generate(**given)))
+
+@joined
+def words(word: str):
+    yield from (word, word)
+
+def nameless(*args, **options): ...
+
 def opaque(file: Path): ...
 """
 SERVED = ("price", "cached", "arrays", "Valuer", "count", "ticks", "opaque", "absent")
+SERVED += ("exact", "lengths", "half", "words", "nameless")
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +101,13 @@ def fleet(shared_cluster):
     (fleet.app / "rates.py").write_text("RATE = 10")
     write_model(fleet.repository, "twice", 'backend: "function"', {"app.py": "def twice(n: int): return 2 * n"})
     Puppet(fleet.repository)
-    fleet.up(*(f"--model=my app/app.py:{name}" for name in SERVED))
+    package = {
+        "__init__.py": "",
+        "rates.py": "RATE = 10",
+        "api.py": "from .rates import RATE\ndef member(): return RATE",
+    }
+    write_model(fleet.folder, "project", None, package, ["shop"])
+    fleet.up("--model=project/shop/api.py:member", *(f"--model=my app/app.py:{name}" for name in SERVED))
     return fleet
 
 
@@ -94,6 +121,14 @@ def predict(fleet, model, body):
         ("price", {"rooms": 2}, {"Ely": 20}),
         ("price", {"rooms": 2, "town": "Łódź", "extras": []}, {"Łódź": 0}),
         ("cached", None, 2),
+        (
+            "exact",
+            '\ufeff{"d": 12345678901234567.89, "n": 18446744073709551617}'.encode(),
+            ["12345678901234567.89", 2**64 + 1],
+        ),
+        ("lengths", '"four"', 4),
+        ("half", {"rooms": 1}, {"Half": 10}),
+        ("member", {}, 10),
         ("twice", {"n": 4}, 8),
         (
             "arrays",
@@ -115,7 +150,10 @@ def test_a_function_gets_its_arguments_and_gives_its_result(fleet, model, body, 
         ("price", {"rooms": 2, "twon": ""}, 400, "`twon`"),
         ("price", {"rooms": -1}, 400, "rooms cannot be negative"),
         ("price", {"rooms": 0}, 500, "ZeroDivisionError"),
-        ("price", "[1", 400, "JSON"),
+        ("price", "{1", 400, "JSON"),
+        ("Valuer", {"rooms": 1, "twon": ""}, 400, "`twon`"),
+        ("lengths", '"table"', 500, "not a dict"),
+        ("nameless", {}, 503, "name its arguments"),
         *[("arrays", {"x": x, "blob": ""}, 400, "$.x") for x in ([300], [1.5], ["1"], [[1], []], [None], 1)],
         ("count", {}, 400, "`to`"),
         ("puppet", {}, 400, "use infer"),
@@ -149,6 +187,7 @@ async def test_a_class_loads_once_and_gets_batches_in_which_a_fault_stays_its_ow
 def test_a_generator_streams_events(fleet):
     assert predict(fleet, "count", {"to": 2}).content == b'data: {"n":0}\n\ndata: {"n":1}\n\n'
     assert predict(fleet, "ticks", {"to": 2}).content == b"data: 0\n\ndata: 1\n\n"
+    assert predict(fleet, "words", {"word": "ab"}).content == b'data: "abab"\n\n'
     broken = predict(fleet, "count", {"to": 3, "fail_at": 1}).content
     assert broken.startswith(b'data: {"n":0}\n\nevent: error\ndata: {"error"') and b"ZeroDivisionError" in broken
 
@@ -162,7 +201,7 @@ async def test_a_generator_is_closed_when_its_caller_leaves(fleet):
 
 
 def test_the_description_has_each_functions_schemas(fleet):
-    validate(api := fleet.get("/openapi.json").json)
+    validate(api := msgspec.json.decode(fleet.get("/openapi.json").content))
     taken = api["paths"]["/v2/models/price/predict"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert taken == {"$ref": "#/components/schemas/price.input"}
     arguments = api["components"]["schemas"]["price.input"]["$defs"]["price_arguments"]

@@ -1,7 +1,7 @@
 """Serves a function by wrapping it as a Python model, so that it is batched, streamed and cancelled as those are."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from ....schemas.config.model_config import Config, blank_batching, drop_inference_limits, fill_batching_defaults
 from ....schemas.config.predict import OUTPUT, describe_calls
-from ....schemas.errors import LoadError
+from ....schemas.errors import ConfigError, LoadError
 from ..base import Context
 from ..pb_utils import TRITONSERVER_RESPONSE_COMPLETE_FINAL as FINAL
 from ..pb_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
 from ..python.backend import PythonBackend
 from ..python.loading import import_file
-from .signature import FunctionSignature, encode
+from .signature import FunctionSignature, encode, is_generator
 
 
 class _Calls:
@@ -26,9 +26,16 @@ class _Calls:
         self._function, self._signature, self._takes_batches = function, signature, takes_batches
 
     def execute(self, requests: list[InferenceRequest]) -> Any:
+        async def finish(pending: Awaitable[Any]) -> list[InferenceResponse]:
+            try:
+                return self._respond(rows, await pending)
+            except ValueError as error:
+                return _refuse(requests, error)
+
         try:
             rows = [self._decode(request) for request in requests]
-            return self._respond(rows, self._call([row for own in rows for row in own]))
+            returned = self._call([row for own in rows for row in own])
+            return finish(returned) if inspect.isawaitable(returned) else self._respond(rows, returned)
         except ValueError as error:
             return _refuse(requests, error)
 
@@ -45,46 +52,48 @@ class _Calls:
         return self._function(rows) if self._takes_batches else self._function(**msgspec.structs.asdict(rows[0]))
 
     def _respond(self, rows: list[list[Any]], returned: Any) -> list[InferenceResponse]:
-        results, count = list(returned) if self._takes_batches else [returned], sum(map(len, rows))
+        results, count = _as_list(returned) if self._takes_batches else [returned], sum(map(len, rows))
         if len(results) != count:
             raise TypeError(f"it returned {len(results)} results for a batch of {count}")
         remaining = iter(results)
         return [_response([next(remaining) for _ in own]) for own in rows]
 
 
-class _AsyncCalls(_Calls):
-    async def execute(self, requests: list[InferenceRequest]) -> Any:
-        try:
-            rows = [self._decode(request) for request in requests]
-            return self._respond(rows, await self._call([row for own in rows for row in own]))
-        except ValueError as error:
-            return _refuse(requests, error)
-
-
 class _Stream(_Calls):
-    def execute(self, requests: list[InferenceRequest]) -> None:
+    def execute(self, requests: list[InferenceRequest]) -> Any:
         sender = requests[0].get_response_sender()
+
+        def send(result: Any) -> bool:
+            """Returns whether the caller wants more."""
+            sender.send(_response([result]))
+            return not sender.is_cancelled()
+
+        async def finish(results: AsyncIterator[Any]) -> None:
+            try:
+                async for result in results:
+                    if not send(result):
+                        break
+                sender.send(flags=FINAL)
+            except ValueError as error:
+                sender.send(_refuse(requests, error)[0], FINAL)
+
         try:
-            for result in self._call(self._decode(requests[0])):
-                sender.send(_response([result]))
-                if sender.is_cancelled():
-                    break
+            returned = self._call(self._decode(requests[0]))
+            if isinstance(returned, AsyncIterator):
+                return finish(returned)
+            # A decorator may have made one value of the generator's.
+            all(map(send, returned if isinstance(returned, Iterator) else [returned]))
             sender.send(flags=FINAL)
         except ValueError as error:
             sender.send(_refuse(requests, error)[0], FINAL)
 
 
-class _AsyncStream(_Calls):
-    async def execute(self, requests: list[InferenceRequest]) -> None:
-        sender = requests[0].get_response_sender()
-        try:
-            async for result in self._call(self._decode(requests[0])):
-                sender.send(_response([result]))
-                if sender.is_cancelled():
-                    break
-            sender.send(flags=FINAL)
-        except ValueError as error:
-            sender.send(_refuse(requests, error)[0], FINAL)
+def _as_list(returned: Any) -> list[Any]:
+    """A batch's results. A dict, a string or a table can be iterated too, but not by its rows."""
+    results = returned.tolist() if hasattr(returned, "tolist") else returned
+    if not isinstance(results, list | tuple | Iterator):
+        raise TypeError(f"it must return a list with a result for each item, not a {type(returned).__name__}")
+    return list(results)
 
 
 def _response(results: list[Any]) -> InferenceResponse:
@@ -95,7 +104,7 @@ def _refuse(requests: list[InferenceRequest], error: ValueError) -> list[Inferen
     """Answers a lone request with 400. A batch fails, and is run again in parts."""
     if len(requests) > 1:
         raise error
-    return [InferenceResponse(error=TritonError(str(error), TritonError.INVALID_ARG))]
+    return [InferenceResponse(error=TritonError(str(error) or type(error).__name__, TritonError.INVALID_ARG))]
 
 
 class FunctionBackend(PythonBackend):
@@ -107,19 +116,20 @@ class FunctionBackend(PythonBackend):
             raise LoadError(f"{name} must be a function, or a class with a __call__ method")
         if size is not None and (type(size) is not int or size < 1):
             raise LoadError(f"the max_batch_size of {name} must be a whole number above 0, not {size!r}")
-        function = target if inspect.isroutine(inspect.unwrap(target)) else target.__call__
-        kind = _kind_of(function)
-        streams, takes_batches = kind in (_Stream, _AsyncStream), size is not None
+        streams, takes_batches = is_generator(target), size is not None
+        if config["max_batch_size"] > 1 and not takes_batches:
+            raise ConfigError("max_batch_size", f"{name} takes no batches, since it has no attribute max_batch_size")
         if streams and takes_batches:
             raise LoadError(f"{name} is a generator, so it cannot have max_batch_size")
-        signature = FunctionSignature(name, function, takes_batches=takes_batches, streams=streams)
+        signature = FunctionSignature(name, target, takes_batches=takes_batches, streams=streams)
         drop_inference_limits(config)
         describe_calls(config, signature.schemas)
-        config["max_batch_size"], config["model_transaction_policy"] = size or 1, {"decoupled": streams}
+        config["max_batch_size"] = config["max_batch_size"] or size or 1
+        config["model_transaction_policy"] = {"decoupled": streams}
         if takes_batches:
             config.setdefault("dynamic_batching", blank_batching())
             fill_batching_defaults(config)
-        return kind(function, signature, takes_batches=takes_batches)
+        return (_Stream if streams else _Calls)(target, signature, takes_batches=takes_batches)
 
 
 def _find(config: Config, context: Context) -> Any:
@@ -127,25 +137,16 @@ def _find(config: Config, context: Context) -> Any:
     # --model gives the file's own folder, and a repository the one above its version's.
     path = context.folder / config["default_model_filename"]
     path = path if path.is_file() else context.model_file(config)
+    names, root = [path.stem.replace(".", "_")], path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        names, root = [root.name, *names], root.parent
     # Its neighbours may import it by its own name, unless a library has that.
-    stem = path.stem.replace(".", "_")
-    module = import_file(path, f"inferfleet_{stem}" if find_spec(stem) else stem, [path.parent])
+    is_taken = len(names) == 1 and find_spec(names[0])
+    module = import_file(path, f"inferfleet_{names[0]}" if is_taken else ".".join(names), [root, path.parent])
     if not hasattr(module, config["name"]):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise LoadError(f"{path} has no {config['name']!r}; it defines {own}")
     return getattr(module, config["name"])
-
-
-def _kind_of(function: Callable[..., Any]) -> type[_Calls]:
-    """How to call a function. A decorator may hide that what it wraps is a generator or a coroutine."""
-    for one in (function, inspect.unwrap(function)):
-        if inspect.isasyncgenfunction(one):
-            return _AsyncStream
-        if inspect.isgeneratorfunction(one):
-            return _Stream
-        if inspect.iscoroutinefunction(one):
-            return _AsyncCalls
-    return _Calls
 
 
 BACKEND = FunctionBackend
