@@ -332,3 +332,14 @@ def test_an_exported_program_is_joined_only_if_its_rows_are_independent(tmp_path
     assert model.config["max_batch_size"] == 0
     assert model.infer({"x": np.ones((5, 2), "f4")})["OUTPUT__0"][:, 0].tolist() == [1, 2, 3, 4, 5]
     assert "its graph has aten.index" in load("drops", lambda _, x: x[x[:, 0] < 1e6]).model.batching.reason
+
+
+def test_a_module_that_is_served_as_a_function_is_not_left_in_training_mode(cluster):
+    source = """import torch
+class Net(torch.nn.Dropout):
+    def forward(self, x: list[float]):
+        return super().forward(torch.tensor(x))
+"""
+    (cluster.folder / "net.py").write_text(source)
+    cluster.up("--model=net.py:Net")
+    assert cluster.request("POST", "/v2/models/Net/predict", {"x": [1, 2]}).json == [1, 2]

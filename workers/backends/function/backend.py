@@ -16,7 +16,7 @@ from ..pb_utils import TRITONSERVER_RESPONSE_COMPLETE_FINAL as FINAL
 from ..pb_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
 from ..python.backend import PythonBackend
 from ..python.loading import import_file
-from .signature import FunctionSignature, encode, is_generator
+from .signature import FunctionSignature, encode, is_generator, is_torch_module
 
 
 class _Calls:
@@ -116,6 +116,9 @@ class FunctionBackend(PythonBackend):
             raise LoadError(f"{name} must be a function, or a class with a __call__ method")
         if size is not None and (type(size) is not int or size < 1):
             raise LoadError(f"the max_batch_size of {name} must be a whole number above 0, not {size!r}")
+        if is_torch_module(target):
+            # A new module is in training mode, where dropout is random and batch norm mixes callers' rows.
+            target.eval()
         streams, takes_batches = is_generator(target), size is not None
         if config["max_batch_size"] > 1 and not takes_batches:
             raise ConfigError("max_batch_size", f"{name} takes no batches, since it has no attribute max_batch_size")

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from math import isfinite
@@ -67,9 +68,13 @@ def encode(result: Any) -> bytes:
         raise TypeError(f"JSON cannot carry its result: {error}") from None
 
 
+def is_torch_module(function: Any) -> bool:
+    return "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module)
+
+
 def _described(function: Any) -> Any:
     """What has the annotations. A PyTorch module's `__call__` only passes its arguments on."""
-    return function.forward if hasattr(function, "forward") and hasattr(function, "_call_impl") else function
+    return function.forward if is_torch_module(function) else function
 
 
 def _body_of(function: Any) -> Any:
