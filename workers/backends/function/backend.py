@@ -110,15 +110,12 @@ def _refuse(requests: list[InferenceRequest], error: ValueError) -> list[Inferen
 class FunctionBackend(PythonBackend):
     def _load(self, config: Config, context: Context) -> Any:
         name = config["name"]
-        target = _find(config, context)
-        size = getattr(target := target() if inspect.isclass(target) else target, "max_batch_size", None)
+        target = _construct(_find(config, context))
+        size = getattr(target, "max_batch_size", None)
         if not callable(target):
             raise LoadError(f"{name} must be a function, or a class with a __call__ method")
         if size is not None and (type(size) is not int or size < 1):
             raise LoadError(f"the max_batch_size of {name} must be a whole number above 0, not {size!r}")
-        if is_torch_module(target):
-            # A new module is in training mode, where dropout is random and batch norm mixes callers' rows.
-            target.eval()
         streams, takes_batches = is_generator(target), size is not None
         if config["max_batch_size"] > 1 and not takes_batches:
             raise ConfigError("max_batch_size", f"{name} takes no batches, since it has no attribute max_batch_size")
@@ -150,6 +147,15 @@ def _find(config: Config, context: Context) -> Any:
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise LoadError(f"{path} has no {config['name']!r}; it defines {own}")
     return getattr(module, config["name"])
+
+
+def _construct(found: Any) -> Any:
+    """Returns what is called for a request: an instance of a class, or the function itself."""
+    target: Any = found() if inspect.isclass(found) else found
+    if is_torch_module(target):
+        # A new module is in training mode, where dropout is random and batch norm mixes callers' rows.
+        target.eval()
+    return target
 
 
 BACKEND = FunctionBackend
