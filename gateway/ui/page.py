@@ -7,12 +7,18 @@ from pathlib import Path
 
 from ..http.server.heads import Headers
 
-_SCRIPTS = ("elements.js", "charts.js", "fleet.js", "models.js", "requests.js", "main.js")
+_STYLES = ("style.css", "playground.css")
+# They are joined into one module, so they share their names. The last never returns.
+_SCRIPTS = (
+    *("elements.js", "charts.js", "fleet.js", "models.js", "requests.js"),
+    *("json.js", "fields.js", "schema.js", "tensors.js", "forms.js", "calls.js", "curl.js", "playground.js"),
+    "main.js",
+)
 
 
 @functools.cache
 def page() -> tuple[Headers, bytes]:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = "\n".join(map(_read, _STYLES)), "\n".join(map(_read, _SCRIPTS))
     html = _read("index.html").replace("/* style */", style).replace("/* script */", script)
     policy = (
         f"default-src 'none'; script-src {_source(script)}; style-src {_source(style)}; img-src data:; "

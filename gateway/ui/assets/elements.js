@@ -1,5 +1,7 @@
 // Elements and numbers. Text only ever becomes a text node, so no name or id can become markup.
 
+const part = (id) => document.getElementById(id);
+
 /** `h("p.note.bad", "text", child)`. Children that are null, false or empty are left out. */
 function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -8,6 +10,8 @@ function h(selector, ...children) {
   element.append(...children.flat().filter(Boolean));
   return element;
 }
+
+const control = (selector, properties, ...children) => Object.assign(h(selector, ...children), properties);
 
 function svg(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -4,10 +4,7 @@ const PAUSE_MS = 2000;
 const FRESH_MS = 7000;
 const PATIENCE_MS = 8000;
 const MODELS_AT_A_TIME = 50;
-// Beside the page, so that a proxy may serve both under a prefix.
-const SOURCE = location.origin + location.pathname.replace(/ui\/?$/, "v2/fleet/status");
 
-const part = (id) => document.getElementById(id);
 const fill = (id, children) => patch(part(id), [children].flat().filter(Boolean));
 
 // The newest summary, and the one on the page. They differ while text is selected.
@@ -44,7 +41,7 @@ function draw() {
 
 /** Draws the newest summary, unless that would change what someone is copying, and says how current the page is. */
 function show() {
-  const isSelecting = getSelection().type === "Range" && document.activeElement !== part("filter");
+  const isSelecting = getSelection().type === "Range" && document.activeElement !== part("filter") && !playground.open;
   if (shown !== latest && !(shown && isSelecting)) {
     shown = latest;
     draw();
@@ -82,7 +79,7 @@ function accept(summary) {
 async function refresh() {
   let response, body;
   try {
-    response = await fetch(SOURCE, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(`${GATEWAY}v2/fleet/status`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
     body = await response.json();
   } catch {
     showOutage("Gateway away", "The gateway does not answer. This page keeps trying.");

@@ -58,7 +58,8 @@ function aboutModel(model) {
   const waiting = sequences?.waiting ? `, ${number(sequences.waiting)} waiting` : "";
   return h(".about",
     h(".name", h("h3", h("bdi", name)), h("span", versions.map((version) => `v${version}`).join(" ")),
-      state !== "READY" && h(`span.pill.${toneOf(state)}`, wordsFor(state))),
+      state !== "READY" && h(`span.pill.${toneOf(state)}`, wordsFor(state)),
+      keyed("try", control("button.try", { ariaLabel: `Try ${name}` }, "Try"))),
     detailsView(model),
     sequences && meter("Sequences", `${sequences.active} of ${sequences.slots}${waiting}`, sequences.active / sequences.slots),
     uses.length && meter("KV cache", percent(kvUse), kvUse));

@@ -193,10 +193,11 @@ async def test_a_tap_shows_what_the_squares_and_columns_stand_for(screen, crowd)
 async def test_the_keyboard_opens_everything(screen, everything):
     await screen.answer(everything)
     assert await screen.page.locator(".problem:visible").count() == 5
-    for _ in range(await screen.page.locator("summary, input").count()):
+    for _ in range(await screen.page.locator("main :is(summary, input, .try)").count()):
         await screen.page.keyboard.press("Tab")
         assert await screen.page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
-        await screen.page.keyboard.press("Enter")
+        if not await screen.page.locator(".try:focus").count():
+            await screen.page.keyboard.press("Enter")
     assert await screen.page.locator("details:not([open]), .problem:not(:visible)").count() == 0
 
 
