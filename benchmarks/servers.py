@@ -116,6 +116,19 @@ def mosec(script, environment):
     return running([home / "bin/python", script, *flags], port, environment, ready_path="/metrics")
 
 
+def infinity(model, *flags):
+    def install(home):
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        packages = ["infinity-emb[server,torch]==0.0.78", f"torch=={version('torch').partition('+')[0]}"]
+        subprocess.run([home / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+
+    home, port = _installed("infinity-0.0.78", install), free_port()
+    command = [home / "bin/infinity_emb", "v2", f"--model-id={model}", "--host=127.0.0.1", f"--port={port}"]
+    command += ["--no-bettertransformer", "--log-level=warning", "--url-prefix=/v1", *flags]
+    quiet = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return running(command, port, quiet | {"INFINITY_HOME": str(home / "cache")}, ready_path="/health")
+
+
 def tritonserver():
     return _installed("triton-2.51", _install_triton) / "wheel/pytriton/tritonserver/bin/tritonserver"
 

@@ -77,7 +77,7 @@ class _Command:
 
     def repository(self) -> None:
         self.repeatable("--model-repository", [], "DIR", "a folder or s3:// URL of models in Triton's layout")
-        self.repeatable("--model", [], "FILE.py:NAME", "a function or class to serve")
+        self.repeatable("--model", [], "MODEL", "a Hugging Face NAME[@REVISION] or folder, or FILE.py:FUNCTION")
         self.flag("--repository-cache", values.path, None, "DIR", "where copies of models are kept")
         self.backends()
 

@@ -32,6 +32,7 @@ BEYOND_CORE = {
     *("faults/test_chaos.py", "faults/test_sequence_faults.py"),
     *("fleet/test_autoscaling.py", "fleet/test_object_storage.py"),
     *("observability/status/test_ui.py", "observability/status/test_ui_reading.py"),
+    *("observability/status/test_playground.py", "hub"),
 }
 FRAMEWORKS = {"openvino", "tensorflow", "torch", "transformers"}
 

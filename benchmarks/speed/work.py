@@ -76,9 +76,13 @@ def minilm():
 
 @functools.cache
 def mixed_lengths(count=128):
-    """Log-normal, with a median of 24 and a sigma of 0.8, clipped to 4..256."""
+    return _sentences(log_normal_lengths(count))
+
+
+def log_normal_lengths(count):
+    """With a median of 24 and a sigma of 0.8, clipped to 4..256."""
     logs = [NormalDist(np.log(24), 0.8).inv_cdf((number + 0.5) / count) for number in range(count)]
-    return _sentences(np.random.default_rng(0).permutation(np.exp(logs).round().clip(4, 256).astype(int)))
+    return np.random.default_rng(0).permutation(np.exp(logs).round().clip(4, 256).astype(int))
 
 
 def _sentences(lengths):

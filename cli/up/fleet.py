@@ -35,6 +35,7 @@ from ...runtime.process import (
 from ...runtime.settings import Settings
 from ...runtime.storage.folders import local_folders
 from ...runtime.storage.named import open_named
+from ...runtime.storage.stores import StoreError
 from ...schemas.fleet.catalog import from_fields
 from ...schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
 from ...schemas.urls import without_credentials
@@ -100,6 +101,17 @@ def _has_failed(entry: dict[str, str]) -> bool:
     return _is_wanted(entry) and entry["state"] != "READY" and not entry.get("reason", "").endswith(NO_WORKER)
 
 
+def _checked_names(sources: list[str]) -> list[str]:
+    """The names of the models of --model. A mistake in one ends the command before anything starts."""
+    models = open_named(sources)
+    for model in models:
+        try:
+            model.files(model.name)
+        except StoreError as error:
+            raise StartError(f"--model: {error}") from None
+    return [model.name for model in models]
+
+
 class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
@@ -112,7 +124,7 @@ class Fleet:
         self._check_ports()
         read_limits(options.rate_limit_resource)
         folders = local_folders(options.model_repository)
-        named = [model.name for model in open_named(options.model)]
+        named = _checked_names(options.model)
         unknown = [
             name
             for name in options.models

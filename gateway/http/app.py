@@ -42,7 +42,8 @@ class HttpApp:
             if self._hosts:
                 self._hosts.require(head.headers.get("host", ""))
             route = find_route(head.path)
-            if route is None:
+            # A mistyped action reads as the second half of a model's name.
+            if route is None or (route.action == "metadata" and "/" in route.name and head.method == "POST"):
                 self._serve_other(http_request)
                 return
             tenant = ""
@@ -67,7 +68,7 @@ class HttpApp:
         return failure(400, reason)[1:]
 
     def _serve_other(self, http_request: HttpRequest) -> None:
-        if http_request.head.path.startswith("/v1/"):
+        if http_request.head.path.startswith("/v1/") or http_request.head.path.removesuffix("/") == "/v2/rerank":
             from ..openai.app import answer_openai  # A gateway that is never asked saves the time and the memory.
 
             spawn(self._respond(http_request, answer_openai(self._core, http_request)), is_vital=False)

@@ -33,12 +33,13 @@ def forwarded_headers(core: Core, head: Head) -> Parameters:
     return core.http_forwarding.parameters(head.headers_as_sent(), head.headers.get("authorization", ""))
 
 
-async def read_body(core: Core, http_request: HttpRequest, claim: Claim) -> bytes:
+async def read_body(core: Core, http_request: HttpRequest, claim: Claim, *, is_json: bool = True) -> bytes:
     headers, limit = http_request.head.headers, core.settings.max_request_bytes
     if (http_request.head.length or 0) > limit:
         raise BodyTooLarge
     core.budget.grow(claim, BYTES_EACH + len(http_request.body or b""))
-    inspection, encoding = Inspection(core.settings.limits, json_length_in(headers)), headers.get("content-encoding")
+    inspection = Inspection(core.settings.limits, json_length_in(headers) if is_json else 0)
+    encoding = headers.get("content-encoding")
 
     def allow(piece: bytes) -> None:
         """Charges a piece to the budget. Only what has arrived is claimed, so a caller who stalls keeps nobody out."""

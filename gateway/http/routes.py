@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 
 _READ, _WRITE = ("GET", "HEAD"), ("POST",)
-_MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[0-9]{1,18}))?"
+# A name from the Hugging Face hub has one slash.
+_NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"
+_MODEL = rf"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,18}}))?"
 _REPOSITORY = r"/v2/repository(?:/(?P<repository>[^/]+))?"
 _REGION = r"(?:/region/(?P<name>[^/]+))?"
 # The first that matches counts.
@@ -15,9 +17,9 @@ _PATHS = (
     ("predict", _WRITE, _MODEL + "/predict"),
     ("statistics", _READ, "/v2/models/stats"),
     ("statistics", _READ, _MODEL + "/stats"),
-    ("metadata", _READ, _MODEL),
     ("config", _READ, _MODEL + "/config"),
     ("ready", _READ, _MODEL + "/ready"),
+    ("metadata", _READ, _MODEL),
     ("server", _READ, "/v2"),
     ("live", _READ, "/v2/health/live"),
     ("server_ready", _READ, "/v2/health/ready"),
@@ -27,7 +29,7 @@ _PATHS = (
     ("page", _READ, "/ui"),
     ("openapi", _READ, r"/openapi\.json"),
     ("index", _WRITE, _REPOSITORY + "/index"),
-    ("change_model", _WRITE, _REPOSITORY + "/models/(?P<name>[^/]+)/(?P<verb>load|unload)"),
+    ("change_model", _WRITE, f"{_REPOSITORY}/models/{_NAME}/(?P<verb>load|unload)"),
     ("logging", _READ + _WRITE, "/v2/logging"),
     ("trace", _READ + _WRITE, f"(?:/v2|{_MODEL})/trace/setting"),
     ("system_memory", _READ, f"/v2/systemsharedmemory{_REGION}/(?P<verb>status)"),

@@ -1,4 +1,4 @@
-"""The routes under /v1/."""
+"""The routes under /v1/, and Cohere's /v2/rerank. Each names its model in its body."""
 
 import orjson
 
@@ -15,21 +15,24 @@ from ..http.events import send_event
 from ..http.large_json import read_json
 from ..http.server.request import HttpRequest
 from ..keys import right_of_action
-from . import completions, embeddings, models
-from .errors import failure, failure_of
+from . import completions, embeddings, models, rerank, transcriptions
+from .errors import as_cohere_failure, failure, failure_of
 from .fanout import Fanout
 from .fields import whole
 from .orders import parse_chat, parse_completion
 from .replies import ChatReply, CompletionReply
 
 _GENERATING = {"completions": (parse_completion, CompletionReply), "chat/completions": (parse_chat, ChatReply)}
+_TRANSCRIPTIONS = "audio/transcriptions"
+_OTHERS = {"embeddings": embeddings.embed, "rerank": rerank.rerank, _TRANSCRIPTIONS: transcriptions.transcribe}
 
 
 async def answer_openai(core: Core, http_request: HttpRequest) -> Response | None:
-    """Answers a request under /v1/. Returns its response, or None if it has streamed that itself."""
+    """Answers a request. Returns its response, or None if it has streamed that itself."""
+    path = http_request.head.path[len("/v1/") :].removesuffix("/")
     try:
         tenant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
-        response = await _route(core, http_request, tenant)
+        response = await _route(core, path, http_request, tenant)
     except InferenceError as error:
         response = failure_of(error.with_traceback(None))
     except BodyTooLarge:
@@ -37,17 +40,16 @@ async def answer_openai(core: Core, http_request: HttpRequest) -> Response | Non
     except Exception as error:
         response = failure_of(core.unexpected(error, http_request.head.path))
     if not http_request.is_streaming:
-        return response
+        return as_cohere_failure(response) if response and response[0] != 200 and path == "rerank" else response
     if response:
         await send_event(http_request, response[2])
     await send_event(http_request, b"[DONE]")
     return None
 
 
-async def _route(core: Core, http_request: HttpRequest, tenant: str) -> Response | None:
-    path = http_request.head.path.removeprefix("/v1/").removesuffix("/")
+async def _route(core: Core, path: str, http_request: HttpRequest, tenant: str) -> Response | None:
     top, _, model = path.partition("/")
-    methods = ("GET", "HEAD") if top == "models" else ("POST",) if path in (*_GENERATING, "embeddings") else ()
+    methods = ("GET", "HEAD") if top == "models" else ("POST",) if path in (*_GENERATING, *_OTHERS) else ()
     if not methods:
         return failure(404, f"Not Found: {quoted(http_request.head.path)}")
     if http_request.head.method not in methods:
@@ -59,14 +61,14 @@ async def _route(core: Core, http_request: HttpRequest, tenant: str) -> Response
 
 
 async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) -> Response | None:
-    body, size = await _read(core, http_request)
+    body, size = await _read(core, http_request, is_form=path == _TRANSCRIPTIONS)
     if type(model := body.get("model")) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
     target = find_target(core, model, None)
     with Fanout(core, target, http_request, tenant) as fanout:
         fanout.parameters = _parameters(body, http_request.head.headers) | forwarded_headers(core, http_request.head)
-        if path == "embeddings":
-            return await embeddings.embed(fanout, core.config(model, None), body, size)
+        if answer := _OTHERS.get(path):
+            return await answer(fanout, core.config(model, None), body, size)
         if not generates_text(target.config):
             raise invalid(f"'model' must be one that generates text, and '{model}' does not")
         parse, reply_type = _GENERATING[path]
@@ -79,13 +81,16 @@ async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) 
             return await completions.gather(fanout, order, reply_type(model, order))
 
 
-async def _read(core: Core, http_request: HttpRequest) -> tuple[Body, int]:
+async def _read(core: Core, http_request: HttpRequest, *, is_form: bool) -> tuple[Body, int]:
     # Only the body says whose share of the memory it belongs to.
     claim = Claim("(not yet known)")
     try:
-        content = await read_body(core, http_request, claim)
+        content = await read_body(core, http_request, claim, is_json=not is_form)
     finally:
         core.budget.release(claim)
+    if is_form:
+        content_type = http_request.head.headers.get("content-type", "")
+        return await read_json(transcriptions.read_fields, content, content_type), len(content)
     return await read_json(load_object, content, core.settings.limits), len(content)
 
 

@@ -8,21 +8,20 @@ from math import prod
 
 import orjson
 
-from ...schemas.config.model_config import Config, caller_dims, is_decoupled
+from ...schemas.config.hub import PROMPT_TOKENS
+from ...schemas.config.model_config import Config, is_decoupled
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ...schemas.wire.messages import Answer, Body, Request
-from ...schemas.wire.tensor import Tensor, join_strings
 from ..http.codec import JSON_TYPE, Response, served_headers
 from .fanout import Fanout
 from .fields import refuse_others, whole
+from .strings import required_inputs, string_rows, takes_strings, text_options
 
 MOST_INPUTS = 2048
 
 _FLOATS = ("TYPE_FP16", "TYPE_BF16", "TYPE_FP32", "TYPE_FP64")
 # These decide among several floating-point outputs.
 _USUAL_NAMES = ("embedding", "embeddings", "sentence_embedding")
-# An output, or a parameter of the response.
-_TOKENS = "prompt_tokens"
 
 
 @dataclass(frozen=True)
@@ -31,27 +30,19 @@ class Embedder:
 
     model: str
     input: str
-    rank: int
     most_texts: int
     # The vectors, and then the count of tokens if it has one.
     outputs: tuple[str, ...]
 
     @classmethod
     def of(cls, config: Config) -> "Embedder | None":
-        inputs = [entry for entry in config["input"] if not entry.get("optional")] or config["input"]
-        floats = [e["name"] for e in config["output"] if e["data_type"] in _FLOATS and e["name"] != _TOKENS]
+        inputs = required_inputs(config)
+        floats = [e["name"] for e in config["output"] if e["data_type"] in _FLOATS and e["name"] != PROMPT_TOKENS]
         vectors = floats if len(floats) == 1 else [name for name in _USUAL_NAMES if name in floats]
-        if len(inputs) != 1 or not vectors or is_decoupled(config):
+        if len(inputs) != 1 or not vectors or is_decoupled(config) or not takes_strings(config, inputs[0]["name"]):
             return None
-        if inputs[0]["data_type"] != "TYPE_STRING" or not set(inputs[0]["dims"]) <= {1, -1}:
-            return None
-        outputs = (vectors[0], *(entry["name"] for entry in config["output"] if entry["name"] == _TOKENS))
-        rank = len(caller_dims(config, inputs[0]))
-        return cls(config["name"], inputs[0]["name"], rank, config["max_batch_size"] or 1, outputs)
-
-    def request(self, texts: list[str]) -> Request:
-        shape = (len(texts), *[1] * (self.rank - 1))
-        return Request([Tensor(self.input, "BYTES", shape, join_strings(texts))], outputs=self.outputs)
+        outputs = (vectors[0], *(entry["name"] for entry in config["output"] if entry["name"] == PROMPT_TOKENS))
+        return cls(config["name"], inputs[0]["name"], config["max_batch_size"] or 1, outputs)
 
     def vectors(self, answer: Answer, count: int) -> list[memoryview]:
         """The answer's vectors, as little-endian FP32."""
@@ -80,10 +71,11 @@ def parse_texts(body: Body) -> list[str]:
 
 
 def _tokens_in(answer: Answer) -> int | None:
+    """The count is an output, or a parameter of the response."""
     for tensor in answer.outputs:
-        if tensor.name == _TOKENS and tensor.datatype != "BYTES":
+        if tensor.name == PROMPT_TOKENS and tensor.datatype != "BYTES":
             return int(sum(tensor.values()))
-    return count if type(count := answer.parameters.get(_TOKENS)) is int else None
+    return count if type(count := answer.parameters.get(PROMPT_TOKENS)) is int else None
 
 
 def _encoded(vector: memoryview, encoding: str) -> str | tuple[float, ...]:
@@ -95,7 +87,8 @@ async def embed(fanout: Fanout, config: Config, body: Body, body_size: int) -> R
         raise invalid(
             f"'model' must have one string input, a floating-point output and one response; '{config['name']}' does not"
         )
-    refuse_others(body, ("input", "encoding_format", "dimensions"))
+    refuse_others(body, ("input", "encoding_format", "dimensions", "truncate", "prompt_name"))
+    fanout.parameters |= text_options(body)
     texts, dimensions = parse_texts(body), whole(body, "dimensions", 1)
     if (encoding := body.get("encoding_format") or "float") not in ("float", "base64"):
         raise invalid(f"'encoding_format' must be 'float' or 'base64', not {quoted(encoding)}")
@@ -103,7 +96,7 @@ async def embed(fanout: Fanout, config: Config, body: Body, body_size: int) -> R
     starts = range(0, len(texts), embedder.most_texts)
     batches = [texts[start : start + embedder.most_texts] for start in starts]
     for batch in batches:
-        fanout.submit(embedder.request(batch))
+        fanout.submit(Request([string_rows(config, embedder.input, batch)], outputs=embedder.outputs))
     data: list[Body] = [{"object": "embedding", "index": index} for index in range(len(texts))]
     counts, headers = [], []
     async with contextlib.aclosing(fanout.answers()) as answers:

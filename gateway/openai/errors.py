@@ -8,7 +8,10 @@ from ...schemas.errors import Code, InferenceError
 from ..http.codec import JSON_TYPE, Headers, Response, error_response
 
 # In our words, in llama.cpp's, and in vLLM's and SGLang's.
-_TOO_LONG = re.compile(r"^the prompt has (more than )?\d+ tokens|exceeds the available context size|context length")
+_TOO_LONG = re.compile(
+    r"^the prompt has (more than )?\d+ tokens|the model's limit is \d+ tokens"
+    r"|exceeds the available context size|context length"
+)
 
 
 def failure(status: int, message: str, code: str | None = None, headers: Headers | None = None) -> Response:
@@ -22,6 +25,11 @@ def failure(status: int, message: str, code: str | None = None, headers: Headers
 def failure_of(error: InferenceError) -> Response:
     status, headers, _ = error_response(error)
     return failure(status, error.message, _code_of(error), headers)
+
+
+def as_cohere_failure(response: Response) -> Response:
+    status, headers, body = response
+    return status, headers, orjson.dumps({"message": orjson.loads(body)["error"]["message"]})
 
 
 def _code_of(error: InferenceError) -> str:

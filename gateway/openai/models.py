@@ -7,6 +7,8 @@ from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Body
 from ..prompts import max_length_of
 from .embeddings import Embedder
+from .rerank import reranks
+from .transcriptions import transcribes
 
 
 def list_models(view: FleetView) -> Body:
@@ -29,4 +31,4 @@ def _entry(view: FleetView, spec: ModelSpec) -> Body | None:
     entry = {"id": spec.name, "object": "model", "created": 0, "owned_by": "inferfleet"}
     if generates_text(config):
         return entry | {"max_model_len": max_length_of(config)}
-    return entry if Embedder.of(config) else None
+    return entry if Embedder.of(config) or reranks(config) or transcribes(config) else None

@@ -36,8 +36,9 @@ def _parameter(name: str, place: str, description: str, schema: Body) -> Body:
 
 
 _NAME = TEXT | {"pattern": "^[^/]+$"}
+_MODEL_NAME = TEXT | {"pattern": "^[^/]+(/[^/]+)?$"}
 _PARAMETERS = {
-    "model": _parameter("model", "path", "Its folder's name.", _NAME),
+    "model": _parameter("model", "path", "Its folder's name, or its name on the hub.", _MODEL_NAME),
     "version": _parameter("version", "path", "Without one, the newest serves.", whole(0, 10**18 - 1)),
     "region": _parameter("region", "path", "A shared-memory region's name.", _NAME),
     "repository": _parameter("repository", "path", "Ignored by the index, and refused by load and unload.", _NAME),
@@ -75,12 +76,13 @@ def describe_operation(operation: Operation, path: str) -> Body:
     headers = ["timeout", "encoding"] * operation.infers + ["jsonLength"] * (operation.name == "infer")
     # One of its paths has a name of its own for each part that the others leave out.
     variant = "".join(f"By{name.title()}" for name in in_path if name in ("version", "region", "repository"))
+    error = "Error" if route else "CohereError" if path.endswith("/rerank") else "OpenAiError"
     described = {
         "operationId": operation.name + variant,
         "summary": operation.summary,
         "parameters": [{"$ref": f"#/components/parameters/{name}"} for name in (*in_path, *headers)],
         "security": [{scheme: [right.name.lower()]} for scheme in _KEYS if right],
-        "responses": _responses(operation, right, ref("Error" if route else "OpenAiError")),
+        "responses": _responses(operation, right, ref(error)),
     }
     if operation.takes:
         described["requestBody"] = {"required": operation.needs_body, "content": _content(operation.takes)}

@@ -1,8 +1,10 @@
-"""OpenAI's API, as far as it is served."""
+"""OpenAI's API as far as it is served, and Cohere's route for reranking."""
 
 from ...schemas.wire.generation import LONGEST_STOP, MOST_LOGPROBS, MOST_STOPS, Finish
 from ..openai.embeddings import MOST_INPUTS
 from ..openai.orders import MOST_CHOICES_EACH
+from ..openai.rerank import MOST_DOCUMENTS
+from ..openai.transcriptions import FORMATS
 from .notation import (
     COUNT,
     EVENTS,
@@ -26,6 +28,12 @@ from .notation import (
 
 _SOME_TEXT, _STOP = TEXT | {"minLength": 1}, TEXT | {"minLength": 1, "maxLength": LONGEST_STOP}
 _PROMPT = either(_SOME_TEXT, list_of(whole(0), minItems=1))
+_TEXT_OPTIONS = {
+    "truncate": said("Cuts a text that is over the model's limit, which is otherwise refused.", FLAG),
+    "prompt_name": said("One of the prompts in the model's files.", TEXT),
+    "priority": whole(0),
+}
+_DOCUMENT = record({"text": TEXT})
 _GENERATING = {
     "max_tokens": whole(1),
     "max_completion_tokens": whole(1),
@@ -115,18 +123,43 @@ SCHEMAS = {
         {
             "encoding_format": one_of("float", "base64"),
             "dimensions": said("Only the model's own size.", whole(1)),
-            "priority": whole(0),
+            **_TEXT_OPTIONS,
         },
     ),
     "Embedding": record({"object": one_of("embedding"), "index": COUNT, "embedding": either(list_of(NUMBER), TEXT)}),
     "Embeddings": record(
         {"object": one_of("list"), "model": TEXT, "data": list_of(ref("Embedding"))}, {"usage": ref("Usage")}
     ),
+    "RerankRequest": record(
+        {
+            "model": TEXT,
+            "query": _SOME_TEXT,
+            "documents": list_of(either(TEXT, _DOCUMENT), minItems=1, maxItems=MOST_DOCUMENTS),
+        },
+        {"top_n": whole(1), "max_tokens_per_doc": whole(1), "return_documents": FLAG, **_TEXT_OPTIONS},
+    ),
+    "Ranking": record(
+        {"id": TEXT, "results": list_of(record({"index": COUNT, "relevance_score": NUMBER}, {"document": _DOCUMENT}))}
+    ),
+    "CohereError": record({"message": TEXT}),
+    "TranscriptionRequest": record(
+        {"model": TEXT, "file": TEXT | {"contentMediaType": "application/octet-stream"}},
+        {"language": TEXT, "prompt": TEXT, "temperature": between(0, 1), "response_format": one_of(*FORMATS)},
+    ),
+    "Transcription": record(
+        {"text": TEXT},
+        {
+            "task": one_of("transcribe"),
+            "language": or_null(TEXT),
+            "duration": or_null(NUMBER),
+            "segments": list_of(record({"id": COUNT, "start": NUMBER, "end": NUMBER, "text": TEXT})),
+        },
+    ),
 }
 
 _MODELS = {JSON: record({"object": one_of("list"), "data": list_of(ref("OpenAiModel"))})}
 OPERATIONS = (
-    Operation("get", "/v1/models", "listOpenAiModels", "The models that generate text or embed it", _MODELS),
+    Operation("get", "/v1/models", "listOpenAiModels", "The models that these routes serve", _MODELS),
     Operation("get", "/v1/models/{model}", "getOpenAiModel", "One of them", {JSON: ref("OpenAiModel")}),
     Operation(
         "post",
@@ -153,6 +186,27 @@ OPERATIONS = (
         "Turns strings into vectors",
         {JSON: ref("Embeddings")},
         {JSON: ref("EmbeddingRequest")},
+        infers=True,
+    ),
+    *(
+        Operation(
+            "post",
+            f"/v{version}/rerank",
+            f"rerankV{version}",
+            "Orders documents by how well they answer a query, as in Cohere's API",
+            {JSON: ref("Ranking")},
+            {JSON: ref("RerankRequest")},
+            infers=True,
+        )
+        for version in (1, 2)
+    ),
+    Operation(
+        "post",
+        "/v1/audio/transcriptions",
+        "transcribe",
+        "Turns speech into text",
+        {JSON: ref("Transcription"), "text/plain": TEXT, "text/vtt": TEXT},
+        {"multipart/form-data": ref("TranscriptionRequest")},
         infers=True,
     ),
 )

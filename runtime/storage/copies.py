@@ -57,7 +57,7 @@ class Copies:
     def find(self, key: str, model: str) -> Path | None:
         """The model's folder in that copy, unless someone has removed files from it."""
         assert self._is_open
-        held, folder = _contents(self._root / key), self._root / key / model
+        held, folder = _contents(self._root / key), self._root / key / _folder_name(model)
         return folder if held and all(_is_intact(folder / path, file) for (_, path), file in held.items()) else None
 
     def make(
@@ -75,8 +75,8 @@ class Copies:
         scratch, source, self._kept = self._root / f"part-{secrets.token_hex(8)}", f"{store.place}/{model}", None
         files = {path: file if file.size <= largest else File(largest + 1, "") for path, file in files.items()}
         try:
-            (scratch / model).mkdir(parents=True)
-            fetched = self._fill(scratch / model, store, files, stop)
+            (folder := scratch / _folder_name(model)).mkdir(parents=True)
+            fetched = self._fill(folder, store, model, files, stop)
             if stop.is_set():
                 raise StoreError(_NOT_NEEDED)
             (scratch / _MANIFEST).write_text(json.dumps({"format": FORMAT, "source": source, "files": files}))
@@ -91,13 +91,13 @@ class Copies:
             shutil.rmtree(scratch, ignore_errors=True)
         if fetched:
             log.info("fetched a model's files", model=model, files=len(fetched), bytes=sum(fetched))
-        return self._root / key / model
+        return self._root / key / folder.name
 
-    def _fill(self, folder: Path, store: Store, files: Listing, stop: threading.Event) -> list[int]:
+    def _fill(self, folder: Path, store: Store, model: str, files: Listing, stop: threading.Event) -> list[int]:
         """Puts the files in `folder`, and returns the sizes of those that had to be fetched."""
-        model, fetched = folder.name, []
+        fetched = []
         at_hand = {
-            (path, file): copy / model / path
+            (path, file): copy / folder.name / path
             for copy in self._root.iterdir()
             for (source, path), file in _contents(copy).items()
             if source == f"{store.place}/{model}"
@@ -131,6 +131,11 @@ class Copies:
             for copy in set(self._root.iterdir()) - kept:
                 gone = copy.rename(self._root / f"gone-{secrets.token_hex(8)}")
                 start_thread("remove a copy", partial(shutil.rmtree, gone, ignore_errors=True))
+
+
+def _folder_name(model: str) -> str:
+    """A name from the Hugging Face hub has a slash."""
+    return model.replace("/", "~2F")
 
 
 def _claim(folder: Path) -> bool:

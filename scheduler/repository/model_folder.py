@@ -44,11 +44,15 @@ _TOO_MANY_LABELS = f"the model's labels are over the limit of {MAX_LABEL_BYTES >
 
 
 def read_model(
-    folder: Path, default_timeout: float, config_text: bytes | None = None, choices: Choices = NO_CHOICES
+    folder: Path,
+    default_timeout: float,
+    config_text: bytes | None = None,
+    choices: Choices = NO_CHOICES,
+    name: str = "",
 ) -> ModelSpec:
     """Reads a model's spec, with its error if it cannot be served. `config_text` stands in for config.pbtxt."""
     file = folder / "config.pbtxt" if config_text else choices.config_file(folder)
-    spec = ModelSpec(folder.name, default_timeout=default_timeout, config_file=str(file))
+    spec = ModelSpec(name or folder.name, default_timeout=default_timeout, config_file=str(file))
     with _noting_error(spec):
         config = _checked(spec, _parse(spec, config_text or _config_text(file), len(config_text or b"")), choices)
         # Git drops an empty version folder.
@@ -245,7 +249,7 @@ def _choose_backend(config: Config, version_folder: Path | None) -> None:
     elif PYTHON_BACKEND not in config["parameters"] and (known := FORMATS.get(config["backend"])):
         filename = choose_file(config, lambda name: bool(version_folder and (version_folder / name).exists()))
         config["default_model_filename"] = filename
-        config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values())))
+        config["platform"] = config["platform"] or known.files.get(filename, next(iter(known.files.values()), ""))
     check_devices(config)
 
 

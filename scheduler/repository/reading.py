@@ -181,7 +181,7 @@ class Repositories:
             folder = store.root / name if isinstance(store, Folder) else self._copy(store, name, files, stop)
         except LoadError as error:
             return self._failed(name, str(error))
-        spec = read_model(folder, self._default_timeout, override.encode() or None, self._choices)
+        spec = read_model(folder, self._default_timeout, override.encode() or None, self._choices, name)
         try:
             # From the store, since a scheduler's copy has no weights.
             verify_checksums(spec.config, store, name, stop)

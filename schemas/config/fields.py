@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..wire.generation import generates_text
 from .formats import BACKEND_OF, FORMATS, Devices
+from .hub import SOURCE
 from .model_config import (
     ANY_ROWS,
     DEFAULT_BATCH_SIZE,
@@ -234,7 +235,7 @@ def _classify_parameter(config: Config, name: str) -> Finding:
 
 
 def _why_unread(config: Config, name: str) -> str:
-    if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PYTHON_BACKEND):
+    if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PYTHON_BACKEND, SOURCE):
         return ""
     if name in (PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
         return ""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Where a backend is not in the module of its name.
 _MODULES = {
     "function": "function.backend",
+    "hub": "hub.backend",
     "llm": "llm.backend",
     "onnxruntime": "onnx.backend",
     "openai": "openai.backend",

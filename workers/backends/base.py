@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...runtime.logs import log
 from ...schemas.config.formats import choose_file
+from ...schemas.config.hub import SOURCE
 from ...schemas.config.model_config import Config
 from ...schemas.errors import LoadError
 from ...schemas.wire.messages import Request
@@ -41,6 +42,14 @@ class Context:
         if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
             raise LoadError(f"{path} is a Git LFS pointer; fetch the model with: git lfs pull")
         return path
+
+    def hub_folder(self, config: Config) -> Path:
+        """The folder of a model in the hub's format: the one that --model gave, or its version's in a repository."""
+        if SOURCE not in config["parameters"]:
+            return self.model_file(config)
+        if not self.folder.is_dir():
+            raise LoadError(f"this worker needs --model for '{config['name']}' too")
+        return self.folder
 
     def fall_back_to_cpu(self, why: LoadError) -> None:
         """Warns that a backend cannot use its GPU and will run on the CPU. Raises where the model insists on a GPU."""

@@ -42,7 +42,7 @@ def _number(config: Config, name: str) -> float:
 def _may_load_long(config: Config) -> bool:
     accelerators = config.get("optimization", {}).get("execution_accelerators", {}).get("gpu_execution_accelerator", ())
     engines = {config["backend"], *(accelerator["name"] for accelerator in accelerators)}
-    return bool(engines & {"tensorrt", "llm", "vllm", "openai"} or environment_of(config, "."))
+    return bool(engines & {"tensorrt", "hub", "llm", "vllm", "openai"} or environment_of(config, "."))
 
 
 def _is_stopped(pid: int) -> bool:

@@ -9,10 +9,11 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
-from ...runtime.storage.named import open_named
+from ...runtime.storage.named import HubName, open_named
 from ...runtime.storage.opening import open_stores
 from ...runtime.storage.stores import Folder, Store, StoreError, in_thread
 from ...runtime.storage.uploads import Uploaded
+from ...schemas.config.hub import commit_of
 from ...schemas.errors import LoadError
 from ...schemas.fleet.catalog import ModelSpec
 from ...schemas.fleet.listing import files_of_version, version_fingerprint
@@ -33,7 +34,7 @@ class Sources:
     def in_place(self, model: str) -> str:
         """A model's folder in a local repository. Empty where it has to be fetched."""
         if named := self._named.get(model):
-            return str(named.file.parent)
+            return named.folder
         found = [store.root / model for store in self._folders if (store.root / model).is_dir()]
         if self._folders and not self._is_copying:
             # Its instance says what is missing.
@@ -50,6 +51,9 @@ class Sources:
 
     async def fetch(self, spec: ModelSpec, version: int, must_match: bool) -> str:
         """Copies a version's files here. Raises StoreError where trying again may help, and otherwise LoadError."""
+        if isinstance(named := self._named.get(spec.name), HubName) and (commit := commit_of(spec.config)):
+            log.info("getting a model's files from the hub or its cache", model=spec.name, commit=commit)
+            return str(await in_thread(lambda _: named.download(commit)))
         try:
             self._copies.open()
         except StartError as error:

@@ -29,6 +29,6 @@ function jsonOptions(json) {
 
 function curlOf({ path, json, multipart, streams }, needsKey) {
   const [pipe, options] = multipart ? ["", multipartOptions(multipart)] : jsonOptions(json);
-  const key = needsKey ? ['-H "Authorization: Bearer $INFERFLEET_KEY"'] : [];
+  const key = needsKey ? ['-H "Authorization: Bearer $INFERFLEET_API_KEY"'] : [];
   return pipe + [`curl ${streams ? "-N " : ""}${quoted(GATEWAY + path)}`, ...key, ...options].join(" \\\n  ");
 }

@@ -61,7 +61,7 @@ class Playground:
     async def curl(self, key=INFER_KEY):
         """What a shell prints for the command that is shown."""
         (script := self.folder / "call.sh").write_text(await self.text("curl"))
-        environment = {"PATH": os.environ["PATH"], "INFERFLEET_KEY": key}
+        environment = {"PATH": os.environ["PATH"], "INFERFLEET_API_KEY": key}
         options = {"cwd": self.folder, "env": environment, "capture_output": True, "check": True, "timeout": PATIENCE}
         return (await asyncio.to_thread(subprocess.run, ["sh", script], **options)).stdout.decode()
 

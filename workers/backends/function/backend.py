@@ -108,9 +108,12 @@ def _refuse(requests: list[InferenceRequest], error: ValueError) -> list[Inferen
 
 
 class FunctionBackend(PythonBackend):
+    def _target(self, config: Config, context: Context) -> Any:
+        return _construct(_find(config, context))
+
     def _load(self, config: Config, context: Context) -> Any:
         name = config["name"]
-        target = _construct(_find(config, context))
+        target = self._target(config, context)
         size = getattr(target, "max_batch_size", None)
         if not callable(target):
             raise LoadError(f"{name} must be a function, or a class with a __call__ method")

@@ -7,11 +7,11 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ....runtime.logs import log
+from ....schemas.config.hub import SOURCE
 from ....schemas.config.model_config import Config, parameter
-from ....schemas.errors import LoadError, missing_extra
+from ....schemas.errors import LoadError
 from ....schemas.wire.generation import Generation, check_length
 from ...cuda.faults import is_out_of_memory
 from ...generation.generator import Generator, Load, Run
@@ -20,7 +20,7 @@ from ..settings import choice, switch
 from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
-from .libraries import torch
+from .libraries import choose_device, torch
 from .model.loading import DTYPES, load_model
 from .sizing import choose_sizes, read_wanted
 
@@ -36,7 +36,7 @@ class LlmBackend(Generator):
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         torch.set_num_threads(context.threads)
         source, revision = _source(config, context), parameter(config, "revision")
-        loaded = load_model(source, revision, _device(context), dtype, takes_defaults)
+        loaded = load_model(source, revision, choose_device(context), dtype, takes_defaults)
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise LoadError(f"{type(loaded.tokenizer).__name__} cannot be served: the model needs a tokenizer.json")
         sizes = choose_sizes(wanted, loaded, context.threads)
@@ -129,6 +129,8 @@ class LlmBackend(Generator):
 
 
 def _source(config: Config, context: Context) -> Path | str:
+    if SOURCE in config["parameters"]:
+        return context.hub_folder(config)
     # A model from the hub needs no version folder.
     has_folder = (context.folder / str(context.version)).exists()
     folder = context.model_file(config) if has_folder else context.folder / str(context.version)
@@ -137,18 +139,6 @@ def _source(config: Config, context: Context) -> Path | str:
     if name := parameter(config, "model"):
         return name
     raise LoadError(f"{folder} has no config.json, and the parameter 'model' names no model on the Hugging Face hub")
-
-
-def _device(context: Context) -> Any:
-    slot = context.slot
-    if slot.kind != "CPU" and torch.cuda.is_available():
-        device = torch.device("cuda", slot.device if slot.kind == "GPU" else 0)
-        torch.cuda.set_device(device)
-        return device
-    if slot.kind == "GPU":
-        what = f"a PyTorch that can use CUDA here, which {torch.__version__} cannot"
-        context.fall_back_to_cpu(missing_extra(what, "llm"))
-    return torch.device("cpu")
 
 
 BACKEND = LlmBackend

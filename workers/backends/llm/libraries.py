@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....schemas.errors import missing_extra
+from ..base import Context
 
 
 @contextlib.contextmanager
@@ -39,3 +40,15 @@ hub = _library("huggingface_hub")
 transformers.logging.disable_progress_bar()
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()
+
+
+def choose_device(context: Context) -> Any:
+    slot = context.slot
+    if slot.kind != "CPU" and torch.cuda.is_available():
+        device = torch.device("cuda", slot.device if slot.kind == "GPU" else 0)
+        torch.cuda.set_device(device)
+        return device
+    if slot.kind == "GPU":
+        what = f"a PyTorch that can use CUDA here, which {torch.__version__} cannot"
+        context.fall_back_to_cpu(missing_extra(what, "llm"))
+    return torch.device("cpu")

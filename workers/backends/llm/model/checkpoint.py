@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .....runtime.storage.hub_format import read_json
 from .....schemas.errors import LoadError
 from .....schemas.text import EncodingError, decode_text
 from .....schemas.wire.messages import Body
@@ -70,15 +71,7 @@ class Checkpoint:
 
     def read(self, name: str) -> Body:
         """Reads a JSON file. Empty if there is no such file."""
-        try:
-            content = json.loads(self._text(name))
-        except FileNotFoundError:
-            return {}
-        except ValueError as error:
-            raise LoadError(f"{name} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise LoadError(f"{name} must hold a JSON object")
-        return content
+        return read_json(self.folder, name)
 
     def check_tokenizer(self) -> None:
         """Checks that the tokenizer's files are there, since transformers would otherwise make an empty one."""

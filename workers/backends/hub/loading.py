@@ -1,0 +1,78 @@
+"""Loads models with transformers, and refuses those that it would quietly fill in."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ....schemas.config.hub import TRUST_REMOTE_CODE
+from ....schemas.config.model_config import Config
+from ....schemas.errors import LoadError
+from ..base import Context
+from ..llm.libraries import choose_device, torch, transformers, without_collections
+from ..llm.model.checkpoint import Checkpoint
+from ..settings import switch
+
+
+class Source:
+    """A model's files and device, and the options with which libraries may read those files."""
+
+    def __init__(self, config: Config, context: Context) -> None:
+        torch.set_num_threads(context.threads)
+        self.device, self._given = choose_device(context), context.hub_folder(config)
+        self.options = {"local_files_only": True, "trust_remote_code": switch(config, TRUST_REMOTE_CODE, False)}
+        # It owns the copies that it makes of files with a byte-order mark.
+        self._checkpoint = Checkpoint(self._given, None) if (self._given / "config.json").is_file() else None
+        self.folder = self._checkpoint.folder if self._checkpoint else self._given
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Turns whatever a library raises into a LoadError."""
+        try:
+            with without_collections(), warnings.catch_warnings(action="ignore"):
+                yield
+        except LoadError:
+            raise
+        except Exception as error:
+            raise LoadError(f"cannot load {self._given}: {type(error).__name__}: {error}") from error
+
+    def model(self, model_class: Any, folder: Path | None = None, unused: str = "", **options: Any) -> Any:
+        """Loads a model in FP32. Only weights whose names start with `unused` may be missing."""
+        model, report = model_class.from_pretrained(
+            folder or self.folder,
+            dtype=torch.float32,
+            output_loading_info=True,
+            # So that they are in the report, by name.
+            ignore_mismatched_sizes=True,
+            **self.options,
+            **options,
+        )
+        # transformers fills these with random numbers.
+        filled = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        if lacking := sorted(name for name in filled if not (unused and name.startswith(unused))):
+            raise LoadError(
+                f"the weights do not fit a {type(model).__name__}: "
+                f"{len(lacking)} are missing or of another shape, such as {lacking[0]}"
+            )
+        return model.eval().requires_grad_(False)
+
+    def tokenizer(self) -> Any:
+        return checked_tokenizer(transformers.AutoTokenizer.from_pretrained(self.folder, **self.options))
+
+
+def checked_tokenizer(tokenizer: Any) -> Any:
+    """Refuses the empty tokenizer that transformers makes where the files are missing."""
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+        raise LoadError("the model has no vocabulary: it needs its tokenizer's files, such as tokenizer.json")
+    return tokenizer
+
+
+def position_limit(model: Any, wanted: int) -> int:
+    """The most tokens that a model takes, where its tokenizer's settings allow `wanted`."""
+    positions = getattr(model.config, "max_position_embeddings", None) or -1
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        # RoBERTa's family counts positions from there.
+        positions -= padding + 1
+    return min(wanted, positions) if positions > 0 else wanted

@@ -1,0 +1,29 @@
+"""Limits on the length of callers' texts, and the groups in which texts of different lengths run."""
+
+from collections.abc import Sequence
+
+# Tokenizing takes about a second for a million characters, so what is far too long is not tokenized.
+_CHARACTERS_A_TOKEN, _FEWEST_CHARACTERS, _MOST_CHARACTERS = 32, 100_000, 4_000_000
+
+
+def most_characters(limit: int) -> int:
+    return min(max(_CHARACTERS_A_TOKEN * limit, _FEWEST_CHARACTERS), _MOST_CHARACTERS)
+
+
+def too_long(what: str, limit: int, tokens: int | None = None) -> str:
+    size = f"{tokens} tokens" if tokens else f"more than {most_characters(limit)} characters"
+    return f"{what} has {size}, and the model's limit is {limit} tokens; shorten it, or set 'truncate' to true"
+
+
+def group_by_length(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
+    """Sorts positions into groups that are padded to at most `most_tokens`, the longest texts first.
+
+    With 8 tokens, the lengths [2, 9, 4, 3] give [[1], [2, 3], [0]]. A text that is longer than that runs alone.
+    """
+    groups: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if groups and (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= most_tokens:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
