@@ -15,6 +15,8 @@ RUN find /opt/inferfleet -type d -path "*/site-packages/nvidia/*" -name lib > /e
     && useradd --create-home --uid 10001 inferfleet
 USER 10001
 WORKDIR /home/inferfleet
+# A volume that is mounted there takes this owner.
+RUN mkdir .cache
 ENV PATH=/opt/inferfleet/bin:$PATH
 ENV PYTHONUNBUFFERED=1
 ENV INFERFLEET_HOST=0.0.0.0

@@ -42,7 +42,9 @@ x-probe: &probe |
 
 x-role: &role
   <<: *service
-  build: .
+  build:
+    context: .
+    args: { EXTRA: "cpu,s3${INFERFLEET_MODEL:+,hub}" }
   # A role drains for up to 30 s.
   stop_grace_period: 40s
   environment: &fleet
@@ -58,12 +60,19 @@ x-role: &role
 
 x-role-with-models: &role-with-models
   <<: *role
+  environment:
+    <<: *fleet
+    # What --model takes, one on each line.
+    INFERFLEET_MODEL: ${INFERFLEET_MODEL:-}
+    HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - type: bind
       source: ${INFERFLEET_MODEL_REPOSITORY:-./examples/models}
       target: /models
       read_only: true
       bind: { create_host_path: false }
+    # Downloads and exports.
+    - cache:/home/inferfleet/.cache
   healthcheck:
     <<: *health
     # A role reports a queue's depth only while its event loop runs and it reaches NATS.
@@ -126,7 +135,7 @@ services:
     profiles: [gpu]
     build:
       context: .
-      args: { EXTRA: "gpu,tensorrt,torch,s3" }
+      args: { EXTRA: "gpu,tensorrt,torch,s3${INFERFLEET_MODEL:+,hub-gpu}" }
     command: [worker, --model-repository, /models]
     deploy:
       resources:
@@ -171,6 +180,7 @@ services:
       test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:3000/api/health"]
 
 volumes:
+  cache:
   prometheus:
   nats:
   redis:

@@ -45,6 +45,9 @@ TOGETHER = {
 GROUPS = {name: group for group, names in TOGETHER.items() for name in names.split()}
 LONGEST_FIRST = ["transformers", "test_chaos", "test_sequence_faults", "test_broker_faults", "differential"]
 LONGEST_FIRST += [
+    "test_sources",
+    "test_encoders",
+    "test_transcription",
     "test_autoscaling",
     "test_doctor",
     "test_crashes",

@@ -137,7 +137,7 @@ class DynamicBatches:
         return None
 
     def _start_early(self, now: float) -> None:
-        """Starts a second batch on a GPU: only one that could not grow, and never beside a request in quarantine."""
+        """Starts a second batch: only one that could not grow, and never beside a request in quarantine."""
         if (due := self._pace.early_start) > now:
             self._loop.next_step.set(due)
             return

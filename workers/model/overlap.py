@@ -1,4 +1,4 @@
-"""Has two batches under way on a GPU, so that one is assembled and copied while the other computes.
+"""Has two batches under way on a GPU or a pool of threads, so that one is assembled while the other computes.
 
 Each has a thread that gathers it, waits for it and scatters it. Both are launched on the loading thread, because
 frameworks keep their handles and tuned kernels by thread, and that one has been warmed up.

@@ -12,7 +12,7 @@ from ....schemas.config.model_config import Config
 from ..base import Context
 from ..function.backend import FunctionBackend
 from ..llm.libraries import transformers
-from .describing import batch_size_of
+from .describing import choose_batch_size
 from .loading import Source, position_limit
 from .texts import most_characters, too_long
 
@@ -132,7 +132,7 @@ class ClassifierBackend(FunctionBackend):
         super().__init__(config, context)
 
     def _target(self, config: Config, context: Context) -> Any:
-        source, kind, size = Source(config, context), self._kind, batch_size_of(config)
+        source, kind, size = Source(config, context), self._kind, choose_batch_size(config, context)
         with source.loading():
             if kind is Kind.TEXT_CLASSIFICATION:
                 model = source.model(transformers.AutoModelForSequenceClassification)

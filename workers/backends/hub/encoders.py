@@ -1,7 +1,7 @@
 """Embedders and rerankers. A batch's texts are tokenized here, and its engine runs them in groups of one length."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ....schemas.wire.messages import Request
 from ...model.outcomes import Outcome, Result
 from ..base import Backend, Context
 from ..joined import as_text
-from .describing import batch_size_of, describe
+from .describing import choose_batch_size, describe
 from .engine import Item, Row
 from .export_cache import load_engine
 from .texts import most_characters, too_long
@@ -30,7 +30,7 @@ class _Encoder(Backend):
 
     def __init__(self, config: Config, context: Context, *, takes_pairs: bool) -> None:
         self._engine = load_engine(config, context, takes_pairs=takes_pairs)
-        self._facts = self._engine.facts
+        self._facts, self.overlaps = self._engine.facts, self._engine.overlaps
 
     @abstractmethod
     def _items(self, request: Request, truncates: bool) -> list[Item]: ...
@@ -73,8 +73,11 @@ class _Encoder(Backend):
             raise invalid(too_long(f"the {name} {quoted(text)}", self._facts.limit))
         return [text[:most] for text in texts]
 
-    def run(self, batch: Batch) -> tuple[Batch, Array]:
-        return batch, self._engine.run([row for rows in batch if isinstance(rows, list) for row in rows])
+    def run(self, batch: Batch) -> tuple[Batch, Callable[[], Array]]:
+        return batch, self._engine.start([row for rows in batch if isinstance(rows, list) for row in rows])
+
+    def wait(self, produced: tuple[Batch, Callable[[], Array]]) -> tuple[Batch, Array]:
+        return produced[0], produced[1]()
 
     def scatter(self, produced: tuple[Batch, Array], requests: list[Request]) -> Sequence[Outcome]:
         (batch, results), outcomes, start = produced, list[Outcome](), 0
@@ -94,7 +97,7 @@ class Embedder(_Encoder):
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context, takes_pairs=False)
         outputs = {EMBEDDING: ("TYPE_FP32", self._facts.size), PROMPT_TOKENS: ("TYPE_INT32", 1)}
-        describe(config, [TEXT], outputs, batch_size_of(config))
+        describe(config, [TEXT], outputs, choose_batch_size(config, context))
 
     def _items(self, request: Request, truncates: bool) -> list[Item]:
         return [*self._texts(request, TEXT, truncates)]
@@ -109,7 +112,7 @@ class Reranker(_Encoder):
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context, takes_pairs=True)
         outputs = {SCORE: ("TYPE_FP64", 1), PROMPT_TOKENS: ("TYPE_INT32", 1)}
-        describe(config, [QUERY, DOCUMENT], outputs, batch_size_of(config))
+        describe(config, [QUERY, DOCUMENT], outputs, choose_batch_size(config, context))
 
     def _items(self, request: Request, truncates: bool) -> list[Item]:
         queries, documents = (self._texts(request, name, truncates) for name in (QUERY, DOCUMENT))

@@ -1,5 +1,6 @@
 """What runs an embedder or a reranker: sentence-transformers itself, or an ONNX export of it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -30,6 +31,8 @@ class Row(NamedTuple):
 
 class Engine(Protocol):
     facts: Facts
+    # Whether a batch may be prepared and started while another runs.
+    overlaps: bool
 
     def prepare(self, item: Item, prompt: str) -> Row:
         """Counts an item's tokens. One that is over the limit will run truncated."""
@@ -37,8 +40,8 @@ class Engine(Protocol):
 
     def first_tokens(self, text: str, count: int) -> str: ...
 
-    def run(self, rows: list[Row]) -> Array:
-        """Returns a vector, or one logit, for each row."""
+    def start(self, rows: list[Row]) -> Callable[[], Array]:
+        """Starts a batch. The function waits for a vector, or one logit, for each row."""
         ...
 
 

@@ -1,8 +1,12 @@
 """Runs an exported embedder or reranker with ONNX Runtime. It needs neither PyTorch nor transformers."""
 
+import concurrent.futures
 import importlib
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,7 +21,7 @@ MODEL, TOKENIZER, MANIFEST = "model.onnx", "tokenizer.json", "export.json"
 # The attribute of a tokenizer's encoding that each input is made of.
 FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 # A core's matrix products are at full speed by this many tokens, so a larger group would only add padding.
-_GROUP_TOKENS = 192
+_GROUP_TOKENS = 128
 
 
 class Manifest(msgspec.Struct):
@@ -29,41 +33,53 @@ class Manifest(msgspec.Struct):
 
 
 class Exported:
+    overlaps = True
+
     def __init__(self, folder: Path, config: Config, threads: int) -> None:
         self._manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
         self.facts = self._manifest.facts
         self._tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(str(folder / TOKENIZER))
         self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._session = open_session(folder / MODEL, session_options(config, 1), [])
+        # Whole groups side by side use the cores best, and a lone text needs its products split. So the runtime gets
+        # half of the threads, and counts the one that calls it among them.
+        self._session = open_session(folder / MODEL, session_options(config, (threads + 1) // 2), [])
+        self._threads, self._tokenizing = ThreadPoolExecutor(threads // 2 + 1, "group"), threading.Lock()
         self._inputs = [entry.name for entry in self._session.get_inputs()]
-        self._threads = ThreadPoolExecutor(threads, "group")
 
     def prepare(self, item: Item, prompt: str) -> Row:
         texts = (prompt + item,) if isinstance(item, str) else (prompt + item[0], item[1])
-        if (tokens := len(encoding := self._tokenizer.encode(*texts))) > self.facts.limit:
-            self._tokenizer.enable_truncation(self.facts.limit, direction=self._manifest.truncation_side)
-            try:
-                encoding = self._tokenizer.encode(*texts)
-            finally:
-                self._tokenizer.no_truncation()
-        return Row(tokens, encoding)
+        tokens = len(encoding := self._encode(*texts))
+        return Row(tokens, self._encode(*texts, truncates=True) if tokens > self.facts.limit else encoding)
 
     def first_tokens(self, text: str, count: int) -> str:
-        return text_before(text, self._tokenizer.encode(text, add_special_tokens=False).offsets, count)
+        return text_before(text, self._encode(text, add_special_tokens=False).offsets, count)
 
-    def run(self, rows: list[Row]) -> Array:
+    def _encode(self, *texts: str, truncates: bool = False, **options: Any) -> Any:
+        # Truncation is a setting of the tokenizer, which two batches share.
+        with self._tokenizing:
+            if truncates:
+                self._tokenizer.enable_truncation(self.facts.limit, direction=self._manifest.truncation_side)
+            else:
+                self._tokenizer.no_truncation()
+            return self._tokenizer.encode(*texts, **options)
+
+    def start(self, rows: list[Row]) -> Callable[[], Array]:
         most_tokens = 0 if self._manifest.runs_rows_alone else _GROUP_TOKENS
-        return self.run_in_groups(rows, group_by_length([len(row.content) for row in rows], most_tokens))
+        return self.start_groups(rows, group_by_length([len(row.content) for row in rows], most_tokens))
 
-    def run_in_groups(self, rows: list[Row], groups: list[list[int]]) -> Array:
-        results = np.empty((len(rows), self.facts.size), np.float32)
+    def start_groups(self, rows: list[Row], groups: list[list[int]]) -> Callable[[], Array]:
+        inputs = [self._padded([rows[index] for index in group]) for group in groups]
+        running = [self._threads.submit(self._session.run, None, one) for one in inputs]
 
-        def run_group(group: list[int]) -> None:
-            results[group] = self._session.run(None, self._padded([rows[index] for index in group]))[0]
+        def wait() -> Array:
+            # For all at once, or this thread would wake for each.
+            concurrent.futures.wait(running)
+            results = np.empty((len(rows), self.facts.size), np.float32)
+            for group, future in zip(groups, running, strict=True):
+                results[group] = future.result()[0]
+            return results
 
-        list(self._threads.map(run_group, groups))
-        return results
+        return wait
 
     def _padded(self, rows: list[Row]) -> dict[str, Array]:
         shape = (len(rows), max([len(row.content) for row in rows]))

@@ -1,8 +1,10 @@
 """Exports a whole embedder or reranker to ONNX, pooling and all, and checks that against the original."""
 
+import contextlib
 import importlib
 import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,7 @@ def export(original: Original, folder: Path, config: Config, threads: int, *, as
             result = self.model(dict(zip(names, inputs, strict=True)))[output]
             return result.reshape(inputs[0].shape[0], -1)[:, : original.facts.size]
 
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), _plain_attention(model.transformers_model), warnings.catch_warnings(action="ignore"):
         # Tracing takes a second where torch.export takes ten, and the check finds what a trace gets wrong.
         torch.onnx.export(
             Network().eval(),
@@ -67,6 +69,17 @@ def export(original: Original, folder: Path, config: Config, threads: int, *, as
         _quantize(folder / MODEL)
 
 
+@contextlib.contextmanager
+def _plain_attention(model: Any) -> Iterator[None]:
+    """PyTorch's fused attention is exported with checks for NaN, which cost about 5%."""
+    usual = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(usual)
+
+
 def _items(original: Original, texts: tuple[str, ...]) -> list[Item]:
     return [(_SAMPLES[1], text) if original.takes_pairs else text for text in texts]
 
@@ -79,9 +92,9 @@ def _check(original: Original, exported: Exported) -> None:
         theirs, ours = ([engine.prepare(item, prompt) for item in items] for engine in (original, exported))
         if _counts(theirs) != _counts(ours):
             raise Mismatch("its tokenizer gives other tokens")
-        wanted, alone = original.run(theirs), [[index] for index in range(len(items))]
+        wanted, alone = original.start(theirs)(), [[index] for index in range(len(items))]
         for groups in (alone, [list(range(len(short))), *alone[len(short) :]]):
-            _require_close(exported.run_in_groups(ours, groups), wanted)
+            _require_close(exported.start_groups(ours, groups)(), wanted)
 
 
 def _counts(rows: list[Row]) -> list[int]:

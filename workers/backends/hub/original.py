@@ -2,6 +2,7 @@
 
 import importlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _NO_LIMIT = 2**31 - 1
 
 
 class Original:
+    overlaps = False
+
     def __init__(self, config: Config, context: Context, *, takes_pairs: bool) -> None:
         source, self.takes_pairs = Source(config, context), takes_pairs
         self._group_tokens = _GROUP_TOKENS[source.device.type]
@@ -55,7 +58,7 @@ class Original:
         encoded = self.model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         return text_before(text, encoded["offset_mapping"], count)
 
-    def run(self, rows: list[Row]) -> Array:
+    def start(self, rows: list[Row]) -> Callable[[], Array]:
         results, by_prompt = np.empty((len(rows), self.facts.size), np.float32), defaultdict[str, list[int]](list)
         for index, row in enumerate(rows):
             by_prompt[row.content[1]].append(index)
@@ -64,7 +67,7 @@ class Original:
             for group in group_by_length(lengths, self._group_tokens):
                 chosen = [indices[place] for place in group]
                 results[chosen] = self._call([rows[index].content[0] for index in chosen], prompt)
-        return results
+        return lambda: results
 
     def _call(self, items: list[Item], prompt: str) -> Array:
         options: dict[str, Any] = {"prompt": prompt, "batch_size": len(items), "show_progress_bar": False}
