@@ -104,7 +104,11 @@ def test_mistakes_get_a_400_that_names_them(transcribe, shared_cluster):
         with pytest.raises(openai.BadRequestError, match=cause):
             transcribe(data)
     form = {"content-type": "multipart/form-data; boundary=b"}
-    for body, headers, cause in (({}, {}, "must be multipart"), ("--b\r\n", form, "ends before"), ("--b?", form, "ends before|not valid")):
+    for body, headers, cause in (
+        ({}, {}, "must be multipart"),
+        ("--b\r\n", form, "ends before"),
+        ("--b?", form, "ends before|not valid"),
+    ):
         response = shared_cluster.request("POST", "/v1/audio/transcriptions", body, headers)
         assert response.status == 400 and re.search(cause, response.json["error"]["message"])
 

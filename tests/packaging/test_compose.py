@@ -144,7 +144,8 @@ def test_variables_choose_the_repository_and_the_ports(read_services, tmp_path):
     ports = {"INFERFLEET_HTTP_PORT": "9000", "INFERFLEET_METRICS_PORT": "9002", "INFERFLEET_NATS_PORT": "9222"}
     services = read_services(INFERFLEET_MODEL_REPOSITORY=str(tmp_path), INFERFLEET_GRPC_PORT="9001", **ports)
     for name in ("scheduler", "worker"):
-        assert [(mount["source"], mount["read_only"]) for mount in services[name]["volumes"]] == [(str(tmp_path), True)]
+        bound = [mount for mount in services[name]["volumes"] if mount["type"] == "bind"]
+        assert [(mount["source"], mount["read_only"]) for mount in bound] == [(str(tmp_path), True)]
     published = {(name, p["target"]): p["published"] for name, one in services.items() for p in one.get("ports", ())}
     assert published == {
         ("gateway", 8000): "9000",
@@ -153,6 +154,22 @@ def test_variables_choose_the_repository_and_the_ports(read_services, tmp_path):
         ("nats", 4222): "9222",
     }
     assert re.findall(r"^EXPOSE (.*)", IMAGE, re.MULTILINE) == ["8000 8001 8002"]
+
+
+def test_a_variable_names_models_and_gives_the_images_what_those_need(read_services, cluster):
+    (cluster.folder / "app.py").write_text("def one(): return 1\ndef two(): return 2\n")
+    services = read_services("--profile", "gpu", INFERFLEET_MODEL="app.py:one\napp.py:two", HF_TOKEN="secret")
+    assert services["worker"]["build"]["args"] == services["scheduler"]["build"]["args"] == {"EXTRA": "cpu,s3,hub"}
+    assert services["gpu-worker"]["build"]["args"]["EXTRA"].endswith(",hub-gpu")
+    holders = {name for name, service in services.items() if "secret" in service.get("environment", {}).values()}
+    assert holders == {"scheduler", "worker", "gpu-worker"}
+    containers = {}
+    for name in ("nats", "redis", "scheduler", "worker", "gateway"):
+        containers[name] = [Container(cluster, services[name], containers)]
+        containers[name][0].start()
+    cluster.http_port = containers["gateway"][0].published_ports[0]
+    wait_until(lambda: all(map(cluster.is_ready, ("one", "two", "add_one"))), 60)
+    assert cluster.request("POST", "/v2/models/two/predict").json == 2
 
 
 class Container:

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     content: Any
 
 
-class Engine(Protocol):
+class EncoderEngine(Protocol):
     facts: Facts
     # Whether a batch may be prepared and started while another runs.
     overlaps: bool

@@ -1,9 +1,9 @@
 """Chooses the engine of an embedder or a reranker, and keeps exports so that each is made once.
 
-    <user's cache>/exports/<model>.lock
-    <user's cache>/exports/<model>/<version>/
+    <user's cache>/exports-1/<model>.lock
+    <user's cache>/exports-1/<model>/<version>/
 
-`model` is a digest of the model's folder and precision, and `version` one of its files, the libraries and FORMAT.
+`model` is a digest of the model's folder and precision, and `version` one of its files and the libraries.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from ....schemas.fleet.catalog import digest_of
 from ....schemas.fleet.listing import fingerprint
 from ..base import Context
 from ..settings import choice
-from .engine import Engine
+from .engine import EncoderEngine
 from .exported import Exported
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ FORMAT = 1
 _LIBRARIES = ("sentence-transformers", "transformers", "tokenizers", "torch")
 
 
-def load_engine(config: Config, context: Context, *, takes_pairs: bool) -> Engine:
+def load_engine(config: Config, context: Context, *, takes_pairs: bool) -> EncoderEngine:
     as_int8 = choice(config, "precision", {"float32": False, "int8": True}, False)
     original = cache(partial(_load_original, config, context, takes_pairs))
     # int8 is for CPUs.
@@ -60,9 +60,9 @@ def _open_export(
     config: Config, context: Context, original: Callable[[], "Original"], takes_pairs: bool, as_int8: bool
 ) -> Exported:
     source = context.hub_folder(config).resolve()
-    home = user_cache() / "exports" / digest_of([ascii(source), takes_pairs, as_int8])
+    home = user_cache() / f"exports-{FORMAT}" / digest_of([ascii(source), takes_pairs, as_int8])
     files = fingerprint(Folder(source.parent).files(source.name))
-    folder = home / digest_of([FORMAT, files, *map(version, _LIBRARIES)])
+    folder = home / digest_of([files, *map(version, _LIBRARIES)])
     home.parent.mkdir(0o700, parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:
         # Other instances wait here, and then find the export.
