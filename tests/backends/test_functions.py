@@ -63,10 +63,13 @@ def count(to: int, fail_at: int = -1):
     finally:
         (HERE / f"closed-{to}").touch()
 
-async def ticks(to: int):
-    for n in range(to):
-        await asyncio.sleep(0)
-        yield n
+async def ticks(to: int, pause: float = 0):
+    try:
+        for n in range(to):
+            yield n
+            await asyncio.sleep(pause)
+    finally:
+        (HERE / f"ticked-{to}").touch()
 
 def exact(d: Decimal, n: int, most: float = float("inf")) -> NotImported:
     return [d, n]
@@ -198,6 +201,15 @@ async def test_a_generator_is_closed_when_its_caller_leaves(fleet):
         assert (await anext(stream))["output"].tolist() == [[b'{"n":0}']]
         await stream.aclose()
     await until((fleet.app / "closed-1000000000").exists)
+
+
+async def test_an_async_generator_that_is_waiting_is_closed_too(fleet):
+    async with fleet.client() as client:
+        stream = client.stream("ticks", {"input": np.array([[b'{"to": 7, "pause": 1000}']], object)})
+        await anext(stream)
+        await stream.aclose()
+    await until((fleet.app / "ticked-7").exists)
+    assert predict(fleet, "ticks", {"to": 1}).content == b"data: 0\n\n"
 
 
 def test_the_description_has_each_functions_schemas(fleet):

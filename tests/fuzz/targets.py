@@ -25,7 +25,7 @@ from inferfleet.gateway.http import codec as http_codec
 from inferfleet.gateway.http import compression
 from inferfleet.gateway.http.inspection import Inspection
 from inferfleet.gateway.http.server.heads import BadRequest, Dechunker, parse_head
-from inferfleet.gateway.openai import embeddings, orders
+from inferfleet.gateway.openai import embeddings, orders, transcriptions
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.queue import tickets
 from inferfleet.runtime.queue.envelope import open_request, refuse_unopened
@@ -275,6 +275,17 @@ def generation_body(data):
             with refusals():
                 for generation in parse(body).generations:
                     parse_generation(messages.Request(as_inputs(generation)))
+
+
+def _form_seed(**fields):
+    part = '--b\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'
+    return "".join([*(part.format(*field) for field in fields.items()), "--b--\r\n"]).encode()
+
+
+@target(_form_seed(model="m", file="RIFF\0\r\n--", temperature=0.5), _form_seed(priority=1, stream="false"))
+def transcription_form(data):
+    with refusals():
+        transcriptions.read_fields(data, "multipart/form-data; boundary=b")
 
 
 def _grpc_seed(**fields):

@@ -9,6 +9,7 @@ from inferfleet.gateway.openai.embeddings import Embedder
 from inferfleet.gateway.openai.errors import failure_of
 from inferfleet.gateway.openai.orders import parse_chat, parse_completion
 from inferfleet.gateway.openai.replies import ChatReply, CompletionReply
+from inferfleet.gateway.openai.strings import string_rows
 from inferfleet.schemas.errors import Code, InferenceError
 from inferfleet.schemas.wire.generation import Finish, Progress, Sampling, Usage
 from inferfleet.schemas.wire.messages import Answer
@@ -112,16 +113,20 @@ def test_a_token_without_text_or_logprobs_gives_no_event():
     assert reply.event(0, Progress("", [2])) is None
 
 
-def embedder(dims=(1,), kind="TYPE_STRING", outputs=("y",), max_batch_size=4):
+def config_of(dims=(1,), kind="TYPE_STRING", outputs=("y",), max_batch_size=4):
     inputs = [{"name": "x", "data_type": kind, "dims": list(dims)}]
     floats = [{"name": name, "data_type": "TYPE_FP32"} for name in outputs]
-    return Embedder.of({"name": "m", "max_batch_size": max_batch_size, "input": inputs, "output": floats})
+    return {"name": "m", "max_batch_size": max_batch_size, "input": inputs, "output": floats}
+
+
+def embedder(**changes):
+    return Embedder.of(config_of(**changes))
 
 
 def test_which_models_embed_and_how_they_are_called():
-    assert embedder().request(["a", "b"]).inputs[0].shape == (2, 1)
-    unbatched = embedder(dims=[-1], max_batch_size=0)
-    assert (unbatched.most_texts, unbatched.request(["a"]).inputs[0].shape) == (1, (1,))
+    assert string_rows(config_of(), "x", ["a", "b"]).shape == (2, 1)
+    unbatched = config_of(dims=[-1], max_batch_size=0)
+    assert (Embedder.of(unbatched).most_texts, string_rows(unbatched, "x", ["a"]).shape) == (1, (1,))
     assert embedder(outputs=["states", "sentence_embedding"]).outputs == ("sentence_embedding",)
     assert [embedder(dims=[2]), embedder(kind="TYPE_INT32"), embedder(outputs=["a", "b"])] == [None] * 3
 

@@ -1,7 +1,8 @@
 """Serves a function by wrapping it as a Python model, so that it is batched, streamed and cancelled as those are."""
 
+import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..pb_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
 from ..python.backend import PythonBackend
 from ..python.loading import import_file
 from .signature import FunctionSignature, encode, is_generator, is_torch_module
+
+_CANCEL_CHECK_SECONDS = 0.5
 
 
 class _Calls:
@@ -80,12 +83,22 @@ class _Stream(_Calls):
         try:
             returned = self._call(self._decode(requests[0]))
             if isinstance(returned, AsyncIterator):
-                return finish(returned)
+                return _until_cancelled(finish(returned), sender.is_cancelled)
             # A decorator may have made one value of the generator's.
             all(map(send, returned if isinstance(returned, Iterator) else [returned]))
             sender.send(flags=FINAL)
         except ValueError as error:
             sender.send(_refuse(requests, error)[0], FINAL)
+
+
+async def _until_cancelled(work: Coroutine[Any, Any, None], is_cancelled: Callable[[], bool]) -> None:
+    """Runs a stream, and interrupts it if its caller leaves while it waits for something else."""
+    task = asyncio.ensure_future(work)
+    while not (await asyncio.wait([task], timeout=_CANCEL_CHECK_SECONDS))[0]:
+        if is_cancelled() and not task.cancelling():
+            task.cancel()
+    if not (task.cancelled() and is_cancelled()):
+        task.result()
 
 
 def _as_list(returned: Any) -> list[Any]:
