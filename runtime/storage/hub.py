@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, with huggingface_hub's own cache, token and offline mode. Every call blocks."""
 
+import glob
 import importlib
 import io
 import os
@@ -10,18 +11,17 @@ from typing import Any
 
 from ...schemas.errors import LoadError, missing_extra
 from ..logs import log
-from .hub_format import TELLING_FILES, module_folders
+from .hub_format import TELLING_FILES, module_folders, safetensors_of
 from .stores import StoreError
 
 _PROGRESS_SECONDS = 2.0
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes", "*.tiktoken")
-_SAFETENSORS = ("model.safetensors", "model-*-of-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model-*-of-*.bin")
 
 
 def describe(name: str, revision: str | None) -> Path:
     """Downloads the few files that tell a model's kind. Their folder is named after the commit."""
-    return _snapshot(name, revision, TELLING_FILES)
+    return snapshot(name, revision, TELLING_FILES)
 
 
 def download(name: str, commit: str, *, with_code: bool, with_pickles: bool) -> Path:
@@ -31,25 +31,39 @@ def download(name: str, commit: str, *, with_code: bool, with_pickles: bool) -> 
 
     def fetch(*patterns: str) -> None:
         # A pattern's * also matches slashes.
-        _snapshot(name, commit, patterns, ignored=["*/*"])
+        snapshot(name, commit, patterns, ignored=["*/*"])
         if modules:
-            _snapshot(name, commit, [f"{module}/{pattern}" for module in modules for pattern in patterns])
+            snapshot(name, commit, [f"{module}/{pattern}" for module in modules for pattern in patterns])
 
-    fetch(*_SETTINGS, *_SAFETENSORS, *["*.py"] * with_code)
-    for module in (Path(), *modules) if with_pickles else ():
-        if not any((folder / module).glob("model*.safetensors")):
-            _snapshot(name, commit, [str(module / pattern) for pattern in _PICKLES])
+    fetch(*_SETTINGS, "model.safetensors", *["*.py"] * with_code)
+    for module in (Path(), *modules):
+        names = [*map(glob.escape, safetensors_of(folder / module))] or _PICKLES * with_pickles
+        if names:
+            snapshot(name, commit, [str(module / one) for one in names])
     return folder
 
 
-def _snapshot(name: str, revision: str | None, patterns: Sequence[str], ignored: list[str] | None = None) -> Path:
-    """Raises StoreError where trying again may help, and otherwise LoadError."""
+def snapshot(name: str, revision: str | None, patterns: Sequence[str], ignored: list[str] | None = None) -> Path:
+    """Downloads the files that match, and returns their folder.
+
+    Raises StoreError where trying again may help, and otherwise LoadError.
+    """
     hub = _library()
+    if _limit_waiting not in (hooks := hub.get_session().event_hooks["request"]):
+        hooks.append(_limit_waiting)
     options = {"allow_patterns": list(patterns), "ignore_patterns": ignored, "tqdm_class": _progress_of(name)}
     try:
         return Path(hub.snapshot_download(name, revision=revision, **options))
     except Exception as error:
         raise _explain(hub, error, revision) from None
+
+
+def _limit_waiting(request: Any) -> None:
+    """huggingface_hub would wait for ever for a model's commit and its list of files, and so never try its cache."""
+    limits, usual = request.extensions.get("timeout", {}), _library().constants.HF_HUB_DOWNLOAD_TIMEOUT
+    request.extensions["timeout"] = {
+        stage: limits.get(stage) or usual for stage in ("connect", "read", "write", "pool")
+    }
 
 
 def _progress_of(name: str) -> type:

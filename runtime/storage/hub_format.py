@@ -10,6 +10,7 @@ from ...schemas.text import EncodingError, decode_text
 
 # All that `kind_of` reads.
 TELLING_FILES = ("config.json", "modules.json", "config_sentence_transformers.json", "adapter_config.json")
+_WHOLE = "model.safetensors"
 _BY_ENDING = {
     "ForSequenceClassification": Kind.TEXT_CLASSIFICATION,
     "ForTokenClassification": Kind.TOKEN_CLASSIFICATION,
@@ -79,12 +80,23 @@ def refuse_remote_code(folder: Path) -> None:
         raise LoadError(f"it needs code of its own; if you trust its author, add the setting {TRUST_REMOTE_CODE}=true")
 
 
+def safetensors_of(folder: Path) -> list[str]:
+    """The safetensors that transformers would read. Empty where it would read another file, or find none."""
+    if read_json(folder, "config.json").get("transformers_weights", _WHOLE) != _WHOLE:
+        return []
+    if (folder / _WHOLE).is_file():
+        return [_WHOLE]
+    index = read_json(folder, f"{_WHOLE}.index.json").get("weight_map")
+    shards = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
+    return shards if all(name.endswith(".safetensors") and "/" not in name for name in shards) else []
+
+
 def refuse_pickles(folder: Path) -> None:
     """Refuses a model unless all its weights are safetensors."""
     first, *others = module_folders(folder)
     for one in (first, *(other for other in others if any(other.glob("pytorch_model*.bin")))):
-        if not any(one.glob("model*.safetensors")):
+        if not safetensors_of(one):
             raise LoadError(
-                f"it has no {(one / 'model.safetensors').relative_to(folder)}. Pickled weights (pytorch_model.bin) "
+                f"it has no {(one / _WHOLE).relative_to(folder)}. If its weights are pickled (pytorch_model.bin) they "
                 f"can hold code; if you trust their author, add the setting {ALLOW_PICKLE}=true"
             )

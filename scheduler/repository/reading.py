@@ -9,6 +9,7 @@ from ...runtime.logs import log
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
+from ...runtime.storage.named import HubFolder, HubName
 from ...runtime.storage.opening import open_stores
 from ...runtime.storage.stores import Folder, Store, StoreError
 from ...schemas.config.rules import ignored_fields
@@ -174,6 +175,8 @@ class Repositories:
             # Only in the log, since clients compare the whole reason.
             log.error("a model is in several repositories", model=name, places=[s.place for s in (store, *others)])
             return self._failed(name, _DUPLICATE)
+        if override and isinstance(store, HubName | HubFolder):
+            return self._failed(name, "its configuration comes from --model; to write one, put it in a repository")
         return self._read_from(store, name, files, override, stop)
 
     def _read_from(self, store: Store, name: str, files: Listing, override: str, stop: threading.Event) -> ModelSpec:

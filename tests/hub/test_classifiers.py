@@ -67,6 +67,13 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(fleet, model):
     )
 
 
+def test_a_long_pair_is_cut_as_the_pipeline_cuts_it(fleet):
+    pipeline = transformers.pipeline("text-classification", str(fleet.folder / "text"))
+    wanted = pipeline({"text": "a cat " * 60, "text_pair": "rain falls " * 40}, truncation=True, max_length=32)
+    found = predict(fleet, "text", text="a cat " * 15_000, text_pair="rain falls " * 9000, truncate=True)
+    assert found.json == near([wanted])
+
+
 def test_images_as_people_save_them_get_the_labels_of_the_pipeline(fleet):
     pipeline = transformers.pipeline("image-classification", str(fleet.repository / "image/1"))
     photo, grey, turned = Image.fromarray(PIXELS), Image.fromarray(PIXELS[..., 0]), Image.Exif()
@@ -85,6 +92,7 @@ def test_what_is_not_an_image_is_refused_with_the_cause(fleet):
         b"http://127.0.0.1:1/a.png": "must be a file in one of the formats",
         encoded(Image.fromarray(PIXELS), "PNG")[:500]: "truncated",
         encoded(Image.new("1", (8001, 8000)), "PNG"): "the limit is 64000000 pixels",
+        encoded(Image.new("1", (4000, 1)), "PNG"): "the limit is 100 to 1",
     }
     for file, cause in files.items():
         response = predict(fleet, "image", image=base64.b64encode(file).decode())

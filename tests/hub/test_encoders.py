@@ -1,6 +1,7 @@
 """Embedders and rerankers served by --model, through their usual clients, against sentence-transformers."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
@@ -147,6 +148,19 @@ def test_cohere_gets_the_order_of_the_cross_encoder(fleet, scores, client_class)
     with pytest.raises(cohere.BadRequestError) as refusal:
         client.rerank(model=RERANKER, query=query, documents=["short", LONG])
     assert "the model's limit is 512 tokens" in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize("copies", [(1, 2), (2, 1), (1, 1), (60, 80)])
+def test_two_long_texts_are_cut_as_the_cross_encoder_cuts_them(fleet, scores, copies):
+    query, document = LONG * copies[0], LONG * copies[1]
+    body = {"model": RERANKER, "query": query, "documents": [document]}
+    assert fleet.request("POST", "/v2/rerank", body).status == 400
+    (found,) = fleet.request("POST", "/v2/rerank", body | {"truncate": True}).json["results"]
+    wanted = scores(LONG * min(copies[0], 2), [LONG * min(copies[1], 3)])[0]
+    assert found["relevance_score"] == pytest.approx(wanted, abs=1e-5)
+    (pid,) = (event["pid"] for event in fleet.process.events("instance is ready") if event["model"] == RERANKER)
+    peak_kib = int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+    assert peak_kib < 1_600_000
 
 
 def test_a_reranker_cuts_only_when_asked_and_gives_documents_back(fleet, scores):

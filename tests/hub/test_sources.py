@@ -3,13 +3,14 @@
 import errno
 import json
 import shutil
+import socket
 
 import numpy as np
 import pytest
 
 from inferfleet.runtime.process import StartError
 from inferfleet.runtime.storage import hub
-from inferfleet.runtime.storage.hub_format import kind_of
+from inferfleet.runtime.storage.hub_format import kind_of, safetensors_of
 from inferfleet.runtime.storage.named import open_named
 from inferfleet.runtime.storage.stores import StoreError
 from inferfleet.schemas.errors import LoadError
@@ -79,6 +80,15 @@ def test_every_worker_serves_the_schedulers_commit_and_then_needs_no_hub(cluster
     assert not worker.events(EXPORTING)
 
 
+def test_a_name_is_loaded_and_unloaded_on_request_with_no_other_configuration(cluster, own_hub):
+    cluster.up("--model", "org/model", "--model-control-mode", "explicit", environment=own_hub.environment)
+    path, override = "/v2/repository/models/org/model", {"parameters": {"config": '{"backend": "hub"}'}}
+    assert b"comes from --model" in cluster.request("POST", f"{path}/load", override).content
+    assert cluster.request("POST", f"{path}/unload").status == 200
+    wait_until(lambda: not cluster.is_ready("org/model"))
+    assert cluster.request("POST", f"{path}/load").status == 200 and cluster.is_ready("org/model")
+
+
 def test_pickles_load_only_when_asked_for(cluster, own_hub, commits):
     refusing = cluster.up("--model", f"org/model@{PICKLED}", environment=own_hub.environment)
     assert "add the setting allow_pickle=true" in cluster.index()[0]["reason"]
@@ -105,6 +115,30 @@ def test_up_says_why_it_cannot_have_a_name(cluster, own_hub, source, variables, 
     assert process.popen.wait(60) == 1 and cause in process.log and "Traceback" not in process.log
 
 
+def test_a_hub_that_never_answers_is_given_up_on(cluster, own_hub):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+        ports = ["--http-port", cluster.http_port, "--metrics-port", 0, "--nats-port", cluster.nats_port]
+        process = cluster.run([*INFERFLEET, "up", "--model", "org/model", *ports], own_hub.environment | variables)
+        assert process.popen.wait(60) == 1 and "cannot reach the hub" in process.log
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        ({"model.safetensors": 0, "pytorch_model.bin": 0}, ["model.safetensors"]),
+        ({"model.safetensors.index.json": {"weight_map": {"a": "any-1.safetensors"}}}, ["any-1.safetensors"]),
+        ({"model.fp16.safetensors": 0, "pytorch_model.bin": 0}, []),
+        ({"model.safetensors.index.json": {"weight_map": {"a": "1.safetensors", "b": "pickle.model"}}}, []),
+        ({"model.safetensors": 0, "config.json": {"transformers_weights": "adapter_model.bin"}}, []),
+    ],
+)
+def test_weights_count_as_safetensors_only_if_transformers_would_read_nothing_else(tmp_path, files, wanted):
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert safetensors_of(tmp_path) == wanted
+
+
 def test_a_full_disk_is_named_and_a_hub_that_is_away_is_tried_again(monkeypatch):
     for error, kind, cause in (
         (OSError(errno.ENOSPC, "No space left on device"), LoadError, "hub's cache, .*: No space left"),
@@ -122,18 +156,24 @@ def test_a_full_disk_is_named_and_a_hub_that_is_away_is_tried_again(monkeypatch)
 def test_a_folder_generates_text_and_damaged_ones_fail_alone(cluster, commits, own_cache):
     tiny_model(cluster.folder / "chat")
     save_bert(cluster.folder / "headless")
-    for name in ("wordless", "remote", "marked"):
+    for name in ("wordless", "remote", "marked", "narrow"):
         shutil.copytree(commits[SECOND], cluster.folder / name)
     (cluster.folder / "wordless/tokenizer.json").unlink()
     config = json.loads((commits[SECOND] / "config.json").read_text())
     (cluster.folder / "remote/config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "own.Model"}}))
     (cluster.folder / "marked/config.json").write_text(json.dumps(config), "utf-8-sig")
-    sources = ["chat,max_model_len=48", "headless,kind=reranking", "wordless", "remote", "marked"]
+    sources = ["chat,max_model_len=48", "headless,kind=reranking", "wordless", "remote", "marked", "narrow"]
+    settings = json.loads((file := cluster.folder / "narrow/sentence_bert_config.json").read_text())
+    file.write_text(json.dumps(settings | {"processing_kwargs": {"text": {"max_length": 8}}}))
     cluster.up(*(f"--model={source}" for source in sources), environment=own_cache)
     reasons = {entry["name"]: entry.get("reason", "") for entry in cluster.index()}
     assert "missing or of another shape, such as classifier" in reasons["headless"]
     assert "no vocabulary" in reasons["wordless"] and "trust_remote_code=true" in reasons["remote"]
     assert cluster.request("POST", "/v1/embeddings", {"model": "marked", "input": "a"}).status == 200
+    assert (
+        b"limit is 8 tokens"
+        in cluster.request("POST", "/v1/embeddings", {"model": "narrow", "input": "a " * 7}).content
+    )
     assert cluster.get("/v1/models/chat").json["max_model_len"] == 48
     body = {"model": "chat", "prompt": [3, 4], "max_tokens": 3, "ignore_eos": True}
     assert cluster.request("POST", "/v1/completions", body).json["usage"]["completion_tokens"] == 3

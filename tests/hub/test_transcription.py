@@ -7,6 +7,7 @@ import wave
 from difflib import SequenceMatcher
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 
@@ -111,6 +112,32 @@ def test_mistakes_get_a_400_that_names_them(transcribe, shared_cluster):
     ):
         response = shared_cluster.request("POST", "/v1/audio/transcriptions", body, headers)
         assert response.status == 400 and re.search(cause, response.json["error"]["message"])
+
+
+def test_joined_files_are_read_whole_and_a_damaged_one_is_refused(speak):
+    from inferfleet.workers.backends.hub.audio import decode_audio
+
+    mp3, flac = (converted(speak(LONG), kind, kind) for kind in ("mp3", "flac"))
+    assert len(decode_audio(mp3 * 2, 16000)) == pytest.approx(2 * len(decode_audio(mp3, 16000)), abs=4000)
+    assert len(decode_audio(flac[:-100], 16000)) == pytest.approx(len(decode_audio(flac, 16000)), abs=4000)
+    damaged = bytearray(mp3)
+    damaged[20_000::7] = bytes(len(damaged[20_000::7]))
+    with pytest.raises(InferenceError, match="damaged, at"):
+        decode_audio(bytes(damaged), 16000)
+    with pytest.raises(InferenceError, match="has 10 samples a second"):
+        decode_audio(silence(7000, 10), 16000)
+
+
+@pytest.mark.parametrize("count", [480_001, 640_000, 640_077, 700_123])
+def test_features_in_pieces_are_those_of_the_whole(count):
+    from transformers import WhisperFeatureExtractor
+
+    from inferfleet.workers.backends.hub.transcriber import log_mel
+
+    samples = (np.random.default_rng(0).normal(size=count) * np.logspace(-7, -1, count)).astype(np.float32)
+    extractor = WhisperFeatureExtractor()
+    whole = extractor(samples, sampling_rate=16000, truncation=False, padding="longest", return_tensors="np")
+    np.testing.assert_allclose(log_mel(extractor, samples, 10), whole["input_features"], atol=1e-4)
 
 
 def test_a_playlist_opens_no_file_and_a_recording_has_a_limit(tmp_path, monkeypatch):

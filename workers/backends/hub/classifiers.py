@@ -1,6 +1,8 @@
 """Classifiers of texts, tokens and images. Each is a plain function around transformers' pipeline."""
 
 import io
+from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Any, Literal, TypedDict
 
 import numpy as np
@@ -13,12 +15,14 @@ from ..base import Context
 from ..function.backend import FunctionBackend
 from ..llm.libraries import transformers
 from .describing import choose_batch_size
-from .loading import Source, position_limit
-from .texts import most_characters, too_long
+from .loading import Source, offsets_by, position_limit
+from .texts import most_characters, shorten_pair, too_long
 
 # Pillow would hand some others to programs, such as Ghostscript.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _MOST_PIXELS = 64_000_000
+# Many models enlarge an image until its shorter side fits.
+_WIDEST_RATIO = 100
 _NO_LIMIT = 2**31 - 1
 _Count = Annotated[int, Meta(ge=1, description="How many labels to give, the likeliest first")]
 _Truncate = Annotated[bool, Meta(description="Cut a text that is over the model's limit, and do not refuse it")]
@@ -62,9 +66,9 @@ class _Classifier:
         self._pipeline = transformers.pipeline(kind.value, model=model, device=source.device, **preprocessors)
         self._is_on_gpu, self.max_batch_size = source.device.type == "cuda", batch_size
 
-    def _run(self, inputs: list[Any], **options: Any) -> list[Any]:
+    def _run(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
         # On a CPU, padding costs more than joining saves.
-        return self._pipeline(inputs, batch_size=len(inputs) if self._is_on_gpu else 1, **options)
+        return list(self._pipeline(inputs, batch_size=self.max_batch_size if self._is_on_gpu else 1, **options))
 
 
 class _OfTexts(_Classifier):
@@ -82,7 +86,10 @@ class _OfTexts(_Classifier):
                 raise ValueError(too_long("the text", self._limit))
             if (tokens := len(self._tokenizer(*texts, verbose=False)["input_ids"])) > self._limit:
                 raise ValueError(too_long("the text", self._limit, tokens))
-        return [text[:most] for text in texts]
+        texts = [text[:most] for text in texts]
+        if truncates and len(texts) == 2:
+            return [*shorten_pair(texts[0], texts[1], partial(offsets_by, self._tokenizer), self._limit)]
+        return texts
 
 
 class _TextClassifier(_OfTexts):
@@ -107,8 +114,8 @@ class _TokenClassifier(_OfTexts):
 
 class _ImageClassifier(_Classifier):
     def __call__(self, requests: list[ImageRequest]) -> list[list[Label]]:
-        # Only decoded images go in: the pipeline would open a string as a URL or a path.
-        results = self._run([_open_image(r.image) for r in requests], top_k=max(r.top_k for r in requests))
+        # Decoded, since the pipeline would open a string as a URL or a path; and one by one, since each may be large.
+        results = self._run((_open_image(r.image) for r in requests), top_k=max(r.top_k for r in requests))
         return [labels[: request.top_k] for request, labels in zip(requests, results, strict=True)]
 
 
@@ -117,6 +124,8 @@ def _open_image(data: bytes) -> Any:
         image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
         if image.width * image.height > _MOST_PIXELS:
             raise ValueError(f"'image' is {image.width} by {image.height}, and the limit is {_MOST_PIXELS} pixels")
+        if max(image.size) > _WIDEST_RATIO * min(image.size):
+            raise ValueError(f"'image' is {image.width} by {image.height}, and the limit is {_WIDEST_RATIO} to 1")
         image.load()
     except UnidentifiedImageError:
         raise ValueError(f"'image' must be a file in one of the formats {', '.join(_IMAGE_FORMATS)}") from None

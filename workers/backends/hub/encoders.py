@@ -16,7 +16,7 @@ from ..joined import as_text
 from .describing import choose_batch_size, describe
 from .engine import Item, Row
 from .export_cache import load_engine
-from .texts import most_characters, too_long
+from .texts import first_tokens, most_characters, shorten_pair, too_long
 
 # For each request, its rows or why it is refused.
 Batch = list[list[Row] | InferenceError]
@@ -53,7 +53,7 @@ class _Encoder(Backend):
         truncates |= "max_tokens_per_doc" in request.parameters
         prompt, rows = self._prompt(request), list[Row]()
         for item in self._items(request, truncates):
-            rows.append(row := self._engine.prepare(item, prompt))
+            rows.append(row := self._engine.prepare(item, prompt, truncates=truncates))
             if row.tokens > self._facts.limit and not truncates:
                 what = self._row.format(quoted(item if isinstance(item, str) else item[1]))
                 raise invalid(too_long(what, self._facts.limit, row.tokens))
@@ -119,8 +119,9 @@ class Reranker(_Encoder):
         if (most := request.parameters.get("max_tokens_per_doc")) is not None:
             if type(most) is not int or most < 1:
                 raise invalid(f"'max_tokens_per_doc' must be a whole number above 0, not {quoted(most)}")
-            documents = [self._engine.first_tokens(document, most) for document in documents]
-        return list(zip(queries, documents, strict=True))
+            documents = [first_tokens(document, self._engine.offsets(document), most) for document in documents]
+        pairs = zip(queries, documents, strict=True)
+        return [shorten_pair(*pair, self._engine.offsets, self._facts.limit) if truncates else pair for pair in pairs]
 
     def _outputs(self, results: Array) -> dict[str, Array]:
         # The sigmoid. In FP32 the best documents would all score 1, and lose their order.

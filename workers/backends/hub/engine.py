@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 
 from ....schemas.wire.arrays import Array
+from .texts import Offsets
 
 # A text, or a query and a document.
 Item = str | tuple[str, str]
@@ -34,17 +35,12 @@ class EncoderEngine(Protocol):
     # Whether a batch may be prepared and started while another runs.
     overlaps: bool
 
-    def prepare(self, item: Item, prompt: str) -> Row:
-        """Counts an item's tokens. One that is over the limit will run truncated."""
+    def prepare(self, item: Item, prompt: str, *, truncates: bool) -> Row:
+        """Counts an item's tokens. One that is over the limit can run only if it `truncates`."""
         ...
 
-    def first_tokens(self, text: str, count: int) -> str: ...
+    def offsets(self, text: str) -> Offsets: ...
 
     def start(self, rows: list[Row]) -> Callable[[], Array]:
         """Starts a batch. The function waits for a vector, or one logit, for each row."""
         ...
-
-
-def text_before(text: str, offsets: list[tuple[int, int]], count: int) -> str:
-    """The part of a text that its first `count` tokens cover."""
-    return text[: offsets[count - 1][1]] if len(offsets) > count else text

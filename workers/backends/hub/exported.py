@@ -14,8 +14,8 @@ import numpy as np
 from ....schemas.config.model_config import Config
 from ....schemas.wire.arrays import Array
 from ..onnx.session import open_session, session_options
-from .engine import Facts, Item, Row, text_before
-from .texts import group_by_length
+from .engine import Facts, Item, Row
+from .texts import Offsets, group_by_length
 
 MODEL, TOKENIZER, MANIFEST = "model.onnx", "tokenizer.json", "export.json"
 # The attribute of a tokenizer's encoding that each input is made of.
@@ -46,13 +46,14 @@ class Exported:
         self._threads, self._tokenizing = ThreadPoolExecutor(threads // 2 + 1, "group"), threading.Lock()
         self._inputs = [entry.name for entry in self._session.get_inputs()]
 
-    def prepare(self, item: Item, prompt: str) -> Row:
+    def prepare(self, item: Item, prompt: str, *, truncates: bool) -> Row:
         texts = (prompt + item,) if isinstance(item, str) else (prompt + item[0], item[1])
         tokens = len(encoding := self._encode(*texts))
-        return Row(tokens, self._encode(*texts, truncates=True) if tokens > self.facts.limit else encoding)
+        is_cut = truncates and tokens > self.facts.limit
+        return Row(tokens, self._encode(*texts, truncates=True) if is_cut else encoding)
 
-    def first_tokens(self, text: str, count: int) -> str:
-        return text_before(text, self._encode(text, add_special_tokens=False).offsets, count)
+    def offsets(self, text: str) -> Offsets:
+        return self._encode(text, add_special_tokens=False).offsets
 
     def _encode(self, *texts: str, truncates: bool = False, **options: Any) -> Any:
         # Truncation is a setting of the tokenizer, which two batches share.

@@ -89,7 +89,9 @@ def _check(original: Original, exported: Exported) -> None:
     short, long = _items(original, _SAMPLES), _items(original, ("tide " * _LONG_SAMPLE_TOKENS,))
     for prompt in sorted({"", *original.facts.prompts.values()}):
         items = short if prompt else short + long
-        theirs, ours = ([engine.prepare(item, prompt) for item in items] for engine in (original, exported))
+        theirs, ours = (
+            [engine.prepare(item, prompt, truncates=True) for item in items] for engine in (original, exported)
+        )
         if _counts(theirs) != _counts(ours):
             raise Mismatch("its tokenizer gives other tokens")
         wanted, alone = original.start(theirs)(), [[index] for index in range(len(items))]

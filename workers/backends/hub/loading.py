@@ -13,6 +13,7 @@ from ..base import Context
 from ..llm.libraries import choose_device, torch, transformers, without_collections
 from ..llm.model.checkpoint import Checkpoint
 from ..settings import switch
+from .texts import Offsets
 
 
 class Source:
@@ -66,6 +67,10 @@ def checked_tokenizer(tokenizer: Any) -> Any:
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
         raise LoadError("the model has no vocabulary: it needs its tokenizer's files, such as tokenizer.json")
     return tokenizer
+
+
+def offsets_by(tokenizer: Any, text: str) -> Offsets:
+    return tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
 
 
 def position_limit(model: Any, wanted: int) -> int:

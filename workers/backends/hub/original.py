@@ -13,9 +13,9 @@ from ....schemas.errors import LoadError
 from ....schemas.wire.arrays import Array
 from ..base import Context
 from ..llm.libraries import torch
-from .engine import Facts, Item, Row, text_before
-from .loading import Source, checked_tokenizer, position_limit
-from .texts import group_by_length
+from .engine import Facts, Item, Row
+from .loading import Source, checked_tokenizer, offsets_by, position_limit
+from .texts import Offsets, group_by_length
 
 # What runs at once, with its padding. Neither size has been tuned.
 _GROUP_TOKENS = {"cpu": 512, "cuda": 16384}
@@ -36,7 +36,9 @@ class Original:
             # Such a model would open a caller's text as a URL or a path.
             if others := set(model.modalities) - {"text", "message"}:
                 raise LoadError(f"its kind is not supported: it also takes {', '.join(sorted(map(str, others)))}")
-            limit = min(model.max_seq_length or _NO_LIMIT, _NO_LIMIT)
+            processing = getattr(model[0], "processing_kwargs", None) or {}
+            limits = [(processing.get(part) or {}).get("max_length") for part in ("text", "common")]
+            limit = min(filter(None, [model.max_seq_length, *limits, _NO_LIMIT]))
             if (inner := model.transformers_model) is not None:
                 # sentence-transformers does not say which weights were missing, so they are read once more.
                 unused = "" if takes_pairs else "pooler."
@@ -49,14 +51,13 @@ class Original:
         prompts = {name: text or "" for name, text in model.prompts.items()}
         self.facts = Facts(limit, size, prompts, prompts.get(model.default_prompt_name, ""))
 
-    def prepare(self, item: Item, prompt: str) -> Row:
+    def prepare(self, item: Item, prompt: str, *, truncates: bool) -> Row:
         features = self.model.preprocess([item], prompt=prompt, processing_kwargs={"text": {"truncation": False}})
         tokens = features["attention_mask"].sum() if "attention_mask" in features else features["input_ids"].numel()
         return Row(int(tokens), (item, prompt))
 
-    def first_tokens(self, text: str, count: int) -> str:
-        encoded = self.model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        return text_before(text, encoded["offset_mapping"], count)
+    def offsets(self, text: str) -> Offsets:
+        return offsets_by(self.model.tokenizer, text)
 
     def start(self, rows: list[Row]) -> Callable[[], Array]:
         results, by_prompt = np.empty((len(rows), self.facts.size), np.float32), defaultdict[str, list[int]](list)

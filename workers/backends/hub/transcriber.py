@@ -28,6 +28,22 @@ _THRESHOLDS = {"compression_ratio_threshold": 1.35, "logprob_threshold": -1.0, "
 _SILENCE = 1e-4
 
 
+def log_mel(extractor: Any, samples: Array, piece_seconds: int = 300) -> Any:
+    """Whisper's features, computed in pieces: at once, two hours would take 5 GB."""
+    rate, hop, pieces = extractor.sampling_rate, extractor.hop_length, []
+    options = {"sampling_rate": rate, "truncation": False, "return_tensors": "pt"}
+    if len(samples) <= extractor.n_samples:
+        return extractor(samples, padding="max_length", **options)["input_features"]
+    for start in range(0, len(samples), piece_seconds * rate):
+        # A frame's window reaches into its neighbours, so each piece has a second more on both sides.
+        before = min(start, rate)
+        wide = extractor(samples[start - before : start + (piece_seconds + 1) * rate], padding="longest", **options)
+        pieces.append(wide["input_features"][..., before // hop :][..., : piece_seconds * rate // hop])
+    features = torch.cat(pieces, dim=-1)
+    # The extractor raises what is 80 dB below the loudest frame, which is 2 on its scale.
+    return features.clamp_(min=float(features.max()) - 2)
+
+
 class Transcriber(Backend):
     may_keep_state = False
 
@@ -75,16 +91,10 @@ class Transcriber(Backend):
             if request.is_abandoned:
                 raise cancelled()
 
-        extractor, duration = self._processor.feature_extractor, len(samples) / self._rate
-        padding = "longest" if len(samples) > extractor.n_samples else "max_length"
-        inputs = extractor(
-            samples,
-            sampling_rate=self._rate,
-            truncation=False,
-            padding=padding,
-            return_attention_mask=True,
-            return_tensors="pt",
-        ).to(self._model.device)
+        features, duration = log_mel(self._processor.feature_extractor, samples), len(samples) / self._rate
+        frames = max(1, len(samples) // self._processor.feature_extractor.hop_length)
+        mask = (torch.arange(features.shape[-1]) < frames).int()[None]
+        inputs = {"input_features": features.to(self._model.device), "attention_mask": mask.to(self._model.device)}
         # So that one recording always gets one text.
         torch.manual_seed(0)
         with torch.inference_mode():

@@ -36,7 +36,6 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 torch = _library("torch")
 transformers = _library("transformers")
-hub = _library("huggingface_hub")
 transformers.logging.disable_progress_bar()
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from .....runtime.storage import hub
 from .....runtime.storage.hub_format import read_json
+from .....runtime.storage.stores import StoreError
 from .....schemas.errors import LoadError
 from .....schemas.text import EncodingError, decode_text
 from .....schemas.wire.messages import Body
-from ..libraries import hub
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
@@ -64,10 +65,9 @@ class Checkpoint:
 
     def _download(self, revision: str | None, *patterns: str) -> Path:
         try:
-            return Path(hub.snapshot_download(self._hub_name, revision=revision, allow_patterns=list(patterns)))
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {reason}") from None
+            return hub.snapshot(str(self._hub_name), revision, patterns)
+        except (LoadError, StoreError) as error:
+            raise LoadError(f"cannot get '{self._hub_name}' from the model hub: {error}") from None
 
     def read(self, name: str) -> Body:
         """Reads a JSON file. Empty if there is no such file."""
