@@ -53,6 +53,8 @@ def read_fields(content: bytes, content_type: str) -> Body:
 async def transcribe(fanout: Fanout, config: Config, body: Body, body_size: int) -> Response:
     if not transcribes(config):
         raise invalid(f"'model' must be one that transcribes speech, and '{config['name']}' does not")
+    if "timestamp_granularities[]" in body:
+        raise invalid("'timestamp_granularities' can only be 'segment'")
     refuse_others(body, ("file", "language", "prompt", "temperature", "response_format"))
     if "file" not in body:
         raise invalid("'file' must be a recording, and is missing or empty")

@@ -50,6 +50,8 @@ def kind_of(folder: Path) -> Kind:
         raise _unsupported(f"a {what} of sentence-transformers")
     if not (config := read_json(folder, "config.json")):
         raise LoadError("it has no config.json or modules.json, so it is not a model of transformers")
+    if "pretrained_cfg" in config:
+        raise _unsupported("a model of timm")
     architectures = [str(name) for name in config.get("architectures") or ()]
     for kind in (kind for name in architectures for ending, kind in _BY_ENDING.items() if name.endswith(ending)):
         has_one_score = len(config.get("id2label") or ()) == 1 or config.get("num_labels") == 1
@@ -97,6 +99,7 @@ def refuse_pickles(folder: Path) -> None:
     for one in (first, *(other for other in others if any(other.glob("pytorch_model*.bin")))):
         if not safetensors_of(one):
             raise LoadError(
-                f"it has no {(one / _WHOLE).relative_to(folder)}. If its weights are pickled (pytorch_model.bin) they "
-                f"can hold code; if you trust their author, add the setting {ALLOW_PICKLE}=true"
+                f"it has no {(one / _WHOLE).relative_to(folder)}, and ONNX and GGUF files are not used. If it has "
+                f"pickled weights (pytorch_model.bin), which can hold code, and you trust their author, "
+                f"add the setting {ALLOW_PICKLE}=true"
             )

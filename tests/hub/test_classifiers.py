@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support.hub_models import save_bert, save_image_classifier
+from support.waiting import wait_until
 
 transformers = pytest.importorskip("transformers")
 Image = pytest.importorskip("PIL.Image")
@@ -43,7 +44,7 @@ def encoded(image, kind, **options):
 
 def test_texts_get_the_labels_of_the_pipeline_whoever_shares_their_batch(fleet):
     pipeline = transformers.pipeline("text-classification", str(fleet.folder / "text"))
-    calls = [(text, top_k) for text in TEXTS for top_k in (1, 2, 9)]
+    calls = [(text, top_k) for text in TEXTS for top_k in (1, 2, 9, None)]
     with ThreadPoolExecutor(len(calls)) as threads:
         found = list(threads.map(lambda call: predict(fleet, "text", text=call[0], top_k=call[1]).json, calls))
     assert found == [near(pipeline([text], top_k=top_k)[0]) for text, top_k in calls]
@@ -97,3 +98,5 @@ def test_what_is_not_an_image_is_refused_with_the_cause(fleet):
     for file, cause in files.items():
         response = predict(fleet, "image", image=base64.b64encode(file).decode())
         assert response.status == 400 and cause in response.json["error"]
+    wait_until(lambda: fleet.metric("nv_inference_request_failure", "image", reason="OTHER") == len(files))
+    assert fleet.metric("nv_inference_request_failure", "image", reason="BACKEND") == 0

@@ -79,6 +79,11 @@ def test_pooling_dense_layers_prompts_and_the_limit_are_as_the_files_say(fleet, 
         embed(model, "a", prompt_name="other")
 
 
+def test_a_prompt_that_would_do_nothing_is_refused(embed):
+    with pytest.raises(openai.BadRequestError, match="files have no prompts"):
+        embed(MINILM, "a", prompt_name="query")
+
+
 def test_only_a_model_whose_export_differs_runs_on_pytorch(fleet):
     (event,) = fleet.process.events("running on PyTorch, which is slower, since the ONNX export failed")
     assert event["model"] == "unexportable" and "differ from the original's" in event["reason"]

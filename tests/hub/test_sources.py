@@ -73,6 +73,7 @@ def test_every_worker_serves_the_schedulers_commit_and_then_needs_no_hub(cluster
     assert not own_hub.fetched & {"pytorch_model.bin", "modeling.py", "onnx/model.onnx", "onnx/config.json"}
     assert len(worker.events(EXPORTING)) == 1
 
+    (next(cluster.folder.glob("hf/hub/*/snapshots")) / FIRST / "README.md").write_text("It changes no result.")
     scheduler.stop(), worker.stop(), own_hub.shutdown()
     scheduler, worker = start("scheduler", HF_HUB_OFFLINE="1"), start("worker", HF_HUB_OFFLINE="1")
     wait_until(lambda: scheduler.events("scheduler is ready") and worker.events("instance is ready"))
@@ -189,6 +190,7 @@ def test_a_folder_generates_text_and_damaged_ones_fail_alone(cluster, commits, o
         ({"modules": [], "config_sentence_transformers": {"model_type": "SparseEncoder"}}, "it is a SparseEncoder"),
         ({"config": {"architectures": ["T5ForConditionalGeneration"]}}, "not supported: it is T5For"),
         ({"config": {"architectures": ["BertModel"], "vocab_size": 9}}, "kind=embedding takes their mean"),
+        ({"config": {"pretrained_cfg": {}}}, "it is a model of timm"),
         ({"adapter_config": {}}, "it is an adapter"),
         ({"config": []}, "must hold a JSON object"),
         ({}, "no config.json"),

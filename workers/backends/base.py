@@ -73,6 +73,8 @@ class Backend(ABC):
     only_forwards = False
     # Whether a request's rows can be run apart, and their results joined.
     takes_any_rows = False
+    # Its INVALID_ARGUMENT is a caller's mistake, and does not count as the model's failure, as Triton's would.
+    checks_requests = False
     # Two batches may be under way at once. Then only `run` is on the loading thread, and only it sees one at a time.
     overlaps = False
     # Where it can tell: the same for replicas of one model, and different for another.

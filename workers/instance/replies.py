@@ -11,7 +11,7 @@ from ...runtime.queue.tickets import INLINE_LIMIT, TicketHolder, total_bytes
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.stats import ModelStats
 from ...runtime.telemetry.tracing import open_tracer
-from ...schemas.errors import InferenceError
+from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.answers import GroupMember, encode_group, encode_plain
 from ...schemas.wire.messages import Body, pack
 from ..model.loaded import Model
@@ -28,6 +28,7 @@ _UNPACK = pack({"unpack": True})
 
 class Replies:
     def __init__(self, model: Model, totals: ModelStats, table: RequestTable) -> None:
+        self._checks_requests = model.backend.checks_requests
         host = model.host
         self.totals, self.tickets = totals, TicketHolder(host.bus)
         self.sampler = SlowRequestSampler(host, totals, lambda: host.open_records())
@@ -158,6 +159,7 @@ class Replies:
         self, records: Iterable[Record], error: InferenceError, served: Body | None = None, *, from_model: bool = False
     ) -> None:
         records = [record for record in records if record.state is not ENDED]
+        from_model &= not (self._checks_requests and error.code is Code.INVALID_ARGUMENT)
         for record in records:
             if record.envelope.send_failure(self._bus, error, served or {"instance": self._instance}):
                 self.totals.count_failure(error.code, from_model=from_model)

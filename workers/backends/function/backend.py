@@ -121,6 +121,8 @@ def _refuse(requests: list[InferenceRequest], error: ValueError) -> list[Inferen
 
 
 class FunctionBackend(PythonBackend):
+    checks_requests = True
+
     def _target(self, config: Config, context: Context) -> Any:
         return _construct(_find(config, context))
 

@@ -36,7 +36,9 @@ def decode_audio(data: bytes, rate: int) -> Array:
             pieces = [piece.to_ndarray()[0].copy() for frame in frames for piece in resampler.resample(frame)]
     except (av.FFmpegError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise invalid(f"the file cannot be read as WAV, MP3, FLAC, Ogg, MP4, M4A or WebM: {reason}") from None
+        raise invalid(
+            f"the file cannot be read as WAV, MP3, FLAC, Ogg, MP4, M4A, WebM, AAC or AIFF: {reason}"
+        ) from None
     if not pieces:
         raise invalid("the recording is empty")
     samples = np.concatenate(pieces, dtype=np.float32)

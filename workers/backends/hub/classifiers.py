@@ -24,7 +24,7 @@ _MOST_PIXELS = 64_000_000
 # Many models enlarge an image until its shorter side fits.
 _WIDEST_RATIO = 100
 _NO_LIMIT = 2**31 - 1
-_Count = Annotated[int, Meta(ge=1, description="How many labels to give, the likeliest first")]
+_Count = Annotated[int, Meta(ge=1, description="How many labels to give, the likeliest first; null gives all")] | None
 _Truncate = Annotated[bool, Meta(description="Cut a text that is over the model's limit, and do not refuse it")]
 
 
@@ -115,7 +115,7 @@ class _TokenClassifier(_OfTexts):
 class _ImageClassifier(_Classifier):
     def __call__(self, requests: list[ImageRequest]) -> list[list[Label]]:
         # Decoded, since the pipeline would open a string as a URL or a path; and one by one, since each may be large.
-        results = self._run((_open_image(r.image) for r in requests), top_k=max(r.top_k for r in requests))
+        results = self._run((_open_image(r.image) for r in requests), top_k=self._pipeline.model.config.num_labels)
         return [labels[: request.top_k] for request, labels in zip(requests, results, strict=True)]
 
 

@@ -24,9 +24,10 @@ Batch = list[list[Row] | InferenceError]
 
 class _Encoder(Backend):
     may_keep_state = False
-    takes_any_rows = True
+    takes_any_rows = checks_requests = True
     # What a message calls one row.
     _row = ""
+    _other_remedy = ""
 
     def __init__(self, config: Config, context: Context, *, takes_pairs: bool) -> None:
         self._engine = load_engine(config, context, takes_pairs=takes_pairs)
@@ -56,12 +57,15 @@ class _Encoder(Backend):
             rows.append(row := self._engine.prepare(item, prompt, truncates=truncates))
             if row.tokens > self._facts.limit and not truncates:
                 what = self._row.format(quoted(item if isinstance(item, str) else item[1]))
-                raise invalid(too_long(what, self._facts.limit, row.tokens))
+                raise invalid(too_long(what, self._facts.limit, row.tokens) + self._other_remedy)
         return rows
 
     def _prompt(self, request: Request) -> str:
         if (name := request.parameters.get("prompt_name")) is None:
             return self._facts.default_prompt
+        # sentence-transformers gives every model two empty ones.
+        if not any(self._facts.prompts.values()):
+            raise invalid("'prompt_name' cannot be used: the model's files have no prompts. Put any prefix in the text")
         if name not in self._facts.prompts:
             raise invalid(f"'prompt_name' must be one of {sorted(self._facts.prompts)}, not {quoted(name)}")
         return self._facts.prompts[name]
@@ -108,6 +112,8 @@ class Embedder(_Encoder):
 
 class Reranker(_Encoder):
     _row = "the query with the document {}"
+    # Cohere's client has only this.
+    _other_remedy = ", or set 'max_tokens_per_doc'"
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context, takes_pairs=True)

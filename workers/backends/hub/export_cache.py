@@ -61,7 +61,8 @@ def _open_export(
 ) -> Exported:
     source = context.hub_folder(config).resolve()
     home = user_cache() / f"exports-{FORMAT}" / digest_of([ascii(source), takes_pairs, as_int8])
-    files = fingerprint(Folder(source.parent).files(source.name))
+    listing = Folder(source.parent).files(source.name)
+    files = fingerprint({path: file for path, file in listing.items() if not path.endswith((".md", "/"))})
     folder = home / digest_of([files, *map(version, _LIBRARIES)])
     home.parent.mkdir(0o700, parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:

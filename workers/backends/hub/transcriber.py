@@ -22,7 +22,8 @@ from .loading import Source, checked_tokenizer
 
 # The rules of Whisper's paper: a window that loops or is unlikely is tried again warmer, and a silent one is skipped.
 # transformers compresses tokens and not text, so its ratio of 1.35 stands for the paper's 2.4.
-_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+# The paper goes on to 1, but speech that really repeats itself fails every try, and the last one is kept.
+_TEMPERATURES = (0.0, 0.2, 0.4)
 _THRESHOLDS = {"compression_ratio_threshold": 1.35, "logprob_threshold": -1.0, "no_speech_threshold": 0.6}
 # 80 dB below the loudest.
 _SILENCE = 1e-4
@@ -46,6 +47,7 @@ def log_mel(extractor: Any, samples: Array, piece_seconds: int = 300) -> Any:
 
 class Transcriber(Backend):
     may_keep_state = False
+    checks_requests = True
 
     def __init__(self, config: Config, context: Context) -> None:
         source = Source(config, context)
