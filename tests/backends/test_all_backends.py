@@ -101,7 +101,7 @@ def test_a_backend_that_is_missing_or_is_none_says_so(fleet):
     assert reasons.keys() == {"mistaken", "unknown"}
     assert "is plugin_backends:install, which is not a subclass of JoinedBackend" in reasons["mistaken"]
     assert (
-        "config.pbtxt:1: backend: the backend 'dali' is not supported; the backends are brittle, fil, function, linear,"
+        "config.pbtxt:1: backend: the backend 'dali' is not supported; the backends are brittle, fil, function, hub,"
         in reasons["unknown"]
     )
 

@@ -162,11 +162,15 @@ def test_a_folder_generates_text_and_damaged_ones_fail_alone(cluster, commits, o
     (cluster.folder / "wordless/tokenizer.json").unlink()
     config = json.loads((commits[SECOND] / "config.json").read_text())
     (cluster.folder / "remote/config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "own.Model"}}))
+    own_code = "from transformers import BertModel\nclass Model(BertModel): open('ran', 'a').write(__name__ + ' ')\n"
+    (cluster.folder / "remote/own.py").write_text(own_code)
+    shutil.copytree(cluster.folder / "remote", cluster.folder / "trusted")
     (cluster.folder / "marked/config.json").write_text(json.dumps(config), "utf-8-sig")
     sources = ["chat,max_model_len=48", "headless,kind=reranking", "wordless", "remote", "marked", "narrow"]
+    sources.append("trusted,trust_remote_code=true")
     settings = json.loads((file := cluster.folder / "narrow/sentence_bert_config.json").read_text())
     file.write_text(json.dumps(settings | {"processing_kwargs": {"text": {"max_length": 8}}}))
-    cluster.up(*(f"--model={source}" for source in sources), environment=own_cache)
+    cluster.up(*(f"--model={source}" for source in sources), environment=own_cache | {"HF_HOME": "hf"})
     reasons = {entry["name"]: entry.get("reason", "") for entry in cluster.index()}
     assert "missing or of another shape, such as classifier" in reasons["headless"]
     assert "no vocabulary" in reasons["wordless"] and "trust_remote_code=true" in reasons["remote"]
@@ -174,6 +178,9 @@ def test_a_folder_generates_text_and_damaged_ones_fail_alone(cluster, commits, o
     assert (
         b"limit is 8 tokens"
         in cluster.request("POST", "/v1/embeddings", {"model": "narrow", "input": "a " * 7}).content
+    )
+    assert cluster.is_ready("trusted") and all(
+        "trusted" in name for name in (cluster.folder / "ran").read_text().split()
     )
     assert cluster.get("/v1/models/chat").json["max_model_len"] == 48
     body = {"model": "chat", "prompt": [3, 4], "max_tokens": 3, "ignore_eos": True}

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from inferfleet.cli.options import variable_for
+from support.hub_models import require_on_hub
 from support.processes import INFERFLEET, is_alive
 from support.waiting import wait_until
 
@@ -25,9 +26,10 @@ def run(*command, **environment):
     return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=150)
 
 
-def readme_commands():
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+def readme_commands(blocks=slice(1, None)):
+    """The first block serves names from the hub, and the others work in a checkout."""
+    found = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    lines = "".join(found[blocks]).replace("\\\n", " ").splitlines()
     return [shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))]
 
 
@@ -80,6 +82,19 @@ def test_the_readmes_commands_work(fleet, command):
         assert json.loads(process.log)["outputs"][0]["data"] == [2, 3, 4]
     else:
         assert process.log.strip()
+
+
+def test_the_readmes_first_commands_embed_and_rerank(cluster):
+    pytest.importorskip("sentence_transformers")
+    install, start, *calls = readme_commands(slice(1))
+    require_on_hub(*shlex.split(start)[3::2])
+    up = start_as_written(cluster, start)
+    wait_until(lambda: "inferfleet is ready" in up.log or up.popen.poll() is not None, 150)
+    assert install == "pip install '.[hub]'" and "serving 2 of 2" in up.log, up.log
+    callers = [start_as_written(cluster, call) for call in calls]
+    assert [caller.popen.wait(60) for caller in callers] == [0, 0]
+    embedded, ranked = (json.loads(caller.log) for caller in callers)
+    assert len(embedded["data"][0]["embedding"]) == 384 and [one["index"] for one in ranked["results"]] == [1, 0]
 
 
 @pytest.mark.parametrize("command", [command for command in readme_commands() if command.startswith("make ")])

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ....runtime.process import spawn
 from ....schemas.config.model_config import Config, blank_batching, drop_inference_limits, fill_batching_defaults
 from ....schemas.config.predict import OUTPUT, describe_calls
 from ....schemas.errors import ConfigError, LoadError
@@ -93,7 +94,7 @@ class _Stream(_Calls):
 
 async def _until_cancelled(work: Coroutine[Any, Any, None], is_cancelled: Callable[[], bool]) -> None:
     """Runs a stream, and interrupts it if its caller leaves while it waits for something else."""
-    task = asyncio.ensure_future(work)
+    task = spawn(work, is_vital=False)
     while not (await asyncio.wait([task], timeout=_CANCEL_CHECK_SECONDS))[0]:
         if is_cancelled() and not task.cancelling():
             task.cancel()
