@@ -14,7 +14,6 @@ import uvloop
 from ..runtime.process import StartError, first_of, prepare_process, prepare_role, stop_signal, unless_stopped
 from ..runtime.settings import Settings
 from ..runtime.storage.folders import require_repositories
-from ..runtime.storage.named import open_named
 from ..runtime.telemetry.tracing import flush_traces, why_no_traces
 from ..schemas.fleet.catalog import from_fields
 from .access import check_redis_access, warnings_about
@@ -33,7 +32,7 @@ class Service(Protocol):
 
 def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if "model_repository" in options:
-        if not (options.model_repository or open_named(options.model)):
+        if not (options.model_repository or options.model):
             raise StartError("there is nothing to serve: give --model-repository, --model or both")
         require_repositories(options.model_repository)
     if getattr(options, "min_instances", 0) > (getattr(options, "max_instances", None) or 0):

@@ -22,8 +22,8 @@ _WITH_SETTINGS = re.compile(r"(.*?)((?:,\w+=[^,]*)*)")
 
 
 class NamedModel(ABC):
-    def __init__(self, name: str, place: str) -> None:
-        self.name, self.place = name, place
+    def __init__(self, name: str, place: str, settings: dict[str, str]) -> None:
+        self.name, self.place, self.settings = name, place, settings
 
     def folders(self) -> list[str]:
         return [self.name]
@@ -52,7 +52,7 @@ class NamedFunction(NamedModel):
     """A function or class in a Python file. Workers import it where it is, beside its neighbours."""
 
     def __init__(self, file: Path, name: str) -> None:
-        super().__init__(name, str(file))
+        super().__init__(name, str(file), {})
         self.file = file
 
     @property
@@ -71,8 +71,8 @@ class HubFolder(NamedModel):
     """A folder in the hub's format."""
 
     def __init__(self, path: Path, settings: dict[str, str]) -> None:
-        super().__init__(path.name, str(path))
-        self._path, self._settings = path, settings
+        super().__init__(path.name, str(path), settings)
+        self._path = path
 
     @property
     def folder(self) -> str:
@@ -83,8 +83,8 @@ class HubFolder(NamedModel):
         listing = Folder(self._path.parent).files(self._path.name)
         shown = sorted(item for item in listing.items() if not item[0].startswith("."))
         try:
-            config = _config_of(self._path, FROM_FOLDER, self._settings)
-            if self._settings.get(ALLOW_PICKLE) != "true":
+            config = _config_of(self._path, FROM_FOLDER, self.settings)
+            if self.settings.get(ALLOW_PICKLE) != "true":
                 refuse_pickles(self._path)
         except LoadError as error:
             raise StoreError(f"{self.place}: {error}", is_refusal=True) from None
@@ -95,8 +95,8 @@ class HubName(NamedModel):
     """A model on the hub. Its configuration names one commit, so that every worker serves the same."""
 
     def __init__(self, name: str, revision: str | None, settings: dict[str, str]) -> None:
-        super().__init__(name, f"{name}@{revision}" if revision else name)
-        self._revision, self._settings, self._config = revision, settings, b""
+        super().__init__(name, f"{name}@{revision}" if revision else name, settings)
+        self._revision, self._config = revision, b""
 
     @property
     def folder(self) -> str:
@@ -106,14 +106,14 @@ class HubName(NamedModel):
         try:
             if not self._config:
                 snapshot = hub.describe(self.name, self._revision)
-                self._config = _config_of(snapshot, f"{self.name}@{snapshot.name}", self._settings)
+                self._config = _config_of(snapshot, f"{self.name}@{snapshot.name}", self.settings)
         except (LoadError, StoreError) as error:
             raise StoreError(f"{self.place}: {error}", is_refusal=isinstance(error, LoadError)) from None
         return {"config.pbtxt": self._config}
 
     def download(self, commit: str) -> Path:
         """Raises StoreError where trying again may help, and otherwise LoadError."""
-        with_code, with_pickles = (self._settings.get(name) == "true" for name in (TRUST_REMOTE_CODE, ALLOW_PICKLE))
+        with_code, with_pickles = (self.settings.get(name) == "true" for name in (TRUST_REMOTE_CODE, ALLOW_PICKLE))
         folder = hub.download(self.name, commit, with_code=with_code, with_pickles=with_pickles)
         if not with_pickles:
             refuse_pickles(folder)
@@ -148,7 +148,7 @@ def open_named(sources: list[str]) -> list[NamedModel]:
     for source in sources:
         model = _open(source)
         earlier, first = found.setdefault(model.name, (source, model))
-        if (first.place, _split(earlier)[1]) != (model.place, _split(source)[1]):
+        if (first.place, first.settings) != (model.place, model.settings):
             raise StartError(f"--model: {earlier} and {source} would both be the model '{model.name}'")
     return [model for _, model in found.values()]
 

@@ -15,7 +15,7 @@ from ..base import Context
 from ..function.backend import FunctionBackend
 from ..llm.libraries import transformers
 from .describing import choose_batch_size
-from .loading import Source, offsets_by, position_limit
+from .loading import NO_LIMIT, Source, offsets_by, position_limit
 from .texts import most_characters, shorten_pair, too_long
 
 # Pillow would hand some others to programs, such as Ghostscript.
@@ -23,7 +23,6 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _MOST_PIXELS = 64_000_000
 # Many models enlarge an image until its shorter side fits.
 _WIDEST_RATIO = 100
-_NO_LIMIT = 2**31 - 1
 _Count = Annotated[int, Meta(ge=1, description="How many labels to give, the likeliest first; null gives all")] | None
 _Truncate = Annotated[bool, Meta(description="Cut a text that is over the model's limit, and do not refuse it")]
 
@@ -64,19 +63,19 @@ class Entity(TypedDict, total=False):
 class _Classifier:
     def __init__(self, source: Source, kind: Kind, model: Any, batch_size: int, **preprocessors: Any) -> None:
         self._pipeline = transformers.pipeline(kind.value, model=model, device=source.device, **preprocessors)
-        self._is_on_gpu, self.max_batch_size = source.device.type == "cuda", batch_size
+        # On a CPU, padding costs more than joining saves.
+        self._joins, self.max_batch_size = source.device.type == "cuda", batch_size
 
     def _run(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
-        # On a CPU, padding costs more than joining saves.
-        return list(self._pipeline(inputs, batch_size=self.max_batch_size if self._is_on_gpu else 1, **options))
+        return list(self._pipeline(inputs, batch_size=self.max_batch_size if self._joins else 1, **options))
 
 
 class _OfTexts(_Classifier):
     def __init__(self, source: Source, kind: Kind, model: Any, batch_size: int) -> None:
         self._tokenizer = tokenizer = source.tokenizer()
-        self._limit = tokenizer.model_max_length = position_limit(model, min(tokenizer.model_max_length, _NO_LIMIT))
+        self._limit = tokenizer.model_max_length = position_limit(model, min(tokenizer.model_max_length, NO_LIMIT))
         super().__init__(source, kind, model, batch_size, tokenizer=tokenizer)
-        self._is_on_gpu &= tokenizer.pad_token is not None
+        self._joins &= tokenizer.pad_token is not None
 
     def _checked(self, texts: list[str], truncates: bool) -> list[str]:
         """Raises ValueError, which is a 400, for a text that the pipeline would cut unasked."""

@@ -5,7 +5,6 @@ from ....schemas.config.model_config import (
     Config,
     blank_batching,
     blank_tensor,
-    drop_inference_limits,
     fill_batching_defaults,
     set_parameter,
 )
@@ -32,7 +31,6 @@ def describe(config: Config, inputs: list[str], outputs: dict[str, tuple[str, in
     for side in ("input", "output"):
         if config[side]:
             raise ConfigError(side, "must be left out, since the model's kind decides its tensors")
-    drop_inference_limits(config)
     config["input"] = [blank_tensor("input", name) | {"data_type": "TYPE_STRING", "dims": [1]} for name in inputs]
     config["output"] = [
         blank_tensor("output", name) | {"data_type": data_type, "dims": [size]}

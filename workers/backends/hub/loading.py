@@ -1,8 +1,6 @@
 """Loads models with transformers, and refuses those that it would quietly fill in."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +8,13 @@ from ....schemas.config.hub import TRUST_REMOTE_CODE
 from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from ..base import Context
-from ..llm.libraries import choose_device, torch, transformers, without_collections
+from ..llm.libraries import choose_device, loading, require_weights, torch, transformers
 from ..llm.model.checkpoint import Checkpoint
 from ..settings import switch
 from .texts import Offsets
+
+# For a model whose files set no limit on tokens. A tokenizer's own stand-in is too large to store.
+NO_LIMIT = 2**31 - 1
 
 
 class Source:
@@ -27,16 +28,8 @@ class Source:
         self._checkpoint = Checkpoint(self._given, None) if (self._given / "config.json").is_file() else None
         self.folder = self._checkpoint.folder if self._checkpoint else self._given
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Turns whatever a library raises into a LoadError."""
-        try:
-            with without_collections(), warnings.catch_warnings(action="ignore"):
-                yield
-        except LoadError:
-            raise
-        except Exception as error:
-            raise LoadError(f"cannot load {self._given}: {type(error).__name__}: {error}") from error
+    def loading(self) -> AbstractContextManager[None]:
+        return loading(self._given)
 
     def model(self, model_class: Any, folder: Path | None = None, unused: str = "", **options: Any) -> Any:
         """Loads a model in FP32. Only weights whose names start with `unused` may be missing."""
@@ -49,13 +42,7 @@ class Source:
             **self.options,
             **options,
         )
-        # transformers fills these with random numbers.
-        filled = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-        if lacking := sorted(name for name in filled if not (unused and name.startswith(unused))):
-            raise LoadError(
-                f"the weights do not fit a {type(model).__name__}: "
-                f"{len(lacking)} are missing or of another shape, such as {lacking[0]}"
-            )
+        require_weights(report, f"a {type(model).__name__}", unused)
         return model.eval().requires_grad_(False)
 
     def tokenizer(self) -> Any:

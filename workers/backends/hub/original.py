@@ -14,12 +14,11 @@ from ....schemas.wire.arrays import Array
 from ..base import Context
 from ..llm.libraries import torch
 from .engine import Facts, Item, Row
-from .loading import Source, checked_tokenizer, offsets_by, position_limit
+from .loading import NO_LIMIT, Source, checked_tokenizer, offsets_by, position_limit
 from .texts import Offsets, group_by_length
 
 # What runs at once, with its padding. Neither size has been tuned.
 _GROUP_TOKENS = {"cpu": 512, "cuda": 16384}
-_NO_LIMIT = 2**31 - 1
 
 
 class Original:
@@ -38,7 +37,7 @@ class Original:
                 raise LoadError(f"its kind is not supported: it also takes {', '.join(sorted(map(str, others)))}")
             processing = getattr(model[0], "processing_kwargs", None) or {}
             limits = [(processing.get(part) or {}).get("max_length") for part in ("text", "common")]
-            limit = min(filter(None, [model.max_seq_length, *limits, _NO_LIMIT]))
+            limit = min(filter(None, [model.max_seq_length, *limits, NO_LIMIT]))
             if (inner := model.transformers_model) is not None:
                 # sentence-transformers does not say which weights were missing, so they are read once more.
                 unused = "" if takes_pairs else "pooler."

@@ -1,13 +1,14 @@
-"""PyTorch and transformers, imported quickly and kept quiet."""
+"""PyTorch and transformers, imported quickly and kept quiet, and what every backend that loads with them needs."""
 
 import contextlib
 import gc
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ....schemas.errors import missing_extra
+from ....schemas.errors import LoadError, missing_extra
 from ..base import Context
 
 
@@ -39,6 +40,27 @@ transformers = _library("transformers")
 transformers.logging.disable_progress_bar()
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()
+
+
+@contextlib.contextmanager
+def loading(source: object) -> Iterator[None]:
+    """Keeps a model's load quick and quiet, and turns whatever a library raises into a LoadError."""
+    try:
+        with without_collections(), warnings.catch_warnings(action="ignore"):
+            yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+
+
+def require_weights(report: dict[str, Any], what: str, unused: str = "") -> None:
+    """Refuses weights that transformers has filled with random numbers, unless their names start with `unused`."""
+    filled = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    if lacking := sorted(name for name in filled if not (unused and name.startswith(unused))):
+        raise LoadError(
+            f"the weights do not fit {what}: {len(lacking)} are missing or of another shape, such as {lacking[0]}"
+        )
 
 
 def choose_device(context: Context) -> Any:

@@ -1,13 +1,12 @@
 """Loads a causal language model and its tokenizer with transformers, or says why it cannot be served."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .....schemas.errors import LoadError
 from ..decoding import Decoding, read_defaults
-from ..libraries import torch, transformers, without_collections
+from ..libraries import loading, require_weights, torch, transformers
 from .attention import register_attention
 from .checkpoint import Checkpoint
 from .families import check_files, check_rope, head_shape, layer_windows
@@ -43,13 +42,8 @@ def load_model(
     """Loads from a folder or a name on the hub. `takes_defaults` says whether its generation settings count."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
-    try:
-        with without_collections(), warnings.catch_warnings(action="ignore"):
-            return _load(Checkpoint(source, revision), device, dtype, takes_defaults)
-    except LoadError:
-        raise
-    except Exception as error:
-        raise LoadError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+    with loading(source):
+        return _load(Checkpoint(source, revision), device, dtype, takes_defaults)
 
 
 def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool) -> Loaded:
@@ -95,11 +89,7 @@ def _read_weights(folder: Path, config: Any, dtype: str) -> Any:
         ignore_mismatched_sizes=True,
         **_LOCAL,
     )
-    # transformers fills these with random numbers.
-    if lacking := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-        raise LoadError(
-            f"the weights do not fit config.json: {len(lacking)} are missing or of another shape, such as {lacking[0]}"
-        )
+    require_weights(report, "config.json")
     # Older checkpoints also hold buffers, such as masks, which do no harm.
     if spare := sorted(key for key in report["unexpected_keys"] if key.endswith((".weight", "_proj.bias"))):
         raise LoadError(f"there are {len(spare)} weights that config.json has no place for, such as {spare[0]}")
