@@ -217,6 +217,11 @@ def test_bad_registrations(over_both, region):
         lambda c: c.call("register_system_shared_memory", "s", f"{region[0]}-absent", 8),
         "Unable to open shared memory region",
     )
-    # A size beyond the file is the caller's mistake, which Triton reports as its own.
-    statuses = ("INTERNAL", "INVALID_ARGUMENT") if over_both.is_grpc else ("500", "400")
-    over_both.differ(lambda c: c.call("register_system_shared_memory", "s", region[0], 65), *statuses)
+
+    def too_large(caller):
+        return caller.call("register_system_shared_memory", "s", region[0], 65)
+
+    # While the file has another region, Triton measures a descriptor that it has closed, and its status is by chance.
+    assert over_both.outcomes(too_large)[1].status == ("INVALID_ARGUMENT" if over_both.is_grpc else "400")
+    over_both.agree(lambda c: c.call("unregister_system_shared_memory", "r"))
+    over_both.refuse(too_large, "failed to register shared memory region 's': invalid args")
