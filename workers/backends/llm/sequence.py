@@ -39,6 +39,13 @@ class Sequence:
     cached: int = 0
     # For each group, the block that holds tokens [i * block_size, (i + 1) * block_size), or HOLE.
     tables: list[list[int]] = field(default_factory=list)
+    # While its prompt is being scored, the first position whose logits have not been seen.
+    unscored: int | None = None
+
+    @property
+    def first_logits(self) -> int:
+        """The first position whose logits are needed, which therefore cannot come from the cache."""
+        return len(self.tokens) - 1 if self.unscored is None else self.unscored
 
 
 class TokenSpan(NamedTuple):
@@ -52,3 +59,8 @@ class TokenSpan(NamedTuple):
     def is_last(self) -> bool:
         """Whether it ends in the newest token, so that the next one is sampled."""
         return self.stop == len(self.sequence.tokens)
+
+    @property
+    def logit_rows(self) -> int:
+        """For how many of its last tokens the logits are needed. Unless its prompt is scored, that is `is_last`."""
+        return max(0, self.stop - max(self.start, self.sequence.first_logits))

@@ -34,7 +34,7 @@ class Runner:
             self._limits = Limits(queries=1024, slots=256 * _MIB // slot_bytes, padding=64 * _MIB // slot_bytes)
 
     def forward(self, spans: list[TokenSpan]) -> Any:
-        """Runs the spans, and returns FP32 logits with a row for each span that `is_last`, in order."""
+        """Runs the spans, and returns FP32 logits with each span's `logit_rows`, in order."""
         order = in_tile_order(spans)
         packed = [spans[index] for index in order]
         lengths = np.array([stop - start for _, start, stop in packed])
@@ -43,7 +43,8 @@ class Runner:
         # For each token, its span and its position.
         owners = np.repeat(np.arange(len(packed)), lengths)
         positions = np.arange(len(tokens)) + (np.array([span.stop for span in packed]) - ends)[owners]
-        sampled = (ends - 1)[np.argsort(order)][[span.is_last for span in spans]]
+        own_ends = zip(spans, ends[np.argsort(order)], strict=True)
+        sampled = np.concatenate([np.arange(end - span.logit_rows, end) for span, end in own_ends])
         with torch.inference_mode(), self._attention_kernels():
             logits = self._model(
                 input_ids=self._on_device(tokens[None]),
