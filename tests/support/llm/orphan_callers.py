@@ -126,6 +126,9 @@ class PlainCaller(Caller):
         """It stays one acknowledgement behind, so that it can stall while no chunk comes."""
         owed = None
         while True:
+            # Python 3.11's wait_for, inside next_msg, swallows a cancel that comes together with a message.
+            if asyncio.current_task().cancelling():
+                raise asyncio.CancelledError
             if owed and self.reads.is_set():
                 await owed.respond(b"wait")
             try:
