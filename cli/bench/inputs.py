@@ -12,8 +12,9 @@ from ...runtime.process import StartError
 from ...schemas.config.model_config import Config, datatype_of, fits
 from ...schemas.errors import InferenceError, quoted
 from ...schemas.wire.arrays import dtype_of, from_array
-from ...schemas.wire.generation import Generation, Sampling, as_inputs, generates_text
+from ...schemas.wire.generation import Generation, as_inputs, generates_text
 from ...schemas.wire.messages import Request
+from ...schemas.wire.sampling import Sampling
 from ...schemas.wire.tensor import DATATYPES, Tensor, make_tensor
 
 # Enough that a cache or a lucky input does not decide the result.

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from ...schemas.errors import invalid, quoted
-from ...schemas.wire.generation import MOST_LOGPROBS, Generation, Sampling, parse_sampling
+from ...schemas.wire.generation import Generation
 from ...schemas.wire.messages import Body
+from ...schemas.wire.sampling import MOST_LOGPROBS, Sampling, parse_sampling
 from .fields import flag, refuse_others, whole
 
 MOST_CHOICES_EACH, MOST_CHOICES = 128, 1024

@@ -1,6 +1,7 @@
 """OpenAI's API as far as it is served, and Cohere's route for reranking."""
 
-from ...schemas.wire.generation import LONGEST_STOP, MOST_LOGPROBS, MOST_STOPS, Finish
+from ...schemas.wire.generation import Finish
+from ...schemas.wire.sampling import LONGEST_STOP, MOST_LOGPROBS, MOST_STOPS
 from ..openai.embeddings import MOST_INPUTS
 from ..openai.orders import MOST_CHOICES_EACH
 from ..openai.rerank import MOST_DOCUMENTS

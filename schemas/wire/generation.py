@@ -3,27 +3,27 @@
 The tensors are those of Triton's vLLM backend, with token ids and chat messages added.
 """
 
-import contextlib
 import hashlib
 import json
 import re
+import secrets
 import struct
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ..config.model_config import Config, backend_of, blank_tensor, parameter
 from ..errors import ConfigError, InferenceError, invalid, quoted
+from .chat import CHAT_RULES, Chat, parse_chat_options, parse_messages
 from .limits import DEFAULT_LIMITS
 from .messages import Body, Parameters, Request, dump_json, load_json
+from .rules import Rule, converted, given_fields
+from .sampling import SAMPLING_RULES, Sampling, parse_sampling
 from .tensor import Tensor, join_strings
 
 BACKENDS = ("llm", "openai", "vllm")
 # An instance adds it to its completed `parameters`: the most tokens that a prompt and its answer can have together.
 MAX_LENGTH = "max_model_len"
-DEFAULT_CACHE_PRIORITY = 35
-MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
 
 _DEFAULT_MAX_TOKENS, _MAX_TOKENS_LIMIT = 256, 4096
 _INPUTS = {
@@ -33,8 +33,20 @@ _INPUTS = {
     "sampling_parameters": ("TYPE_STRING", 1),
     "stream": ("TYPE_BOOL", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),
+    "chat_parameters": ("TYPE_STRING", 1),
+    "task": ("TYPE_STRING", 1),
 }
-_OUTPUTS = {"text_output": ("TYPE_STRING", 1), "token_ids": ("TYPE_INT32", -1), "logprobs": ("TYPE_STRING", 1)}
+_OUTPUTS = {
+    "text_output": ("TYPE_STRING", 1),
+    "token_ids": ("TYPE_INT32", -1),
+    "logprobs": ("TYPE_STRING", 1),
+    "reasoning": ("TYPE_STRING", 1),
+    "tool_calls": ("TYPE_STRING", 1),
+    "prompt_logprobs": ("TYPE_STRING", 1),
+    "prompt_token_ids": ("TYPE_INT32", -1),
+}
+# Lists that travel as JSON, and only if they have something.
+_JSON_OUTPUTS = ("logprobs", "tool_calls", "prompt_logprobs")
 
 
 def generates_text(config: Config) -> bool:
@@ -67,44 +79,27 @@ def token_limits(config: Config, models_default: int | None = None) -> tuple[int
     return default, int(given["max_tokens_limit"] or max(_MAX_TOKENS_LIMIT, default))
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """A request's sampling parameters. What it leaves out is None until the model fills in its own default."""
-
-    max_tokens: int | None = None
-    # 0 is greedy.
-    temperature: float | None = None
-    # 0 is no limit.
-    top_k: int | None = None
-    top_p: float | None = None
-    # The least probability that a token may have, as a share of the likeliest's.
-    min_p: float | None = None
-    # Over the prompt and the answer, as in transformers. The next two are over the answer, as in OpenAI's API.
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    stop: tuple[str, ...] | None = None
-    # How many alternatives to give beside each token's own. None gives nothing.
-    logprobs: int | None = None
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    # From 0 to 100. Lower ones are evicted first. After `cache_seconds` it is the default again.
-    cache_priority: int = DEFAULT_CACHE_PRIORITY
-    cache_seconds: float | None = None
+class Task(StrEnum):
+    GENERATE = "generate"
+    # The answer's `token_ids` are the prompt's.
+    TOKENIZE = "tokenize"
+    # The answer's text is that of the prompt's ids.
+    DETOKENIZE = "detokenize"
 
 
 @dataclass(frozen=True)
 class Generation:
-    # Text, token ids, or chat messages that each have a `role` and a `content`.
-    prompt: str | list[int] | list[dict[str, str]]
-    sampling: Sampling = Sampling()
+    # Text, token ids, or chat messages as `parse_messages` gives them.
+    prompt: str | list[int] | list[Body]
+    sampling: Sampling = field(default_factory=Sampling)
     # Otherwise the whole answer is one final chunk.
     is_streamed: bool = False
     # Whether the answer's text begins with the prompt's.
     echoes: bool = False
     # That of its request.
     tenant: str = ""
+    chat: Chat = field(default_factory=Chat)
+    task: Task = Task.GENERATE
 
     @property
     def cache_scope(self) -> str:
@@ -114,12 +109,13 @@ class Generation:
 
     @property
     def is_chat(self) -> bool:
-        return isinstance(self.prompt, list) and isinstance(self.prompt[0], dict)
+        return isinstance(self.prompt, list) and bool(self.prompt) and isinstance(self.prompt[0], dict)
 
 
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
     # The guard ended a run of white space or repetition.
     DEGENERATE = "degenerate"
 
@@ -142,114 +138,86 @@ class Progress:
     # Both are set in the last one, and only there.
     finish: Finish | None = None
     usage: Usage | None = None
+    # What a model thinks before it answers.
+    reasoning: str = ""
+    # As in the deltas of OpenAI's chat: an `index` and a `function` with more of its `arguments`. A call's first piece
+    # also has its `id`, its `type`, and its function's `name`.
+    tool_calls: list[Body] = field(default_factory=list)
+    # Like `logprobs`, with each token's `id` and `rank` too. The first token's `logprob` and `rank` are null. They all
+    # come at once, with the first piece or before it, and so do `prompt_token_ids`.
+    prompt_logprobs: list[Body] = field(default_factory=list)
+    prompt_token_ids: list[int] = field(default_factory=list)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.token_ids or self.text or self.reasoning or self.tool_calls)
 
     def add(self, later: "Progress") -> None:
+        """Appends a later piece. The pieces of a tool call become one."""
         self.text += later.text
+        self.reasoning += later.reasoning
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
+        self.prompt_logprobs += later.prompt_logprobs
+        self.prompt_token_ids += later.prompt_token_ids
+        for piece in later.tool_calls:
+            if call := next((call for call in self.tool_calls if call["index"] == piece["index"]), None):
+                call["function"]["arguments"] += piece["function"]["arguments"]
+            else:
+                self.tool_calls.append(piece | {"function": dict(piece["function"])})
         self.finish, self.usage = later.finish, later.usage
 
 
-def _whole(least: int, most: int) -> tuple[Callable[[Any], bool], str]:
-    return lambda value: type(value) is int and least <= value <= most, f"a whole number from {least} to {most}"
+def call_start(index: int, name: str, arguments: str = "", call_id: str = "") -> Body:
+    """The first piece of a tool call."""
+    function = {"name": name, "arguments": arguments}
+    return {"index": index, "id": call_id or f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-def _number(least: float, most: float) -> tuple[Callable[[Any], bool], str]:
-    return lambda value: type(value) in (int, float) and least <= value <= most, f"a number from {least} to {most}"
-
-
-def _are_stops(value: Any) -> bool:
-    fits = [type(stop) is str and 0 < len(stop) <= LONGEST_STOP for stop in value] if type(value) is list else [False]
-    return all(fits) and len(fits) <= MOST_STOPS
-
-
-_RULES = {
-    "max_tokens": _whole(1, 2**31 - 1),
-    "temperature": _number(0, 100),
-    "top_k": _whole(-1, 2**31 - 1),
-    "top_p": _number(0, 1),
-    "min_p": _number(0, 1),
-    "repetition_penalty": _number(0.01, 100),
-    "presence_penalty": _number(-2, 2),
-    "frequency_penalty": _number(-2, 2),
-    "seed": _whole(-(2**63), 2**63 - 1),
-    "stop": (_are_stops, f"a string, or up to {MOST_STOPS} of them, of 1 to {LONGEST_STOP} characters"),
-    "logprobs": _whole(0, MOST_LOGPROBS),
-    "ignore_eos": (lambda value: type(value) is bool, "true or false"),
-    "cache_salt": (lambda value: type(value) is str and len(value) <= 256, "a string of up to 256 characters"),
-    "cache_priority": _whole(0, 100),
-    "cache_seconds": _number(0, 10**9),
-}
-assert _RULES.keys() == {entry.name for entry in fields(Sampling)}
-_KINDS = {f.name: kind for f in fields(Sampling) for kind in (bool, int, float) if f.type in (kind, kind | None)}
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
-
-
-def parse_sampling(given: Body) -> Sampling:
-    """Reads and checks sampling parameters. A null counts as left out."""
-    values = {name: value for name, value in given.items() if value is not None}
-    if type(values.get("stop")) is str:
-        values["stop"] = [values["stop"]]
-    for name, value in values.items():
-        if name not in _RULES:
-            raise invalid(f"there is no sampling parameter {quoted(name)}; they are {', '.join(_RULES)}")
-        if not _RULES[name][0](value):
-            raise invalid(f"'{name}' must be {_RULES[name][1]}, not {quoted(given[name])}")
-    if "stop" in values:
-        values["stop"] = tuple(values["stop"])
-    if values.get("top_k") == -1:
-        values["top_k"] = 0
-    return Sampling(**values)
-
-
-def _converted(name: str, value: Any) -> Any:
-    """Converts a value to its parameter's type, as Triton's vLLM backend does: "0.1" is 0.1, and 20.0 is 20.
-
-    What would change its meaning is left for `parse_sampling` to refuse.
-    """
-    kind = _KINDS.get(name)
-    if kind is bool:
-        return _TRUTH.get(str(value).lower(), value)
-    if kind and type(value) is str:
-        with contextlib.suppress(ValueError):
-            return kind(value)
-    return int(value) if kind is int and type(value) is float and value.is_integer() else value
-
-
-def parse_messages(messages: Any) -> list[dict[str, str]]:
-    if type(messages) is not list or not messages:
-        raise invalid("'messages' must be a list with at least one message")
-    for message in messages:
-        if type(message) is not dict or not all(type(message.get(key)) is str for key in ("role", "content")):
-            raise invalid("each of 'messages' needs a 'role' and a 'content' that are strings")
-    return [{"role": message["role"], "content": message["content"]} for message in messages]
+def call_piece(index: int, arguments: str) -> Body:
+    return {"index": index, "function": {"arguments": arguments}}
 
 
 def parse_generation(request: Request) -> Generation:
-    """Reads a generation from a request whose tensors are checked. Its parameters may be sampling parameters too."""
+    """Reads a generation from a request whose tensors are checked."""
     given = {tensor.name: tensor.values() for tensor in request.inputs}
-    if len(named := given.keys() & {"text_input", "input_ids", "messages"}) != 1:
-        raise invalid("a request needs exactly one of 'text_input', 'input_ids' and 'messages'")
-    if "input_ids" in named:
-        prompt = given["input_ids"]
-    elif "messages" in named:
-        prompt = parse_messages(load_json(given["messages"][0], DEFAULT_LIMITS))
-    else:
-        try:
-            prompt = given["text_input"][0].decode()
-        except UnicodeDecodeError:
-            raise invalid("'text_input' is not UTF-8") from None
-    if not prompt:
+    prompt, task = _read_prompt(given), given.get("task", [b"generate"])[0].decode(errors="replace")
+    if task not in tuple(Task):
+        raise invalid(f"'task' must be one of {', '.join(Task)}, not {quoted(task)}")
+    if task == Task.DETOKENIZE and "input_ids" not in given:
+        raise invalid("the task 'detokenize' needs 'input_ids'")
+    if task == Task.GENERATE and not prompt:
         raise invalid("the prompt is empty")
-    if "sampling_parameters" not in given:
-        options = {name: value for name, value in request.parameters.items() if name in _RULES}
-    elif type(options := load_json(given["sampling_parameters"][0], DEFAULT_LIMITS)) is not dict:
-        raise invalid("'sampling_parameters' must be a JSON object")
     is_streamed = bool(given.get("stream", [False])[0])
     # As in Triton's vLLM backend.
     echoes = type(prompt) is str and not given.get("exclude_input_in_output", [is_streamed])[0]
-    sampling = parse_sampling({name: _converted(name, value) for name, value in options.items()})
-    return Generation(prompt, sampling, is_streamed, echoes, request.tenant)
+    sampling = parse_sampling(_read_options(request, given, "sampling_parameters", SAMPLING_RULES))
+    chat = parse_chat_options(_read_options(request, given, "chat_parameters", CHAT_RULES))
+    if "messages" not in given and (asked := given_fields(chat)):
+        raise invalid(f"'{min(asked)}' needs 'messages'")
+    return Generation(prompt, sampling, is_streamed, echoes and task == Task.GENERATE, request.tenant, chat, Task(task))
+
+
+def _read_prompt(given: Body) -> Any:
+    if len(named := given.keys() & {"text_input", "input_ids", "messages"}) != 1:
+        raise invalid("a request needs exactly one of 'text_input', 'input_ids' and 'messages'")
+    if "input_ids" in named:
+        return given["input_ids"]
+    if "messages" in named:
+        return parse_messages(load_json(given["messages"][0], DEFAULT_LIMITS))
+    try:
+        return given["text_input"][0].decode()
+    except UnicodeDecodeError:
+        raise invalid("'text_input' is not UTF-8") from None
+
+
+def _read_options(request: Request, given: Body, name: str, rules: dict[str, Rule]) -> Body:
+    """The options in an input of JSON, or without it those among the request's parameters."""
+    if name not in given:
+        options = {name: value for name, value in request.parameters.items() if name in rules}
+    elif type(options := load_json(given[name][0], DEFAULT_LIMITS)) is not dict:
+        raise invalid(f"'{name}' must be a JSON object")
+    return converted(options, rules)
 
 
 def _text(name: str, text: str | bytes) -> Tensor:
@@ -270,17 +238,20 @@ def as_inputs(generation: Generation) -> list[Tensor]:
     else:
         first = _text("text_input", prompt) if isinstance(prompt, str) else _ids("input_ids", prompt)
     flags = {"stream": generation.is_streamed, "exclude_input_in_output": not generation.echoes}
-    given = {name: value for name, value in asdict(generation.sampling).items() if value is not None}
-    return [
-        first,
-        _text("sampling_parameters", dump_json(given)),
-        *(Tensor(name, "BOOL", (1,), bytes([value])) for name, value in flags.items()),
-    ]
+    inputs = [first, _text("sampling_parameters", dump_json(given_fields(generation.sampling)))]
+    inputs += [Tensor(name, "BOOL", (1,), bytes([value])) for name, value in flags.items()]
+    if chat := given_fields(generation.chat):
+        inputs.append(_text("chat_parameters", dump_json(chat)))
+    return inputs if generation.task is Task.GENERATE else [*inputs, _text("task", generation.task.value)]
 
 
 def as_outputs(progress: Progress) -> tuple[list[Tensor], Parameters]:
     tensors = [_text("text_output", progress.text), _ids("token_ids", progress.token_ids)]
-    tensors += [_text("logprobs", dump_json(progress.logprobs))] if progress.logprobs else []
+    tensors += [_text(name, dump_json(items)) for name in _JSON_OUTPUTS if (items := getattr(progress, name))]
+    if progress.reasoning:
+        tensors.append(_text("reasoning", progress.reasoning))
+    if progress.prompt_token_ids:
+        tensors.append(_ids("prompt_token_ids", progress.prompt_token_ids))
     if progress.finish is None or progress.usage is None:
         return tensors, {}
     return tensors, {"finish_reason": progress.finish.value, **progress.usage._asdict()}
@@ -288,8 +259,13 @@ def as_outputs(progress: Progress) -> tuple[list[Tensor], Parameters]:
 
 def parse_progress(outputs: list[Tensor], parameters: Any) -> Progress:
     given = {tensor.name: tensor.values() for tensor in outputs}
-    logprobs = load_json(given["logprobs"][0]) if "logprobs" in given else []
-    progress = Progress(given["text_output"][0].decode(), given["token_ids"], logprobs)
+    progress = Progress(
+        given["text_output"][0].decode(),
+        given["token_ids"],
+        reasoning=given.get("reasoning", [b""])[0].decode(),
+        prompt_token_ids=given.get("prompt_token_ids", []),
+        **{name: load_json(given[name][0]) for name in _JSON_OUTPUTS if name in given},
+    )
     if "finish_reason" in parameters:
         progress.finish = Finish(parameters["finish_reason"])
         progress.usage = Usage(*(parameters[name] for name in Usage._fields))

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferfleet.schemas.errors import Code
-from inferfleet.schemas.wire.generation import Finish, Generation, Sampling, Usage
+from inferfleet.schemas.wire.generation import Finish, Generation, Usage
+from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.generation.generator import Load
 from support.llm.harness import (  # noqa: F401
     SMALL_POOL,

@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.wire.generation import Generation, Sampling
+from inferfleet.schemas.wire.generation import Generation
+from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.generation.generator import Run
 from support.backends.loading import Loaded, load_error
 from support.llm.llama_cpp import CONTEXT, SPECIAL, llama_server, tiny_gguf

@@ -51,6 +51,10 @@ class Generator(Backend):
         return None
 
     @abstractmethod
+    async def convert(self, generation: Generation) -> Progress:
+        """The `token_ids` for the task `tokenize`, or the `text` for `detokenize`. Raises InferenceError."""
+
+    @abstractmethod
     def has_room(self, run: Run | None) -> bool:
         """Whether this run could start without holding up others, or with None a small one. True when idle."""
 

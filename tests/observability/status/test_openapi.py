@@ -9,7 +9,7 @@ from openapi_spec_validator import validate
 from inferfleet.gateway.http import routes
 from inferfleet.gateway.openai import app
 from inferfleet.gateway.openapi.document import describe_api
-from inferfleet.schemas.wire.generation import Sampling
+from inferfleet.schemas.wire.sampling import Sampling
 from support.callers import body_of
 from support.observability.openapi import Described
 

@@ -6,7 +6,8 @@ import collections
 import pytest
 
 from inferfleet.schemas.errors import InferenceError
-from inferfleet.schemas.wire.generation import Generation, Progress, Sampling
+from inferfleet.schemas.wire.generation import Generation, Progress
+from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.backends import load_backend
 from inferfleet.workers.backends.base import Context
 from inferfleet.workers.generation.generator import Run

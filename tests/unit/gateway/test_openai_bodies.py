@@ -11,8 +11,9 @@ from inferfleet.gateway.openai.orders import parse_chat, parse_completion
 from inferfleet.gateway.openai.replies import ChatReply, CompletionReply
 from inferfleet.gateway.openai.strings import string_rows
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.wire.generation import Finish, Progress, Sampling, Usage
+from inferfleet.schemas.wire.generation import Finish, Progress, Usage
 from inferfleet.schemas.wire.messages import Answer
+from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.schemas.wire.tensor import Tensor
 
 HI = [{"role": "user", "content": "hi"}]

@@ -8,7 +8,8 @@ import pytest
 
 from inferfleet.schemas.config.engine_urls import check_engine_urls
 from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
-from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Sampling, Usage
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Usage
+from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.backends.openai.address import Address, read_address
 from inferfleet.workers.backends.openai.answer import AnswerReader, Events, refusal
 from inferfleet.workers.backends.openai.figures import Tally, parse_figures

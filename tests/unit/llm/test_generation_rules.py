@@ -16,16 +16,15 @@ from inferfleet.schemas.wire.generation import (
     Finish,
     Generation,
     Progress,
-    Sampling,
     Usage,
     as_inputs,
     as_outputs,
     parse_generation,
     parse_progress,
-    parse_sampling,
     token_limits,
 )
 from inferfleet.schemas.wire.messages import Request
+from inferfleet.schemas.wire.sampling import Sampling, parse_sampling
 from inferfleet.schemas.wire.tensor import Tensor, join_strings
 from support.models import write_model
 

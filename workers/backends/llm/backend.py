@@ -3,6 +3,7 @@
 The engine belongs to the model's thread. The event loop leaves starts and aborts here, and each step begins with them.
 """
 
+import asyncio
 import os
 import threading
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from ....runtime.logs import log
 from ....schemas.config.hub import SOURCE
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import LoadError
-from ....schemas.wire.generation import Generation, check_length
+from ....schemas.wire.generation import Generation, Progress, check_length
 from ...cuda.faults import is_out_of_memory
 from ...generation.generator import Generator, Load, Run
 from ..base import Context
@@ -70,6 +71,9 @@ class LlmBackend(Generator):
 
     def encode(self, generation: Generation) -> list[int]:
         return self._encoder.encode(generation)
+
+    async def convert(self, generation: Generation) -> Progress:
+        return await asyncio.to_thread(self._encoder.convert, generation)
 
     def has_room(self, run: Run | None) -> bool:
         with self._lock:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields, replace
 
 from ....schemas.errors import InferenceError, LoadError, quoted
-from ....schemas.wire.generation import Sampling, parse_sampling
 from ....schemas.wire.messages import Body
+from ....schemas.wire.sampling import Sampling, parse_sampling
 
 SWITCH = "use_generation_config"
 # By their names in the file.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from ....schemas.wire.sampling import DEFAULT_CACHE_PRIORITY
 
 # In a table, where a block has left its window or was never needed.
 HOLE = -1

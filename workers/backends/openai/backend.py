@@ -72,6 +72,9 @@ class EngineProxy(Generator):
         prompt = generation.prompt
         return None if isinstance(prompt, str) or generation.is_chat else prompt  # pyright: ignore[reportReturnType]
 
+    async def convert(self, generation: Generation) -> Progress:
+        raise NotImplementedError
+
     def has_room(self, run: Run | None) -> bool:
         """Whether to take another request. Never while the engine is away, so that requests wait instead of failing."""
         return len(self._open) < self._most and not self._watch.is_away

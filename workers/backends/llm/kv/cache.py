@@ -8,7 +8,7 @@
 
 from typing import NamedTuple
 
-from .....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from .....schemas.wire.sampling import DEFAULT_CACHE_PRIORITY
 from ..sequence import HOLE, Layout, Retention, Sequence
 from .pool import BlockPool
 from .radix import Node

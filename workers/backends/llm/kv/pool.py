@@ -12,7 +12,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from .....schemas.wire.generation import DEFAULT_CACHE_PRIORITY
+from .....schemas.wire.sampling import DEFAULT_CACHE_PRIORITY
 from ..sequence import HOLE, Retention
 from .radix import Node
 from .ranking import Ranking
