@@ -33,7 +33,7 @@ def _names(text: str) -> frozenset[str]:
 GPU_ACCELERATORS = "optimization.execution_accelerators.gpu_execution_accelerator"
 _GENERATING = _names("model guard default_max_tokens max_tokens_limit orphan_settle_seconds check_plain_producers")
 _OUTSIDE_ENGINE = _GENERATING | _names(
-    "base_url api_key_variable max_concurrency metrics_url startup_timeout tenants_share_cache"
+    "base_url api_key_variable max_concurrency metrics_url startup_timeout tenants_share_cache image_hosts"
 )
 # In the order in which Triton tries them on a model that names neither backend nor platform.
 _FORMATS = (
