@@ -77,7 +77,13 @@ def load_json(data: Buffer, limits: RequestLimits = UNLIMITED) -> Any:
 
 
 def dump_json(value: Any) -> bytes:
-    data = orjson.dumps(value)
+    try:
+        data = orjson.dumps(value)
+    except orjson.JSONEncodeError as error:
+        # `load_json` reads whole numbers of any size.
+        if "64-bit" not in str(error):
+            raise
+        return json.dumps(value, separators=(",", ":")).encode()
     # orjson writes NaN and the infinities as null; Triton's clients expect their names.
     return json.dumps(value, separators=(",", ":")).encode() if b"null" in data else data
 
