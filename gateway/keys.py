@@ -43,7 +43,7 @@ _METHODS = {
 
 
 def right_of_action(action: str) -> Right:
-    """The right that a `Route.action` needs, whatever the HTTP method. "openai" stands for all under /v1/."""
+    """The right that a `Route.action` needs, whatever the HTTP method. "openai" stands for all in `openai`."""
     return _ACTIONS.get(action, Right.MANAGE)
 
 

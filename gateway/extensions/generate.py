@@ -6,7 +6,9 @@ from typing import Any
 
 from ...schemas.config.model_config import Config, caller_dims, datatype_of
 from ...schemas.errors import invalid, quoted
+from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Answer, Body, tensor_as_list
+from .generate_options import with_json_inputs
 
 
 def as_inference(given: Body, config: Config) -> Body:
@@ -19,7 +21,8 @@ def as_inference(given: Body, config: Config) -> Body:
         raise invalid("Expected JSON object for keyword: 'parameters'")
     declared = {entry["name"]: entry for entry in config["input"]}
     body: Body = {"id": given.get("id"), "inputs": [], "parameters": {}}
-    for name, value in [*(item for item in given.items() if item[0] != "parameters"), *nested.items()]:
+    fields = [*(item for item in given.items() if item[0] != "parameters"), *nested.items()]
+    for name, value in with_json_inputs(fields) if generates_text(config) else fields:
         if entry := declared.get(name):
             data = value if type(value) is list else [value]
             shape = _shape_of(name, data, caller_dims(config, entry))

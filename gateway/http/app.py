@@ -23,6 +23,8 @@ from .server.request import HttpRequest, Response
 
 _REMEMBERED_HEADS = 256
 _ANSWERS = {"generate": answer_generate, "predict": answer_predict}
+# Other servers' routes that are served with OpenAI's.
+_BESIDE_V1 = ("/v2/rerank", "/tokenize", "/detokenize")
 
 
 class HttpApp:
@@ -68,7 +70,7 @@ class HttpApp:
         return failure(400, reason)[1:]
 
     def _serve_other(self, http_request: HttpRequest) -> None:
-        if http_request.head.path.startswith("/v1/") or http_request.head.path.removesuffix("/") == "/v2/rerank":
+        if http_request.head.path.startswith("/v1/") or http_request.head.path.removesuffix("/") in _BESIDE_V1:
             from ..openai.app import answer_openai  # A gateway that is never asked saves the time and the memory.
 
             spawn(self._respond(http_request, answer_openai(self._core, http_request)), is_vital=False)

@@ -13,9 +13,10 @@ EVENT_HEADERS = [
 
 
 async def send_event(
-    http_request: HttpRequest, data: bytes, status: int = 200, headers: Iterable[tuple[str, str]] = ()
+    http_request: HttpRequest, data: bytes, status: int = 200, headers: Iterable[tuple[str, str]] = (), name: str = ""
 ) -> bool:
     """Sends an event, waiting for a slow reader; False once the caller has left. The first sets status and headers."""
     if not http_request.is_streaming:
         http_request.begin_stream(status, [*EVENT_HEADERS, *headers])
-    return await http_request.stream(b"data: %b\n\n" % data)
+    label = b"event: %b\n" % name.encode() if name else b""
+    return await http_request.stream(b"%bdata: %b\n\n" % (label, data))

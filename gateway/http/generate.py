@@ -46,7 +46,7 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, t
 
 async def _encode(exchange: Exchange, answer: Answer) -> bytes:
     whose = exchange.model, exchange.call.request.id
-    lists = ("token_ids",) if generates_text(exchange.target.config) else ()
+    lists = ("token_ids", "prompt_token_ids") if generates_text(exchange.target.config) else ()
     if total_bytes(answer.outputs) > LARGE_TENSOR_BYTES:
         return await run_apart(codec.encode_generated, *whose, detached(answer), lists)
     return codec.encode_generated(*whose, answer, lists)

@@ -5,7 +5,9 @@ import re
 import orjson
 
 from ...schemas.errors import Code, InferenceError
+from ...schemas.wire.messages import Body
 from ..http.codec import JSON_TYPE, Headers, Response, error_response
+from .fields import LEADING_FIELD
 
 # In our words, in llama.cpp's, and in vLLM's and SGLang's.
 _TOO_LONG = re.compile(
@@ -15,8 +17,7 @@ _TOO_LONG = re.compile(
 
 
 def failure(status: int, message: str, code: str | None = None, headers: Headers | None = None) -> Response:
-    # A message about one field begins with its name.
-    field = re.match(r"'([\w.\[\]]+)' ", message) if status == 400 else None
+    field = LEADING_FIELD.match(message) if status == 400 else None
     kind = "invalid_request_error" if status < 500 else "server_error"
     error = {"message": message, "type": kind, "param": field and field[1], "code": code}
     return status, headers or [JSON_TYPE], orjson.dumps({"error": error})
@@ -27,9 +28,13 @@ def failure_of(error: InferenceError) -> Response:
     return failure(status, error.message, _code_of(error), headers)
 
 
+def error_in(response: Response) -> Body:
+    return orjson.loads(response[2])["error"]
+
+
 def as_cohere_failure(response: Response) -> Response:
-    status, headers, body = response
-    return status, headers, orjson.dumps({"message": orjson.loads(body)["error"]["message"]})
+    status, headers, _ = response
+    return status, headers, orjson.dumps({"message": error_in(response)["message"]})
 
 
 def _code_of(error: InferenceError) -> str:

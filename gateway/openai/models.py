@@ -1,10 +1,11 @@
 """The models that these routes can serve."""
 
-from ...schemas.errors import unknown_model
+from ...schemas.errors import invalid, unknown_model
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Body
+from ..core import Target
 from ..prompts import max_length_of
 from .embeddings import Embedder
 from .rerank import reranks
@@ -20,6 +21,19 @@ def describe_model(view: FleetView, model: str) -> Body:
     if (spec := view.require_specs().get(model)) and (entry := _entry(view, spec)):
         return entry
     raise unknown_model(model)
+
+
+def only_generator(view: FleetView) -> str:
+    """The name of the one model that generates text, for a request that names none."""
+    names = [entry["id"] for entry in list_models(view)["data"] if "max_model_len" in entry]
+    if len(names) != 1:
+        raise invalid(f"'model' can be left out only where one model generates text, and {len(names)} do")
+    return names[0]
+
+
+def require_generator(target: Target) -> None:
+    if not generates_text(target.config):
+        raise invalid(f"'model' must be one that generates text, and '{target.spec.name}' does not")
 
 
 def _entry(view: FleetView, spec: ModelSpec) -> Body | None:

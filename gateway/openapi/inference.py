@@ -63,7 +63,8 @@ SCHEMAS = {
         {"id": _ID, "parameters": map_of(_SCALAR)},
     ),
     "GenerateRequest": said(
-        "A key that names an input is a tensor. Any other is a parameter.",
+        "A key that names an input is a tensor. Any other is a parameter. "
+        "A text generator's messages and options may be lists and maps.",
         map_of({}) | record({}, {"id": _ID, "parameters": map_of({})}),
     ),
     "GenerateResponse": said(

@@ -11,6 +11,7 @@ from ...schemas.wire.messages import Body
 
 JSON, EVENTS, BINARY = "application/json", "text/event-stream", "application/octet-stream"
 TEXT: Body = {"type": "string"}
+SOME_TEXT: Body = TEXT | {"minLength": 1}
 FLAG: Body = {"type": "boolean"}
 NUMBER: Body = {"type": "number"}
 COUNT: Body = {"type": "integer", "minimum": 0}

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import hpack
 import msgpack
+import orjson
 
 from inferfleet.gateway.exchange import Exchange
 from inferfleet.gateway.extensions import generate
@@ -25,7 +26,9 @@ from inferfleet.gateway.http import codec as http_codec
 from inferfleet.gateway.http import compression
 from inferfleet.gateway.http.inspection import Inspection
 from inferfleet.gateway.http.server.heads import BadRequest, Dechunker, parse_head
-from inferfleet.gateway.openai import embeddings, orders, transcriptions
+from inferfleet.gateway.openai import embeddings, orders, replies, tokens, transcriptions
+from inferfleet.gateway.openai.responses.order import parse_response
+from inferfleet.gateway.openai.responses.reply import ResponseReply
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.queue import tickets
 from inferfleet.runtime.queue.envelope import open_request, refuse_unopened
@@ -36,7 +39,7 @@ from inferfleet.schemas.config.rules import check_config
 from inferfleet.schemas.errors import InferenceError, LoadError
 from inferfleet.schemas.wire import messages, names
 from inferfleet.schemas.wire.arrays import from_array, to_array
-from inferfleet.schemas.wire.generation import as_inputs, parse_generation
+from inferfleet.schemas.wire.generation import Finish, Progress, Usage, as_inputs, describe_tensors, parse_generation
 from inferfleet.schemas.wire.json_limits import JsonLimitChecker
 from inferfleet.schemas.wire.limits import UNLIMITED, RequestLimits
 from inferfleet.schemas.wire.msgpack_limits import check_msgpack, load_checked
@@ -70,6 +73,20 @@ ENSEMBLE_CONFIG = b"""platform: "ensemble" input { name: "x" data_type: 11 dims:
 dims: 1 } ensemble_scheduling { step { model_name: "a" model_version: -1 input_map { key: "x" value: "x" }
 output_map { key: "y" value: "y" } } }"""
 MODEL = parse_config(CONFIG, "")[0]
+GENERATOR = parse_config(b'backend: "llm"', "")[0]
+describe_tensors(GENERATOR)
+FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object"}, "strict": True}
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+CHAT = {
+    "messages": [
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}]},
+        {"role": "assistant", "content": None, "reasoning": "r", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c", "content": "4"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "chat_template_kwargs": {"enable_thinking": False},
+}
 
 
 def as_json(body):
@@ -271,10 +288,80 @@ def generation_body(data):
             use(parse_request(generate.as_inference(body, MODEL), None, LIMITS))
         with refusals():
             join_strings(embeddings.parse_texts(body))
-        for parse in (orders.parse_completion, orders.parse_chat):
+        for parse, reply in (
+            (orders.parse_completion, replies.CompletionReply),
+            (orders.parse_chat, replies.ChatReply),
+        ):
             with refusals():
-                for generation in parse(body).generations:
-                    parse_generation(messages.Request(as_inputs(generation)))
+                answer(parse(body), reply)
+
+
+def assert_travels(generation):
+    """An instance reads what a gateway has accepted, and reads it alike."""
+    try:
+        read = parse_generation(messages.Request(inputs := as_inputs(generation)))
+    except InferenceError as error:
+        raise AssertionError("only the instance refuses it") from error
+    assert as_inputs(read) == inputs
+
+
+def answer(order, reply_type):
+    for generation in order.generations:
+        assert_travels(generation)
+    whole = Progress("a", finish=Finish.STOP, usage=Usage(1, 1, 0))
+    orjson.dumps([reply_type("m", order).body([whole]), reply_type("m", order).events(0, whole)])
+
+
+@target(
+    as_json(CHAT),
+    as_json({"messages": [{"role": "assistant", "content": "a"}], "continue_final_message": True, "echo": True}),
+    as_json(CHAT | {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CALL]}}}),
+    as_json(CHAT | {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}, "logit_bias": {"1": 2}}),
+    as_json(CHAT | {"guided_choice": ["a"], "bad_words": ["b"], "prompt_logprobs": 1, "return_token_ids": True}),
+)
+def chat_body(data):
+    with refusals():
+        answer(orders.parse_chat(http_codec.load_object(data, LIMITS)), replies.ChatReply)
+
+
+@target(
+    as_json({"input": "a", "instructions": "b", "reasoning": {"effort": "low"}, "include": [], "truncation": "auto"}),
+    as_json({"input": "a", "text": {"format": {"type": "json_schema", "schema": {}}}, "max_output_tokens": 5}),
+    as_json(
+        {
+            "input": [
+                {"role": "user", "content": [{"type": "input_image", "image_url": "data:,", "detail": "low"}]},
+                {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "r"}]},
+                {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+                {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]},
+                {"type": "function_call_output", "call_id": "c", "output": "4"},
+            ],
+            "tools": [{"type": "function", **FUNCTION}],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+        }
+    ),
+)
+def response_body(data):
+    with refusals():
+        answer(parse_response(http_codec.load_object(data, LIMITS)), ResponseReply)
+
+
+@target(*map(as_json, (CHAT, {"prompt": "a"}, {"content": "a", "add_special": True}, {"tokens": [1, 2]})))
+def tokens_body(data):
+    for parse in (tokens.parse_tokenize, tokens.parse_detokenize):
+        with refusals():
+            assert_travels(parse(http_codec.load_object(data, LIMITS)))
+
+
+@target(
+    as_json(CHAT | {"parameters": {"stop": ["a"], "seed": 1, "stream": True}}),
+    as_json({"text_input": "a", "sampling_parameters": '{"seed": 1}', "structured_outputs": {"regex": "a"}}),
+    as_json({"messages": [json.dumps(CHAT["messages"])], "chat_parameters": {"tools": []}, "task": "tokenize"}),
+)
+def generate_options(data):
+    with refusals():
+        body = generate.as_inference(http_codec.load_object(data, LIMITS), GENERATOR)
+        parse_generation(parse_request(body, None, LIMITS))
 
 
 def _form_seed(**fields):

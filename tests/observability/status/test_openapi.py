@@ -7,8 +7,10 @@ import pytest
 from openapi_spec_validator import validate
 
 from inferfleet.gateway.http import routes
+from inferfleet.gateway.http.app import _BESIDE_V1
 from inferfleet.gateway.openai import app
 from inferfleet.gateway.openapi.document import describe_api
+from inferfleet.schemas.wire.chat import Chat
 from inferfleet.schemas.wire.sampling import Sampling
 from support.callers import body_of
 from support.observability.openapi import Described
@@ -20,7 +22,7 @@ BODIES = {"infer": {**body_of(), "id": "a", "outputs": [{"name": "y"}]}, "genera
 BODIES |= {"generateStream": BODIES["generate"], "listModels": {"ready": False}, "setLogging": {"log_info": True}}
 # With this fleet and these names, they cannot succeed.
 REFUSED = {"getOpenAiModel": 404, "complete": 400, "chat": 400, "embed": 400, "predict": 400, "predictByVersion": 400}
-REFUSED |= dict.fromkeys(("rerankV1", "rerankV2", "transcribe"), 400)
+REFUSED |= dict.fromkeys(("rerankV1", "rerankV2", "transcribe", "respond", "tokenize", "detokenize"), 400)
 REFUSED |= dict.fromkeys(("listSystemMemoryByRegion", "listCudaMemoryByRegion"), 404)
 REFUSED |= dict.fromkeys(("loadByRepository", "unloadByRepository"), 501)
 REFUSED |= {f"register{kind}Memory{by}": 501 for kind in ("System", "Cuda") for by in ("", "ByRegion")}
@@ -51,16 +53,17 @@ def test_the_routes_are_exactly_those_described():
         for _, methods, pattern in routes._PATHS
         for method in set(methods) - {"HEAD"}
         for path in spelled_out(pattern.replace(routes._NAME, "{}"))
-    } | {("post", "/v2/rerank")}
+    } | {("post", path) for path in _BESIDE_V1}
     paths = {path: item for path, item in describe_api()["paths"].items() if not path.startswith("/v1/")}
     assert {(method, re.sub(r"\{\w+\}", "{}", path)) for path, item in paths.items() for method in item} == served
 
 
 def test_every_route_and_sampling_field_of_openai_is_described():
-    assert {f"/v1/{path}" for path in (*app._GENERATING, *app._OTHERS)} < describe_api()["paths"].keys()
+    assert {*app._GENERATING, *app._OTHERS} < describe_api()["paths"].keys()
     for request in ("CompletionRequest", "ChatRequest"):
         described = describe_api()["components"]["schemas"][request]["properties"]
         assert {field.name for field in fields(Sampling)} < described.keys()
+    assert {field.name for field in fields(Chat)} < described.keys()
 
 
 def test_every_operation_answers_as_described(api):

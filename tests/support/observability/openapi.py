@@ -47,7 +47,7 @@ class Described:
             self._validate(response.json, described)
         elif media_type == "text/event-stream":
             for event in response.content.decode().split("\n\n")[:-1]:
-                data = event.removeprefix("data: ")
+                data = event.partition("data: ")[2]
                 self._validate(data if data == "[DONE]" else json.loads(data), described)
 
     def _validate(self, value, described):

@@ -11,8 +11,10 @@ from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.errors import InferenceError
 from inferfleet.schemas.fleet.catalog import ModelSpec
-from inferfleet.schemas.wire.generation import MAX_LENGTH, Generation
-from inferfleet.schemas.wire.names import Lane
+from inferfleet.schemas.wire.chat import Chat
+from inferfleet.schemas.wire.generation import MAX_LENGTH, Generation, Task
+from inferfleet.schemas.wire.names import Lane, Names
+from inferfleet.schemas.wire.sampling import Sampling
 
 TARGET = SimpleNamespace(
     spec=ModelSpec("a.b", [1, 2]), lane=Lane(), config={"parameters": {MAX_LENGTH: {"string_value": "1000"}}}
@@ -55,3 +57,30 @@ async def test_only_a_prompt_that_may_be_too_long_is_counted_and_no_count_lets_i
         await check("x" * 2000, "y" * 3000)
     assert [prompt[0] for prompt in asked] == list("yééyx")
     await bus.close()
+
+
+async def test_a_chat_is_counted_with_its_options_and_a_prompt_that_may_fit_is_not_refused():
+    asked = []
+
+    async def request(subject, question, seconds):
+        asked.append(msgpack.unpackb(question))
+        return SimpleNamespace(data=msgpack.packb({"tokens": 1000}))
+
+    bus = SimpleNamespace(max_payload=1 << 20, names=Names(), request=request)
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    tools = [{"type": "function", "function": {"name": "f", "description": "x" * 500}}]
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x" * 5000}}]}]
+    for generation in (
+        Generation(messages),
+        Generation(image),
+        Generation([1] * 5000, Sampling(truncate_prompt_tokens=-1)),
+        Generation("x" * 5000, task=Task.TOKENIZE),
+    ):
+        await refuse_if_too_long(bus, TARGET, [generation])
+    assert asked == []
+    with pytest.raises(InferenceError, match="has 1000 tokens"):
+        await refuse_if_too_long(
+            bus, TARGET, [Generation(messages, Sampling(add_special_tokens=True), chat=Chat(tuple(tools)))]
+        )
+    assert asked == [{"prompt": messages, "chat": {"tools": tools}, "sampling": {"add_special_tokens": True}}]
