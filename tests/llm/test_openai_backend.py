@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.wire.generation import Generation
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress
 from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.generation.generator import Run
 from support.backends.loading import Loaded, load_error
-from support.llm.llama_cpp import CONTEXT, SPECIAL, llama_server, tiny_gguf
+from support.llm.llama_cpp import CALL_START, CONTEXT, SPECIAL, TOOLS_TEMPLATE, llama_server, tiny_gguf
 from support.models import write_model
 from support.ports import free_port
 from support.processes import is_alive
@@ -27,6 +27,15 @@ from support.waiting import PATIENCE, until, wait_until
 
 KEY = "a-key-for-this-test"
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+HI = [{"role": "user", "content": "hi"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["語é"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("time", "weather")]
+NAMED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
 # Like vLLM, it has a child of its own that does the work.
 VLLM = """#!{python} -S
 import json, os, subprocess, sys
@@ -51,9 +60,9 @@ def write_program(folder, text):
 
 
 class Engine:
-    def __init__(self, cluster):
+    def __init__(self, cluster, name="tiny", **options):
         self._cluster, self.port = cluster, free_port()
-        self.url, self.file = f"http://127.0.0.1:{self.port}/v1", tiny_gguf(cluster.folder / "tiny.gguf")
+        self.url, self.file = f"http://127.0.0.1:{self.port}/v1", tiny_gguf(cluster.folder / f"{name}.gguf", **options)
         self.command = llama_server(self.file)
         self.process = cluster.run([*self.command, "--port", self.port], {"LLAMA_API_KEY": KEY}, self.port)
 
@@ -75,6 +84,9 @@ def fleet(shared_cluster, engine):
     folder, limits = shared_cluster.folder, {"max_concurrency": 2, "max_tokens_limit": CONTEXT}
     config = config_of(base_url=engine.url, api_key_variable="ENGINE_KEY", **limits)
     write_model(shared_cluster.repository, "large", config, {})
+    with_tools = Engine(shared_cluster, "tools", template=TOOLS_TEMPLATE)
+    config = config_of(base_url=with_tools.url, api_key_variable="ENGINE_KEY", metrics_url="none")
+    write_model(shared_cluster.repository, "tools", config, {})
     arguments = {"model": "org/tiny", "disable_log_requests": True, "gpu_memory_utilization": 0.5}
     written = b"\xef\xbb\xbf" + json.dumps(arguments, indent=1).replace("\n", "\r\n").encode()
     write_model(shared_cluster.repository, "own", config_of("vllm", guard=True, **limits), {"model.json": written})
@@ -145,6 +157,96 @@ def test_a_stop_that_spells_a_special_token_stops(fleet, engine, stop, is_chat):
     (choice,) = complete(fleet, stop=[stop, "</s>"], **body).json["choices"]
     text = choice["message"]["content"] if is_chat else choice["text"]
     assert found and (text, choice["finish_reason"]) == (before, "stop")
+
+
+async def ask(fleet, model, prompt=HI, chat=None, is_streamed=False, task="generate", **sampling):
+    """The whole answer, and how many chunks it came in."""
+    sampling = {"temperature": 0, "max_tokens": 200} | sampling
+    texts = {"sampling_parameters": json.dumps(sampling), "chat_parameters": json.dumps(chat or {}), "task": task}
+    inputs = {"stream": np.array([is_streamed]), "exclude_input_in_output": np.array([True])}
+    if isinstance(prompt, str):
+        texts["text_input"] = prompt
+    elif isinstance(prompt[0], dict):
+        texts["messages"] = json.dumps(prompt)
+    else:
+        inputs["input_ids"] = np.array(prompt, np.int32)
+    inputs |= {name: np.array([text], object) for name, text in texts.items()}
+    async with fleet.client() as client:
+        results = [result async for result in client.stream(model, inputs)]
+    whole = Progress()
+    for result in results:
+        given = {name: values.tolist() for name, values in result.outputs.items()}
+        reasoning, calls = given.get("reasoning", [b""])[0].decode(), json.loads(given.get("tool_calls", ["[]"])[0])
+        whole.add(Progress(given["text_output"][0].decode(), given["token_ids"], reasoning=reasoning, tool_calls=calls))
+    whole.finish = results[-1].parameters["finish_reason"]
+    return whole, len(results)
+
+
+@pytest.mark.parametrize("prompt", ["hello", HI])
+async def test_an_answer_has_the_form_that_was_asked_for(fleet, prompt):
+    answer, _ = await ask(
+        fleet, "large", prompt, response_format={"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    )
+    assert (json.loads(answer.text), answer.finish) == ({"city": "語é"}, Finish.STOP)
+    choice, chat = 'a "b" \\ é\n😀.', {"reasoning_effort": "high"} if prompt == HI else {}
+    answer, _ = await ask(fleet, "tools", prompt, chat, structured_outputs={"choice": [choice]})
+    assert (answer.text, answer.reasoning, answer.finish) == (choice, "", Finish.STOP)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("is_named", [False, True])
+async def test_a_call_comes_back_whole(fleet, engine, is_named, is_streamed):
+    if is_named:
+        # Its template knows nothing of tools.
+        answer, chunks = await ask(fleet, "large", HI, NAMED, is_streamed)
+    else:
+        start = engine.ask("/tokenize", {"content": CALL_START}).json["tokens"][-1]
+        chat = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+        answer, chunks = await ask(fleet, "tools", HI, chat, is_streamed, logit_bias={start: 100})
+    (call,) = answer.tool_calls
+    assert (answer.text, answer.finish, chunks > 2) == ("", Finish.TOOL_CALLS, is_streamed)
+    assert call["id"] and call["function"]["name"] in (("weather",) if is_named else ("time", "weather"))
+    assert json.loads(call["function"]["arguments"]) == {"city": "語é"}
+
+
+async def test_reasoning_is_kept_apart_from_the_text(fleet):
+    answer, chunks = await ask(fleet, "tools", HI, {"reasoning_effort": "high"}, True, max_tokens=12)
+    assert answer.reasoning and (answer.text, answer.finish) == ("", Finish.LENGTH) and chunks > 2
+
+
+async def test_the_engine_tokenizes_a_conversation_with_its_calls(fleet, engine):
+    async def convert(prompt, task="tokenize", chat=None, **sampling):
+        return (await ask(fleet, "tools", prompt, chat, task=task, **sampling))[0]
+
+    plain = engine.ask("/tokenize", {"content": "é語"}).json["tokens"]
+    assert (await convert("é語", add_special_tokens=False)).token_ids == plain
+    assert (await convert("é語")).token_ids == [1, *plain]
+    call = {"id": "1", "function": {"name": "time", "arguments": '{"city": "Rome"}'}}
+    said = {"role": "assistant", "reasoning": "hm", "tool_calls": [call]}
+    messages = [*HI, said, {"role": "tool", "tool_call_id": "1", "content": "noon"}]
+    ids = (await convert(messages, chat={"tools": TOOLS})).token_ids
+    text = (await convert(ids, "detokenize")).text
+    assert all(part in text for part in ('"weather"', "<think>hm</think>", '{"city": "Rome"}', "noon</s>"))
+    with pytest.raises(InferenceError, match="99999 is not in the model's vocabulary"):
+        await convert([99_999], "detokenize")
+
+
+def showing(url):
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+
+async def test_what_the_engine_would_drop_is_refused(fleet):
+    for options, words in (
+        ({"chat": {"tools": TOOLS}}, "llama.cpp, does not support 'tools'"),
+        ({"chat": NAMED, "stop": SPECIAL}, "'stop' with the special token"),
+        ({"min_tokens": 3}, "llama.cpp, does not support 'min_tokens'"),
+        ({"prompt": showing("data:image/png;base64,AAAA")}, "'image_url' with this model"),
+        ({"prompt": showing(f"http://127.0.0.1:{free_port()}/a.png")}, "'image_hosts'"),
+        ({"prompt": showing(f"http://127.0.0.1:{free_port()}/a.png"), "task": "tokenize"}, "'image_hosts'"),
+    ):
+        with pytest.raises(InferenceError, match=words) as raised:
+            await ask(fleet, "large", **options)
+        assert raised.value.code == Code.INVALID_ARGUMENT
 
 
 @pytest.mark.parametrize("shares", [False, True])
@@ -232,6 +334,7 @@ async def test_requests_wait_while_the_engine_is_away_or_serves_another_model(fl
 def test_a_vllm_model_starts_its_own_engine(fleet):
     record = json.loads((fleet.folder / "vllm.json").read_text())
     assert shlex.join(record["arguments"]).startswith("serve org/tiny --gpu-memory-utilization 0.5 --uds /")
+    assert record["variables"]["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"
     assert record["variables"]["VLLM_NO_USAGE_STATS"] == record["variables"]["DO_NOT_TRACK"] == "1"
     body = {"text_input": "hello", "parameters": {"temperature": 0, "max_tokens": 8}}
     text = complete(fleet, prompt="hello", temperature=0, max_tokens=8).json["choices"][0]["text"]
@@ -294,6 +397,7 @@ def test_a_model_that_cannot_load_says_why(engine, tmp_path, monkeypatch):
     wait_until(lambda: engine.ask("/health").status == 200)
     assert "needs base_url" in why()
     assert "max_concurrency: must be from 1" in why(base_url=engine.url, max_concurrency=0)
+    assert "image_hosts: must list hosts" in why(base_url=engine.url, image_hosts="https://images.test/")
     assert "answered 401; check api_key_variable" in why(base_url=engine.url)
     assert "not set in the worker" in why(base_url=engine.url, api_key_variable="NO_SUCH_VARIABLE")
     assert "does not serve 'other'; it lists 'tiny.gguf'" in why("vllm", base_url=engine.url, model="other")

@@ -13,6 +13,16 @@ import pytest
 CONTEXT, SLOTS = 32768, 4
 SPECIAL = "<|turn|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+# A call starts with one letter, so that a bias can make the model begin one.
+CALL_START = "語"
+TOOLS_TEMPLATE = """{% for tool in tools or [] %}{{ tool | tojson }}
+{% endfor %}{% for m in messages %}{{ m.role }}:
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}
+{%- for call in m.tool_calls or [] -%}
+語{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</call>
+{%- endfor %}</s>
+{% endfor %}{% if add_generation_prompt %}assistant:
+{% if reasoning_effort == 'high' %}<think>{% endif %}{% endif %}"""
 
 
 def find_llama_server():
@@ -37,7 +47,7 @@ def llama_server(model):
     return [find_llama_server(), "-m", str(model), *options.split()]
 
 
-def tiny_gguf(path, width=32):
+def tiny_gguf(path, width=32, template=_TEMPLATE):
     """A Llama of one layer with random weights. It writes letters, spaces and SPECIAL, and never ends by itself."""
     import gguf
 
@@ -58,7 +68,7 @@ def tiny_gguf(path, width=32):
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(vocabulary))
     writer.add_token_types(list(vocabulary.values()))
-    writer.add_chat_template(_TEMPLATE)
+    writer.add_chat_template(template)
 
     random = np.random.default_rng(0)
     squares = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")

@@ -1,18 +1,22 @@
 """What is sent to OpenAI-compatible engines and read from them, in the shapes of those that cannot run here."""
 
 import asyncio
+import contextlib
 import json
 import re
 
 import pytest
+from aiohttp import web
 
 from inferfleet.schemas.config.engine_urls import check_engine_urls
 from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
-from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Usage
+from inferfleet.schemas.wire.chat import parse_chat_options
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Task, Usage, call_piece, call_start
 from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.backends.openai.address import Address, read_address
 from inferfleet.workers.backends.openai.answer import AnswerReader, Events, refusal
 from inferfleet.workers.backends.openai.figures import Tally, parse_figures
+from inferfleet.workers.backends.openai.images import check_images, read_image_hosts
 from inferfleet.workers.backends.openai.request import as_request
 from inferfleet.workers.backends.openai.served import Dialect, Served, choose_served
 from inferfleet.workers.backends.openai.special_stops import with_special_stops
@@ -23,17 +27,36 @@ from inferfleet.workers.backends.openai.vllm_arguments import (
     secret_variables,
     served_name,
 )
-from inferfleet.workers.generation.generator import Load
+from inferfleet.workers.generation.generator import Load, Run
 from inferfleet.workers.placement import Slot
+from support.backends.loading import Loaded
+from support.models import write_model
+from support.waiting import PATIENCE
+
+HI = [{"role": "user", "content": "hi"}]
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"title": name}}} for name in "fg"]
+NAMED = {"type": "function", "function": {"name": "g"}}
 
 
 def config_of(**parameters):
     return {"backend": "openai", "parameters": {name: {"string_value": text} for name, text in parameters.items()}}
 
 
-def body_for(dialect, prompt="hi", tenant="", **sampling):
-    generation = Generation(prompt, Sampling(max_tokens=5, **sampling), tenant=tenant)
+def body_for(dialect, prompt="hi", tenant="", chat=None, **sampling):
+    generation = Generation(
+        prompt, Sampling(max_tokens=5, **sampling), tenant=tenant, chat=parse_chat_options(chat or {})
+    )
     return as_request(generation, Served("m", "m", 0, dialect))[1]
+
+
+def added(dialect, chat=None, **sampling):
+    """The fields that some options add to a chat's request."""
+    plain = body_for(dialect, HI)
+    return {name: value for name, value in body_for(dialect, HI, "", chat, **sampling).items() if name not in plain}
+
+
+def reader(tenant="", **sampling):
+    return AnswerReader(Generation("hi", Sampling(**sampling), tenant=tenant), Dialect.OTHER)
 
 
 def read(answer, **chunk):
@@ -64,7 +87,7 @@ def test_the_salt_is_made_of_the_tenant_and_the_callers_salt():
     # vLLM refuses a longer one, and some punctuation.
     assert len(salts) == 4 and all(salt.isalnum() and len(salt) <= 128 for salt in salts)
     assert body_for(Dialect.LLAMA_CPP, tenant="a") == body_for(Dialect.LLAMA_CPP) | {"cache_prompt": False}
-    read(answer := AnswerReader(None, tells_cached=False), usage={"prompt_tokens_details": {"cached_tokens": 16}})
+    read(answer := reader(tenant="a"), usage={"prompt_tokens_details": {"cached_tokens": 16}})
     assert answer.usage.cached_tokens == 0
 
 
@@ -72,19 +95,20 @@ def test_the_salt_is_made_of_the_tenant_and_the_callers_salt():
     ("stops", "fields"),
     [
         (("</answer>", "."), {}),
-        (("<|turn|>", "."), {"stop_token_ids": [7]}),
+        (("<|turn|>", "."), {"stop_token_ids": [3, 7]}),
         (("b<|turn|>",), {"skip_special_tokens": False, "spaces_between_special_tokens": False}),
     ],
 )
 async def test_vllm_is_told_of_the_special_tokens_in_stops(stops, fields):
     class Client:
-        async def ask(self, route, question):
+        async def ask_if_there(self, route, question):
             assert route == "/tokenize" and question["return_token_strs"]
             pieces = re.findall(r"<\|turn\|>|.", question["prompt"])
-            return 200, {"token_strs": pieces, "tokens": [7 if len(piece) > 1 else ord(piece) for piece in pieces]}
+            return {"token_strs": pieces, "tokens": [7 if len(piece) > 1 else ord(piece) for piece in pieces]}
 
-    body = body_for(Dialect.VLLM, stop=stops)
-    assert await with_special_stops(Client(), Dialect.VLLM, "/completions", body) == ("/completions", body | fields)
+    body = body_for(Dialect.VLLM, stop=stops, stop_token_ids=(3,))
+    changed = await with_special_stops(Client(), Dialect.VLLM, Generation("hi"), "/completions", body)
+    assert changed == ("/completions", body | fields)
 
 
 def test_llama_cpp_has_its_own_names_and_no_salt():
@@ -92,6 +116,176 @@ def test_llama_cpp_has_its_own_names_and_no_salt():
     assert body == body_for(Dialect.OTHER) | {"repeat_penalty": 1.2, "seed": 2**32 - 2}
     with pytest.raises(InferenceError, match="cache_salt"):
         body_for(Dialect.LLAMA_CPP, cache_salt="s")
+
+
+def test_vllms_sampling_fields_reach_the_engines_that_have_them():
+    shared = {"min_tokens": 2, "stop_token_ids": (3,), "skip_special_tokens": False, "logit_bias": {"4": 1}}
+    given = shared | {"allowed_token_ids": (4,), "bad_words": ("x",), "add_special_tokens": True}
+    assert added(Dialect.VLLM, **given) == given
+    assert added(Dialect.VLLM, truncate_prompt_tokens=9) == {"truncate_prompt_tokens": 9, "truncation_side": "left"}
+    assert added(Dialect.SGLANG, include_stop_str_in_output=True, **shared) == shared | {"no_stop_trim": True}
+    assert body_for(Dialect.LLAMA_CPP, add_special_tokens=True) == body_for(Dialect.LLAMA_CPP)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options", "words"),
+    [
+        (Dialect.LLAMA_CPP, {"bad_words": ("x",)}, "llama.cpp.*'bad_words'"),
+        (Dialect.LLAMA_CPP, {"prompt_logprobs": 0}, "'prompt_logprobs'"),
+        (Dialect.LLAMA_CPP, {"structured_outputs": {"regex": "a"}}, "'structured_outputs.regex'"),
+        (Dialect.LLAMA_CPP, {"response_format": {"type": "json_object"}, "chat": {"tools": TOOLS}}, "with 'tools'"),
+        (Dialect.SGLANG, {"allowed_token_ids": (1,)}, "SGLang.*'allowed_token_ids'"),
+        (Dialect.SGLANG, {"return_token_ids": True}, "'return_token_ids'"),
+        (Dialect.SGLANG, {"chat": {"add_generation_prompt": False}}, "'add_generation_prompt'"),
+        (Dialect.OTHER, {"prompt_logprobs": 1}, "unknown kind.*'prompt_logprobs'"),
+    ],
+)
+def test_a_field_that_the_engine_would_ignore_is_refused(dialect, options, words):
+    with pytest.raises(InferenceError, match=words) as raised:
+        added(dialect, **options)
+    assert raised.value.code == Code.INVALID_ARGUMENT
+
+
+def test_a_structure_is_given_in_each_engines_form():
+    schema, choice = {"json": {"type": "null"}}, {"choice": ["a.", "b"]}
+    described = {"name": "answer", "schema": {"type": "null"}}
+    assert added(Dialect.VLLM, structured_outputs=schema)["response_format"]["json_schema"] == described
+    assert added(Dialect.SGLANG, structured_outputs=schema)["response_format"]["json_schema"]["strict"]
+    assert added(Dialect.VLLM, structured_outputs=choice) == {"structured_outputs": choice}
+    assert added(Dialect.SGLANG, structured_outputs=choice) == {"regex": r"(a\.|b)"}
+    assert added(Dialect.SGLANG, structured_outputs={"grammar": "g"}) == {"ebnf": "g"}
+    for given in ({"type": "json_object"}, {"type": "json_schema", "json_schema": described | {"strict": False}}):
+        assert added(Dialect.OTHER, response_format=given) == {"response_format": given}
+
+
+def test_tools_and_template_options_are_given_in_each_engines_form():
+    named = {"tools": TOOLS, "tool_choice": NAMED, "parallel_tool_calls": False}
+    assert added(Dialect.VLLM, named) == named
+    assert added(Dialect.LLAMA_CPP, named) == {"tools": TOOLS, "tool_choice": "none", "json_schema": {"title": "g"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NAMED]}}
+    fields = added(Dialect.SGLANG, {"tools": TOOLS, "tool_choice": allowed})
+    assert fields == {"tools": TOOLS[1:], "tool_choice": "required"}
+    chat = {"documents": ({"text": "t"},), "reasoning_effort": "none", "chat_template_kwargs": {"x": 1}}
+    assert added(Dialect.VLLM, chat | {"include_reasoning": False}) == chat
+    variables = {"documents": chat["documents"], "reasoning_effort": "none", "enable_thinking": False, "x": 1}
+    assert added(Dialect.LLAMA_CPP, chat) == {"chat_template_kwargs": variables}
+    assert added(Dialect.VLLM, {"continue_final_message": True})["add_generation_prompt"] is False
+    (sent,) = body_for(Dialect.VLLM, [{"role": "assistant", "content": "", "reasoning_content": "r"}])["messages"]
+    assert sent["reasoning"] == sent["reasoning_content"] == "r"
+
+
+def delta(index=None, call_id=None, name=None, arguments=None):
+    return {"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [delta(0, "a", "get", ""), delta(0, None, None, '{"x"'), delta(0, None, None, ":1}"), delta(1, "b", "put")],
+        [delta(3, "a"), delta(3, None, "g"), delta(3, None, "et", '{"x":1}'), delta(5, "b", "put", "{}")],
+        [delta(0, "a", "g"), delta(0, "a", "get", '{"x"'), delta(0, "a", "get", ":1}"), delta(0, "b", "put", {})],
+        [delta(0, "a", "get"), delta(0, "other", None, '{"x":1}'), delta(1, "b", "put")],
+        [delta(None, "a", "get", {"x": 1}), delta(None, "b", "put")],
+        [delta(0, "a", "get"), delta(1, "b", "put", "{}"), delta(0, None, None, '{"x":1}')],
+    ],
+)
+def test_calls_do_not_depend_on_how_the_engine_cuts_them(deltas):
+    answer, whole = reader(), Progress()
+    choices = [*({"delta": {"tool_calls": [one]}} for one in deltas), {"finish_reason": "stop"}]
+    for choice in choices:
+        whole.add(read(answer, choices=[choice]) or Progress())
+    assert whole.tool_calls == [call_start(0, "get", '{"x":1}', "a"), call_start(1, "put", "{}", "b")]
+    assert answer.finish == Finish.TOOL_CALLS
+
+
+def test_a_call_that_is_cut_short_ends_with_length():
+    answer = reader()
+    first = read(answer, choices=[{"delta": {"reasoning": "hm", "tool_calls": [delta(0, "a", "f", "{")]}}])
+    assert first == Progress(reasoning="hm", tool_calls=[call_start(0, "f", "{", "a")])
+    last = read(answer, choices=[{"delta": {"tool_calls": [delta(0, "a", "f", '"')]}, "finish_reason": "length"}])
+    assert (last.tool_calls, answer.finish) == ([call_piece(0, '"')], Finish.LENGTH)
+
+
+def showing(url):
+    return Generation([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
+
+
+def test_an_image_passes_as_data_or_from_a_listed_host():
+    hosts = read_image_hosts(config_of(image_hosts="A.test, b.test:9000"))
+    for url in ("data:image/svg+xml;base64,AA+/AA==", "https://a.TEST/x%40.png?s=1&t=2", "http://b.test:9000/"):
+        check_images(showing(url), hosts)
+    for url in (
+        *("file:///a.png", "/a.png", "data:text/plain;base64,AAAA", "data:image/png;base64,/../a.png", "//a.test/"),
+        *("http://c.test/", "http://a.test.c.test/", "http://a.test:9000/", "http://b.test/", "ftp://a.test/"),
+        *("http://a.test@c.test/", "http://a.test/@c.test/", "http://a.test\\.c.test/", "http://a.test#.c.test/"),
+        *("http://a.test?.c.test/", "http://a.test/\n", " http://a.test/", "http://a\u3002test/", "http://a%2etest/"),
+    ):
+        with pytest.raises(InferenceError, match=r"content\[0\].*data:image/png.*'image_hosts'"):
+            check_images(showing(url), hosts)
+
+
+@contextlib.asynccontextmanager
+async def proxy_for(folder, dialect, answers):
+    """A backend in front of a mock that has one answer for each route, and the bodies that the mock was sent."""
+    answers, bodies = answers | {"/v1/models": {"data": [{"id": "m", "owned_by": dialect}]}}, {}
+
+    async def handle(request):
+        bodies[request.path] = await request.json() if request.can_read_body else None
+        return web.json_response(answers.get(request.path), status=200 if request.path in answers else 404)
+
+    await (runner := web.ServerRunner(web.Server(handle))).setup()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        parameters = {"base_url": f"http://127.0.0.1:{runner.addresses[0][1]}", "metrics_url": "none"}
+        lines = [
+            f'parameters {{ key: "{key}" value {{ string_value: "{text}" }} }}' for key, text in parameters.items()
+        ]
+        config = "\n".join(['backend: "openai"', *lines])
+        proxy = (await asyncio.to_thread(Loaded, write_model(folder, "model", config, {}), "MODEL")).model.backend
+        await proxy.begin(None)
+        stack.push_async_callback(proxy._watch.client.close)
+        yield proxy, bodies
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [("ab", 0), (HI, 1)])
+async def test_vllm_scores_a_prompt_in_an_unstreamed_answer(tmp_path, prompt, max_tokens):
+    scores = {
+        "8": {"logprob": -3, "rank": 5, "decoded_token": "b"},
+        "9": {"logprob": -1, "rank": 1, "decoded_token": "c"},
+    }
+    of_prompt = {"prompt_token_ids": [7, 8], "prompt_logprobs": [None, scores]}
+    choice, usage = {"token_ids": [9], "finish_reason": "length"}, {"prompt_tokens": 2, "completion_tokens": 1}
+    answers = {
+        "/v1/completions": {"choices": [choice | of_prompt | {"text": "c"}], "usage": usage},
+        "/v1/chat/completions": of_prompt | {"choices": [choice | {"message": {"content": "c"}}], "usage": usage},
+        "/detokenize": {"prompt": "a"},
+    }
+    sampling, pieces = Sampling(max_tokens=max_tokens, prompt_logprobs=1, return_token_ids=True), asyncio.Queue()
+    async with proxy_for(tmp_path, Dialect.VLLM, answers) as (proxy, bodies):
+        proxy.start(Run(Generation(prompt, sampling), None, pieces.put_nowait))
+        first, last = [await asyncio.wait_for(pieces.get(), PATIENCE) for _ in range(2)]
+    sent = bodies["/v1/chat/completions" if max_tokens else "/v1/completions"]
+    assert (sent["stream"], sent["max_tokens"], sent.keys() & {"echo", "stream_options"}) == (False, 1, set())
+    best = {"token": "c", "bytes": [99], "logprob": -1, "id": 9, "rank": 1}
+    assert first.prompt_logprobs == [
+        {"token": "a", "bytes": [97], "logprob": None, "id": 7, "rank": None, "top_logprobs": []},
+        {"token": "b", "bytes": [98], "logprob": -3, "id": 8, "rank": 5, "top_logprobs": [best]},
+    ]
+    assert (first.text, first.prompt_token_ids) == ("c" * max_tokens, [7, 8])
+    assert (last.finish, last.usage) == (Finish.LENGTH, Usage(2, max_tokens, 0))
+
+
+async def test_an_engine_that_cannot_tokenize_says_so_and_stays_in_use(tmp_path):
+    async with proxy_for(tmp_path, Dialect.SGLANG, {"/detokenize": {"text": "<s>"}}) as (proxy, bodies):
+        assert await proxy.convert(Generation([1], task=Task.DETOKENIZE)) == Progress("<s>")
+        assert bodies["/detokenize"] == {"model": "m", "tokens": [1], "skip_special_tokens": False}
+        with pytest.raises(InferenceError, match="does not offer /tokenize") as raised:
+            await proxy.convert(Generation(HI, task=Task.TOKENIZE))
+        assert raised.value.code == Code.UNIMPLEMENTED and proxy.has_room(None)
+    async with proxy_for(tmp_path, Dialect.TENSORRT_LLM, {}) as (proxy, _):
+        with pytest.raises(InferenceError, match="TensorRT-LLM, does not support the task 'tokenize'"):
+            await proxy.convert(Generation("hi", task=Task.TOKENIZE))
 
 
 @pytest.mark.parametrize("size", [1, 3, 100])
@@ -102,7 +296,7 @@ def test_events_do_not_depend_on_how_the_stream_is_cut(size):
 
 
 def test_a_completions_logprobs_become_entries_and_the_usage_may_come_last():
-    answer = AnswerReader(1)
+    answer = reader(logprobs=1)
     logprobs = {"tokens": ["é"], "token_logprobs": [-2.0], "top_logprobs": [{"é": -2.0, "a": -0.5}]}
     progress = read(answer, choices=[{"text": "é", "token_ids": [9], "logprobs": logprobs, "finish_reason": "length"}])
     best = {"token": "a", "bytes": [97], "logprob": -0.5}
@@ -128,7 +322,7 @@ def test_a_completions_logprobs_become_entries_and_the_usage_may_come_last():
 )
 def test_a_fault_in_a_stream_is_named(event, code, words):
     with pytest.raises(InferenceError, match=words) as raised:
-        AnswerReader(None).read(event)
+        reader().read(event)
     assert raised.value.code == code
 
 

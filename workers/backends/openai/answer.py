@@ -3,14 +3,16 @@
 from typing import Any
 
 from ....schemas.errors import Code, InferenceError, invalid, quoted
-from ....schemas.wire.generation import Finish, Progress, Usage
+from ....schemas.wire.generation import Finish, Generation, Progress, Usage
 from ....schemas.wire.messages import Body, load_json
+from .chat import function_by_schema
+from .logprobs import answer_logprobs, entries_in, prompt_logprobs
+from .served import Dialect
+from .tool_calls import CallReader
 
 # vLLM's first chunk repeats the prompt's tokens.
 _LONGEST_EVENT = 32 << 20
 _FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "tool_calls": Finish.STOP, "eos_token": Finish.STOP}
-# What OpenAI gives for a token that cannot occur, since JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
 
 
 def refusal(status: int, body: Any) -> InferenceError:
@@ -51,11 +53,18 @@ class Events:
 
 
 class AnswerReader:
-    """Reads one stream's chunks. The finish is kept for the end, because the usage may come after it."""
+    """Reads one answer, as a stream's chunks or whole. The finish is kept for the end, as the usage may follow it."""
 
-    def __init__(self, alternatives: int | None, tells_cached: bool = True) -> None:
+    def __init__(self, generation: Generation, dialect: Dialect) -> None:
         self.finish: Finish | None = None
-        self._alternatives, self._tells_cached = alternatives, tells_cached
+        self._sampling, self._calls = generation.sampling, CallReader()
+        # An unknown engine may ignore the salt, and would then tell a tenant what others have asked.
+        self._tells_cached = not (generation.tenant and dialect is Dialect.OTHER)
+        self._may_call_several = generation.chat.may_call_several
+        self._function = function_by_schema(generation.chat, dialect)
+        # llama.cpp holds the very first token to a choice, also where the template has opened the reasoning.
+        structure = generation.sampling.structure
+        self._may_reason = not (dialect is Dialect.LLAMA_CPP and structure and structure.kind == "choice")
         self._told: Usage | None = None
         self._counted = 0
 
@@ -83,22 +92,49 @@ class AnswerReader:
         if not chunk.get("choices"):
             return None
         choice = chunk["choices"][0]
-        if reason := choice.get("finish_reason"):
+        if self._sampling.max_tokens == 0:
+            progress, self.finish = Progress(), Finish.LENGTH
+            self._told = self.usage._replace(completion_tokens=0)
+        else:
+            progress = self._read_output(choice)
+        # A chat has the prompt's facts beside its choices, and a completion in its choice.
+        of_prompt = choice if choice.get("prompt_token_ids") else chunk
+        if self._sampling.return_token_ids:
+            progress.prompt_token_ids = list(map(int, of_prompt.get("prompt_token_ids") or ()))
+        if (count := self._sampling.prompt_logprobs) is not None:
+            progress.prompt_logprobs = prompt_logprobs(
+                of_prompt["prompt_token_ids"], of_prompt["prompt_logprobs"], count
+            )
+        return progress if progress != Progress() else None
+
+    def _read_output(self, choice: Body) -> Progress:
+        delta = choice.get("delta") or choice.get("message") or {}
+        text = choice.get("text") or delta.get("content") or ""
+        reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        if type(text) is not str or type(reasoning) is not str:
+            raise TypeError
+        calls = delta.get("tool_calls") or []
+        entries = entries_in(choice.get("logprobs") or {})
+        ids = choice.get("token_ids") or [entry["id"] for entry in entries if "id" in entry]
+        self._counted += len(ids) or len(entries) or bool(text or reasoning or calls)
+        if not self._may_reason:
+            text, reasoning = reasoning + text, ""
+        if self._function and text:
+            text, calls = "", [{"function": {"name": self._function["name"], "arguments": text}}]
+        pieces = [piece for call in calls for piece in self._calls.read(call)]
+        if (reason := choice.get("finish_reason")) and not self.finish:
             if reason not in _FINISHES:
                 raise InferenceError(Code.ABORTED, f"the engine ended the answer with the reason {quoted(reason)}")
-            self.finish = _FINISHES[reason]
-        text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
-        if type(text) is not str:
-            raise TypeError
-        entries = _entries_in(choice.get("logprobs") or {})
-        ids = choice.get("token_ids") or [entry["id"] for entry in entries if "id" in entry]
-        self._counted += len(ids) or len(entries) or bool(text)
-        logprobs = [] if self._alternatives is None else [self._with_alternatives(entry) for entry in entries]
-        return Progress(text, list(map(int, ids)), logprobs) if text or ids or logprobs else None
-
-    def _with_alternatives(self, entry: Body) -> Body:
-        others = sorted(map(_logprob, entry.get("top_logprobs") or []), key=lambda other: -other["logprob"])
-        return {**_logprob(entry), "top_logprobs": others[: self._alternatives]}
+            # Engines differ on whether a named call ends with "stop", so the calls themselves decide.
+            count = len(self._calls.calls)
+            is_cut = _FINISHES[reason] is Finish.LENGTH and (self._may_call_several or count < 2)
+            self.finish = Finish.TOOL_CALLS if count and not is_cut else _FINISHES[reason]
+            pieces += self._calls.end(is_cut)
+        if not self._may_call_several:
+            # With some templates llama.cpp goes on to further calls all the same.
+            pieces = [piece for piece in pieces if piece["index"] == 0]
+        logprobs = [] if self._sampling.logprobs is None else answer_logprobs(entries, self._sampling.logprobs)
+        return Progress(text, list(map(int, ids)), logprobs, reasoning=reasoning, tool_calls=pieces)
 
 
 def _usage_in(chunk: Body) -> Usage | None:
@@ -110,21 +146,3 @@ def _usage_in(chunk: Body) -> Usage | None:
         cached = int(timings.get("cache_n", 0))
         return Usage(cached + int(timings["prompt_n"]), int(timings["predicted_n"]), cached)
     return None
-
-
-def _entries_in(logprobs: Body) -> list[Body]:
-    """Reads logprobs as entries. Chat has a list of them, and completions have parallel lists, except llama.cpp's."""
-    if "tokens" not in logprobs:
-        return logprobs.get("content") or []
-    tokens = logprobs["tokens"]
-    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
-    return [
-        {"token": token, "logprob": own, "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()]}
-        for token, own, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
-    ]
-
-
-def _logprob(entry: Body) -> Body:
-    token, logprob = entry["token"], entry["logprob"]
-    logprob = _LEAST_LOGPROB if logprob is None else max(_LEAST_LOGPROB, logprob)
-    return {"token": token, "bytes": entry.get("bytes") or list(token.encode()), "logprob": logprob}

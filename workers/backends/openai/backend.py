@@ -1,4 +1,4 @@
-"""Passes generations on to an OpenAI-compatible engine. Each is streamed, so that closing it stops the engine."""
+"""Passes generations on to an OpenAI-compatible engine. Closing a request's connection stops the engine."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,19 @@ from ....runtime.logs import log
 from ....runtime.process import cancel, spawn
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import Code, ConfigError, InferenceError
-from ....schemas.wire.generation import Finish, Generation, Progress
+from ....schemas.wire.generation import Finish, Generation, Progress, Task
 from ...generation.generator import Generator, Load, Run
 from ..base import Context
 from ..llm.guard import Guard
 from ..settings import switch, whole_number
+from .abilities import check_abilities
 from .address import read_address
 from .answer import AnswerReader
 from .figures import Tally
+from .images import check_images, read_image_hosts
 from .request import as_request
-from .served import Dialect
 from .special_stops import with_special_stops
+from .tokens import detokenize, tokenize
 from .vllm_arguments import served_name
 from .vllm_server import VllmServer
 from .watch import Watch, wait_for_engine
@@ -32,6 +34,7 @@ class EngineProxy(Generator):
     def __init__(self, config: Config, context: Context) -> None:
         self._name, self._guards = config["name"], switch(config, "guard", False)
         self._shares_cache, self._has_tenants = switch(config, "tenants_share_cache", False), False
+        self._image_hosts = read_image_hosts(config)
         self._most = whole_number(config, "max_concurrency", _DEFAULT_CONCURRENCY)
         if not 1 <= self._most <= _MOST_CONCURRENCY:
             raise ConfigError("parameters.max_concurrency", f"must be from 1 to {_MOST_CONCURRENCY}, not {self._most}")
@@ -69,11 +72,18 @@ class EngineProxy(Generator):
         return asyncio.run_coroutine_threadsafe(self._watch.is_ready(), self._loop).result()
 
     def encode(self, generation: Generation) -> list[int] | None:
-        prompt = generation.prompt
-        return None if isinstance(prompt, str) or generation.is_chat else prompt  # pyright: ignore[reportReturnType]
+        # The engine truncates, so only it knows which tokens remain.
+        return None if generation.sampling.truncate_prompt_tokens else _given_ids(generation)
 
     async def convert(self, generation: Generation) -> Progress:
-        raise NotImplementedError
+        client, ids = self._watch.client, _given_ids(generation)
+        try:
+            if generation.task is Task.DETOKENIZE:
+                return Progress(text=await detokenize(client, self._served, ids or []))
+            check_images(generation, self._image_hosts)
+            return Progress(token_ids=await tokenize(client, self._served, generation) if ids is None else ids)
+        except InferenceError as error:
+            raise self._note_failure(error) from None
 
     def has_room(self, run: Run | None) -> bool:
         """Whether to take another request. Never while the engine is away, so that requests wait instead of failing."""
@@ -107,28 +117,32 @@ class EngineProxy(Generator):
         try:
             last = await self._relay(run)
         except InferenceError as error:
-            message = self._address.without_key(error.message)
-            if error.code is Code.UNAVAILABLE:
-                self._watch.lose(message)
-            if error.code is not Code.INVALID_ARGUMENT:
-                message = f"model '{self._name}': {message}"
-            last = InferenceError(error.code, message, retry_after=error.retry_after)
+            last = self._note_failure(error)
         except Exception as error:
             log.error("cannot read the engine's answer", exc_info=error)
             last = InferenceError(Code.INTERNAL, f"model '{self._name}': cannot read the engine's answer")
         if self._forget(run):
             run.emit(last)
 
+    def _note_failure(self, error: InferenceError) -> InferenceError:
+        """Notes whether the engine is away, and returns the error as the caller may see it."""
+        message = self._address.without_key(error.message)
+        if error.code is Code.UNAVAILABLE:
+            self._watch.lose(message)
+        if error.code is not Code.INVALID_ARGUMENT:
+            message = f"model '{self._name}': {message}"
+        return InferenceError(error.code, message, retry_after=error.retry_after)
+
     async def _relay(self, run: Run) -> Progress:
         """Emits every piece but the last, which it returns once the connection is closed."""
         generation = replace(run.generation, tenant="") if self._shares_cache else run.generation
         client, dialect = self._watch.client, self._served.dialect
-        # An unknown engine may ignore the salt, and would then tell a tenant what others have asked.
-        tells_cached = not (generation.tenant and dialect is Dialect.OTHER)
-        answer, guard = AnswerReader(generation.sampling.logprobs, tells_cached), Guard() if self._guards else None
+        check_images(generation, self._image_hosts)
+        answer, guard = AnswerReader(generation, dialect), Guard() if self._guards else None
         self._has_tenants |= bool(generation.tenant)
         request = as_request(generation, self._served, self._guards, self._has_tenants)
-        events = client.stream(*await with_special_stops(client, dialect, *request))
+        await check_abilities(client, dialect, generation)
+        events = client.answer(*await with_special_stops(client, dialect, generation, *request))
         async with contextlib.aclosing(events):
             async for event in events:
                 before, progress = answer.usage, answer.read(event)
@@ -136,7 +150,11 @@ class EngineProxy(Generator):
                 self._tally.count_own(
                     usage.prompt_tokens - before.prompt_tokens, usage.completion_tokens - before.completion_tokens
                 )
-                if progress and guard and not answer.finish and guard.trips(progress.text):
+                if progress and progress.prompt_logprobs:
+                    first = progress.prompt_logprobs[0]
+                    text = await detokenize(client, self._served, [first["id"]])
+                    first |= {"token": text, "bytes": list(text.encode())}
+                if progress and guard and not answer.finish and guard.trips(_written(progress)):
                     progress.finish, progress.usage = Finish.DEGENERATE, usage
                     return progress
                 if progress:
@@ -144,6 +162,15 @@ class EngineProxy(Generator):
         if not answer.finish:
             raise InferenceError(Code.UNAVAILABLE, "the engine's stream was cut")
         return Progress(finish=answer.finish, usage=answer.usage)
+
+
+def _given_ids(generation: Generation) -> list[int] | None:
+    prompt = generation.prompt
+    return None if isinstance(prompt, str) or generation.is_chat else prompt  # pyright: ignore[reportReturnType]
+
+
+def _written(progress: Progress) -> str:
+    return progress.reasoning + progress.text + "".join(call["function"]["arguments"] for call in progress.tool_calls)
 
 
 BACKEND = EngineProxy

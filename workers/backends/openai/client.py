@@ -17,7 +17,8 @@ except ImportError:
     raise missing_extra("aiohttp", "openai") from None
 
 _PATIENCE_SECONDS = 5.0
-_LONGEST_BODY = 16 << 20
+# A long prompt's logprobs come in one body.
+_LONGEST_BODY = 64 << 20
 
 
 class EngineClient:
@@ -74,12 +75,20 @@ class EngineClient:
         async with self._open(self._root + route, dump_json(body) if body else None, timeout) as response:
             return response.status, _parse(await _read(response))
 
-    async def stream(self, route: str, body: Body) -> AsyncGenerator[bytes, None]:
-        """Yields the data of each event of a streamed answer. The request's own deadline bounds it."""
+    async def ask_if_there(self, route: str, body: Body | None = None) -> Body:
+        """The JSON of a route outside /v1. Empty where it fails, as when a proxy hides the route."""
+        status, answer = await self.ask(route, body)
+        return answer if status == 200 and type(answer) is dict else {}
+
+    async def answer(self, route: str, body: Body) -> AsyncGenerator[bytes, None]:
+        """Yields the data of each event of a streamed answer, or all of another. The request's deadline bounds it."""
         timeout = aiohttp.ClientTimeout(connect=_PATIENCE_SECONDS)
         async with self._open(self._address.base_url + route, dump_json(body), timeout) as response:
             if response.status != 200:
                 raise refusal(response.status, _parse(await _read(response)))
+            if not body["stream"]:
+                yield await _read(response)
+                return
             if response.content_type != "text/event-stream":
                 raise InferenceError(Code.INTERNAL, f"the engine answered with {response.content_type}, not a stream")
             events = Events()

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ....schemas.errors import LoadError, quoted
+from ....schemas.errors import InferenceError, LoadError, invalid, quoted
 
 
 class Dialect(StrEnum):
@@ -16,11 +16,26 @@ class Dialect(StrEnum):
     OTHER = ""
 
 
+_NAMES = {
+    Dialect.VLLM: "vLLM",
+    Dialect.SGLANG: "SGLang",
+    Dialect.TENSORRT_LLM: "TensorRT-LLM",
+    Dialect.LLAMA_CPP: "llama.cpp",
+}
+
+
+def unsupported(dialect: Dialect, what: str) -> InferenceError:
+    """The refusal of something that the engine would ignore."""
+    return invalid(f"this model's engine, {_NAMES.get(dialect, 'of an unknown kind')}, does not support {what}")
+
+
 class Served(NamedTuple):
     name: str
     identity: str
     max_length: int
     dialect: Dialect
+    # 0 where it is not known.
+    vocab_size: int = 0
 
 
 def choose_served(listing: Any, wanted: str | None) -> Served:
@@ -43,4 +58,8 @@ def choose_served(listing: Any, wanted: str | None) -> Served:
     identity = " ".join([card["id"], *(f"{key}={value}" for key, value in facts.items() if value)])
     length = card.get("max_model_len") or meta.get("n_ctx")
     dialect = next((known for known in Dialect if known == card.get("owned_by")), Dialect.OTHER)
-    return Served(card["id"], identity, length if type(length) is int and length > 0 else 0, dialect)
+    return Served(card["id"], identity, _count(length), dialect, _count(meta.get("n_vocab")))
+
+
+def _count(value: Any) -> int:
+    return value if type(value) is int and value > 0 else 0

@@ -52,6 +52,8 @@ class VllmServer:
                     **devices,
                     **secret_variables(arguments),
                     **_NO_STATISTICS,
+                    # A host in `image_hosts` could otherwise send it anywhere.
+                    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0"),
                     "VLLM_API_KEY": self.address.key,
                     # For the sockets between its front end and its core, which carry the prompts.
                     "VLLM_RPC_BASE_PATH": private,
