@@ -178,6 +178,48 @@ def test_both_formats_of_logprobs_tell_the_same(client):
         assert list(top.values()) == pytest.approx([other.logprob for other in entry.top_logprobs], abs=1e-4)
 
 
+def test_an_echo_scores_a_text_as_it_was_scored_when_it_was_generated(client):
+    options = {"model": MODEL, "logprobs": 1, "temperature": 0}
+    letters = byte_tokenizer().encode("abcdefgh")
+    plain = {"allowed_token_ids": letters, "repetition_penalty": 1}
+    made = client.completions.create(prompt="héllo", max_tokens=20, echo=True, extra_body=plain, **options).choices[0]
+    assert made.logprobs.text_offset == [0, 1, 1, *range(2, 25)] and made.text.startswith("héllo")
+    prompts = [made.text, byte_tokenizer().encode(made.text)]
+    scored = client.completions.create(prompt=prompts, max_tokens=0, echo=True, **options)
+    assert (scored.usage.completion_tokens, len(scored.choices)) == (0, 2)
+    for choice in scored.choices:
+        logprobs = choice.logprobs
+        assert (choice.text, choice.finish_reason, logprobs.tokens) == (made.text, "length", made.logprobs.tokens)
+        assert logprobs.token_logprobs[0] is logprobs.top_logprobs[0] is None
+        assert logprobs.token_logprobs[1:] == pytest.approx(made.logprobs.token_logprobs[1:], abs=1e-4)
+    for prompt in prompts:
+        (only,) = client.completions.create(model=MODEL, prompt=prompt, max_tokens=0, echo=True, stream=True)
+        assert (only.choices[0].text, only.choices[0].logprobs) == (made.text, None)
+
+
+def test_tokenize_gives_the_tokens_that_a_chat_is_answered_from_however_many(fleet, client):
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    wishes = {"return_token_ids": True, "prompt_logprobs": 0}
+    chat = client.chat.completions.create(model=MODEL, messages=HELLO, tools=tools, max_tokens=2, extra_body=wishes)
+    ids = chat.prompt_token_ids
+    assert [list(entry) for entry in chat.prompt_logprobs[1:]] == [[str(token)] for token in ids[1:]]
+    assert len(chat.choices[0].token_ids) == chat.usage.completion_tokens
+    tokens = fleet.request("POST", "/tokenize", {"model": MODEL, "messages": HELLO, "tools": tools}).json
+    assert tokens == {"count": chat.usage.prompt_tokens, "max_model_len": CONTEXT, "tokens": ids}
+    # It is the only model that generates text, so it need not be named.
+    for text in ("", "é" * CONTEXT + "<|end|>"):
+        ids = fleet.request("POST", "/tokenize", {"prompt": text}).json["tokens"]
+        assert ids == byte_tokenizer().encode(text)
+        assert fleet.request("POST", "/detokenize", {"tokens": ids}).json == {"prompt": text, "content": text}
+
+
+def test_a_prompt_that_is_too_long_can_be_truncated(client):
+    def text(prompt, **extra):
+        return client.completions.create(prompt=prompt, **GREEDY | {"extra_body": extra}).choices[0].text
+
+    assert text("x" * CONTEXT + "hello", truncate_prompt_tokens=5) == text("hello")
+
+
 def test_cached_tokens_are_the_whole_blocks_shared_under_one_salt(client):
     def cached(prompt, **extra):
         usage = client.completions.create(model=MODEL, prompt=prompt, max_tokens=1, extra_body=extra).usage
@@ -212,7 +254,7 @@ def test_an_error_before_the_first_token_sets_the_status(client, openai, stream)
     with pytest.raises(openai.BadRequestError, match="'embedder' does not"):
         client.chat.completions.create(model="embedder", messages=HELLO, stream=stream)
     with pytest.raises(openai.BadRequestError) as caught:
-        client.chat.completions.create(model=MODEL, messages=HELLO, stream=stream, logit_bias={"1": 5})
+        client.chat.completions.create(model=MODEL, messages=HELLO, stream=stream, logit_bias={"1": 500})
     assert (caught.value.param, caught.value.type) == ("logit_bias", "invalid_request_error")
 
 
@@ -223,7 +265,9 @@ def test_an_error_before_the_first_token_sets_the_status(client, openai, stream)
         ("POST", "/v1/completions", {"prompt": "hi"}, 400, "'model'"),
         ("POST", "/v1/completions", {"model": MODEL, "prompt": "x" * 50_000, "n": 100}, 400, "--max-request-bytes"),
         ("GET", "/v1/chat/completions", None, 405, "Method"),
-        ("POST", "/v1/responses", {}, 404, "/v1/responses"),
+        ("GET", "/v1/responses/resp_1", None, 404, "/v1/responses"),
+        ("GET", "/tokenize", None, 405, "Method"),
+        ("POST", "/tokenize", {"model": "embedder", "prompt": "hi"}, 400, "'embedder' does not"),
     ],
 )
 def test_every_refusal_has_openais_body(fleet, method, path, body, status, cause):
@@ -337,13 +381,16 @@ def test_an_instances_death_is_an_error_event_in_a_stream_and_an_unstreamed_requ
     (pid,) = [event["pid"] for event in fleet.process.events("instance is ready") if event["model"] == MODEL]
     with posted(fleet, "/v1/completions", ENDLESS | {"max_tokens": 600}) as unstreamed:
         chunks = client.completions.create(**GREEDY | {"prompt": "hi", "max_tokens": CONTEXT}, stream=True)
+        endless = {"max_output_tokens": CONTEXT, "extra_body": {"ignore_eos": True}}
+        events = client.responses.create(model=MODEL, input="hi", stream=True, **endless)
         for _ in range(10):
-            next(chunks)
+            next(chunks), next(events)
         os.kill(pid, signal.SIGKILL)
         assert not select.select([unstreamed.sock], [], [], 0)[0]
-        with pytest.raises(openai.APIError, match="was cut") as caught:
-            list(chunks)
-        assert caught.value.code == "unavailable"
+        for stream in (chunks, events):
+            with pytest.raises(openai.APIError, match="was cut") as caught:
+                list(stream)
+            assert caught.value.code == "unavailable"
         assert json.load(unstreamed.getresponse())["usage"]["completion_tokens"] == 600
     assert "cannot serve a request" not in fleet.process.log and "never retrieved" not in fleet.process.log
 
@@ -351,11 +398,19 @@ def test_an_instances_death_is_an_error_event_in_a_stream_and_an_unstreamed_requ
 def test_answers_are_as_the_openapi_description_says(fleet):
     api, shared = Described(fleet), {"model": MODEL, "max_tokens": 3, "stream_options": {"include_usage": True}}
     calls = [("get", "/v1/models", None), ("get", "/v1/models/{model}", None)]
+    vllms, named = {"echo": True, "prompt_logprobs": 1, "return_token_ids": True}, {"type": "function", "name": "f"}
+    calling = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 80}
+    response = {"model": MODEL, "input": HELLO, "max_output_tokens": 20}
     for stream in (False, True):
         calls += [
             ("post", "/v1/completions", {**shared, "stream": stream, "prompt": ["a", [5]], "logprobs": 1}),
             ("post", "/v1/chat/completions", {**shared, "stream": stream, "messages": HELLO, "logprobs": True}),
+            ("post", "/v1/completions", {**shared, **vllms, "stream": stream, "prompt": "ab", "logprobs": 1}),
+            ("post", "/v1/chat/completions", {**shared, **vllms, **calling, "stream": stream, "messages": HELLO}),
+            ("post", "/v1/responses", {**response, "stream": stream, "top_logprobs": 1}),
+            ("post", "/v1/responses", {**response, "stream": stream, "tools": [named], "tool_choice": named}),
         ]
+    calls += [("post", "/tokenize", {"messages": HELLO}), ("post", "/detokenize", {"model": MODEL, "tokens": [1]})]
     for encoding in ("float", "base64"):
         calls.append(("post", "/v1/embeddings", {"model": "embedder", "input": "a", "encoding_format": encoding}))
     assert [api.call(*call, model=MODEL).status for call in calls] == [200] * len(calls)
