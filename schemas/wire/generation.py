@@ -108,6 +108,13 @@ class Generation:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
     @property
+    def is_constrained(self) -> bool:
+        """Whether it limits the tokens of its answer in a way that takes time to prepare."""
+        sampling = self.sampling
+        lists = sampling.bad_words or sampling.allowed_token_ids
+        return bool(sampling.structure or lists or self.chat.callable_functions)
+
+    @property
     def is_chat(self) -> bool:
         return isinstance(self.prompt, list) and bool(self.prompt) and isinstance(self.prompt[0], dict)
 

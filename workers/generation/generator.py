@@ -19,6 +19,8 @@ class Run:
     tokens: list[int] | None
     # For any thread. The last call has a `finish`, or is an error. Calls after an abort are dropped.
     emit: Callable[[Progress | InferenceError], None]
+    # What the generator's `plan` gave, or for a task that generates nothing, its `convert`.
+    plan: Any = None
 
 
 class Load(NamedTuple):
@@ -48,6 +50,13 @@ class Generator(Backend):
 
     def encode(self, generation: Generation) -> list[int] | None:
         """The prompt's tokens, or an InferenceError. It is called on other threads, several at once."""
+        return None
+
+    def plan(self, generation: Generation, tokens: list[int] | None) -> Any:
+        """Prepares what a run needs, such as its grammar, or raises InferenceError.
+
+        For a generation that `is_constrained` it is called on other threads, several at once.
+        """
         return None
 
     @abstractmethod

@@ -6,14 +6,16 @@ the generator has room. So the rest stay in the queue, where autoscalers see the
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from functools import partial
 from math import inf
+from typing import TypeVar
 
 from ...runtime.process import spawn
 from ...scheduler.policy.affinity import Bid
 from ...scheduler.policy.costs import Saturation
 from ...schemas.errors import InferenceError, cancelled
-from ...schemas.wire.generation import parse_generation
+from ...schemas.wire.generation import Generation, Task, parse_generation
 from ..instance.loop import Loop, Stage
 from ..instance.queue_source import QueueSource
 from ..instance.record import PREPARING, STREAMING, Record
@@ -29,6 +31,10 @@ from .routing import Routing
 
 # How long a request that turns out too large for the room here is kept from the peers.
 _HOLD_SECONDS = 0.25
+# A request that takes longer to prepare lets others pass it. Only so many do, or they would empty the queue.
+_SLOW_SECONDS, _MOST_ASIDE = 0.02, 16
+
+T = TypeVar("T")
 
 
 class Generations:
@@ -72,20 +78,50 @@ class Generations:
 
     async def _prepare(self, record: Record, may_move: bool) -> None:
         try:
-            generation, tokens = await self._prompts.prepare(parse_generation(record.request))
+            generation = parse_generation(record.request)
+            if generation.task is Task.GENERATE:
+                await self._prepare_run(record, generation, may_move)
+            else:
+                answer = await self._aside(record, self._prompts.convert(generation))
+                self._make_ready(record, generation, None, answer)
         except InferenceError as error:
             self._loop.replies.fail([record], error)
-            return
+        self._loop.wake()
+
+    async def _prepare_run(self, record: Record, generation: Generation, may_move: bool) -> None:
+        generation, tokens = await self._prompts.prepare(generation)
+        # A prompt that is scored is computed whole, wherever it is cached.
+        may_move = may_move and generation.sampling.prompt_logprobs is None
         place = await self._routing.better_place(tokens, generation.cache_scope) if may_move and tokens else None
         if record.is_ended:
             return
         if place and self._routing.hand_over(record, place):
             self._table.finish([record], Ending.HANDED_OVER)
             return
-        writer = ChunkWriter(record, generation, self._loop.model.host.response_queue(record.request), self._metrics)
-        self._prepared[record] = Run(generation, tokens, writer.emit), time.monotonic()
-        self._next_stage([record])
-        self._loop.wake()
+        planning = self._prompts.plan(generation, tokens)
+        plan = await (self._aside(record, planning) if generation.is_constrained else planning)
+        self._make_ready(record, generation, tokens, plan)
+
+    async def _aside(self, record: Record, work: Awaitable[T]) -> T:
+        """Awaits work on a request. Once that has proved slow, other requests are pulled meanwhile."""
+
+        def step_aside() -> None:
+            record.is_slow = sum(one.is_slow for one in self._table.in_state(PREPARING)) < _MOST_ASIDE
+            self._loop.wake()
+
+        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, step_aside)
+        try:
+            return await work
+        finally:
+            timer.cancel()
+            record.is_slow = False
+
+    def _make_ready(self, record: Record, generation: Generation, tokens: list[int] | None, plan: object) -> None:
+        if not record.is_ended:
+            response_queue = self._loop.model.host.response_queue(record.request)
+            writer = ChunkWriter(record, generation, tokens or [], response_queue, self._metrics)
+            self._prepared[record] = Run(generation, tokens, writer.emit, plan), time.monotonic()
+            self._next_stage([record])
 
     def _bid(self, address: str, tokens: list[int], salt: str) -> Bid:
         has_room = not self._is_too_full and self._generator.has_room(None)
@@ -100,7 +136,7 @@ class Generations:
             if run := self._started.pop(record, None):
                 self._generator.abort(run)
                 self._is_too_full = False
-                self._saturation.note_end(ending is Ending.ANSWERED)
+                self._saturation.note_end(ending is Ending.ANSWERED and run.generation.task is Task.GENERATE)
 
     def advance(self, now: float) -> None:
         is_open = not self._source.rest_if_closed()
@@ -126,7 +162,10 @@ class Generations:
             self._started[record] = run
             table.move([record], STREAMING)
             loop.streams.follow(record, now, 0, is_in_model=True)
-            self._generator.start(run)
+            if run.generation.task is Task.GENERATE:
+                self._generator.start(run)
+            else:
+                run.emit(run.plan)
         else:
             return
         if not self._source.pace.is_alone:

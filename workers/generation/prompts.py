@@ -1,8 +1,11 @@
-"""Checks and tokenizes prompts, off the event loop, for this instance and for gateways that ask."""
+"""Checks, tokenizes and plans generations, off the event loop, for this instance and for gateways that ask."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import msgpack
 
@@ -11,13 +14,16 @@ from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...schemas.config.model_config import Config
 from ...schemas.errors import InferenceError
-from ...schemas.wire.generation import MAX_LENGTH, Generation, check_length, token_limits
-from ...schemas.wire.messages import failure_body, pack
+from ...schemas.wire.chat import parse_chat_options
+from ...schemas.wire.generation import MAX_LENGTH, Finish, Generation, Progress, Usage, check_length, token_limits
+from ...schemas.wire.messages import Body, failure_body, pack
+from ...schemas.wire.sampling import parse_sampling
 from ..model.outcomes import raised
 from .generator import Generator
 
 # Counts for gateways must not keep this instance's own requests waiting for long.
 _MOST_COUNTS = 16
+_COMPILERS = 4
 
 
 class Prompts:
@@ -28,19 +34,39 @@ class Prompts:
         if generator.max_length:
             config["parameters"][MAX_LENGTH] = {"string_value": str(generator.max_length)}
         self._threads, self._counts = ThreadPoolExecutor(2, "tokenizer"), 0
+        # Apart, so that a slow grammar keeps no other request from being tokenized.
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
 
     async def prepare(self, generation: Generation) -> tuple[Generation, list[int] | None]:
         """With a `max_tokens` that this model allows."""
-        tokens, limit = await self._encode(generation), self._ceiling
+        wanted = self._default if generation.sampling.max_tokens is None else generation.sampling.max_tokens
+        generation = _with_max_tokens(generation, most := min(wanted, self._ceiling))
+        tokens = await self._encode(generation)
         if tokens is not None and self._generator.max_length:
             check_length(self._model, len(tokens), self._generator.max_length)
-            limit = min(limit, self._generator.max_length - len(tokens))
-        sampling = replace(generation.sampling, max_tokens=min(generation.sampling.max_tokens or self._default, limit))
-        return replace(generation, sampling=sampling), tokens
+            generation = _with_max_tokens(generation, min(most, self._generator.max_length - len(tokens)))
+        return generation, tokens
+
+    async def plan(self, generation: Generation, tokens: list[int] | None) -> Any:
+        with self._failing_alone():
+            if not generation.is_constrained:
+                return self._generator.plan(generation, tokens)
+            return await asyncio.wrap_future(self._compilers.submit(self._generator.plan, generation, tokens))
+
+    async def convert(self, generation: Generation) -> Progress:
+        """The whole answer for a task that generates nothing."""
+        with self._failing_alone():
+            return replace(await self._generator.convert(generation), finish=Finish.STOP, usage=Usage(0, 0, 0))
 
     async def _encode(self, generation: Generation) -> list[int] | None:
+        with self._failing_alone():
+            return await asyncio.wrap_future(self._threads.submit(self._generator.encode, generation))
+
+    @contextlib.contextmanager
+    def _failing_alone(self) -> Iterator[None]:
+        """Turns what the generator raises into this request's error."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._generator.encode, generation)
+            yield
         except InferenceError:
             raise
         except Exception as error:
@@ -49,11 +75,11 @@ class Prompts:
     async def serve_counts(self, bus: Bus, version: int) -> None:
         async def count(message: Message) -> None:
             try:
-                tokens = await self._encode(Generation(msgpack.unpackb(message.data)["prompt"]))
+                tokens = await self._encode(_read_question(msgpack.unpackb(message.data)))
                 body = {"tokens": None if tokens is None else len(tokens)}
             except InferenceError as error:
                 body = failure_body("", error)
-            except (ValueError, TypeError, KeyError, msgpack.UnpackException):
+            except (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException):
                 body = {"tokens": None}
             finally:
                 self._counts -= 1
@@ -69,3 +95,13 @@ class Prompts:
                 bus.send(message.reply, pack({"tokens": None}))
 
         await bus.subscribe(bus.names.count_tokens(self._model, version), hear, queue="any")
+
+
+def _with_max_tokens(generation: Generation, most: int) -> Generation:
+    sampling = generation.sampling
+    return replace(generation, sampling=replace(sampling, max_tokens=most, min_tokens=min(sampling.min_tokens, most)))
+
+
+def _read_question(question: Body) -> Generation:
+    sampling, chat = parse_sampling(question.get("sampling", {})), parse_chat_options(question.get("chat", {}))
+    return Generation(question["prompt"], sampling, chat=chat)

@@ -6,6 +6,7 @@ import collections
 import pytest
 
 from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.wire.chat import parse_chat_options
 from inferfleet.schemas.wire.generation import Generation, Progress
 from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.backends import load_backend
@@ -28,10 +29,11 @@ class Bench:
         self.queued, self.emitted = collections.deque(), {}
         asyncio.run(self.backend.begin(self.queued.append))
 
-    def prepare(self, prompt, max_tokens=8, tenant="", **sampling):
-        generation = Generation(prompt, Sampling(max_tokens, **{"temperature": 0} | sampling), tenant=tenant)
-        emitted = []
-        run = Run(generation, self.backend.encode(generation), emitted.append)
+    def prepare(self, prompt, max_tokens=8, tenant="", chat=None, **sampling):
+        sampling, chat = Sampling(max_tokens, **{"temperature": 0} | sampling), parse_chat_options(chat or {})
+        generation = Generation(prompt, sampling, tenant=tenant, chat=chat)
+        emitted, tokens = [], self.backend.encode(generation)
+        run = Run(generation, tokens, emitted.append, self.backend.plan(generation, tokens))
         self.emitted[run] = emitted
         return run
 

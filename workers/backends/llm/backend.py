@@ -18,12 +18,15 @@ from ...cuda.faults import is_out_of_memory
 from ...generation.generator import Generator, Load, Run
 from ..base import Context
 from ..settings import choice, switch
+from .chat.template import ChatTemplate
 from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
 from .libraries import choose_device, torch
 from .model.loading import DTYPES, load_model
+from .planning import Plan, Planner
 from .sizing import choose_sizes, read_wanted
+from .text import Vocabulary
 
 
 class LlmBackend(Generator):
@@ -43,15 +46,18 @@ class LlmBackend(Generator):
         sizes = choose_sizes(wanted, loaded, context.threads)
         pool_tokens = sizes.layout.block_size * sizes.layout.block_counts[0]
         pool_mib = pool_tokens * loaded.kv_bytes_per_token >> 20
+        vocabulary = Vocabulary(loaded.tokenizer.backend_tokenizer)
         try:
-            self._engine = Engine(self._name, loaded, sizes, reuses=reuses, guards=guards)
+            self._engine = Engine(self._name, loaded, vocabulary, sizes, reuses=reuses, guards=guards)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise LoadError(f"there is no memory for a KV pool of {pool_mib} MiB; lower kv_cache_tokens") from error
         self.identity, self.max_length = loaded.identity, self._engine.max_length
         self.default_max_tokens = loaded.defaults.max_tokens
-        self._encoder = Encoder(self._name, loaded.tokenizer, loaded.vocab_size, self.max_length)
+        template = ChatTemplate(self._name, loaded.tokenizer)
+        self._planner = Planner(loaded.tokenizer.backend_tokenizer, vocabulary, loaded.vocab_size, template)
+        self._encoder = Encoder(self._name, loaded.tokenizer, template, loaded.vocab_size, self.max_length)
         self._block_size, self._pool_tokens = sizes.layout.block_size, pool_tokens
         self._lock = threading.Lock()
         # Each with the room that it will take, in tokens.
@@ -71,6 +77,9 @@ class LlmBackend(Generator):
 
     def encode(self, generation: Generation) -> list[int]:
         return self._encoder.encode(generation)
+
+    def plan(self, generation: Generation, tokens: list[int] | None) -> Plan:
+        return self._planner.plan(generation, tokens or [])
 
     async def convert(self, generation: Generation) -> Progress:
         return await asyncio.to_thread(self._encoder.convert, generation)

@@ -1,7 +1,7 @@
 """A step of text generation: schedule, run, apply the results. Only one thread calls it."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....runtime.logs import Throttle, log
 from ....schemas.errors import Code, InferenceError, LoadError
@@ -15,7 +15,7 @@ from .guard import Guard
 from .libraries import torch
 from .model.loading import Loaded
 from .model.runner import Runner
-from .sampling import Choice, Draw, sample
+from .sampling import Choice, Draw, sample, score
 from .scheduling import StepScheduler
 from .sequence import Sequence, TokenSpan
 from .sizing import Sizes
@@ -32,9 +32,11 @@ class _Entry(NamedTuple):
 
 
 class Engine:
-    def __init__(self, name: str, loaded: Loaded, sizes: Sizes, *, reuses: bool, guards: bool) -> None:
+    def __init__(
+        self, name: str, loaded: Loaded, vocabulary: Vocabulary, sizes: Sizes, *, reuses: bool, guards: bool
+    ) -> None:
         self._name, self._loaded, self._guards = name, loaded, guards
-        self._vocabulary = Vocabulary(loaded.tokenizer.backend_tokenizer)
+        self._vocabulary = vocabulary
         self._runner = Runner(loaded, sizes.layout)
         self.scheduler = StepScheduler(sizes.layout, sizes.max_batch_tokens, sizes.max_sequences, reuses)
         self.max_length = min(sizes.max_length, self.scheduler.max_length or sizes.max_length)
@@ -46,12 +48,7 @@ class Engine:
 
     def add(self, run: Run) -> None:
         """Queues a generation, whose prompt has at least one token and fewer than `max_length`."""
-        assert run.tokens
-        guard = Guard() if self._guards else None
-        decoding = self._loaded.defaults.updated(run.generation.sampling)
-        completion = Completion(
-            run.generation, decoding, run.tokens, self._vocabulary, self._loaded.eos_ids, self.max_length, guard
-        )
+        completion = Completion(run, self._loaded, self._vocabulary, self.max_length, Guard() if self._guards else None)
         self.scheduler.add(completion.sequence)
         self.sequences[run], self._entries[completion.sequence] = completion.sequence, _Entry(run, completion)
 
@@ -75,9 +72,11 @@ class Engine:
         news: Progress | InferenceError
         try:
             news = entry.completion.add(outcome) if isinstance(outcome, Choice) else outcome
+        except InferenceError as error:
+            news = error
         except Exception as error:
             news = self._as_failure(error)
-        self.generated_tokens += isinstance(news, Progress)
+        self.generated_tokens += len(news.token_ids) if isinstance(news, Progress) else 0
         # A caller that has its last piece finds the blocks free.
         if isinstance(news, InferenceError) or news.finish:
             self.remove(entry.run)
@@ -105,12 +104,32 @@ class Engine:
         return [failure] if failure else self._run_apart([TokenSpan(sequence, middle, stop)])
 
     def _run(self, spans: list[TokenSpan]) -> list[Outcome]:
-        logits = self._runner.forward(spans)
-        draws = [
-            Draw(self._entries[span.sequence].completion.decoding, span.sequence) for span in spans if span.is_last
-        ]
-        choices = iter(sample(logits, draws) if draws else ())
-        return [(next(choices) or self._not_numbers()) if span.is_last else None for span in spans]
+        logits, row = self._runner.forward(spans), 0
+        outcomes: list[Outcome] = [None] * len(spans)
+        # By the span's place: its row of the logits, and how to draw from it.
+        draws: dict[int, tuple[int, Draw]] = {}
+        for place, span in enumerate(spans):
+            completion, first, row = self._entries[span.sequence].completion, row, row + span.logit_rows
+            try:
+                if span.sequence.unscored is not None:
+                    self._score(completion, logits[first : row - span.is_last])
+                if span.is_last:
+                    draws[place] = row - 1, Draw(completion.decoding, span.sequence, completion.bias())
+            except InferenceError as error:
+                outcomes[place] = error
+        if draws:
+            rows, wanted = map(list, zip(*draws.values(), strict=True))
+            for place, choice in zip(draws, sample(logits if len(rows) == row else logits[rows], wanted), strict=True):
+                outcomes[place] = choice or self._not_numbers()
+        return outcomes
+
+    def _score(self, completion: Completion, logits: Any) -> None:
+        """Scores the prompt's next tokens, with the logits of the tokens before them."""
+        start = (completion.sequence.unscored or 0) + 1
+        tokens = completion.sequence.tokens[start : start + len(logits)]
+        if (choices := score(logits, tokens, completion.sampling.prompt_logprobs or 0) if tokens else []) is None:
+            raise self._not_numbers()
+        completion.score(choices)
 
     def _not_numbers(self) -> InferenceError:
         return InferenceError(Code.INTERNAL, f"model '{self._name}' gave {_NOT_NUMBERS}")

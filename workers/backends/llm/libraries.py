@@ -1,4 +1,4 @@
-"""PyTorch and transformers, imported quickly and kept quiet, and what every backend that loads with them needs."""
+"""PyTorch, transformers and llguidance, imported quickly and kept quiet, and what backends that use them need."""
 
 import contextlib
 import gc
@@ -37,6 +37,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 torch = _library("torch")
 transformers = _library("transformers")
+llguidance = _library("llguidance")
 transformers.logging.disable_progress_bar()
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()

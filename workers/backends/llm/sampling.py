@@ -1,4 +1,4 @@
-"""Chooses the next token for each row of logits: penalties, then temperature, top-k, top-p and min-p.
+"""Chooses the next token for each row of logits: bias and penalties, then temperature, top-k, top-p and min-p.
 
 Nothing is kept between steps. A seeded draw depends on the seed and on its place in the answer alone, so neither
 its neighbours nor preemption change it. Rows never mix, and only the end of `sample` waits for a GPU.
@@ -25,6 +25,8 @@ _FIRST_CANDIDATES = 256
 class Draw(NamedTuple):
     sampling: Decoding
     sequence: Sequence
+    # To add to the logits.
+    bias: np.ndarray | None = None
 
 
 class Choice(NamedTuple):
@@ -32,6 +34,8 @@ class Choice(NamedTuple):
     # These are the model's own, before penalties and temperature, and only there if asked for.
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    # Among all tokens, from 1. Only a prompt's tokens have it.
+    rank: int | None = None
 
 
 @torch.inference_mode()
@@ -40,6 +44,9 @@ def sample(logits: Any, draws: list[Draw]) -> list[Choice | None]:
     asking = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
     logprobs: Any = _rows(logits, asking).log_softmax(-1).clamp_(min=_LEAST_LOGPROB) if asking else None
     logits = logits.contiguous()
+    for row, draw in enumerate(draws):
+        if draw.bias is not None:
+            logits[row] += _beside(logits, draw.bias)
     penalize(logits, draws)
     best, tokens = logits.max(-1)
     if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
@@ -57,6 +64,18 @@ def sample(logits: Any, draws: list[Draw]) -> list[Choice | None]:
     return [_read(row, draw.sampling.logprobs, width) for row, draw in zip(table.tolist(), draws, strict=True)]
 
 
+@torch.inference_mode()
+def score(logits: Any, tokens: list[int], alternatives: int) -> list[Choice] | None:
+    """Gives each row's logprob for a token that is already chosen. None if the logits are not numbers."""
+    logprobs = logits.log_softmax(-1)
+    if logprobs.isnan().any():
+        return None
+    own = logprobs.clamp_(min=_LEAST_LOGPROB).gather(1, _beside(logits, tokens)[:, None])
+    ranks, top = (logprobs > own).sum(-1) + 1, logprobs.topk(min(alternatives, logits.shape[1]))
+    rows = zip(tokens, own[:, 0].tolist(), top.indices.tolist(), top.values.tolist(), ranks.tolist(), strict=True)
+    return [Choice(token, one, tuple(zip(ids, values, strict=True)), rank) for token, one, ids, values, rank in rows]
+
+
 def _read(row: list[float], wanted: int | None, width: int) -> Choice | None:
     if not math.isfinite(row[0]):
         return None
@@ -70,7 +89,7 @@ def penalize(logits: Any, draws: list[Draw]) -> None:
     """Applies the penalties in place, only at the tokens that have occurred."""
     flat, size = logits.view(-1), logits.shape[1]
     repeated, factors, answered, costs = [], [], [], []
-    for row, (sampling, sequence) in enumerate(draws):
+    for row, (sampling, sequence, _) in enumerate(draws):
         if sampling.repetition_penalty != 1:
             seen = np.unique(sequence.tokens)
             repeated.append(seen + row * size)
@@ -132,7 +151,7 @@ def _race(scores: Any, draws: list[Draw]) -> Any:
     noise = torch.empty_like(scores)
     if any(draw.sampling.seed is None for draw in draws):
         noise.uniform_()
-    for row, (sampling, sequence) in enumerate(draws):
+    for row, (sampling, sequence, _) in enumerate(draws):
         if sampling.seed is not None:
             place = struct.pack("<qq", sampling.seed, len(sequence.tokens) - sequence.prompt_length)
             seed = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest())

@@ -11,6 +11,9 @@ One thread changes it. Others may call `has_room` and `cached_length` and read t
 from .kv.cache import KVCache
 from .sequence import Layout, Sequence, TokenSpan
 
+# Each of a scored span's tokens has a row of logits, as wide as the vocabulary.
+_MOST_SCORED = 256
+
 
 class StepScheduler:
     def __init__(self, layout: Layout, token_budget: int, max_sequences: int, reuse: bool = True) -> None:
@@ -70,7 +73,8 @@ class StepScheduler:
             if len(spans) == len(self.running) and (self.preemptions > preemptions or not self._start_next(spans)):
                 break
             sequence = self.running[len(spans)]
-            stop = self.cache.extend(sequence, min(len(sequence.tokens), sequence.computed + budget), now)
+            most = budget if sequence.unscored is None else min(budget, _MOST_SCORED)
+            stop = self.cache.extend(sequence, min(len(sequence.tokens), sequence.computed + most), now)
             if stop > sequence.computed:
                 spans.append(TokenSpan(sequence, sequence.computed, stop))
                 budget -= stop - sequence.computed
@@ -90,7 +94,7 @@ class StepScheduler:
         if not self.waiting or self._is_full or len(self.running) >= self.max_sequences:
             return False
         sequence = self.waiting[0]
-        prefix = self.cache.match(sequence.tokens, sequence.salt)
+        prefix = self.cache.match(sequence.tokens[: sequence.first_logits + 1], sequence.salt)
         if self.cache.reuse and any(self._computes_block(span, sequence, len(prefix)) for span in spans):
             return False
         if self.running and not self._fits(self.cache.cost(len(sequence.tokens), prefix), self.running):
@@ -109,7 +113,7 @@ class StepScheduler:
         """Whether the span completes this block of another sequence, which then does better to wait a step."""
         stop = (position + 1) * self._block_size
         return (
-            span.start < stop <= min(span.stop, len(sequence.tokens) - 1)
+            span.start < stop <= min(span.stop, sequence.first_logits)
             and span.sequence.salt == sequence.salt
             and span.sequence.tokens[:stop] == sequence.tokens[:stop]
         )

@@ -38,7 +38,15 @@ class Vocabulary:
             known = self._known[token] = self._spell(token)
         return known
 
-    def describe(self, token: int, logprob: float) -> Body:
+    def spell(self, tokens: list[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
+    def special_in(self, *texts: str, whole: bool = False) -> frozenset[int]:
+        """The special tokens that are spelled in one of the texts, or that are all of one."""
+        spellings = ((token, self.spell([token])) for token in self.special) if any(texts) else ()
+        return frozenset(n for n, one in spellings if any(one == text if whole else one in text for text in texts))
+
+    def describe(self, token: int, logprob: float | None) -> Body:
         spelled = self.bytes_of(token)
         return {"token": spelled.decode(errors="replace"), "bytes": list(spelled), "logprob": logprob}
 
@@ -88,8 +96,8 @@ class StopStrings:
     token has no text, and only a stop that spells all of it sees it: "b<|turn|>" does, and "turn" does not.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = stops, keeps_stop
         self._held: list[_Piece] = []
         self.is_found = False
 
@@ -116,17 +124,20 @@ class StopStrings:
             text, places = "".join(seen), [place for place, spelling in enumerate(seen) for _ in spelling]
             if (start := text.find(stop)) >= 0:
                 found.append((places[start + len(stop) - 1], places[start]))
-            elif (start := _start_of_part(text, stop)) < len(text):
+            elif (start := start_of_part(text, stop)) < len(text):
                 sure = min(sure, places[start])
         self._held, self.is_found = [] if found else pieces[sure:], bool(found)
-        return _text_of(pieces[: min(found)[1] if found else sure])
+        if not found:
+            return _text_of(pieces[:sure])
+        last, first = min(found)
+        return _text_of(pieces[: last + 1 if self._keeps_stop else first])
 
 
 def _text_of(pieces: list[_Piece]) -> str:
     return "".join(piece.spelling for piece in pieces if not piece.is_special)
 
 
-def _start_of_part(text: str, stop: str) -> int:
+def start_of_part(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts: 1 for "xaba" and "abac", 4 for "xaba" and "c"."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,0 +1,1 @@
+"""Constrained decoding, on llguidance."""
