@@ -246,24 +246,23 @@ def test_half_precision_stays_close(torch, tiny, load, family, dtype):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
-def test_a_cpu_packs_only_the_layers_whose_weights_16_bits_hold_exactly(torch, device, load, tmp_path, family):
+def test_a_cpu_keeps_in_16_bits_only_the_weights_that_those_hold_exactly(torch, device, load, tmp_path, family):
     from safetensors.torch import load_file, save_file
 
-    from inferfleet.workers.backends.llm.model.packing import PackedLinear
+    from inferfleet.workers.backends.llm.model.linear import Fp16Linear
 
     file = tiny_model(tmp_path, family, tie_word_embeddings=family == "gemma2") / "model.safetensors"
     weights = {name: weight.bfloat16().float() for name, weight in load_file(file).items()}
     # Too small for FP16 unless it is scaled, too small even then, and too precise.
-    for name, value in {"gate": 129 * 2.0**-30, "up": 2.0**-60, "down": 1 + 2.0**-20}.items():
-        weights[f"model.layers.0.mlp.{name}_proj.weight"][0, 0] = value
+    for name, value in {"self_attn.o": 129 * 2.0**-30, "mlp.up": 2.0**-60, "mlp.down": 1 + 2.0**-20}.items():
+        weights[f"model.layers.0.{name}_proj.weight"][0, 0] = value
     save_file(weights, file, {"format": "pt"})
     pair = Pair(torch, tmp_path, load(tmp_path))
     assert Driver(pair, budget=9).check([text(20, 0), text(3, 1)], 4) == [0, 0]
     if device.type == "cpu" and torch.backends.quantized.engine == "x86":
-        model = pair.loaded.model
-        plain = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-        assert plain == ["model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"]
-        assert isinstance(model.lm_head, PackedLinear)
+        (attention, mlp), head = pair.loaded.model.layers[0], pair.loaded.model.head
+        linears = attention.project, attention.output, mlp.expand, mlp.output, head
+        assert [isinstance(linear, Fp16Linear) for linear in linears] == [True, True, False, False, True]
 
 
 def chat(pair, question):

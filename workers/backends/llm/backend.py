@@ -17,13 +17,13 @@ from ....schemas.wire.generation import Generation, Progress, check_length
 from ...cuda.faults import is_out_of_memory
 from ...generation.generator import Generator, Load, Run
 from ..base import Context
-from ..settings import choice, switch
+from ..settings import switch
 from .chat.template import ChatTemplate
 from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
 from .libraries import choose_device, torch
-from .model.loading import DTYPES, load_model
+from .model.loading import load_model, read_dtype
 from .planning import Plan, Planner
 from .sizing import choose_sizes, read_wanted
 from .text import Vocabulary
@@ -33,7 +33,7 @@ class LlmBackend(Generator):
     def __init__(self, config: Config, context: Context) -> None:
         self._name = config["name"]
         # A mistake in these should not wait for a download.
-        wanted, dtype = read_wanted(config), choice(config, "dtype", {name: name for name in DTYPES}, "auto")
+        wanted, dtype = read_wanted(config), read_dtype(config)
         reuses, guards = switch(config, "prefix_cache", True), switch(config, "guard", False)
         takes_defaults = switch(config, SWITCH, True)
         # Its threads would take the model's cores.

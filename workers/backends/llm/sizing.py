@@ -8,12 +8,16 @@ from ....schemas.errors import ConfigError
 from ....schemas.wire.generation import MAX_LENGTH
 from ..settings import whole_number
 from .libraries import torch
+from .model.graphs import KERNEL_BLOCK_SIZE, kernel_obstacle
 from .model.loading import Loaded
 from .sequence import Layout
 
 _CPU_POOL_BYTES, _CPU_POOL_SHARE, _GPU_POOL_SHARE = 2 << 30, 0.25, 0.5
 # Each block has books in Python, which a very small model would otherwise have millions of.
 _MOST_CPU_TOKENS, _MOST_GPU_TOKENS = 1 << 18, 1 << 21
+_BLOCK_SIZE = 16
+# Each running request holds at least one.
+_FEWEST_LARGE_BLOCKS = 64
 # Under half a second of one core's work. An abort waits for the step that is under way.
 _STEP_OPERATIONS_PER_THREAD = 28e9
 
@@ -38,11 +42,10 @@ class Sizes(NamedTuple):
 
 def read_wanted(config: Config) -> Wanted:
     wanted = Wanted(whole_number(config, MAX_LENGTH), *(whole_number(config, name) for name in Wanted._fields[1:]))
-    wanted = wanted._replace(block_size=wanted.block_size or 16)
     if wanted.max_length == 1:
         raise ConfigError(f"parameters.{MAX_LENGTH}", "must be at least 2, for a prompt and an answer")
-    if 0 < wanted.kv_cache_tokens < 2 * wanted.block_size:
-        raise ConfigError("parameters.kv_cache_tokens", f"must be at least two blocks of {wanted.block_size} tokens")
+    if 0 < wanted.kv_cache_tokens < 2 * (block_size := wanted.block_size or _BLOCK_SIZE):
+        raise ConfigError("parameters.kv_cache_tokens", f"must be at least two blocks of {block_size} tokens")
     return wanted
 
 
@@ -53,10 +56,17 @@ def choose_sizes(wanted: Wanted, loaded: Loaded, threads: int) -> Sizes:
     tokens = wanted.kv_cache_tokens or min(
         _pool_bytes(loaded) // loaded.kv_bytes_per_token, _MOST_GPU_TOKENS if on_gpu else _MOST_CPU_TOKENS
     )
-    blocks = max(2, tokens // wanted.block_size)
-    layout = Layout(wanted.block_size, tuple(loaded.windows), (blocks,) * len(loaded.windows))
+    block_size = wanted.block_size or _block_size(loaded, tokens)
+    blocks = max(2, tokens // block_size)
+    layout = Layout(block_size, tuple(loaded.windows), (blocks,) * len(loaded.windows))
     step = wanted.max_batch_tokens or (4096 if on_gpu else _cpu_step_tokens(loaded, threads))
     return Sizes(layout, step, max_sequences, max_length)
+
+
+def _block_size(loaded: Loaded, pool_tokens: int) -> int:
+    """Small blocks waste less and share shorter prefixes, but decoding with CUDA graphs needs large ones."""
+    is_roomy = pool_tokens >= _FEWEST_LARGE_BLOCKS * KERNEL_BLOCK_SIZE
+    return KERNEL_BLOCK_SIZE if is_roomy and not kernel_obstacle(loaded) else _BLOCK_SIZE
 
 
 def _pool_bytes(loaded: Loaded) -> int:
@@ -67,5 +77,5 @@ def _pool_bytes(loaded: Loaded) -> int:
 
 
 def _cpu_step_tokens(loaded: Loaded, threads: int) -> int:
-    operations_per_token = 2 * sum(weights.numel() for weights in loaded.model.parameters())
+    operations_per_token = 2 * loaded.model.parameter_count
     return max(16, min(512, int(threads * _STEP_OPERATIONS_PER_THREAD / operations_per_token) // 16 * 16))

@@ -4,22 +4,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .....schemas.errors import LoadError
+from .....schemas.config.model_config import Config
+from .....schemas.errors import ConfigError, LoadError
+from ...settings import choice
 from ..decoding import Decoding, read_defaults
 from ..libraries import loading, require_weights, torch, transformers
-from .attention import register_attention
 from .checkpoint import Checkpoint
+from .conversion import convert
+from .decoder import Decoder
 from .families import check_files, check_rope, head_shape, layer_windows
-from .packing import pack_linear_layers
 
-DTYPES = ("auto", "float32", "float16", "bfloat16")
+_DTYPES = ("auto", "float32", "float16", "bfloat16")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 
 
 @dataclass(frozen=True)
 class Loaded:
-    # Its attention works only under a Runner.
-    model: Any
+    model: Decoder
     tokenizer: Any
     context_length: int
     vocab_size: int
@@ -36,12 +37,23 @@ class Loaded:
     device: Any
 
 
+def read_dtype(config: Config) -> str:
+    """Reads the parameters `dtype` and `precision`. "int8" means int8 weights in an otherwise FP32 model."""
+    dtype = choice(config, "dtype", {name: name for name in _DTYPES}, "auto")
+    precision = choice(config, "precision", {name: name for name in ("float32", "int8")}, None)
+    if precision and dtype not in ("auto", "float32"):
+        raise ConfigError("parameters.precision", f"cannot be combined with the dtype {dtype}")
+    return precision or dtype
+
+
 def load_model(
     source: Path | str, revision: str | None, device: Any, dtype: str, takes_defaults: bool = True
 ) -> Loaded:
     """Loads from a folder or a name on the hub. `takes_defaults` says whether its generation settings count."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
+    if dtype == "int8" and device.type != "cpu":
+        raise ConfigError("parameters.precision", "int8 is for CPUs; give the model an instance_group of KIND_CPU")
     with loading(source):
         return _load(Checkpoint(source, revision), device, dtype, takes_defaults)
 
@@ -58,12 +70,11 @@ def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool)
     checkpoint.check_tokenizer()
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **_LOCAL)
     weights = checkpoint.weights()
-    model = _read_weights(checkpoint.folder, config, dtype).to(device)
-    if device.type == "cpu" and model.dtype == torch.float32:
-        pack_linear_layers(model)
+    model = _read_weights(checkpoint.folder, config, "float32" if dtype == "int8" else dtype).to(device)
+    decoder = convert(model, as_int8=dtype == "int8")
     heads, head_size = head_shape(config)
     return Loaded(
-        model=model,
+        model=decoder,
         tokenizer=tokenizer,
         context_length=config.max_position_embeddings,
         vocab_size=config.vocab_size,
@@ -71,7 +82,7 @@ def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool)
         defaults=defaults,
         windows=windows,
         layer_groups=tuple(map(windows.index, by_layer)),
-        kv_bytes_per_token=2 * len(by_layer) * heads * head_size * model.dtype.itemsize,
+        kv_bytes_per_token=2 * len(by_layer) * heads * head_size * decoder.dtype.itemsize,
         identity=checkpoint.identity(weights),
         device=device,
     )
@@ -82,7 +93,8 @@ def _read_weights(folder: Path, config: Any, dtype: str) -> Any:
         folder,
         config=config,
         dtype=dtype if dtype == "auto" else getattr(torch, dtype),
-        attn_implementation=register_attention(),
+        # It never runs, and config.json may name a kernel that is not installed.
+        attn_implementation="eager",
         weights_only=True,
         output_loading_info=True,
         # So that they are in the report, by name.
