@@ -161,7 +161,7 @@ def test_a_stop_that_spells_a_special_token_stops(fleet, engine, stop, is_chat):
 
 async def ask(fleet, model, prompt=HI, chat=None, is_streamed=False, task="generate", **sampling):
     """The whole answer, and how many chunks it came in."""
-    sampling = {"temperature": 0, "max_tokens": 200} | sampling
+    sampling = {"temperature": 0, "max_tokens": 500} | sampling
     texts = {"sampling_parameters": json.dumps(sampling), "chat_parameters": json.dumps(chat or {}), "task": task}
     inputs = {"stream": np.array([is_streamed]), "exclude_input_in_output": np.array([True])}
     if isinstance(prompt, str):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -225,7 +226,7 @@ def test_an_image_passes_as_data_or_from_a_listed_host():
 
 
 @contextlib.asynccontextmanager
-async def proxy_for(folder, dialect, answers):
+async def proxy_for(folder, dialect, answers, **parameters):
     """A backend in front of a mock that has one answer for each route, and the bodies that the mock was sent."""
     answers, bodies = answers | {"/v1/models": {"data": [{"id": "m", "owned_by": dialect}]}}, {}
 
@@ -237,7 +238,7 @@ async def proxy_for(folder, dialect, answers):
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        parameters = {"base_url": f"http://127.0.0.1:{runner.addresses[0][1]}", "metrics_url": "none"}
+        parameters |= {"base_url": f"http://127.0.0.1:{runner.addresses[0][1]}", "metrics_url": "none"}
         lines = [
             f'parameters {{ key: "{key}" value {{ string_value: "{text}" }} }}' for key, text in parameters.items()
         ]
@@ -274,6 +275,17 @@ async def test_vllm_scores_a_prompt_in_an_unstreamed_answer(tmp_path, prompt, ma
     ]
     assert (first.text, first.prompt_token_ids) == ("c" * max_tokens, [7, 8])
     assert (last.finish, last.usage) == (Finish.LENGTH, Usage(2, max_tokens, 0))
+
+
+async def test_only_an_image_from_a_listed_host_reaches_the_engine(tmp_path):
+    answers = {"/tokenize": {"tokens": [4]}}
+    async with proxy_for(tmp_path, Dialect.VLLM, answers, image_hosts="a.test") as (proxy, bodies):
+        with pytest.raises(InferenceError, match="image_hosts"):
+            await proxy.convert(replace(showing("http://b.test/x.png"), task=Task.TOKENIZE))
+        assert "/tokenize" not in bodies
+        listed = replace(showing("http://a.test/x.png"), task=Task.TOKENIZE)
+        assert (await proxy.convert(listed)).token_ids == [4]
+    assert bodies["/tokenize"]["messages"] == body_for(Dialect.VLLM, listed.prompt)["messages"] == listed.prompt
 
 
 async def test_an_engine_that_cannot_tokenize_says_so_and_stays_in_use(tmp_path):
