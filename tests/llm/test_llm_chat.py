@@ -1,7 +1,5 @@
 """Tools and reasoning in the llm backend, for each family's format."""
 
-# ruff: noqa: F811
-
 import json
 
 import jsonschema
@@ -17,6 +15,9 @@ from support.llm.harness import (  # noqa: F401
     transformers,
 )
 from support.llm.llm_models import END
+
+# Fixtures are imported.
+# ruff: noqa: F811
 
 ASK = [{"role": "user", "content": "Weather?"}]
 PLACE = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 6}}, "required": ["city"]}

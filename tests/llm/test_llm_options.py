@@ -1,7 +1,5 @@
 """The sampling options that vLLM adds to OpenAI's, and scoring a prompt, in the llm backend."""
 
-# ruff: noqa: F811
-
 import asyncio
 
 import pytest
@@ -21,6 +19,9 @@ from support.llm.harness import (  # noqa: F401
     transformers,
 )
 from support.llm.llm_models import END, END_ID, byte_tokenizer
+
+# Fixtures are imported.
+# ruff: noqa: F811
 
 PROMPT = list(range(40, 60))
 

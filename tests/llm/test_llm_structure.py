@@ -1,7 +1,5 @@
 """Constrained decoding in the llm backend, with random weights."""
 
-# ruff: noqa: F811
-
 import json
 import re
 
@@ -22,6 +20,9 @@ from support.llm.harness import (  # noqa: F401
     transformers,
 )
 from support.llm.llm_models import END_ID, byte_tokenizer, tiny_model
+
+# Fixtures are imported.
+# ruff: noqa: F811
 
 NAME = {"type": "string", "minLength": 1, "maxLength": 5}
 CAT, DOG = ({"properties": {"kind": {"const": tag}}, "required": ["kind"], "type": "object"} for tag in ("猫", "dog"))
