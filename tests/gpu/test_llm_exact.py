@@ -2,7 +2,7 @@
 
 import pytest
 from llm.test_llm_exact import *  # noqa: F403
-from llm.test_llm_exact import Driver, text
+from llm.test_llm_exact import MODELS, Driver, text
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +32,28 @@ def test_decodes_share_one_attention_call_in_each_layer(torch, tiny):
         return counts[-1]
 
     assert calls(2) == calls(16) == 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("family", [family for family in MODELS if family != "gemma2"])
+def test_graphs_decode_across_a_blocks_edge_and_stay_close(torch, tiny, load, family, dtype):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the paged kernel needs compute capability 8.0")
+    pair = tiny(family)
+    driver = Driver(pair, blocks=8, budget=512, block_size=256, loaded=load(pair.source, dtype))
+    assert driver.runner.graphs
+    for sequence, logits in driver.generate([text(250, 0), text(3, 1), text(40, 2)], 20).items():
+        assert float((logits - pair.logits(sequence)).abs().mean()) < 0.1
+
+
+def test_after_a_capture_fails_the_gpu_still_decodes_and_draws(torch, tiny, load, monkeypatch):
+    from inferfleet.workers.backends.llm.model.graphs import FixedStep
+
+    # Waiting for the GPU is not allowed in a capture.
+    monkeypatch.setattr(FixedStep, "run", lambda step, run=FixedStep.run: run(step).cpu())
+    pair = tiny("llama")
+    driver = Driver(pair, blocks=8, block_size=256, loaded=load(pair.source, "float16"))
+    assert not driver.runner.graphs
+    for sequence, logits in driver.generate([text(5, 0)], 4).items():
+        assert float((logits - pair.logits(sequence)).abs().mean()) < 0.1
+    assert torch.rand(1, device="cuda").item() < 1

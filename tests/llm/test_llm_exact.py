@@ -15,10 +15,11 @@ from support.llm.llm_models import END_ID, VOCAB_SIZE, tiny_model
 
 BLOCK = 4
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+BIASES = {"attention_bias": True, "mlp_bias": True}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # The windows lie below a block, and before, on and after a block's edge. Each has the groups that it must come to.
 MODELS = {
-    "llama": ({"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 16}}, (None,)),
+    "llama": ({"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 16}, **BIASES}, (None,)),
     "qwen2": ({"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}, (None, 7)),
     "qwen3": ({"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, (None,)),
     "mistral": ({"sliding_window": 8}, (8,)),
@@ -225,6 +226,16 @@ def test_long_and_short_sequences_in_several_tiles(tiny, family):
     assert driver.check([text(length, length) for length in (3, 200, 40, 101, 100, 99, 2)], 4) == [0] * 7
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_scored_prompt_has_logits_for_every_token_beside_a_decode(torch, tiny, family):
+    pair, prompts = tiny(family), [text(19, 0), text(1, 1)]
+    driver = Driver(pair)
+    for prompt in prompts:
+        driver.scheduler.add(Sequence(prompt, len(prompt), unscored=0))
+    expected = torch.cat([pair.theirs(torch.tensor([prompt])).logits[0] for prompt in prompts])
+    assert float((driver.runner.forward(driver.scheduler.schedule(0)).cpu() - expected).abs().max()) < 1e-3
+
+
 @pytest.mark.parametrize("error", [-1, 1])
 @pytest.mark.parametrize("family", WINDOWED)
 def test_these_models_would_show_a_window_that_is_off_by_one(tiny, family, error):
@@ -326,7 +337,7 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0}
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
         ("llama", {"file": "tokenizer_config.json", "auto_map": {"AutoTokenizer": ["own.Own", None]}}, "remote code"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ("llama", {"num_hidden_layers": 3}, "9 are missing or of another shape, such as model.layers.2"),
+        ("llama", {"num_hidden_layers": 3}, "16 are missing or of another shape, such as model.layers.2"),
         ("llama", {"num_hidden_layers": 1}, "has no place for, such as model.layers.1"),
         ("llama", {"intermediate_size": 48}, "of another shape, such as model.layers.0.mlp"),
     ],

@@ -76,6 +76,8 @@ def test_foreign_ids_are_refused_and_so_is_a_huge_prompt_from_its_beginning(benc
     ("parameters", "words"),
     [
         ({"dtype": "int8"}, "parameters.dtype: must be one of auto"),
+        ({"precision": "int4"}, "parameters.precision: must be one of float32, int8"),
+        ({"precision": "int8", "dtype": "bfloat16"}, "parameters.precision: cannot be combined with the dtype"),
         ({"max_sequences": "many"}, "parameters.max_sequences: must be a whole number"),
         ({"max_model_len": 1}, "parameters.max_model_len: must be at least 2"),
         ({"kv_cache_tokens": 31}, "parameters.kv_cache_tokens: must be at least two blocks of 16"),

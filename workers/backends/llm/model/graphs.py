@@ -50,10 +50,10 @@ class BlockTableReader:
     def point_at(self, tables: list[list[int]], positions: list[int]) -> None:
         """Fills the table. With blocks of 4 and a window of 3, position 9 reads blocks 1 and 2, as a length of 6."""
         table, lengths = np.zeros(self._table.shape, np.int32), []
-        for row, blocks, position in zip(table, tables, positions, strict=True):
+        for row, (blocks, position) in enumerate(zip(tables, positions, strict=True)):
             first = 0 if self._window is None else max(0, position - self._window + 1) // self._block_size
             read = blocks[first : position // self._block_size + 1]
-            row[: len(read)] = read
+            table[row, : len(read)] = read
             lengths.append(position + 1 - first * self._block_size)
         _fill(self._table, table)
         _fill(self._lengths, lengths)

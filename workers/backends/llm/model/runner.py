@@ -93,7 +93,7 @@ class Runner:
         return graphs
 
     def _check(self, graphs: DecodeGraphs, loaded: Loaded) -> None:
-        """Raises unless a padded graph decodes like the eager path, for sequences whose blocks are out of order."""
+        """Raises unless a padded graph decodes like the eager path, for a sequence whose blocks are out of order."""
         length = min(self._layout.block_size + 4, loaded.context_length)
         tokens = [position % loaded.vocab_size for position in range(length)]
         sequence = Sequence(tokens, length, tables=[[1, 0] for _ in self._layout.windows])
