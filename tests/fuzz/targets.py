@@ -140,7 +140,8 @@ def use(request):
         assert bytes(from_array(tensor.name, to_array(tensor)).data) == bytes(tensor.data)
     body = {"id": request.id, "inputs": messages.tensors_as_bytes(request.inputs), "parameters": request.parameters}
     again = parse_request(messages.decode(messages.pack(body), UNLIMITED)[0])
-    assert again.inputs == request.inputs
+    # Not the tensors themselves, since one that came with nulls has a class of its own.
+    assert messages.tensors_as_bytes(again.inputs) == body["inputs"]
     return messages.Answer("1", request.inputs, request.parameters, {}, 0)
 
 
