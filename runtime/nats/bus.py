@@ -112,7 +112,9 @@ class Bus:
     async def request(self, subject: str, data: bytes = b"", timeout: float = 5.0) -> Message:
         return as_message(await self._client.request(subject, data, timeout))
 
-    async def request_all(self, subject: str, questions: list[bytes], timeout: float) -> list[Message]:
+    async def request_all(
+        self, subject: str, questions: list[bytes], timeout: float, headers: list[dict[str, str]] | None = None
+    ) -> list[Message]:
         """Sends many requests in one write, and returns their replies in order. That is far cheaper than `request`."""
         inbox, replies, is_complete = self.new_inbox(), dict[str, Message](), asyncio.Event()
         addresses = [f"{inbox}.{number}" for number in range(len(questions))]
@@ -126,8 +128,8 @@ class Bus:
             return []
         subscription = await self.subscribe(f"{inbox}.*", hear)
         try:
-            for question, address in zip(questions, addresses, strict=True):
-                self.send(subject, question, address)
+            for number, question in enumerate(questions):
+                self.send(subject, question, addresses[number], headers[number] if headers else None)
             async with asyncio.timeout(timeout):
                 await is_complete.wait()
         finally:

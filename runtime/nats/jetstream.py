@@ -53,6 +53,7 @@ class Stored(NamedTuple):
     # Seconds since 1970 on the broker's clock.
     stored_at: float
     data: bytes
+    headers: dict[str, str] | None = None
 
 
 class Delivery(Struct, gc=False):
@@ -122,6 +123,12 @@ async def store(bus: Bus, subject: str, data: bytes, timeout: float = 5.0) -> No
     _checked((await bus.request(subject, data, timeout)).data)
 
 
+async def store_all(bus: Bus, subject: str, messages: list[bytes], headers: list[dict[str, str]]) -> list[bool]:
+    """Returns for each whether it was stored."""
+    replies = await bus.request_all(subject, messages, _ANSWER_SECONDS, headers)
+    return [bool(reply.data) and "error" not in orjson.loads(reply.data) for reply in replies]
+
+
 async def look_into(bus: Bus, stream: str, operation: str, request: dict[str, Any]) -> dict[str, Any] | None:
     """As `find`, and None too for a stream that has never stored anything.
 
@@ -160,7 +167,9 @@ async def read_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[Stor
 
 def _stored(message: dict[str, Any]) -> Stored:
     stored_at = datetime.fromisoformat(message["time"]).timestamp()
-    return Stored(message["subject"], message["seq"], stored_at, base64.b64decode(message.get("data", "")))
+    lines = base64.b64decode(message["hdrs"]).decode(errors="replace").split("\r\n") if "hdrs" in message else ()
+    headers = {name: value for name, _, value in (line.partition(": ") for line in lines[1:])}
+    return Stored(message["subject"], message["seq"], stored_at, base64.b64decode(message.get("data", "")), headers)
 
 
 async def read_from(bus: Bus, stream: str, sequence: int) -> Stored | None:

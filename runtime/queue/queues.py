@@ -25,6 +25,7 @@ _TRUSTED_SECONDS = 1.0
 SEQUENCE_CONSUMER = "sequences"
 
 ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
+HAND_BACK_FOR_50_MS = b'-NAK {"delay": 50000000}'
 
 
 async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
@@ -49,13 +50,23 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: i
         elif name in wanted or (name == SEQUENCE_CONSUMER) != has_sequences(spec.config):
             # Some fields cannot be updated. The stream keeps the messages meanwhile.
             await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
-    for name, config in wanted.items():
-        await jetstream.call(bus, f"CONSUMER.DURABLE.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+    for config in wanted.values():
+        await _create_consumer(bus, stream, config)
+
+
+async def ensure_lane_ahead(bus: Bus, spec: ModelSpec, lane: Lane) -> None:
+    if not await consumer_of(bus, spec.name, lane.ahead):
+        await _create_consumer(bus, bus.names.stream(spec.name), _consumer_config(bus, spec, lane.ahead))
+
+
+async def _create_consumer(bus: Bus, stream: str, config: dict[str, Any]) -> None:
+    operation = f"CONSUMER.DURABLE.CREATE.{stream}.{config['durable_name']}"
+    await jetstream.call(bus, operation, {"stream_name": stream, "config": config})
 
 
 async def remove_unused_lanes(bus: Bus, spec: ModelSpec) -> None:
     """Only once their instances have gone, since these acknowledge through them."""
-    stream, used = bus.names.stream(spec.name), {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes)}
+    stream, used = bus.names.stream(spec.name), {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes_and_twins)}
     for name in set((await jetstream.find(bus, f"CONSUMER.NAMES.{stream}") or {}).get("consumers") or ()) - used:
         await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
 
@@ -84,7 +95,7 @@ def _consumer_config(bus: Bus, spec: ModelSpec, lane: Lane) -> dict[str, Any]:
         "ack_wait": ACK_WAIT_SECONDS * 10**9,
         "max_deliver": -1,
         "max_ack_pending": -1,
-        "max_waiting": 1 if takes_turns(spec) else 8192,
+        "max_waiting": 1 if takes_turns(spec) and not lane.is_ahead else 8192,
     }
 
 
@@ -121,6 +132,8 @@ class QueueState(NamedTuple):
     oldest_stored_at: float = 0.0
     by_lane: dict[Lane, int] = {}  # noqa: RUF012
     mean_bytes: int = 0
+    # From 0 to 1, by its count or its bytes, whichever is nearer to its limit.
+    fullness: float = 0.0
 
 
 async def state_of(bus: Bus, model: str) -> QueueState:
@@ -150,7 +163,8 @@ async def counted_state_of(bus: Bus, model: str) -> QueueState:
     oldest = datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else 0.0
     by_lane = {lane: count for lane, count in lanes if lane is not None}
     mean_bytes = state["bytes"] // max(1, state["messages"])
-    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane, mean_bytes)
+    fullness = max(state["messages"] / MAX_QUEUED, state["bytes"] / (info["config"]["max_bytes"] or -1))
+    return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane, mean_bytes, fullness)
 
 
 async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, deadline: float) -> None:

@@ -53,6 +53,11 @@ def queue_is_full(model: str, max_size: int) -> InferenceError:
     )
 
 
+def queue_is_nearly_full(model: str) -> InferenceError:
+    message = f"the queue of model '{model}' is nearly full, and this tenant has the largest part of it"
+    return InferenceError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
+
+
 def too_late(model: str) -> InferenceError:
     message = f"model '{model}' is overloaded: too little of this request's time is left to run it"
     return InferenceError(Code.RESOURCE_EXHAUSTED, message)

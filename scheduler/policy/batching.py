@@ -6,9 +6,12 @@ from math import ceil, inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ...schemas.config.model_config import Config, is_ensemble, window_seconds
+from .costs import Costs
 
 _ENSEMBLE_ROWS = 64
 _MEMORY_LIMIT_SECONDS = 10.0
+# For this long after an urgent request, a batch with others takes this long, or keeps this much of the best throughput.
+_ACTIVE_SECONDS, _SHORT_SECONDS, _KEPT_THROUGHPUT = 10.0, 0.025, 0.75
 
 
 class Waiting(Protocol):
@@ -16,6 +19,13 @@ class Waiting(Protocol):
     # Only requests with equal keys can be joined.
     key: Hashable
     stored_at: float
+
+
+class Ranked(Protocol):
+    rows: int
+
+    @property
+    def level(self) -> int: ...
 
 
 W = TypeVar("W", bound=Waiting)
@@ -75,6 +85,35 @@ class MemoryLimit:
 
     def apply(self, rule: BatchRule, now: float) -> BatchRule:
         return rule.within(self._rows) if now < self._until else rule
+
+
+class Urgency:
+    """Keeps batches short while a more urgent level has been active, since its next request must wait one out."""
+
+    def __init__(self) -> None:
+        self._seen_at: dict[int, float] = {}
+
+    def apply(self, rule: BatchRule, waiting: Sequence[Ranked], costs: Costs, now: float) -> BatchRule:
+        """`waiting` is in the order of service and not empty."""
+        self._seen_at[waiting[0].level] = now
+        most_urgent = min(level for level, seen_at in self._seen_at.items() if now < seen_at + _ACTIVE_SECONDS)
+        if waiting[-1].level == most_urgent:
+            return rule
+        own = sum([request.rows for request in waiting if request.level == most_urgent])
+        return rule.within(max(own, _short_batch(rule.max_rows, costs)))
+
+
+def _short_batch(max_rows: int, costs: Costs) -> int:
+    """Halves a batch until it is short, or would lose too much throughput. A size that has never run is tried."""
+    rows, best = max_rows, costs.rows_per_second
+    while rows > 1 and costs.seconds(rows) > _SHORT_SECONDS:
+        half = rows // 2
+        if costs.is_below_all_seen(half):
+            return half
+        if half / costs.seconds(half) < _KEPT_THROUGHPUT * best:
+            break
+        rows = half
+    return rows
 
 
 @dataclass(slots=True)

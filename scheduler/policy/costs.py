@@ -59,11 +59,19 @@ class Costs:
             low, high = (middle, high) if self.seconds(middle) <= seconds else (low, middle - 1)
         return low
 
+    def is_below_all_seen(self, rows: int) -> bool:
+        """Whether every batch so far was clearly larger, so that nothing is known of this size."""
+        return all(point.rows > 1.4 * rows for point in self._points.values())
+
     @property
-    def requests_per_second(self) -> float:
+    def rows_per_second(self) -> float:
         """The throughput at the best batch size; 0 while nothing is known."""
         sizes = [*(point.rows for point in self._points.values()), self._max_rows] if self._points else []
-        return max((rows / max(self.seconds(rows), 1e-6) for rows in sizes), default=0.0) / self._rows_per_request
+        return max((rows / max(self.seconds(rows), 1e-6) for rows in sizes), default=0.0)
+
+    @property
+    def requests_per_second(self) -> float:
+        return self.rows_per_second / self._rows_per_request
 
 
 class Saturation:

@@ -19,6 +19,7 @@ class Entry:
     stored_at: float
     deadline: float
     is_grouped: bool
+    tenant: str = ""
     error: InferenceError | None = None
     # Its model or version has gone, but an instance that is draining may be running it.
     is_unservable: bool = False

@@ -18,6 +18,10 @@ class Gauge:
         self._last_counted: int | None = None
         self._announced: Counter[Rank] = Counter()
 
+    def discount(self, copies: int) -> None:
+        """Keeps the sweeper's own copies from counting as arrivals."""
+        self._last_counted = (self._last_counted or 0) + copies
+
     async def look(self, has_read_some: bool) -> QueueState:
         """While requests that have been read remain, the count needs no read to confirm it."""
         state = await (queues.counted_state_of if has_read_some else queues.state_of)(self._bus, self._spec.name)

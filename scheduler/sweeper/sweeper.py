@@ -1,6 +1,7 @@
 """Ends requests that should not go on: expired, cancelled, orphaned, invalid, unservable or too many.
 
 It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
+What it reads also goes to `Sharing`, which reorders a queue that several tenants wait in.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from ...runtime.queue.arrivals import next_arrival
 from ...runtime.queue.callers import Absence, Caller
 from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.held_requests import ask_workers
+from ...runtime.queue.overtaking import first_stored
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
 from ...runtime.telemetry import stats
@@ -29,12 +31,14 @@ from ...schemas.errors import Code, InferenceError, bad_subject, cancelled, expi
 from ...schemas.fleet.catalog import ModelSpec, Rank, State
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.streams import stream_cut
-from ..policy.admission import Supply, queue_is_full
+from ...schemas.wire.tenants import MAX_TENANT_BYTES
+from ..policy.admission import Supply, queue_is_full, queue_is_nearly_full
 from ..policy.cancellations import Cancellations
 from .backlog import Backlog, Entry
 from .cut_streams import CutStreams
 from .gauge import Gauge, lengths_of, stats_of
 from .queued_callers import QueuedCallers
+from .sharing import QUICK_PASS_SECONDS, Sharing
 from .skipped import LOOK_SECONDS, Skipped
 
 # An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
@@ -58,13 +62,21 @@ class Sweeper:
         self._expects_more, self._last_stored = False, 0
         self._gauge = Gauge(role, spec)
         self._orphans = QueuedCallers(role.bus, spec.config)
+        self._sharing = Sharing(role, spec)
         self._start_over()
 
     def _start_over(self) -> None:
+        self._sharing.start_over()
+        # How long the oldest request had waited at the last look.
+        self._oldest_seconds = 0.0
         self._view = self._role.catalog.view
         self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
         self._cut_streams, self._next_sequence = CutStreams(self._role, self._spec), 1
         self._backlog, self._held = Backlog(), set[int]()
+
+    def waiting_by_tenant(self) -> Counter[str]:
+        """The requests that have been read and not yet seen to start."""
+        return self._sharing.waiting_by_tenant()
 
     def cancel(self, reply: str) -> None:
         now = time.monotonic()
@@ -75,6 +87,7 @@ class Sweeper:
     async def run(self) -> None:
         try:
             await self._orphans.callers.start()
+            await self._sharing.start()
             while True:
                 await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
                 epoch = self._bus.epoch
@@ -84,6 +97,7 @@ class Sweeper:
                 await self._rest(time.monotonic() + _READ_AGE_SECONDS)
         finally:
             await self._orphans.callers.stop()
+            await self._sharing.stop()
 
     async def sweep_until_empty(self) -> None:
         while True:
@@ -92,6 +106,9 @@ class Sweeper:
                 self._start_over()
                 return
             self._backlog.forget_before(state.first)
+            self._sharing.forget_before(state.first)
+            now = time.monotonic()
+            self._oldest_seconds = now - self._clock.to_local(state.oldest_stored_at, now)
             read_at = await self._read_on(state)
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
@@ -103,6 +120,7 @@ class Sweeper:
             await self._condemn_the_orphans(state)
             await self._apply_policies(state)
             await self._end_what_is_due(state)
+            await self._reorder(state)
             await self._rescue_the_skipped(state)
             if read_at > 0:
                 await self._rest(read_at)
@@ -122,14 +140,15 @@ class Sweeper:
 
     async def _rest(self, until: float) -> None:
         """For one pass at least, and no longer if there is something to do."""
-        await asyncio.sleep(_PASS_SECONDS)
+        await asyncio.sleep(QUICK_PASS_SECONDS if self._sharing.is_moving else _PASS_SECONDS)
         while not (self._backlog.to_end or self._is_urgent() or time.monotonic() >= until):
             await asyncio.sleep(_PASS_SECONDS)
 
     def _is_urgent(self) -> bool:
         """Whether even young requests are worth reading."""
         is_served = self._role.catalog.view.status(self._spec, self._spec.version_for(None)).state is State.READY
-        return not is_served or self._spec.has_queue_policy or time.monotonic() < self._alert_until
+        is_contested = self._sharing.wants_young_requests(self._oldest_seconds, _READ_AGE_SECONDS)
+        return not is_served or is_contested or self._spec.has_queue_policy or time.monotonic() < self._alert_until
 
     async def _read_on(self, state: QueueState) -> float:
         """Returns when the first unread request will be old enough to read; 0 if it is so now."""
@@ -147,6 +166,7 @@ class Sweeper:
                 stored_at = self._clock.to_local(stored.stored_at, now)
                 if now < stored_at + age:
                     return stored_at + age
+                stored_at += first_stored(stored.headers, stored.stored_at) - stored.stored_at
                 if limits := await self._note(stored, stored_at):
                     left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
                     self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
@@ -181,6 +201,7 @@ class Sweeper:
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
         is_grouped = envelope.is_grouped(body)
         entry = Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
+        entry.tenant = tenant[:MAX_TENANT_BYTES] if type(tenant := body.get("tenant")) is str else ""
         self._backlog.add(sequence, entry, entry.deadline + _PASS_SECONDS)
         if policy.delays:
             limits = Limits(limits.total)
@@ -192,7 +213,11 @@ class Sweeper:
             self._backlog.condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
         elif error := self._why_unservable(lane):
             self._backlog.condemn(sequence, error, is_unservable=True)
-        return None if entry.error else limits
+        if entry.error:
+            return None
+        self._sharing.add(sequence, entry, len(stored.data))
+        # One that was moved ahead has been admitted already.
+        return None if entry.lane.is_ahead else limits
 
     async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
         """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
@@ -203,16 +228,34 @@ class Sweeper:
 
     def _refuse_if_hopeless(self, sequence: int, left: Limits, lengths: Counter[Rank], behind: int) -> None:
         """Admission control, for producers that pass no gateway. One whose time is up is left to expire."""
-        version, level = rank = self._spec.rank_of(self._backlog.entries[sequence].lane)
-        ahead = sum(n for (v, other), n in lengths.items() if v == version and other <= level) - behind - 1
-        supply = Supply.of(self._role.catalog.view, self._spec.name, version)
-        if min(left.total, left.in_queue) > 0 and (error := supply.refusal(self._spec.name, ahead, left)):
-            self._backlog.condemn(sequence, error)
+        entry, model = self._backlog.entries[sequence], self._spec.name
+        version, level = rank = self._spec.rank_of(entry.lane)
+        more_urgent = sum(n for (v, other), n in lengths.items() if v == version and other < level)
+        supply, ahead = Supply.of(self._role.catalog.view, model, version), lengths[rank] - behind - 1
+        error = supply.refusal(model, more_urgent + ahead, left) if min(left.total, left.in_queue) > 0 else None
+        if error and self._sharing.is_shared(rank):
+            error = supply.refusal(model, more_urgent + min(ahead, self._sharing.ahead_of(entry)), left)
+        if error:
+            self._refuse(sequence, error)
             self._alert_until = time.monotonic() + _ALERT_SECONDS
             lengths[rank] -= 1
 
+    def _refuse(self, sequence: int, error: InferenceError) -> None:
+        self._sharing.remove(sequence)
+        if sequence in self._backlog.entries:
+            self._backlog.condemn(sequence, error)
+
+    async def _reorder(self, state: QueueState) -> None:
+        moved = await self._sharing.reorder(state, self._oldest_seconds)
+        self._gauge.discount(len(moved))
+        for sequence in moved:
+            # Its copy is read like any other request.
+            self._backlog.entries.pop(sequence, None)
+
     async def _apply_policies(self, state: QueueState) -> None:
         """These limit only the wait, so they need to know what is running."""
+        for sequence in await self._sharing.overflow(state):
+            self._refuse(sequence, queue_is_nearly_full(self._spec.name))
         now, lengths = time.monotonic(), lengths_of(self._spec, state)
         is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in lengths.items())
         if not is_over and not self._backlog.to_start.has_due(now):
@@ -223,21 +266,25 @@ class Sweeper:
             if sequence in self._backlog.entries and sequence not in held.running:
                 self._backlog.condemn(sequence, expired())
         if is_over:
-            self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
+            await self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
 
-    def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
+    async def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
         unread, entries = max(0, state.last - self._next_sequence + 1), self._backlog.entries
         for rank, stored in lengths_of(self._spec, state).items():
             max_size = self._spec.policy_at(rank.level).max_size
             numbers = [n for n, entry in entries.items() if n >= state.first and self._spec.rank_of(entry.lane) == rank]
             waiting = [n for n in numbers if n not in running and not entries[n].error]
             excess = stored - unread - (len(numbers) - len(waiting)) - (max_size or inf)
-            for sequence in waiting[-int(excess) :] if excess > 0 else ():
-                self._backlog.condemn(sequence, queue_is_full(self._spec.name, max_size))
+            if excess <= 0:
+                continue
+            is_shared = self._sharing.is_shared(rank)
+            refused = await self._sharing.excess(rank, int(excess), state) if is_shared else waiting[-int(excess) :]
+            for sequence in refused:
+                self._refuse(sequence, queue_is_full(self._spec.name, max_size))
 
     def _why_unservable(self, lane: Lane) -> InferenceError | None:
         try:
-            self._role.catalog.view.resolve(self._spec.name, lane)
+            self._role.catalog.view.resolve(self._spec.name, lane.ordinary)
         except InferenceError as error:
             return error
         return None
@@ -245,7 +292,7 @@ class Sweeper:
     def _condemn_the_unservable(self) -> None:
         errors = {lane: self._why_unservable(lane) for lane in self._spec.lanes}
         for sequence, entry in self._backlog.entries.items() if any(errors.values()) else ():
-            if error := errors.get(entry.lane):
+            if error := errors.get(entry.lane.ordinary):
                 self._backlog.condemn(sequence, error, is_unservable=True)
 
     async def _condemn_the_orphans(self, state: QueueState) -> None:
@@ -293,6 +340,7 @@ class Sweeper:
                 raise
             for sequence in due:
                 del entries[sequence]
+                self._sharing.remove(sequence)
 
     async def _rescue_the_skipped(self, state: QueueState) -> None:
         if not self._backlog.entries or time.monotonic() < self._next_rescue:
@@ -300,6 +348,7 @@ class Sweeper:
         deadlines = [self._backlog.deadlines_up_to(await self._skipped.passed(lane), lane) for lane in state.by_lane]
         for sequence in await self._skipped.clear(deadlines):
             del self._backlog.entries[sequence]
+            self._sharing.remove(sequence, has_started=True)
         self._next_rescue = time.monotonic() + LOOK_SECONDS
 
     async def _end(self, due: dict[int, Entry], state: QueueState) -> None:

@@ -122,6 +122,11 @@ class ModelSpec:
         lanes = [Lane(version, priority) for version in (None, *self.versions) for priority in (None, *levels)]
         return lanes + [lane._replace(is_late=True) for lane in lanes if self.policy_of(lane).delays]
 
+    @property
+    def lanes_and_twins(self) -> list[Lane]:
+        """Also those that fair shares may have added."""
+        return self.lanes + [lane.ahead for lane in self.lanes if not lane.is_late]
+
     @cached_property
     def _policies(self) -> dict[int, QueuePolicy]:
         levels = range(1, priority_levels(self.config) + 1)

@@ -14,7 +14,7 @@ MAX_REPLY_LENGTH = 256
 _OTHER_ACCOUNT = "_R_."
 _RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
-_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?(\.late)?")
+_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?(\.late|\.ahead)?")
 _LITERAL_SUBJECT = re.compile(r"[!-)+-\-/-=?-~]+(?:\.[!-)+-\-/-=?-~]+)*")
 
 
@@ -49,12 +49,22 @@ class Lane(NamedTuple):
     priority: int | None = None
     # Where instances put requests that a queue policy delays.
     is_late: bool = False
+    # Where the leader puts requests that are to pass older ones. This twin of a lane exists only once that is needed.
+    is_ahead: bool = False
+
+    @property
+    def ahead(self) -> "Lane":
+        return self._replace(is_ahead=True)
+
+    @property
+    def ordinary(self) -> "Lane":
+        return self._replace(is_ahead=False) if self.is_ahead else self
 
     @property
     def suffix(self) -> str:
         version = "" if self.version is None else f".v{self.version}"
         priority = "" if self.priority is None else f".p{self.priority}"
-        return version + priority + (".late" if self.is_late else "")
+        return version + priority + (".late" if self.is_late else ".ahead" if self.is_ahead else "")
 
     @property
     def consumer(self) -> str:
@@ -68,7 +78,7 @@ def split_subject(subject: str) -> tuple[str, Lane | None]:
     if match is None:
         return unescape(token), None
     version, priority = (None if number is None else int(number) for number in match.group(1, 2))
-    return unescape(token), Lane(version, priority, bool(match[3]))
+    return unescape(token), Lane(version, priority, match[3] == ".late", match[3] == ".ahead")
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,9 @@ class Names:
 
     def drop(self, model: str) -> str:
         return self.internal("drop", escape(model))
+
+    def overtaking(self, model: str) -> str:
+        return self.internal("overtaking", escape(model))
 
     def holdings(self, worker: str) -> str:
         return self.internal("holdings", worker)

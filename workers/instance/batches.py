@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import Protocol
 
 from ...scheduler.policy.admission import latest_start, time_needed, too_late, triage
-from ...scheduler.policy.batching import BatchRule, MemoryLimit, Start, Wait, plan
+from ...scheduler.policy.batching import BatchRule, MemoryLimit, Start, Urgency, Wait, plan
 from ...scheduler.policy.costs import Costs
+from ...schemas.config.model_config import priority_levels
 from ..ledger import CAPACITY
 from ..model.outcomes import Execution, Pending
 from .loop import Loop
@@ -99,6 +100,7 @@ class DynamicBatches:
     def __init__(self, loop: Loop, source: QueueSource, sizing: Sizing) -> None:
         self._loop, self._table, self._source, self._sizing = loop, loop.table, source, sizing
         self._pace, self._memory_limit = source.pace, MemoryLimit()
+        self._urgency = Urgency() if sizing.rule.joins and priority_levels(loop.model.config) > 1 else None
 
     def advance(self, now: float) -> None:
         loop, table, window_ends = self._loop, self._table, None
@@ -119,7 +121,10 @@ class DynamicBatches:
         self._source.pull(now, window_ends)
 
     def _triage(self, now: float) -> BatchRule:
-        refused, rule = self._sizing.triage(self._memory_limit.apply(self._sizing.rule, now), self._source.backlog, now)
+        rule = self._memory_limit.apply(self._sizing.rule, now)
+        if self._urgency:
+            rule = self._urgency.apply(rule, self._table.waiting, self._sizing.costs, now)
+        refused, rule = self._sizing.triage(rule, self._source.backlog, now)
         if refused:
             self._loop.replies.fail(refused, too_late(self._loop.launch.spec.name))
         return rule

@@ -18,6 +18,7 @@ from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.envelope import Envelope, count_invalid, open_request, refuse_unopened
 from ...runtime.queue.fetching import TicketFetcher
+from ...runtime.queue.overtaking import first_stored
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import check_ticket, map_ticket
 from ...runtime.telemetry.stats import ARRIVALS
@@ -89,7 +90,7 @@ class Intake:
                 fetch.cancel()
 
     def receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
-        is_usual = delivery.attempt == 1 and delivery.stored_ns > self._newest_repeated and consumer.policy == NO_POLICY
+        is_usual = delivery.attempt == 1 and delivery.stored_ns > self._newest_repeated and consumer.is_plain
         is_settled = consumer.heard_at > self._reconnected_at + _PRODUCERS_RECONNECT_SECONDS
         if not (is_usual and is_settled and self._takes_plain and self._receive_plain(consumer, message, delivery)):
             self._receive_any(consumer, message, delivery)
@@ -147,7 +148,10 @@ class Intake:
             count_invalid(self._totals, self._spec.name, error)
             return
         now, policy = consumer.heard_at, consumer.policy
-        record = self._new_record(envelope, queued, message.reply, delivery, now, consumer.priority, policy)
+        stored_at = delivery.stored_ns / 1e9
+        if consumer.lane.is_ahead:
+            stored_at = first_stored(message.headers, stored_at)
+        record = self._new_record(envelope, queued, message.reply, stored_at, now, consumer.priority, policy)
         if delivery.attempt > 1:
             self._newest_repeated = max(self._newest_repeated, delivery.stored_ns)
         if self._is_decoupled or delivery.stored_ns <= self._newest_repeated:
@@ -155,7 +159,7 @@ class Intake:
                 return
             self._held[delivery.identity] = record
         if policy.delays:
-            record.delayed = (consumer.lane._replace(is_late=True), message.data)
+            record.delayed = (consumer.lane.ordinary._replace(is_late=True), message.data)
         if queued.pack is not None and record.is_grouped:
             self._unpack(record, queued, delivery)
         else:
@@ -164,7 +168,7 @@ class Intake:
     def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
         """Its router has checked its envelope."""
         envelope, queued, fault = open_request(data, "")
-        record = self._new_record(envelope, queued, ack_subject, delivery, now, 0, NO_POLICY)
+        record = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
         record.step = step
         self._admit(record, queued, delivery, now, fault)
 
@@ -173,12 +177,12 @@ class Intake:
         envelope: Envelope,
         queued: QueuedRequest,
         ack_subject: str,
-        delivery: Delivery,
+        brokers_stored_at: float,
         now: float,
         priority: float,
         policy: QueuePolicy,
     ) -> Record:
-        stored_at = self._clock.to_local(delivery.stored_ns / 1e9, now)
+        stored_at = self._clock.to_local(brokers_stored_at, now)
         limits = policy.limits(queued.parameters, self._spec.default_timeout)
         record = Record(
             envelope,

@@ -21,6 +21,7 @@ from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue.queues import takes_turns
 from ...scheduler.policy.pulling import STANDING_SECONDS, Pull
+from ...schemas.config.queue_policy import NO_POLICY
 from ...schemas.fleet.catalog import ModelSpec
 from ...schemas.wire.names import Lane
 
@@ -42,8 +43,10 @@ class PullConsumer:
         on_change: Callable[[], None],
     ) -> None:
         self.lane = lane
-        self.priority = spec.rank_of(lane).level + lane.is_late / 2
+        self.priority = spec.rank_of(lane).level + lane.is_late / 2 - lane.is_ahead / 4
         self.policy = spec.policy_of(lane)
+        # Its requests' times need no working out.
+        self.is_plain = self.policy == NO_POLICY and not lane.is_ahead
         # What the broker last said was queued, and when.
         self.backlog = 0
         self.heard_at = 0.0
@@ -52,7 +55,7 @@ class PullConsumer:
         self.was_overtaken = self._is_filling = False
         self._bus, self._on_message, self._on_change = bus, on_message, on_change
         self._request_subject = f"$JS.API.CONSUMER.MSG.NEXT.{bus.names.stream(spec.name)}.{lane.consumer}"
-        self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) else None
+        self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) and not lane.is_ahead else None
         self._inbox = bus.new_inbox()
         self._subscription: Subscription | None = None
         self._standby: asyncio.Task[Subscription] | None = None

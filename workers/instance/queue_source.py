@@ -6,9 +6,10 @@ from math import inf
 from typing import Any
 
 from ...runtime.nats.bus import retry
+from ...runtime.nats.jetstream import Delivery
 from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
-from ...runtime.queue.queues import queue_again
+from ...runtime.queue.queues import HAND_BACK_FOR_50_MS, queue_again
 from ...scheduler.policy import pulling
 from ...scheduler.policy.batching import BatchRule
 from ...schemas.errors import InferenceError, cancelled, expired
@@ -18,6 +19,7 @@ from ...schemas.wire.names import Lane
 from ..model.outcomes import Execution
 from .intake import Intake
 from .loop import Loop
+from .overtaking import Overtaking
 from .pull_consumer import PullConsumer
 from .record import ANSWERING, PREPARING, Record
 from .table import Ending
@@ -31,17 +33,30 @@ class QueueSource:
         self._loop, self._table, self._bus, self._spec = loop, loop.table, loop.bus, loop.launch.spec
         version = loop.launch.version
         self._is_newest, self._has_started, self._is_stopping = version == self._spec.versions[-1], False, False
-        self.consumers = self._consumers_for(version) + (self._consumers_for(None) if self._is_newest else [])
+        self._overtaking = Overtaking(self._follow_lanes)
+        self.consumers = list(map(self._consumer_for, self._wanted_lanes()))
         self._last_priority = max(consumer.priority for consumer in self.consumers)
         loop.on_briefing.append(self._follow_briefing)
 
-    def _consumers_for(self, pinned: int | None) -> list[PullConsumer]:
-        lanes = [lane for lane in self._spec.lanes if lane.version == pinned]
-        return [PullConsumer(self._bus, self._spec, lane, self.intake.receive, self._loop.wake) for lane in lanes]
+    def _wanted_lanes(self) -> list[Lane]:
+        """Requests that name no version are the newest's, and other versions come and go while this one runs."""
+        versions = (self._loop.launch.version, None) if self._is_newest else (self._loop.launch.version,)
+        own = [lane for version in versions for lane in self._spec.lanes if lane.version == version]
+        return [lane.ahead for lane in own if lane in self._overtaking.lanes] + own
+
+    def _consumer_for(self, lane: Lane) -> PullConsumer:
+        return PullConsumer(self._bus, self._spec, lane, self._receive, self._loop.wake)
+
+    def _receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
+        if delivery.sequence in self._overtaking.moving:
+            self._bus.send(message.reply, HAND_BACK_FOR_50_MS)
+        else:
+            self.intake.receive(consumer, message, delivery)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._spec.name), self._hear_cancel)
         await self._bus.subscribe(self._bus.names.drop(self._spec.name), self._hear_drop)
+        await self._bus.subscribe(self._bus.names.overtaking(self._spec.name), self._overtaking.hear)
         while unstarted := [consumer for consumer in self.consumers if not consumer.is_started]:
             await unstarted[0].start()
         self._has_started = True
@@ -61,31 +76,33 @@ class QueueSource:
     def _forget_deliveries(self) -> None:
         """The broker delivers them again, if it still has them."""
         self._table.finish(self._table.in_state(PREPARING) + self._table.waiting, Ending.HANDED_OVER)
+        self._overtaking.moving.clear()
         for consumer in self.consumers:
             consumer.reset()
 
     def _follow_briefing(self) -> None:
         briefing = self._loop.briefing
         self.pace.is_alone = briefing.is_alone
-        if briefing.is_newest not in (None, self._is_newest) and not self._is_stopping:
-            self._follow_newest(bool(briefing.is_newest))
+        if briefing.is_newest not in (None, self._is_newest):
+            self._is_newest = bool(briefing.is_newest)
+            self._follow_lanes()
         if self._has_started:
             self._loop.wake()
 
-    def _follow_newest(self, is_newest: bool) -> None:
-        """Requests that name no version are the newest's, and other versions come and go while this one runs."""
-
+    def _follow_lanes(self) -> None:
         async def start(consumer: PullConsumer) -> None:
             await retry(consumer.start, "pull from the queue")
             self._loop.wake()
 
-        for consumer in self.consumers:
-            if consumer.lane.version is None:
-                spawn(consumer.stop())
-        added = self._consumers_for(None) if is_newest else []
-        self._is_newest, self.consumers = is_newest, [c for c in self.consumers if c.lane.version is not None] + added
-        for consumer in added if self._has_started else ():
-            spawn(start(consumer))
+        if self._is_stopping:
+            return
+        kept, before = self.consumers, {consumer.lane: consumer for consumer in self.consumers}
+        self.consumers = [before.pop(lane, None) or self._consumer_for(lane) for lane in self._wanted_lanes()]
+        for consumer in before.values():
+            spawn(consumer.stop())
+        for consumer in self.consumers if self._has_started else ():
+            if consumer not in kept:
+                spawn(start(consumer))
 
     def _hear_cancel(self, message: Message) -> None:
         if reply := cancelled_reply(message.data):

@@ -41,7 +41,7 @@ class Record(Struct, eq=False):
     ack_subject: str
     # The connection that delivered it.
     epoch: int
-    # 1 is served first.
+    # 1 is served first. Within a level, a request that was moved ahead has a quarter less, and a delayed one half more.
     priority: float
     # Both in `time.monotonic()`.
     stored_at: float
@@ -71,6 +71,10 @@ class Record(Struct, eq=False):
     length: int = 0
     # Only `RequestTable` changes it.
     state: State = PREPARING
+
+    @property
+    def level(self) -> int:
+        return int(self.priority + 0.25)
 
     @property
     def is_ended(self) -> bool:

@@ -213,4 +213,4 @@ def _form_of(request: Request, chain: list[str]) -> Hashable:
 
 
 def _priority_of(record: Record) -> int:
-    return int(record.priority) or record.step_priority
+    return record.level or record.step_priority

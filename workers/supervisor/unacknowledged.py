@@ -23,7 +23,7 @@ async def hand_back_unacknowledged(role: Role, spec: ModelSpec, spared: set[int]
     """
     with contextlib.suppress(*BROKER_ERRORS):
         await asyncio.sleep(_SETTLE_SECONDS)
-        delivered = [await _delivered(role, spec.name, lane) for lane in spec.lanes]
+        delivered = [await _delivered(role, spec.name, lane) for lane in spec.lanes_and_twins]
         await asyncio.sleep(_SETTLE_SECONDS)
         if (holdings := await ask_workers(role, spec.name)) is not None:
             for ack_subjects in delivered:

@@ -1,0 +1,175 @@
+"""Fair shares of one model version's time: which waiting requests should pass older ones, and which to refuse first.
+
+This is start-time fair queuing. A tenant's tag is the model's time that it has had, divided by its weight, and the
+lowest tag goes next. The rules:
+
+* A request is charged its tenant's usual cost when it starts. Its real cost replaces that when it is reported.
+* The clock is the tag of a tenant that has had exactly its share. Nobody falls far behind it, and a tenant that had
+  nothing waiting starts from it. So time that was not wanted is not saved up.
+* Requests are in lines, such as priority levels, and only pass others in their own.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+# Also the cost of a request that takes none of this model's time, such as an ensemble's.
+_LEAST_SECONDS = 1e-5
+# What a tenant can be owed beyond two rounds of its requests, where the order could not be kept.
+_MOST_OWED_SECONDS = 0.25
+_IDLE_ACCOUNTS = 1024
+
+
+@dataclass(slots=True)
+class _Account:
+    weight: float
+    # Reported seconds over its weight, and what it has been moved up by to reach the clock.
+    used: float
+    # Of a request, in seconds. None until one has ended.
+    cost: float | None = None
+    # Seconds that have been reported for requests that had not ended.
+    unsettled: float = 0.0
+    # Started, and not reported as ended. It is below 0 where a report has come first.
+    running: int = 0
+    waiting: int = 0
+
+
+class _Line:
+    def __init__(self) -> None:
+        # By number, oldest first: each request's tenant, and each tenant's requests with the room that they take.
+        self.order: dict[int, str] = {}
+        self.by_tenant: dict[str, dict[int, float]] = {}
+
+
+class Shares:
+    def __init__(self, weight_of: Callable[[str], float]) -> None:
+        self._weight_of, self._accounts, self._lines = weight_of, dict[str, _Account](), dict[Hashable, _Line]()
+        self._clock = self._waiting_weight = 0.0
+        self._usual_cost: float | None = None
+
+    def add(self, line: Hashable, number: int, tenant: str, room: float = 1.0) -> None:
+        """Notes a waiting request. Numbers grow."""
+        account, own = self._account(tenant), self._lines.setdefault(line, _Line())
+        if not account.waiting:
+            account.used += max(0.0, self._clock - self._tag(account))
+            self._waiting_weight += account.weight
+        account.waiting += 1
+        own.order[number] = tenant
+        own.by_tenant.setdefault(tenant, {})[number] = room
+
+    def remove(self, line: Hashable, number: int, *, has_started: bool) -> None:
+        """Notes that a request no longer waits. It does nothing for one that did not."""
+        if (own := self._lines.get(line)) is None or (tenant := own.order.pop(number, None)) is None:
+            return
+        account = self._accounts[tenant]
+        del own.by_tenant[tenant][number]
+        if not own.by_tenant[tenant]:
+            del own.by_tenant[tenant]
+        if has_started:
+            account.running += 1
+            self._clock += self._cost(account) / max(self._waiting_weight, account.weight)
+        account.waiting -= 1
+        if not account.waiting:
+            account.running = max(0, account.running)
+            self._waiting_weight -= account.weight
+
+    def report(self, tenant: str, seconds: float, ended: int) -> None:
+        """Notes what an instance has spent on a tenant since its last report, and how many requests it ended."""
+        account = self._account(tenant)
+        account.used += seconds / account.weight
+        account.unsettled += seconds
+        account.running = account.running - ended if account.waiting else max(0, account.running - ended)
+        if ended:
+            each, account.unsettled = account.unsettled / ended, 0.0
+            account.cost, self._usual_cost = _blend(account.cost, each, ended), _blend(self._usual_cost, each, ended)
+
+    def counts(self) -> Counter[str]:
+        """How many requests each tenant has waiting."""
+        return Counter({tenant: account.waiting for tenant, account in self._accounts.items() if account.waiting})
+
+    def is_shared(self, line: Hashable) -> bool:
+        return len(self._line(line).by_tenant) > 1
+
+    def overtakers(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
+        """Those of the `count` requests that should start next which the line's own order would not start next.
+
+        `at_once` is how many may start between two calls.
+        """
+        own = self._line(line)
+        if len(own.by_tenant) < 2:
+            return []
+        self._settle(at_once)
+        fair = [number for _, number in islice(heapq.merge(*map(self._tagged, own.by_tenant.items())), count)]
+        in_order = set(takewhile(set(fair).__contains__, own.order))
+        return [number for number in fair if number not in in_order]
+
+    def ahead_of(self, line: Hashable, tenant: str) -> int:
+        """About how many of a line's requests start before this tenant's newest."""
+        by_tenant = self._line(line).by_tenant
+        span = (len(by_tenant.get(tenant, ())) - 1) * self._step(tenant)
+        return sum(min(len(numbers), int(span / self._step(other))) for other, numbers in by_tenant.items())
+
+    def excess(self, line: Hashable, amount: float, *, by_room: bool = False) -> list[int]:
+        """The requests to refuse so that a line shrinks by a count or by room: the newest of whoever has most."""
+        heap = []
+        for tenant, rooms in self._line(line).by_tenant.items():
+            held, weight = sum(rooms.values()) if by_room else len(rooms), self._accounts[tenant].weight
+            heap.append((-held / weight, -next(reversed(rooms)), weight, reversed(rooms.items())))
+        heapq.heapify(heap)
+        refused: list[int] = []
+        while amount > 0 and heap:
+            held, order, weight, newest = heapq.heappop(heap)
+            for number, room in islice(newest, 1):
+                refused.append(number)
+                amount -= (size := room if by_room else 1)
+                heapq.heappush(heap, (held + size / weight, order, weight, newest))
+        return refused
+
+    def _line(self, line: Hashable) -> _Line:
+        return self._lines.get(line) or _Line()
+
+    def _tagged(self, entry: tuple[str, dict[int, float]]) -> Iterator[tuple[float, int]]:
+        """A tenant's waiting requests, each with the tag that the tenant would have at its start."""
+        tenant, numbers = entry
+        tag, step = self._tag(self._accounts[tenant]), self._step(tenant)
+        return ((tag + place * step, number) for place, number in enumerate(numbers))
+
+    def _settle(self, at_once: int) -> None:
+        """Brings the weights, the clock and the debts up to date."""
+        waiting = {tenant: account for tenant, account in self._accounts.items() if account.waiting}
+        for tenant, account in waiting.items():
+            account.weight = self._weight_of(tenant)
+        self._waiting_weight = sum(account.weight for account in waiting.values())
+        self._clock = max(self._clock, min(map(self._tag, waiting.values())))
+        for tenant, account in waiting.items():
+            floor = self._clock - 2 * at_once * self._step(tenant) - _MOST_OWED_SECONDS / account.weight
+            account.used += max(0.0, floor - self._tag(account))
+
+    def _account(self, tenant: str) -> _Account:
+        if (account := self._accounts.get(tenant)) is None:
+            if len(self._accounts) % _IDLE_ACCOUNTS == 0:
+                self._forget_idle()
+            account = self._accounts[tenant] = _Account(self._weight_of(tenant), self._clock)
+        return account
+
+    def _forget_idle(self) -> None:
+        """Keeps the accounts with waiting requests, and of the rest those that are furthest over their share."""
+        idle = [(self._tag(account), tenant) for tenant, account in self._accounts.items() if not account.waiting]
+        for _, tenant in sorted(idle)[: -_IDLE_ACCOUNTS // 2]:
+            del self._accounts[tenant]
+
+    def _cost(self, account: _Account) -> float:
+        return max(_LEAST_SECONDS, (self._usual_cost or 0.0) if account.cost is None else account.cost)
+
+    def _step(self, tenant: str) -> float:
+        account = self._accounts[tenant]
+        return self._cost(account) / account.weight
+
+    def _tag(self, account: _Account) -> float:
+        return account.used + account.running * self._cost(account) / account.weight
+
+
+def _blend(known: float | None, seen: float, count: int) -> float:
+    return seen if known is None else known + (seen - known) * min(1.0, count / 8)
