@@ -21,6 +21,8 @@ class Run:
     emit: Callable[[Progress | InferenceError], None]
     # What the generator's `plan` gave, or for a task that generates nothing, its `convert`.
     plan: Any = None
+    # For any thread: the model's seconds, prompt tokens and completion tokens that it has used since the last call.
+    spend: Callable[[float, int, int], None] = lambda *_: None
 
 
 class Load(NamedTuple):

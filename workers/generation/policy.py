@@ -120,7 +120,8 @@ class Generations:
         if not record.is_ended:
             response_queue = self._loop.model.host.response_queue(record.request)
             writer = ChunkWriter(record, generation, tokens or [], response_queue, self._metrics)
-            self._prepared[record] = Run(generation, tokens, writer.emit, plan), time.monotonic()
+            spend = partial(self._loop.meter.spend, record.request.tenant)
+            self._prepared[record] = Run(generation, tokens, writer.emit, plan, spend), time.monotonic()
             self._next_stage([record])
 
     def _bid(self, address: str, tokens: list[int], salt: str) -> Bid:

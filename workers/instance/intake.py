@@ -32,6 +32,7 @@ from ...schemas.wire.names import is_reply_subject
 from ...schemas.wire.packs import parse_pack
 from ...schemas.wire.requests import QueuedRequest, decode_msgpack, decode_plain, request_of
 from ...schemas.wire.streams import stream_cut
+from ...schemas.wire.tenants import MAX_TENANT_BYTES
 from ...schemas.wire.tensor import Buffer, Tensor
 from .loop import Loop, Stage
 from .pull_consumer import PullConsumer
@@ -195,6 +196,9 @@ class Intake:
             queued.grouped is True and not envelope.is_json,
             stored_at + limits.in_queue,
         )
+        if type(tenant := queued.tenant) is str and len(tenant) <= MAX_TENANT_BYTES:
+            # One that is refused before it is opened still counts as its tenant's.
+            record.request.tenant = tenant
         if queued.chain or queued.step_priority:
             record.chain, record.step_priority = (queued.chain or ())[:_LONGEST_CHAIN], queued.step_priority or 0
         return record

@@ -23,6 +23,7 @@ from ..ledger import Holdings, Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Pending
 from ..model.response_queue import ResponseQueue
+from .meter import Meter
 from .monitoring.self_check import SelfCheck
 from .permit import Permit
 from .record import ANSWERING, PREPARING, RUNNING, STREAMING, Record
@@ -96,6 +97,7 @@ class Loop:
         self.permit: Permit | None = None
         self.next_step, self._next_due = Alarm(self._step), Alarm(self._step)
         self.is_draining = self._step_is_due = self._is_executing = False
+        self.meter = Meter(self.bus, self.launch, table)
         self._self_check = SelfCheck(model, ledger, self._holdings)
         self.streams = Streams(model, table, replies, self.wake, self._self_check.observe)
         self.execute, self._to_execute = execute, deque[Work]()
@@ -132,6 +134,7 @@ class Loop:
                 break
         self.replies.send_last_acknowledgement()
         self.ledger.write(self._holdings())
+        self.meter.close()
 
     async def next_change(self, patience: float | None = None) -> bool:
         self._changed.clear()
@@ -200,6 +203,8 @@ class Loop:
         """There are several executions if the batch raised, and was run again in parts."""
         self._step_is_due, batch = True, self.batches[0]
         self.policy.batch_ended(batch, executions)
+        if not self.model.only_forwards:
+            self.meter.count_batch(batch, executions, self._batch_started)
         self._self_check.observe(batch, [outcome for execution in executions for outcome in execution.outcomes])
         self.batches.popleft()
         rest = batch

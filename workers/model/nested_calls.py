@@ -19,6 +19,7 @@ from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.messages import Request
 from ...schemas.wire.names import Lane, escape
+from ...schemas.wire.tenants import SHARED_PREFIX
 from ...schemas.wire.traces import NOT_SAMPLED, first_sampled
 from ..instance.record import Record
 from ..launch import Launch
@@ -197,7 +198,7 @@ def _tenant_of(request: Request, parents: list[Record]) -> str:
         # Not an InferenceError, which the model would get as an answer. Its batch fails, and runs again in parts.
         raise RuntimeError("a nested call cannot continue a sequence of its own while it serves several tenants")
     # It is nobody's, so it shares no cache with anyone.
-    return f"shared {secrets.token_hex(8)}"
+    return SHARED_PREFIX + secrets.token_hex(8)
 
 
 def _are_abandoned(parents: list[Record]) -> bool:

@@ -58,25 +58,32 @@ class Engine:
             self.scheduler.remove(sequence, time.monotonic())
 
     def step(self) -> None:
-        if not (spans := self.scheduler.schedule(time.monotonic())):
+        if not (spans := self.scheduler.schedule(started := time.monotonic())):
             return
         results = list(zip(spans, self._run_apart(spans), strict=True))
         # What a failed span wrote must not be found in the cache.
         sound = [span for span, outcome in results if not isinstance(outcome, InferenceError)]
         self.scheduler.commit(sound)
+        seconds_a_token = (time.monotonic() - started) / sum([span.stop - span.start for span in spans])
+        for span in spans:
+            self._entries[span.sequence].run.spend(seconds_a_token * (span.stop - span.start), 0, 0)
         for span, outcome in results:
             if outcome is not None:
                 self._apply(self._entries[span.sequence], outcome)
 
     def _apply(self, entry: _Entry, outcome: Choice | InferenceError) -> None:
         news: Progress | InferenceError
+        sequence = entry.completion.sequence
+        is_first = len(sequence.tokens) == sequence.prompt_length
         try:
             news = entry.completion.add(outcome) if isinstance(outcome, Choice) else outcome
         except InferenceError as error:
             news = error
         except Exception as error:
             news = self._as_failure(error)
-        self.generated_tokens += len(news.token_ids) if isinstance(news, Progress) else 0
+        if isinstance(news, Progress):
+            self.generated_tokens += len(news.token_ids)
+            entry.run.spend(0.0, sequence.prompt_length if is_first else 0, len(news.token_ids))
         # A caller that has its last piece finds the blocks free.
         if isinstance(news, InferenceError) or news.finish:
             self.remove(entry.run)

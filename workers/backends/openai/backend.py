@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ....runtime.alarm import Alarm
 from ....runtime.logs import log
 from ....runtime.process import cancel, spawn
 from ....schemas.config.model_config import Config, parameter
@@ -28,6 +30,7 @@ from .watch import Watch, wait_for_engine
 
 _DEFAULT_CONCURRENCY, _MOST_CONCURRENCY = 32, 1024
 _DEFAULT_STARTUP_SECONDS = 900
+_SPLIT_SECONDS = 0.05
 
 
 class EngineProxy(Generator):
@@ -55,6 +58,7 @@ class EngineProxy(Generator):
         self._tally = Tally()
         self._tally.hear(figures)
         self._open: dict[Run, asyncio.Task[None]] = {}
+        self._next_split, self._split_at = Alarm(self._split_time), 0.0
         self.is_ready = self._ask_engine
         log.info("the engine is ready", serves=self.identity, max_length=self.max_length, has_metrics=bool(figures))
 
@@ -90,7 +94,9 @@ class EngineProxy(Generator):
         return len(self._open) < self._most and not self._watch.is_away
 
     def start(self, run: Run) -> None:
+        self._split_time()
         self._open[run] = spawn(self._serve(run))
+        self._next_split.set(self._split_at + _SPLIT_SECONDS)
         self._watch.follow_load()
 
     def abort(self, run: Run) -> None:
@@ -107,7 +113,16 @@ class EngineProxy(Generator):
         if self._server:
             self._server.stop()
 
+    def _split_time(self) -> None:
+        """Splits the time since the last call evenly among the open requests, since the engine's steps are unseen."""
+        before, self._split_at = self._split_at, time.monotonic()
+        for run in self._open:
+            run.spend((self._split_at - before) / len(self._open), 0, 0)
+        if self._open:
+            self._next_split.set(self._split_at + _SPLIT_SECONDS)
+
     def _forget(self, run: Run) -> asyncio.Task[None] | None:
+        self._split_time()
         if task := self._open.pop(run, None):
             self._watch.follow_load()
             self.on_change()
@@ -147,9 +162,9 @@ class EngineProxy(Generator):
             async for event in events:
                 before, progress = answer.usage, answer.read(event)
                 usage = answer.usage
-                self._tally.count_own(
-                    usage.prompt_tokens - before.prompt_tokens, usage.completion_tokens - before.completion_tokens
-                )
+                new = usage.prompt_tokens - before.prompt_tokens, usage.completion_tokens - before.completion_tokens
+                self._tally.count_own(*new)
+                run.spend(0.0, *new)
                 if progress and progress.prompt_logprobs:
                     first = progress.prompt_logprobs[0]
                     text = await detokenize(client, self._served, [first["id"]])
