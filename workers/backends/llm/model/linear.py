@@ -18,7 +18,9 @@ _INT8_TOP = 127
 # PyTorch's int8 kernel reads whole vectors, even at the end of a row.
 _INT8_INPUT_MULTIPLE = 16
 # From here on a product is bound by arithmetic, which is quicker in integers.
-_MANY_ROWS = 16
+_MANY_ROWS = 24
+# The bits of an input's second digit.
+_FRACTION_BITS = 7
 
 
 def make_linear(weight: Any, bias: Any | None, as_int8: bool) -> Linear:
@@ -68,13 +70,12 @@ class Int8Linear:
         return product if self._bias is None else product.add_(self._bias)
 
     def _in_integers(self, rows: Any) -> Any:
-        """Multiplies each input as two int8 digits: 3.25 steps are 3 steps and 64 of the 254 parts of one."""
-        steps, parts = _int8_steps(rows), 2 * _INT8_TOP
-        scaled = rows / steps
+        """Multiplies each input as two int8 digits: 3.25 steps are 3 steps and 32/128 of one."""
+        scaled = rows / (steps := _int8_steps(rows))
         whole = scaled.round()
-        digits = torch.cat((whole.char(), scaled.sub_(whole).mul_(parts).round_().char()))
-        high, low = torch._int_mm(digits, self._weight.T).float().chunk(2)
-        return high.add_(low, alpha=1 / parts).mul_(steps).mul_(self._scales.float())
+        fraction = scaled.sub_(whole).mul_(1 << _FRACTION_BITS).round_()
+        sums = torch._int_mm(fraction.char(), self._weight.T).bitwise_right_shift_(_FRACTION_BITS)
+        return sums.add_(torch._int_mm(whole.char(), self._weight.T)).float().mul_(steps).mul_(self._scales.float())
 
 
 def _int8_steps(rows: Any) -> Any:
