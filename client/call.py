@@ -40,6 +40,8 @@ class Call(Struct, eq=False):
     chain: list[str] | None = None
     # For the models that its model calls, where that one has no priority levels.
     step_priority: int = 0
+    # The most urgent level that its steps and nested calls may take, or 0 for any.
+    max_priority: int = 0
     # Where it is counted if it fails without having been queued, which no other role hears of.
     counters: ModelStats | None = None
 

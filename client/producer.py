@@ -142,6 +142,8 @@ class Producer:
             body["tenant"] = request.tenant
         if call.step_priority:
             body["step_priority"] = call.step_priority
+        if call.max_priority:
+            body["max_priority"] = call.max_priority
         if request.trace:
             body |= request.trace
         if call.chain:

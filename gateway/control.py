@@ -16,6 +16,7 @@ from ..schemas.wire.names import Lane
 from .core import Core
 from .extensions.regions import not_found
 from .extensions.statistics import model_statistics
+from .grants import Grant
 
 if TYPE_CHECKING:
     from .status import Status
@@ -49,11 +50,12 @@ class Control:
         versions = self._core.view.resolve(model, Lane(version))[0].versions if version is None else [version]
         return metadata(self._core.config(model, version), versions)
 
-    async def index(self, only_ready: Any) -> list[dict[str, str]]:
+    async def index(self, grant: Grant, only_ready: Any) -> list[dict[str, str]]:
         if type(only_ready) is not bool:
             raise invalid("Invalid value for 'ready': expected a boolean")
         await management.refresh_index(self._role.bus, self._role.catalog)
-        return [entry for entry in self._core.view.index() if not only_ready or entry.get("state") == "READY"]
+        entries = [entry for entry in self._core.view.index() if grant.allows(entry["name"])]
+        return [entry for entry in entries if not only_ready or entry.get("state") == "READY"]
 
     async def change_model(
         self, action: str, repository: str, model: str, parameters: management.ControlParameters
@@ -64,11 +66,12 @@ class Control:
         change = management.load_model if action == "load" else management.unload_model
         await change(self._role.bus, self._role.catalog, model, parameters)
 
-    async def statistics(self, model: str, version: int | None) -> Body:
-        """One model's statistics, or with no model those of all."""
+    async def statistics(self, grant: Grant, model: str, version: int | None) -> Body:
+        """One model's statistics, or with no model those of all that the key may use."""
         self._core.require_broker()
         specs = self._core.view.require_specs()
         served = [(name, v) for name, spec in sorted(specs.items()) if not spec.error for v in spec.versions]
+        served = [key for key in served if grant.allows(key[0])]
         if model and not (served := [key for key in served if key[0] == model]):
             raise invalid(f"requested model {quoted(model)} is not available")
         if model and version is not None and not (served := [key for key in served if key[1] == version]):

@@ -16,7 +16,7 @@ from ..runtime.telemetry.stats import ModelStats
 from ..runtime.telemetry.tracing import open_tracer
 from ..scheduler.policy.admission import Supply
 from ..schemas.config.ensemble import as_written
-from ..schemas.config.model_config import Config, is_decoupled, is_ensemble
+from ..schemas.config.model_config import Config, is_decoupled, is_ensemble, priority_levels
 from ..schemas.config.queue_policy import Limits, QueuePolicy
 from ..schemas.config.sequences import has_sequences
 from ..schemas.config.signature import Signature
@@ -28,9 +28,12 @@ from .admission import Admission, Admissions
 from .budget import Budget
 from .extensions.regions import Regions
 from .forwarding import Forwarding
+from .grants import Grant
 from .http.server.keepalive import Keepalives
 from .keys import Keys
+from .keys_file import KeysFile
 from .options import GatewayOptions
+from .quotas import Quotas
 
 _IS_READY_SECONDS = 5
 
@@ -75,7 +78,11 @@ class Core:
             Producer(role.bus),
             Regions(options.allow_client_shm),
         )
-        self.options, self.keys = options, Keys.load(options.api_keys)
+        self.options, self.keys_file = options, KeysFile(options.api_keys)
+        self.keys = Keys(self.keys_file.grants)
+        self.quotas = Quotas(role.bus, self.keys)
+        # Whether any model has priority levels. Until one has, a key's `max_priority` need not travel with requests.
+        self.has_levels = False
         pattern = options.http_header_forward_pattern
         self.http_forwarding = Forwarding(pattern, "http", self.keys) if pattern else None
         self.bus, self.keepalives = role.bus, Keepalives()
@@ -98,6 +105,7 @@ class Core:
     def _follow_catalog(self) -> None:
         self._targets.clear()
         self.producer.outbox.known_models = set(self.view.specs or ())
+        self.has_levels = any(priority_levels(spec.config) for spec in (self.view.specs or {}).values())
         states = {status.state for _, _, status in self.view.statuses()}
         is_over = State.READY in states or (self._callers_load_models and State.ABSENT not in states)
         self._has_settled |= is_over and State.LOADING not in states
@@ -204,7 +212,7 @@ class Core:
             return self.view.expiry(target.spec, target.lane, error)
         return error
 
-    async def queues(self) -> dict[str, Any]:
+    async def queues(self, grant: Grant) -> dict[str, Any]:
         """What autoscalers read."""
         # An empty list would read as no load.
         self.require_broker()
@@ -212,7 +220,7 @@ class Core:
         snapshot = await self.role.survey.take()
         if len(snapshot.signals) < sum(bool(spec.versions) for spec in (snapshot.view.specs or {}).values()):
             raise InferenceError(Code.UNAVAILABLE, "NATS does not answer")
-        return {"queues": [dataclasses.asdict(signal) for signal in snapshot.signals]}
+        return {"queues": [dataclasses.asdict(signal) for signal in snapshot.signals if grant.allows(signal.model)]}
 
     def unexpected(self, error: BaseException, path: str) -> InferenceError:
         if self._throttle.allows(type(error)):

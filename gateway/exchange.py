@@ -14,8 +14,10 @@ from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
 from ..schemas.config.model_config import priority_levels
+from ..schemas.config.sequences import has_sequences
 from ..schemas.config.signature import check_nulls
 from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.fleet.view import FleetView
 from ..schemas.wire.messages import Answer, Parameters, Request
 from ..schemas.wire.names import Lane
 from ..schemas.wire.requests import OutputEntry, RequestBody, request_of
@@ -25,6 +27,7 @@ from .budget import Claim
 from .core import Core, Target, Terms
 from .extensions.classification import classify, labels_of
 from .extensions.regions import RegionSlice
+from .grants import Grant
 
 if TYPE_CHECKING:
     from ..runtime.telemetry import otel
@@ -47,8 +50,23 @@ def count_refusal(role: Role, model: str, version: int | None, error: InferenceE
         role.stats[model, resolved].count_failure(error.code)
 
 
-def find_target(core: Core, model: str, version: int | None, unstreamed_endpoint: str = "") -> Target:
+def continues_sequence(view: FleetView, model: str, parameters: Any) -> bool:
+    """Whether a request is a step after a sequence's first. No quota refuses it, as later ones may be under way."""
+    if type(parameters) is not dict or not parameters.get("sequence_id") or parameters.get("sequence_start"):
+        return False
+    specs, reached = view.specs or {}, [model]
+    for name in reached:
+        if spec := specs.get(name):
+            if has_sequences(spec.config):
+                return True
+            reached += [step for step, _ in spec.steps if step not in reached]
+    return False
+
+
+def find_target(core: Core, grant: Grant, model: str, version: int | None, unstreamed_endpoint: str = "") -> Target:
     """Where a request goes. An `unstreamed_endpoint` refuses decoupled models. A refusal is counted as a failure."""
+    if grant.models is not None:
+        grant.require_model(model)
     try:
         target = core.target(model, version)
         if unstreamed_endpoint and target.is_decoupled:
@@ -68,14 +86,14 @@ def begin_trace(core: Core, target: Target, protocol: str, headers: Mapping[str,
 class Exchange(Claim):
     """It must be ended once, by `end` or by leaving its `with`."""
 
-    __slots__ = ("_core", "_level", "_started", "call", "classes", "spans", "target", "tenant", "trace")
+    __slots__ = ("_core", "_grant", "_level", "_started", "call", "classes", "spans", "target", "trace")
     call: Call
 
     def __init__(
-        self, core: Core, target: Target, tenant: str, protocol: str = "", headers: Mapping[str, Any] = _NONE
+        self, core: Core, target: Target, grant: Grant, protocol: str = "", headers: Mapping[str, Any] = _NONE
     ) -> None:
         """Without a `protocol` it has no span of its own."""
-        self._core, self.target, self.tenant = core, target, tenant
+        self._core, self.target, self._grant, self.tenant = core, target, grant, grant.tenant
         self.trace = begin_trace(core, target, protocol, headers) if core.tracer and protocol else None
         self.model, self.size = target.spec.name, 0
         # Its priority level, once it has been submitted.
@@ -100,6 +118,10 @@ class Exchange(Claim):
             self.trace.end()
         if self._level is not None:
             self.target.admission.own[self._level] -= 1
+            if self.tenant:
+                self.target.admission.count(self.tenant, self._level, -1)
+                if self._grant.has_quota:
+                    self._core.quotas.release(self._grant)
 
     def end_with(self, error: BaseException) -> BaseException:
         """Cancels the request too, and returns the error as the caller should see it."""
@@ -177,15 +199,22 @@ class Exchange(Claim):
             self._continue_trace(request)
         # Nulls are queued as NaN, so no instance could refuse them.
         fit = target.signature.check(request) if target.signature else check_nulls(target.config, request.inputs)
-        terms = self._terms_of(request.parameters) if request.parameters else target.terms
+        grant = self._grant
+        terms = self._terms_of(request.parameters) if request.parameters or grant.max_priority else target.terms
         try:
-            target.admission.check(terms.level, terms.limits, terms.policy)
+            target.admission.check(terms.level, terms.limits, terms.policy, self.tenant)
         except InferenceError:
             target.stats.row[ARRIVALS] += 1
             raise
+        if self.tenant:
+            if grant.has_quota:
+                core.quotas.take(grant, not continues_sequence(core.view, self.model, request.parameters))
+            target.admission.count(self.tenant, terms.level, 1)
         call = self.call = core.producer.open(self.model, terms.subject, request, terms.limits.total, is_stream, on_end)
         target.admission.own[terms.level] += 1
         self._level, call.step_priority, call.counters = terms.level, terms.step_priority, target.stats
+        if grant.max_priority and core.has_levels:
+            call.max_priority = grant.max_priority
         # A pack has one trace for all its requests.
         is_alone = is_stream or terms.patience is None or (core.tracer and request.trace is not NOT_SAMPLED)
         if not is_alone and fit and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
@@ -198,12 +227,16 @@ class Exchange(Claim):
         """Takes the priority out of the parameters. As in Triton, one that the model lacks means its default one."""
         spec, usual = self.target.spec, self.target.terms
         priority, levels = int(parameters.pop("priority", 0)), priority_levels(spec.config)
+        if max_priority := self._grant.max_priority if self._core.has_levels else 0:
+            asked = Lane(None, priority if 1 <= priority <= levels else None)
+            priority = spec.lane_within(asked, max_priority).priority or priority
         if 1 <= priority <= levels:
             subject = self._core.settings.names.infer(spec.name, Lane(self.target.lane.version, priority))
             policy = spec.policy_at(priority)
             return Terms(subject, priority, policy, policy.limits(parameters, spec.default_timeout), 0, None)
         step_priority = 0 if levels else priority
-        patience = None if step_priority or spec.has_queue_policy else patience_in(parameters) if parameters else 0
+        is_alone = step_priority or max_priority or spec.has_queue_policy
+        patience = None if is_alone else patience_in(parameters) if parameters else 0
         limits = usual.policy.limits(parameters, spec.default_timeout)
         return Terms(usual.subject, usual.level, usual.policy, limits, step_priority, patience)
 

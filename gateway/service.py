@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from ..runtime.logs import log
-from ..runtime.process import StartError, require_free_port
+from ..runtime.process import StartError, require_free_port, spawn
 from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..schemas.errors import Code, InferenceError
@@ -47,11 +47,13 @@ class Gateway:
         await self._http.start(self._role.settings.host, self._role.settings.stall_timeout)
         if self._rpc:
             await self._rpc.start()
+        spawn(self._core.keys_file.follow(self._core.keys.replace))
         await self._role.join()
         # So that statistics keep the counts of workers that leave.
         await self._role.survey.listen()
         await self._core.producer.start()
         await self._core.admissions.start(self._role.bus)
+        await self._core.quotas.start()
         await self._calls.start()
         await self._producers.start()
         await answer_questions(self._role.bus, self._core, self._control)

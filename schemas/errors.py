@@ -37,6 +37,13 @@ class InferenceError(Exception):
         return f"{self.code}: {self.message}"
 
 
+class QuotaExceeded(InferenceError):
+    """An API key is over a limit of its own. HTTP tells that from an overloaded fleet, and gRPC does not."""
+
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(Code.RESOURCE_EXHAUSTED, message, retry_after=retry_after)
+
+
 class LoadError(Exception):
     """A model cannot be served, for the reason in the message."""
 

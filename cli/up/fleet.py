@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from ...gateway.forwarding import check_patterns
-from ...gateway.keys import KEY_VARIABLES, read_keys
+from ...gateway.keys_file import KeysFile
+from ...gateway.keys_format import KEY_VARIABLES
 from ...gateway.options import GatewayOptions
 from ...gateway.tls import server_context
 from ...runtime.addresses import is_loopback
@@ -115,7 +116,7 @@ def _checked_names(sources: list[str]) -> list[str]:
 class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        api_keys = read_keys(options.api_keys)
+        api_keys = KeysFile(options.api_keys).grants
         self._has_keys = bool(api_keys)
         self._login = Login.of(options, self._has_keys or bool(options.tls_client_ca))
         gateway = from_fields(GatewayOptions, vars(options))

@@ -43,8 +43,8 @@ class CallHost(ReceiverHost, Protocol):
 class _Backlog:
     """A response that waits for its caller to read."""
 
-    def __init__(self) -> None:
-        self.claim, self.due, self.has_left = Claim(""), inf, asyncio.Event()
+    def __init__(self, tenant: str) -> None:
+        self.claim, self.due, self.has_left = Claim("", tenant), inf, asyncio.Event()
 
 
 class Call(Stream):
@@ -236,7 +236,7 @@ class Call(Stream):
         self._channel.sender.send(self, [b"".join(parts)] if size < MOST_FRAME_BYTES else parts)
         if not self.unsent:
             return None
-        self._backlog = self._backlog or _Backlog()
+        self._backlog = self._backlog or _Backlog(self.metadata.grant.tenant)
         self.on_progress()
         self._channel.watch()
         return self._backlog

@@ -12,8 +12,9 @@ from ...runtime.logs import Throttle, log
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ..core import Core
 from ..forwarding import Forwarding
+from ..grants import KEYLESS
 from ..http.server.listener import listening_socket
-from ..keys import right_of_method
+from ..keys import invalid_key, right_of_method
 from ..tls import server_context
 from .call import Method
 from .channel import LOOK_SECONDS, Channel
@@ -41,6 +42,7 @@ class Listener:
         self._tls = server_context(core.options, "h2")
         self._next_look, self._may_evict_at = Alarm(self._look), 0.0
         self._server: asyncio.Server | None = None
+        core.keys.on_change.append(self._follow_keys)
 
     async def start(self, host: str, port: int) -> None:
         listener = listening_socket(host, port, self.core.settings.stall_timeout)
@@ -86,7 +88,7 @@ class Listener:
             authorization = ""
             if self.core.keys.is_on:
                 authorization = fields.get(b"authorization", b"").decode("latin-1")
-                metadata.tenant = self.core.keys.require(authorization, known[1])
+                metadata.grant = self.core.keys.require(authorization, known[1])
             if self._forwarding and metadata.method.endswith(_INFERENCE):
                 given = metadata.forwarded = self._forwarding.parameters(custom_metadata(fields), authorization)
                 metadata.forwarded_bytes = sum(map(sys.getsizeof, (given, *given, *given.values())))
@@ -104,6 +106,19 @@ class Listener:
             metadata.trace = {"traceparent": traceparent[:128].decode("latin-1"), "tracestate": state}
         metadata.has_triton_grpc_error = fields.get(b"triton_grpc_error") == b"true"
         return metadata
+
+    def _follow_keys(self) -> None:
+        """Gives open streams their keys' new limits, and ends those whose key is gone or is now another tenant's."""
+        for channel in list(self.channels):
+            channel.connection.forget_heads()
+            for call in channel.calls:
+                metadata = call.metadata
+                if metadata.grant is KEYLESS or not self.methods[metadata.method].converse:
+                    continue
+                if (grant := self.core.keys.by_id.get(metadata.grant.id)) and grant.tenant == metadata.grant.tenant:
+                    metadata.grant = grant
+                else:
+                    call.fail(invalid_key())
 
     def admit(self, channel: Channel) -> None:
         most = self.core.options.max_connections

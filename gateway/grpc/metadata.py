@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ...schemas.wire.messages import Answer, Parameters
+from ..grants import KEYLESS, Grant
 from ..http.codec import served_headers
 from .http2.headers import STATUS_200, encode_block
 
@@ -49,7 +50,7 @@ class Metadata:
     # In seconds.
     timeout: float | None = None
     encoding: str = "identity"
-    tenant: str = ""
+    grant: Grant = KEYLESS
     # `traceparent` and `tracestate`, where they are given.
     trace: dict[str, str] = field(default_factory=dict)
     has_triton_grpc_error: bool = False

@@ -7,8 +7,14 @@ from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import Body
 from ..control import Control, refuse_repository_name
 from ..core import Core
+from ..grants import Grant
 from .codec import values_in, version_in
 
+# Where a method's request names a model.
+_MODEL_FIELDS = {
+    **dict.fromkeys(("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"), "name"),
+    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload", "TraceSetting"), "model_name"),
+}
 _SETTING_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 
@@ -20,7 +26,10 @@ def passes(check: Callable[[], None]) -> bool:
     return True
 
 
-async def answer(core: Core, control: Control, method: str, request: Any, tenant: str) -> Body:
+async def answer(core: Core, control: Control, method: str, request: Any, grant: Grant) -> Body:
+    tenant = grant.tenant
+    if (field := _MODEL_FIELDS.get(method)) and (model := getattr(request, field)):
+        grant.require_model(model)
     match method:
         case "ServerLive":
             return {"live": True}
@@ -40,10 +49,10 @@ async def answer(core: Core, control: Control, method: str, request: Any, tenant
         case "ModelConfig":
             return {"config": core.config(request.name, version_in(request.version))}
         case "ModelStatistics":
-            return await control.statistics(request.name, version_in(request.version))
+            return await control.statistics(grant, request.name, version_in(request.version))
         case "RepositoryIndex":
             refuse_repository_name(request.repository_name)
-            return {"models": await control.index(request.ready)}
+            return {"models": await control.index(grant, request.ready)}
         case "RepositoryModelLoad" | "RepositoryModelUnload":
             action = method.removeprefix("RepositoryModel").lower()
             await control.change_model(

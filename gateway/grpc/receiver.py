@@ -38,7 +38,8 @@ class Receiver:
         self.inbox = Inbox(metadata.most_message_bytes)
         # When the call is given up, unless more arrives.
         self.due = inf
-        self._itself, self._arrived = Claim(_WAITING), Claim(_ARRIVING)
+        tenant = metadata.grant.tenant
+        self._itself, self._arrived = Claim(_WAITING, tenant), Claim(_ARRIVING, tenant)
         # Why no more can be read.
         self._fault: InferenceError | None = None
         self._reader: asyncio.Future[None] | None = None

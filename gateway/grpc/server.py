@@ -92,11 +92,11 @@ class RpcServer:
 
     def _manage(self, method: Any, call: Call, data: Buffer) -> None:
         async def answer(_: Call) -> None:
-            claim = Claim("")
+            claim = Claim("", call.metadata.grant.tenant)
             try:
                 self._core.budget.grow(claim, _BYTES_EACH + len(data))
                 request = codec.parse(getattr(pb, method.input_type.name), data, self._core.settings.limits)
-                fields = await methods.answer(self._core, self._control, method.name, request, call.metadata.tenant)
+                fields = await methods.answer(self._core, self._control, method.name, request, call.metadata.grant)
             finally:
                 self._core.budget.release(claim)
             response = json_format.ParseDict(fields, getattr(pb, method.output_type.name)(), ignore_unknown_fields=True)

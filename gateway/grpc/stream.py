@@ -35,13 +35,13 @@ def _preserves_ordering(config: Config) -> bool:
 class _Reply:
     """The responses to one request. They wait here while an earlier request of their queue is unanswered."""
 
-    def __init__(self, incoming: Incoming) -> None:
+    def __init__(self, incoming: Incoming, tenant: str) -> None:
         self.id, self.model, self.version = incoming.id, incoming.model, incoming.version
         self.wants_empty_final = False
         self.queue: deque[_Reply] = deque()
         self.is_first = asyncio.Event()
         self.unsent: deque[list[Buffer] | InferenceError] = deque()
-        self.claim = Claim("")
+        self.claim = Claim("", tenant)
 
     def encode(self, chunk: Chunk) -> list[Buffer]:
         outcome, is_final = chunk
@@ -116,16 +116,17 @@ class InferStream:
 
     def _has_room(self, model: str, size: int) -> bool:
         is_full = len(self._tasks) >= _MOST_REQUESTS or self._unsent_bytes > _MOST_UNSENT_BYTES
-        return not is_full and self._core.budget.has_room(model, size)
+        return not is_full and self._core.budget.has_room(model, self._call.metadata.grant.tenant, size)
 
     async def _answer(self, only_reference: list[Incoming], size: int) -> None:
         """Answers one request. Its message comes in a list so that it can be freed once it has been submitted."""
-        reply, metadata = _Reply(only_reference[0]), self._call.metadata
+        metadata = self._call.metadata
+        reply = _Reply(only_reference[0], metadata.grant.tenant)
         try:
             try:
-                target = find_target(self._core, reply.model, codec.version_in(reply.version))
+                target = find_target(self._core, metadata.grant, reply.model, codec.version_in(reply.version))
                 self._join_queue(reply, target)
-                with Exchange(self._core, target, metadata.tenant, "grpc", metadata.trace) as exchange:
+                with Exchange(self._core, target, metadata.grant, "grpc", metadata.trace) as exchange:
                     self._submit(exchange, reply, only_reference.pop(), size)
                     async with contextlib.aclosing(exchange.chunks()) as chunks:
                         async for chunk in chunks:

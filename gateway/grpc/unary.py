@@ -18,8 +18,8 @@ class Unary(Exchange):
     def __init__(self, core: Core, forms: Forms, rpc: Call, data: Buffer) -> None:
         incoming = Incoming(data, forms, core.settings.limits)
         version = codec.version_in(incoming.version) if incoming.version else None
-        target = find_target(core, incoming.model, version, "ModelInfer RPC")
-        Exchange.__init__(self, core, target, rpc.metadata.tenant, "grpc", rpc.metadata.trace)
+        target = find_target(core, rpc.metadata.grant, incoming.model, version, "ModelInfer RPC")
+        Exchange.__init__(self, core, target, rpc.metadata.grant, "grpc", rpc.metadata.trace)
         self._rpc = rpc
         try:
             core.budget.grow(self, BYTES_EACH + len(data))

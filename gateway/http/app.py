@@ -7,6 +7,7 @@ from ...schemas.errors import quoted
 from ..budget import Claim
 from ..control import Control
 from ..core import Core
+from ..grants import KEYLESS, Grant
 from ..keys import right_of_action
 from . import codec
 from .bodies import read_body, response_to
@@ -32,8 +33,9 @@ class HttpApp:
         self._core, self._control = core, control
         hosts = Hosts(core.settings.host, core.options.allowed_hosts)
         self._hosts = hosts if hosts.are_checked and not core.keys.is_on else None
-        # Heads that have passed every check. Neither the keys nor the hosts change while a gateway runs.
+        # Heads that have passed every check.
         self._infer_heads: dict[Head, InferHead] = {}
+        core.keys.on_change.append(self._infer_heads.clear)
 
     def serve(self, http_request: HttpRequest) -> None:
         core, head = self._core, http_request.head
@@ -48,20 +50,22 @@ class HttpApp:
             if route is None or (route.action == "metadata" and "/" in route.name and head.method == "POST"):
                 self._serve_other(http_request)
                 return
-            tenant = ""
+            grant = KEYLESS
             if core.keys.is_on:
-                tenant = core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
+                grant = core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
+                if route.model:
+                    grant.require_model(route.model)
             if head.method not in route.methods:
                 http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":
                 if len(self._infer_heads) >= _REMEMBERED_HEADS:
                     self._infer_heads.clear()
-                known = self._infer_heads[head] = InferHead.of(core, route, head, tenant)
+                known = self._infer_heads[head] = InferHead.of(core, route, head, grant)
                 HttpInference(core, known, http_request)
             elif answer := _ANSWERS.get(route.action):
-                spawn(self._respond(http_request, answer(core, route, http_request, tenant)), is_vital=False)
+                spawn(self._respond(http_request, answer(core, route, http_request, grant)), is_vital=False)
             else:
-                spawn(self._respond(http_request, self._manage(route, http_request, tenant)), is_vital=False)
+                spawn(self._respond(http_request, self._manage(route, http_request, grant)), is_vital=False)
         except Exception as error:
             http_request.respond(*response_to(core, http_request, error))
 
@@ -88,15 +92,15 @@ class HttpApp:
         else:
             http_request.end_stream(is_whole=response is None)
 
-    async def _manage(self, route: Route, http_request: HttpRequest, tenant: str) -> Response:
+    async def _manage(self, route: Route, http_request: HttpRequest, grant: Grant) -> Response:
         if http_request.head.method == "POST":
             refuse_other_sites(http_request.head.headers)
-        core, claim = self._core, Claim("")
+        core, claim = self._core, Claim("", grant.tenant)
         try:
             content = await read_body(core, http_request, claim) if http_request.head.method == "POST" else b""
             # Go and Java write an absent body as null.
             is_empty = content.strip() in (b"", b"null")
             body = {} if is_empty else await read_json(codec.load_object, content, core.settings.limits)
-            return await answer_control(core, self._control, route, body, tenant)
+            return await answer_control(core, self._control, route, body, grant)
         finally:
             core.budget.release(claim)

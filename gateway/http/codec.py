@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.config.signature import check_nulls
-from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ...schemas.errors import Code, InferenceError, QuotaExceeded, invalid, quoted
 from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
 from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
 from ...schemas.wire.requests import RequestBody, decode_json, parse_request
@@ -61,7 +61,10 @@ def failure(status: int, message: str, headers: Headers | None = None) -> Respon
 
 def error_response(error: InferenceError) -> Response:
     headers = served_headers(error.served, error.served.get("queue_us", 0))
-    if (status := _STATUSES.get(error.code, 500)) == 503:
+    status = 429 if isinstance(error, QuotaExceeded) else _STATUSES.get(error.code, 500)
+    if status == 429:
+        headers.append(("retry-after", str(ceil(error.retry_after))))
+    elif status == 503:
         headers.append(("retry-after", str(max(1, round(error.retry_after)))))
     elif status == 401:
         # Basic is what makes a browser ask.

@@ -7,6 +7,7 @@ from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.messages import Body, dump_json
 from ..control import Control
 from ..core import Core
+from ..grants import Grant
 from .codec import JSON_TYPE, Response, failure
 from .routes import Route
 
@@ -27,7 +28,7 @@ def control_parameters(body: Body) -> Body:
     return parameters
 
 
-async def answer_control(core: Core, control: Control, route: Route, body: Body, tenant: str) -> Response:
+async def answer_control(core: Core, control: Control, route: Route, body: Body, grant: Grant) -> Response:
     found: Any = None
     match route.action, route.verb:
         case "server", _:
@@ -37,9 +38,9 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "config", _:
             found = core.config(route.name, route.version)
         case "statistics", _:
-            found = await control.statistics(route.name, route.version)
+            found = await control.statistics(grant, route.name, route.version)
         case "queues", _:
-            found = await core.queues()
+            found = await core.queues(grant)
         # A gateway that is never asked for these three saves the memory.
         case "status", _:
             return 200, [JSON_TYPE, ("cache-control", "no-store")], await control.status()
@@ -50,9 +51,9 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "openapi", _:
             from ..openapi.models import describe_with_models
 
-            found = describe_with_models(core.view)
+            found = describe_with_models(core.view, grant)
         case "index", _:
-            found = await control.index(body.get("ready", False))
+            found = await control.index(grant, body.get("ready", False))
         case "change_model", verb:
             await control.change_model(verb, route.repository, route.name, control_parameters(body))
         case "logging", _:
@@ -60,11 +61,13 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "trace", _:
             found = control.trace_settings(body)
         case "system_memory", "status":
-            found = core.regions.status(tenant, route.name)
+            found = core.regions.status(grant.tenant, route.name)
         case "system_memory", "register":
-            core.regions.register(tenant, route.name, body.get("key"), body.get("offset", 0), body.get("byte_size"))
+            core.regions.register(
+                grant.tenant, route.name, body.get("key"), body.get("offset", 0), body.get("byte_size")
+            )
         case "system_memory", "unregister":
-            core.regions.unregister(tenant, route.name)
+            core.regions.unregister(grant.tenant, route.name)
         case "cuda_memory", verb:
             regions = control.cuda_memory(verb, route.name)
             found = regions if verb == "status" else None

@@ -10,6 +10,7 @@ from ...schemas.wire.generation import generates_text, parse_generation
 from ...schemas.wire.messages import Answer
 from ..core import Core
 from ..exchange import Exchange, find_target
+from ..grants import Grant
 from ..prompts import refuse_if_too_long
 from . import codec
 from .bodies import forwarded_headers, read_body
@@ -20,10 +21,10 @@ from .routes import Route
 from .server.request import HttpRequest
 
 
-async def answer_generate(core: Core, route: Route, http_request: HttpRequest, tenant: str) -> Response | None:
+async def answer_generate(core: Core, route: Route, http_request: HttpRequest, grant: Grant) -> Response | None:
     """Runs a generate request. Returns its response, or None if it has streamed that itself."""
-    target, limits = find_target(core, route.name, route.version), core.settings.limits
-    with Exchange(core, target, tenant, "http", http_request.head.headers) as exchange:
+    target, limits = find_target(core, grant, route.name, route.version), core.settings.limits
+    with Exchange(core, target, grant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
         request = await read_json(codec.decode_generate, await read_body(core, http_request, exchange), config, limits)
         request.parameters |= forwarded_headers(core, http_request.head)

@@ -10,6 +10,7 @@ from ...schemas.wire.requests import RequestBody, decode_json
 from ..budget import BYTES_EACH
 from ..core import Core
 from ..exchange import Exchange, find_target
+from ..grants import Grant
 from . import codec, compression
 from .bodies import forwarded_headers, read_body, response_to
 from .codec import JSON_LENGTH_HEADER, TIMEOUT_HEADER
@@ -24,7 +25,7 @@ class InferHead(Struct, frozen=True):
 
     model: str
     version: int | None
-    tenant: str
+    grant: Grant
     is_compressed: bool
     json_length: str | None
     timeout: str | None
@@ -33,19 +34,19 @@ class InferHead(Struct, frozen=True):
     forwarded: Parameters
 
     @classmethod
-    def of(cls, core: Core, route: Route, head: Head, tenant: str) -> "InferHead":
+    def of(cls, core: Core, route: Route, head: Head, grant: Grant) -> "InferHead":
         headers = head.headers
         encoding = compression.choose_encoding(accepted) if (accepted := headers.get("accept-encoding")) else None
         given = ("content-encoding" in headers, headers.get(JSON_LENGTH_HEADER), headers.get(TIMEOUT_HEADER))
-        return cls(route.name, route.version, tenant, *given, encoding, forwarded_headers(core, head))
+        return cls(route.name, route.version, grant, *given, encoding, forwarded_headers(core, head))
 
 
 class HttpInference(Exchange):
     __slots__ = ("_binary", "_head", "_http_request")
 
     def __init__(self, core: Core, head: InferHead, http_request: HttpRequest) -> None:
-        target = find_target(core, head.model, head.version, "HTTP end point")
-        Exchange.__init__(self, core, target, head.tenant, "http", http_request.head.headers)
+        target = find_target(core, head.grant, head.model, head.version, "HTTP end point")
+        Exchange.__init__(self, core, target, head.grant, "http", http_request.head.headers)
         self._head, self._http_request, content = head, http_request, http_request.body
         if content is None or head.is_compressed or len(content) > core.settings.max_request_bytes:
             spawn(self._read_and_submit(), is_vital=False)

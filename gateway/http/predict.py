@@ -14,6 +14,7 @@ from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor, join_strings, split_strings
 from ..core import Core
 from ..exchange import Exchange, find_target
+from ..grants import Grant
 from . import codec
 from .bodies import forwarded_headers, read_body
 from .codec import JSON_TYPE, TIMEOUT_HEADER, Response, error_response
@@ -23,10 +24,10 @@ from .routes import Route
 from .server.request import HttpRequest
 
 
-async def answer_predict(core: Core, route: Route, http_request: HttpRequest, tenant: str) -> Response | None:
+async def answer_predict(core: Core, route: Route, http_request: HttpRequest, grant: Grant) -> Response | None:
     """Runs one call. Returns its response, or None if it has streamed that itself."""
-    target, headers = find_target(core, route.name, route.version), http_request.head.headers
-    with Exchange(core, target, tenant, "http", headers) as exchange:
+    target, headers = find_target(core, grant, route.name, route.version), http_request.head.headers
+    with Exchange(core, target, grant, "http", headers) as exchange:
         if not takes_json(config := core.config(route.name, route.version)):
             raise invalid(f"model '{route.name}' takes tensors and not plain JSON; use infer or generate")
         content = await read_body(core, http_request, exchange) or b"{}"

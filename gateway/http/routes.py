@@ -49,6 +49,11 @@ class Route:
     verb: str = ""
     repository: str = ""
 
+    @property
+    def model(self) -> str:
+        """The model that the path names, if any."""
+        return "" if self.action in ("system_memory", "cuda_memory") else self.name
+
 
 @functools.lru_cache(maxsize=1024)
 def find_route(path: str) -> Route | None:

@@ -123,7 +123,7 @@ class ProducerForwarder:
     def _stamped(self, user: str, body: Body) -> Body:
         if type(ticket := body.get("ticket")) is dict:
             self._require_own(user, "a ticket's 'holder'", ticket.get("holder"))
-        return {**body, "tenant": self._keys.tenant_of_user(user)}
+        return {**body, "tenant": self._keys.grant_of_user(user).tenant}
 
     def _inbox_of(self, user: str) -> str:
         return producer_inbox(self._bus.settings.reply_prefix, user)

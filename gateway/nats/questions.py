@@ -1,41 +1,48 @@
-"""What a gateway answers on NATS, apart from calls: the signals for autoscalers, and the index for `inferfleet up`."""
+"""What a gateway answers on NATS, apart from calls: autoscalers' signals, tenants' weights, and the index for `up`."""
 
 import zlib
 from collections.abc import Awaitable, Callable
+
+import msgpack
 
 from ...runtime.nats.bus import Bus
 from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...schemas.errors import InferenceError
-from ...schemas.wire.messages import dump_json, failure_body
+from ...schemas.wire.messages import dump_json, failure_body, pack
 from ..control import Control
 from ..core import Core
+from ..grants import KEYLESS
 
 
 async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
-    async def queues() -> bytes:
+    async def queues(_: Message) -> bytes:
         try:
-            return dump_json(await core.queues())
+            return dump_json(await core.queues(KEYLESS))
         except InferenceError as error:
             return dump_json(failure_body("", error))
 
-    async def index() -> bytes:
+    async def index(_: Message) -> bytes:
         """The repository index, compressed since it could outgrow a message. Empty while it is not known."""
         try:
-            return zlib.compress(dump_json(await control.index(False)))
+            return zlib.compress(dump_json(await control.index(KEYLESS, False)))
         except InferenceError:
             return b""
 
+    async def weights(message: Message) -> bytes:
+        return pack(core.keys.weights_of(msgpack.unpackb(message.data)))
+
+    await _answer(bus, bus.names.internal("weights"), weights)
     await _answer(bus, bus.names.queues, queues)
     await _answer(bus, bus.names.internal("index"), index)
 
 
-async def _answer(bus: Bus, subject: str, find: Callable[[], Awaitable[bytes]]) -> None:
-    async def send(reply: str) -> None:
-        bus.send(reply, await find())
+async def _answer(bus: Bus, subject: str, find: Callable[[Message], Awaitable[bytes]]) -> None:
+    async def send(message: Message) -> None:
+        bus.send(message.reply, await find(message))
 
     def hear(message: Message) -> None:
         if bus.may_answer(message.reply):
-            spawn(send(message.reply), is_vital=False)
+            spawn(send(message), is_vital=False)
 
     await bus.subscribe(subject, hear, queue="gateways")

@@ -9,6 +9,7 @@ from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core
 from ..exchange import find_target
+from ..grants import Grant
 from ..http.bodies import forwarded_headers, read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
@@ -39,8 +40,8 @@ async def answer_openai(core: Core, http_request: HttpRequest) -> Response | Non
     """Answers a request. Returns its response, or None if it has streamed that itself."""
     path = http_request.head.path.removesuffix("/")
     try:
-        tenant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
-        response = await _route(core, path, http_request, tenant)
+        grant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
+        response = await _route(core, path, http_request, grant)
     except Exception as error:
         response = _failure_for(core, http_request, error)
     return as_cohere_failure(response) if response and response[0] != 200 and path in _RERANKING else response
@@ -54,7 +55,7 @@ def _failure_for(core: Core, http_request: HttpRequest, error: Exception) -> Res
     return failure_of(core.unexpected(error, http_request.head.path))
 
 
-async def _route(core: Core, path: str, http_request: HttpRequest, tenant: str) -> Response | None:
+async def _route(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
     is_of_models = f"{path}/".startswith(f"{_MODELS}/")
     methods = ("GET", "HEAD") if is_of_models else ("POST",) if path in _GENERATING or path in _OTHERS else ()
     if not methods:
@@ -62,22 +63,22 @@ async def _route(core: Core, path: str, http_request: HttpRequest, tenant: str) 
     if http_request.head.method not in methods:
         return failure(405, "Method Not Allowed", headers=[JSON_TYPE, ("allow", ", ".join(methods))])
     if not is_of_models:
-        return await _infer(core, path, http_request, tenant)
+        return await _infer(core, path, http_request, grant)
     model = path[len(_MODELS) + 1 :]
-    found = models.describe_model(core.view, model) if model else models.list_models(core.view)
+    found = models.describe_model(core.view, grant, model) if model else models.list_models(core.view, grant)
     return 200, [JSON_TYPE], orjson.dumps(found)
 
 
-async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) -> Response | None:
-    body, size = await _read(core, http_request, is_form=path == _TRANSCRIPTIONS)
+async def _infer(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
+    body, size = await _read(core, http_request, grant, is_form=path == _TRANSCRIPTIONS)
     if (model := body.get("model")) is None and path in _TOKENIZING:
-        model = models.only_generator(core.view)
+        model = models.only_generator(core.view, grant)
     if type(model) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
-    target = find_target(core, model, None)
+    target = find_target(core, grant, model, None)
     reply: Reply | None = None
     try:
-        with Fanout(core, target, http_request, tenant) as fanout:
+        with Fanout(core, target, http_request, grant) as fanout:
             head = http_request.head
             fanout.parameters = _parameters(body, head.headers) | forwarded_headers(core, head)
             if answer := _OTHERS.get(path):
@@ -99,9 +100,9 @@ async def _infer(core: Core, path: str, http_request: HttpRequest, tenant: str) 
     return await completions.end_stream(http_request, reply, events)
 
 
-async def _read(core: Core, http_request: HttpRequest, *, is_form: bool) -> tuple[Body, int]:
+async def _read(core: Core, http_request: HttpRequest, grant: Grant, *, is_form: bool) -> tuple[Body, int]:
     # Only the body says whose share of the memory it belongs to.
-    claim = Claim("(not yet known)")
+    claim = Claim("(not yet known)", grant.tenant)
     try:
         content = await read_body(core, http_request, claim, is_json=not is_form)
     finally:

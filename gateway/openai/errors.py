@@ -4,7 +4,7 @@ import re
 
 import orjson
 
-from ...schemas.errors import Code, InferenceError
+from ...schemas.errors import Code, InferenceError, QuotaExceeded
 from ...schemas.wire.messages import Body
 from ..http.codec import JSON_TYPE, Headers, Response, error_response
 from .fields import LEADING_FIELD
@@ -18,7 +18,7 @@ _TOO_LONG = re.compile(
 
 def failure(status: int, message: str, code: str | None = None, headers: Headers | None = None) -> Response:
     field = LEADING_FIELD.match(message) if status == 400 else None
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     error = {"message": message, "type": kind, "param": field and field[1], "code": code}
     return status, headers or [JSON_TYPE], orjson.dumps({"error": error})
 
@@ -38,6 +38,8 @@ def as_cohere_failure(response: Response) -> Response:
 
 
 def _code_of(error: InferenceError) -> str:
+    if isinstance(error, QuotaExceeded):
+        return "rate_limit_exceeded"
     if error.code is Code.NOT_FOUND:
         return "model_not_found"
     if error.code is Code.UNAUTHENTICATED:

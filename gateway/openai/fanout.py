@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...client.call import Chunk
 from ...runtime.process import spawn
 from ...schemas.errors import InferenceError, cancelled
@@ -12,18 +14,21 @@ from ...schemas.wire.messages import Answer, Parameters, Request
 from ..budget import BYTES_EACH, Claim
 from ..core import Core, Target
 from ..exchange import Exchange, begin_trace
+from ..grants import Grant
 from ..http.server.request import HttpRequest
 
 
 class Fanout:
     """A group of requests. Leaving its `with` cancels those that have not ended."""
 
-    def __init__(self, core: Core, target: Target, http_request: HttpRequest, tenant: str) -> None:
+    def __init__(self, core: Core, target: Target, http_request: HttpRequest, grant: Grant) -> None:
         self.target = target
         # Of each request.
         self.parameters: Parameters = {}
-        self._core, self._http_request, self._tenant = core, http_request, tenant
-        self._claim, self._stack = Claim(target.spec.name), contextlib.ExitStack()
+        self._core, self._http_request, self._grant = core, http_request, grant
+        # The group counts as one request against its key's quota.
+        self._grant_of_each = replace(grant, max_concurrent=0, rate=0.0)
+        self._claim, self._stack = Claim(target.spec.name, grant.tenant), contextlib.ExitStack()
         self._exchanges: list[Exchange] = []
         self._has_submitted = False
         self._trace = begin_trace(core, target, "openai", http_request.head.headers)
@@ -50,9 +55,12 @@ class Fanout:
     def submit(self, request: Request) -> None:
         if self._http_request.has_left:
             raise cancelled()
+        if self._grant.has_quota and not self._has_submitted:
+            self._core.quotas.take(self._grant)
+            self._stack.callback(self._core.quotas.release, self._grant)
         self._has_submitted = True
         request.parameters, request.trace = dict(self.parameters), self._trace.fields if self._trace else None
-        exchange = self._stack.enter_context(Exchange(self._core, self.target, self._tenant))
+        exchange = self._stack.enter_context(Exchange(self._core, self.target, self._grant_of_each))
         exchange.submit_for_chunks(request)
         self._exchanges.append(exchange)
 

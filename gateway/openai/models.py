@@ -6,26 +6,28 @@ from ...schemas.fleet.view import FleetView
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Body
 from ..core import Target
+from ..grants import Grant
 from ..prompts import max_length_of
 from .embeddings import Embedder
 from .rerank import reranks
 from .transcriptions import transcribes
 
 
-def list_models(view: FleetView) -> Body:
-    entries = [_entry(view, spec) for _, spec in sorted(view.require_specs().items())]
+def list_models(view: FleetView, grant: Grant) -> Body:
+    entries = [_entry(view, spec) for name, spec in sorted(view.require_specs().items()) if grant.allows(name)]
     return {"object": "list", "data": [entry for entry in entries if entry]}
 
 
-def describe_model(view: FleetView, model: str) -> Body:
+def describe_model(view: FleetView, grant: Grant, model: str) -> Body:
+    grant.require_model(model)
     if (spec := view.require_specs().get(model)) and (entry := _entry(view, spec)):
         return entry
     raise unknown_model(model)
 
 
-def only_generator(view: FleetView) -> str:
+def only_generator(view: FleetView, grant: Grant) -> str:
     """The name of the one model that generates text, for a request that names none."""
-    names = [entry["id"] for entry in list_models(view)["data"] if "max_model_len" in entry]
+    names = [entry["id"] for entry in list_models(view, grant)["data"] if "max_model_len" in entry]
     if len(names) != 1:
         raise invalid(f"'model' can be left out only where one model generates text, and {len(names)} do")
     return names[0]

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from ...schemas.wire.messages import Body
+from ..grants import Right
 from ..http.routes import find_route
-from ..keys import Right, right_of_action
+from ..keys import right_of_action
 from . import extensions, fleet, inference, openai
 from .notation import COUNT, EVENTS, JSON, TEXT, Operation, either, one_of, ref, whole
 
@@ -24,6 +25,7 @@ _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer", "description": "An API key."},
     "basic": {"type": "http", "scheme": "basic", "description": "An API key as the password, with any user name."},
 }
+_RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait.", "schema": COUNT}}
 _SERVED = {
     "Inferfleet-Instance": {"description": "Which instance served the request.", "schema": TEXT},
     "Inferfleet-Batch-Size": {"description": "The rows in its batch.", "schema": COUNT},
@@ -99,8 +101,10 @@ def _responses(operation: Operation, right: Right, error: Body) -> Body:
     responses = {"200": success | {"headers": _SERVED} if operation.infers else success}
     if right >= Right.INFER:
         responses["401"] = failure("The key is missing or not valid.")
-    if right >= Right.MANAGE:
-        responses["403"] = failure("The key lacks the right 'manage'.")
+        lack = "lacks the right 'manage', or " if right >= Right.MANAGE else ""
+        responses["403"] = failure(f"The key {lack}may not use the model.")
+    if operation.infers:
+        responses["429"] = failure("The key is over its 'rate' or 'max_concurrent'.") | {"headers": _RETRY_AFTER}
     return responses | {"default": failure(_FAILURES)}
 
 

@@ -8,14 +8,17 @@ from ...schemas.config.predict import INPUT, OUTPUT, schema_text, takes_json
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.messages import Body
 from ...schemas.wire.names import escape
+from ..grants import Grant
 from .document import describe_api, describe_operation
 from .notation import EVENTS, JSON, Operation, ref
 
 
-def describe_with_models(view: FleetView) -> Body:
+def describe_with_models(view: FleetView, grant: Grant) -> Body:
     api = describe_api()
     paths, schemas = dict(api["paths"]), dict(api["components"]["schemas"])
     for name, spec in sorted((view.specs or {}).items()):
+        if not grant.allows(name):
+            continue
         if not spec.versions or not takes_json(config := view.config_of(spec, max(spec.versions))):
             continue
         keys = {side: f"{escape(name).replace('~', '.')}.{side}" for side in (INPUT, OUTPUT)}

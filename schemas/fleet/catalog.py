@@ -147,6 +147,11 @@ class ModelSpec:
         usual = self.config["dynamic_batching"]["default_priority_level"] if priority_levels(self.config) else 0
         return Rank(self.version_for(lane.version) or 0, lane.priority or usual)
 
+    def lane_within(self, lane: Lane, max_priority: int) -> Lane:
+        """The lane, lowered to level `max_priority` if it is more urgent. A model's last level is always open."""
+        most_urgent = min(max_priority, priority_levels(self.config))
+        return lane._replace(priority=most_urgent) if self.rank_of(lane).level < most_urgent else lane
+
     def version_for(self, pinned: int | None) -> int | None:
         """The version that serves a request, if any. The newest serves those that name none."""
         return max(self.versions, default=None) if pinned is None else pinned

@@ -40,6 +40,7 @@ class QueuedRequest(RequestBody):
     tracestate: Any = None
     ticket: Any = None
     step_priority: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_priority: Annotated[int, msgspec.Meta(ge=0)] | None = None
     # These three are set only by the fleet's own producers.
     grouped: Any = None
     pack: Any = None

@@ -16,6 +16,7 @@ import orjson
 from inferfleet.gateway.exchange import Exchange
 from inferfleet.gateway.extensions import generate
 from inferfleet.gateway.extensions.regions import Regions
+from inferfleet.gateway.grants import KEYLESS
 from inferfleet.gateway.grpc import codec
 from inferfleet.gateway.grpc.http2 import frames
 from inferfleet.gateway.grpc.http2.headers import HeaderReader
@@ -129,7 +130,7 @@ def decode_http(content, json_length):
 
 def new_exchange():
     core = SimpleNamespace(settings=SETTINGS, regions=Regions(False), tracer=None)
-    return Exchange(core, SimpleNamespace(spec=SimpleNamespace(name="m")), "")
+    return Exchange(core, SimpleNamespace(spec=SimpleNamespace(name="m")), KEYLESS)
 
 
 def use(request):

@@ -12,8 +12,8 @@ import pytest
 import trustme
 import uvloop
 
+from inferfleet.gateway.grants import Grant, Right
 from inferfleet.gateway.grpc.http2.frames import DATA, LARGEST, PING, WINDOW_UPDATE, frame
-from inferfleet.gateway.keys import Grant, Right
 from support.http2 import GREETING, Service, endings_in, headers_for, message, number, opening, setting, whole_call
 from support.llm.orphan_callers import fall_silent
 from support.ports import free_port

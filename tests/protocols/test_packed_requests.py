@@ -11,6 +11,7 @@ import pytest
 
 from inferfleet.gateway.core import Core
 from inferfleet.gateway.exchange import Exchange
+from inferfleet.gateway.grants import KEYLESS
 from inferfleet.gateway.http.codec import answer_head, answer_headers
 from inferfleet.gateway.http.server.heads import render_head
 from inferfleet.gateway.options import GatewayOptions
@@ -50,7 +51,7 @@ async def submit(fleet):
 
     def submit(name, value=0, model="puppet", rows=1, **parameters):
         request = Request([from_array("x", np.full((rows, 1), value, np.float32))], name, (), parameters)
-        return exchanges.enter_context(Exchange(core, core.target(model, None), "")).submit(request)
+        return exchanges.enter_context(Exchange(core, core.target(model, None), KEYLESS)).submit(request)
 
     submit.cancel = core.producer.cancel
     with contextlib.ExitStack() as exchanges:

@@ -199,7 +199,8 @@ class Intake:
         if type(tenant := queued.tenant) is str and len(tenant) <= MAX_TENANT_BYTES:
             # One that is refused before it is opened still counts as its tenant's.
             record.request.tenant = tenant
-        if queued.chain or queued.step_priority:
+        if queued.chain or queued.step_priority or queued.max_priority:
+            record.max_priority = queued.max_priority or 0
             record.chain, record.step_priority = (queued.chain or ())[:_LONGEST_CHAIN], queued.step_priority or 0
         return record
 

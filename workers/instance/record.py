@@ -58,6 +58,7 @@ class Record(Struct, eq=False):
     chain: Sequence[str] = ()
     # For the models that it calls, where its own has no priority levels.
     step_priority: int = 0
+    max_priority: int = 0
     # Where its queue policy delays overdue requests: the lane to queue it in, and its message.
     delayed: tuple[Lane, bytes] | None = None
     step: OrderedStep | None = None

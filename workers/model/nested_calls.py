@@ -114,14 +114,18 @@ class NestedCalls:
         seconds = self._seconds_left(request, parents, spec.default_timeout)
         parameters = request.parameters = {**request.parameters, "timeout": max(1, int(seconds * 1e6))}
         priority = int(parameters.pop("priority", 0)) or min(filter(None, map(_priority_of, parents)), default=0)
+        # A call for a batch may be as urgent as any of its requests may.
+        if max_priority := min([record.max_priority for record in parents], default=0):
+            asked = Lane(None, priority if 1 <= priority <= levels else None)
+            priority = spec.lane_within(asked, max_priority).priority or priority
         if 1 <= priority <= levels:
             subject = self.bus.names.infer(model, Lane(version, priority))
         if self._is_traced and request.trace is None:
             request.trace = first_sampled(record.request.trace for record in parents)
         call = self.producer.open(model, subject, request, seconds, is_stream)
-        call.chain, call.step_priority = chain, 0 if levels else priority
+        call.chain, call.step_priority, call.max_priority = chain, 0 if levels else priority, max_priority
         is_traced = request.trace is not None and request.trace is not NOT_SAMPLED
-        is_plain = len(parameters) == 1 and not (priority or is_stream or blocks or is_traced)
+        is_plain = len(parameters) == 1 and not (priority or max_priority or is_stream or blocks or is_traced)
         form = _form_of(request, chain) if packer and is_plain and seconds > _PACKED_SECONDS_LEFT else None
         self._parents[call], self._begun[call] = parents, (time.monotonic(), packer if form else None)
         if packer and form:

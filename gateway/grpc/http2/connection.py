@@ -128,6 +128,10 @@ class Connection(Generic[Head]):
     def ping(self) -> None:
         self._sender.put(frame(frames.PING, 0, 0, bytes(8)))
 
+    def forget_heads(self) -> None:
+        """Has each header block interpreted afresh."""
+        self._headers.known.clear()
+
     def ask_to_leave(self) -> None:
         """Sends GOAWAY. Streams that are on their way are still taken."""
         self._sender.put(frame(frames.GOAWAY, 0, 0, WORD.pack(LARGEST) + WORD.pack(Reason.NO_ERROR)))

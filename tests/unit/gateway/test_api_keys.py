@@ -2,15 +2,21 @@ import base64
 
 import pytest
 
+from inferfleet.gateway.grants import Grant, Right
 from inferfleet.gateway.http import routes
 from inferfleet.gateway.http.origins import Hosts, refuse_other_sites
-from inferfleet.gateway.keys import Grant, Keys, Right, right_of_action, right_of_method
+from inferfleet.gateway.keys import Keys, right_of_action, right_of_method
+from inferfleet.gateway.keys_file import KeysFile
 from inferfleet.gateway.options import GatewayOptions
 from inferfleet.gateway.tls import server_context
 from inferfleet.runtime.process import StartError
 from inferfleet.schemas.errors import InferenceError
 from inferfleet.schemas.wire.tenants import key_id
 from support.credentials import Certificates, as_windows_file
+
+
+def load(file, environment):
+    return Keys(KeysFile(file, environment).grants)
 
 
 def verdict(keys, authorization, right=Right.INFER):
@@ -27,11 +33,11 @@ def basic(text):
 
 def test_keys_come_from_a_file_and_from_variables_and_keep_their_highest_right(tmp_path):
     as_windows_file(file := tmp_path / "keys", "# ours\n\ninfer a  # the shop\nmanage b\ninfer b\ninfer d")
-    keys = Keys.load(file, {"INFERFLEET_INFER_KEYS": "c, e", "INFERFLEET_MANAGE_KEYS": "d"})
+    keys = load(file, {"INFERFLEET_INFER_KEYS": "c, e", "INFERFLEET_MANAGE_KEYS": "d"})
     assert [verdict(keys, f"Bearer {key}") for key in "abcde"] == [None] * 5
     assert [key for key in "abcde" if verdict(keys, f"Bearer {key}", Right.MANAGE) is None] == ["b", "d"]
     assert verdict(keys, "Bearer a", Right.MANAGE) == "PERMISSION_DENIED" and verdict(keys, None, Right.OPEN) is None
-    assert not (off := Keys.load(None, {})).is_on and verdict(off, None, Right.MANAGE) is None
+    assert not (off := load(None, {})).is_on and verdict(off, None, Right.MANAGE) is None
 
 
 def test_only_a_whole_key_in_a_known_scheme_counts():
@@ -45,11 +51,11 @@ def test_only_a_whole_key_in_a_known_scheme_counts():
 
 def test_a_key_is_a_tenant_of_its_own_unless_it_names_one(tmp_path):
     as_windows_file(file := tmp_path / "keys", "infer a\ninfer b tenant=shop # theirs\nmanage c\ttenant=shop\nmanage b")
-    keys = Keys.load(file, {"INFERFLEET_INFER_KEYS": "d"})
-    a, b, c, d = (keys.require(f"Bearer {key}", Right.INFER) for key in "abcd")
+    keys = load(file, {"INFERFLEET_INFER_KEYS": "d"})
+    a, b, c, d = (keys.require(f"Bearer {key}", Right.INFER).tenant for key in "abcd")
     # As `printf a | sha256sum` begins.
     assert (a, b, c) == ("ca978112ca1bbdca", "shop", "shop") and d not in (a, b)
-    assert [keys.tenant_of_user(user) for user in (a, key_id("b"), "alice")] == [a, "shop", "alice"]
+    assert [keys.grant_of_user(user).tenant for user in (a, key_id("b"), "alice")] == [a, "shop", "alice"]
 
 
 BAD_FILES = ["", "# none", "s3cret", "admin s3cret", "infer s3cret more", "infer s3creté", "infer s3cret tenant="]
@@ -61,7 +67,7 @@ def test_a_bad_file_of_keys_stops_the_start_and_is_not_quoted(tmp_path, text):
     as_windows_file(file := tmp_path / "keys", text)
     for given in ((file, {}), (tmp_path / "s3cret", {}), (None, {"INFERFLEET_MANAGE_KEYS": ", "})):
         with pytest.raises(StartError, match=r"--api-keys|INFERFLEET_MANAGE_KEYS") as refusal:
-            Keys.load(*given)
+            load(*given)
         assert "s3cret" not in str(refusal.value)
 
 

@@ -5,10 +5,11 @@ import pytest
 from inferfleet.gateway.forwarding import Forwarding, compile_pattern
 from inferfleet.gateway.grpc.metadata import custom_metadata
 from inferfleet.gateway.keys import Keys
+from inferfleet.gateway.keys_format import parse_keys
 from inferfleet.runtime.process import StartError
 from inferfleet.schemas.errors import InferenceError
 
-NO_KEYS, KEYS = Keys({}), Keys.load(None, {"INFERFLEET_INFER_KEYS": "mine-1,other-2"})
+NO_KEYS, KEYS = Keys({}), Keys(parse_keys(None, {"INFERFLEET_INFER_KEYS": "mine-1,other-2"}))
 BASIC = "Basic " + base64.b64encode(b"me:mine-1").decode()
 
 
