@@ -18,7 +18,7 @@ from ...runtime.process import spawn
 from ...runtime.queue.envelope import refuse_unopened
 from ...runtime.role import Role
 from ...schemas.config.sequences import has_sequences
-from ...schemas.errors import InferenceError, invalid, quoted
+from ...schemas.errors import InferenceError, bad_subject, invalid, quoted
 from ...schemas.wire.messages import Body, address_in, decode, dump_json
 from ...schemas.wire.names import escape, producer_inbox, split_subject
 from ..exchange import count_refusal
@@ -78,6 +78,8 @@ class ProducerForwarder:
             if only_steps and not is_step:
                 return
             self._require_own(user, "'reply'", body.get("reply"))
+            if (lane := split_subject(subject)[1]) and lane.is_ahead:
+                raise bad_subject(subject)
             data = encode_to_queue(self._stamped(user, body), is_json)
             if len(data) > (room := self._bus.max_payload - _HEADER_BYTES):
                 raise invalid(f"with its tenant the request is over NATS's limit, {room} bytes")
