@@ -8,10 +8,11 @@ from typing import Any
 from ..scheduler.status.problems import Problem
 from ..scheduler.status.summary import Model, Request, Summary
 from ..schemas.fleet.catalog import State
+from ..schemas.fleet.usage import UsageEntry
 from .tables import format_table, printable
 
 _STAGES = {"queue": "queue", "compute_input": "input", "compute_infer": "model", "compute_output": "output"}
-_SLOWEST, _NAMES = 5, 5
+_SLOWEST, _NAMES, _USERS = 5, 5, 10
 
 
 def describe(summary: Summary) -> str:
@@ -28,6 +29,7 @@ def describe(summary: Summary) -> str:
         format_table(list(map(_overview, models))) or "No model is loaded.",
         "\n".join(map(printable, _remarks(summary))),
         _section(f"p50 / p99 by stage, {lately}", [_stages(model) for model in models if model.stages]),
+        _section("Usage today (UTC), most model time first", list(map(_usage, (summary.usage or [])[:_USERS]))),
         _section(f"Slowest requests {lately}", list(map(_slow, summary.slowest[:_SLOWEST]))),
     ]
     return "\n\n".join(filter(None, parts))
@@ -99,6 +101,18 @@ def _stages(model: Model) -> dict[str, Any]:
     found = {name: model.stages.get(stage) for stage, name in (_STAGES | {"gateway": "at the gateway"}).items()}
     cells = {name: one and f"{_duration(one.p50)} / {_duration(one.p99)}" for name, one in found.items()}
     return {"name": model.name, **cells}
+
+
+def _usage(entry: UsageEntry) -> dict[str, Any]:
+    return {
+        "tenant": entry.tenant or None,
+        "name": entry.model,
+        "requests": f"{entry.requests:,}",
+        "failed": f"{entry.failures:,}",
+        "model time": _duration(entry.model_seconds),
+        "tokens in": f"{entry.prompt_tokens:,}" if entry.prompt_tokens else None,
+        "tokens out": f"{entry.completion_tokens:,}" if entry.completion_tokens else None,
+    }
 
 
 def _slow(request: Request) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class Producer:
             # It may have been stored after all.
             self._say_given_up(call, "reply")
         if call.counters and call.token in self._calls:
-            call.counters.count_failure(error.code)
+            call.counters.count_failure(error.code, call.request.tenant)
         self._end(call, error)
 
     def _say_given_up(self, call: Call, field: str) -> None:
@@ -217,7 +217,7 @@ class Producer:
             elif call.packed_in:
                 self._say_given_up(call, "reply")
             if call.counters and self.outbox.is_unstored(call):
-                call.counters.count_failure(Code.DEADLINE_EXCEEDED)
+                call.counters.count_failure(Code.DEADLINE_EXCEEDED, call.request.tenant)
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))

@@ -9,14 +9,17 @@ from ..client import management
 from ..runtime import log_settings
 from ..runtime.nats.bus import BROKER_ERRORS
 from ..runtime.role import Role
+from ..runtime.telemetry.usage_reading import TenantSurvey
 from ..schemas.config.model_config import metadata
 from ..schemas.errors import Code, InferenceError, invalid, quoted
+from ..schemas.fleet.usage import TenantCounts, UsageReport
 from ..schemas.wire.messages import Body
 from ..schemas.wire.names import Lane
 from .core import Core
 from .extensions.regions import not_found
-from .extensions.statistics import model_statistics
-from .grants import Grant
+from .extensions.statistics import model_statistics, tenant_statistics
+from .grants import Grant, Right
+from .usage import UsageRoute
 
 if TYPE_CHECKING:
     from .status import Status
@@ -41,6 +44,7 @@ class Control:
         self._role, self._core = role, core
         self._changing_logs = asyncio.Lock()
         self._status: Status | None = None
+        self._usage, self._tenant_surveys = UsageRoute(role), dict[str, TenantSurvey]()
 
     def server_metadata(self) -> Body:
         extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self._core.regions.are_allowed else [])]
@@ -76,18 +80,26 @@ class Control:
             raise invalid(f"requested model {quoted(model)} is not available")
         if model and version is not None and not (served := [key for key in served if key[1] == version]):
             raise invalid(f"requested model version is not available for model {quoted(model)}")
+        if grant.right < Right.MANAGE:
+            survey = self._tenant_surveys.setdefault(grant.tenant, TenantSurvey(self._role.bus, grant.tenant))
+            own, nothing = await survey.take(self._core.view, model), (0, TenantCounts())
+            return {"model_stats": [tenant_statistics(*key, *own.get(key, nothing)) for key in served]}
         totals = (await self._role.survey.take(models=())).totals
         return {"model_stats": [model_statistics(*key, totals[key]) for key in served]}
 
-    async def status(self) -> bytes:
-        """The fleet's summary, encoded as JSON."""
+    async def usage(self, grant: Grant, query: str) -> UsageReport:
+        self._core.require_broker()
+        return await self._usage.read(grant, query)
+
+    async def status(self, grant: Grant) -> bytes:
+        """What the key may see of the fleet's summary, encoded as JSON."""
         from .status import Status
 
         self._status = self._status or Status(self._role)
         try:
             self._core.require_broker()
             self._core.view.require_specs()
-            return await self._status.read()
+            return await self._status.read(grant)
         except InferenceError:
             # A broker that is stuck on a write answers nothing else, and that is the better cause.
             self._core.require_storage()

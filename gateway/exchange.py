@@ -42,12 +42,15 @@ def decoupled_refusal(endpoint: str) -> InferenceError:
     return InferenceError(Code.UNIMPLEMENTED, f"{endpoint} doesn't support models with decoupled transaction policy")
 
 
-def count_refusal(role: Role, model: str, version: int | None, error: InferenceError) -> None:
+def count_refusal(role: Role, model: str, version: int | None, error: InferenceError, tenant: str = "") -> None:
     """Counts a request that is refused before it has a target. A name that no repository has gets no counter."""
+    # A key that may not use a model must not be able to make it look as if it failed.
+    if error.code in (Code.PERMISSION_DENIED, Code.UNAUTHENTICATED):
+        return
     if spec := (role.catalog.view.specs or {}).get(model):
         # One whose configuration is at fault has no versions.
         resolved = spec.version_for(version if version in spec.versions else None) or 0
-        role.stats[model, resolved].count_failure(error.code)
+        role.stats[model, resolved].count_failure(error.code, tenant)
 
 
 def continues_sequence(view: FleetView, model: str, parameters: Any) -> bool:
@@ -72,7 +75,7 @@ def find_target(core: Core, grant: Grant, model: str, version: int | None, unstr
         if unstreamed_endpoint and target.is_decoupled:
             raise decoupled_refusal(unstreamed_endpoint)
     except InferenceError as error:
-        count_refusal(core.role, model, version, error)
+        count_refusal(core.role, model, version, error, grant.tenant)
         raise
     return target
 
@@ -133,7 +136,7 @@ class Exchange(Claim):
         if not isinstance(error, InferenceError):
             return error
         if self._level is None:
-            self.target.stats.count_failure(error.code)
+            self.target.stats.count_failure(error.code, self.tenant)
         return self._core.explain(self.target, error)
 
     def cancel(self) -> None:

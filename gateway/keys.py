@@ -16,6 +16,8 @@ _ACTIONS = {
     **dict.fromkeys(("live", "server_ready", "connected"), Right.OPEN),
     **dict.fromkeys(("infer", "generate", "predict", "openai"), Right.INFER),
     **dict.fromkeys(("server", "metadata", "config", "ready", "statistics", "queues", "openapi"), Right.INFER),
+    # Such a key is shown only its own tenant's part, as it is of the statistics.
+    **dict.fromkeys(("usage", "status", "page"), Right.INFER),
 }
 _METHODS = {
     **dict.fromkeys(("ServerLive", "ServerReady", "Check", "Watch"), Right.OPEN),
@@ -55,7 +57,7 @@ class Keys:
         self._index(grants)
         for callback in self.on_change:
             callback()
-        log.info("API keys have changed", keys=len(grants))
+        log.info("read the API keys again", keys=len(grants))
 
     def _index(self, grants: Mapping[str, Grant]) -> None:
         # By the header as clients write it, so that the usual check parses nothing.

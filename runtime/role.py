@@ -18,6 +18,7 @@ from .telemetry.recorder import LiveStats as LiveStats
 from .telemetry.recorder import Recorder
 from .telemetry.stats import ARRIVALS, StatsBook
 from .telemetry.survey import Survey
+from .telemetry.usage_book import UsageBook
 
 _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
@@ -36,7 +37,8 @@ class Role:
         self.bus = Bus(settings, f"inferfleet {name}")
         self.catalog = Catalog(self.bus, new_member(name))
         self.storage = StorageWatch(self.bus, self.catalog)
-        self.stats = StatsBook()
+        self.usage = UsageBook(self.bus, self.catalog.me.id)
+        self.stats = StatsBook(self.usage.count_failure)
         self.live_stats: list[Callable[[], Iterable[LiveStats]]] = []
         # The vitals so far of the processes that it runs, by their names.
         self.instance_totals: Callable[[], Mapping[str, Mapping[str, float]]] = dict
@@ -56,6 +58,7 @@ class Role:
             await self.survey.listen()
         await self.bus.subscribe(self.bus.names.internal("ask"), lambda message: self._report(message.data.decode()))
         await self.recorder.start()
+        await self.usage.start()
         await self.catalog.start()
         await follow_log_settings(self.bus)
         # What exists by now lives as long as the process, so collections need not visit it.
@@ -64,6 +67,7 @@ class Role:
 
     async def leave(self) -> None:
         if self.bus.is_connected:
+            await self.usage.store()
             self._report("")
             self.catalog.leave()
         await self.bus.close()

@@ -14,6 +14,7 @@ from ..runtime.nats.wire import Message
 from ..runtime.process import cancel, spawn
 from ..runtime.queue.tickets import TicketHolder
 from ..runtime.role import LiveStats, Role
+from ..runtime.telemetry.recorder import QUEUED, QUEUED_BY
 from ..runtime.telemetry.stats import ModelStats
 from ..schemas.config.sequences import has_sequences
 from ..schemas.errors import InferenceError
@@ -54,6 +55,7 @@ class Leadership:
         role.bus.on_disconnect.append(self._step_down)
         role.bus.on_reconnect.append(self._review)
         role.live_stats.append(self._live_stats)
+        role.recorder.work_gauges = self._queued_by_tenant
 
     async def start(self) -> None:
         await self._holder.start()
@@ -191,6 +193,13 @@ class Leadership:
         if router := self._routers.get(model):
             with contextlib.suppress(InferenceError):
                 router.hear_cancel(decode(message.data)[0])
+
+    def _queued_by_tenant(self) -> Iterator[tuple[str, dict[str, float]]]:
+        for model, sweeper in self._sweepers.items():
+            waiting = sweeper.waiting_by_tenant()
+            for tenant, count in waiting.most_common(1):
+                if tenant:
+                    yield model, {QUEUED: waiting.total(), QUEUED_BY + tenant: count}
 
     def _live_stats(self) -> Iterator[LiveStats]:
         for model, router in self._routers.items():

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.stats import ModelStats
+from ...schemas.fleet.usage import TenantCounts
 
 _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 
@@ -42,4 +43,22 @@ def model_statistics(model: str, version: int, totals: ModelStats) -> dict[str, 
             for size, count, times in totals.batches()
         ],
         "memory_usage": [],
+    }
+
+
+def tenant_statistics(model: str, version: int, answered_ms: int, own: TenantCounts) -> dict[str, Any]:
+    """The same fields for one tenant's requests. It has no `batch_stats`, since a batch's size counts others' rows."""
+    successes, stages = own.computed + own.cache_hits, {name: getattr(own, f"{name}_us") for name in _COMPUTE_STAGES}
+    return model_statistics(model, version, ModelStats()) | {
+        "last_inference": answered_ms,
+        "inference_count": own.rows,
+        "execution_count": own.executions,
+        "inference_stats": {
+            "success": _duration(successes, own.queue_us + sum(stages.values()) + own.cache_hit_us),
+            "fail": _duration(own.failures, 0),
+            "queue": _duration(successes, own.queue_us),
+            **{name: _duration(own.computed, microseconds) for name, microseconds in stages.items()},
+            "cache_hit": _duration(own.cache_hits, own.cache_hit_us),
+            "cache_miss": _duration(own.cache_misses, own.cache_miss_us),
+        },
     }

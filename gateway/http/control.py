@@ -3,6 +3,8 @@
 import base64
 from typing import Any
 
+import orjson
+
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.messages import Body, dump_json
 from ..control import Control
@@ -28,7 +30,7 @@ def control_parameters(body: Body) -> Body:
     return parameters
 
 
-async def answer_control(core: Core, control: Control, route: Route, body: Body, grant: Grant) -> Response:
+async def answer_control(core: Core, control: Control, route: Route, body: Body, grant: Grant, query: str) -> Response:
     found: Any = None
     match route.action, route.verb:
         case "server", _:
@@ -41,9 +43,11 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
             found = await control.statistics(grant, route.name, route.version)
         case "queues", _:
             found = await core.queues(grant)
+        case "usage", _:
+            return 200, [JSON_TYPE, ("cache-control", "no-store")], orjson.dumps(await control.usage(grant, query))
         # A gateway that is never asked for these three saves the memory.
         case "status", _:
-            return 200, [JSON_TYPE, ("cache-control", "no-store")], await control.status()
+            return 200, [JSON_TYPE, ("cache-control", "no-store")], await control.status(grant)
         case "page", _:
             from ..ui.page import page
 

@@ -25,6 +25,7 @@ _PATHS = (
     ("server_ready", _READ, "/v2/health/ready"),
     ("connected", _READ, "/v2/health/connected"),
     ("queues", _READ, "/v2/fleet/queues"),
+    ("usage", _READ, "/v2/fleet/usage"),
     ("status", _READ, "/v2/fleet/status"),
     ("page", _READ, "/ui"),
     ("openapi", _READ, r"/openapi\.json"),

@@ -82,7 +82,8 @@ def describe_operation(operation: Operation, path: str) -> Body:
     described = {
         "operationId": operation.name + variant,
         "summary": operation.summary,
-        "parameters": [{"$ref": f"#/components/parameters/{name}"} for name in (*in_path, *headers)],
+        "parameters": [{"$ref": f"#/components/parameters/{name}"} for name in (*in_path, *headers)]
+        + [_parameter(name, "query", schema["description"], schema) for name, schema in operation.query.items()],
         "security": [{scheme: [right.name.lower()]} for scheme in _KEYS if right],
         "responses": _responses(operation, right, ref(error)),
     }

@@ -82,6 +82,8 @@ class Operation:
     needs_body: bool = True
     # Whether it queues a request for a model.
     infers: bool = False
+    # Its query parameters, none of which is required. Each schema has a description.
+    query: Mapping[str, Body] = field(default_factory=dict)
 
     def paths(self) -> Iterator[str]:
         pieces = re.split(r"\[(.*?)\]", self.path)

@@ -158,7 +158,22 @@ async def read(bus: Bus, stream: str, **selector: Any) -> Stored | None:
 
 async def read_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[Stored]:
     """Reads those of these messages that are still stored, from a stream that has just been looked into."""
-    replies = await _call_all(bus, f"STREAM.MSG.GET.{stream}", [{"seq": sequence} for sequence in sequences])
+    return await _read_each(bus, stream, [{"seq": sequence} for sequence in sequences])
+
+
+async def read_last_of_each(bus: Bus, stream: str, subjects: Iterable[str]) -> list[Stored]:
+    """As `read_all`, for the latest message on each subject."""
+    return await _read_each(bus, stream, [{"last_by_subj": subject} for subject in subjects])
+
+
+async def subjects_in(bus: Bus, stream: str, pattern: str) -> list[str]:
+    """The subjects that match a pattern and have a message. The broker lists 100,000 at most."""
+    info = await look_into(bus, stream, "STREAM.INFO", {"subjects_filter": pattern})
+    return list(info["state"].get("subjects") or ()) if info else []
+
+
+async def _read_each(bus: Bus, stream: str, selectors: list[dict[str, Any]]) -> list[Stored]:
+    replies = await _call_all(bus, f"STREAM.MSG.GET.{stream}", selectors)
     for reply in replies:
         if "error" in reply and reply["error"].get("err_code") != _MESSAGE_NOT_FOUND:
             raise JetStreamError(reply["error"])

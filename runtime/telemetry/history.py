@@ -87,6 +87,8 @@ class ModelHistory:
     # These two have at most one for each instance and second, slowest first.
     slowest: list[SlowRequest] = field(default_factory=list)
     slowest_batches: list[SlowBatch] = field(default_factory=list)
+    # Each named tenant's own, in no order. An instance keeps those of a few tenants in each second.
+    slowest_by_tenant: dict[str, list[SlowRequest]] = field(default_factory=dict)
     # Its steps or nested calls, by the model that they went to.
     calls: dict[str, CallTime] = field(default_factory=dict)
 

@@ -123,6 +123,8 @@ def _add_counts(history: History, second: int, changes: dict[str, Any], gauges: 
 def _add_notes(model: ModelHistory, notes: dict[str, Any], offset: float) -> None:
     if request := notes.get("request"):
         model.slowest.append(SlowRequest(request[0] + offset, *request[1:]))
+    for tenant, own in notes.get("by_tenant", {}).items():
+        model.slowest_by_tenant.setdefault(tenant, []).append(SlowRequest(own[0] + offset, *own[1:]))
     if batch := notes.get("batch"):
         model.slowest_batches.append(SlowBatch(batch[0] + offset, *batch[1:]))
     for callee, (calls, seconds) in notes.get("calls", {}).items():

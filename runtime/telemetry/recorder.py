@@ -26,6 +26,8 @@ FORMAT = 1
 KEPT_SECONDS = 300
 # Followed by an instance's name, the gauge of how long its batch has run so far. It is left out below a second.
 BATCH_AGE = "batch_age "
+# The queued requests whose tenants the leader has read; and followed by a name, those of the tenant that has most.
+QUEUED, QUEUED_BY = "queued", "queued_by "
 _MOST_BYTES = 8 << 20
 _PART_BYTES = 256 << 10
 _ECHO_SECONDS = 0.2
@@ -38,7 +40,8 @@ LiveStats = tuple[str, int, Mapping[str, float], ModelStats]
 def has_work(gauges: Mapping[str, float]) -> bool:
     """Whether the gauges show work. Idle sequences do not count, and a batch whose callers have all left does."""
     return any(
-        value and (name in ("running", "waiting") or name.startswith(BATCH_AGE)) for name, value in gauges.items()
+        value and (name in ("running", "waiting", QUEUED) or name.startswith(BATCH_AGE))
+        for name, value in gauges.items()
     )
 
 
@@ -46,6 +49,8 @@ class Recorder:
     def __init__(self, bus: Bus, catalog: Catalog, rows: Callable[[], Iterable[LiveStats]]) -> None:
         # Asked in each second that has work, for gauges by model.
         self.more_gauges: Callable[[], Iterable[tuple[str, Mapping[str, float]]]] = list
+        # Asked in every second, for gauges that show work by themselves.
+        self.work_gauges: Callable[[], Iterable[tuple[str, Mapping[str, float]]]] = list
         self._bus, self._catalog, self._rows = bus, catalog, rows
         self._records: deque[tuple[float, bytes]] = deque()
         self._bytes = 0
@@ -76,6 +81,8 @@ class Recorder:
         gauges: dict[str, Counter[str]] = {}
         for model, _, figures, stats in self._rows():
             rows.setdefault(model, []).append(stats.used_slots())
+            gauges.setdefault(model, Counter()).update(figures)
+        for model, figures in self.work_gauges():
             gauges.setdefault(model, Counter()).update(figures)
         changes = {model: change for model, own in rows.items() if (change := self._change_of(model, own))}
         busy = changes.keys() | {model for model, own in gauges.items() if has_work(own)}

@@ -6,7 +6,8 @@ A flat row can live in memory that a supervisor shares with its instance, so a k
 import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -79,6 +80,8 @@ class ModelStats:
     def __init__(self, row: "array[int] | memoryview[int] | None" = None) -> None:
         # Most rows never count a batch, so the slots for that are added on demand.
         self.row = array("q", bytes(8 * _BY_BATCH_SIZE)) if row is None else row
+        # Told the tenant of each failure. An instance's counters have none, since its meter sees every request end.
+        self.on_failure: Callable[[str], None] | None = None
 
     def _make_room(self, slots: int) -> None:
         if slots > len(self.row) and isinstance(self.row, array):
@@ -129,7 +132,9 @@ class ModelStats:
     def used_slots(self) -> list[int]:
         return list(self.row[: (len(self.row.tobytes().rstrip(b"\0")) + 7) // 8])
 
-    def count_failure(self, code: Code, *, from_model: bool = False) -> None:
+    def count_failure(self, code: Code, tenant: str = "", *, from_model: bool = False) -> None:
+        if self.on_failure:
+            self.on_failure(tenant)
         self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
         if not from_model and code in _SYMPTOMS:
             self.row[_SYMPTOMS[code]] += 1
@@ -144,6 +149,11 @@ class ModelStats:
 class StatsBook(dict[tuple[str, int], ModelStats]):
     """Each model's counters, by name and version."""
 
+    def __init__(self, on_failure: Callable[[str, int, str], None] | None = None) -> None:
+        """`on_failure` is told each failure's model, version and tenant."""
+        self._on_failure = on_failure
+
     def __missing__(self, key: tuple[str, int]) -> ModelStats:
         stats = self[key] = ModelStats()
+        stats.on_failure = self._on_failure and partial(self._on_failure, *key)
         return stats

@@ -1,6 +1,9 @@
 """Rules for requests that wait in the queue, which name what is in short supply."""
 
+from collections import Counter
+
 from ...runtime.telemetry import stats
+from ...runtime.telemetry.recorder import QUEUED, QUEUED_BY
 from ...schemas.config.sequences import slots_of
 from ...schemas.fleet.catalog import State
 from ...schemas.wire.generation import generates_text
@@ -9,6 +12,7 @@ from .case import LASTING, Case, Spell, share
 from .finding import Cause, Suspicion, Tier, duration, several
 
 _FULL = 0.9
+_MAIN_SHARE = 0.6
 # A closed loop keeps a few batches' worth waiting, and that is how a model is kept busy.
 _BATCHES_AHEAD = 3
 
@@ -43,6 +47,28 @@ def has_backlog(case: Case) -> bool:
 def backlog(case: Case) -> Suspicion | None:
     if not has_backlog(case):
         return None
+    suspicion = _shortage(case)
+    if not (culprit := _main_tenant(case)):
+        return suspicion
+    tenant, part = culprit
+    return suspicion._replace(
+        evidence=f"{suspicion.evidence} Tenant '{tenant}' sent {part:.0%} of the requests that waited.",
+        remedy=f"{suspicion.remedy} Or give that tenant's keys a `max_concurrent` or a `rate`.",
+    )
+
+
+def _main_tenant(case: Case) -> tuple[str, float] | None:
+    """The tenant that had clearly most of the queued requests in the troubled seconds, and its share of them."""
+    sums = Counter[str]()
+    for second in case.troubled.seconds:
+        sums.update(case.model.gauges[second])
+    for name, count in sums.items():
+        if name.startswith(QUEUED_BY) and count >= _MAIN_SHARE * sums[QUEUED] > 0:
+            return name.removeprefix(QUEUED_BY), count / sums[QUEUED]
+    return None
+
+
+def _shortage(case: Case) -> Suspicion:
     spell, waiting = case.troubled, waiting_of(case.troubled)
     instances = several(max(1, spell.gauge("ready")), "instance")
     said = f"For {len(spell)} s, requests waited {duration(waiting)} in the queue"

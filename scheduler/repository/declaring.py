@@ -9,6 +9,7 @@ from ...runtime.nats.stream_setup import NO_PLACE, Storage, is_out_of_room
 from ...runtime.queue import dead_letters, queues, stream_marks
 from ...runtime.role import Role
 from ...runtime.storage import uploads
+from ...runtime.telemetry import usage_store
 from ...schemas.config.model_config import is_decoupled
 from ...schemas.fleet.catalog import DesiredState
 
@@ -37,6 +38,7 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
         try:
             if stored is None:
                 await dead_letters.ensure(role.bus, storage, share)
+                await usage_store.ensure(role.bus, storage, share)
                 if desired.mode == "explicit":
                     await uploads.ensure(role.bus, storage, max_bytes)
             done = {spec.digest for spec in stored.serving.values()} if stored else ()

@@ -11,6 +11,7 @@ from ...runtime.queue.envelope import Envelope
 from ...runtime.queue.queues import ACK
 from ...runtime.redis.sequence_table import as_bytes
 from ...runtime.telemetry.stats import ModelStats
+from ...schemas.config.sequences import split_key
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.messages import pack, parse_answer
 from .open_streams import OpenStream
@@ -45,7 +46,7 @@ class Dispatcher:
             self._send_orders(owner, orders, transaction)
         for step, error in effects.failures:
             step.parcel.envelope.send_failure(self._bus, error)
-            self._totals.count_failure(error.code)
+            self._totals.count_failure(error.code, split_key(step.key)[0])
         for step, answer in effects.repeats:
             self._repeat(step.parcel, as_bytes(answer))
         for step in effects.finished:

@@ -206,13 +206,13 @@ class Router:
     def _hear_step(self, message: Message, delivery: Delivery) -> None:
         if self._is_over.is_set():
             return
-        envelope = None
+        envelope, tenant = None, ""
         try:
             envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
+            tenant = tenant_in(body.get("tenant"))
             parameters = body.get("parameters")
             router, lane = self._router_for(message.subject)
             check_envelope(body, self._spec.name, lane)
-            tenant = tenant_in(body.get("tenant"))
             mark = self._mark(parameters, tenant)
             if lane.version is None:
                 router = self._router_of_unpinned(mark, delivery.sequence) if self._on_older else router
@@ -223,7 +223,7 @@ class Router:
             if envelope is None:
                 refuse_unopened(self._bus, message.data, error)
             elif envelope.send_failure(self._bus, error):
-                totals.count_failure(error.code)
+                totals.count_failure(error.code, tenant)
             self._bus.send(message.reply, ACK)
             count_invalid(totals, self._spec.name, error, envelope.id if envelope else "")
             return

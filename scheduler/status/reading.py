@@ -1,27 +1,56 @@
 """Asks a fleet for what its summary needs."""
 
 import asyncio
+from typing import NamedTuple
 
-from ...runtime.nats.bus import Bus
+from ...runtime.nats.bus import BROKER_ERRORS, Bus
+from ...runtime.telemetry.history import History
 from ...runtime.telemetry.history_reading import read_history
-from ...runtime.telemetry.survey import Survey
+from ...runtime.telemetry.survey import Snapshot, Survey
+from ...runtime.telemetry.usage_reading import read_usage
+from ...runtime.telemetry.usage_store import today
 from ...schemas.fleet.catalog import State
+from ...schemas.fleet.usage import UsageEntry
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.generation import generates_text
 from .summary import Summary, summarise
 
-_SECONDS = 60
+_SECONDS, _USAGE_PATIENCE_SECONDS = 60, 2.0
+
+
+class FleetFigures(NamedTuple):
+    history: History
+    now: Snapshot
+    # By instance.
+    kv_use: dict[str, float]
+    # Today's. None where it cannot be read.
+    usage: list[UsageEntry] | None
+
+    async def summarise(self, namespace: str) -> Summary:
+        # In a thread, so that a gateway's requests do not wait for the diagnosis of a large fleet.
+        return await asyncio.to_thread(summarise, namespace, *self)
 
 
 async def read_summary(bus: Bus, survey: Survey, view: FleetView) -> Summary:
-    history, now, kv_use = await asyncio.gather(
-        read_history(bus, _SECONDS, view), survey.take(), _read_kv_use(bus, view)
+    return await (await read_figures(bus, survey, view)).summarise(bus.settings.namespace)
+
+
+async def read_figures(bus: Bus, survey: Survey, view: FleetView) -> FleetFigures:
+    history, now, kv_use, usage = await asyncio.gather(
+        read_history(bus, _SECONDS, view), survey.take(), _read_kv_use(bus, view), _read_usage(bus, view)
     )
     # A broker that hangs still counts as connected for a while, and the summary would be zeros that look current.
     if view.members and not now.answered and view.members.keys() <= set(history.silent):
         raise TimeoutError("no member of the fleet was heard")
-    # In a thread, so that a gateway's requests do not wait for the diagnosis of a large fleet.
-    return await asyncio.to_thread(summarise, bus.settings.namespace, history, now, kv_use)
+    return FleetFigures(history, now, kv_use, usage)
+
+
+async def _read_usage(bus: Bus, view: FleetView) -> list[UsageEntry] | None:
+    try:
+        return (await asyncio.wait_for(read_usage(bus, view, day := today(), day), _USAGE_PATIENCE_SECONDS)).usage
+    except BROKER_ERRORS:
+        # The rest of the summary matters most while JetStream is stuck.
+        return None
 
 
 async def _read_kv_use(bus: Bus, view: FleetView) -> dict[str, float]:

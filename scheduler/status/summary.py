@@ -1,9 +1,11 @@
 """How a fleet stands, as `inferfleet status` and the gateway's page show it. The fields are those of the JSON."""
 
+import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
 
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import Counts, History, ModelHistory, SlowRequest
@@ -11,12 +13,14 @@ from ...runtime.telemetry.survey import Snapshot
 from ...schemas.config.sequences import has_sequences
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.fleet.signals import QueueSignal
-from ...schemas.fleet.view import worst_of
+from ...schemas.fleet.usage import UsageEntry
+from ...schemas.fleet.view import FleetView, Status, worst_of
 from ..diagnosis import Finding, diagnose
 from .problems import Problem, find_problems
 
 _RATE_SECONDS = 5
 _SLOWEST, _SLOWEST_OF_A_MODEL = 10, 5
+_MOST_USAGE = 20
 _STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
@@ -101,15 +105,17 @@ class Summary:
     problems: list[Problem]
     findings: list[Finding]
     models: list[Model]
+    # Today's in UTC, of the tenants and models with the most model time. None where it cannot be read.
+    usage: list[UsageEntry] | None
     slowest: list[Request]
 
 
-def summarise(namespace: str, history: History, now: Snapshot, kv_use: Mapping[str, float]) -> Summary:
+def summarise(
+    namespace: str, history: History, now: Snapshot, kv_use: Mapping[str, float], usage: list[UsageEntry] | None = None
+) -> Summary:
     """Builds the fleet's summary. `kv_use` is by instance."""
     roles = Counter(member.role for member in history.view.members.values())
     specs = sorted((history.view.specs or {}).items())
-    # One slow model must not hide the others' slowest.
-    slowest = [request for model in history.models.values() for request in model.slowest[:_SLOWEST_OF_A_MODEL]]
     silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
     return Summary(
         namespace=namespace,
@@ -120,13 +126,26 @@ def summarise(namespace: str, history: History, now: Snapshot, kv_use: Mapping[s
         problems=find_problems(history, now, silent),
         findings=diagnose(history),
         models=[_model(spec, history.models[name], now, kv_use) for name, spec in specs],
-        slowest=[_request(one) for one in sorted(slowest, key=lambda one: -one.seconds)[:_SLOWEST]],
+        usage=usage and usage[:_MOST_USAGE],
+        slowest=slowest_of(model.slowest for model in history.models.values()),
     )
+
+
+def slowest_of(by_model: Iterable[list[SlowRequest]]) -> list[Request]:
+    """The slowest requests, with few enough of each model that one slow model does not hide the others."""
+    seconds = attrgetter("seconds")
+    kept = [request for own in by_model for request in heapq.nlargest(_SLOWEST_OF_A_MODEL, own, key=seconds)]
+    return [_request(one) for one in heapq.nlargest(_SLOWEST, kept, key=seconds)]
+
+
+def state_of(view: FleetView, spec: ModelSpec) -> Status:
+    """The state of a model's worst version."""
+    return worst_of([view.status(spec, version) for version in spec.versions or [None]])
 
 
 def _model(spec: ModelSpec, past: ModelHistory, now: Snapshot, kv_use: Mapping[str, float]) -> Model:
     view, totals, lately = now.view, past.totals, past.series[-_RATE_SECONDS:]
-    state, reason = worst_of([view.status(spec, version) for version in spec.versions or [None]])
+    state, reason = state_of(view, spec)
     versions = [*spec.versions, *view.draining_versions(spec.name)]
     reports = [report for version in versions for report in view.instances(spec.name, version)]
     slots = sum(report.slots for report in reports if report.state == State.READY)

@@ -125,6 +125,12 @@ class Names:
     def holdings(self, worker: str) -> str:
         return self.internal("holdings", worker)
 
+    def store_usage(self, member: str) -> str:
+        return self.internal("store-usage", member)
+
+    def tenant_counts(self, member: str) -> str:
+        return self.internal("tenant-counts", member)
+
     def gpus(self, worker: str) -> str:
         return self.internal("gpus", worker)
 
@@ -171,6 +177,10 @@ class Names:
     @property
     def dead_letter_stream(self) -> str:
         return f"{self._stream_prefix}-dead-letters"
+
+    @property
+    def usage_stream(self) -> str:
+        return f"{self._stream_prefix}-usage"
 
     @property
     def _stream_prefix(self) -> str:

@@ -106,6 +106,10 @@ class CacheStage:
             totals.row[stats.CACHE_HITS] += 1
             totals.row[stats.LAST_INFERENCE_MS] = int(time.time() * 1000)
             totals.row[stats.CACHE_HIT_US] += int((now - asked_at) * 1e6)
+            own = replies.meter.counts_of(record.request.tenant)
+            own.cache_hits += 1
+            own.cache_hit_us += int((now - asked_at) * 1e6)
+            own.queue_us += queue_us
             totals.observe(stats.STAGES["queue"], queue_us)
             totals.observe(stats.STAGES["request"], int((now - record.stored_at) * 1e6))
         self._loop.wake()
@@ -115,6 +119,9 @@ class CacheStage:
             return
         self._totals.row[stats.CACHE_MISSES] += 1
         self._totals.row[stats.CACHE_MISS_US] += miss.lookup_us
+        own = self._loop.meter.counts_of(record.request.tenant)
+        own.cache_misses += 1
+        own.cache_miss_us += miss.lookup_us
         if total_bytes(result.outputs) <= _MOST_BYTES and miss.callees == self._callees():
             entry = {"format": _FORMAT, "outputs": tensors_as_bytes(result.outputs), "parameters": result.parameters}
             self._cache.store(miss.key, pack(entry))

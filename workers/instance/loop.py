@@ -23,7 +23,6 @@ from ..ledger import Holdings, Ledger
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Pending
 from ..model.response_queue import ResponseQueue
-from .meter import Meter
 from .monitoring.self_check import SelfCheck
 from .permit import Permit
 from .record import ANSWERING, PREPARING, RUNNING, STREAMING, Record
@@ -97,7 +96,7 @@ class Loop:
         self.permit: Permit | None = None
         self.next_step, self._next_due = Alarm(self._step), Alarm(self._step)
         self.is_draining = self._step_is_due = self._is_executing = False
-        self.meter = Meter(self.bus, self.launch, table)
+        self.meter = replies.meter
         self._self_check = SelfCheck(model, ledger, self._holdings)
         self.streams = Streams(model, table, replies, self.wake, self._self_check.observe)
         self.execute, self._to_execute = execute, deque[Work]()

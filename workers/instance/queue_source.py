@@ -109,7 +109,7 @@ class QueueSource:
             self.intake.cancellations.add(reply, time.monotonic())
             held = self._table.with_reply(reply)
             # One that has been answered by ticket is not told again, and its bytes are freed.
-            self._table.finish([record for record in held if record.state is ANSWERING], Ending.DROPPED)
+            self._table.finish([record for record in held if record.state is ANSWERING], Ending.DROPPED, cancelled())
             self._loop.replies.fail(held, cancelled())
 
     def _hear_drop(self, message: Message) -> None:

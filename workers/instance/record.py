@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
 from math import inf
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -80,3 +81,16 @@ class Record(Struct, eq=False):
     @property
     def is_ended(self) -> bool:
         return self.state is ENDED
+
+
+tenant_of = attrgetter("request.tenant")
+
+
+def by_tenant(records: list[Record]) -> dict[str, list[Record]]:
+    """Groups requests, in their order. Where all are one tenant's, no line of Python runs for each."""
+    if len(tenants := set(map(tenant_of, records))) == 1:
+        return {tenants.pop(): records}
+    groups: dict[str, list[Record]] = {tenant: [] for tenant in tenants}
+    for record in records:
+        groups[record.request.tenant].append(record)
+    return groups

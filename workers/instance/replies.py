@@ -11,14 +11,15 @@ from ...runtime.queue.tickets import INLINE_LIMIT, TicketHolder, total_bytes
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.stats import ModelStats
 from ...runtime.telemetry.tracing import open_tracer
-from ...schemas.errors import Code, InferenceError
+from ...schemas.errors import Code, InferenceError, cancelled
 from ...schemas.wire.answers import GroupMember, encode_group, encode_plain
 from ...schemas.wire.messages import Body, pack
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Result
+from .meter import Meter
 from .monitoring.slow_requests import SlowRequestSampler
 from .monitoring.traces import RequestTraces
-from .record import ANSWERING, ENDED, Record
+from .record import ANSWERING, ENDED, Record, by_tenant
 from .table import Ending, RequestTable
 
 _QUEUE, _REQUEST = stats.STAGES["queue"], stats.STAGES["request"]
@@ -32,6 +33,7 @@ class Replies:
         host = model.host
         self.totals, self.tickets = totals, TicketHolder(host.bus)
         self.sampler = SlowRequestSampler(host, totals, lambda: host.open_records())
+        self.meter = Meter(model, table)
         # Told of each result that the model gives, while its tensors are still valid.
         self.on_result: Callable[[Record, Result], None] | None = None
         self._bus, self._table, self._instance = host.bus, table, host.launch.name
@@ -105,8 +107,11 @@ class Replies:
             totals.count_batch(served["batch_size"], *stages)
         if not successes:
             return
-        self.sampler.answered(successes[0], execution, served["batch_size"])
         count, started = len(successes), execution.started
+        for tenant, own in by_tenant(successes).items():
+            self.sampler.answered(own[0], execution, served["batch_size"])
+            if tenant:
+                self.meter.count_answers(own, started, stages)
         totals.count_successes(count, sum([record.rows for record in successes]), *stages)
         waits = [int((started - record.stored_at) * 1e6) for record in successes]
         totals.observe_all(_QUEUE, waits)
@@ -153,7 +158,7 @@ class Replies:
 
     def drop(self, record: Record) -> None:
         """Ends a request whose caller has said that it wants nothing more."""
-        self._table.finish([record], Ending.DROPPED)
+        self._table.finish([record], Ending.DROPPED, cancelled())
 
     def _send_failure(
         self, records: Iterable[Record], error: InferenceError, served: Body | None = None, *, from_model: bool = False

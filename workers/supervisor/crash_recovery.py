@@ -13,6 +13,7 @@ from ...runtime.telemetry import stats
 from ...schemas.config.sequences import has_sequences
 from ...schemas.errors import Code, InferenceError
 from ...schemas.fleet.catalog import CRASHES_ALLOWED
+from ...schemas.wire.tenants import tenant_in
 from ..launch import Launch
 from ..ledger import Holdings
 from .unacknowledged import hand_back_unacknowledged
@@ -54,12 +55,12 @@ async def _give_up_on(role: Role, launch: Launch, delivery: Delivery, cause: str
     model, bus = launch.spec.name, role.bus
     if (stored := await _read(role, model, delivery)) is None:
         return
-    envelope, _ = open_envelope(stored.data, role.settings.reply_prefix)
+    envelope, body = open_envelope(stored.data, role.settings.reply_prefix)
     message = f"model '{model}' died {CRASHES_ALLOWED} times while running this request, last with {cause}"
     await dead_letters.keep(bus, stored, message)
     envelope.send_failure(bus, InferenceError(Code.INTERNAL, message))
     totals = role.stats[model, launch.version]
-    totals.count_failure(Code.INTERNAL, from_model=True)
+    totals.count_failure(Code.INTERNAL, tenant_in(body.get("tenant")), from_model=True)
     totals.row[stats.DEAD_LETTERS] += 1
     log.error("gave up on a request that kills its instance", model=model, request_id=envelope.id)
 

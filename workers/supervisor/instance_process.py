@@ -40,6 +40,7 @@ class Owner(Protocol):
     def instance_wants_turn(self, instance: "InstanceProcess", wants_turn: bool) -> None: ...
     def instance_ended(self, instance: "InstanceProcess", holdings: Holdings, cause: str) -> None: ...
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None: ...
+    def instance_metered(self, launch: Launch, usage: dict[str, list[Any]]) -> None: ...
     def briefing(self, launch: Launch) -> dict[str, Any]: ...
 
 
@@ -282,6 +283,8 @@ class InstanceProcess:
                 elif "calls" in message:
                     self.callees.add(message["calls"])
                     self._owner.instance_called(message["calls"])
+                elif "usage" in message:
+                    self._owner.instance_metered(self.launch, message["usage"])
                 elif "totals" in message:
                     self.totals = message["totals"]
                     if "vitals" in message and self._child:

@@ -292,6 +292,9 @@ class Supervisor:
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None:
         self._role.recorder.keep_vitals(launch.name, "instance", launch.spec.name, pid, vitals, notes)
 
+    def instance_metered(self, launch: Launch, usage: dict[str, list[Any]]) -> None:
+        self._role.usage.add(launch.spec.name, launch.version, usage.items())
+
     def _gauges(self) -> Iterator[tuple[str, dict[str, float]]]:
         gpus, uses = self._catalog.me.gpus, self._meter.latest_use() if self._meter else {}
         for instance in self._instances():

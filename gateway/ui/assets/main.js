@@ -28,11 +28,16 @@ function draw() {
   const inUse = [...part("models").querySelectorAll(".model:is(:focus-within, :has([open]))")].map((card) => card.dataset.key);
   const listed = models.filter((model, index) => index < mostModels || inUse.includes(model.name));
   const none = h("p.empty.card", shown.models.length ? "No model has such a name" : "No model is loaded");
-  fill("roles", rolesView(shown));
-  fill("problems", problemsView(shown));
-  fill("findings", findingsView(shown));
-  fill("totals", totalsView(shown.models, pastOf));
-  fill("models", listed.length ? listed.map((model) => modelView(model, shown.problems, pastOf)) : none);
+  // A key that may not manage gets its tenant's view, which has none of the fleet's figures.
+  const isFleet = !("tenant" in shown);
+  const cardOf = isFleet ? (model) => modelView(model, shown.problems, pastOf) : tenantModelView;
+  fill("roles", isFleet ? rolesView(shown) : h("span", "Tenant ", h("b", h("bdi", shown.tenant))));
+  fill("problems", isFleet && problemsView(shown));
+  fill("findings", isFleet && findingsView(shown));
+  fill("totals", isFleet && totalsView(shown.models, pastOf));
+  fill("models", listed.length ? listed.map(cardOf) : none);
+  fill("usage", usageView(shown.usage?.filter((entry) => isWanted(entry.model)), isFleet && shown.usage?.some((entry) => entry.tenant)));
+  part("period").hidden = !isFleet;
   fill("more", h("span", `Show more (${number(models.length - listed.length)} left)`));
   fill("slowest", slowestView(shown.slowest.filter((request) => isWanted(request.model)), shown.at));
   part("more").hidden = listed.length === models.length;
@@ -55,7 +60,7 @@ function show() {
   part("notice").className = tone === "bad" ? "" : "floating";
   part("notice").hidden = !why;
   document.body.classList.toggle("stale", Boolean(why));
-  const headline = outage ? label : latest.problems.length && plural(latest.problems.length, "problem");
+  const headline = outage ? label : latest.problems?.length && plural(latest.problems.length, "problem");
   document.title = headline ? `${headline} · inferfleet` : "inferfleet";
 }
 
@@ -86,7 +91,7 @@ async function refresh() {
     return true;
   }
   if (response.status === 401 || response.status === 403) {
-    showOutage("Key refused", "The gateway refuses the key. Reload the page to give one that may manage.");
+    showOutage("Key refused", "The gateway refuses the key. Reload the page to give another.");
     return false;
   }
   if (response.ok) accept(body);

@@ -20,7 +20,7 @@ const troubledFirst = (instances) => instances.toSorted((a, b) => isReady(a) - i
 const isActive = (model) => Boolean(model.successes || model.queue?.depth || model.queue?.in_flight);
 
 /** Models with a problem in the order of the problems, then the busy ones, then the rest. */
-function byUrgency({ models, problems }) {
+function byUrgency({ models, problems = [] }) {
   const troubled = new Map([...new Set(problems.flatMap((problem) => problem.models))].map((name, rank) => [name, rank]));
   const rank = (model) => troubled.get(model.name) ?? troubled.size + !isActive(model);
   return models.toSorted((a, b) => rank(a) - rank(b));
@@ -51,15 +51,19 @@ function detailsView({ instances, queue, batch_sizes }) {
     h("ul", rows, batches.length && h("li", `Batches ${batches.join("; ")}`)));
 }
 
+function nameView({ name, versions, state }) {
+  return h(".name", h("h3", h("bdi", name)), h("span", versions.map((version) => `v${version}`).join(" ")),
+    state !== "READY" && h(`span.pill.${toneOf(state)}`, wordsFor(state)),
+    keyed("try", control("button.try", { ariaLabel: `Try ${name}` }, "Try")));
+}
+
 function aboutModel(model) {
-  const { name, versions, state, instances, sequences } = model;
+  const { instances, sequences } = model;
   const uses = instances.map((instance) => instance.kv_use).filter((use) => use != null);
   const kvUse = sum(uses) / uses.length;
   const waiting = sequences?.waiting ? `, ${number(sequences.waiting)} waiting` : "";
   return h(".about",
-    h(".name", h("h3", h("bdi", name)), h("span", versions.map((version) => `v${version}`).join(" ")),
-      state !== "READY" && h(`span.pill.${toneOf(state)}`, wordsFor(state)),
-      keyed("try", control("button.try", { ariaLabel: `Try ${name}` }, "Try"))),
+    nameView(model),
     detailsView(model),
     sequences && meter("Sequences", `${sequences.active} of ${sequences.slots}${waiting}`, sequences.active / sequences.slots),
     uses.length && meter("KV cache", percent(kvUse), kvUse));

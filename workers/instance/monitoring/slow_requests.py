@@ -1,5 +1,6 @@
 """What an instance notes for the doctor, at a few comparisons a batch. Its supervisor gets it once a second."""
 
+import heapq
 import time
 from collections.abc import Callable
 from math import inf
@@ -16,11 +17,16 @@ from ...model.outcomes import Execution
 from ..record import Record
 
 _ID_LENGTH = 128
+# Whose slowest request of each second is kept.
+_MOST_TENANTS = 8
 _GIVING_UP = (Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.RESOURCE_EXHAUSTED)
 
 
-def _id_of(record: Record) -> str:
-    return str(record.envelope.id)[:_ID_LENGTH].encode(errors="replace").decode()
+_Stages = tuple[float, float, float, float]
+
+
+def _shortened(request_id: str | int) -> str:
+    return str(request_id)[:_ID_LENGTH].encode(errors="replace").decode()
 
 
 class SlowRequestSampler:
@@ -31,7 +37,8 @@ class SlowRequestSampler:
         self._before = self.monitor.latest
         self._loaded_at = self._started_at = self._free_since = time.monotonic()
         self._window_opened_at, self._batches = inf, 0
-        self._request: SlowRequest | None = None
+        # By tenant, this second's slowest: its seconds, id, end, batch size, stages and error.
+        self._slowest: dict[str, tuple[float, str | int, float, int, _Stages, str]] = {}
         self._batch: SlowBatch | None = None
         host.tell_supervisor({"totals": self.monitor.totals()})
 
@@ -68,7 +75,7 @@ class SlowRequestSampler:
                 cpu=now.main_cpu - before.main_cpu,
                 cpu_wait=waited,
                 gc=now.gc - before.gc,
-                id=_id_of(batch[sizes.index(max(sizes))]),
+                id=_shortened(batch[sizes.index(max(sizes))].envelope.id),
                 input_bytes=max(sizes),
                 least_bytes=min(*sizes, self._batch.least_bytes if self._batch else sizes[0]),
             )
@@ -76,7 +83,7 @@ class SlowRequestSampler:
 
     def answered(self, oldest: Record, execution: Execution, rows: int) -> None:
         _, started, gathered, ran, ended, *_ = execution
-        if self._request is None or ended - oldest.stored_at > self._request.seconds:
+        if self._is_slowest(oldest, ended):
             self._note(
                 oldest, ended, rows, (started - oldest.stored_at, gathered - started, ran - gathered, ended - ran)
             )
@@ -91,25 +98,36 @@ class SlowRequestSampler:
             ((now if code is Code.CANCELLED else record.deadline) - record.stored_at) * 1e6
         )
         # When a stream began is not known here.
-        if not record.request.response_queue and (
-            self._request is None or now - record.stored_at > self._request.seconds
-        ):
+        if not record.request.response_queue and self._is_slowest(record, now):
             batch = self._host.running_records()
             started, rows = (self._started_at, sum([other.rows for other in batch])) if record in batch else (now, 0)
             self._note(record, now, rows, (started - record.stored_at, 0.0, now - started, 0.0), code.value)
 
-    def _note(
-        self, record: Record, at: float, rows: int, stages: tuple[float, float, float, float], error: str = ""
-    ) -> None:
+    def _is_slowest(self, record: Record, ended: float) -> bool:
+        known = self._slowest.get(record.request.tenant)
+        return known is None or ended - record.stored_at > known[0]
+
+    def _note(self, record: Record, at: float, rows: int, stages: _Stages, error: str = "") -> None:
         self.monitor.stir()
-        loading = max(0.0, self._loaded_at - record.stored_at)
-        self._request = SlowRequest(
-            at, _id_of(record), self._model, self._instance, rows, at - record.stored_at, *stages, error, loading
-        )
+        self._slowest[record.request.tenant] = (at - record.stored_at, record.envelope.id, at, rows, stages, error)
+
+    def _take_slowest(self) -> dict[str, SlowRequest]:
+        """By tenant, slowest first."""
+        kept, self._slowest = heapq.nlargest(_MOST_TENANTS, self._slowest.items(), key=lambda pair: pair[1][0]), {}
+        requests = {}
+        for tenant, (seconds, request_id, at, rows, stages, error) in kept:
+            loading = max(0.0, self._loaded_at - (at - seconds))
+            requests[tenant] = SlowRequest(
+                at, _shortened(request_id), self._model, self._instance, rows, seconds, *stages, error, loading
+            )
+        return requests
 
     def _report(self, vitals: Vitals) -> None:
-        notes: dict[str, Any] = {"request": self._request, "batch": self._batch}
+        slowest = self._take_slowest()
+        notes: dict[str, Any] = {"request": next(iter(slowest.values()), None), "batch": self._batch}
+        if named := {tenant: request for tenant, request in slowest.items() if tenant}:
+            notes["by_tenant"] = named
         if link := self._host.link:
             notes["calls"], link.time_in_calls = link.time_in_calls, {}
-        self._request = self._batch = None
+        self._batch = None
         self._host.tell_supervisor({"totals": self.monitor.totals(), "vitals": vitals, "notes": notes})
