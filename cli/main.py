@@ -120,7 +120,15 @@ def main() -> None:
         except StartError as error:
             sys.exit(f"inferfleet up: {error}")
         arguments = ["up", *translated]
-    options = build_parser().parse_args(arguments)
+    options, rest = (parser := build_parser()).parse_known_args(arguments)
+    if options.command == "keys" and not any(word.startswith("-") for word in rest):
+        from . import keys
+
+        # argparse takes no more of a list of arguments once a flag has come between them.
+        options.options += rest
+        sys.exit(keys.run(options))
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if options.command == "check":
         from . import check
 

@@ -133,7 +133,7 @@ class _Command:
         meaning = "let callers on this host pass tensors in system shared memory"
         self.flag("--allow-client-shm", values.boolean, False, "BOOL", meaning)
         self.flag("--strict-readiness", values.boolean, False, "BOOL", "be ready only while every model is")
-        meaning = "lines of 'infer|manage KEY [tenant=NAME]'; or set INFERFLEET_INFER_KEYS and INFERFLEET_MANAGE_KEYS"
+        meaning = "lines of 'infer|manage KEY [OPTION...]'; or set INFERFLEET_INFER_KEYS and INFERFLEET_MANAGE_KEYS"
         self.flag("--api-keys", values.path, None, "FILE", meaning)
         meaning = "without keys, answer HTTP requests for these host names, besides localhost and addresses; * for any"
         self.flag("--allowed-hosts", values.names, [], "A,B", meaning)
@@ -329,4 +329,11 @@ def build_parser() -> argparse.ArgumentParser:
     letters.argument("--model", "only this model's", metavar="NAME")
     letters.flag("--json", values.boolean, False, "BOOL", "print a JSON list")
     letters.fleet_address()
+
+    keys = _Command(commands, "keys", "Make an API key, and print it or add it to a file of keys.")
+    keys.argument("action", "what to do", choices=("new",))
+    meaning = "tenant=NAME, weight=N, models=A,B, max_priority=N, max_concurrent=N or rate=PER_SECOND"
+    keys.argument("options", meaning, nargs="*", metavar="OPTION")
+    keys.argument("--manage", "give it the right 'manage', and not only 'infer'", action="store_true")
+    keys.argument("--file", "add it to this file, which is made with mode 600 if there is none", metavar="FILE")
     return parser

@@ -64,9 +64,8 @@ class KeysFile:
             if is_known:
                 return False
             raise
-        is_news = grants != self.grants or bool(self._fault)
         self.text, self.grants, self._fault, self._changed_at = text, grants, "", inf
-        return is_news
+        return True
 
     def _has_moved(self, now: float) -> bool:
         if (stamp := self._take_stamp()) == self._stamp:

@@ -14,6 +14,7 @@ from .forwarding import check_patterns
 from .http.app import HttpApp
 from .http.server.listener import Server
 from .nats.calls import CallForwarder
+from .nats.key_limits import KeyLimits
 from .nats.producers import ProducerForwarder
 from .nats.questions import answer_questions
 from .options import GatewayOptions
@@ -29,8 +30,9 @@ class Gateway:
         self._role = Role(settings, "gateway")
         self._core = Core(self._role, options)
         self._control = control = Control(self._role, self._core)
-        self._calls = CallForwarder(self._role)
-        self._producers = ProducerForwarder(self._role, self._core.keys, self._calls)
+        limits = KeyLimits(self._core)
+        self._calls = CallForwarder(self._role, limits)
+        self._producers = ProducerForwarder(self._role, self._core.keys, limits, self._calls)
         app = HttpApp(self._core, control)
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None

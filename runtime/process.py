@@ -213,6 +213,9 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     async def stop(self, patience: float) -> None:
         self._process.terminate()
         if not await wait_for_event(self._ended, patience):

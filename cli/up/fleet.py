@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -92,6 +93,13 @@ def _inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in withheld}
 
 
+def _replace_file(file: Path, text: str) -> None:
+    """Writes a file that only this user can read, so that no reader sees a part of it."""
+    (draft := file.with_suffix(".new")).touch(0o600)
+    draft.write_text(text, "utf-8")
+    draft.replace(file)
+
+
 def _is_wanted(entry: dict[str, str]) -> bool:
     """Whether an entry of the index is for a model that someone has asked to load."""
     return bool(entry.get("state")) and entry.get("reason") != UNLOADED
@@ -116,8 +124,8 @@ def _checked_names(sources: list[str]) -> list[str]:
 class Fleet:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        api_keys = KeysFile(options.api_keys).grants
-        self._has_keys = bool(api_keys)
+        self._keys = KeysFile(options.api_keys)
+        self._has_keys = bool(self._keys.grants)
         self._login = Login.of(options, self._has_keys or bool(options.tls_client_ca))
         gateway = from_fields(GatewayOptions, vars(options))
         self._has_tls = server_context(gateway, "http/1.1") is not None
@@ -156,28 +164,53 @@ class Fleet:
         self._data = (kept or scratch).absolute()
         self._data_lock = self._data_lock or lock_folder(scratch)
         # NATS cannot have a token beside users.
-        self._producer_keys = () if self._login.token else tuple(api_keys)
+        self._keys_log_in = self._has_keys and not self._login.token
         self._redis_password = secrets.token_hex(32) if self._login.is_needed else ""
         # It takes no password, and shows the inboxes, which are secrets.
         self._monitor_port = 0 if self._login.is_needed else free_port()
         self._redis_port = free_port()
         self._redis_url = f"redis://127.0.0.1:{self._redis_port}"
+        self._scratch, self._storage_config = scratch, storage_config(nats, self._data / "nats")
+        self._write_access()
         self._brokers = [self._nats_part(nats, scratch), self._redis_part(redis, scratch)]
         if self._login.is_generated:
             save_login(self._nats_url, self._login.user, self._login.password)
-        self._gateway = self._role("gateway", metrics_port=0)
+        self._gateway = self._role("gateway", metrics_port=0, api_keys=options.api_keys and scratch / "keys")
         self._gateway.environment |= {name: os.environ.get(name, "") for name in KEY_VARIABLES.values()}
         self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
         self._scheduler = self._role("scheduler", queue_replicas=1)
         self._has_started = False
 
+    def _write_access(self) -> None:
+        """Writes NATS's configuration and the gateway's keys.
+
+        The gateway reads a copy, so that it has the last good keys even if it restarts while their file is broken.
+        """
+        options, logins = self._options, self._keys.grants if self._keys_log_in else ()
+        config = access_config(self._login, logins, options.namespace, options.reply_prefix) + self._storage_config
+        monitoring = f"http: 127.0.0.1:{self._monitor_port}\n" if self._monitor_port else ""
+        _replace_file(self._scratch / "nats.conf", config + monitoring)
+        if options.api_keys:
+            _replace_file(self._scratch / "keys", self._keys.text + "\n")
+
+    async def _follow_keys(self) -> None:
+        def pass_on(_: object) -> None:
+            try:
+                self._write_access()
+            except OSError as error:
+                log.error("cannot pass the changed API keys on; save their file again", reason=str(error))
+            else:
+                # It reads its configuration again, and drops the connections of users who are gone.
+                if self._keys_log_in and (nats := self._brokers[0].child):
+                    nats.send_signal(signal.SIGHUP)
+
+        await self._keys.follow(pass_on)
+        await asyncio.Future()
+
     def _nats_part(self, server: Program, scratch: Path) -> _Part:
         options, store = self._options, self._data / "nats"
-        config = access_config(self._login, self._producer_keys, options.namespace, options.reply_prefix)
-        config += storage_config(server) + (f"http: 127.0.0.1:{self._monitor_port}\n" if self._monitor_port else "")
-        (scratch / "nats.conf").write_text(config)
-        move_streams(store, bool(self._producer_keys))
-        flags = ["-c", f"{scratch}/nats.conf", "-sd", str(store), "-a", options.nats_host, "-p", str(options.nats_port)]
+        move_streams(store, self._keys_log_in)
+        flags = ["-c", f"{scratch}/nats.conf", "-a", options.nats_host, "-p", str(options.nats_port)]
         # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
         threads = {"GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2))}
         return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log")
@@ -217,7 +250,8 @@ class Fleet:
         return _Part(name, [sys.executable, "-P", "-m", "inferfleet.cli", name], environment)
 
     async def run(self) -> None:
-        await first_of(*map(self._keep, self._brokers), self._run_roles(), self._restart_nats_when_stuck())
+        watches = self._restart_nats_when_stuck(), self._follow_keys()
+        await first_of(*map(self._keep, self._brokers), self._run_roles(), *watches)
 
     async def _restart_nats_when_stuck(self) -> None:
         def kill() -> None:
@@ -356,7 +390,7 @@ class Fleet:
     def _who_may_use_nats(self) -> str:
         if self._monitor_port:
             return f"monitoring http://127.0.0.1:{self._monitor_port}"
-        return "producers log in with an API key" if self._producer_keys else "it needs the fleet's credentials"
+        return "producers log in with an API key" if self._keys_log_in else "it needs the fleet's credentials"
 
     def _who_may_call(self) -> str:
         needs = {"an API key": self._has_keys, "a client certificate": self._options.tls_client_ca}

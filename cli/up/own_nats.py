@@ -21,6 +21,8 @@ from .brokers import Program
 _ANSWER_SECONDS = 5.0
 # NATS's own name for the account of a server that has no others, and the permission set's for the fleet's.
 _ONLY_ACCOUNT, _FLEET_ACCOUNT = "$G", "FLEET"
+# What producers publish to, and where that reaches the fleet.
+_SERVICES = {"infer.>": "infer.>", "call.>": "call.>", "cancel.*": "cancel.*", "queues": "queues.all"}
 # The same as deploy/nats/permissions.conf, which has the reasons.
 _PERMISSION_SET = """accounts {
   FLEET {
@@ -30,10 +32,10 @@ _PERMISSION_SET = """accounts {
       { service: "%(namespace)s.unchecked.infer.>", accounts: [PRODUCERS] }
       { service: "%(namespace)s.unchecked.call.>", accounts: [PRODUCERS], response_threshold: "24h" }
       { service: "%(namespace)s.unchecked.cancel.*", accounts: [PRODUCERS] }
+      { service: "%(namespace)s.unchecked.queues.all", accounts: [PRODUCERS] }
       { stream: %(inboxes)s, accounts: [PRODUCERS] }
     ]
     imports: [
-      { stream: { account: PRODUCERS, subject: "%(namespace)s.queues" } }
       { stream: { account: PRODUCERS, subject: %(fleet_inboxes)s } }
       { service: { account: SYSTEM, subject: "$SYS.REQ.ACCOUNT.PRODUCERS.*" }, to: "$SYS.REQ.ACCOUNT.PING.*" }
     ]
@@ -45,7 +47,6 @@ _PERMISSION_SET = """accounts {
     ]
     users: [%(producers)s]
     exports: [
-      { stream: "%(namespace)s.queues", accounts: [FLEET] }
       { stream: %(fleet_inboxes)s, accounts: [FLEET] }
     ]
     imports: [
@@ -112,9 +113,9 @@ def access_config(login: Login, api_keys: Collection[str], namespace: str, reply
         for key in api_keys
     )
     services = (
-        f'{{ service: {{ account: FLEET, subject: "{namespace}.unchecked.{rest}" }}, '
+        f'{{ service: {{ account: FLEET, subject: "{namespace}.unchecked.{inside}" }}, '
         f'to: "{namespace}.{rest}", share: true }}'
-        for rest in ("infer.>", "call.>", "cancel.*")
+        for rest, inside in _SERVICES.items()
     )
     return _PERMISSION_SET % {
         "namespace": namespace,
@@ -126,13 +127,13 @@ def access_config(login: Login, api_keys: Collection[str], namespace: str, reply
     }
 
 
-def storage_config(server: Program) -> str:
-    """The part of nats-server's file that says how JetStream stores."""
+def storage_config(server: Program, store: Path) -> str:
+    """The part of nats-server's file that says how JetStream stores. With `store` as a flag, it would not reload."""
     said = subprocess.run([server.path, "--version"], env=server.environment, capture_output=True, text=True).stdout
     # 2.9 syncs every two minutes, and refuses the setting.
     sync = "" if re.search(r"\bv2\.9\.", said) else ', sync_interval: "1s"'
     # The usual limit follows the free space, and NATS would leave out streams that were made when there was more.
-    return f"jetstream {{ max_file_store: {1 << 50}{sync} }}\n"
+    return f"jetstream {{ store_dir: {_quoted(str(store))}, max_file_store: {1 << 50}{sync} }}\n"
 
 
 def move_streams(store: Path, has_accounts: bool) -> None:

@@ -18,6 +18,8 @@ from ...schemas.errors import Code, InferenceError, bad_subject, invalid
 from ...schemas.wire.messages import Body, address_in, decode, encode, id_of, looks_like_json
 from ...schemas.wire.names import split_subject
 from ..exchange import count_refusal, decoupled_refusal
+from ..grants import KEYLESS, Grant
+from .key_limits import KeyLimits
 
 
 def encode_to_queue(body: Body, is_json: bool) -> bytes:
@@ -28,8 +30,8 @@ def encode_to_queue(body: Body, is_json: bool) -> bytes:
 
 
 class CallForwarder:
-    def __init__(self, role: Role) -> None:
-        self._bus, self._role = role.bus, role
+    def __init__(self, role: Role, limits: KeyLimits) -> None:
+        self._bus, self._role, self._limits = role.bus, role, limits
         self._subscription: Subscription | None = None
         self._forwarding: set[asyncio.Task[None]] = set()
 
@@ -46,30 +48,37 @@ class CallForwarder:
     def _hear(self, message: Message) -> None:
         self.forward(message, message.subject)
 
-    def forward(self, message: Message, subject: str, stamp: Callable[[Body], Body] = dict) -> None:
-        """Queues a call to `subject`. `stamp` gives the body to queue, or raises why there is none."""
+    def forward(self, message: Message, subject: str, authorize: Callable[[Body], Grant] | None = None) -> None:
+        """Queues a call to `subject`. `authorize` gives its sender's grant, or raises. The fleet's user needs none."""
         if self._bus.may_answer(message.reply):
-            self._forwarding.add(task := spawn(self._forward(message, subject, stamp), is_vital=False))
+            self._forwarding.add(task := spawn(self._forward(message, subject, authorize), is_vital=False))
             task.add_done_callback(self._forwarding.discard)
 
-    async def _forward(self, message: Message, subject: str, stamp: Callable[[Body], Body]) -> None:
+    async def _forward(self, message: Message, subject: str, authorize: Callable[[Body], Grant] | None) -> None:
         envelope, body = Envelope(message.reply, "", looks_like_json(message.data)), None
-        model, lane = split_subject(subject)
+        (model, lane), grant, counted = split_subject(subject), KEYLESS, None
         try:
             body, _ = decode(message.data, self._bus.settings.limits)
             envelope.id = id_of(body)
             if lane is None:
                 raise bad_subject(subject)
+            if authorize:
+                lane, body = self._limits.restrict(grant := authorize(body), model, lane, body)
             spec, version = self._role.catalog.view.resolve(model, lane)
             if is_decoupled(self._role.catalog.view.config_of(spec, version)):
                 raise decoupled_refusal("NATS request/reply")
-            data = encode_to_queue({**stamp(body), "reply": message.reply, "grouped": False}, envelope.is_json)
+            body = {**body, "reply": message.reply, "grouped": False}
+            data = encode_to_queue(body, envelope.is_json)
+            if counted := self._limits.admit(grant, model, lane, body):
+                await self._limits.listen(counted)
             await self._store(model, self._bus.names.infer(model, lane), data)
         except InferenceError as error:
+            if counted:
+                self._limits.end(counted)
             if body is None:
                 envelope.id = id_of(address_in(message.data))
             envelope.send_failure(self._bus, error)
-            count_refusal(self._role, model, lane.version if lane else None, error)
+            count_refusal(self._role, model, lane.version if lane else None, error, grant.tenant)
 
     async def _store(self, model: str, subject: str, data: bytes) -> None:
         try:

@@ -12,13 +12,22 @@ from ...schemas.errors import InferenceError
 from ...schemas.wire.messages import dump_json, failure_body, pack
 from ..control import Control
 from ..core import Core
-from ..grants import KEYLESS
+from ..grants import KEYLESS, Grant
+from ..keys import invalid_key
+from .producers import sender_of
 
 
 async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
-    async def queues(_: Message) -> bytes:
+    def grant_of(message: Message) -> Grant:
+        if message.subject == bus.names.queues:
+            return KEYLESS
+        if not (user := sender_of(message)):
+            raise invalid_key()
+        return core.keys.grant_of_user(user)
+
+    async def queues(message: Message) -> bytes:
         try:
-            return dump_json(await core.queues(KEYLESS))
+            return dump_json(await core.queues(grant_of(message)))
         except InferenceError as error:
             return dump_json(failure_body("", error))
 
@@ -34,6 +43,7 @@ async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
 
     await _answer(bus, bus.names.internal("weights"), weights)
     await _answer(bus, bus.names.queues, queues)
+    await _answer(bus, bus.names.unchecked("queues", "all"), queues)
     await _answer(bus, bus.names.internal("index"), index)
 
 

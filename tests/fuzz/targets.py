@@ -27,6 +27,7 @@ from inferfleet.gateway.http import codec as http_codec
 from inferfleet.gateway.http import compression
 from inferfleet.gateway.http.inspection import Inspection
 from inferfleet.gateway.http.server.heads import BadRequest, Dechunker, parse_head
+from inferfleet.gateway.keys_format import KeysError, parse_keys
 from inferfleet.gateway.openai import embeddings, orders, replies, tokens, transcriptions
 from inferfleet.gateway.openai.responses.order import parse_response
 from inferfleet.gateway.openai.responses.reply import ResponseReply
@@ -542,6 +543,18 @@ def subject(data):
     assert names.split_subject(names.Names().infer(name, lane)) == (name, lane)
     _, lane = names.split_subject(f"inferfleet.infer.{name}")
     assert lane is None or name.endswith(lane.suffix)
+
+
+@target(b"infer s3cret tenant=a weight=2 models=m,n max_priority=1 max_concurrent=8 rate=0.5 # b\r\nmanage k tenant=a")
+def keys_file(data):
+    try:
+        grants = parse_keys(data.decode(errors="replace"), {})
+    except KeysError as error:
+        assert "s3cret" not in str(error)
+        return
+    weights = {grant.tenant: grant.weight for grant in grants.values()}
+    assert grants and all(grant.weight == weights[grant.tenant] for grant in grants.values())
+    assert all(grant.tenant and 0 < grant.weight < 1e6 and 0 <= grant.rate < 1e6 for grant in grants.values())
 
 
 @target(CONFIG, CONFIG.decode().encode("utf-16"), SEQUENCE_CONFIG, ENSEMBLE_CONFIG)

@@ -237,6 +237,11 @@ class Streams:
             self._fail(stream, InferenceError(Code.CANCELLED, "nobody listens to the stream"))
         elif message.data == NOT_WANTED:
             self._totals.count_failure(Code.CANCELLED)
+            if not stream.record.is_grouped:
+                # A gateway may be counting it against its key's limit, until the last chunk.
+                envelope = stream.record.envelope
+                body = {**failure_body(envelope.id, cancelled()), **self._marks(stream), "final": True}
+                self._bus.send(envelope.reply, encode(body, envelope.is_json))
             self.close(stream.record)
             self._replies.drop(stream.record)
         else:
