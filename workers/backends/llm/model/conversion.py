@@ -3,6 +3,8 @@
 Embeddings, activations, RoPE's frequencies and the scale of attention remain transformers' own.
 """
 
+import contextlib
+import ctypes
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -27,6 +29,9 @@ def convert(model: Any, as_int8: bool) -> Decoder:
         # The largest goes first.
         head = threads.submit(make_linear, model.lm_head.weight, None, as_int8)
         layers = list(threads.map(take_layer, range(len(family.layers))))
+    # glibc would keep the memory of the original weights, which is more than the new ones take.
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
     return Decoder(
         config=model.config,
         dtype=model.dtype,
