@@ -19,10 +19,9 @@ from .large_json import read_json
 from .origins import Hosts, refuse_other_sites
 from .predict import answer_predict
 from .routes import Route, find_route
-from .server.heads import Head, Headers
+from .server.heads import REMEMBERED_BYTES, REMEMBERED_HEADS, Head, Headers
 from .server.request import HttpRequest, Response
 
-_REMEMBERED_HEADS = 256
 _ANSWERS = {"generate": answer_generate, "predict": answer_predict}
 # Other servers' routes that are served with OpenAI's.
 _BESIDE_V1 = ("/v2/rerank", "/tokenize", "/detokenize")
@@ -58,9 +57,11 @@ class HttpApp:
             if head.method not in route.methods:
                 http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":
-                if len(self._infer_heads) >= _REMEMBERED_HEADS:
+                if len(self._infer_heads) >= REMEMBERED_HEADS:
                     self._infer_heads.clear()
-                known = self._infer_heads[head] = InferHead.of(core, route, head, grant)
+                known = InferHead.of(core, route, head, grant)
+                if len(head.data) <= REMEMBERED_BYTES:
+                    self._infer_heads[head] = known
                 HttpInference(core, known, http_request)
             elif answer := _ANSWERS.get(route.action):
                 spawn(self._respond(http_request, answer(core, route, http_request, grant)), is_vital=False)

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2
 from inferfleet.client import InferenceError
 from inferfleet.schemas.wire.tenants import key_id
 from support.callers import body_of, floats_in
-from support.models import Puppet, write_model
+from support.models import Puppet, python_model, write_model
 from support.pipelines import Streamer, ensemble_config, read, read_all, stream_body
 from support.processes import INFERFLEET
 from support.rpc import ExtraGateway, OpenStream, message_of, stub_for
@@ -30,13 +30,20 @@ LIMITS = {
     "narrow": "models=puppet,nowhere",
     "meek": "max_priority=2",
     **dict.fromkeys(("single", "single-nats", "single-steps", "single-dying"), "max_concurrent=1"),
-    **dict.fromkeys(("rare", "rare-nats", "rare-steps"), SLOW),
+    **dict.fromkeys(("rare", "rare-nats", "rare-steps", "rare-openai"), SLOW),
     **dict.fromkeys(("leaving", "changing"), "tenant=moving"),
 }
 KEYS = "manage s3cret-boss\nmanage s3cret-deputy models=puppet\n"
 KEYS += "".join(f"infer s3cret-{name} {options}\n" for name, options in LIMITS.items())
 PASSWORD = "s3cret0fleet"
 LEVELS = "max_batch_size: 1 dynamic_batching { priority_levels: 3 default_priority_level: 1 }"
+TEXT_TO_VECTOR = """max_batch_size: 1 input { name: "text" data_type: TYPE_STRING dims: [ 1 ] }
+    output { name: "vector" data_type: TYPE_FP32 dims: [ 2 ] }"""
+EMBEDDER = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("vector", np.float32([[1, 0]]))]) for _ in requests]
+"""
 X = {"x": np.float32([[1]])}
 
 
@@ -83,6 +90,7 @@ def fleet(shared_cluster):
     outer = ensemble_config([("spare", {"x": "x"}, {"y": "y"})], max_batch_size=1)
     write_model(fleet.repository, "outer", outer, {})
     Tally(fleet.repository, "tally", f"{PATIENT} oldest {{ max_candidate_sequences: 8 }} {STATE}")
+    python_model(fleet.repository, "embedder", TEXT_TO_VECTOR, EMBEDDER)
     fleet.keys = fleet.folder / "keys"
     fleet.keys.write_text(KEYS)
     (password := fleet.folder / "password").write_text(PASSWORD)
@@ -115,7 +123,7 @@ def test_over_http_other_models_are_refused_alike_whether_or_not_they_exist_and_
         assert b'"spare"' in ask(method, path, "boss").content
         assert b'"puppet"' in (listed := ask(method, path, "deputy").content) and b'"spare"' not in listed
     for path in "/v2/fleet/status", "/v2/fleet/usage":
-        assert b'"spare"' not in ask("GET", path, "deputy").content
+        assert all(b'"spare"' not in ask("GET", path, name).content for name in ("deputy", "narrow"))
 
 
 async def test_over_grpc_and_nats_other_models_are_refused_and_are_not_listed(fleet):
@@ -199,6 +207,15 @@ async def test_a_rate_is_the_fleets_and_an_idle_fleet_says_nothing_of_it(fleet):
         with pytest.raises(nats.errors.TimeoutError):
             for _ in range(10):
                 await reports.next_msg(1.2)
+
+
+def test_an_openai_request_counts_once_and_is_refused_in_that_apis_form(fleet):
+    body = {"model": "embedder", "input": ["a", "b", "c"]}
+    first, second = (fleet.request("POST", "/v1/embeddings", body, bearer("rare-openai")) for _ in range(2))
+    assert len(first.json["data"]) == 3 and second.status == 429 and 9000 < int(second.headers["retry-after"]) <= 10000
+    assert (second.json["error"]["type"], second.json["error"]["code"]) == ("rate_limit_error", "rate_limit_exceeded")
+    listed = [fleet.request("GET", "/v1/models", None, bearer(name)).json["data"] for name in ("free", "narrow")]
+    assert list(map(len, listed)) == [1, 0]
 
 
 async def test_a_producer_has_a_rate(fleet):

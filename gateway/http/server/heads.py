@@ -11,7 +11,8 @@ from urllib.parse import quote, unquote
 import httptools
 
 Headers = list[tuple[str, str]]
-_REMEMBERED_BYTES = 2048
+# Each API key has a head of its own.
+REMEMBERED_HEADS, REMEMBERED_BYTES = 2048, 2048
 _MOST_FRAMING_BYTES = 64 << 10
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 _VISIBLE = bytes(range(0x20, 0x7F)).decode()
@@ -94,12 +95,12 @@ def _parse(data: bytes) -> Head:
 
 
 # Most callers send the same head again and again.
-_parse_again = functools.lru_cache(maxsize=256)(_parse)
+_parse_again = functools.lru_cache(maxsize=REMEMBERED_HEADS)(_parse)
 
 
 def parse_head(data: bytes) -> Head:
     """Parses a request's line and headers. `data` ends with the blank line."""
-    return _parse_again(data) if len(data) <= _REMEMBERED_BYTES else _parse(data)
+    return _parse_again(data) if len(data) <= REMEMBERED_BYTES else _parse(data)
 
 
 class Dechunker:
