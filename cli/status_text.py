@@ -29,7 +29,7 @@ def describe(summary: Summary) -> str:
         format_table(list(map(_overview, models))) or "No model is loaded.",
         "\n".join(map(printable, _remarks(summary))),
         _section(f"p50 / p99 by stage, {lately}", [_stages(model) for model in models if model.stages]),
-        _section("Usage today (UTC), most model time first", list(map(_usage, (summary.usage or [])[:_USERS]))),
+        _section("Usage today (UTC), most model time first", _usage_rows((summary.usage or [])[:_USERS])),
         _section(f"Slowest requests {lately}", list(map(_slow, summary.slowest[:_SLOWEST]))),
     ]
     return "\n\n".join(filter(None, parts))
@@ -103,10 +103,16 @@ def _stages(model: Model) -> dict[str, Any]:
     return {"name": model.name, **cells}
 
 
+def _usage_rows(entries: list[UsageEntry]) -> list[dict[str, Any]]:
+    """Leaves out the columns that are empty, as those of tenants and tokens are in many fleets."""
+    rows = list(map(_usage, entries))
+    return [{name: cell for name, cell in row.items() if any(other[name] for other in rows)} for row in rows]
+
+
 def _usage(entry: UsageEntry) -> dict[str, Any]:
     return {
         "tenant": entry.tenant or None,
-        "name": entry.model,
+        "model": entry.model,
         "requests": f"{entry.requests:,}",
         "failed": f"{entry.failures:,}",
         "model time": _duration(entry.model_seconds),

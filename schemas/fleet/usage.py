@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import add
 from typing import Any
 
 from msgspec import Struct
@@ -35,7 +34,7 @@ class TenantCounts(Struct, gc=False):
 
 def add_row(total: list[Any], row: Sequence[Any]) -> None:
     """Adds a row to a total. Fields that only one of them has, as another release's may, are left as they are."""
-    total[: len(row)] = map(add, total, row)
+    total[: len(row)] = [old + new for old, new in zip(total, row, strict=False)]
 
 
 @dataclass

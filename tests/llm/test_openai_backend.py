@@ -115,6 +115,17 @@ def complete(fleet, model="large", **body):
     return fleet.request("POST", route, {"model": model, **body})
 
 
+def test_the_fleets_usage_has_the_engines_tokens(fleet):
+    def used():
+        return (fleet.get("/v2/fleet/usage?model=large").json["usage"] or [{}])[0]
+
+    # It is the first test to call this model.
+    said = complete(fleet, prompt="hello", max_tokens=5, ignore_eos=True).json["usage"]
+    entry = wait_until(lambda: (entry := used()).get("requests") and entry)
+    assert (entry["prompt_tokens"], entry["completion_tokens"]) == (said["prompt_tokens"], 5)
+    assert entry["model_seconds"] > 0
+
+
 @pytest.mark.parametrize(
     "body",
     [

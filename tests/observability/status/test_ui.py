@@ -113,11 +113,12 @@ async def test_the_page_says_when_the_fleet_or_the_gateway_is_away_and_recovers(
     await shows(page, "#link", "Live")
 
 
-async def test_a_browser_without_a_key_that_manages_sees_nothing(browser, fleet):
+async def test_a_browser_without_a_key_that_manages_sees_none_of_the_fleets_figures(browser, fleet):
     page = await browser.new_page(http_credentials={"username": "", "password": INFER_KEY})
+    await page.goto(f"http://127.0.0.1:{fleet.http_port}/ui")
+    await page.locator(".model", has_text="broken").wait_for()
+    assert not await page.locator(".problem, .figure").count() and "weights" not in await page.content()
     for path in ("/ui", "/v2/fleet/status"):
-        response = await page.goto(f"http://127.0.0.1:{fleet.http_port}{path}")
-        assert response.status == 403 and "puppet" not in await page.content()
         assert 'Basic realm="inferfleet"' in fleet.get(path).headers.get_all("www-authenticate")
 
 
