@@ -41,7 +41,9 @@ async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
     async def weights(message: Message) -> bytes:
         return pack(core.keys.weights_of(msgpack.unpackb(message.data)))
 
-    await _answer(bus, bus.names.internal("weights"), weights)
+    # A gateway without keys may stand beside those with, and would take every weight for 1.
+    if core.keys.is_on:
+        await _answer(bus, bus.names.internal("weights"), weights)
     await _answer(bus, bus.names.queues, queues)
     await _answer(bus, bus.names.unchecked("queues", "all"), queues)
     await _answer(bus, bus.names.internal("index"), index)

@@ -82,6 +82,8 @@ class SequenceTable:
             "grace": milliseconds(_GRACE_SECONDS),
             "backlog_size": rule.backlog_size,
             "saves_state": rule.saves_state,
+            # By escaped tenant, for sequences that start. 1 unless it is given.
+            "weights": {},
         }
 
     async def transact(self, fields: dict[str, Any]) -> TransactionResult:

@@ -15,6 +15,8 @@ local TABLE = KEYS[1]
 local DUE, BACKLOG, OWNERS = TABLE .. ':due', TABLE .. ':backlog', TABLE .. ':owners'
 -- The streams that have outlived their steps, which only the router reads.
 local STREAMS = TABLE .. ':streams'
+-- By tenant, the place in BACKLOG of its newest sequence.
+local PLACES = TABLE .. ':places'
 local args = cmsgpack.unpack(ARGV[1])
 local now = args.now
 if not now then
@@ -160,9 +162,16 @@ local function admit(id)
   promote()
   local owner, slot = place(id)
   if owner then return true, owner, slot end
-  if redis.call('ZCARD', BACKLOG) >= args.backlog_size then return false end
-  local last = redis.call('ZRANGE', BACKLOG, -1, -1, 'WITHSCORES')[2]
-  redis.call('ZADD', BACKLOG, (last or 0) + 1, id)
+  -- Tenants take turns: each waiting sequence stands one step behind its tenant's last, or behind the backlog's first.
+  local count, tenant = redis.call('ZCARD', BACKLOG), string.match(id, '^t([^:]*):') or ''
+  local first = tonumber(redis.call('ZRANGE', BACKLOG, 0, 0, 'WITHSCORES')[2]) or 0
+  local last = tonumber(redis.call('ZRANGE', BACKLOG, -1, -1, 'WITHSCORES')[2]) or 0
+  local own = redis.call('EXISTS', PLACES) == 0 and last or tonumber(redis.call('HGET', PLACES, tenant)) or 0
+  local turn = math.max(first, own) + 1 / (args.weights[tenant] or 1)
+  -- A backlog that others have filled does not keep a tenant out.
+  if count >= args.backlog_size * (turn < last and 2 or 1) then return false end
+  redis.call('HSET', PLACES, tenant, turn)
+  redis.call('ZADD', BACKLOG, turn, id)
   return true
 end
 
@@ -248,9 +257,10 @@ end
 
 -- Nothing stays in Redis for ever, even if the model is never served again.
 local function expire_the_table()
+  if redis.call('EXISTS', BACKLOG) == 0 then redis.call('DEL', PLACES) end
   local last = redis.call('ZRANGE', DUE, -1, -1, 'WITHSCORES')[2]
   local lifetime = last and math.max(last - now, 0) + args.grace or args.tombstone
-  for _, key in ipairs({ TABLE, DUE, BACKLOG, OWNERS }) do redis.call('PEXPIRE', key, lifetime) end
+  for _, key in ipairs({ TABLE, DUE, BACKLOG, PLACES, OWNERS }) do redis.call('PEXPIRE', key, lifetime) end
   for _, owner in ipairs(redis.call('SMEMBERS', OWNERS)) do redis.call('PEXPIRE', slots_of(owner), lifetime) end
   redis.call('PEXPIRE', STREAMS, math.max(lifetime, args.grace))
 end

@@ -17,7 +17,7 @@ from itertools import islice, takewhile
 
 # Also the cost of a request that takes none of this model's time, such as an ensemble's.
 _LEAST_SECONDS = 1e-5
-# What a tenant can be owed beyond two rounds of its requests, where the order could not be kept.
+# What all tenants together can be owed beyond two rounds of their requests, where the order could not be kept.
 _MOST_OWED_SECONDS = 0.25
 _IDLE_ACCOUNTS = 1024
 
@@ -92,24 +92,23 @@ class Shares:
     def is_shared(self, line: Hashable) -> bool:
         return len(self._line(line).by_tenant) > 1
 
-    def overtakers(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
-        """Those of the `count` requests that should start next which the line's own order would not start next.
-
-        `at_once` is how many may start between two calls.
-        """
-        own = self._line(line)
-        if len(own.by_tenant) < 2:
-            return []
+    def next_up(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
+        """The `count` requests that should start next, in order. `at_once` is how many may start between two calls."""
         self._settle(at_once)
-        fair = [number for _, number in islice(heapq.merge(*map(self._tagged, own.by_tenant.items())), count)]
-        in_order = set(takewhile(set(fair).__contains__, own.order))
+        tagged = map(self._tagged, self._line(line).by_tenant.items())
+        return [number for _, number in islice(heapq.merge(*tagged), count)]
+
+    def overtakers(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
+        """Those of `next_up` that the line's own order would not start next."""
+        fair = self.next_up(line, count, at_once) if self.is_shared(line) else []
+        in_order = set(takewhile(set(fair).__contains__, self._line(line).order))
         return [number for number in fair if number not in in_order]
 
     def ahead_of(self, line: Hashable, tenant: str) -> int:
         """About how many of a line's requests start before this tenant's newest."""
         by_tenant = self._line(line).by_tenant
         span = (len(by_tenant.get(tenant, ())) - 1) * self._step(tenant)
-        return sum(min(len(numbers), int(span / self._step(other))) for other, numbers in by_tenant.items())
+        return sum(min(len(numbers), round(span / self._step(other))) for other, numbers in by_tenant.items())
 
     def excess(self, line: Hashable, amount: float, *, by_room: bool = False) -> list[int]:
         """The requests to refuse so that a line shrinks by a count or by room: the newest of whoever has most."""
@@ -142,9 +141,9 @@ class Shares:
         for tenant, account in waiting.items():
             account.weight = self._weight_of(tenant)
         self._waiting_weight = sum(account.weight for account in waiting.values())
-        self._clock = max(self._clock, min(map(self._tag, waiting.values())))
+        self._clock = max(self._clock, min(map(self._tag, waiting.values()), default=0.0))
         for tenant, account in waiting.items():
-            floor = self._clock - 2 * at_once * self._step(tenant) - _MOST_OWED_SECONDS / account.weight
+            floor = self._clock - 2 * at_once * self._step(tenant) - _MOST_OWED_SECONDS / self._waiting_weight
             account.used += max(0.0, floor - self._tag(account))
 
     def _account(self, tenant: str) -> _Account:

@@ -13,10 +13,12 @@ from ...runtime.redis.sequence_table import RedisAway, SequenceTable, Transactio
 from ...runtime.role import Role
 from ...runtime.telemetry import stats
 from ...schemas.config.model_config import is_decoupled
-from ...schemas.config.sequences import Reason, SequenceRule, id_in
+from ...schemas.config.sequences import Reason, SequenceRule, id_in, split_key
 from ...schemas.errors import Code, InferenceError
 from ...schemas.fleet.catalog import State
+from ...schemas.wire.names import escape
 from ...schemas.wire.streams import stream_cut
+from ..weights import Weights
 from .checkpoint import Checkpoint
 from .dispatcher import Dispatcher
 from .open_streams import OpenStream, OpenStreams
@@ -40,7 +42,7 @@ class VersionRouter:
     ) -> None:
         """`constants` name the queue and the router's term."""
         self.queues, self.table, self.dispatcher = SequenceQueues(rule), table, dispatcher
-        self.open_streams = OpenStreams()
+        self.open_streams, self._weights = OpenStreams(), Weights(role.bus)
         # As of the last transaction; empty while Redis is away.
         self.gauges: dict[str, int] = {}
         self._role, self._rule, self._version = role, rule, version
@@ -212,6 +214,8 @@ class VersionRouter:
             "queues": self.queues.questions(now),
             "aborts": self.queues.aborts(),
         }
+        starting = {split_key(key)[0] for key, (_, is_start, *_), *_ in fields["queues"] if is_start}
+        fields["weights"] = {escape(tenant): self._weights.of(tenant) for tenant in starting}
         if self._caught_up_at is not None:
             fields["reaps_behind"], self._caught_up_at = milliseconds(now - self._caught_up_at), None
         return fields

@@ -31,7 +31,7 @@ from ...schemas.errors import Code, InferenceError, bad_subject, cancelled, expi
 from ...schemas.fleet.catalog import ModelSpec, Rank, State
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.streams import stream_cut
-from ...schemas.wire.tenants import MAX_TENANT_BYTES
+from ...schemas.wire.tenants import MAX_TENANT_BYTES, account_of
 from ..policy.admission import Supply, queue_is_full, queue_is_nearly_full
 from ..policy.cancellations import Cancellations
 from .backlog import Backlog, Entry
@@ -201,7 +201,7 @@ class Sweeper:
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
         is_grouped = envelope.is_grouped(body)
         entry = Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
-        entry.tenant = tenant[:MAX_TENANT_BYTES] if type(tenant := body.get("tenant")) is str else ""
+        entry.tenant = account_of(tenant[:MAX_TENANT_BYTES]) if type(tenant := body.get("tenant")) is str else ""
         self._backlog.add(sequence, entry, entry.deadline + _PASS_SECONDS)
         if policy.delays:
             limits = Limits(limits.total)

@@ -5,8 +5,8 @@ The tensors are those of Triton's vLLM backend, with token ids and chat messages
 
 import hashlib
 import json
+import os
 import re
-import secrets
 import struct
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -178,7 +178,7 @@ class Progress:
 def call_start(index: int, name: str, arguments: str = "", call_id: str = "") -> Body:
     """The first piece of a tool call."""
     function = {"name": name, "arguments": arguments}
-    return {"index": index, "id": call_id or f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    return {"index": index, "id": call_id or f"call_{os.urandom(12).hex()}", "type": "function", "function": function}
 
 
 def call_piece(index: int, arguments: str) -> Body:

@@ -102,6 +102,7 @@ class Fleet:
             self.table.transact(self.fields(queues=self.queues.questions(self.now), aborts=self.queues.aborts()))
         )
         self.confirmed, self.is_new, self.endings = self.result.number, False, []
+        self.sent_by_then = list(self.sent)
         self.ended += [tuple(event[1:]) for event in self.result.events if event[0] == "ended"]
         self.queues.apply(self.result.events, self.now)
         effects = self.queues.take_effects()
@@ -240,7 +241,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def only_an_idle_sequence_is_reaped(self):
         reaped = {event[1] for event in self.fleet.result.events if event[0] == "ended" and event[2] == "expired"}
-        assert not [sent for sent in self.fleet.sent if sent.is_queued and sent.key in reaped]
+        assert not [sent for sent in self.fleet.sent_by_then if sent.is_queued and sent.key in reaped]
 
     def teardown(self):
         if not (fleet := self.fleet):
@@ -285,6 +286,17 @@ def test_the_backlog_is_first_come_and_bounded_and_idle_time_starts_with_the_slo
     fleet.now += IDLE - 1
     fleet.settle()
     assert [(key, reason) for key, reason, *_ in fleet.ended] == [("i0", "ended"), ("i1", "expired")]
+
+
+def test_tenants_take_turns_for_slots_by_weight_and_a_full_backlog_keeps_out_only_who_filled_it(fleet):
+    fleet.table._constants |= {"backlog_size": 4, "weights": {"ben": 2}}
+    flood = [fleet.send(f"tann:i{n}", is_start=True) for n in range(7)]
+    fleet.settle()
+    later = [fleet.send(f"tben:i{n}", is_start=True) for n in range(3)]
+    fleet.settle()
+    assert flood[-1].answers[0].code == "RESOURCE_EXHAUSTED" and not any(sent.answers for sent in later)
+    order = ["tann:i2", "tben:i0", "tann:i3", "tben:i1", "tben:i2", "tann:i4", "tann:i5"]
+    assert [key for key, _ in fleet.members("backlog")] == order
 
 
 def test_a_new_sequence_goes_to_the_least_loaded_instance_and_its_lowest_free_slot(fleet):

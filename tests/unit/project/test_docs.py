@@ -55,8 +55,11 @@ def test_each_page_that_another_file_names_exists():
     assert named and [(file, link) for file, link in named if not resolves(PAGES[0], link)] == []
 
 
-@pytest.mark.parametrize(("heading", "backend"), [("The llm backend", "llm"), ("Other engines", "openai")])
-def test_no_documented_parameter_of_a_generator_is_reported_as_ignored(heading, backend):
-    section = prose(ROOT / "docs/reference/text-generation.md").partition(f"## {heading}\n")[2].partition("\n#")[0]
+@pytest.mark.parametrize(
+    ("page", "heading", "backend"),
+    [("text-generation", "The llm backend", "llm"), ("other-engines", "Other engines", "openai")],
+)
+def test_no_documented_parameter_of_a_generator_is_reported_as_ignored(page, heading, backend):
+    section = prose(ROOT / f"docs/reference/{page}.md").partition(f"# {heading}\n")[2].partition("\n#")[0]
     names = set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE))
     assert len(names) > 5 and names <= FORMATS[backend].parameters

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Start, Wait, plan
+from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Start, Urgency, Wait, plan
+from inferfleet.scheduler.policy.costs import Costs
 from inferfleet.schemas.config.model_config import fill_batching_defaults
 from inferfleet.schemas.config.pbtxt import parse_config
 
@@ -14,6 +15,7 @@ class Queued:
     rows: int = 1
     key: str = "a"
     stored_at: float = 0.0
+    level: int = 2
 
 
 def rule_of(text):
@@ -145,3 +147,29 @@ def test_after_running_out_of_memory_batches_stay_small_for_a_while():
     assert limit.apply(rule, 0.0) == rule
     limit.lower_to(3, 100.0)
     assert [limit.apply(rule, now).max_rows for now in (100.0, 109.0, 111.0)] == [3, 3, 8]
+
+
+def sizes_beside_urgent_work(seconds, urgent_at, times):
+    """The batches of a model with a long backlog at level 2, which learns its costs as it goes."""
+    urgency, costs, sizes = Urgency(), Costs(64), []
+    for now in times:
+        waiting = [Queued(level=1)] * (now in urgent_at) + [Queued()] * 200
+        sizes.append(rows := urgency.apply(rule(64), waiting, costs, now).max_rows)
+        costs.learn(rows, rows, seconds(rows), now)
+    return sizes
+
+
+def test_batches_are_short_while_a_more_urgent_level_is_active_and_full_again_afterwards():
+    sizes = sizes_beside_urgent_work(lambda rows: 0.005 + 0.002 * rows, {2}, [0, 1, 2, 3, 4, 5, 11, 13])
+    assert sizes == [64, 64, 32, 16, 8, 8, 8, 64]
+
+
+@pytest.mark.parametrize("seconds", [lambda rows: 0.1, lambda rows: 0.0001 * rows], ids=["flat", "quick"])
+def test_batches_stay_full_where_a_shorter_one_would_gain_little(seconds):
+    assert sizes_beside_urgent_work(seconds, {1}, range(6))[2:] == [64] * 4
+
+
+def test_urgent_requests_themselves_fill_their_batches():
+    urgency, costs = Urgency(), Costs(64)
+    costs.learn(64, 64, 0.128, 0), costs.learn(8, 8, 0.016, 0)
+    assert urgency.apply(rule(64), [Queued(level=1)] * 40 + [Queued()] * 40, costs, 0).max_rows == 40

@@ -36,7 +36,10 @@ class AnswerParser:
         self._trims = expected.starts_thinking or (expected.is_strict and not expected.is_verbatim)
         # Each state takes what it can from `_held`, and returns whether the next one should go on.
         self._state: Callable[[Progress], bool] = self._reasoning if expected.starts_thinking else self._start
-        self.call_count = 0
+        # Each call's name and arguments, as one text.
+        self.calls: list[str] = []
+        # Whether a call is complete that equals an earlier one.
+        self.has_repeated = False
         self._nesting = _Nesting()
 
     @property
@@ -97,21 +100,22 @@ class AnswerParser:
     def _name(self, progress: Progress) -> bool:
         form = self._expected.calls
         assert form
-        before = re.escape(form.between or "") if self.call_count else re.escape(form.opening)
+        before = re.escape(form.between or "") if self.calls else re.escape(form.opening)
         if not (found := re.search(rf"{before}([\w.:/-]+?){re.escape(form.middle)}(?=\{{)", self._held)):
             return False
-        progress.tool_calls.append(call_start(self.call_count, found[1]))
+        progress.tool_calls.append(call_start(len(self.calls), found[1]))
         self._held, self._state = self._held[found.end() :], self._arguments
-        self.call_count += 1
+        self.calls.append(found[1])
         return True
 
     def _arguments(self, progress: Progress) -> bool:
         end = self._nesting.end_in(self._held)
         text, self._held = self._held[:end], "" if end is None else self._held[end:]
         if text:
-            progress.add(Progress(tool_calls=[call_piece(self.call_count - 1, text)]))
+            progress.add(Progress(tool_calls=[call_piece(len(self.calls) - 1, text)]))
+            self.calls[-1] += text
         if end is not None:
-            self._state = self._name
+            self._state, self.has_repeated = self._name, self.calls[-1] in self.calls[:-1]
         return end is not None
 
     def _take_until(self, tags: list[str]) -> tuple[str, bool]:

@@ -9,7 +9,7 @@ from .....schemas.wire.messages import Body
 
 _OPTIONS = {
     # Endless white space is valid JSON, and models fall into it.
-    "whitespace_pattern": r"\x20|\n[\x20\t]{0,24}",
+    "whitespace_pattern": r"\x20|\n[\x20\t]{0,16}",
     # With \u or \/, an additional property could spell a declared one's name and take its place.
     "json_allowed_escapes": '"\\bfnrt',
 }
@@ -18,7 +18,7 @@ _LISTS, _MAPS = ("items", "prefixItems", "anyOf", "oneOf", "allOf"), ("propertie
 _OF_OBJECTS = {*_MAPS, "additionalProperties", "required", "minProperties"}
 
 
-def enforceable(schema: Body, is_lenient: bool = False) -> Body:
+def enforceable(schema: Body, is_lenient: bool = False, is_one_line: bool = False) -> Body:
     """A copy of a schema with llguidance's options. Raises ValueError for what it would accept and not enforce.
 
     An object that lists its properties, and says nothing of others, gets no others. That is valid, and what was meant.
@@ -38,7 +38,8 @@ def enforceable(schema: Body, is_lenient: bool = False) -> Body:
         # The same name could be written twice.
         if is_open and isinstance(least, int | float) and least > named + 1:
             raise ValueError("minProperties can be at most one above the number of required properties")
-    return schema | {"x-guidance": _OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+    options = _OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+    return schema | {"x-guidance": options | {"whitespace_pattern": r"\x20"} if is_one_line else options}
 
 
 def _parts(schema: Any) -> Iterator[Body]:

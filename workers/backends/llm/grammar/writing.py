@@ -25,6 +25,8 @@ class _Wanted(NamedTuple):
     path: str
     # Otherwise it is enforced only as far as it can be.
     is_binding: bool
+    # As templates write a call's arguments.
+    is_one_line: bool = False
 
 
 def write_grammar(structure: Structure | None, chat: Chat, form: CallFormat | None) -> str:
@@ -87,21 +89,21 @@ def _arguments(function: Body, path: str, is_binding: bool) -> _Wanted:
         raise invalid(f"'{path}.type' must be 'object'")
     if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "title", "description"}:
         schema = _NO_PARAMETERS
-    return _Wanted(schema | {"type": "object"}, path, is_binding)
+    return _Wanted(schema | {"type": "object"}, path, is_binding, is_one_line=True)
 
 
 def _enforceable(wanted: list[_Wanted]) -> list[Body]:
     schemas = []
-    for schema, path, is_binding in wanted:
+    for schema, path, is_binding, is_one_line in wanted:
         with _refusing(path):
-            schemas.append(enforceable(schema, is_lenient=not is_binding))
+            schemas.append(enforceable(schema, not is_binding, is_one_line))
     with _refusing(wanted[0].path if len(wanted) == 1 else "tools"):
         problems = problems_in([json.dumps({"grammars": [{"json_schema": schema}]}) for schema in schemas])
     for place, (one, problem) in enumerate(zip(wanted, problems, strict=True)):
         if problem and one.is_binding:
             raise refusal(one.path, problem)
         if problem:
-            schemas[place] = enforceable({"type": "object"})
+            schemas[place] = enforceable({"type": "object"}, is_one_line=True)
     return schemas
 
 
