@@ -12,6 +12,7 @@ import msgpack
 import nats.errors
 import numpy as np
 
+from chaos.fleet import STATELESS, TENANTS
 from inferfleet.client import InferenceError
 from support.callers import body_of, floats_in
 from support.sequences import output, step
@@ -20,6 +21,7 @@ from support.sequences import output, step
 @dataclass(slots=True)
 class Outcome:
     way: str
+    tenant: str
     model: str
     expected: float
     sent_at: float
@@ -35,14 +37,18 @@ class Callers:
         # After this many requests callers take their time, except while a fault is striking.
         self.enough, self.is_striking = math.inf, False
         self._fleet, self._dice, self._timeout = fleet, dice, timeout
-        self._numbers = itertools.count(1)
+        self._numbers, self._sequence_ids = itertools.count(1), {}
 
     @contextlib.asynccontextmanager
     async def calling(self, ways=("http", "nats", "client")):
         cluster = self._fleet.cluster
         async with cluster.client() as client, cluster.producer() as producer:
             loops = {
-                "http": [*[(self._over_http, n) for n in range(24)], *[(self._steps_over_http, n) for n in range(4)]],
+                "http": [
+                    *[(self._over_http, n, "quick", TENANTS[n // 12]) for n in range(24)],
+                    *[(self._over_http, n, "contested", TENANTS[n // 10]) for n in range(14)],
+                    *[(self._steps_over_http, n, ("saved", "own")[n // 2], TENANTS[n % 2]) for n in range(4)],
+                ],
                 "nats": [(self._over_nats, producer.connection)] * 8,
                 "client": [(self._large, client), *[(self._steps_ahead, client, m) for m in ("saved", "own") * 2]],
             }
@@ -54,8 +60,8 @@ class Callers:
                 self.is_running = False
                 await asyncio.gather(*tasks)
 
-    async def _record(self, way, model, expected, call):
-        self.outcomes.append(outcome := Outcome(way, model, expected, time.monotonic()))
+    async def _record(self, way, tenant, model, expected, call):
+        self.outcomes.append(outcome := Outcome(way, tenant, model, expected, time.monotonic()))
         try:
             async with asyncio.timeout(self._timeout + 3):
                 outcome.got = await call
@@ -66,7 +72,7 @@ class Callers:
         outcome.ended_at = time.monotonic()
         if outcome.error:
             await asyncio.sleep(0.1)
-        elif len(self.outcomes) > self.enough and not self.is_striking:
+        elif len(self.outcomes) > self.enough and not self.is_striking and model != "contested":
             await asyncio.sleep(0.25)
         return not outcome.error
 
@@ -74,7 +80,13 @@ class Callers:
         # Exact as an FP32.
         return next(self._numbers) % (1 << 23)
 
-    async def _post(self, link, number, model, body):
+    def _shared_id(self, tenant, model):
+        """The newest id that any tenant has used, or the next if this tenant has used it itself."""
+        newest, users = self._sequence_ids.get(model, (0, {tenant}))
+        self._sequence_ids[model] = (self._value(), {tenant}) if tenant in users else (newest, {*users, tenant})
+        return self._sequence_ids[model][0]
+
+    async def _post(self, link, number, tenant, model, body):
         body["parameters"] = (
             {**body.get("parameters", {}), "timeout": self._timeout * 10**6} if model != "quick" else {}
         )
@@ -83,8 +95,8 @@ class Callers:
             link[:] = link or await asyncio.open_connection("127.0.0.1", self._fleet.ports[number % 2])
             reader, writer = link
             writer.write(
-                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
-                % (model.encode(), len(data), data)
+                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %b\r\n"
+                b"Content-Length: %d\r\n\r\n%b" % (model.encode(), tenant.encode(), len(data), data)
             )
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             answer = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))
@@ -97,23 +109,26 @@ class Callers:
             raise
         if "error" in answer:
             raise InferenceError(head.split()[1].decode(), answer["error"])
-        return floats_in(answer)[0] if model == "quick" else output(answer)
+        return floats_in(answer)[0] if model in STATELESS else output(answer)
 
-    async def _over_http(self, number):
+    async def _over_http(self, number, model, tenant):
         link = []
         while self.is_running:
             value = self._value()
-            await self._record("http", "quick", value + 1, self._post(link, number, "quick", body_of(value)))
+            await self._record(
+                "http", tenant, model, value + 1, self._post(link, number, tenant, model, body_of(value))
+            )
 
-    async def _steps_over_http(self, number):
-        link, model = [], ("saved", "own")[number // 2]
+    async def _steps_over_http(self, number, model, tenant):
+        """Both tenants use the same ids at the same time, so state that crosses is a wrong sum."""
+        link = []
         while self.is_running:
-            sequence_id, total, length = self._value(), 0, self._dice.randint(1, 200)
+            sequence_id, total, length = self._shared_id(tenant, model), 0, self._dice.randint(1, 200)
             for index in range(length):
                 total += (x := self._dice.randint(1, 1000))
                 is_last = index == length - 1 or not self.is_running
-                call = self._post(link, number, model, step(sequence_id, x, start=not index, end=is_last))
-                if not await self._record("http", model, total, call) or is_last:
+                call = self._post(link, number, tenant, model, step(sequence_id, x, start=not index, end=is_last))
+                if not await self._record("http", tenant, model, total, call) or is_last:
                     break
 
     async def _steps_ahead(self, client, model):
@@ -130,7 +145,7 @@ class Callers:
                 for index in range(4):
                     total += (x := self._dice.randint(1, 1000))
                     call = send(sequence_id, x, sequence_start=turn == index == 0, sequence_end=is_last and index == 3)
-                    calls.append(self._record("client", model, total, call))
+                    calls.append(self._record("client", "", model, total, call))
                 if not all(await asyncio.gather(*calls)) or is_last:
                     break
 
@@ -145,7 +160,7 @@ class Callers:
 
         while self.is_running:
             value = self._value()
-            await self._record("client", "quick", value + 1, send(value))
+            await self._record("client", "", "quick", value + 1, send(value))
             await asyncio.sleep(0.02)
 
     async def _over_nats(self, connection):
@@ -158,7 +173,10 @@ class Callers:
         async def send(value):
             reply = f"{inbox}.{value}"
             future = answers[reply] = asyncio.get_running_loop().create_future()
-            data, connected = msgpack.packb({**body_of(value, timeout=self._timeout * 10**6), "reply": reply}), None
+            data, connected = (
+                msgpack.packb({**body_of(value, timeout=self._timeout * 10**6), "reply": reply, "tenant": "cy"}),
+                None,
+            )
             while not future.done():
                 # As docs/reference/nats.md says: an answer that comes while its producer is disconnected is gone.
                 if connected != (connected := connection.stats["reconnects"]):
@@ -174,4 +192,4 @@ class Callers:
         await connection.subscribe(f"{inbox}.*", cb=hear)
         while self.is_running:
             value = self._value()
-            await self._record("nats", "quick", value + 1, send(value))
+            await self._record("nats", "cy", "quick", value + 1, send(value))

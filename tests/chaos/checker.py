@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import psutil
 import redis
 
-from chaos.fleet import MODELS
+from chaos.fleet import MODELS, STATELESS
 from support.processes import is_alive
 from support.waiting import wait_until
 
 # Requests that the callers can have in flight at once.
-IN_FLIGHT = 24 + 4 + 8 + 1 + 16
+IN_FLIGHT = 24 + 14 + 4 + 8 + 1 + 16
 # How long after a fault a sequence may still learn that it was lost.
 _ECHO_SECONDS = 1.0
 
@@ -38,7 +38,7 @@ def _may_cause(fault, outcome):
         "gateway": fault == "kill gateway" and outcome.way == "http" and code in ("NOT_ACCEPTED", "503"),
         "scheduler": False,
         "nats": code == "NOT_ACCEPTED" or "NATS" in outcome.error,
-        "redis": outcome.model != "quick" and (is_lost or "Redis" in outcome.error),
+        "redis": outcome.model not in STATELESS and (is_lost or "Redis" in outcome.error),
     }[part]
 
 
@@ -62,6 +62,21 @@ def check_counters(counted, outcomes, faults):
         seen = sum(outcome.model == model and not outcome.error for outcome in outcomes)
         if abs(count - seen) > faults * IN_FLIGHT:
             yield f"miscounted: callers saw {seen} successes of {model}, and the fleet counted {count}"
+
+
+def used(cluster):
+    """The successes in the fleet's usage, by tenant and model."""
+    entries = cluster.get("/v2/fleet/usage").json["usage"]
+    return Counter({(entry["tenant"], entry["model"]): entry["requests"] - entry["failures"] for entry in entries})
+
+
+def check_usage(counted, outcomes, faults):
+    """Exact without faults. A fault may lose a role's latest counts, but never adds to a tenant more than a repeat."""
+    seen = Counter((outcome.tenant, outcome.model) for outcome in outcomes if not outcome.error)
+    for whose in sorted((+counted).keys() | seen.keys()):
+        most, least = seen[whose] + faults * IN_FLIGHT if seen[whose] else 0, 1 if faults else seen[whose]
+        if not least <= counted[whose] <= most:
+            yield f"misattributed: {whose} saw {seen[whose]} successes, and its usage has {counted[whose]}"
 
 
 def _tickets(processes):

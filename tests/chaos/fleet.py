@@ -12,7 +12,9 @@ from support.ports import free_port
 from support.sequences import STATE, Tally
 from support.waiting import wait_until
 
-MODELS = ("quick", "saved", "own")
+STATELESS, MODELS = ("quick", "contested"), ("quick", "contested", "saved", "own")
+# Of the HTTP callers, whose keys are their names. Plain producers are "cy", and the Python client has no tenant.
+TENANTS = ("ann", "ben")
 FAULTS = [
     f"{verb} {part}"
     for part in ("instance", "worker", "gateway", "scheduler", "nats", "redis")
@@ -23,6 +25,14 @@ FREEZE_SECONDS = 6
 _QUICK = """
     class TritonPythonModel:
         def execute(self, requests):
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", r.inputs()[0].as_numpy() + 1)]) for r in requests]
+"""
+_SLOW = """
+    import time
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            time.sleep(0.04)
             return [pb_utils.InferenceResponse([pb_utils.Tensor("y", r.inputs()[0].as_numpy() + 1)]) for r in requests]
 """
 
@@ -37,6 +47,9 @@ class Fleet:
     def __init__(self, cluster):
         self.cluster, self.ports = cluster, [free_port(), free_port()]
         python_model(cluster.repository, "quick", X_TO_Y + "max_batch_size: 32 dynamic_batching {}", _QUICK)
+        # It always has a backlog, in which requests are moved ahead.
+        python_model(cluster.repository, "contested", X_TO_Y + "max_batch_size: 1", _SLOW)
+        (keys := cluster.folder / "keys").write_text("infer ann tenant=ann\ninfer ben tenant=ben weight=3\n")
         batching = "max_sequence_idle_microseconds: 10000000 oldest { max_candidate_sequences: 200 }"
         for name, state in (("saved", STATE), ("own", "")):
             Tally(cluster.repository, name, f"{batching} {state}", max_batch_size=32, tombstone_microseconds=1_000_000)
@@ -45,7 +58,7 @@ class Fleet:
             "redis": [cluster.redis("--appendonly", "yes")],
             "scheduler": [cluster.scheduler(), cluster.scheduler()],
             "worker": [cluster.worker(), cluster.worker()],
-            "gateway": [cluster.role("gateway", "--http-port", port) for port in self.ports],
+            "gateway": [cluster.role("gateway", "--http-port", port, "--api-keys", keys) for port in self.ports],
         }
         # Nobody calls this one and nothing befalls it. It keeps the fleet's counters.
         self.observer = cluster.gateway()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from chaos import checker
 from chaos.callers import Callers
-from chaos.fleet import FAULTS, Fleet
+from chaos.fleet import FAULTS, STATELESS, Fleet
 from support.processes import Cluster
 
 TIMEOUT_SECONDS = 20
@@ -35,16 +35,20 @@ async def run(cluster, seed, requests, rounds, enough=math.inf):
             asyncio.get_running_loop().call_later(1, setattr, stormy, "is_striking", False)
             await asyncio.to_thread(fleet.inflict, fault, dice)
             episodes.append(checker.Episode(fault, began, time.monotonic()))
-    counted = await settled_counts(cluster)
+    counted, used = await settled_counts(cluster), await settled_usage(cluster)
     async with calm.calling():
         await asyncio.sleep(2)
     counted_later = await settled_counts(cluster)
     counted_later.subtract(counted)
+    used_later = await settled_usage(cluster)
+    used_later.subtract(used)
     problems = [
         *checker.check_answers(stormy.outcomes, episodes),
         *checker.check_answers(calm.outcomes, []),
         *checker.check_counters(counted, stormy.outcomes, len(episodes)),
         *checker.check_counters(counted_later, calm.outcomes, 0),
+        *checker.check_usage(used, stormy.outcomes, len(episodes)),
+        *checker.check_usage(used_later, calm.outcomes, 0),
         *checker.check_leaks(fleet, patience=TIMEOUT_SECONDS + 15),
     ]
     return problems, report(stormy.outcomes, episodes, counted)
@@ -56,6 +60,14 @@ async def settled_counts(cluster):
     return checker.successes(cluster)
 
 
+async def settled_usage(cluster):
+    """Instances report within a second, so it has settled once two readings that far apart agree."""
+    before = None
+    while before != (before := checker.used(cluster)):
+        await asyncio.sleep(1.5)
+    return before
+
+
 def report(outcomes, episodes, counted):
     seen = sum(not outcome.error for outcome in outcomes)
     lines = [
@@ -65,7 +77,7 @@ def report(outcomes, episodes, counted):
     for fault in FAULTS:
         touched = [o for e in episodes if e.fault == fault for o in notable if e.touches(o)]
         waits = [
-            max((o.ended_at - o.sent_at for o in touched if (o.model == "quick") == is_stateless), default=0.01)
+            max((o.ended_at - o.sent_at for o in touched if (o.model in STATELESS) == is_stateless), default=0.01)
             for is_stateless in (True, False)
         ]
         errors = Counter(f"{o.model} {o.error.partition(':')[0]}" for o in touched if o.error)

@@ -2,6 +2,7 @@
 
 import random
 import signal
+from collections import Counter
 
 import pytest
 import redis
@@ -40,6 +41,8 @@ async def test_the_checker_catches_a_planted_loss_a_wrong_answer_a_miscount_and_
     counted = await settled_counts(cluster)
     counted["quick"] = len(answered) + 1
     assert len(list(checker.check_counters(counted, answered, 0))) == 1
+    crossed = Counter({("cy", "quick"): len(answered), ("ann", "quick"): 1})
+    assert ["'ann'" in problem for problem in checker.check_usage(crossed, answered, 1)] == [True]
     fleet.wait_until_whole()
     with redis.Redis(port=cluster.redis_port) as store:
         store.set("planted", 1)

@@ -46,7 +46,7 @@ def fleet(shared_cluster):
 
 
 def of(tenant, number, **parameters):
-    return {**body_of(number, **parameters), "id": f"{tenant}{number}", "tenant": tenant}
+    return {**body_of(float(number), **parameters), "id": f"{tenant}{number}", "tenant": tenant}
 
 
 async def stored(producer, model, lane):

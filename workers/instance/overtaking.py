@@ -8,8 +8,10 @@ from ...runtime.nats.wire import Message
 from ...runtime.queue.overtaking import Notice
 from ...schemas.wire.names import Lane
 
-# After this long without a notice, a lane's twin is no longer pulled, and its moves are over.
+# After this long without a notice, a lane's twin is no longer pulled.
 _QUIET_SECONDS = 5.0
+# A move takes milliseconds. A request that is still there after this was left by a leader that died.
+_MOVE_SECONDS = 2.0
 
 
 class Overtaking:
@@ -30,6 +32,9 @@ class Overtaking:
         is_new, self.lanes[notice.lane] = notice.lane not in self.lanes, now
         if is_new:
             self._on_change()
+
+    def is_moving(self, number: int) -> bool:
+        return number in self.moving and time.monotonic() < self.moving[number] + _MOVE_SECONDS
 
     def _forget(self) -> None:
         oldest, before = time.monotonic() - _QUIET_SECONDS, len(self.lanes)

@@ -48,7 +48,7 @@ class QueueSource:
         return PullConsumer(self._bus, self._spec, lane, self._receive, self._loop.wake)
 
     def _receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
-        if delivery.sequence in self._overtaking.moving:
+        if self._overtaking.moving and self._overtaking.is_moving(delivery.sequence):
             self._bus.send(message.reply, HAND_BACK_FOR_50_MS)
         else:
             self.intake.receive(consumer, message, delivery)
