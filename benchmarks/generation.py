@@ -1,14 +1,16 @@
-"""Text generation on a CPU, served, against transformers and llama.cpp with the same FP32 weights and threads."""
+"""Text generation on a CPU over OpenAI's API, against llama.cpp with a Q8_0 file and transformers in FP32."""
 
 import argparse
-import asyncio
 import contextlib
+import json
 import os
 import random
 import statistics
 import tempfile
 import time
+import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,18 +20,20 @@ import servers
 from against_bare import is_loaded
 from load import describe
 
-from inferfleet.client import AsyncClient
 from inferfleet.workers.placement import count_cores
 
 CONFIG = """
 backend: "llm"
 parameters {{ key: "model" value {{ string_value: "{model}" }} }}
-parameters {{ key: "dtype" value {{ string_value: "float32" }} }}
+parameters {{ key: "precision" value {{ string_value: "{precision}" }} }}
 instance_group {{ kind: KIND_CPU }}
 """
-REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 32, (16, 128), (8, 64)
+ROWS = ("one", "mixed", "transformers", "schema", "prefix")
+REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 16, (16, 128), (8, 64)
+STREAM_PROMPT_TOKENS, STREAM_TOKENS = 32, 128
 PREFIX_TOKENS, QUESTION_TOKENS = 512, 16
-SIDES = ("generate", "continuous", "llama.cpp")
+QUESTION = "List forty cities as JSON, each with its name, its country, its population, and whether it is a capital."
+CITY = {"name": "string", "country": "string", "population": "integer", "is_capital": "boolean"}
 
 
 class Ask(NamedTuple):
@@ -37,7 +41,13 @@ class Ask(NamedTuple):
     count: int
 
 
-def workload(text):
+class Answer(NamedTuple):
+    text: str
+    usage: dict
+    seconds_to_first: float
+
+
+def mixed(text):
     """Lengths are spread evenly and paired at random. No two prompts share a prefix that a cache could use."""
     prompts, answers = (
         np.linspace(*bounds, REQUESTS).astype(int).tolist() for bounds in (PROMPT_TOKENS, ANSWER_TOKENS)
@@ -47,100 +57,181 @@ def workload(text):
     return [Ask(text[29 * index :][:length], answers[index]) for index, length in enumerate(prompts)]
 
 
-async def stream(client, ask, salt):
-    """The answer's tokens, the seconds to the first, and how many of the prompt's were cached."""
-    options = {"max_tokens": ask.count, "temperature": 0, "ignore_eos": True, "cache_salt": salt}
-    inputs = {"input_ids": np.int32(ask.prompt), "stream": np.array([True])}
-    started, tokens, waits = time.perf_counter(), [], []
-    async for result in client.stream("llm", inputs, parameters=options, timeout=600):
-        waits.append(time.perf_counter() - started)
-        tokens += result["token_ids"].tolist()
-    return tokens, waits[0], result.parameters["cached_tokens"]
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-async def served(address, asks):
-    async with AsyncClient(address) as client:
-        results = await asyncio.gather(*(stream(client, ask, uuid.uuid4().hex) for ask in asks))
-    assert not any(cached for _, _, cached in results)
-    return [tokens for tokens, _, _ in results]
+def stream(url, count, **fields):
+    """Streams a greedy answer of exactly `count` tokens."""
+    body = {"model": "llm", "max_tokens": count, "temperature": 0, "stream": True}
+    body |= {"stream_options": {"include_usage": True}, **fields}
+    started, events, waits = time.perf_counter(), [], []
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with servers.HTTP.open(request, timeout=600) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                events.append(line.removeprefix(b"data: "))
+                waits.append(time.perf_counter() - started)
+    chunks = [json.loads(event) for event in events]
+    assert chunks[-1]["usage"]["completion_tokens"] == count, chunks[-1]
+    text = "".join(choice.get("text", "") for chunk in chunks for choice in chunk["choices"])
+    return Answer(text, chunks[-1]["usage"], waits[0])
 
 
-async def first_tokens(address, text, rounds):
+def complete(server, ask, **fields):
+    return stream(f"{server.url}/v1/completions", ask.count, prompt=ask.prompt, ignore_eos=True, **fields)
+
+
+def uncached():
+    return {"cache_salt": uuid.uuid4().hex}
+
+
+def over_http(server, fields=uncached):
+    """A side that sends all requests at once."""
+
+    def run(asks):
+        with ThreadPoolExecutor(len(asks)) as callers:
+            return list(callers.map(lambda ask: complete(server, ask, **fields()).text, asks))
+
+    return run
+
+
+def alternate(sides, asks, rounds):
+    """Returns each side's new tokens a second in each round, and its answers."""
+    for run in sides.values():
+        run([Ask(ask.prompt[:16], 4) for ask in asks[:4]])
+    rates, answers, order = {side: [] for side in sides}, {}, list(sides)
+    for _ in range(rounds):
+        for side in order:
+            started = time.perf_counter()
+            answers[side] = sides[side](asks)
+            rates[side].append(sum(ask.count for ask in asks) / (time.perf_counter() - started))
+        order.reverse()
+    return rates, answers
+
+
+def report(title, rates, pairs):
+    print(title)
+    for side, own in rates.items():
+        print(f"  {side:12}{statistics.median(own):7.1f} tokens/s")
+    for side, other in pairs:
+        ratios = [a / b for a, b in zip(rates[side], rates[other], strict=True)]
+        print(f"  {side} is {describe(ratios)} of {other}", flush=True)
+
+
+def against_llama_cpp(server, start, options, text, gguf, threads):
+    work = {"one": [Ask(text[:STREAM_PROMPT_TOKENS], STREAM_TOKENS)], "mixed": mixed(text)}
+    with start("int8") as int8, rivals.llama_cpp(options.llama_server, gguf, threads, REQUESTS) as theirs:
+        sides = {"default": over_http(server), "llama.cpp": over_http(theirs, lambda: {"cache_prompt": False})}
+        sides["int8"] = over_http(int8)
+        for row, asks in work.items():
+            if row in options.rows:
+                sizes = sum(len(ask.prompt) for ask in asks), sum(ask.count for ask in asks)
+                title = f"{len(asks)} at once, with {sizes[0]} prompt and {sizes[1]} new tokens"
+                rates, _ = alternate(sides, asks, options.rounds)
+                report(title, rates, [("default", "llama.cpp"), ("int8", "llama.cpp")])
+
+
+def against_transformers(server, options, text, model, tokenizer):
+    with rivals.continuous_batching(options.model) as continuous:
+        theirs = {"generate": lambda asks: rivals.generate(model, asks), "continuous": continuous}
+        rates, answers = alternate({"default": over_http(server), **theirs}, mixed(text), options.rounds)
+    report(f"{REQUESTS} at once, against transformers", rates, [("default", side) for side in theirs])
+    for side in theirs:
+        texts = tokenizer.batch_decode(answers[side], skip_special_tokens=True)
+        equal = sum(a == b for a, b in zip(answers["default"], texts, strict=True))
+        print(f"  {equal} of {REQUESTS} answers equal those of {side}")
+        # Sums in another order may turn a near tie.
+        assert equal >= 0.9 * REQUESTS
+
+
+def with_a_schema(server, rounds):
+    """The schema asks for more than fits, so both kinds of answer have the same length."""
+    city = object_of(**{name: {"type": kind} for name, kind in CITY.items()})
+    schema = {"name": "cities", "schema": object_of(cities={"type": "array", "items": city, "minItems": 40})}
+
+    def side(**fields):
+        def chat(ask):
+            messages = [{"role": "user", "content": QUESTION}]
+            return stream(f"{server.url}/v1/chat/completions", ask.count, messages=messages, **fields, **uncached())
+
+        def run(asks):
+            with ThreadPoolExecutor(len(asks)) as callers:
+                return list(callers.map(chat, asks))
+
+        return run
+
+    sides = {
+        "schema": side(response_format={"type": "json_schema", "json_schema": schema}),
+        "free": side(ignore_eos=True),
+    }
+    for count in (1, REQUESTS):
+        rates, _ = alternate(sides, [Ask([], STREAM_TOKENS)] * count, rounds)
+        report(f"{count} at once, in chat, with {STREAM_TOKENS} new tokens each", rates, [("schema", "free")])
+
+
+def first_tokens(server, text, rounds):
     """Each prompt is asked uncached, and then after another prompt with the same prefix."""
-    prefix, pairs = text[:PREFIX_TOKENS], []
-    async with AsyncClient(address) as client:
-        salt = uuid.uuid4().hex
-        await stream(client, Ask([*prefix, 0], 1), salt)
-        for index in range(rounds):
-            ask = Ask(prefix + text[PREFIX_TOKENS + index * QUESTION_TOKENS :][:QUESTION_TOKENS], 1)
-            cold, warm = await stream(client, ask, uuid.uuid4().hex), await stream(client, ask, salt)
-            assert (cold[0], cold[2], warm[2]) == (warm[0], 0, PREFIX_TOKENS), (cold, warm)
-            pairs.append((cold[1], warm[1]))
+    prefix, pairs, salt = text[:PREFIX_TOKENS], [], uncached()
+    complete(server, Ask([*prefix, 0], 1), **salt)
+    for index in range(rounds):
+        ask = Ask(prefix + text[PREFIX_TOKENS + index * QUESTION_TOKENS :][:QUESTION_TOKENS], 1)
+        cold, warm = complete(server, ask, **uncached()), complete(server, ask, **salt)
+        cached = [answer.usage["prompt_tokens_details"]["cached_tokens"] for answer in (cold, warm)]
+        assert (cold.text, cached) == (warm.text, [0, PREFIX_TOKENS]), (cold, warm)
+        pairs.append((cold.seconds_to_first, warm.seconds_to_first))
     cold, warm = (1000 * statistics.median(side) for side in zip(*pairs, strict=True))
     print(f"First token of {PREFIX_TOKENS} + {QUESTION_TOKENS}: {cold:.0f} ms uncached, {warm:.0f} ms cached")
     print(f"  {describe([cold / warm for cold, warm in pairs])} as fast", flush=True)
 
 
-def compare(sides, asks, rounds):
-    for run in sides.values():
-        run([Ask(ask.prompt[:16], 4) for ask in asks[:4]])
-    rates, answers, order = {side: [] for side in sides}, {}, list(sides)
-    total = sum(ask.count for ask in asks)
-    for _ in range(rounds):
-        for side in order:
-            started = time.perf_counter()
-            answers[side] = sides[side](asks)
-            rates[side].append(total / (time.perf_counter() - started))
-            assert [len(tokens) for tokens in answers[side]] == [ask.count for ask in asks], side
-        order.reverse()
-    print(f"{len(asks)} requests at once, with {sum(len(ask.prompt) for ask in asks)} prompt and {total} new tokens")
-    for side, own in rates.items():
-        line = f"  {side:11}{statistics.median(own):7.1f} tokens/s"
-        if side != "inferfleet":
-            equal = sum(a == b for a, b in zip(answers["inferfleet"], answers[side], strict=True))
-            ratios = [a / b for a, b in zip(rates["inferfleet"], own, strict=True)]
-            line += f"   inferfleet is {describe(ratios)} of it; {equal} of {len(asks)} answers are equal"
-            # Sums in another order may turn a near tie.
-            assert equal >= 0.9 * len(asks), line
-        print(line, flush=True)
-
-
-def main():
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its name on the hub")
-    parser.add_argument("--against", nargs="*", choices=SIDES, default=SIDES)
-    parser.add_argument("--rounds", type=int, default=3, help="at least 2")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
     parser.add_argument("--llama-server", default=rivals.find_llama_server(), help="its path, if it is not found")
-    parser.add_argument("--gguf", type=Path, help="by default, the model is converted to FP32")
+    parser.add_argument("--gguf", type=Path, help="by default, the model is converted to Q8_0")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("quartiles need at least 2 rounds")
+    return options
+
+
+def main():
+    options = read_options()
     # As many as an instance takes when it is alone.
     threads = count_cores()
     os.environ["OMP_NUM_THREADS"] = str(threads)
     model, tokenizer = rivals.load(options.model, threads)
     text = tokenizer.encode(" ".join(Path(__file__).parents[1].joinpath("LICENSE").read_text().split()))
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "models/llm/1").mkdir(parents=True)
-        (folder / "models/llm/config.pbtxt").write_text(CONFIG.format(model=options.model))
-        server = stack.enter_context(servers.inferfleet(folder / "models"))
-        while not is_loaded(server):
-            time.sleep(0.1)
-        address = f"nats://127.0.0.1:{server.nats_port}"
-        sides = {"inferfleet": lambda asks: asyncio.run(served(address, asks))}
-        if "generate" in options.against:
-            sides["generate"] = lambda asks: rivals.generate(model, asks)
-        if "continuous" in options.against:
-            sides["continuous"] = stack.enter_context(rivals.continuous_batching(options.model))
-        if "llama.cpp" in options.against and options.llama_server:
-            gguf = options.gguf or rivals.write_gguf(model, tokenizer, folder / "model.gguf")
-            sides["llama.cpp"] = stack.enter_context(rivals.llama_cpp(options.llama_server, gguf, threads, REQUESTS))
-        elif "llama.cpp" in options.against:
+
+    @contextlib.contextmanager
+    def start(precision):
+        """Each precision has a server of its own, since two instances would divide the cores between them."""
+        with tempfile.TemporaryDirectory() as repository:
+            Path(repository, "llm/1").mkdir(parents=True)
+            Path(repository, "llm/config.pbtxt").write_text(CONFIG.format(model=options.model, precision=precision))
+            with servers.inferfleet(repository) as server:
+                while not is_loaded(server):
+                    time.sleep(0.1)
+                yield server
+
+    print(f"{options.model} on {threads} threads", flush=True)
+    with start("float32") as server, tempfile.TemporaryDirectory() as folder:
+        if not options.llama_server:
             print("Without llama.cpp: there is no llama-server on the PATH, and no --llama-server")
-        print(f"{options.model} in FP32 on {threads} threads", flush=True)
-        asyncio.run(first_tokens(address, text, 2 * options.rounds + 1))
-        compare(sides, workload(text), options.rounds)
+        elif {"one", "mixed"} & set(options.rows):
+            gguf = options.gguf or rivals.quantise(
+                options.llama_server, rivals.write_gguf(model, tokenizer, Path(folder, "model.gguf"))
+            )
+            against_llama_cpp(server, start, options, text, gguf, threads)
+        if "transformers" in options.rows:
+            against_transformers(server, options, text, model, tokenizer)
+        if "schema" in options.rows:
+            with_a_schema(server, options.rounds)
+        if "prefix" in options.rows:
+            first_tokens(server, text, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
-"""What generation.py compares with. Each takes all the requests at once, and returns their greedy tokens."""
+"""What generation.py compares with: transformers in this process, and llama.cpp's server with a Q8_0 file."""
 
 import contextlib
 import json
 import shutil
 import subprocess
-import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import servers
 
@@ -62,39 +59,18 @@ def find_llama_server():
     return shutil.which("llama-server") or shutil.which(servers.CACHE / "llama-cpp/bin/llama-server")
 
 
-@contextlib.contextmanager
 def llama_cpp(program, gguf, threads, slots):
+    """Starts its server, with the default KV cache and attention."""
     port = free_port()
-    url = f"http://127.0.0.1:{port}"
     options = f"--host 127.0.0.1 --port {port} --offline -t {threads} -tb {threads} -np {slots} -c {slots * _CONTEXT}"
-    # With FP32 keys and values, it is quicker without flash attention.
-    options += " --cache-ram 0 -ctk f32 -ctv f32 -fa off"
-
-    def complete(ask):
-        body = {"prompt": ask.prompt, "n_predict": ask.count, "temperature": 0, "top_k": 1}
-        body |= {"cache_prompt": False, "return_tokens": True, "ignore_eos": True}
-        return json.load(servers.HTTP.open(f"{url}/completion", json.dumps(body).encode(), 600))["tokens"]
-
-    with tempfile.TemporaryFile("w+") as log, ThreadPoolExecutor(slots) as callers:
-        process = subprocess.Popen([program, "-m", gguf, *options.split()], stdout=log, stderr=log)
-        try:
-            deadline = time.monotonic() + 120
-            while not _is_healthy(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    sys.exit(f"{program} did not start:\n{log.read()}")
-                time.sleep(0.1)
-            yield lambda asks: list(callers.map(complete, asks))
-        finally:
-            process.kill()
-            process.wait()
+    return servers.running([program, "-m", gguf, *options.split(), "--cache-ram", 0], port, ready_path="/health")
 
 
-def _is_healthy(url):
-    try:
-        return servers.HTTP.open(f"{url}/health", timeout=2).status == 200
-    except OSError:
-        return False
+def quantise(llama_server, gguf):
+    """Writes a Q8_0 file beside an F32 one, with the llama-quantize that is beside the server."""
+    program, path = Path(llama_server).with_name("llama-quantize"), gguf.with_suffix(".q8_0.gguf")
+    subprocess.run([program, gguf, path, "Q8_0"], check=True, capture_output=True)
+    return path
 
 
 def write_gguf(model, tokenizer, path):
