@@ -5,7 +5,6 @@ The tensors are those of Triton's vLLM backend, with token ids and chat messages
 
 import hashlib
 import json
-import os
 import re
 import struct
 from dataclasses import dataclass, field
@@ -173,16 +172,6 @@ class Progress:
             else:
                 self.tool_calls.append(piece | {"function": dict(piece["function"])})
         self.finish, self.usage = later.finish, later.usage
-
-
-def call_start(index: int, name: str, arguments: str = "", call_id: str = "") -> Body:
-    """The first piece of a tool call."""
-    function = {"name": name, "arguments": arguments}
-    return {"index": index, "id": call_id or f"call_{os.urandom(12).hex()}", "type": "function", "function": function}
-
-
-def call_piece(index: int, arguments: str) -> Body:
-    return {"index": index, "function": {"arguments": arguments}}
 
 
 def parse_generation(request: Request) -> Generation:

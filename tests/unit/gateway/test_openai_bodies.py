@@ -12,9 +12,10 @@ from inferfleet.gateway.openai.replies import ChatReply, CompletionReply
 from inferfleet.gateway.openai.strings import string_rows
 from inferfleet.gateway.openai.tokens import parse_detokenize, parse_tokenize
 from inferfleet.schemas.errors import Code, InferenceError
-from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Usage, call_piece, call_start
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Usage
 from inferfleet.schemas.wire.messages import Answer
 from inferfleet.schemas.wire.tensor import Tensor
+from inferfleet.workers.generation.tool_calls import call_piece, call_start
 
 HI = [{"role": "user", "content": "hi"}]
 TOOL = {"type": "function", "function": {"name": "f", "strict": True}}

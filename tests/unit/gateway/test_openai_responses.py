@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from inferfleet.gateway.openai.orders import parse_chat
 from inferfleet.gateway.openai.responses.order import parse_response
 from inferfleet.gateway.openai.responses.reply import ResponseReply
-from inferfleet.schemas.wire.generation import Finish, Progress, Usage, call_piece, call_start
+from inferfleet.schemas.wire.generation import Finish, Progress, Usage
+from inferfleet.workers.generation.tool_calls import call_piece, call_start
 
 from .test_openai_bodies import joined, refusal, token
 

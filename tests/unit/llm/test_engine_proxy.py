@@ -12,7 +12,7 @@ from aiohttp import web
 from inferfleet.schemas.config.engine_urls import check_engine_urls
 from inferfleet.schemas.errors import Code, ConfigError, InferenceError, LoadError
 from inferfleet.schemas.wire.chat import parse_chat_options
-from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Task, Usage, call_piece, call_start
+from inferfleet.schemas.wire.generation import Finish, Generation, Progress, Task, Usage
 from inferfleet.schemas.wire.sampling import Sampling
 from inferfleet.workers.backends.openai.address import Address, read_address
 from inferfleet.workers.backends.openai.answer import AnswerReader, Events, refusal
@@ -29,6 +29,7 @@ from inferfleet.workers.backends.openai.vllm_arguments import (
     served_name,
 )
 from inferfleet.workers.generation.generator import Load, Run
+from inferfleet.workers.generation.tool_calls import call_piece, call_start
 from inferfleet.workers.placement import Slot
 from support.backends.loading import Loaded
 from support.models import write_model

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ....schemas.wire.generation import call_piece, call_start
 from ....schemas.wire.messages import Body, dump_json
+from ...generation.tool_calls import call_piece, call_start
 
 
 @dataclass

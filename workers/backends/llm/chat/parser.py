@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....schemas.wire.generation import Progress, call_piece, call_start
+from .....schemas.wire.generation import Progress
+from ....generation.tool_calls import call_piece, call_start
 from ..text import start_of_part
 from .calls import CallFormat
 from .template import ThinkingTags
