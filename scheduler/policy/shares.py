@@ -10,8 +10,8 @@ lowest tag goes next. The rules:
 """
 
 import heapq
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
@@ -38,9 +38,9 @@ class _Account:
 
 class _Line:
     def __init__(self) -> None:
-        # By number, oldest first: each request's tenant, and each tenant's requests with the room that they take.
+        # By number, oldest first: each request's tenant, and each tenant's requests.
         self.order: dict[int, str] = {}
-        self.by_tenant: dict[str, dict[int, float]] = {}
+        self.by_tenant: dict[str, dict[int, None]] = {}
 
 
 class Shares:
@@ -49,7 +49,7 @@ class Shares:
         self._clock = self._waiting_weight = 0.0
         self._usual_cost: float | None = None
 
-    def add(self, line: Hashable, number: int, tenant: str, room: float = 1.0) -> None:
+    def add(self, line: Hashable, number: int, tenant: str) -> None:
         """Notes a waiting request. Numbers grow."""
         account, own = self._account(tenant), self._lines.setdefault(line, _Line())
         if not account.waiting:
@@ -57,7 +57,7 @@ class Shares:
             self._waiting_weight += account.weight
         account.waiting += 1
         own.order[number] = tenant
-        own.by_tenant.setdefault(tenant, {})[number] = room
+        own.by_tenant.setdefault(tenant, {})[number] = None
 
     def remove(self, line: Hashable, number: int, *, has_started: bool) -> None:
         """Notes that a request no longer waits. It does nothing for one that did not."""
@@ -68,12 +68,19 @@ class Shares:
         if not own.by_tenant[tenant]:
             del own.by_tenant[tenant]
         if has_started:
-            account.running += 1
+            # Instances do not report the work of no tenant, so its estimate stands.
+            account.running += bool(tenant)
+            account.used += 0.0 if tenant else self._step(tenant)
             self._clock += self._cost(account) / max(self._waiting_weight, account.weight)
         account.waiting -= 1
         if not account.waiting:
             account.running = max(0, account.running)
             self._waiting_weight -= account.weight
+
+    def refund(self, tenant: str) -> None:
+        """Notes that a request that counted as started has ended without reaching an instance."""
+        if tenant and (account := self._accounts.get(tenant)) and account.running > 0:
+            account.running -= 1
 
     def report(self, tenant: str, seconds: float, ended: int) -> None:
         """Notes what an instance has spent on a tenant since its last report, and how many requests it ended."""
@@ -107,29 +114,13 @@ class Shares:
     def ahead_of(self, line: Hashable, tenant: str) -> int:
         """About how many of a line's requests start before this tenant's newest."""
         by_tenant = self._line(line).by_tenant
-        span = (len(by_tenant.get(tenant, ())) - 1) * self._step(tenant)
+        span = (len(by_tenant[tenant]) - 1) * self._step(tenant) if tenant in by_tenant else 0.0
         return sum(min(len(numbers), round(span / self._step(other))) for other, numbers in by_tenant.items())
-
-    def excess(self, line: Hashable, amount: float, *, by_room: bool = False) -> list[int]:
-        """The requests to refuse so that a line shrinks by a count or by room: the newest of whoever has most."""
-        heap = []
-        for tenant, rooms in self._line(line).by_tenant.items():
-            held, weight = sum(rooms.values()) if by_room else len(rooms), self._accounts[tenant].weight
-            heap.append((-held / weight, -next(reversed(rooms)), weight, reversed(rooms.items())))
-        heapq.heapify(heap)
-        refused: list[int] = []
-        while amount > 0 and heap:
-            held, order, weight, newest = heapq.heappop(heap)
-            for number, room in islice(newest, 1):
-                refused.append(number)
-                amount -= (size := room if by_room else 1)
-                heapq.heappush(heap, (held + size / weight, order, weight, newest))
-        return refused
 
     def _line(self, line: Hashable) -> _Line:
         return self._lines.get(line) or _Line()
 
-    def _tagged(self, entry: tuple[str, dict[int, float]]) -> Iterator[tuple[float, int]]:
+    def _tagged(self, entry: tuple[str, dict[int, None]]) -> Iterator[tuple[float, int]]:
         """A tenant's waiting requests, each with the tag that the tenant would have at its start."""
         tenant, numbers = entry
         tag, step = self._tag(self._accounts[tenant]), self._step(tenant)
@@ -168,6 +159,27 @@ class Shares:
 
     def _tag(self, account: _Account) -> float:
         return account.used + account.running * self._cost(account) / account.weight
+
+
+def excess(requests: Iterable[tuple[int, str, float]], amount: float, weight_of: Callable[[str], float]) -> list[int]:
+    """The requests to refuse so as to free an amount of room: the newest of whoever has most for its weight.
+
+    Each is given as its number, its tenant and its room, oldest first.
+    """
+    by_tenant = defaultdict[str, list[tuple[int, float]]](list)
+    for number, tenant, room in requests:
+        by_tenant[tenant].append((number, room))
+    heap = [(-sum(room for _, room in own) / weight_of(name), -own[-1][0], name) for name, own in by_tenant.items()]
+    heapq.heapify(heap)
+    refused: list[int] = []
+    while amount > 0 and heap:
+        held, _, tenant = heapq.heappop(heap)
+        number, room = (own := by_tenant[tenant]).pop()
+        refused.append(number)
+        amount -= room
+        if own:
+            heapq.heappush(heap, (held + room / weight_of(tenant), -own[-1][0], tenant))
+    return refused
 
 
 def _blend(known: float | None, seen: float, count: int) -> float:

@@ -20,6 +20,8 @@ class Entry:
     deadline: float
     is_grouped: bool
     tenant: str = ""
+    # In bytes.
+    size: int = 0
     error: InferenceError | None = None
     # Its model or version has gone, but an instance that is draining may be running it.
     is_unservable: bool = False

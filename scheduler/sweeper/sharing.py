@@ -5,6 +5,7 @@ It acts only on a queue in which several tenants wait. Without it, as between tw
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from itertools import takewhile
 from math import ceil, inf
 
@@ -19,7 +20,7 @@ from ...runtime.role import Role
 from ...schemas.fleet.catalog import ModelSpec, Rank
 from ...schemas.wire.names import Lane, escape
 from ..policy.admission import Supply
-from ..policy.shares import Shares
+from ..policy.shares import Shares, excess
 from ..weights import Weights
 from .backlog import Entry
 from .gauge import lengths_of
@@ -33,7 +34,7 @@ _LEAD_SECONDS = 0.04
 _MOST_MOVED, _MOST_BYTES_MOVED = 256, 4 << 20
 _RECENT_SECONDS = 2.0
 # The rest of a queue is kept free for the tenants that have not filled it.
-_FULLEST = 0.9
+_FULLEST, _FULL_ENOUGH = 0.9, 0.88
 
 
 class Sharing:
@@ -89,19 +90,24 @@ class Sharing:
     def has_tenants(self) -> bool:
         return bool(self._last_tenant and self._lanes)
 
-    def add(self, number: int, entry: Entry, size: int) -> None:
-        """Notes a request that has been read, with its bytes."""
+    def add(self, number: int, entry: Entry) -> None:
+        """Notes a request that has been read."""
         if entry.tenant:
             self._note_tenant(entry.tenant)
         if not (entry.lane.is_ahead or entry.lane.is_late):
             version, level = self._spec.rank_of(entry.lane)
-            self._shares[version].add(level, number, entry.tenant, size)
+            self._shares[version].add(level, number, entry.tenant)
             self._lanes[number] = entry.lane
 
     def remove(self, number: int, *, has_started: bool = False) -> None:
         if (lane := self._lanes.pop(number, None)) is not None:
             version, level = self._spec.rank_of(lane)
             self._shares[version].remove(level, number, has_started=has_started)
+
+    def refund(self, entry: Entry) -> None:
+        """Notes that the sweeper has ended a request. One that was moved has been charged, and will not be reported."""
+        if entry.lane.is_ahead:
+            self._shares[self._spec.rank_of(entry.lane).version].refund(entry.tenant)
 
     def forget_before(self, first: int) -> None:
         for number in self._numbers_up_to(first - 1):
@@ -121,22 +127,23 @@ class Sharing:
         version, level = self._spec.rank_of(entry.lane)
         return self._shares[version].ahead_of(level, entry.tenant)
 
-    async def excess(self, rank: Rank, count: int, state: QueueState) -> list[int]:
-        """The requests to refuse so that a level has this many fewer."""
-        await self._follow_deliveries(rank, state)
-        return self._shares[rank.version].excess(rank.level, count)
+    def excess(self, waiting: Mapping[int, Entry], count: int) -> list[int]:
+        """Which of these to refuse so that there are this many fewer. One that was moved ahead is owed its turn."""
+        candidates = ((number, entry.tenant, 1) for number, entry in waiting.items() if not entry.lane.is_ahead)
+        return excess(candidates, count, self._weights.of)
 
-    async def overflow(self, state: QueueState) -> list[int]:
+    async def overflow(self, state: QueueState, entries: Mapping[int, Entry]) -> list[int]:
         """The requests to refuse so that one tenant does not fill the queue, which would then refuse all alike."""
-        if state.fullness <= _FULLEST or not self.has_tenants:
+        # Until most have been read, it is not known who has most.
+        if state.fullness <= _FULLEST or not self.has_tenants or len(entries) < _FULLEST * state.messages:
             return []
-        refused, part = [], 1 - _FULLEST / state.fullness
-        is_by_bytes = state.fullness > state.messages / queues.MAX_QUEUED
-        for rank, count in lengths_of(self._spec, state).items():
+        for rank in lengths_of(self._spec, state):
             await self._follow_deliveries(rank, state)
-            amount = part * count * (state.mean_bytes if is_by_bytes else 1)
-            refused += self._shares[rank.version].excess(rank.level, amount, by_room=is_by_bytes)
-        return refused
+        is_by_bytes = state.fullness > state.messages / queues.MAX_QUEUED
+        amount = (1 - _FULL_ENOUGH / state.fullness) * state.messages * (state.mean_bytes if is_by_bytes else 1)
+        waiting = ((number, entries[number]) for number in self._lanes if number in entries)
+        rooms = ((number, entry.tenant, entry.size if is_by_bytes else 1) for number, entry in waiting)
+        return excess(rooms, amount, self._weights.of)
 
     async def reorder(self, state: QueueState, oldest_seconds: float) -> list[int]:
         """Moves what should start next. Returns the numbers that those requests had."""

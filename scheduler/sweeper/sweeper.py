@@ -201,6 +201,7 @@ class Sweeper:
         limits = policy.limits(body.get("parameters"), self._spec.default_timeout)
         is_grouped = envelope.is_grouped(body)
         entry = Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
+        entry.size = len(stored.data)
         entry.tenant = account_of(tenant[:MAX_TENANT_BYTES]) if type(tenant := body.get("tenant")) is str else ""
         self._backlog.add(sequence, entry, entry.deadline + _PASS_SECONDS)
         if policy.delays:
@@ -215,7 +216,7 @@ class Sweeper:
             self._backlog.condemn(sequence, error, is_unservable=True)
         if entry.error:
             return None
-        self._sharing.add(sequence, entry, len(stored.data))
+        self._sharing.add(sequence, entry)
         # One that was moved ahead has been admitted already.
         return None if entry.lane.is_ahead else limits
 
@@ -254,7 +255,7 @@ class Sweeper:
 
     async def _apply_policies(self, state: QueueState) -> None:
         """These limit only the wait, so they need to know what is running."""
-        for sequence in await self._sharing.overflow(state):
+        for sequence in await self._sharing.overflow(state, self._backlog.entries):
             self._refuse(sequence, queue_is_nearly_full(self._spec.name))
         now, lengths = time.monotonic(), lengths_of(self._spec, state)
         is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in lengths.items())
@@ -266,20 +267,16 @@ class Sweeper:
             if sequence in self._backlog.entries and sequence not in held.running:
                 self._backlog.condemn(sequence, expired())
         if is_over:
-            await self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
+            self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
 
-    async def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
+    def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
         unread, entries = max(0, state.last - self._next_sequence + 1), self._backlog.entries
         for rank, stored in lengths_of(self._spec, state).items():
             max_size = self._spec.policy_at(rank.level).max_size
             numbers = [n for n, entry in entries.items() if n >= state.first and self._spec.rank_of(entry.lane) == rank]
-            waiting = [n for n in numbers if n not in running and not entries[n].error]
+            waiting = {n: entries[n] for n in numbers if n not in running and not entries[n].error}
             excess = stored - unread - (len(numbers) - len(waiting)) - (max_size or inf)
-            if excess <= 0:
-                continue
-            is_shared = self._sharing.is_shared(rank)
-            refused = await self._sharing.excess(rank, int(excess), state) if is_shared else waiting[-int(excess) :]
-            for sequence in refused:
+            for sequence in self._sharing.excess(waiting, int(excess)) if excess > 0 else ():
                 self._refuse(sequence, queue_is_full(self._spec.name, max_size))
 
     def _why_unservable(self, lane: Lane) -> InferenceError | None:
@@ -369,6 +366,7 @@ class Sweeper:
                 self._tell_instances(due[sequence], error)
         for sequence in compress(numbers, deleted):
             self._count(due[sequence], errors[sequence])
+            self._sharing.refund(due[sequence])
 
     async def _still_stored(self, due: dict[int, Entry], state: QueueState) -> list[int]:
         numbers, step = list(due), _at_once(state)

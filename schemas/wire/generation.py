@@ -177,12 +177,12 @@ class Progress:
 def parse_generation(request: Request) -> Generation:
     """Reads a generation from a request whose tensors are checked."""
     given = {tensor.name: tensor.values() for tensor in request.inputs}
-    prompt, task = _read_prompt(given), given.get("task", [b"generate"])[0].decode(errors="replace")
-    if task not in tuple(Task):
-        raise invalid(f"'task' must be one of {', '.join(Task)}, not {quoted(task)}")
-    if task == Task.DETOKENIZE and "input_ids" not in given:
+    prompt, named = _read_prompt(given), given.get("task", [b"generate"])[0]
+    if (task := next((task for task in Task if task.encode() == named), None)) is None:
+        raise invalid(f"'task' must be one of {', '.join(Task)}, not {quoted(named)}")
+    if task is Task.DETOKENIZE and "input_ids" not in given:
         raise invalid("the task 'detokenize' needs 'input_ids'")
-    if task == Task.GENERATE and not prompt:
+    if task is Task.GENERATE and not prompt:
         raise invalid("the prompt is empty")
     is_streamed = bool(given.get("stream", [False])[0])
     # As in Triton's vLLM backend.
@@ -191,7 +191,7 @@ def parse_generation(request: Request) -> Generation:
     chat = parse_chat_options(_read_options(request, given, "chat_parameters", CHAT_RULES))
     if "messages" not in given and (asked := given_fields(chat)):
         raise invalid(f"'{min(asked)}' needs 'messages'")
-    return Generation(prompt, sampling, is_streamed, echoes and task == Task.GENERATE, request.tenant, chat, Task(task))
+    return Generation(prompt, sampling, is_streamed, echoes and task is Task.GENERATE, request.tenant, chat, task)
 
 
 def _read_prompt(given: Body) -> Any:

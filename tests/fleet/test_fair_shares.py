@@ -23,8 +23,8 @@ CONFIGS = {
     "late": ALONE,
     "raced": ALONE,
     "weighed": ALONE,
-    "filled": ALONE,
-    "bounded": f"{ALONE} dynamic_batching {{ default_queue_policy {{ max_queue_size: 10 }} }}",
+    "filled": f"{ALONE} dynamic_batching {{ priority_levels: 2 default_priority_level: 2 }}",
+    "bounded": "max_batch_size: 32 dynamic_batching { default_queue_policy { max_queue_size: 10 } }",
 }
 
 
@@ -175,10 +175,13 @@ async def test_at_max_queue_size_the_flood_is_refused_and_not_the_newcomer(fleet
 
 
 async def test_a_tenant_cannot_fill_a_queue_to_the_brim(fleet):
-    async with flooded(fleet, "filled", 12, width=10_000) as (producer, flood):
+    async with flooded(fleet, "filled", 1) as (producer, flood):
+        urgent = [await producer.send("filled.p1", of("ben", n)) for n in range(5)]
+        flood += [await producer.send("filled", of("ann", n, width=10_000)) for n in range(1, 12)]
         (refused,) = await until(lambda: [sent for sent in flood if sent.has_answer])
         assert "largest part" in (await refused)["error"]["message"]
         await until_stored(producer, "filled", Lane(), 11)
         quiet = await producer.send("filled", of("ben", 1, width=10_000))
         fleet.puppets["filled"].open("gate")
         assert floats_in(await quiet) == [2] * 10_000
+        assert [floats_in(await sent) for sent in urgent] == [[n + 1] for n in range(5)]

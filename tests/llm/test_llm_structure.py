@@ -19,7 +19,7 @@ from support.llm.harness import (  # noqa: F401
     torch,
     transformers,
 )
-from support.llm.llm_models import END_ID, byte_tokenizer, tiny_model
+from support.llm.llm_models import END, END_ID, byte_tokenizer, tiny_model
 
 # Fixtures are imported.
 # ruff: noqa: F811
@@ -29,7 +29,7 @@ CAT, DOG = ({"properties": {"kind": {"const": tag}}, "required": ["kind"], "type
 SCHEMAS = [
     {"type": "object", "properties": {"näme": NAME, "ok": {"type": "boolean"}}, "required": ["näme"]},
     {"type": "array", "items": {"type": "integer", "minimum": -7, "maximum": 300}, "minItems": 2, "maxItems": 4},
-    {"enum": ["日本語", 'a"b\\', "a/b", "\x01", "😀", "<|end|>", None, 1.5]},
+    {"enum": ["日本語", 'a"b\\', "a/b", "a\nb", "😀", "<|end|>", None, 1.5]},
     {"type": "string", "pattern": "^[ж-я]{2}-[0-9]$"},
     {"type": "string", "format": "date"},
     {"type": "integer", "exclusiveMinimum": 10, "maximum": 9999, "multipleOf": 7},
@@ -103,6 +103,10 @@ def test_constrained_and_free_requests_share_steps_and_survive_preemption(bench,
         ({"type": "string", "pattern": "(?=a)"}, '"pattern"'),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, '"oneOf"'),
         ({"items": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"oneOf": [{"type": "object", "properties": {n: {}}, "required": [n]} for n in "ab"]}, '"oneOf"'),
+        ({"enum": [{"id": 1234567890123456789}]}, '"enum"'),
+        ({"const": "a\x01b"}, '"const"'),
+        ({"type": "string", "pattern": r"^[^\x00]\x01$"}, '"pattern"'),
         ({"$ref": "#/$defs/none"}, '"$ref"'),
         ({"$ref": "other.json"}, '"$ref"'),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
@@ -130,6 +134,24 @@ def test_no_spelling_gets_round_a_schema(engine, dictate, says):
     dictate(says)
     schema = {"type": "object", "properties": properties, "additionalProperties": True}
     assert engine.generate("x", len(says), **with_schema(schema)).text != says
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"type": "string", "format": "date"}, '"2000-02-29"', '"1900-02-29"'),
+        ({"type": "string", "format": "date-time"}, '"0999-12-31T23:59:59Z"', '"2024-01-01T10:00:60Z"'),
+        ({"type": "string", "format": "time"}, '"10:00:59Z"', '"10:00:60Z"'),
+        ({"type": "string", "pattern": r"\A[^\x00-\x1f]$"}, '"a"', '""'),
+        ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**63 - 1}, f"{2**60}", f"{2**53}"),
+    ],
+)
+def test_formats_and_bounds_hold_at_their_edges(engine, dictate, schema, valid, invalid):
+    for says in (valid, invalid):
+        dictate(says + END)
+        answer = engine.generate("x", len(says) + 1, **with_schema(schema))
+        assert ((answer.text, answer.finish) == (says, "stop")) is (says == valid)
 
 
 def test_a_grammar_is_compiled_once_for_each_tenant(engine, monkeypatch):

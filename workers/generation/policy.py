@@ -98,7 +98,9 @@ class Generations:
         if place and self._routing.hand_over(record, place):
             self._table.finish([record], Ending.HANDED_OVER)
             return
-        planning = self._prompts.plan(generation, tokens)
+        planning = self._prompts.plan(
+            generation, tokens, lambda took: self._loop.meter.spend(generation.tenant, took, 0, 0)
+        )
         plan = await (self._aside(record, planning) if generation.is_constrained else planning)
         self._make_ready(record, generation, tokens, plan)
 

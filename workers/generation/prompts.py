@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -47,11 +48,20 @@ class Prompts:
             generation = _with_max_tokens(generation, min(most, self._generator.max_length - len(tokens)))
         return generation, tokens
 
-    async def plan(self, generation: Generation, tokens: list[int] | None) -> Any:
+    async def plan(self, generation: Generation, tokens: list[int] | None, spend: Callable[[float], None]) -> Any:
+        """`spend` is told how long a grammar took, so that a tenant's slow ones come out of its own share."""
+
+        def timed() -> Any:
+            started = time.monotonic()
+            try:
+                return self._generator.plan(generation, tokens)
+            finally:
+                spend(time.monotonic() - started)
+
         with self._failing_alone():
             if not generation.is_constrained:
                 return self._generator.plan(generation, tokens)
-            return await asyncio.wrap_future(self._compilers.submit(self._generator.plan, generation, tokens))
+            return await asyncio.wrap_future(self._compilers.submit(timed))
 
     async def convert(self, generation: Generation) -> Progress:
         """The whole answer for a task that generates nothing."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from inferfleet.scheduler.policy.shares import Shares
+from inferfleet.scheduler.policy.shares import Shares, excess
 
 PASS, REPORT, WINDOW = 0.015, 0.05, 3
 
@@ -54,7 +54,7 @@ def simulate(seed, duration, **tenants):
             running = twin.popleft() if twin else queue.pop(taken[-1])
             ends_at = now + running[2]
         if now >= next_report:
-            for name in sorted({name for name, _ in reports}):
+            for name in sorted({name for name, _ in reports if name}):
                 shares.report(name, reports[name, "seconds"], reports[name, "ended"])
             reports, next_report = Counter(), now + REPORT
         if now >= next_pass:
@@ -101,6 +101,12 @@ def test_each_gets_its_weights_share_of_the_time_however_many_and_large_its_requ
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_requests_without_a_tenant_keep_their_share_though_nobody_reports_them(seed):
+    simulate(seed, 200, **{"": (nobody := Tenant(20)), "named": Tenant(20)})
+    assert nobody.time_after(150) == pytest.approx(25, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_burst_behind_another_gets_half_and_idle_time_is_not_saved_up(seed):
     early, late = Tenant(1000, repeats=False), Tenant(1000, starts_at=10, repeats=False)
     simulate(seed, 14, early=early, late=late)
@@ -115,23 +121,29 @@ def test_nothing_moves_for_one_tenant_and_little_among_equals(seed):
     assert simulate(seed, 7, **crowd) < 15 and all(tenant.served for tenant in crowd.values())
 
 
-def waiting(weights=None, **counts):
-    shares, names = Shares(lambda name: (weights or {}).get(name, 1)), [n for n, c in counts.items() for _ in range(c)]
+def waiting(**counts):
+    shares, names = Shares(lambda name: 1), [n for n, c in counts.items() for _ in range(c)]
     for number, name in enumerate(names):
-        shares.add(0, number, name, room=100 if name == "large" else 1)
+        shares.add(0, number, name)
     return shares
 
 
 def test_the_tenant_that_is_furthest_over_its_share_is_refused_first_and_its_newest():
-    assert waiting(flood=6, quiet=2).excess(0, 3) == [5, 4, 3]
-    assert waiting({"heavy": 4}, heavy=8, light=4).excess(0, 2) == [11, 10]
-    assert waiting(large=2, many=50).excess(0, 150, by_room=True) == [1, 0]
-    assert sorted(waiting(a=2, b=1).excess(0, 9)) == [0, 1, 2]
+    def refused(amount, **counts):
+        names = [name for name, count in counts.items() for _ in range(count)]
+        requests = [(number, name, 100 if name == "large" else 1) for number, name in enumerate(names)]
+        return excess(requests, amount, lambda name: 4 if name == "heavy" else 1)
+
+    assert refused(3, flood=6, quiet=2) == [5, 4, 3]
+    assert refused(2, heavy=8, light=4) == [11, 10]
+    assert refused(150, large=2, many=50) == [1, 0]
+    assert sorted(refused(9, a=2, b=1)) == [0, 1, 2]
 
 
 def test_a_request_waits_for_only_as_many_of_another_tenant_as_of_its_own():
     shares = waiting(flood=100, quiet=3)
     assert (shares.ahead_of(0, "quiet"), shares.ahead_of(0, "flood")) == (4, 102)
+    assert shares.ahead_of(0, "unknown") == 0
 
 
 def test_requests_pass_only_those_of_their_own_line():

@@ -15,7 +15,9 @@ from inferfleet.schemas.wire.names import (
 )
 
 models = st.text(min_size=1) | st.text("~2E.v1*> ", min_size=1)
-lanes = st.builds(Lane, st.none() | st.integers(0, 10**17), st.none() | st.integers(1, 32))
+lanes = st.builds(Lane, st.none() | st.integers(0, 10**17), st.none() | st.integers(1, 32)).filter(
+    lambda lane: not (lane.is_late and lane.is_ahead)
+)
 
 
 @pytest.mark.parametrize(

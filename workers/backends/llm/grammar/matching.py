@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .....schemas.errors import InferenceError, invalid
 from ..libraries import llguidance
 from ..text import Vocabulary
 from .writing import refusal
@@ -64,12 +65,18 @@ class Grammars:
             # It takes up to seconds, which a model that is never asked for a grammar is spared.
             self._tokenizer = self._tokenizer or self._make_tokenizer()
             compiled = self._kept.get(digest)
-        compiled = compiled or self._compile(write(), path)
+        try:
+            compiled = compiled or self._compile(write(), path)
+        except InferenceError as error:
+            # Its message is kept too, or a client that retries would have it compiled each time.
+            compiled = error.message
         with self._lock:
             self._kept[digest] = compiled
             self._kept.move_to_end(digest)
             if len(self._kept) > _MOST_KEPT:
                 self._kept.popitem(last=False)
+            if isinstance(compiled, str):
+                raise invalid(compiled)
             return Matcher(compiled.deep_copy(), path)
 
     def _compile(self, grammar: str, path: str) -> Any:

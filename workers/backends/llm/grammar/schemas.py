@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .....schemas.wire.messages import Body
+from .literals import mend_literals
 
 _OPTIONS = {
     # Endless white space is valid JSON, and models fall into it.
@@ -25,12 +26,13 @@ def enforceable(schema: Body, is_lenient: bool = False, is_one_line: bool = Fals
     """
     schema = copy.deepcopy(schema)
     parts = list(_parts(schema))
-    if not any(map(_combines, parts)):
-        for part in parts:
-            if _lists_all(part):
-                part.setdefault("additionalProperties", False)
+    is_merged = any(map(_combines, parts))
     for part in parts:
         _untangle_union(part, schema)
+        mend_literals(part)
+    # Closing the objects of a `oneOf` would hide from llguidance that they overlap.
+    for part in () if is_merged or any("oneOf" in part for part in parts) else filter(_lists_all, parts):
+        part.setdefault("additionalProperties", False)
     for part in () if is_lenient else parts:
         least, required = part.get("minProperties"), part.get("required")
         named = len(set(map(str, required))) if type(required) is list else 0

@@ -10,7 +10,6 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 
 _CPU_SECONDS = 3
 # An eighth of a thread's usual stack, so that what passes here has room to spare.
@@ -32,19 +31,14 @@ def problems_in(grammars: list[str]) -> list[str]:
 def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     llguidance = importlib.import_module("llguidance")
     tokenizer, limits = llguidance.LLTokenizer("byte"), llguidance.LLParserLimits(verbose_errors=False)
-    problems: list[str] = []
-
-    def compile_all() -> None:
-        for grammar in json.load(sys.stdin):
-            matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()
-            problems.append(matcher.get_error())
-
-    threading.stack_size(_STACK_BYTES)
-    (thread := threading.Thread(target=compile_all)).start()
-    thread.join()
+    problems = []
+    for grammar in json.load(sys.stdin):
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        problems.append(matcher.get_error())
     print(json.dumps(problems))
 
 

@@ -18,6 +18,7 @@ from .trial import problems_in
 # Models begin with these, after their reasoning or as a part of their first token.
 _SPACE = r"/[ \n]{1,2}/?"
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_ANY_ARGUMENTS = enforceable({"type": "object"}, is_one_line=True)
 
 
 class _Wanted(NamedTuple):
@@ -95,15 +96,19 @@ def _arguments(function: Body, path: str, is_binding: bool) -> _Wanted:
 def _enforceable(wanted: list[_Wanted]) -> list[Body]:
     schemas = []
     for schema, path, is_binding, is_one_line in wanted:
-        with _refusing(path):
+        try:
             schemas.append(enforceable(schema, not is_binding, is_one_line))
+        except ValueError as error:
+            if is_binding:
+                raise refusal(path, str(error)) from None
+            schemas.append(_ANY_ARGUMENTS)
     with _refusing(wanted[0].path if len(wanted) == 1 else "tools"):
         problems = problems_in([json.dumps({"grammars": [{"json_schema": schema}]}) for schema in schemas])
     for place, (one, problem) in enumerate(zip(wanted, problems, strict=True)):
         if problem and one.is_binding:
             raise refusal(one.path, problem)
         if problem:
-            schemas[place] = enforceable({"type": "object"}, is_one_line=True)
+            schemas[place] = _ANY_ARGUMENTS
     return schemas
 
 
