@@ -146,14 +146,17 @@ def against_transformers(server, options, text, model, tokenizer):
 
 
 def with_a_schema(server, rounds):
-    """The schema asks for more than fits, so both kinds of answer have the same length."""
+    """The schema asks for more than fits, so both kinds of answer have the same length.
+
+    There is no salt, since each new one would compile the grammar again.
+    """
     city = object_of(**{name: {"type": kind} for name, kind in CITY.items()})
     schema = {"name": "cities", "schema": object_of(cities={"type": "array", "items": city, "minItems": 40})}
 
     def side(**fields):
         def chat(ask):
             messages = [{"role": "user", "content": QUESTION}]
-            return stream(f"{server.url}/v1/chat/completions", ask.count, messages=messages, **fields, **uncached())
+            return stream(f"{server.url}/v1/chat/completions", ask.count, messages=messages, **fields)
 
         def run(asks):
             with ThreadPoolExecutor(len(asks)) as callers:
