@@ -39,7 +39,7 @@ FRAMEWORKS = {"openvino", "tensorflow", "torch", "transformers"}
 # Files that import the same large libraries run in one process.
 TOGETHER = {
     "transformers": "test_generation test_llm_engine test_llm_exact test_llm_loading test_llm_sampling "
-    "test_llm_chat test_llm_options test_llm_structure test_openai_api test_openai_tools test_orphans",
+    "test_llm_chat test_llm_decode test_llm_options test_llm_structure test_openai_api test_openai_tools test_orphans",
     "frameworks": "test_all_backends test_fil test_openvino test_pytorch test_tensorflow",
 }
 GROUPS = {name: group for group, names in TOGETHER.items() for name in names.split()}

@@ -103,6 +103,9 @@ def _function_of(entry: Any, path: str) -> Body:
 
 def _check_tool(tool: Body, path: str) -> str:
     function = _function_of(tool, path)
+    misnamed = [name for name, value in function.items() if type(value) is dict]
+    if misnamed and function.get("parameters") is None:
+        raise invalid(f"'{path}.function' has {quoted(misnamed[0])}, and its schema must be named 'parameters'")
     for name, rule in (("description", _TEXT), ("parameters", MAP), ("strict", FLAG)):
         if function.get(name) is not None:
             require(function[name], rule, f"{path}.function.{name}")

@@ -184,6 +184,8 @@ def parse_generation(request: Request) -> Generation:
         raise invalid("the task 'detokenize' needs 'input_ids'")
     if task is Task.GENERATE and not prompt:
         raise invalid("the prompt is empty")
+    if guided := [name for name in request.parameters if name.startswith("guided_")]:
+        raise invalid(f"{quoted(guided[0])} is not supported here; use 'structured_outputs'")
     is_streamed = bool(given.get("stream", [False])[0])
     # As in Triton's vLLM backend.
     echoes = type(prompt) is str and not given.get("exclude_input_in_output", [is_streamed])[0]

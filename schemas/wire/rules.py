@@ -45,7 +45,9 @@ def list_of(each: Rule, most: int, least: int = 0) -> Rule:
 
 def require(value: Any, rule: Rule, path: str) -> Any:
     if not rule.holds(value):
-        raise invalid(f"'{path}' must be {rule.wording}, not {quoted(value)}")
+        # A list or a map is quoted only by its kind, which may be the right one.
+        found = "" if type(value) is rule.kind and rule.kind in (list, dict) else f", not {quoted(value)}"
+        raise invalid(f"'{path}' must be {rule.wording}{found}")
     return value
 
 

@@ -155,6 +155,9 @@ def _from_response_format(given: Body) -> Structure | None:
         schema = require(given.get(kind), MAP, "response_format.json_schema").get("schema")
         path = "response_format.json_schema.schema"
         return Structure("json", require(schema, MAP, path), path)
+    # llama.cpp's way.
+    if kind == "json_object" and given.get("schema") is not None:
+        return Structure("json", require(given["schema"], MAP, "response_format.schema"), "response_format.schema")
     if kind not in ("text", "json_object"):
         raise invalid(f"'response_format.type' must be text, json_object or json_schema, not {quoted(kind)}")
     return Structure("json", {"type": "object"}, "response_format") if kind == "json_object" else None

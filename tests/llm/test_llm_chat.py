@@ -112,11 +112,14 @@ def test_a_call_that_the_model_begins_is_held_to_the_tools_and_their_schemas(mod
     assert calls_of(bench.generate(ASK, 300, chat={"tools": TOOLS, "tool_choice": only}))[0][0] == "get_time"
 
 
-def test_required_calls_end_with_the_first_that_repeats_another(model):
+def test_required_calls_end_before_the_first_that_repeats_another(model):
     bench = model("plain", "\n".join([TAGGED] * 3) + END)
     answer = bench.generate(ASK, 400, chat={"tools": TOOLS, "tool_choice": "required"})
-    assert (calls_of(answer), answer.finish) == (BOTH[:1] * 2, "tool_calls")
+    assert (calls_of(answer), answer.finish) == (BOTH[:1], "tool_calls")
     assert calls_of(bench.generate(ASK, 400, chat={"tools": TOOLS})) == BOTH[:1] * 3
+    bench = model("plain", f"{TAGGED}\n{TAGGED.replace('ln', 'll')}{END}")
+    answer = bench.generate(ASK, 400, chat={"tools": TOOLS, "tool_choice": "required"})
+    assert calls_of(answer) == [("get", ONE), ("get", ONE.replace("ln", "ll"))]
 
 
 def test_with_the_choice_none_the_model_sees_no_tools_and_calls_none(model):

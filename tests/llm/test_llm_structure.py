@@ -72,6 +72,7 @@ def test_json_object_is_any_object(engine):
     ("given", "pattern"),
     [
         ({"regex": " é[a-c]{3}"}, " é[a-c]{3}"),
+        ({"regex": r"\d{3}/"}, "[0-9]{3}/"),
         ({"choice": ["ja", "ja/nein", 'ná "b"\n']}, 'ja|ja/nein|ná "b"\n'),
         ({"grammar": 'root ::= "a" [0-9]'}, "a[0-9]"),
         ({"grammar": 'start: "b" /[0-9]/'}, "b[0-9]"),
@@ -145,6 +146,9 @@ def test_no_spelling_gets_round_a_schema(engine, dictate, says):
         ({"type": "string", "format": "time"}, '"10:00:59Z"', '"10:00:60Z"'),
         ({"type": "string", "pattern": r"\A[^\x00-\x1f]$"}, '"a"', '""'),
         ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**63 - 1}, f"{2**60}", f"{2**53}"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64}, f"{-(2**62)}", f"{2**65}"),
+        ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, "1.5", "-1"),
+        ({"type": "array", "uniqueItems": False}, "[1,1]", "1"),
     ],
 )
 def test_formats_and_bounds_hold_at_their_edges(engine, dictate, schema, valid, invalid):

@@ -12,6 +12,7 @@ from inferfleet.schemas.config.signature import Signature
 from inferfleet.schemas.errors import InferenceError
 from inferfleet.schemas.fleet.catalog import InstanceReport, State
 from inferfleet.schemas.fleet.view import status_of
+from inferfleet.schemas.wire.chat import parse_chat_options
 from inferfleet.schemas.wire.generation import (
     Finish,
     Generation,
@@ -183,3 +184,12 @@ def test_capacity_is_learned_only_from_time_without_room():
         rates.append(saturation.requests_per_second(100 + tick / 4, is_saturated=True))
         saturation.note_end(is_finished=tick % 2 == 0)
     assert rates[60] == 0 and rates[100] == pytest.approx(2) and rates[-1] == pytest.approx(2, rel=0.02)
+
+
+def test_a_schema_under_another_servers_name_is_honoured_or_refused_and_never_ignored():
+    schema = {"required": ["city"]}
+    assert parse_sampling({"response_format": {"type": "json_object", "schema": schema}}).structure.value == schema
+    with pytest.raises(InferenceError, match="has 'input_schema', and its schema must be named 'parameters'"):
+        parse_chat_options({"tools": [{"function": {"name": "get", "input_schema": schema}}]})
+    with pytest.raises(InferenceError, match="'guided_regex' is not supported here"):
+        parse_generation(Request(as_inputs(Generation("x")), parameters={"guided_regex": "x"}))

@@ -22,7 +22,7 @@ class Completion:
         self.sampling, self.decoding = sampling, loaded.defaults.updated(sampling)
         retention = Retention(sampling.cache_priority, sampling.cache_seconds)
         self.sequence = Sequence(list(prompt), len(prompt), generation.cache_scope, retention)
-        self._vocabulary, self._guard, self._must_call = vocabulary, guard, generation.chat.must_call
+        self._vocabulary, self._guard = vocabulary, guard
         plan: Plan = run.plan
         self._plan = plan
         self._parser = AnswerParser(plan.expected)
@@ -91,9 +91,8 @@ class Completion:
         progress.token_ids = [token]
         if choice.logprob is not None:
             progress.logprobs = [self._entry(choice)]
-        # A model that is made to call, and has never learned to, does not know when to stop either.
-        is_looping = self._parser.has_repeated and self._must_call
-        if is_end or is_looping or self._stops.is_found or (matcher and not is_thinking and matcher.must_end):
+        is_over = is_end or self._stops.is_found or self._parser.has_dropped_repeat
+        if is_over or (matcher and not is_thinking and matcher.must_end):
             progress.finish = Finish.TOOL_CALLS if self._parser.calls else Finish.STOP
         elif self._guard and self._guard.trips(text):
             progress.finish = Finish.DEGENERATE

@@ -66,7 +66,9 @@ class Planner:
             thinking = None
         form = self._template.call_format(generation) if names else None
         is_verbatim = bool(structure and structure.kind != "json" and not chat.must_call)
-        return Expected(thinking, starts_thinking, form, names, bool(structure) or chat.must_call, is_verbatim)
+        is_strict = bool(structure) or chat.must_call
+        # A model that is made to call, and has never learned to, goes on making the same call.
+        return Expected(thinking, starts_thinking, form, names, is_strict, is_verbatim, drops_repeats=chat.must_call)
 
     def _encode(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text, add_special_tokens=False).ids

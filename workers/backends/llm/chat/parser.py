@@ -27,6 +27,8 @@ class Expected(NamedTuple):
     is_strict: bool = False
     # Whether white space before the content counts, as it does for a regular expression.
     is_verbatim: bool = False
+    # A call that equals an earlier one is left out.
+    drops_repeats: bool = False
 
 
 class AnswerParser:
@@ -39,8 +41,9 @@ class AnswerParser:
         self._state: Callable[[Progress], bool] = self._reasoning if expected.starts_thinking else self._start
         # Each call's name and arguments, as one text.
         self.calls: list[str] = []
-        # Whether a call is complete that equals an earlier one.
-        self.has_repeated = False
+        self.has_dropped_repeat = False
+        # The newest call, for as long as it may turn out to be a repeat.
+        self._unsent = Progress()
         self._nesting = _Nesting()
 
     @property
@@ -104,7 +107,7 @@ class AnswerParser:
         before = re.escape(form.between or "") if self.calls else re.escape(form.opening)
         if not (found := re.search(rf"{before}([\w.:/-]+?){re.escape(form.middle)}(?=\{{)", self._held)):
             return False
-        progress.tool_calls.append(call_start(len(self.calls), found[1]))
+        self._unsent.tool_calls.append(call_start(len(self.calls), found[1]))
         self._held, self._state = self._held[found.end() :], self._arguments
         self.calls.append(found[1])
         return True
@@ -113,11 +116,15 @@ class AnswerParser:
         end = self._nesting.end_in(self._held)
         text, self._held = self._held[:end], "" if end is None else self._held[end:]
         if text:
-            progress.add(Progress(tool_calls=[call_piece(len(self.calls) - 1, text)]))
+            self._unsent.add(Progress(tool_calls=[call_piece(len(self.calls) - 1, text)]))
             self.calls[-1] += text
+        *earlier, newest = self.calls
+        if not (self._expected.drops_repeats and any(call.startswith(newest) for call in earlier)):
+            progress.add(self._unsent)
+            self._unsent = Progress()
         if end is not None:
-            self._state, self.has_repeated = self._name, self.calls[-1] in self.calls[:-1]
-        return end is not None
+            self._state, self.has_dropped_repeat = self._name, bool(self._unsent.tool_calls)
+        return end is not None and not self.has_dropped_repeat
 
     def _take_until(self, tags: list[str]) -> tuple[str, bool]:
         """Takes the text before the first tag, or what is sure to come before one, and says whether there is a tag."""

@@ -16,25 +16,34 @@ _INSTRUCTION = """You can use these functions, each described in JSON:
 
 To use one, write this, with its name and its arguments filled in:
 {example}
-Its result will come back between <tool_response> and </tool_response>. If you need no function, just answer."""
+You will then be told its result. If you need no function, just answer."""
+# Without it a small model calls again, or repeats the result.
+_AFTER_RESULTS = "\nIf that is enough, answer my question in plain words."
 
 
 def as_plain_messages(messages: list[Body], tools: list[Body], has_system_role: bool) -> list[Body]:
     plain: list[Body] = []
+    # By id, since results need not come in the order of their calls.
+    names: dict[str, str] = {}
     follows_result = False
     for message in messages:
         role, content = message["role"], message["content"]
         if calls := message.get("tool_calls"):
+            names |= {call["id"]: call["function"]["name"] for call in calls}
             content = "\n".join(filter(None, (content, write_calls(calls, PLAIN_FORMAT))))
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = (
+                "user",
+                f"The result of {names.get(message.get('tool_call_id', ''), 'the call')} is: {content}",
+            )
         # Many templates insist that the user and the assistant take turns.
         if follows_result and role == "user":
-            plain[-1]["content"] += f"\n{content}"
+            plain[-1]["content"] = f"{plain[-1]['content'].removesuffix(_AFTER_RESULTS)}\n{content}"
         else:
             rest = {name: value for name, value in message.items() if name not in ("tool_calls", "tool_call_id")}
             plain.append(rest | {"role": role, "content": content})
-        follows_result = message["role"] == "tool"
+        if follows_result := message["role"] == "tool":
+            plain[-1]["content"] += _AFTER_RESULTS
     return _with_instruction(plain, tools, has_system_role) if tools else plain
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,9 +39,17 @@ def mend_literals(part: Body) -> None:
         if _CONTROL.search(outside_classes) or _SPELLED_CONTROL.search(outside_classes):
             raise ValueError('its "pattern" has a control character')
     for keyword, inward in _INWARD.items():
-        # It reads them as doubles, which may round outward.
-        if type(bound := part.get(keyword)) is int and _MOST_EXACT < abs(bound) < 2**1023:
-            part[keyword] = math.nextafter(bound, inward)
+        # It reads them as doubles, which may round outward, and writes them as 64-bit integers.
+        if (
+            type(bound := part.get(keyword)) in (int, float)
+            and bound
+            and _MOST_EXACT < abs(bound) <= sys.float_info.max
+        ):
+            is_loose = (bound > 0) != (inward > 0)
+            kept = math.copysign(min(abs(bound), 2**63), bound) if is_loose else bound
+            part[keyword] = int(math.nextafter(kept, inward))
+    if part.get("uniqueItems") is False:
+        del part["uniqueItems"]
     if real := _REAL.get(str(part.get("format"))):
         part.setdefault("pattern", real)
 

@@ -117,6 +117,9 @@ def _from_text(structure: Structure) -> str:
     with _refusing(structure.path):
         if structure.kind == "choice":
             grammar = llguidance.grammar_from("lark", f"start: ANY\nANY: {' | '.join(map(_literal, value))}")
+        elif structure.kind == "regex":
+            # With ASCII digits, as in a schema's pattern.
+            grammar = llguidance.grammar_from("lark", f"start: /{llguidance.regex_to_lark(value, 'd')}/")
         else:
             grammar = llguidance.grammar_from(structure.kind, value)
         if problem := problems_in([grammar])[0]:
@@ -137,6 +140,7 @@ _REWORDED = {
     r"\n<non-verbose/>[\s\S]*": "",
     r"^NoExtension\w*": "no answer can satisfy it",
     r"Unimplemented keys: \[(.*)\]": r"it uses the keyword \1",
+    r"Failed to generate regex for \w+ range[\s\S]*": 'its "minimum" or "maximum" is too large',
     r"Unknown format: (\S*)": r'its "format" is "\1"',
     r"oneOf constraints are not supported.*": 'the alternatives of its "oneOf" may overlap; use "anyOf"',
     r"^regex parse error:[\s\S]*error: ": 'its "pattern" or regular expression is at fault: ',
