@@ -15,7 +15,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-# Also the cost of a request that takes none of this model's time, such as an ensemble's.
 _LEAST_SECONDS = 1e-5
 # What all tenants together can be owed beyond two rounds of their requests, where the order could not be kept.
 _MOST_OWED_SECONDS = 0.25
@@ -44,7 +43,9 @@ class _Line:
 
 
 class Shares:
-    def __init__(self, weight_of: Callable[[str], float]) -> None:
+    def __init__(self, weight_of: Callable[[str], float], least_seconds: float = _LEAST_SECONDS) -> None:
+        """A request costs at least `least_seconds`, whatever is reported."""
+        self._least_seconds = least_seconds
         self._weight_of, self._accounts, self._lines = weight_of, dict[str, _Account](), dict[Hashable, _Line]()
         self._clock = self._waiting_weight = 0.0
         self._usual_cost: float | None = None
@@ -85,6 +86,7 @@ class Shares:
     def report(self, tenant: str, seconds: float, ended: int) -> None:
         """Notes what an instance has spent on a tenant since its last report, and how many requests it ended."""
         account = self._account(tenant)
+        seconds = max(seconds, ended * self._least_seconds - account.unsettled)
         account.used += seconds / account.weight
         account.unsettled += seconds
         account.running = account.running - ended if account.waiting else max(0, account.running - ended)
@@ -108,7 +110,13 @@ class Shares:
     def overtakers(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
         """Those of `next_up` that the line's own order would not start next."""
         fair = self.next_up(line, count, at_once) if self.is_shared(line) else []
-        in_order = set(takewhile(set(fair).__contains__, self._line(line).order))
+        own, places = self._line(line), {number: place for place, number in enumerate(fair)}
+        in_order, last_place = set[int](), -1
+        for number in takewhile(places.__contains__, own.order):
+            # Small changes of order are not worth a move, except to a tenant that has no other request to wait for.
+            if places[number] > last_place or len(own.by_tenant[own.order[number]]) > 1:
+                in_order.add(number)
+            last_place = max(last_place, places[number])
         return [number for number in fair if number not in in_order]
 
     def ahead_of(self, line: Hashable, tenant: str) -> int:
@@ -151,7 +159,7 @@ class Shares:
             del self._accounts[tenant]
 
     def _cost(self, account: _Account) -> float:
-        return max(_LEAST_SECONDS, (self._usual_cost or 0.0) if account.cost is None else account.cost)
+        return max(self._least_seconds, (self._usual_cost or 0.0) if account.cost is None else account.cost)
 
     def _step(self, tenant: str) -> float:
         account = self._accounts[tenant]

@@ -17,7 +17,9 @@ from ...runtime.queue import queues
 from ...runtime.queue.overtaking import Notice, move_ahead
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
+from ...schemas.config.model_config import is_decoupled, is_ensemble
 from ...schemas.fleet.catalog import ModelSpec, Rank
+from ...schemas.wire.generation import generates_text
 from ...schemas.wire.names import Lane, escape
 from ..policy.admission import Supply
 from ..policy.shares import Shares, excess
@@ -33,6 +35,7 @@ _CONTESTED_SECONDS = 0.05
 _LEAD_SECONDS = 0.04
 _MOST_MOVED, _MOST_BYTES_MOVED = 256, 4 << 20
 _RECENT_SECONDS = 2.0
+_UNTIMED_SECONDS = 0.01
 # The rest of a queue is kept free for the tenants that have not filled it.
 _FULLEST, _FULL_ENOUGH = 0.9, 0.88
 
@@ -47,12 +50,18 @@ class Sharing:
 
     def start_over(self) -> None:
         """For an empty queue, in which nobody is owed anything."""
-        self._shares = defaultdict[int, Shares](lambda: Shares(self._weights.of))
+        self._shares = defaultdict[int, Shares](self._new_shares)
         # Of the waiting requests, by number.
         self._lanes: dict[int, Lane] = {}
         self._ensured_at: dict[Lane, float] = {}
         # How many requests instances held at the last look.
         self._held = Counter[Rank]()
+
+    def _new_shares(self) -> Shares:
+        config = self._spec.config
+        # Their requests are mostly served where no instance can time it, and so count alike.
+        is_untimed = is_ensemble(config) or (is_decoupled(config) and not generates_text(config))
+        return Shares(self._weights.of, _UNTIMED_SECONDS) if is_untimed else Shares(self._weights.of)
 
     async def start(self) -> None:
         subject = self._bus.names.internal("served", escape(self._spec.name))

@@ -152,17 +152,17 @@ async def test_weights_hold_across_gateways(fleet):
     assert 38 < sum(name.startswith("cy") for name in puppet.started[:70]) < 62
 
 
-async def test_shares_hold_through_an_ensemble(fleet):
+async def test_shares_hold_through_an_ensemble_that_one_tenant_has_filled(fleet):
     puppet = fleet.puppets["step"]
     async with fleet.producer() as producer:
         flood = [await producer.send("step", of("ann", 0, gate="gate"))]
         await until(lambda: puppet.started)
-        flood += [await producer.send("ensemble", of("ann", n)) for n in range(1, 20)]
-        await until_stored(producer, "step", Lane(), 20)
+        flood += [await producer.send("ensemble", of("ann", n)) for n in range(1, 1500)]
+        await until(lambda: fleet.depth("step") >= 1024)
         quiet = await producer.send("ensemble", of("ben", 7))
         await until_held_ahead(producer, "step")
         puppet.open("gate")
-        assert [floats_in(await sent) for sent in (quiet, *flood)] == [[n + 1] for n in (7, *range(20))]
+        assert [floats_in(await sent) for sent in (quiet, *flood)] == [[n + 1] for n in (7, *range(1500))]
     assert puppet.started.index("ben7") <= 2
 
 

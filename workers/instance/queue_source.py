@@ -21,7 +21,7 @@ from .intake import Intake
 from .loop import Loop
 from .overtaking import Overtaking
 from .pull_consumer import PullConsumer
-from .record import ANSWERING, PREPARING, Record
+from .record import ANSWERING, PREPARING, STREAMING, Record
 from .table import Ending
 
 
@@ -35,6 +35,8 @@ class QueueSource:
         self._is_newest, self._has_started, self._is_stopping = version == self._spec.versions[-1], False, False
         self._overtaking = Overtaking(self._follow_lanes)
         self.consumers = list(map(self._consumer_for, self._wanted_lanes()))
+        # Those that are pulled from in this step.
+        self._open = self.consumers
         self._last_priority = max(consumer.priority for consumer in self.consumers)
         loop.on_briefing.append(self._follow_briefing)
 
@@ -136,13 +138,24 @@ class QueueSource:
             self._table.finish([record], Ending.DROPPED)
 
     def rest_if_closed(self, is_full: bool = False) -> bool:
-        """While the instance takes no requests, hands back those that wait, and returns True."""
-        if not (is_full or self._is_stopping or self._loop.briefing.is_paused or self._loop.streams.are_full):
-            return False
-        self._table.finish(self._table.waiting, Ending.HANDED_BACK)
+        """While the instance takes no requests, hands back those that wait, and returns True.
+
+        Streams that fill it may all be one tenant's, so up to twice as many are taken of those that were moved ahead.
+        """
+        fullness, self._open = self._loop.streams.fullness, self.consumers
+        if not (is_full or self._is_stopping or self._loop.briefing.is_paused):
+            if fullness < 1:
+                return False
+            self._open = [consumer for consumer in self.consumers if consumer.lane.is_ahead and fullness < 2]
+        else:
+            self._open = []
+        kept = {consumer.priority for consumer in self._open}
+        self._table.finish(
+            [record for record in self._table.waiting if record.priority not in kept], Ending.HANDED_BACK
+        )
         for consumer in self.consumers:
             consumer.pass_turn()
-        return True
+        return not self._open
 
     @property
     def backlog(self) -> int:
@@ -175,7 +188,7 @@ class QueueSource:
     def expects_more(self, now: float, rule: BatchRule) -> bool:
         """Whether the rest of a batch, or something more urgent, is on its way from the broker."""
         first, until = self._table.waiting[0].priority, now
-        for consumer in self.consumers:
+        for consumer in self._open:
             if consumer.priority < first and consumer.may_hide_requests(now):
                 # The no-wait pull that follows ends in a status or a request, and either causes another step.
                 return True
@@ -200,7 +213,7 @@ class QueueSource:
                 self._table.finish(self._table.waiting, Ending.HANDED_BACK)
             else:
                 loop.next_step.set(limit)
-        for consumer in self.consumers:
+        for consumer in self._open:
             if now >= (free_at := consumer.free_at()):
                 free_at = self._pull_from(consumer, now, window_ends)
             loop.next_step.set(free_at)
@@ -230,13 +243,17 @@ class QueueSource:
             if not (is_running and self.room_beside_batch and (room := self.room_beside_batch()) > 0):
                 return inf
             decision = pulling.Pull(room, pulling.STANDING_SECONDS)
+        if self._table.counts[STREAMING] and not consumer.lane.is_ahead:
+            # More would be handed back, and a request that has been delivered can no longer be moved ahead.
+            room = max(1, self._loop.streams.room - len(self._table.waiting))
+            decision = decision._replace(requests=min(decision.requests, room))
         consumer.pull(decision, now)
         return consumer.free_at()
 
     def pull_one(self, now: float) -> None:
         """Asks for the most urgent request, for a policy that takes them one by one."""
-        most_urgent = min((consumer.priority for consumer in self.consumers if consumer.backlog), default=inf)
-        for consumer in self.consumers:
+        most_urgent = min((consumer.priority for consumer in self._open if consumer.backlog), default=inf)
+        for consumer in self._open:
             if consumer.priority <= most_urgent:
                 if now >= consumer.free_at():
                     # A backlog may have gone elsewhere, and only a no-wait pull says so at once.

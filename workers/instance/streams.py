@@ -82,7 +82,18 @@ class Streams:
 
     @property
     def are_full(self) -> bool:
-        return len(self._open) >= _MOST_OPEN or (len(self._open) > 1 and self._input_bytes >= _MOST_OPEN_BYTES)
+        return self.fullness >= 1
+
+    @property
+    def room(self) -> int:
+        """How many more may open."""
+        return _MOST_OPEN - len(self._open)
+
+    @property
+    def fullness(self) -> float:
+        """By their count or their inputs' bytes, where 1 is the limit. One alone always fits."""
+        count = len(self._open)
+        return max(count / _MOST_OPEN, self._input_bytes / _MOST_OPEN_BYTES) if count > 1 else 0.0
 
     async def start(self) -> None:
         async def keep_notes() -> None:

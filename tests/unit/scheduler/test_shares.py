@@ -154,6 +154,22 @@ def test_requests_pass_only_those_of_their_own_line():
     assert shares.overtakers(0, 2) == [11]
 
 
+def test_a_tenants_only_request_passes_even_those_that_would_share_its_batch():
+    assert waiting(flood=10, quiet=1).overtakers(0, 32) == [10]
+    assert waiting(flood=10, other=10).overtakers(0, 32) == []
+
+
+def test_a_flood_of_requests_that_are_reported_as_free_is_not_owed_anything():
+    shares = Shares(lambda name: 1, least_seconds=0.01)
+    for number in range(2000):
+        shares.add(0, number, "flood")
+    for number in range(1000):
+        shares.remove(0, number, has_started=True)
+    shares.report("flood", 0.0, 1000)
+    shares.add(0, 2000, "quiet")
+    assert shares.overtakers(0, 3, at_once=500) == [2000]
+
+
 def test_tenants_that_have_left_are_forgotten():
     shares = waiting(stays=1)
     for number in range(10_000):
