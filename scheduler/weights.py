@@ -1,5 +1,6 @@
 """The tenants' weights, which only gateways know, from their keys."""
 
+import asyncio
 import contextlib
 import time
 from itertools import islice
@@ -11,6 +12,8 @@ from ..runtime.process import spawn
 from ..schemas.wire.messages import pack
 
 _FRESH_SECONDS = 2.0
+# Between questions. Otherwise a crowd of new tenants would cost one each.
+_PAUSE_SECONDS = 0.25
 # Their names fit a message.
 _MOST_ASKED = 4096
 
@@ -45,4 +48,5 @@ class Weights:
                 self._known = {name: known for name, known in self._known.items() if now < known[1] + _FRESH_SECONDS}
             self._known |= {tenant: (heard.get(tenant, 1.0), now) for tenant in tenants}
             self._wanted.difference_update(tenants)
+            await asyncio.sleep(_PAUSE_SECONDS)
         self._is_asking = False

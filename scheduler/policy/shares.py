@@ -107,9 +107,19 @@ class Shares:
         tagged = map(self._tagged, self._line(line).by_tenant.items())
         return [number for _, number in islice(heapq.merge(*tagged), count)]
 
+    def _are_in_order(self, line: Hashable) -> bool:
+        """Whether each of a line's tenants has one request waiting, and none is owed more than an older one."""
+        own = self._line(line)
+        if len(own.order) > len(own.by_tenant):
+            return False
+        tags = [self._tag(self._accounts[tenant]) for tenant in own.order.values()]
+        return tags == sorted(tags)
+
     def overtakers(self, line: Hashable, count: int, at_once: int = 1) -> list[int]:
         """Those of `next_up` that the line's own order would not start next."""
-        fair = self.next_up(line, count, at_once) if self.is_shared(line) else []
+        if not self.is_shared(line) or self._are_in_order(line):
+            return []
+        fair = self.next_up(line, count, at_once)
         own, places = self._line(line), {number: place for place, number in enumerate(fair)}
         in_order, last_place = set[int](), -1
         for number in takewhile(places.__contains__, own.order):
