@@ -29,6 +29,8 @@ _ANSWER_SECONDS = 3600.0
 _TAKEOVER_SECONDS = 8.0
 # For an instance that an update has removed to finish its batch and finalize. A long batch does not hold a load up.
 _REMOVAL_SECONDS = 5.0
+# For an instance that has been replaced to hear so. Until then it would answer new requests with the old model.
+_REPLACEMENT_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
 _INDEX_SECONDS = 2.0
 _MOST_FILES = 1000
@@ -55,6 +57,7 @@ async def load_model(bus: Bus, catalog: Catalog, model: str, parameters: Control
     if status.state is State.READY:
         await _wait_while(bus, catalog, lambda view: _is_adding(view, model), _ANSWER_SECONDS)
         await _wait_while(bus, catalog, lambda view: _is_removing(view, model), _REMOVAL_SECONDS)
+        await _wait_while(bus, catalog, lambda view: _is_replacing(view, model), _REPLACEMENT_SECONDS)
         status = _outcome_of_instances(catalog.view, model)
     if status.state is State.FAILED:
         # Triton has one phrase for a configuration that it cannot read, and another for a model that does not start.
@@ -214,6 +217,12 @@ def _is_removing(view: FleetView, model: str) -> bool:
     """Whether an instance that an update has removed is still there. One with sequences stays until they end."""
     digests = {digest for spec in _with_steps(view, model) if not has_sequences(spec.config) for digest in spec.digests}
     return any(report.digest in digests and report.state == State.DRAINING for report in view.reports())
+
+
+def _is_replacing(view: FleetView, model: str) -> bool:
+    """Whether an instance of what served before is still there. A sequence model's gets no new sequences anyway."""
+    serving = {spec.name: spec.digests for spec in _with_steps(view, model) if not has_sequences(spec.config)}
+    return any(report.model in serving and report.digest not in serving[report.model] for report in view.reports())
 
 
 def _outcome_of_instances(view: FleetView, model: str) -> Status:

@@ -50,7 +50,7 @@ def count_refusal(role: Role, model: str, version: int | None, error: InferenceE
     if spec := (role.catalog.view.specs or {}).get(model):
         # One whose configuration is at fault has no versions.
         resolved = spec.version_for(version if version in spec.versions else None) or 0
-        role.stats[model, resolved].count_failure(error.code, tenant)
+        role.stats[model, resolved].count_refusal(error, tenant)
 
 
 def continues_sequence(view: FleetView, model: str, parameters: Any) -> bool:
@@ -136,7 +136,7 @@ class Exchange(Claim):
         if not isinstance(error, InferenceError):
             return error
         if self._level is None:
-            self.target.stats.count_failure(error.code, self.tenant)
+            self.target.stats.count_refusal(error, self.tenant)
         return self._core.explain(self.target, error)
 
     def cancel(self) -> None:

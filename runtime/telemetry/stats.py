@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from ...schemas.errors import Code
+from ...schemas.errors import Code, InferenceError, QuotaExceeded
 
 _slots = count()
 _STAGE_BOUNDS_US = (
@@ -131,6 +131,13 @@ class ModelStats:
 
     def used_slots(self) -> list[int]:
         return list(self.row[: (len(self.row.tobytes().rstrip(b"\0")) + 7) // 8])
+
+    def count_refusal(self, error: InferenceError, tenant: str) -> None:
+        """Counts a request that was never queued. A key's own quota says nothing of the model, so only usage has it."""
+        if not isinstance(error, QuotaExceeded):
+            self.count_failure(error.code, tenant)
+        elif self.on_failure:
+            self.on_failure(tenant)
 
     def count_failure(self, code: Code, tenant: str = "", *, from_model: bool = False) -> None:
         if self.on_failure:

@@ -7,10 +7,11 @@ import pytest
 
 from inferfleet.gateway.admission import Admission
 from inferfleet.gateway.budget import Budget, Claim
+from inferfleet.runtime.telemetry.stats import ModelStats
 from inferfleet.scheduler.policy.admission import Supply
 from inferfleet.scheduler.policy.quota import LAPSE_SECONDS, Quota, QuotaReport
 from inferfleet.schemas.config.queue_policy import Limits, QueuePolicy
-from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.errors import Code, InferenceError, QuotaExceeded
 
 
 def admits(quota, now):
@@ -102,3 +103,12 @@ def test_a_tenants_flood_of_every_model_leaves_others_memory_for_the_same_models
         for claim in claims:
             budget.release(claim)
     assert not budget._shares and not budget._totals and len(flood(budget, "a", "third")) == 500
+
+
+def test_a_quotas_refusal_counts_in_its_tenants_usage_and_not_against_the_model():
+    stats, tenants = ModelStats(), []
+    stats.on_failure = tenants.append
+    stats.count_refusal(QuotaExceeded("over", 1), "ann")
+    assert (tenants, any(stats.row)) == (["ann"], False)
+    stats.count_refusal(InferenceError(Code.RESOURCE_EXHAUSTED, "overloaded"), "ben")
+    assert (tenants, any(stats.row)) == (["ann", "ben"], True)
