@@ -109,6 +109,14 @@ class Endpoints:
     @contextlib.asynccontextmanager
     async def producer(self, namespace="inferfleet", **access):
         connection = await nats.connect(self.nats_url, max_reconnect_attempts=-1, reconnect_time_wait=0.1, **access)
+        flush_once = connection.flush
+
+        async def flush():
+            # nats-py's ping overtakes what is still in its buffer, so only a second one shows that it has arrived.
+            await flush_once()
+            await flush_once()
+
+        connection.flush = flush
         try:
             yield PlainProducer(connection, namespace)
         finally:
