@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from ...schemas.errors import Code, InferenceError, invalid, quoted
+from ...schemas.wire import rules
 from ...schemas.wire.messages import Body
 
 # A message about one field begins with its name.
@@ -60,22 +61,20 @@ def picked(body: Body, names: Container[str]) -> Body:
     return {name: value for name, value in body.items() if name in names and value is not None}
 
 
+def _optional(body: Body, name: str, rule: rules.Rule) -> Any:
+    return None if body.get(name) is None else rules.require(body[name], rule, name)
+
+
 def flag(body: Body, name: str) -> bool:
-    if (value := body.get(name)) is not None and type(value) is not bool:
-        raise invalid(f"'{name}' must be true or false, not {quoted(value)}")
-    return bool(value)
+    return bool(_optional(body, name, rules.FLAG))
 
 
 def whole(body: Body, name: str, least: int, most: int = 2**31 - 1) -> int | None:
-    if (value := body.get(name)) is not None and not (type(value) is int and least <= value <= most):
-        raise invalid(f"'{name}' must be a whole number from {least} to {most}, not {quoted(value)}")
-    return value
+    return _optional(body, name, rules.whole(least, most))
 
 
 def mapping(body: Body, name: str) -> Body:
-    if (value := body.get(name)) is not None and type(value) is not dict:
-        raise invalid(f"'{name}' must be a map, not {quoted(value)}")
-    return value or {}
+    return _optional(body, name, rules.MAP) or {}
 
 
 def are_token_ids(value: Any) -> bool:

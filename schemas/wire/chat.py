@@ -6,15 +6,13 @@ from typing import Any
 
 from ..errors import invalid, quoted
 from .messages import Body
-from .rules import FLAG, MAP, Rule, checked, list_of, require, text
+from .rules import FLAG, LIST, MAP, TEXT, Rule, checked, list_of, require, text
 from .sampling import check_size
 
 MOST_TOOLS = 512
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _MODES = ("auto", "none", "required")
-_TEXT = Rule(lambda value: type(value) is str, "a string")
-_LIST = Rule(lambda value: type(value) is list, "a list")
 _NAME = Rule(
     lambda value: type(value) is str and bool(re.fullmatch(r"[\w.:/-]{1,128}", value)),
     "1 to 128 letters, digits, or any of _ - . : /",
@@ -106,7 +104,7 @@ def _check_tool(tool: Body, path: str) -> str:
     misnamed = [name for name, value in function.items() if type(value) is dict]
     if misnamed and function.get("parameters") is None:
         raise invalid(f"'{path}.function' has {quoted(misnamed[0])}, and its schema must be named 'parameters'")
-    for name, rule in (("description", _TEXT), ("parameters", MAP), ("strict", FLAG)):
+    for name, rule in (("description", TEXT), ("parameters", MAP), ("strict", FLAG)):
         if function.get(name) is not None:
             require(function[name], rule, f"{path}.function.{name}")
     return require(function.get("name"), _NAME, f"{path}.function.name")
@@ -135,16 +133,16 @@ def parse_messages(messages: Any) -> list[Body]:
 
 
 def _message(given: Any, path: str) -> Body:
-    message = {"role": require(require(given, MAP, path).get("role"), _TEXT, f"{path}.role")}
+    message = {"role": require(require(given, MAP, path).get("role"), TEXT, f"{path}.role")}
     for name in ("function_call", "audio"):
         if given.get(name):
             raise invalid(f"'{path}.{name}' is not supported")
     given = given | {"reasoning_content": given.get("reasoning_content") or given.get("reasoning") or None}
     for name in ("name", "tool_call_id", "reasoning_content"):
         if given.get(name) is not None:
-            message[name] = require(given[name], _TEXT, f"{path}.{name}")
+            message[name] = require(given[name], TEXT, f"{path}.{name}")
     if calls := given.get("tool_calls"):
-        calls = require(calls, _LIST, f"{path}.tool_calls")
+        calls = require(calls, LIST, f"{path}.tool_calls")
         message["tool_calls"] = [_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)]
     may_be_empty = calls or "reasoning_content" in message
     content = given.get("content")
@@ -154,8 +152,8 @@ def _message(given: Any, path: str) -> Body:
 
 def _call(call: Any, path: str) -> Body:
     function = _function_of(call, path)
-    name = require(function.get("name"), _TEXT, f"{path}.function.name")
-    arguments = require(function.get("arguments"), _TEXT, f"{path}.function.arguments")
+    name = require(function.get("name"), TEXT, f"{path}.function.name")
+    arguments = require(function.get("arguments"), TEXT, f"{path}.function.arguments")
     call_id = require(call.get("id"), text(0, 1024), f"{path}.id")
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -171,9 +169,9 @@ def _content(content: Any, path: str) -> str | list[Body]:
 
 def _part(part: Any, path: str) -> Body:
     if (kind := require(part, MAP, path).get("type")) == "text":
-        return {"type": kind, "text": require(part.get("text"), _TEXT, f"{path}.text")}
+        return {"type": kind, "text": require(part.get("text"), TEXT, f"{path}.text")}
     if kind != "image_url":
         raise invalid(f"'{path}' has the type {quoted(kind)}, and only 'text' and 'image_url' are supported")
     given = require(part.get(kind), MAP, f"{path}.image_url")
     names = ("url", "detail") if given.get("detail") is not None else ("url",)
-    return {"type": kind, kind: {name: require(given.get(name), _TEXT, f"{path}.image_url.{name}") for name in names}}
+    return {"type": kind, kind: {name: require(given.get(name), TEXT, f"{path}.image_url.{name}") for name in names}}

@@ -21,6 +21,8 @@ class Rule(NamedTuple):
 
 
 FLAG = Rule(lambda value: type(value) is bool, "true or false", bool)
+TEXT = Rule(lambda value: type(value) is str, "a string")
+LIST = Rule(lambda value: type(value) is list, "a list")
 MAP = Rule(lambda value: type(value) is dict, "a map", dict)
 
 

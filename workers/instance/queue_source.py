@@ -142,13 +142,14 @@ class QueueSource:
 
         Streams that fill it may all be one tenant's, so up to twice as many are taken of those that were moved ahead.
         """
-        fullness, self._open = self._loop.streams.fullness, self.consumers
-        if not (is_full or self._is_stopping or self._loop.briefing.is_paused):
-            if fullness < 1:
-                return False
-            self._open = [consumer for consumer in self.consumers if consumer.lane.is_ahead and fullness < 2]
-        else:
+        fullness = self._loop.streams.fullness
+        if is_full or self._is_stopping or self._loop.briefing.is_paused or fullness >= 2:
             self._open = []
+        elif fullness >= 1:
+            self._open = [consumer for consumer in self.consumers if consumer.lane.is_ahead]
+        else:
+            self._open = self.consumers
+            return False
         kept = {consumer.priority for consumer in self._open}
         self._table.finish(
             [record for record in self._table.waiting if record.priority not in kept], Ending.HANDED_BACK

@@ -4,11 +4,8 @@ from typing import Any
 
 from ....schemas.errors import invalid, quoted
 from ....schemas.wire.messages import Body
-from ....schemas.wire.rules import MAP, Rule, require, text
+from ....schemas.wire.rules import LIST, MAP, TEXT, require, text
 from ..orders import ROLES
-
-TEXT = Rule(lambda value: type(value) is str, "a string")
-LIST = Rule(lambda value: type(value) is list, "a list")
 
 _CALL_ID = text(0, 1024)
 _ROLES = tuple(role for role in ROLES if role != "tool")

@@ -8,11 +8,11 @@ from ....schemas.errors import invalid, quoted
 from ....schemas.wire.chat import CHAT_RULES, MOST_TOOLS, Chat, parse_chat_options, parse_messages
 from ....schemas.wire.generation import Generation
 from ....schemas.wire.messages import Body
-from ....schemas.wire.rules import MAP, list_of, require
+from ....schemas.wire.rules import LIST, MAP, TEXT, list_of, require
 from ....schemas.wire.sampling import MOST_LOGPROBS, SAMPLING_RULES, Sampling, parse_sampling
 from ..fields import flag, mapping, picked, refuse_others, renaming, whole
 from ..orders import Order
-from .items import LIST, TEXT, as_messages
+from .items import as_messages
 
 # The options of a generation that keep their names here. The rest have other names, or no place in the reply.
 SAMPLING_FIELDS = SAMPLING_RULES.keys() - {
