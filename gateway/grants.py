@@ -31,6 +31,10 @@ class Grant(Struct, frozen=True):
     max_concurrent: int = 0
     # Requests a second.
     rate: float = 0.0
+    # Whether its requests take a model's background lane, where they yield to all others.
+    is_background: bool = False
+    # For a job, which was admitted when it was stored: the time that it has left, in place of the default timeout.
+    job_seconds: float = 0.0
 
     @property
     def has_quota(self) -> bool:
