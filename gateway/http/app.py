@@ -18,6 +18,7 @@ from .infer import HttpInference, InferHead
 from .large_json import read_json
 from .origins import Hosts, refuse_other_sites
 from .predict import answer_predict
+from .prefer import as_preferred
 from .routes import Route, find_route
 from .server.heads import REMEMBERED_BYTES, REMEMBERED_HEADS, Head, Headers
 from .server.request import HttpRequest, Response
@@ -54,6 +55,7 @@ class HttpApp:
                 grant = core.keys.require(head.headers.get("authorization"), right_of_action(route.action))
                 if route.model:
                     grant.require_model(route.model)
+            grant = as_preferred(grant, head.headers)
             if head.method not in route.methods:
                 http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
             elif route.action == "infer":

@@ -14,6 +14,7 @@ from ..http.bodies import forwarded_headers, read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
 from ..http.compression import BodyTooLarge
 from ..http.large_json import read_json
+from ..http.prefer import as_preferred
 from ..http.server.request import HttpRequest
 from ..keys import right_of_action
 from . import completions, embeddings, models, rerank, tokens, transcriptions
@@ -41,7 +42,7 @@ async def answer_openai(core: Core, http_request: HttpRequest) -> Response | Non
     path = http_request.head.path.removesuffix("/")
     try:
         grant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
-        response = await _route(core, path, http_request, grant)
+        response = await _route(core, path, http_request, as_preferred(grant, http_request.head.headers))
     except Exception as error:
         response = _failure_for(core, http_request, error)
     return as_cohere_failure(response) if response and response[0] != 200 and path in _RERANKING else response
