@@ -14,6 +14,7 @@ from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
 from ..schemas.config.model_config import priority_levels
+from ..schemas.config.queue_policy import NO_POLICY, Limits
 from ..schemas.config.sequences import has_sequences
 from ..schemas.config.signature import check_nulls
 from ..schemas.errors import Code, InferenceError, invalid, quoted
@@ -98,7 +99,7 @@ class Exchange(Claim):
         """Without a `protocol` it has no span of its own."""
         self._core, self.target, self._grant, self.tenant = core, target, grant, grant.tenant
         self.trace = begin_trace(core, target, protocol, headers) if core.tracer and protocol else None
-        self.model, self.size = target.spec.name, 0
+        self.model, self.size, self.is_background = target.spec.name, 0, grant.is_background
         # Its priority level, once it has been submitted.
         self._level: int | None = None
         # By output: how many classes are wanted, and where in shared memory it goes.
@@ -203,12 +204,15 @@ class Exchange(Claim):
         # Nulls are queued as NaN, so no instance could refuse them.
         fit = target.signature.check(request) if target.signature else check_nulls(target.config, request.inputs)
         grant = self._grant
-        terms = self._terms_of(request.parameters) if request.parameters or grant.max_priority else target.terms
-        try:
-            target.admission.check(terms.level, terms.limits, terms.policy, self.tenant)
-        except InferenceError:
-            target.stats.row[ARRIVALS] += 1
-            raise
+        if grant.is_background:
+            terms = self._background_terms(request)
+        else:
+            terms = self._terms_of(request.parameters) if request.parameters or grant.max_priority else target.terms
+            try:
+                target.admission.check(terms.level, terms.limits, terms.policy, self.tenant)
+            except InferenceError:
+                target.stats.row[ARRIVALS] += 1
+                raise
         if self.tenant:
             if grant.has_quota:
                 core.quotas.take(grant, not continues_sequence(core.view, self.model, request.parameters))
@@ -225,6 +229,17 @@ class Exchange(Claim):
         else:
             core.producer.send(call)
         return call
+
+    def _background_terms(self, request: Request) -> Terms:
+        """Such a request has no priority, queue policy or admission: it waits for as long as its deadline allows."""
+        spec, lane = self.target.spec, Lane(self.target.lane.version, is_background=True)
+        request.parameters.pop("priority", None)
+        limits = NO_POLICY.limits(request.parameters, self._grant.job_seconds or spec.default_timeout)
+        if self._grant.job_seconds:
+            limits = Limits(min(limits.total, self._grant.job_seconds))
+            request.parameters = {**request.parameters, "timeout": max(1, int(limits.total * 1e6))}
+        subject = self._core.settings.names.infer(spec.name, lane)
+        return Terms(subject, spec.rank_of(lane).level, NO_POLICY, limits, 0, None)
 
     def _terms_of(self, parameters: Parameters) -> Terms:
         """Takes the priority out of the parameters. As in Triton, one that the model lacks means its default one."""

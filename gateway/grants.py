@@ -33,12 +33,13 @@ class Grant(Struct, frozen=True):
     rate: float = 0.0
     # Whether its requests take a model's background lane, where they yield to all others.
     is_background: bool = False
-    # For a job, which was admitted when it was stored: the time that it has left, in place of the default timeout.
+    # For a job, which is background work that was admitted when it was stored: the time that it has left, in place
+    # of the default timeout.
     job_seconds: float = 0.0
 
     @property
     def has_quota(self) -> bool:
-        return bool(self.max_concurrent or self.rate)
+        return bool(self.max_concurrent or self.rate) and not self.job_seconds
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -28,7 +28,7 @@ class Fanout:
         self._core, self._http_request, self._grant = core, http_request, grant
         # The group counts as one request against its key's quota.
         self._grant_of_each = replace(grant, max_concurrent=0, rate=0.0)
-        self._claim, self._stack = Claim(target.spec.name, grant.tenant), contextlib.ExitStack()
+        self._claim, self._stack = Claim(target.spec.name, grant.tenant, 0, grant.is_background), contextlib.ExitStack()
         self._exchanges: list[Exchange] = []
         self._has_submitted = False
         self._trace = begin_trace(core, target, "openai", http_request.head.headers)

@@ -26,7 +26,7 @@ _HEADER_BYTES = 80
 
 
 class Notice(NamedTuple):
-    """Tells a model's instances that a lane's twin is in use."""
+    """Tells a model's instances that a lane which exists on demand is in use, such as a twin."""
 
     lane: Lane
     # By their numbers in the queue.
@@ -53,7 +53,7 @@ def first_stored(headers: Mapping[str, str] | None, stored_at: float) -> float:
 async def move_ahead(bus: Bus, model: str, lane: Lane, numbers: list[int]) -> list[int]:
     """Returns those that it has moved. The rest have been delivered, have gone, or found no room."""
     stream, moved = bus.names.stream(model), []
-    Notice(lane, moving=numbers).send(bus, model)
+    Notice(lane.ahead, moving=numbers).send(bus, model)
     try:
         consumer = await queues.consumer_of(bus, model, lane)
         undelivered = [number for number in numbers if consumer and number > consumer["delivered"]["stream_seq"]]
@@ -65,5 +65,5 @@ async def move_ahead(bus: Bus, model: str, lane: Lane, numbers: list[int]) -> li
         await jetstream.delete_all(bus, stream, moved)
     finally:
         if staying := sorted(set(numbers).difference(moved)):
-            Notice(lane, staying=staying).send(bus, model)
+            Notice(lane.ahead, staying=staying).send(bus, model)
     return moved

@@ -1,6 +1,7 @@
 """A model's queue: one work-queue stream, with one pull consumer for each lane."""
 
 import time
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -54,9 +55,10 @@ async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: i
         await _create_consumer(bus, stream, config)
 
 
-async def ensure_lane_ahead(bus: Bus, spec: ModelSpec, lane: Lane) -> None:
-    if not await consumer_of(bus, spec.name, lane.ahead):
-        await _create_consumer(bus, bus.names.stream(spec.name), _consumer_config(bus, spec, lane.ahead))
+async def ensure_lane(bus: Bus, spec: ModelSpec, lane: Lane) -> None:
+    """Makes the consumer of a lane that has one only on demand."""
+    if not await consumer_of(bus, spec.name, lane):
+        await _create_consumer(bus, bus.names.stream(spec.name), _consumer_config(bus, spec, lane))
 
 
 async def _create_consumer(bus: Bus, stream: str, config: dict[str, Any]) -> None:
@@ -95,7 +97,7 @@ def _consumer_config(bus: Bus, spec: ModelSpec, lane: Lane) -> dict[str, Any]:
         "ack_wait": ACK_WAIT_SECONDS * 10**9,
         "max_deliver": -1,
         "max_ack_pending": -1,
-        "max_waiting": 1 if takes_turns(spec) and not lane.is_ahead else 8192,
+        "max_waiting": 1 if takes_turns(spec) and not lane.is_on_demand else 8192,
     }
 
 
@@ -165,6 +167,13 @@ async def counted_state_of(bus: Bus, model: str) -> QueueState:
     mean_bytes = state["bytes"] // max(1, state["messages"])
     fullness = max(state["messages"] / MAX_QUEUED, state["bytes"] / (info["config"]["max_bytes"] or -1))
     return QueueState(state["messages"], state["first_seq"], state["last_seq"], oldest, by_lane, mean_bytes, fullness)
+
+
+async def oldest_among(bus: Bus, model: str, lanes: Iterable[Lane], first: int) -> float | None:
+    """When the oldest request of some lanes was stored, on the broker's clock. None is older than number `first`."""
+    stream, subjects = bus.names.stream(model), [bus.names.infer(model, lane) for lane in lanes]
+    found = [await jetstream.read(bus, stream, seq=first, next_by_subj=subject) for subject in subjects]
+    return min((stored.stored_at for stored in found if stored), default=None)
 
 
 async def queue_again(bus: Bus, subject: str, body: Body, is_json: bool, deadline: float) -> None:

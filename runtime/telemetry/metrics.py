@@ -61,12 +61,14 @@ _PADDING_COUNTERS = {
     "inferfleet_padding_tokens_total": (stats.PADDING_TOKENS, "What padding added to inferfleet_tokens_total"),
 }
 _SIGNALS = {
-    "depth": "Requests waiting in the queue",
-    "in_flight": "Requests being run",
-    "oldest_age_seconds": "The age of the oldest unanswered request, while any waits",
-    "arrivals_per_second": "Requests offered, refused ones included, over the last four to five seconds",
+    "depth": "Live requests waiting in the queue",
+    "in_flight": "Live requests being run",
+    "oldest_age_seconds": "The age of the oldest unanswered live request, while any waits",
+    "arrivals_per_second": "Live requests offered, refused ones included, over the last four to five seconds",
     "capacity_per_instance": "Requests a second that one instance can serve",
     "wanted_instances": "Instances that the load needs",
+    "background_depth": "Requests waiting in the background lane",
+    "background_in_flight": "Requests of the background lane being run",
 }
 
 

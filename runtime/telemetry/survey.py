@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 import msgpack
@@ -79,8 +79,17 @@ class Survey:
         with contextlib.suppress(*BROKER_ERRORS):
             for spec in (snapshot.view.specs or {}).values():
                 if spec.versions and (models is None or spec.name in models):
-                    self._add_queue(snapshot, spec, await queues.state_of(self._bus, spec.name))
+                    self._add_queue(snapshot, spec, await self._state_of(spec))
         return snapshot
+
+    async def _state_of(self, spec: ModelSpec) -> queues.QueueState:
+        """A queue's state, with the age of its oldest live request."""
+        state = await queues.state_of(self._bus, spec.name)
+        live = [lane for lane in state.by_lane if not spec.is_background(lane)]
+        if 0 < len(live) < len(state.by_lane):
+            oldest = await queues.oldest_among(self._bus, spec.name, live, state.first)
+            return state._replace(oldest_stored_at=oldest or inf)
+        return state
 
     def _hear_report(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
@@ -113,18 +122,23 @@ class Survey:
         def total(gauge: str) -> Any:
             return sum(snapshot.gauges[spec.name, version, gauge] for version in spec.versions)
 
-        view, now = snapshot.view, time.monotonic()
+        view, now, gauges = snapshot.view, time.monotonic(), snapshot.gauges
+        live = {lane: count for lane, count in state.by_lane.items() if not spec.is_background(lane)}
         for version in spec.versions:
-            stored = sum(count for lane, count in state.by_lane.items() if spec.version_for(lane.version) == version)
-            snapshot.depths[spec.name, version] = max(0, stored - snapshot.gauges[spec.name, version, "running"])
+            stored = sum(count for lane, count in live.items() if spec.version_for(lane.version) == version)
+            running = gauges[spec.name, version, "running"] - gauges[spec.name, version, "in_background"]
+            snapshot.depths[spec.name, version] = max(0, stored - running)
+        in_background, background_in_flight = sum(state.by_lane.values()) - sum(live.values()), total("in_background")
         depth = sum(snapshot.depths[spec.name, version] for version in spec.versions)
-        age = now - self._clock.to_local(state.oldest_stored_at, now) if depth else 0.0
+        age = now - self._clock.to_local(state.oldest_stored_at, now) if depth and state.oldest_stored_at < inf else 0.0
         ready = [report for report in view.instances(spec.name, spec.versions[-1]) if report.state == State.READY]
         known = [report.capacity for report in ready if report.capacity]
         capacity = sum(known) / len(known) if known else view.capacities.get(spec.name)
         config = view.config_of(spec, spec.versions[-1])
         for_sequences = ceil((total("active") + total("waiting")) / slots_of(config)) if has_sequences(config) else 0
-        in_flight, arrivals = total("running"), total("arrivals_per_second")
-        wanted = wanted_instances(depth, in_flight, arrivals, capacity, for_sequences)
+        in_flight, arrivals = total("running") - background_in_flight, total("arrivals_per_second")
+        # Background work wakes a model, and otherwise takes the time that is left over.
+        wanted = wanted_instances(depth, in_flight, arrivals, capacity, for_sequences) or min(1, in_background)
+        background = (max(0, in_background - background_in_flight), background_in_flight)
         figures = (round(age, 3), round(arrivals, 2), capacity and round(capacity, 4))
-        snapshot.signals.append(QueueSignal(spec.name, depth, in_flight, *figures, len(ready), wanted))
+        snapshot.signals.append(QueueSignal(spec.name, depth, in_flight, *figures, len(ready), wanted, *background))

@@ -58,6 +58,11 @@ def queue_is_nearly_full(model: str) -> InferenceError:
     return InferenceError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
 
 
+def background_is_full(model: str) -> InferenceError:
+    message = f"background requests fill half of the queue of model '{model}', and the rest is kept for live ones"
+    return InferenceError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
+
+
 def too_late(model: str) -> InferenceError:
     message = f"model '{model}' is overloaded: too little of this request's time is left to run it"
     return InferenceError(Code.RESOURCE_EXHAUSTED, message)

@@ -6,12 +6,24 @@ from math import ceil, inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ...schemas.config.model_config import Config, is_ensemble, window_seconds
+from ...schemas.fleet.catalog import BACKGROUND
 from .costs import Costs
 
 _ENSEMBLE_ROWS = 64
 _MEMORY_LIMIT_SECONDS = 10.0
-# For this long after an urgent request, a batch with others takes this long, or keeps this much of the best throughput.
-_ACTIVE_SECONDS, _SHORT_SECONDS, _KEPT_THROUGHPUT = 10.0, 0.025, 0.75
+_NEARLY_FREE, _PROMPT_SECONDS = 1.25, 0.055
+
+
+class _Restraint(NamedTuple):
+    """For a time after an urgent request, a batch with others is short, but keeps a share of the best throughput."""
+
+    lasts: float
+    batch_seconds: float
+    kept_throughput: float
+
+
+# Background work holds back a little for much longer, for the sake of live callers who come seldom.
+_ACTIVE, _LATELY_ACTIVE = _Restraint(10.0, 0.025, 0.75), _Restraint(600.0, 0.05, 0.9)
 
 
 class Waiting(Protocol):
@@ -23,6 +35,7 @@ class Waiting(Protocol):
 
 class Ranked(Protocol):
     rows: int
+    stored_at: float
 
     @property
     def level(self) -> int: ...
@@ -91,29 +104,60 @@ class Urgency:
     """Keeps batches short while a more urgent level has been active, since its next request must wait one out."""
 
     def __init__(self) -> None:
-        self._seen_at: dict[int, float] = {}
+        # By level: when one of its requests was last the first to wait.
+        self.seen_at: dict[int, float] = {}
 
     def apply(self, rule: BatchRule, waiting: Sequence[Ranked], costs: Costs, now: float) -> BatchRule:
         """`waiting` is in the order of service and not empty."""
-        self._seen_at[waiting[0].level] = now
-        most_urgent = min(level for level, seen_at in self._seen_at.items() if now < seen_at + _ACTIVE_SECONDS)
-        if waiting[-1].level == most_urgent:
-            return rule
-        own = sum([request.rows for request in waiting if request.level == most_urgent])
-        return rule.within(max(own, _short_batch(rule.max_rows, costs)))
+        first, last = waiting[0], waiting[-1]
+        self.seen_at[first.level] = now
+        rows = self.rows_for(last.level, rule.max_rows, costs, now)
+        if last.level == BACKGROUND != first.level:
+            live = [request for request in waiting if request.level != BACKGROUND]
+            own = sum([request.rows for request in live])
+            rows = max(own, min(rows, _filled_up(own, now - first.stored_at, costs)))
+            return self.apply(rule, live, costs, now).within(rows)
+        if rows < rule.max_rows and first.level < last.level and not self._is_outranked(first.level, _ACTIVE, now):
+            rows = max(rows, sum([request.rows for request in waiting if request.level == first.level]))
+        return rule.within(rows)
+
+    def rows_for(self, level: int, max_rows: int, costs: Costs, now: float) -> int:
+        """The most rows of a batch that holds requests of this level."""
+        for restraint in (_ACTIVE, _LATELY_ACTIVE) if level == BACKGROUND else (_ACTIVE,):
+            if self._is_outranked(level, restraint, now):
+                costs.remember_longer(now)
+                return _short_batch(max_rows, costs, restraint)
+        return max_rows
+
+    def _is_outranked(self, level: int, restraint: _Restraint, now: float) -> bool:
+        return any(other < level and now < seen_at + restraint.lasts for other, seen_at in self.seen_at.items())
 
 
-def _short_batch(max_rows: int, costs: Costs) -> int:
+def _short_batch(max_rows: int, costs: Costs, restraint: _Restraint) -> int:
     """Halves a batch until it is short, or would lose too much throughput. A size that has never run is tried."""
     rows, best = max_rows, costs.rows_per_second
-    while rows > 1 and costs.seconds(rows) > _SHORT_SECONDS:
+    while rows > 1 and costs.seconds(rows) > restraint.batch_seconds:
         half = rows // 2
         if costs.is_below_all_seen(half):
             return half
-        if half / costs.seconds(half) < _KEPT_THROUGHPUT * best:
+        # The last step may be less than a halving.
+        half = max(half, costs.rows_within(restraint.batch_seconds))
+        if half >= rows or half / costs.seconds(half) < restraint.kept_throughput * best:
             break
         rows = half
     return rows
+
+
+def background_share(places: int) -> int:
+    """How many places may be taken when background work starts. The last eighth, or last one, is for live requests."""
+    return max(1, places - ceil(places / 8))
+
+
+def _filled_up(rows: int, waited: float, costs: Costs) -> int:
+    """How far background requests may fill a batch of live ones: while that is nearly free, or the answer prompt."""
+    if costs.is_below_all_seen(rows):
+        return rows
+    return costs.rows_within(max(_NEARLY_FREE * costs.seconds(rows), _PROMPT_SECONDS - waited))
 
 
 @dataclass(slots=True)

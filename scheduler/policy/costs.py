@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 
 # A size that has not run for this long, while others have, is no longer believed.
-_MEMORY_SECONDS = 30.0
+_MEMORY_SECONDS, _LONG_MEMORY_SECONDS = 30.0, 600.0
 _REQUESTS_TO_TELL = 32
 
 
@@ -21,6 +22,7 @@ class Costs:
         self._rows_per_request = 1.0
         # Two for each power of two, in order. With one, a size that is far too slow hides among those that fit.
         self._points: dict[int, _Point] = {}
+        self._remembers_longer_until = -inf
 
     def __bool__(self) -> bool:
         return bool(self._points)
@@ -38,8 +40,13 @@ class Costs:
             point.seconds += (min(seconds, 2 * point.seconds) - point.seconds) / 4
             point.seen_at = now
         if len(self._points) > 1:
-            self._points = {b: p for b, p in self._points.items() if now - p.seen_at < _MEMORY_SECONDS}
+            memory = _LONG_MEMORY_SECONDS if now < self._remembers_longer_until else _MEMORY_SECONDS
+            self._points = {b: p for b, p in self._points.items() if now - p.seen_at < memory}
         return is_new
+
+    def remember_longer(self, now: float) -> None:
+        """For while large batches are avoided on purpose. Once forgotten they would look cheap, and be tried again."""
+        self._remembers_longer_until = now + _MEMORY_SECONDS
 
     def seconds(self, rows: float) -> float:
         """The expected time of a batch. Sizes beyond those seen are taken to cost no more, until they are tried."""

@@ -18,7 +18,7 @@ from ...runtime.queue.overtaking import Notice, move_ahead
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
 from ...schemas.config.model_config import is_decoupled, is_ensemble
-from ...schemas.fleet.catalog import ModelSpec, Rank
+from ...schemas.fleet.catalog import BACKGROUND, ModelSpec, Rank
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.names import Lane, escape
 from ..policy.admission import Supply
@@ -38,6 +38,7 @@ _RECENT_SECONDS = 2.0
 _UNTIMED_SECONDS = 0.01
 # The rest of a queue is kept free for the tenants that have not filled it.
 _FULLEST, _FULL_ENOUGH = 0.9, 0.88
+_MOST_IN_BACKGROUND = 0.5
 
 
 class Sharing:
@@ -154,12 +155,28 @@ class Sharing:
         rooms = ((number, entry.tenant, entry.size if is_by_bytes else 1) for number, entry in waiting)
         return excess(rooms, amount, self._weights.of)
 
+    async def background_overflow(self, state: QueueState, entries: Mapping[int, Entry]) -> list[int]:
+        """The background requests to refuse so that half of the queue stays free for live ones."""
+        if state.fullness <= _MOST_IN_BACKGROUND:
+            return []
+        for rank in lengths_of(self._spec, state):
+            if rank.level == BACKGROUND:
+                await self._follow_deliveries(rank, state)
+        waiting = {n: entries[n] for n, lane in self._lanes.items() if lane.is_background and n in entries}
+        # What share of the queue a request takes by its count, and by each byte.
+        each, each_byte = 1 / queues.MAX_QUEUED, state.fullness / max(1, state.messages * state.mean_bytes)
+        rooms = [(number, entry.tenant, max(each, entry.size * each_byte)) for number, entry in waiting.items()]
+        return excess(rooms, sum(room for *_, room in rooms) - _MOST_IN_BACKGROUND, self._weights.of)
+
+    async def open_lanes(self, state: QueueState) -> None:
+        """Has instances pull from those lanes with requests that exist only on demand."""
+        for lane in state.by_lane:
+            if lane.is_on_demand and lane.ordinary in self._spec.open_lanes:
+                await self._ensure(lane)
+                Notice(lane).send(self._bus, self._spec.name)
+
     async def reorder(self, state: QueueState, oldest_seconds: float) -> list[int]:
         """Moves what should start next. Returns the numbers that those requests had."""
-        for lane in state.by_lane:
-            if lane.is_ahead and lane.ordinary in self._spec.lanes:
-                await self._ensure_twin(lane.ordinary)
-                Notice(lane.ordinary).send(self._bus, self._spec.name)
         ranks = lengths_of(self._spec, state) if oldest_seconds > _CONTESTED_SECONDS else ()
         return [number for rank in ranks if self.is_shared(rank) for number in await self._reorder(rank, state)]
 
@@ -178,7 +195,7 @@ class Sharing:
         for number in shares.overtakers(rank.level, max(2, room), at_once) if room > 0 else ():
             by_lane[self._lanes[number]].append(number)
         for lane, numbers in by_lane.items():
-            await self._ensure_twin(lane)
+            await self._ensure(lane.ahead)
             moved += await move_ahead(self._bus, model, lane, numbers)
             self._moved_at = time.monotonic()
             # One that could not be moved counts as started too, or it would be tried again and again.
@@ -186,10 +203,10 @@ class Sharing:
                 self.remove(number, has_started=True)
         return moved
 
-    async def _ensure_twin(self, lane: Lane) -> None:
+    async def _ensure(self, lane: Lane) -> None:
         """Looks again now and then, since a queue that is closed or made anew loses its consumers."""
         if time.monotonic() > self._ensured_at.get(lane, -inf) + _RECENT_SECONDS:
-            await queues.ensure_lane_ahead(self._bus, self._spec, lane)
+            await queues.ensure_lane(self._bus, self._spec, lane)
             self._ensured_at[lane] = time.monotonic()
 
     async def _follow_deliveries(self, rank: Rank, state: QueueState) -> int:

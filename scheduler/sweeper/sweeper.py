@@ -32,7 +32,7 @@ from ...schemas.fleet.catalog import ModelSpec, Rank, State
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tenants import MAX_TENANT_BYTES, account_of
-from ..policy.admission import Supply, queue_is_full, queue_is_nearly_full
+from ..policy.admission import Supply, background_is_full, queue_is_full, queue_is_nearly_full
 from ..policy.cancellations import Cancellations
 from .backlog import Backlog, Entry
 from .cut_streams import CutStreams
@@ -98,6 +98,7 @@ class Sweeper:
         finally:
             await self._orphans.callers.stop()
             await self._sharing.stop()
+            await self._gauge.stop()
 
     async def sweep_until_empty(self) -> None:
         while True:
@@ -107,6 +108,7 @@ class Sweeper:
                 return
             self._backlog.forget_before(state.first)
             self._sharing.forget_before(state.first)
+            await self._sharing.open_lanes(state)
             now = time.monotonic()
             self._oldest_seconds = now - self._clock.to_local(state.oldest_stored_at, now)
             read_at = await self._read_on(state)
@@ -217,8 +219,8 @@ class Sweeper:
         if entry.error:
             return None
         self._sharing.add(sequence, entry)
-        # One that was moved ahead has been admitted already.
-        return None if entry.lane.is_ahead else limits
+        # One that was moved ahead has been admitted already, and one in the background waits until its deadline.
+        return None if entry.lane.is_on_demand else limits
 
     async def _break_up(self, pack: Stored, envelope: Envelope, lane: Lane) -> None:
         """A pack that has to wait would hide its requests from the depth. Any answer makes its producer resend them."""
@@ -255,6 +257,8 @@ class Sweeper:
 
     async def _apply_policies(self, state: QueueState) -> None:
         """These limit only the wait, so they need to know what is running."""
+        for sequence in await self._sharing.background_overflow(state, self._backlog.entries):
+            self._refuse(sequence, background_is_full(self._spec.name))
         for sequence in await self._sharing.overflow(state, self._backlog.entries):
             self._refuse(sequence, queue_is_nearly_full(self._spec.name))
         now, lengths = time.monotonic(), lengths_of(self._spec, state)
@@ -287,7 +291,7 @@ class Sweeper:
         return None
 
     def _condemn_the_unservable(self) -> None:
-        errors = {lane: self._why_unservable(lane) for lane in self._spec.lanes}
+        errors = {lane: self._why_unservable(lane) for lane in self._spec.open_lanes}
         for sequence, entry in self._backlog.entries.items() if any(errors.values()) else ():
             if error := errors.get(entry.lane.ordinary):
                 self._backlog.condemn(sequence, error, is_unservable=True)

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 from ..config.formats import Devices, devices_of
 from ..config.model_config import Config, priority_levels
 from ..config.queue_policy import NO_POLICY, QueuePolicy
+from ..config.sequences import has_sequences
 from ..config.steps import written_steps
 from ..errors import ConfigError
 from ..wire.messages import DEFAULT_TIMEOUT_SECONDS, pack
 from ..wire.names import Lane
 
 CRASHES_ALLOWED = 3
+# The level of the background lane, below any that a model can have.
+BACKGROUND = 1000
 NATS, REDIS = "NATS", "Redis"
 # The fields of a configuration that say only which instances run, so that they can change without a reload.
 UPDATABLE = ("instance_group", "version_policy")
@@ -122,10 +125,19 @@ class ModelSpec:
         lanes = [Lane(version, priority) for version in (None, *self.versions) for priority in (None, *levels)]
         return lanes + [lane._replace(is_late=True) for lane in lanes if self.policy_of(lane).delays]
 
+    @cached_property
+    def open_lanes(self) -> list[Lane]:
+        """Also the background lanes, which have no consumer until they are used."""
+        return self.lanes + [Lane(version, is_background=True) for version in (None, *self.versions)]
+
     @property
     def lanes_and_twins(self) -> list[Lane]:
         """Also those that fair shares may have added."""
-        return self.lanes + [lane.ahead for lane in self.lanes if not lane.is_late]
+        return self.open_lanes + [lane.ahead for lane in self.open_lanes if not lane.is_late]
+
+    def is_background(self, lane: Lane) -> bool:
+        """Whether a lane yields to the others. A sequence's steps keep their order, whichever subject they take."""
+        return lane.is_background and not has_sequences(self.config)
 
     @cached_property
     def _policies(self) -> dict[int, QueuePolicy]:
@@ -145,7 +157,8 @@ class ModelSpec:
 
     def rank_of(self, lane: Lane) -> Rank:
         usual = self.config["dynamic_batching"]["default_priority_level"] if priority_levels(self.config) else 0
-        return Rank(self.version_for(lane.version) or 0, lane.priority or usual)
+        level = BACKGROUND if self.is_background(lane) else lane.priority or usual
+        return Rank(self.version_for(lane.version) or 0, level)
 
     def lane_within(self, lane: Lane, max_priority: int) -> Lane:
         """The lane, lowered to level `max_priority` if it is more urgent. A model's last level is always open."""

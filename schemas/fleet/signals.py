@@ -13,6 +13,7 @@ RATE_SECONDS = 4
 @dataclass
 class QueueSignal:
     model: str
+    # These four are of live requests.
     depth: int
     in_flight: int
     oldest_age_seconds: float
@@ -21,6 +22,8 @@ class QueueSignal:
     capacity_per_instance: float | None
     instances: int
     wanted_instances: int
+    background_depth: int = 0
+    background_in_flight: int = 0
 
 
 def wanted_instances(

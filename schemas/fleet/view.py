@@ -227,7 +227,7 @@ class FleetView:
             raise InferenceError(Code.UNAVAILABLE, f"model '{model}' keeps failing, and is being retried: {reason}")
         if lane.is_ahead:
             raise invalid("a subject that ends in '.ahead' is the fleet's own")
-        if lane not in spec.lanes:
+        if lane not in spec.open_lanes:
             levels = priority_levels(spec.config)
             raise invalid(f"model '{model}' has no priority level {lane.priority}: its priority_levels is {levels}")
         return spec, version

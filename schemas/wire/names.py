@@ -14,7 +14,7 @@ MAX_REPLY_LENGTH = 256
 _OTHER_ACCOUNT = "_R_."
 _RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
-_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17}))?(\.late|\.ahead)?")
+_LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17})|(\.background))?(\.late|\.ahead)?")
 _LITERAL_SUBJECT = re.compile(r"[!-)+-\-/-=?-~]+(?:\.[!-)+-\-/-=?-~]+)*")
 
 
@@ -51,6 +51,13 @@ class Lane(NamedTuple):
     is_late: bool = False
     # Where the leader puts requests that are to pass older ones. This twin of a lane exists only once that is needed.
     is_ahead: bool = False
+    # The lowest lane, which takes the place of a priority. It too exists only once it is needed.
+    is_background: bool = False
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether its consumer is made, and pulled from, only once the leader has seen a request in it."""
+        return self.is_ahead or self.is_background
 
     @property
     def ahead(self) -> "Lane":
@@ -63,7 +70,7 @@ class Lane(NamedTuple):
     @property
     def suffix(self) -> str:
         version = "" if self.version is None else f".v{self.version}"
-        priority = "" if self.priority is None else f".p{self.priority}"
+        priority = ".background" if self.is_background else "" if self.priority is None else f".p{self.priority}"
         return version + priority + (".late" if self.is_late else ".ahead" if self.is_ahead else "")
 
     @property
@@ -72,13 +79,13 @@ class Lane(NamedTuple):
 
 
 def split_subject(subject: str) -> tuple[str, Lane | None]:
-    """The model and lane of `<namespace>.<verb>.<model>[.v<N>][.p<N>]`; no lane if the rest is something else."""
+    """The model and lane of `<namespace>.<verb>.<model>[.v<N>][.p<N>|.background]`; no lane for another ending."""
     token, dot, rest = subject.split(".", 2)[2].partition(".")
     match = _LANE.fullmatch(dot + rest)
     if match is None:
         return unescape(token), None
     version, priority = (None if number is None else int(number) for number in match.group(1, 2))
-    return unescape(token), Lane(version, priority, match[3] == ".late", match[3] == ".ahead")
+    return unescape(token), Lane(version, priority, match[4] == ".late", match[4] == ".ahead", bool(match[3]))
 
 
 @dataclass(frozen=True)

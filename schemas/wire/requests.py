@@ -55,7 +55,8 @@ class QueuedRequest(RequestBody):
             return invalid(
                 f"model_version {quoted(version)} disagrees with the subject, which decides: add .v<N> to it"
             )
-        if self.parameters and (priority := self.parameters.get("priority")) and priority != lane.priority:
+        priority = self.parameters and not lane.is_background and self.parameters.get("priority")
+        if priority and priority != lane.priority:
             return invalid(f"priority {quoted(priority)} disagrees with the subject, which decides: add .p<N> to it")
         return None
 

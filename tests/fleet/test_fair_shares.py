@@ -60,18 +60,6 @@ async def until_stored(producer, model, lane, count):
             await asyncio.sleep(0.02)
 
 
-async def until_held_ahead(producer, model):
-    """Until the instance has taken a request that was moved."""
-    async with asyncio.timeout(PATIENCE):
-        while True:
-            with contextlib.suppress(nats.js.errors.NotFoundError):
-                if (
-                    await producer.connection.jetstream().consumer_info(f"inferfleet_{model}", "ahead")
-                ).num_ack_pending:
-                    return
-            await asyncio.sleep(0.02)
-
-
 @contextlib.asynccontextmanager
 async def flooded(fleet, model, count=20, **options):
     """The model runs ann's first request until the gate opens, and the rest wait."""
@@ -85,7 +73,7 @@ async def test_a_quiet_tenant_passes_a_flood_and_each_request_runs_and_counts_on
     puppet = fleet.puppets["plain"]
     async with flooded(fleet, "plain") as (producer, flood):
         quiet = await producer.send("plain", of("ben", 7))
-        await until_held_ahead(producer, "plain")
+        await producer.until_held_ahead("plain")
         await until(lambda: fleet.depth("plain") == 20)
         puppet.open("gate")
         assert [floats_in(await sent) for sent in (quiet, *flood)] == [[n + 1] for n in (7, *range(20))]
@@ -98,7 +86,7 @@ async def test_a_quiet_tenant_passes_a_flood_and_each_request_runs_and_counts_on
 async def test_a_request_that_is_moved_keeps_its_deadline_and_its_cancel(fleet):
     async with flooded(fleet, "late") as (producer, flood):
         cancelled = await producer.send("late", of("ben", 1))
-        await until_held_ahead(producer, "late")
+        await producer.until_held_ahead("late")
         await producer.cancel("late", cancelled)
         assert (await cancelled)["error"]["code"] == "CANCELLED"
         await until_stored(producer, "late", Lane().ahead, 0)
@@ -144,7 +132,7 @@ async def test_weights_hold_across_gateways(fleet):
             await until_stored(producer, "weighed", Lane(), 71)
             calls += [threads.submit(call, "cy", number) for number in range(70)]
             await until(lambda: fleet.depth("weighed") == 140)
-            await until_held_ahead(producer, "weighed")
+            await producer.until_held_ahead("weighed")
             puppet.open("gate")
             assert set(await asyncio.gather(*map(asyncio.wrap_future, calls))) == {200}
     assert len(puppet.started) == len(set(puppet.started)) == 141
@@ -160,7 +148,7 @@ async def test_shares_hold_through_an_ensemble_that_one_tenant_has_filled(fleet)
         flood += [await producer.send("ensemble", of("ann", n)) for n in range(1, 1500)]
         await until(lambda: fleet.depth("step") >= 1024)
         quiet = await producer.send("ensemble", of("ben", 7))
-        await until_held_ahead(producer, "step")
+        await producer.until_held_ahead("step")
         puppet.open("gate")
         assert [floats_in(await sent) for sent in (quiet, *flood)] == [[n + 1] for n in (7, *range(1500))]
     assert puppet.started.index("ben7") <= 2

@@ -183,6 +183,16 @@ class PlainProducer:
         """What JetStream itself counts, as an autoscaler reads it."""
         return (await self.connection.jetstream().stream_info(f"{self._namespace}_{model}")).state.messages
 
+    async def until_held_ahead(self, model, consumer="ahead"):
+        """Until an instance has taken a request that was moved."""
+        jetstream = self.connection.jetstream()
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                with contextlib.suppress(nats.js.errors.NotFoundError):
+                    if (await jetstream.consumer_info(f"{self._namespace}_{model}", consumer)).num_ack_pending:
+                        return
+                await asyncio.sleep(0.02)
+
     async def until_newest_is_held(self, up, model):
         """By an instance of that fleet. A request that is still on its way there cannot overtake another."""
         worker = up.events("instance is ready")[0]["instance"].partition("/")[0]

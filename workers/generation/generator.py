@@ -69,6 +69,10 @@ class Generator(Backend):
     def has_room(self, run: Run | None) -> bool:
         """Whether this run could start without holding up others, or with None a small one. True when idle."""
 
+    def has_spare_room(self, run: Run | None) -> bool:
+        """As `has_room`, for background work, which should leave room for a live request. True when idle."""
+        return self.has_room(run)
+
     @abstractmethod
     def start(self, run: Run) -> None: ...
 

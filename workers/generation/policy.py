@@ -145,11 +145,16 @@ class Generations:
         is_open = not self._source.rest_if_closed()
         if is_open:
             self._start_what_fits(now)
+            source, waiting = self._source, self._table.waiting
             is_full = self._is_too_full or not self._generator.has_room(None)
-            is_saturated = bool(self._started) and (is_full or bool(self._table.waiting))
-            self._loop.ledger.vitals[CAPACITY] = self._saturation.requests_per_second(now, is_saturated)
-            if not (is_full or self._table.waiting or self._source.arriving):
-                self._source.pull_one(now)
+            if source.has_background:
+                source.background_room = int(not waiting and self._generator.has_spare_room(None))
+            is_saturated = is_full or bool(waiting) or bool(source.backlog and not source.background_room)
+            capacity = self._saturation.requests_per_second(now, bool(self._started) and is_saturated)
+            self._loop.ledger.vitals[CAPACITY] = capacity
+            # A background request that waits for room holds up no live one.
+            if not (is_full or (waiting and not waiting[0].is_background) or source.arriving):
+                source.pull_one(now)
         self._routing.is_bidding, self._routing.peers = is_open, self._loop.briefing.ready_peers
         load, held = self._generator.load(), len(self._table.waiting) + self._table.counts[PREPARING]
         self._metrics.note_load(load._replace(waiting=load.waiting + held))
@@ -159,7 +164,8 @@ class Generations:
         loop, table = self._loop, self._table
         while table.waiting:
             run, since = self._prepared[record := table.waiting[0]]
-            if loop.waits_for_quarantined() or not self._generator.has_room(run):
+            has_room = self._generator.has_spare_room if record.is_background else self._generator.has_room
+            if loop.waits_for_quarantined() or not has_room(run):
                 break
             loop.replies.sampler.monitor.stir()
             self._started[record] = run
@@ -174,7 +180,7 @@ class Generations:
         if not self._source.pace.is_alone:
             if now >= since + _HOLD_SECONDS:
                 table.finish(table.waiting, Ending.HANDED_BACK)
-                self._is_too_full = bool(self._started)
+                self._is_too_full = bool(self._started) and not record.is_background
             loop.next_step.set(since + _HOLD_SECONDS if table.waiting else inf)
 
     def batch_ended(self, batch: list[Record], executions: list[Execution]) -> None:

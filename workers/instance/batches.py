@@ -9,6 +9,7 @@ from ...scheduler.policy.admission import latest_start, time_needed, too_late, t
 from ...scheduler.policy.batching import BatchRule, MemoryLimit, Start, Urgency, Wait, plan
 from ...scheduler.policy.costs import Costs
 from ...schemas.config.model_config import priority_levels
+from ...schemas.fleet.catalog import BACKGROUND
 from ..ledger import CAPACITY
 from ..model.outcomes import Execution, Pending
 from .loop import Loop
@@ -100,7 +101,7 @@ class DynamicBatches:
     def __init__(self, loop: Loop, source: QueueSource, sizing: Sizing) -> None:
         self._loop, self._table, self._source, self._sizing = loop, loop.table, source, sizing
         self._pace, self._memory_limit = source.pace, MemoryLimit()
-        self._urgency = Urgency() if sizing.rule.joins and priority_levels(loop.model.config) > 1 else None
+        self._urgency, self._has_levels = Urgency(), priority_levels(loop.model.config) > 1
 
     def advance(self, now: float) -> None:
         loop, table, window_ends = self._loop, self._table, None
@@ -122,8 +123,14 @@ class DynamicBatches:
 
     def _triage(self, now: float) -> BatchRule:
         rule = self._memory_limit.apply(self._sizing.rule, now)
-        if self._urgency:
-            rule = self._urgency.apply(rule, self._table.waiting, self._sizing.costs, now)
+        waiting, costs = self._table.waiting, self._sizing.costs
+        if rule.joins and (self._has_levels or self._source.has_background or waiting[-1].is_background):
+            rule = self._urgency.apply(rule, waiting, costs, now)
+            if self._source.has_background:
+                most = self._sizing.rule.max_rows
+                self._source.background_room = self._urgency.rows_for(BACKGROUND, most, costs, now)
+        else:
+            self._urgency.seen_at[waiting[0].level] = now
         refused, rule = self._sizing.triage(rule, self._source.backlog, now)
         if refused:
             self._loop.replies.fail(refused, too_late(self._loop.launch.spec.name))

@@ -6,7 +6,7 @@ A whole sequence is one queued request, so it needs no router.
 import itertools
 from functools import partial
 
-from ...scheduler.policy.batching import BatchRule
+from ...scheduler.policy.batching import BatchRule, background_share
 from ...schemas.config.sequences import Mark, Reason, SequenceId, SequenceRule, key_of, slots_of
 from ...schemas.errors import invalid
 from ..model.outcomes import Execution
@@ -41,7 +41,7 @@ class IterativeBatches:
         if not loop.batches:
             self._free_slots()
         if not self._source.rest_if_closed() and not loop.batches:
-            while table.waiting and len(self._ids) < self._slots and not loop.waits_for_quarantined():
+            while table.waiting and self._has_slot_for(table.waiting[0]) and not loop.waits_for_quarantined():
                 self._give_slot(table.waiting[0], now)
         due = [] if loop.batches else [record for record in self._due if record.state is STREAMING]
         if due and (not loop.permit or loop.permit.ask()):
@@ -49,6 +49,7 @@ class IterativeBatches:
             self._due = [record for record in due if record not in batch]
             self._source.batch_started(batch, now)
             loop.start_batch(batch)
+        self._source.background_room = background_share(self._slots) - len(self._ids)
         # One that is alone keeps what it has pulled, since nobody else could run it.
         if not self._source.rest_if_closed(len(self._ids) >= self._slots and not self._source.pace.is_alone):
             self._source.pull(now, None)
@@ -56,6 +57,9 @@ class IterativeBatches:
     def batch_ended(self, batch: list[Record], executions: list[Execution]) -> None:
         """One batch says nothing of how long a request takes, so no cost is learned."""
         self._source.batch_ended(executions)
+
+    def _has_slot_for(self, record: Record) -> bool:
+        return len(self._ids) < (background_share(self._slots) if record.is_background else self._slots)
 
     def _give_slot(self, record: Record, now: float) -> None:
         number = next(self._numbers) % (1 << 31) or next(self._numbers) % (1 << 31)

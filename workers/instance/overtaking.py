@@ -1,4 +1,7 @@
-"""An instance's part in fair shares: see `runtime/queue/overtaking.py`. It costs nothing until requests are moved."""
+"""Follows the leader's notices: which lanes that exist on demand are in use, and which requests are being moved.
+
+See `runtime/queue/overtaking.py`. It costs nothing until there is a notice.
+"""
 
 import asyncio
 import time
@@ -8,7 +11,7 @@ from ...runtime.nats.wire import Message
 from ...runtime.queue.overtaking import Notice
 from ...schemas.wire.names import Lane
 
-# After this long without a notice, a lane's twin is no longer pulled.
+# After this long without a notice, such a lane is no longer pulled.
 _QUIET_SECONDS = 5.0
 # A move takes milliseconds. A request that is still there after this was left by a leader that died.
 _MOVE_SECONDS = 2.0
@@ -16,9 +19,9 @@ _MOVE_SECONDS = 2.0
 
 class Overtaking:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when a twin comes into use or goes out of it."""
+        """`on_change` is called when a lane comes into use or goes out of it."""
         self._on_change = on_change
-        # The ordinary lanes whose twins are in use, and the numbers of requests that move, each with its last notice.
+        # The lanes that are in use, and the numbers of requests that move, each with its last notice.
         self.lanes: dict[Lane, float] = {}
         self.moving: dict[int, float] = {}
 
@@ -32,6 +35,10 @@ class Overtaking:
         is_new, self.lanes[notice.lane] = notice.lane not in self.lanes, now
         if is_new:
             self._on_change()
+
+    def keep(self, lane: Lane, now: float) -> None:
+        if lane in self.lanes:
+            self.lanes[lane] = now
 
     def is_moving(self, number: int) -> bool:
         return number in self.moving and time.monotonic() < self.moving[number] + _MOVE_SECONDS

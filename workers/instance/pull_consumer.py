@@ -55,7 +55,7 @@ class PullConsumer:
         self.was_overtaken = self._is_filling = False
         self._bus, self._on_message, self._on_change = bus, on_message, on_change
         self._request_subject = f"$JS.API.CONSUMER.MSG.NEXT.{bus.names.stream(spec.name)}.{lane.consumer}"
-        self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) and not lane.is_ahead else None
+        self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) and not lane.is_on_demand else None
         self._inbox = bus.new_inbox()
         self._subscription: Subscription | None = None
         self._standby: asyncio.Task[Subscription] | None = None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 from ...runtime.nats.bus import retry
@@ -30,6 +30,8 @@ class QueueSource:
         self.intake, self.pace = intake, pulling.Pace(BatchRule.of(loop.model.config))
         # How many more requests may be pulled while a batch runs, for a stage that answers without the model.
         self.room_beside_batch: Callable[[], int] | None = None
+        # Whether a background lane is pulled, and the most rows that the policy wants to have waiting from it.
+        self.has_background, self.background_room = False, inf
         self._loop, self._table, self._bus, self._spec = loop, loop.table, loop.bus, loop.launch.spec
         version = loop.launch.version
         self._is_newest, self._has_started, self._is_stopping = version == self._spec.versions[-1], False, False
@@ -44,7 +46,8 @@ class QueueSource:
         """Requests that name no version are the newest's, and other versions come and go while this one runs."""
         versions = (self._loop.launch.version, None) if self._is_newest else (self._loop.launch.version,)
         own = [lane for version in versions for lane in self._spec.lanes if lane.version == version]
-        return [lane.ahead for lane in own if lane in self._overtaking.lanes] + own
+        in_use = [lane for lane in self._overtaking.lanes if lane.version in versions]
+        return sorted(in_use + own, key=lambda lane: (lane.is_background, not lane.is_ahead))
 
     def _consumer_for(self, lane: Lane) -> PullConsumer:
         return PullConsumer(self._bus, self._spec, lane, self._receive, self._loop.wake)
@@ -52,8 +55,11 @@ class QueueSource:
     def _receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
         if self._overtaking.moving and self._overtaking.is_moving(delivery.sequence):
             self._bus.send(message.reply, HAND_BACK_FOR_50_MS)
-        else:
-            self.intake.receive(consumer, message, delivery)
+            return
+        if consumer.lane.is_background:
+            # The leader may never see requests that are served at once.
+            self._overtaking.keep(consumer.lane, consumer.heard_at)
+        self.intake.receive(consumer, message, delivery)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._spec.name), self._hear_cancel)
@@ -100,6 +106,8 @@ class QueueSource:
             return
         kept, before = self.consumers, {consumer.lane: consumer for consumer in self.consumers}
         self.consumers = [before.pop(lane, None) or self._consumer_for(lane) for lane in self._wanted_lanes()]
+        self._last_priority = max(consumer.priority for consumer in self.consumers)
+        self.has_background = self.consumers[-1].lane.is_background
         for consumer in before.values():
             spawn(consumer.stop())
         for consumer in self.consumers if self._has_started else ():
@@ -141,12 +149,18 @@ class QueueSource:
         """While the instance takes no requests, hands back those that wait, and returns True.
 
         Streams that fill it may all be one tenant's, so up to twice as many are taken of those that were moved ahead.
+        Background ones are taken only while it is less than half full.
         """
         fullness = self._loop.streams.fullness
         if is_full or self._is_stopping or self._loop.briefing.is_paused or fullness >= 2:
             self._open = []
         elif fullness >= 1:
-            self._open = [consumer for consumer in self.consumers if consumer.lane.is_ahead]
+            self._open = [
+                consumer for consumer in self.consumers if consumer.lane.is_ahead and not consumer.lane.is_background
+            ]
+        elif self.has_background and fullness >= 0.5:
+            self._open = [consumer for consumer in self.consumers if not consumer.lane.is_background]
+            return False
         else:
             self._open = self.consumers
             return False
@@ -193,7 +207,9 @@ class QueueSource:
             if consumer.priority < first and consumer.may_hide_requests(now):
                 # The no-wait pull that follows ends in a status or a request, and either causes another step.
                 return True
-            if consumer.backlog and self._rows_ahead_of(consumer) < rule.max_rows:
+            # A live request does not wait for background ones to fill its batch.
+            is_awaited = not consumer.lane.is_background or self._table.waiting[0].is_background
+            if consumer.backlog and is_awaited and self._rows_ahead_of(consumer) < rule.max_rows:
                 until = max(until, consumer.heard_at + pulling.patience(self.pace))
         if until > now:
             self._loop.next_step.set(until)
@@ -223,6 +239,10 @@ class QueueSource:
         """Returns when to look at this lane again."""
         pace, is_running = self.pace, bool(self._loop.batches)
         held_rows = self._rows_ahead_of(consumer) + round(self.arriving * pace.rows_per_request)
+        # Beside peers, whatever the next batch has no place for would be handed back.
+        is_rationed = consumer.lane.is_background and not (pace.is_alone or pace.is_quick or pace.keeps_surplus)
+        if (ration := self.background_room - held_rows if is_rationed else inf) <= 0:
+            return inf
         decision = pulling.next_pull(
             pace,
             now,
@@ -244,6 +264,8 @@ class QueueSource:
             if not (is_running and self.room_beside_batch and (room := self.room_beside_batch()) > 0):
                 return inf
             decision = pulling.Pull(room, pulling.STANDING_SECONDS)
+        if ration < inf:
+            decision = decision._replace(requests=min(decision.requests, ceil(ration / pace.rows_per_request)))
         if self._table.counts[STREAMING] and not consumer.lane.is_ahead:
             # More would be handed back, and a request that has been delivered can no longer be moved ahead.
             room = max(1, self._loop.streams.room - len(self._table.waiting))
@@ -252,12 +274,20 @@ class QueueSource:
         return consumer.free_at()
 
     def pull_one(self, now: float) -> None:
-        """Asks for the most urgent request, for a policy that takes them one by one."""
+        """Asks for the most urgent request, for a policy that takes them one by one.
+
+        It asks for a background one only if there is room for that, and the live lanes are known to be empty.
+        """
+        may_have_live = False
         most_urgent = min((consumer.priority for consumer in self._open if consumer.backlog), default=inf)
         for consumer in self._open:
+            if consumer.lane.is_background and (may_have_live or not self.background_room):
+                break
             if consumer.priority <= most_urgent:
+                is_asked = self.has_background and not (consumer.lane.is_background or consumer.was_just_empty(now))
                 if now >= consumer.free_at():
                     # A backlog may have gone elsewhere, and only a no-wait pull says so at once.
                     standing = pulling.Pull(1, pulling.STANDING_SECONDS)
-                    consumer.pull(pulling.no_wait_pull(1) if consumer.backlog else standing, now)
+                    consumer.pull(pulling.no_wait_pull(1) if consumer.backlog or is_asked else standing, now)
+                may_have_live |= is_asked and consumer.may_hide_requests(now)
                 self._loop.next_step.set(consumer.free_at())

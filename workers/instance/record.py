@@ -8,6 +8,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ...runtime.queue.envelope import Envelope
+from ...schemas.fleet.catalog import BACKGROUND
 from ...schemas.wire.messages import Request
 from ...schemas.wire.names import Lane
 from .sequences.owned import OrderedStep
@@ -77,6 +78,10 @@ class Record(Struct, eq=False):
     @property
     def level(self) -> int:
         return int(self.priority + 0.25)
+
+    @property
+    def is_background(self) -> bool:
+        return self.level == BACKGROUND
 
     @property
     def is_ended(self) -> bool:

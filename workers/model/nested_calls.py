@@ -15,6 +15,7 @@ from ...runtime.process import wait_for_event
 from ...runtime.queue.tickets import total_bytes
 from ...runtime.telemetry.tracing import open_tracer
 from ...schemas.config.model_config import Config, is_decoupled, priority_levels, runs_python
+from ...schemas.config.sequences import has_sequences
 from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.messages import Request
@@ -118,7 +119,11 @@ class NestedCalls:
         if max_priority := min([record.max_priority for record in parents], default=0):
             asked = Lane(None, priority if 1 <= priority <= levels else None)
             priority = spec.lane_within(asked, max_priority).priority or priority
-        if 1 <= priority <= levels:
+        if parents and all(record.is_background for record in parents):
+            # Live requests wait for an instance that is blocked, so its call passes the other background work.
+            lane = Lane(version, is_ahead=blocks and not has_sequences(spec.config), is_background=True)
+            subject, packer = self.bus.names.infer(model, lane), None
+        elif 1 <= priority <= levels:
             subject = self.bus.names.infer(model, Lane(version, priority))
         if self._is_traced and request.trace is None:
             request.trace = first_sampled(record.request.trace for record in parents)
@@ -218,4 +223,4 @@ def _form_of(request: Request, chain: list[str]) -> Hashable:
 
 
 def _priority_of(record: Record) -> int:
-    return record.level or record.step_priority
+    return 0 if record.is_background else record.level or record.step_priority

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...runtime.logs import log
 from ...runtime.nats.bus import retry
-from ...runtime.nats.jetstream import Delivery
+from ...runtime.nats.jetstream import Delivery, consumer_of
 from ...runtime.nats.wire import Message
 from ...runtime.process import spawn, wait_for_event
 from ...runtime.queue.queues import STILL_WORKING
@@ -332,7 +332,10 @@ class Supervisor:
     def _live_stats(self) -> Iterator[LiveStats]:
         for instance in self._instances():
             holdings = instance.ledger.read()
-            gauges = {"running": len(holdings.running) + len(holdings.answered)}
+            started = holdings.running + holdings.answered
+            gauges = {"running": len(started)}
+            if in_background := sum(["background" in consumer_of(subject) for subject in started]):
+                gauges["in_background"] = in_background
             gauges["loading"] = int(instance.report.state == State.LOADING)
             if (began := instance.ledger.vitals[BUSY_SINCE]) and (age := int(time.monotonic() - began)):
                 gauges[BATCH_AGE + instance.launch.name] = age

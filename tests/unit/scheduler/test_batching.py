@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Start, Urgency, Wait, plan
+from inferfleet.scheduler.policy.batching import BatchRule, MemoryLimit, Start, Urgency, Wait, background_share, plan
 from inferfleet.scheduler.policy.costs import Costs
 from inferfleet.schemas.config.model_config import fill_batching_defaults
 from inferfleet.schemas.config.pbtxt import parse_config
+from inferfleet.schemas.fleet.catalog import BACKGROUND
 
 
 @dataclass(eq=False)
@@ -149,11 +150,11 @@ def test_after_running_out_of_memory_batches_stay_small_for_a_while():
     assert [limit.apply(rule, now).max_rows for now in (100.0, 109.0, 111.0)] == [3, 3, 8]
 
 
-def sizes_beside_urgent_work(seconds, urgent_at, times):
-    """The batches of a model with a long backlog at level 2, which learns its costs as it goes."""
+def sizes_beside_urgent_work(seconds, urgent_at, times, level=2):
+    """The batches of a model with a long backlog at a lower level, which learns its costs as it goes."""
     urgency, costs, sizes = Urgency(), Costs(64), []
     for now in times:
-        waiting = [Queued(level=1)] * (now in urgent_at) + [Queued()] * 200
+        waiting = [Queued(level=1, stored_at=now - 0.02)] * (now in urgent_at) + [Queued(level=level)] * 200
         sizes.append(rows := urgency.apply(rule(64), waiting, costs, now).max_rows)
         costs.learn(rows, rows, seconds(rows), now)
     return sizes
@@ -161,7 +162,7 @@ def sizes_beside_urgent_work(seconds, urgent_at, times):
 
 def test_batches_are_short_while_a_more_urgent_level_is_active_and_full_again_afterwards():
     sizes = sizes_beside_urgent_work(lambda rows: 0.005 + 0.002 * rows, {2}, [0, 1, 2, 3, 4, 5, 11, 13])
-    assert sizes == [64, 64, 32, 16, 8, 8, 8, 64]
+    assert sizes == [64, 64, 32, 16, 8, 10, 10, 64]
 
 
 @pytest.mark.parametrize("seconds", [lambda rows: 0.1, lambda rows: 0.0001 * rows], ids=["flat", "quick"])
@@ -173,3 +174,29 @@ def test_urgent_requests_themselves_fill_their_batches():
     urgency, costs = Urgency(), Costs(64)
     costs.learn(64, 64, 0.128, 0), costs.learn(8, 8, 0.016, 0)
     assert urgency.apply(rule(64), [Queued(level=1)] * 40 + [Queued()] * 40, costs, 0).max_rows == 40
+
+
+def linear(rows):
+    return 0.005 + 0.00199 * rows
+
+
+def test_background_batches_hold_back_a_little_for_minutes_after_a_live_request():
+    sizes = sizes_beside_urgent_work(linear, {1}, [0, 1, 2, 3, 4, 5, 12, 599, 602], BACKGROUND)
+    assert sizes[0] == sizes[-1] == 64 and sizes[5:8] == [10, 22, 22]
+
+
+def test_a_full_batch_is_not_tried_again_every_half_minute_beside_live_callers():
+    assert max(sizes_beside_urgent_work(linear, range(0, 300, 5), range(300), BACKGROUND)[5:]) == 10
+
+
+@pytest.mark.parametrize(("live", "waited", "rows"), [(1, 0.02, 10), (1, 0.05, 1), (40, 0.0, 40), (90, 0.0, 64)])
+def test_background_requests_fill_a_live_batch_only_while_its_answer_stays_prompt(live, waited, rows):
+    costs = Costs(64)
+    for size in (1, 8, 64):
+        costs.learn(size, size, linear(size), 0)
+    waiting = [Queued(level=0)] * live + [Queued(level=BACKGROUND)] * 64
+    assert Urgency().apply(rule(64), waiting, costs, waited).max_rows == rows
+
+
+def test_background_work_leaves_a_place_for_live_requests_where_there_are_several():
+    assert [background_share(places) for places in (1, 2, 8, 256)] == [1, 1, 7, 224]

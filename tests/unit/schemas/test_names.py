@@ -16,7 +16,7 @@ from inferfleet.schemas.wire.names import (
 
 models = st.text(min_size=1) | st.text("~2E.v1*> ", min_size=1)
 lanes = st.builds(Lane, st.none() | st.integers(0, 10**17), st.none() | st.integers(1, 32)).filter(
-    lambda lane: not (lane.is_late and lane.is_ahead)
+    lambda lane: not ((lane.is_late and lane.is_ahead) or (lane.is_background and lane.priority))
 )
 
 
@@ -48,11 +48,12 @@ def test_a_subject_gives_back_its_model_and_lane(model, lane):
 def test_public_names_are_as_documented():
     names = Names()
     assert names.infer("a.b", Lane(2, 1)) == "inferfleet.infer.a~2Eb.v2.p1"
+    assert names.infer("m", Lane(2, is_background=True)) == "inferfleet.infer.m.v2.background"
     assert (names.cancel("m"), names.stream("m")) == ("inferfleet.cancel.m", "inferfleet_m")
     assert [lane.consumer for lane in (Lane(), Lane(0), Lane(None, 1), Lane(2, 1))] == ["default", "v0", "p1", "v2_p1"]
 
 
-@pytest.mark.parametrize("rest", ["v01", "p0", "p1.v1", "v", "v1.x", "v" + "9" * 19])
+@pytest.mark.parametrize("rest", ["v01", "p0", "p1.v1", "p1.background", "v", "v1.x", "v" + "9" * 19])
 def test_any_other_ending_is_no_lane(rest):
     assert split_subject(f"inferfleet.infer.m.{rest}") == ("m", None)
 

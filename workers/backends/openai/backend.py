@@ -9,6 +9,7 @@ from dataclasses import replace
 from ....runtime.alarm import Alarm
 from ....runtime.logs import log
 from ....runtime.process import cancel, spawn
+from ....scheduler.policy.batching import background_share
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import Code, ConfigError, InferenceError
 from ....schemas.wire.generation import Finish, Generation, Progress, Task
@@ -92,6 +93,9 @@ class EngineProxy(Generator):
     def has_room(self, run: Run | None) -> bool:
         """Whether to take another request. Never while the engine is away, so that requests wait instead of failing."""
         return len(self._open) < self._most and not self._watch.is_away
+
+    def has_spare_room(self, run: Run | None) -> bool:
+        return len(self._open) < background_share(self._most) and self.has_room(run)
 
     def start(self, run: Run) -> None:
         self._split_time()
