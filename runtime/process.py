@@ -21,7 +21,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..schemas.errors import InferenceError
@@ -29,7 +29,7 @@ from ..schemas.errors import InferenceError
 if TYPE_CHECKING:
     from .logs import Throttle
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
 # An owner that waits through `gather` or `wait` needs several iterations of the loop to take a result.
@@ -37,6 +37,8 @@ _OWNER_CHECKS, _OWNER_CHECK_SECONDS = 10, 0.005
 SPAWN_ERRORS = (OSError, MemoryError, subprocess.SubprocessError)
 # The event loop keeps only weak references to its tasks.
 _background: set[asyncio.Task[Any]] = set()
+_libc = ctypes.CDLL(None)
+_adoptions = 0
 
 
 class StartError(Exception):
@@ -165,18 +167,25 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
     return event.is_set()
 
 
-def _dies_with_parent() -> Callable[[], None] | None:
-    """A `preexec_fn` that has Linux kill the child when this process ends, however it ends."""
-    if sys.platform != "linux":
-        return None
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-    def in_child() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+def die_with_parent(parent: int) -> None:
+    """Has Linux kill this process when its parent ends, however that ends."""
+    if sys.platform == "linux":
+        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
 
-    return in_child
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Within it, a descendant whose parent ends becomes this process's child. It needs Linux."""
+    global _adoptions
+    _adoptions += 1
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        _adoptions -= 1
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, _adoptions)
 
 
 class Child:
@@ -185,41 +194,48 @@ class Child:
     Starting raises one of `SPAWN_ERRORS` when the host or this process is out of descriptors, memory or processes.
     """
 
-    def __init__(self, command: list[str], **options: Any) -> None:
-        self._process = subprocess.Popen(command, preexec_fn=_dies_with_parent(), **options)
-        self.pid = self._process.pid
+    def __init__(self, command: list[str] | int, **options: Any) -> None:
+        """In place of a command, it takes the id of a process that has been adopted."""
+        if isinstance(command, int):
+            process, self.pid = None, command
+        else:
+            process = subprocess.Popen(command, preexec_fn=functools.partial(die_with_parent, os.getpid()), **options)
+            self.pid = process.pid
+        self._status: int | None = None
         self._ended = asyncio.Event()
         loop = asyncio.get_running_loop()
 
         def watch() -> None:
-            self._process.wait()
+            self._status = process.wait() if process else os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(self._ended.set)
 
         try:
             threading.Thread(target=watch, daemon=True).start()
         except RuntimeError as error:
-            self._process.kill()
-            self._process.wait()
+            self.kill()
+            watch()
             raise OSError(str(error)) from None
 
     async def wait(self) -> int:
         await self._ended.wait()
-        return self._process.returncode
+        return self._status or 0
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self._process.kill()
+        self.send_signal(signal.SIGKILL)
 
     def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        if self._status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     async def stop(self, patience: float) -> None:
-        self._process.terminate()
+        self.terminate()
         if not await wait_for_event(self._ended, patience):
-            self._process.kill()
+            self.kill()
             await self._ended.wait()
 
 
@@ -268,8 +284,8 @@ def raise_descriptor_limit() -> None:
 def keep_freed_memory(most_bytes: int) -> None:
     """Has glibc keep large freed buffers for reuse. Fresh pages from the kernel cost several times what a copy does."""
     with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, most_bytes)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, most_bytes)
 
 
 def prepare_role(nats_url: str) -> None:

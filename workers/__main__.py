@@ -1,6 +1,7 @@
-"""How a supervisor starts an instance: `python -m inferfleet.workers CONTROL_FD LEDGER_FD`.
+"""How a worker starts a template: `python -m inferfleet.workers template FRAMEWORK NATS_SCHEME SOCKET_FD`.
 
-One that has moved into its model's own Python environment is given a third descriptor, which holds its launch.
+An instance that has moved into its model's own Python environment starts again here, with `instance CONTROL_FD
+LEDGER_FD LAUNCH_FD`.
 """
 
 import json
@@ -12,34 +13,44 @@ from typing import NoReturn
 
 import msgspec
 
-from ..runtime.process import prepare_role
+from ..runtime.process import die_with_parent, prepare_role
 from ..runtime.telemetry.tracing import flush_traces
 from ..schemas.config.model_config import environment_of, runs_python
 from ..schemas.errors import ConfigError, LoadError
 from .launch import Launch
 from .ledger import Ledger
+from .template import await_instance, take_identity
 
 
 def main() -> None:
-    descriptors = [int(argument) for argument in sys.argv[1:4]]
+    has_moved, arguments = sys.argv[1] == "instance", sys.argv[2:]
     del sys.argv[1:]
+    if has_moved:
+        descriptors = list(map(int, arguments))
+    else:
+        descriptors = await_instance(arguments[0], arguments[1], socket.socket(fileno=int(arguments[2])))
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptors[0])
     control.setblocking(True)
-    has_moved = len(descriptors) > 2
     with open(descriptors[2], "rb") if has_moved else control.makefile("rb") as lines:
-        line = lines.readline()
-    launch = msgspec.convert(json.loads(line), Launch)
-    config = launch.spec.config
-    if not has_moved and runs_python(config) and (path := environment_of(config, launch.folder)):
-        try:
-            _move_into(path, launch.folder, line, descriptors)
-        except (LoadError, OSError) as error:
-            reason = launch.spec.locate(ConfigError("parameters", f"EXECUTION_ENV_PATH: {error}"))
-            control.sendall(json.dumps({"error": reason}).encode() + b"\n")
+        if not (line := lines.readline()):
             return
-    prepare_role(launch.settings.nats_url)
+    told = json.loads(line)
+    launch = msgspec.convert(told["launch"], Launch)
+    config = launch.spec.config
+    if has_moved:
+        prepare_role(launch.settings.nats_url)
+    else:
+        die_with_parent(told["worker"])
+        take_identity(told["variables"])
+        if runs_python(config) and (path := environment_of(config, launch.folder)):
+            try:
+                _move_into(path, launch.folder, line, descriptors)
+            except (LoadError, OSError) as error:
+                reason = launch.spec.locate(ConfigError("parameters", f"EXECUTION_ENV_PATH: {error}"))
+                control.sendall(json.dumps({"error": reason}).encode() + b"\n")
+                return
     from .instance.process import serve
 
     serve(launch, control, Ledger(descriptors[1]))
@@ -60,7 +71,7 @@ def _move_into(environment: str, model_folder: str, launch_line: bytes, descript
         passed = [*descriptors, launch.fileno()]
         for descriptor in passed:
             os.set_inheritable(descriptor, True)
-        os.execve(command.arguments[0], [*command.arguments, *map(str, passed)], command.variables)
+        os.execve(command.arguments[0], [*command.arguments, "instance", *map(str, passed)], command.variables)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,20 @@ from ..runtime.settings import Settings
 from ..schemas.fleet.catalog import ModelSpec
 from .placement import Slot
 
+# By framework, the backends' modules that its template imports. Any other backend's instance is forked from Python's
+# template, and imports its framework afterwards: TensorFlow and CUDA, for two, do not survive a fork.
+PRELOADED = {
+    "python": ("python.backend", "function.backend", "ensemble.backend"),
+    "onnxruntime": ("onnx.backend",),
+    "openvino": ("openvino",),
+    "pytorch": ("pytorch.backend",),
+    "llm": ("llm.backend",),
+}
+# A template's first words, unless they are the reason why it cannot.
+CAN_FORK = "it can fork"
+# Holds the place of an instance's mark in a template's environment.
+NO_MARK = "-" * 16
+
 
 class Fate(StrEnum):
     """What has become of the model version that an instance runs."""

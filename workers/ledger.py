@@ -23,8 +23,10 @@ _HEADER = struct.Struct("=II")
 BUSY_SINCE, CAPACITY = range(2)
 # The earliest time at which the instance may next ask for a fresh process, which it does by this exit status.
 REPLACEABLE_AT, REPLACED_STATUS = 2, 87
+# The share of the cores that the instance should keep to for now, or 0. Its supervisor writes this one.
+MOST_THREADS = 3
 _VITALS = 8 * ROW_LENGTH
-_CURRENT_PAGE = _VITALS + 24
+_CURRENT_PAGE = _VITALS + 32
 _FIRST_PAGE = _CURRENT_PAGE + 8
 _SIZE = _FIRST_PAGE + 2 * _PAGE_BYTES
 

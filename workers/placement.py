@@ -87,6 +87,11 @@ def threads_each(cores: int, instances: int) -> int:
     return max(1, cores // max(1, instances))
 
 
+def threads_beside(cores: int, others: float) -> int:
+    """An instance's share of the cores, where `others` adds up the shares of the time in which the others want one."""
+    return threads_each(cores, 1 + int(others + 0.7))
+
+
 def count_cores() -> int:
     """Those that this process may use, within a container's CPU limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -89,7 +89,7 @@ def test_a_pipeline_passes_through_them_all(fleet):
 def test_a_framework_is_loaded_only_by_its_own_instance(fleet):
     models = {event["pid"]: event["model"] for event in fleet.process.events("instance is ready")}
     loaded = {}
-    for process in fleet.process.descendants():
+    for process in set(fleet.process.descendants()) - set(fleet.process.templates()):
         maps = Path(f"/proc/{process.pid}/maps").read_text()
         if found := [name for name, library in LIBRARIES.items() if f"/{library}" in maps]:
             loaded[models.get(process.pid)] = found

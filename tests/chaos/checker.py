@@ -94,6 +94,9 @@ def check_leaks(fleet, patience):
     def family():
         return [*(psutil.Process(role.pid) for role in roles), *(p for role in roles for p in role.descendants())]
 
+    def templates():
+        return sum(len(role.templates()) for role in roles)
+
     with redis.Redis(port=cluster.redis_port) as store:
         leftovers = {
             "messages": lambda: [
@@ -101,7 +104,7 @@ def check_leaks(fleet, patience):
             ],
             "keys": lambda: list(store.scan_iter()),
             "shared memory": lambda: _tickets([psutil.Process(), *family()]),
-            "instances": lambda: family() if len(family()) != len(roles) + 2 * len(MODELS) else [],
+            "instances": lambda: family() if len(family()) - templates() != len(roles) + 2 * len(MODELS) else [],
         }
         for kind, find in leftovers.items():
             with contextlib.suppress(AssertionError):

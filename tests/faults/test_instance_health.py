@@ -199,7 +199,7 @@ def test_a_worker_that_cannot_start_a_process_says_why_tries_again_and_can_stop(
         cluster.scheduler()
         wait_for_reason()
     cluster.wait_for("puppet")
-    (instance,) = worker.descendants()
+    (instance,) = worker.instances()
     assert floats_in(cluster.infer("puppet", body_of()).json) == [2]
     with without_descriptors(worker):
         instance.kill()

@@ -155,7 +155,7 @@ async def test_a_sequence_model_wants_a_slot_for_each_sequence_and_sleeps_only_w
         lasts += [await producer.send("tally", step(key, end=True)) for key in (2, 3)]
         assert [output(await sent) for sent in lasts] == [2, 3, 2, 2]
         await all_say(cluster, producer, "tally", **IDLE)
-        await until(lambda: not worker.descendants())
+        await until(lambda: not worker.instances())
         assert sizes(worker, "tally") in ([2, 0], [2, 1, 0])
         assert output(await producer.ask("tally", step(9, 7, start=True, end=True))) == 7
 
@@ -166,7 +166,7 @@ async def test_a_worker_wakes_grows_shrinks_and_sleeps_without_losing_a_request(
     start(cluster, "puppet", "slow")
     worker = scaling_worker(cluster, most=3)
     await until(cluster.is_ready)
-    assert cluster.is_ready("puppet") and cluster.get("/v2/models/puppet").status == 200 and not worker.descendants()
+    assert cluster.is_ready("puppet") and cluster.get("/v2/models/puppet").status == 200 and not worker.instances()
     async with cluster.producer() as producer:
         puppet.open("hold-loading")
         first = await producer.send("puppet", body_of(sleep=0.3))
@@ -193,7 +193,7 @@ async def test_a_worker_wakes_grows_shrinks_and_sleeps_without_losing_a_request(
         assert floats_in(cluster.infer("slow", body_of(5.0)).json) == [6.0]
         (slow / "unload").touch()
 
-        await until(lambda: not worker.descendants() and sizes(worker)[-1] == 0)
+        await until(lambda: not worker.instances() and sizes(worker)[-1] == 0)
         history = sizes(worker)
         peak = history.index(3)
         # On a slow machine it falls asleep once before the burst.

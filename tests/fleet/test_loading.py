@@ -214,7 +214,7 @@ def test_cycles_leave_nothing_behind(fleet):
                 "subscriptions": sum(link["subscriptions"] for link in monitor("/connz")["connections"]),
                 "keys": store.dbsize(),
                 "copies": len(list(fleet.cache.glob("*/*"))),
-                "processes": sum(len(role.descendants()) for role in fleet.roles),
+                "processes": sum(len(role.instances()) for role in fleet.roles),
                 "descriptors": sum(psutil.Process(role.pid).num_fds() for role in fleet.roles),
                 "threads": sum(psutil.Process(role.pid).num_threads() for role in fleet.roles),
             }
@@ -294,12 +294,12 @@ def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs
     worker = cluster.worker("--max-instances", 2, "--scale-down-delay", 0.5)
     wait_until(lambda: "ZeroDivisionError" in model.entries["2"][1])
     assert model.release == 10
-    wait_until(lambda: not worker.descendants())
+    wait_until(lambda: not worker.instances())
     model.publish(2, 21).load()
-    wait_until(lambda: not worker.descendants())
+    wait_until(lambda: not worker.instances())
     assert model.release == 21
     # An update is tried as well, and one that fails leaves the model as it was.
-    wait_until(lambda: not worker.descendants())
+    wait_until(lambda: not worker.instances())
     model.publish(2, 22, on_load="assert args['model_instance_kind'] == 'CPU'").load()
     assert (
         "AssertionError"
@@ -307,7 +307,7 @@ def test_a_change_is_tried_while_the_model_sleeps_and_waits_while_no_worker_runs
     )
     assert model.release == 22
     assert model.configure(CONFIG + "instance_group { count: 5 }").load().release == 22
-    wait_until(lambda: not worker.descendants())
+    wait_until(lambda: not worker.instances())
 
 
 @pytest.mark.parametrize(
@@ -434,7 +434,7 @@ async def test_a_model_that_swallows_the_signal_while_it_loads_is_still_unloaded
     assert "unloaded meanwhile" in (await loading).json["error"]
     await until(lambda: model.is_at("load"))
     model.open("load"), model.open("signal")
-    await until(lambda: not fleet.roles[2].descendants())
+    await until(lambda: not fleet.roles[2].instances())
 
 
 async def test_a_consumer_that_is_being_deleted_reads_as_absent(fleet):

@@ -3,7 +3,6 @@
 import shutil
 import sys
 
-import psutil
 import pytest
 from structlog.testing import capture_logs
 
@@ -103,7 +102,7 @@ async def test_requests_and_changes_wait_for_a_gpu_worker_and_then_go_only_there
         queued = await producer.send("gpu", body_of())
         worker = join_gpu_worker()
         assert (await queued)["parameters"]["worker"] == worker.pid
-    await until(lambda: not psutil.Process(fleet.cpu.pid).children())
+    await until(lambda: not fleet.cpu.instances())
     assert place_of_answer(fleet, "moving") == {"on": "GPU1", "worker": worker.pid}
     fleet.wait_for("gpu", 2)
     assert sorted(place["on"] for place in places(fleet, "gpu")) == ["GPU0", "GPU1"]

@@ -206,7 +206,7 @@ def test_a_version_that_the_policy_leaves_out_is_not_found(fleet):
     assert fleet.infer("versioned/versions/3", body_of()).status == 404
 
 
-async def test_count_gives_that_many_processes_which_share_the_cores_with_every_other_model(fleet):
+async def test_count_gives_that_many_processes_which_share_the_cores_whatever_other_models_there_are(fleet):
     fleet.wait_for("pair", instances=2)
     started = fleet.repository / "pair" / "batches"
     async with fleet.producer() as producer:
@@ -216,8 +216,7 @@ async def test_count_gives_that_many_processes_which_share_the_cores_with_every_
         started.with_name("gate").touch()
         seen = [(await first)["parameters"], second["parameters"]]
     assert seen[0]["pid"] != seen[1]["pid"]
-    # Five ONNX and six Python instances, and five that fail only once they have started.
-    share = str(max(1, count_cores() // 16))
+    share = str(max(1, count_cores() // 2))
     assert {parameters["threads"] for parameters in seen} == {os.environ.get("OMP_NUM_THREADS", share)}
 
 

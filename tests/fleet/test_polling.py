@@ -70,7 +70,7 @@ async def test_no_request_fails_through_new_versions_configs_and_files_good_or_b
         assert fleet.get("/v2/models/busy/config").json["max_batch_size"] == 2
     assert all(set(seen) == {10, 20, 21} for seen in load.releases.values())
     assert [("SyntaxError" in reason, "sighs" in reason) for reason in complaints(fleet, model)] == [(1, 0), (0, 1)]
-    await until(lambda: [len(worker.descendants()) for worker in fleet.staff] == [1, 1])
+    await until(lambda: [len(worker.instances()) for worker in fleet.staff] == [1, 1])
 
 
 def test_a_version_that_has_not_changed_keeps_its_instances_as_others_come_and_go(fleet):

@@ -169,7 +169,7 @@ def main():
             refusal, cost = refusal_of(fleet, process_of(up, "gateway"), make)
             lines.append(f"{name:32} {cost}   {refusal[:110]}")
         for name in nats_cases(""):
-            with Cost(process_of(up, "inferfleet.workers")) as cost:
+            with Cost(process_of(up, "instance")) as cost:
                 answer = asyncio.run(nats_refusal_of(fleet, "echo", name))
             lines.append(f"NATS, {name:26} {cost}   {answer['error']['message']}")
     print(*lines, sep="\n")

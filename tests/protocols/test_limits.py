@@ -129,7 +129,7 @@ def test_a_huge_body_is_refused_before_it_is_parsed(fleet, name):
 @pytest.mark.parametrize(
     ("verb", "model", "reader"),
     [
-        ("infer", "echo", "inferfleet.workers"),
+        ("infer", "echo", "instance"),
         ("infer", "idle", "scheduler"),
         ("infer", "tally", "scheduler"),
         ("call", "echo", "gateway"),

@@ -68,6 +68,19 @@ class Process:
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 
+    def instances(self):
+        return self._titled("instance")
+
+    def templates(self):
+        return self._titled("template")
+
+    def _titled(self, word):
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [process] if word in process.cmdline() else []
+        return found
+
     def stop(self):
         self.popen.terminate()
         return self.popen.wait(60)

@@ -29,7 +29,7 @@ def main() -> None:
             f"EXECUTION_ENV_PATH: inferfleet cannot run on this environment's packages ({type(error).__name__}: "
             f"{error}). Upgrade the package at fault there, or remove it so that the worker's is used"
         )
-        os.write(int(sys.argv[1]), json.dumps({"error": reason}).encode() + b"\n")
+        os.write(int(sys.argv[2]), json.dumps({"error": reason}).encode() + b"\n")
         raise
     runpy.run_module("inferfleet.workers", run_name="__main__")
 

@@ -17,9 +17,10 @@ import msgspec
 from ...runtime.log_settings import follow_log_settings
 from ...runtime.logs import configure_logs, log
 from ...runtime.process import die, spawn, unless_stopped
+from ...schemas.config.model_config import backend_of, is_ensemble
 from ...schemas.errors import ConfigError, LoadError
 from ..launch import Launch
-from ..ledger import BUSY_SINCE, Ledger
+from ..ledger import BUSY_SINCE, MOST_THREADS, Ledger
 from ..model.forks import exit_if_child, handle_sigterm
 from ..model.host import Host
 from ..model.loaded import Model
@@ -28,6 +29,7 @@ from .assembly import assemble
 from .loop import Briefing, Work
 from .monitoring.custom_metrics import serve_custom_metrics
 from .monitoring.readiness import serve_readiness
+from .threads import ThreadPools, restore_blas_threads
 
 _decode_briefing = msgspec.json.Decoder(Briefing).decode
 # Or the number of a turn that the rate limiter grants.
@@ -48,7 +50,10 @@ class Instance:
         sys.setswitchinterval(0.001)
         gc.freeze()
         self._host.submit(self._serve()).add_done_callback(self._end)
+        pools = ThreadPools(self._launch.threads)
         while (work := self._batches.get()) is not None:
+            if (limit := self._ledger.vitals[MOST_THREADS]) != pools.limit:
+                pools.follow(limit)
             if self._model.overlaps and callable(work):
                 work()  # Only a launch. `Overlap` watches the whole batch.
             else:
@@ -139,6 +144,9 @@ def _explain(error: BaseException, launch: Launch) -> str:
 
 def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
     configure_logs(launch.settings, role="instance", model=launch.spec.name, instance=launch.name)
+    # These have pools of their own, and new BLAS threads spin for longer than a small model takes to load.
+    if backend_of(launch.spec.config) not in ("onnxruntime", "openvino") and not is_ensemble(launch.spec.config):
+        restore_blas_threads()
     host = Host(launch, control)
     try:
         model = Model(launch, host)

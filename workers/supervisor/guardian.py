@@ -20,6 +20,8 @@ import time
 MARK_VARIABLE = "_INFERFLEET_INSTANCE"
 # Between SIGTERM and SIGKILL. The resource tracker of multiprocessing removes its shared memory in this time.
 _GRACE_SECONDS = 1.0
+# A search for marks reads every process's environment, so instances that end within this time share one.
+_SEARCH_SECONDS = 0.25
 # The shell leaves at once, so the guardian is no child of the worker, and killing the worker's tree spares it.
 _DETACHED = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "inferfleet-guardian"]
 
@@ -99,8 +101,9 @@ def _signal(groups: set[int], number: int) -> set[int]:
 
 def _end(instances: dict[str, int]) -> None:
     marks = {f"{MARK_VARIABLE}={mark}".encode() for mark in instances}
-    if groups := _signal({*instances.values(), *_marked_groups(marks)}, signal.SIGTERM):
-        time.sleep(_GRACE_SECONDS)
+    if not marks or not (groups := _signal({*instances.values(), *_marked_groups(marks)}, signal.SIGTERM)):
+        return
+    time.sleep(_GRACE_SECONDS)
     killed = set[int]()
     # One of them may start another at the last moment.
     while groups := (groups | _marked_groups(marks)) - killed:
@@ -108,17 +111,24 @@ def _end(instances: dict[str, int]) -> None:
         killed |= groups
 
 
+def _end_soon(ended: dict[str, int]) -> None:
+    time.sleep(_SEARCH_SECONDS - time.monotonic() % _SEARCH_SECONDS)
+    # Other threads wake with this one, and take from the same dictionary.
+    _end({mark: group for mark in list(ended) if (group := ended.pop(mark, 0))})
+
+
 def _guard() -> None:
     instances: dict[str, int] = {}
+    ended: dict[str, int] = {}
     for verb, mark, group in map(str.split, sys.stdin):
         instances[mark] = int(group)
         if verb == "end":
-            ended = {mark: instances.pop(mark)}
+            ended[mark] = instances.pop(mark)
             try:
-                threading.Thread(target=_end, args=[ended]).start()
+                threading.Thread(target=_end_soon, args=[ended]).start()
             except RuntimeError:
                 # The model's processes may be what has used up the host's.
-                _end(ended)
+                _end_soon(ended)
     _end(instances)
 
 

@@ -5,17 +5,14 @@ import contextlib
 import dataclasses
 import json
 import os
-import secrets
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from math import inf
 from typing import Any, Protocol
 
 from ...runtime.logs import Throttle, log
-from ...runtime.process import SPAWN_ERRORS, Child, cancel, describe_exit, spawn, wait_for_event
+from ...runtime.process import SPAWN_ERRORS, Child, cancel, describe_exit, spawn, unless_stopped, wait_for_event
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.vitals import Vitals
 from ...scheduler.policy.breaker import Breaker
@@ -24,12 +21,11 @@ from ...schemas.fleet.catalog import InstanceReport, State
 from ..cuda.faults import LOST_GPU_STATUS
 from ..launch import Launch
 from ..ledger import BUSY_SINCE, CAPACITY, NO_LEDGER, REPLACED_STATUS, Holdings, Ledger
-from .guardian import MARK_VARIABLE, Guardian
 from .health import Health, TimeLimits
+from .launcher import Launcher, instance_variables
 
 _EXIT_CAUSES = {LOST_GPU_STATUS: "a CUDA error", REPLACED_STATUS: "failures that a fresh process may not have"}
 _TRIES_TO_FIRST_LOAD = 3
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
 class Owner(Protocol):
@@ -51,7 +47,7 @@ def tell(writer: asyncio.StreamWriter, message: dict[str, Any] | int) -> None:
 
 
 class InstanceProcess:
-    def __init__(self, launch: Launch, owner: Owner, guardian: Guardian, limits: TimeLimits, refusal: str) -> None:
+    def __init__(self, launch: Launch, owner: Owner, launcher: Launcher, limits: TimeLimits, refusal: str) -> None:
         """With a `refusal`, it fails to load for that reason, and starts no process."""
         self.launch = launch
         self.ledger = NO_LEDGER
@@ -62,7 +58,7 @@ class InstanceProcess:
         self.called_in_turn: set[str] = set()
         # Its process's vitals so far.
         self.totals: dict[str, float] = {}
-        self._owner, self._guardian, self._limits = owner, guardian, limits
+        self._owner, self._launcher, self._limits = owner, launcher, limits
         self._log = log.bind(model=launch.spec.name, instance=launch.name)
         self._health, self._breaker, self._throttle = Health(limits.hang_seconds), Breaker(), Throttle(60)
         self._child: Child | None = None
@@ -78,6 +74,11 @@ class InstanceProcess:
         self._turn, self._turn_since = 0, 0.0
         self._stopping = asyncio.Event()
         self._task = spawn(self._fail(refusal) if refusal else self._keep())
+
+    @property
+    def pid(self) -> int:
+        """0 while it has no process."""
+        return self._child.pid if self._child else 0
 
     def brief(self) -> None:
         """Tell a loaded instance what has changed in the fleet."""
@@ -115,8 +116,12 @@ class InstanceProcess:
         if self._child:
             self._child.terminate()
 
+    def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+
     def kill_after(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, lambda: self._child and self._child.kill())
+        timer = asyncio.get_running_loop().call_later(seconds, self.kill)
         self._task.add_done_callback(lambda _: timer.cancel())
 
     def grant_turn(self) -> None:
@@ -165,11 +170,13 @@ class InstanceProcess:
         while not self._stopping.is_set():
             started, counted_before = time.monotonic(), sum(self.ledger.stats.row)
             try:
-                child, control, mark = self._start_process()
+                process = await self._start_process()
             except SPAWN_ERRORS as error:
                 await self._wait_after_failed_start(started, error)
                 continue
-            cause = await self._follow_process(child, control, mark)
+            if not process:
+                return
+            cause = await self._follow_process(*process)
             loaded_at, load_error, self._loaded_at, tries = self._loaded_at, self._load_error, None, tries + 1
             holdings = self.ledger.read()
             # A request that was cancelled as it ran is in no holdings, and only requests move the counters.
@@ -210,38 +217,25 @@ class InstanceProcess:
         self._owner.instance_changed()
         await wait_for_event(self._stopping, self._breaker.pause)
 
-    def _start_process(self) -> tuple[Child, socket.socket, str]:
-        """Starts the process. Returns it, the socket to it, and the mark in its environment."""
+    async def _start_process(self) -> tuple[Child, socket.socket, str] | None:
+        """Returns the process, the socket to it and its mark. None if it is drained while its template starts."""
         if self.ledger is NO_LEDGER:
             self.ledger = Ledger.create()
-        self._guardian.start()
-        mark, threads = secrets.token_hex(8), dict.fromkeys(_THREAD_VARIABLES, str(self.launch.threads))
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(ours)
-            descriptors = (theirs.fileno(), self.ledger.descriptor)
-            child = Child(
-                [sys.executable, "-P", "-u", "-m", "inferfleet.workers", *map(str, descriptors)],
-                pass_fds=descriptors,
-                env={**threads, **os.environ, MARK_VARIABLE: mark},
-                stdin=subprocess.DEVNULL,
-                process_group=0,
-            )
-            on_failure.pop_all()
-        return child, ours, mark
+        starting = spawn(self._launcher.start(self.launch, self.ledger.descriptor))
+        return starting.result() if await unless_stopped(starting, self._stopping) else None
 
     async def _follow_process(self, child: Child, control: socket.socket, mark: str) -> str:
         """Handles the process's reports until it ends, and returns how it ended."""
         self._child, self._killed_for, self._load_error = child, "", ""
         self._load_by = time.monotonic() + self._limits.load_seconds
-        # Before it hears which model to load, and so before it can start anything.
-        self._guardian.watch(mark, child.pid)
+        if self._stopping.is_set():
+            child.terminate()
         self._owner.instance_starting(self.launch)
         reader, writer = await asyncio.open_connection(sock=control, limit=1 << 24)
-        tell(writer, dataclasses.asdict(self.launch))
+        variables = instance_variables(self.launch, mark)
+        tell(writer, {"launch": dataclasses.asdict(self.launch), "variables": variables, "worker": os.getpid()})
         listening = spawn(self._listen(reader, writer))
         status = await child.wait()
-        self._guardian.end(mark)
         self._child = None
         # Its last words may be unread.
         await asyncio.wait([listening], timeout=0.05)
@@ -249,6 +243,7 @@ class InstanceProcess:
         writer.close()
         self._writer = self._briefed = None
         self._want_turn(0)
+        self._launcher.cores.forget(self.ledger)
         return self._killed_for or _EXIT_CAUSES.get(status) or describe_exit(status)
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -289,6 +284,7 @@ class InstanceProcess:
                     self.totals = message["totals"]
                     if "vitals" in message and self._child:
                         vitals = Vitals(*message["vitals"])
+                        self._launcher.cores.note(self.ledger, vitals)
                         self._owner.instance_sampled(self.launch, self._child.pid, vitals, message["notes"])
                 else:
                     self._hear_ready(**message["ready"])
@@ -299,7 +295,7 @@ class InstanceProcess:
         if not self._stopping.is_set():
             self._update_state()
             self._owner.instance_changed()
-            self._log.info("instance is ready", pid=self._child and self._child.pid, threads=self.launch.threads)
+            self._log.info("instance is ready", pid=self.pid, threads=self.launch.threads)
         elif self._child:
             # While it loaded, a handler of the model's own may have taken the signal.
             self._child.terminate()

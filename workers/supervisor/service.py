@@ -22,7 +22,7 @@ from ...runtime.telemetry.vitals import Vitals
 from ...scheduler.leadership import Leadership
 from ...scheduler.policy.identity import conflict
 from ...scheduler.repository.declaring import restore
-from ...schemas.config.model_config import Config, is_ensemble
+from ...schemas.config.model_config import Config
 from ...schemas.config.sequences import has_sequences
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ...schemas.wire.messages import pack
@@ -33,10 +33,10 @@ from ..placement import Placement, Slot, count_cores, place, threads_each
 from . import crash_recovery
 from .gpu_meter import GpuMeter
 from .gpus import find_gpus, may_have_gpus
-from .guardian import Guardian
 from .health import TimeLimits
 from .instance_group import InstanceGroup
 from .instance_process import InstanceProcess
+from .launcher import Launcher
 from .model_files import Sources
 from .model_manager import ModelManager, WorkerOptions
 from .rate_limiter import RateLimiter
@@ -48,10 +48,10 @@ class Supervisor:
         self._bus, self._catalog = self._role.bus, self._role.catalog
         self._sources = Sources(self._bus, options.model_repository, options.model, options.repository_cache)
         self._digests: dict[str, tuple[str, str]] | None = None
-        self._threads, self._unknown = 1, list[str]()
+        self._unknown: list[str] = []
         self._warned: set[tuple[str, str]] = set()
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
-        self._guardian = Guardian()
+        self._launcher = Launcher()
         self._limiter = RateLimiter(options.rate_limit, options.rate_limit_resource, self._callees_of)
         self._managers: dict[str, ModelManager] = {}
         # By model, as last announced.
@@ -156,12 +156,6 @@ class Supervisor:
         for name in self._managers.keys() - wanted.keys():
             self._managers.pop(name).stop()
         self._note_missing_gpus([*wanted.values(), *(c for name, c in desired.candidates.items() if name in wanted)])
-        sizes = [
-            (options.max_instances or len(slots)) * len(spec.versions)
-            for spec in (desired.candidates.get(name, serving) for name, serving in wanted.items())
-            if not is_ensemble(spec.config) and (slots := self._place(spec).slots)
-        ]
-        self._threads = threads_each(count_cores(), sum(sizes))
         for name, spec in wanted.items():
             if name not in self._managers:
                 self._managers[name] = self._new_manager()
@@ -192,14 +186,16 @@ class Supervisor:
 
     def _new_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:
         name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
-        threads = 1 if self._is_stopping else self._threads
+        # Instances of one model are busy together. Other models take cores only while they are busy: see `CoreShares`.
+        peers = self._options.max_instances or len(self._place(spec).slots)
+        threads = 1 if self._is_stopping else threads_each(count_cores(), peers)
         is_limited, refusal = (
             bool(self._limiter.needs(spec, slot)),
             self._limiter.refusal(spec, self._place(spec).slots),
         )
         launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited)
         limits = TimeLimits.of(spec.config, self._options.hang_timeout)
-        instance = InstanceProcess(launch, self, self._guardian, limits, refusal)
+        instance = InstanceProcess(launch, self, self._launcher, limits, refusal)
         if is_limited and not refusal:
             self._limiter.add(instance)
             instance.when_done(self._limiter.remove)
@@ -306,7 +302,7 @@ class Supervisor:
 
     def _beat(self) -> None:
         now = time.monotonic()
-        self._guardian.check()
+        self._launcher.check()
         # Once for all of them, since each announcement has every member of the fleet rebuild its view.
         if sum([instance.check(now) for instance in self._instances()]):
             self.instance_changed()

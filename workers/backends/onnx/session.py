@@ -1,5 +1,6 @@
 """Opens an ONNX Runtime session with the settings and providers that Triton's configuration asks for."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, missing_extra
 from ..settings import choice, switch, whole_number
 from .rewriting import rewritten_model
+
+# Importing it would otherwise start a thread, which reports to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 try:
     import onnxruntime
