@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from ..client.packing import Packer
 from ..client.producer import Producer
+from ..runtime.jobs.service import Jobs
 from ..runtime.logs import Throttle, log
 from ..runtime.nats.bus import BROKER_ERRORS
+from ..runtime.nats.stream_setup import Storage
 from ..runtime.process import spawn
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ModelStats
@@ -21,8 +23,9 @@ from ..schemas.config.queue_policy import Limits, QueuePolicy
 from ..schemas.config.sequences import has_sequences
 from ..schemas.config.signature import Signature
 from ..schemas.errors import Code, InferenceError, expired
-from ..schemas.fleet.catalog import ModelSpec, State
+from ..schemas.fleet.catalog import ModelSpec, State, from_fields
 from ..schemas.fleet.view import FleetView
+from ..schemas.jobs import JobLimits
 from ..schemas.wire.names import Lane
 from .admission import Admission, Admissions
 from .budget import Budget
@@ -81,6 +84,7 @@ class Core:
         self.options, self.keys_file = options, KeysFile(options.api_keys)
         self.keys = Keys(self.keys_file.grants)
         self.quotas = Quotas(role.bus, self.keys)
+        self.jobs = Jobs(role.bus, self._storage, from_fields(JobLimits, vars(options)))
         # Whether any model has priority levels. Until one has, a key's `max_priority` need not travel with requests.
         self.has_levels = False
         pattern = options.http_header_forward_pattern
@@ -101,6 +105,10 @@ class Core:
     @property
     def view(self) -> FleetView:
         return self.role.catalog.view
+
+    def _storage(self) -> Storage:
+        self.view.require_specs()
+        return self.role.catalog.storage
 
     def _follow_catalog(self) -> None:
         self._targets.clear()

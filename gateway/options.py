@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..schemas.jobs import JobLimits
+
+_JOBS = JobLimits()
+
 
 @dataclass(frozen=True)
 class GatewayOptions:
@@ -27,3 +31,8 @@ class GatewayOptions:
     max_header_bytes: int = 64 << 10
     body_timeout: float = 30.0
     max_connections: int = 32_768
+    max_job_bytes: int = _JOBS.max_job_bytes
+    max_job_storage: int = _JOBS.max_job_storage
+    max_waiting_jobs: int = _JOBS.max_waiting_jobs
+    job_timeout: float = _JOBS.job_timeout
+    job_retention: float = _JOBS.job_retention

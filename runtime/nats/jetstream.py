@@ -119,6 +119,16 @@ async def find(bus: Bus, operation: str, request: dict[str, Any] | None = None) 
         raise
 
 
+async def list_all(bus: Bus, operation: str, field: str, request: dict[str, Any] | None = None) -> list[Any]:
+    """Every page of a list of streams or consumers."""
+    items: list[Any] = []
+    while (page := await find(bus, operation, {**(request or {}), "offset": len(items)})) and page[field]:
+        items += page[field]
+        if len(items) >= page["total"]:
+            break
+    return items
+
+
 async def store(bus: Bus, subject: str, data: bytes, timeout: float = 5.0) -> None:
     _checked((await bus.request(subject, data, timeout)).data)
 

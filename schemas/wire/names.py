@@ -1,5 +1,6 @@
 """Every subject, stream and consumer name that a fleet uses."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -188,6 +189,14 @@ class Names:
     @property
     def usage_stream(self) -> str:
         return f"{self._stream_prefix}-usage"
+
+    @property
+    def job_queue_stream(self) -> str:
+        return f"{self._stream_prefix}-job-queue"
+
+    def job_stream(self, tenant: str) -> str:
+        """A tenant's name may be too long for a stream's."""
+        return f"{self._stream_prefix}-jobs-{hashlib.sha256(tenant.encode()).hexdigest()[:24]}"
 
     @property
     def _stream_prefix(self) -> str:
