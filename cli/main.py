@@ -142,6 +142,10 @@ def main() -> None:
         # Not through the log, whose level may hide it.
         print(f"inferfleet {options.command}: warning: {warning}", file=sys.stderr)
     try:
+        if options.command == "batch":
+            from .batch import command
+
+            sys.exit(command.run(options, settings))
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             runner.run(_work_of(options, settings))
         print(end="", flush=True)

@@ -9,6 +9,7 @@ from ..gateway.options import GatewayOptions
 from ..runtime.settings import USUAL_BACKENDS, Settings
 from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from . import values
+from .batch import flags as batch_flags
 from .bench import flags as bench_flags
 
 DRAIN_SECONDS = 30.0
@@ -296,6 +297,7 @@ def build_parser() -> argparse.ArgumentParser:
     check.argument("--json", "print one JSON object", action="store_true")
 
     bench_flags.add_flags(_Command(commands, "bench", bench_flags.SUMMARY))
+    batch_flags.add_flags(_Command(commands, "batch", batch_flags.SUMMARY))
 
     status = _Command(commands, "status", "Show the models, their load, and where their requests' time goes.")
     status.flag("--json", values.boolean, False, "BOOL", "print one JSON object")

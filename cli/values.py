@@ -57,6 +57,11 @@ otlp_url = _checked(
     lambda text: "," not in text and "@" not in text and _are_urls(text, "http", "https"),
     "a URL such as http://collector:4318; credentials go in OTEL_EXPORTER_OTLP_HEADERS",
 )
+delimiter = _checked(
+    lambda text: "\t" if text in ("tab", "\\t") else text,
+    lambda text: len(text) == 1 and text not in '"\r\n',
+    "one character, or `tab`",
+)
 namespace = _checked(str, Names, "1 to 32 letters, digits, '-' and '_'")
 nats_url = _checked(str, lambda text: _are_urls(text, "nats", "tls"), "a URL such as nats://127.0.0.1:4222")
 redis_url = _checked(

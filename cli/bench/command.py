@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import dataclasses
 import json
-import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,14 @@ from ...schemas.config.model_config import Config
 from ...schemas.errors import quoted
 from ...schemas.wire.names import escape
 from . import terminal
-from .connecting import connected
+from .connecting import connected, read_config
 from .driver import Driver, Plan
 from .figures import Load, Run
 from .knee import find_knee, next_load
 from .link import Failure, Link
 from .plot import draw
 from .search import Trial, keeps
-from .target import target_of
+from .target import check_address, target_of
 from .terminal import Progress
 from .workload import Workload
 
@@ -49,11 +48,9 @@ def _is_sweep(options: argparse.Namespace) -> bool:
 
 
 def _check(options: argparse.Namespace) -> None:
-    # Or the load would go to whatever listens on this machine's HTTP port.
-    names_nats = options.nats_url != Settings.nats_url and "INFERFLEET_NATS_URL" not in os.environ
+    if not options.tune:
+        check_address(options)
     mistakes = {
-        "--nats-url needs --protocol nats; a gateway's address goes in --url": names_nats
-        and not (options.protocol == "nats" or options.url or options.tune),
         "give --concurrency or --rate, not both": options.concurrency and options.rate,
         "--plot needs a sweep: --sweep, or a list of loads": options.plot and not _is_sweep(options),
         "--tune needs --p99, such as --p99 50ms": options.tune and not options.p99,
@@ -143,7 +140,7 @@ class _Bench:
 
     async def _config(self, link: Link) -> Config:
         if file := self._options.config:
-            return _read_config(file)
+            return read_config(file)
         try:
             async with asyncio.timeout(_CONFIG_SECONDS):
                 return await link.config()
@@ -165,12 +162,3 @@ class _Bench:
 def _as_fields(trial: Trial) -> dict[str, Any]:
     fields = dataclasses.asdict(trial)
     return fields.pop("setting")._asdict() | fields
-
-
-def _read_config(file: Path) -> Config:
-    from ...scheduler.repository.model_folder import preview_config
-
-    spec, _ = preview_config(file.absolute())
-    if spec.error:
-        raise StartError(f"--config: {spec.error}")
-    return spec.config

@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from ...runtime.process import StartError
 from ...runtime.settings import Settings
+from ...schemas.config.model_config import Config
 from ..local_login import with_local_login
 from .flags import KEY_VARIABLE
 from .link import Failure, Link
@@ -37,7 +39,7 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
 
         link = GrpcLink(target)
     else:
-        link = HttpLink(target, is_binary=options.http_body == "binary")
+        link = HttpLink(target, is_binary=getattr(options, "http_body", "binary") == "binary")
     try:
         if connect:
             await connect()
@@ -46,6 +48,15 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
         raise StartError(f"{link.address}: {failure}{_advice(str(failure), target)}") from None
     finally:
         await link.close()
+
+
+def read_config(file: Path) -> Config:
+    from ...scheduler.repository.model_folder import preview_config
+
+    spec, _ = preview_config(file.absolute())
+    if spec.error:
+        raise StartError(f"--config: {spec.error}")
+    return spec.config
 
 
 def _advice(said: str, target: Target) -> str:

@@ -11,20 +11,21 @@ KEY_VARIABLE = "INFERFLEET_API_KEY"
 def add_flags(command: Any) -> None:
     command.argument("model", "the model's name", metavar="MODEL")
     command.flag("--model-version", values.version, None, "N", "its version; the newest by default")
-    _server(command)
+    meaning = "http, grpc or nats; by default that of --url, or http"
+    command.flag("--protocol", values.one_of("http", "grpc", "nats"), None, "NAME", meaning)
+    command.flag("--url", str, None, "URL", "http://, https://, grpc:// or grpcs://; by default where `up` listens")
+    command.flag("--http-body", values.one_of("binary", "json"), "binary", "FORM", "tensors as binary or json")
+    add_access_flags(command)
     _inputs(command)
     _load(command)
     _tuning(command)
     command.argument("--json", "print one JSON object", action="store_true")
 
 
-def _server(command: Any) -> None:
-    meaning = "http, grpc or nats; by default that of --url, or http"
-    command.flag("--protocol", values.one_of("http", "grpc", "nats"), None, "NAME", meaning)
-    command.flag("--url", str, None, "URL", "http://, https://, grpc:// or grpcs://; by default where `up` listens")
-    command.flag("--http-body", values.one_of("binary", "json"), "binary", "FORM", "tensors as binary or json")
+def add_access_flags(command: Any) -> None:
+    """Credentials, TLS and the address of NATS, which `batch` takes too."""
     command.flag("--api-key-file", values.path, None, "FILE", f"holds the API key; or set {KEY_VARIABLE}")
-    command.flag("--ca", values.path, None, "FILE", "trust this CA for https:// and grpcs://")
+    command.flag("--ca", values.path, None, "FILE", "trust this CA for a --url with TLS")
     command.flag("--client-cert", values.path, None, "FILE", "a certificate to show the server")
     command.flag("--client-key", values.path, None, "FILE", "its private key")
     command.fleet_address()

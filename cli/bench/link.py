@@ -25,7 +25,9 @@ class Served(NamedTuple):
 class Failure(Exception):
     """A request failed. `status` is what the protocol calls it, such as "HTTP 503" or "UNAVAILABLE"."""
 
-    def __init__(self, status: str, message: str) -> None:
+    def __init__(self, status: str, message: str, retry_after: float = 0.0, is_from_instance: bool = False) -> None:
+        self.status, self.message = status, message
+        self.retry_after, self.is_from_instance = retry_after, is_from_instance
         # The server's text must not move a terminal's cursor.
         shown = "".join(character if character.isprintable() else " " for character in message[:400])
         super().__init__(f"{status}: {shown}")

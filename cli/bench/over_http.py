@@ -8,9 +8,10 @@ from urllib.parse import quote
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from ...runtime.process import StartError, host_and_port
-from ...schemas.config.model_config import Config
+from ...schemas.config.model_config import Config, datatype_of, is_decoupled
 from ...schemas.errors import InferenceError
-from ...schemas.wire.messages import Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
+from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
+from ...schemas.wire.tensor import make_tensor, parse_tensors
 from .link import Failure, Served, served_in
 from .target import Target
 
@@ -73,6 +74,8 @@ class HttpLink:
         self._name = quote(target.model, safe="", errors="surrogateescape")
         self._route = f"/v2/models/{self._name}" + ("" if target.version is None else f"/versions/{target.version}")
         self._headers = [f"Host: {authority}", *([f"Authorization: Bearer {target.api_key}"] if target.api_key else [])]
+        self._headers += ["Prefer: background"] if target.is_background else []
+        self._timeout = [f"Inferfleet-Timeout-Ms: {ceil(target.timeout * 1e3)}"] if target.timeout else []
         self._idle: list[_Connection] = []
 
     async def config(self) -> Config:
@@ -94,9 +97,7 @@ class HttpLink:
             raise StartError("--http-body json cannot hold an input that is not UTF-8") from None
         body |= {"outputs": [{"name": name} for name in request.outputs]} if request.outputs else {}
         content = dump_json(body | ({"parameters": parameters} if parameters else {}))
-        headers = [f"Content-Type: application/{'octet-stream' if self._is_binary else 'json'}"]
-        if self._target.timeout:
-            headers.append(f"Inferfleet-Timeout-Ms: {ceil(self._target.timeout * 1e3)}")
+        headers = [f"Content-Type: application/{'octet-stream' if self._is_binary else 'json'}", *self._timeout]
         if self._is_binary:
             headers.append(f"Inference-Header-Content-Length: {len(content)}")
             content = b"".join([content, *(tensor.data for tensor in request.inputs)])
@@ -104,8 +105,40 @@ class HttpLink:
 
     async def call(self, encoded: bytes) -> Served:
         _, headers, _ = await self._exchange(encoded)
-        timing, rows = headers.get(b"server-timing", b""), headers.get(b"inferfleet-batch-size", b"")
-        return served_in(timing.decode("latin-1"), rows.decode("latin-1"))
+        return _served(headers)
+
+    async def answers(self, request: Request, config: Config) -> list[Answer]:
+        """Sends a request and reads its answer, or all of a decoupled model's."""
+        if is_decoupled(config):
+            return await self._generate(request, config)
+        _, headers, pieces = await self._exchange(self.encode(request))
+        content, (stages, rows, *_) = b"".join(pieces), _served(headers)
+        length = int(headers.get(b"inference-header-content-length", len(content)))
+        if "outputs" not in (body := _as_object([content[:length]])):
+            raise Failure("HTTP 200", "the answer is not that of an inference server")
+        served = {"batch_size": rows, "compute_infer_us": stages[2] * 1e6} if stages else {}
+        outputs = parse_tensors(body["outputs"], content[length:])
+        return [Answer(body.get("model_version", ""), outputs, body.get("parameters", {}), served, 0)]
+
+    async def _generate(self, request: Request, config: Config) -> list[Answer]:
+        """Only `generate_stream` serves decoupled models over HTTP. Its outputs are flat."""
+        try:
+            inputs = {tensor.name: _nested(tensor_as_list(tensor)["data"], tensor.shape) for tensor in request.inputs}
+        except InferenceError:
+            raise Failure("HTTP 400", "a decoupled model takes bytes that are not UTF-8 only over NATS") from None
+        content = dump_json(inputs | {"parameters": request.parameters})
+        route, datatypes = f"{self._route}/generate_stream", {t["name"]: t["data_type"] for t in config["output"]}
+        _, _, pieces = await self._exchange(self._message("POST", route, content, *self._timeout))
+        answers: list[Answer] = []
+        for event in (load_json(line[6:]) for line in b"".join(pieces).split(b"\n") if line.startswith(b"data: ")):
+            if not event.pop("model_name", None):
+                # The status has been sent by then, so an instance's death looks like any other error.
+                raise Failure("stream", str(event.get("error")), is_from_instance=True)
+            given = {name: event.pop(name) for name in datatypes if name in event}
+            lists = {name: value if type(value) is list else [value] for name, value in given.items()}
+            outputs = [make_tensor(name, datatype_of(datatypes[name]), [len(v)], v) for name, v in lists.items()]
+            answers.append(Answer(event.pop("model_version"), outputs, event, {}, 0))
+        return answers
 
     async def stream(self, encoded: bytes) -> Served:
         raise StartError("the model is decoupled, and HTTP's infer gives one answer; use --protocol grpc or nats")
@@ -129,14 +162,17 @@ class HttpLink:
             self._idle.pop()
         connection = self._idle.pop() if self._idle else await self._connect()
         try:
-            status, _, body = response = await connection.send(message)
+            status, headers, body = response = await connection.send(message)
         except asyncio.CancelledError:
             # That is how an HTTP caller cancels.
             connection.close()
             raise
         self._idle.append(connection)
         if status != 200:
-            raise Failure(f"HTTP {status}", str(_as_object(body).get("error", "with no cause given")))
+            cause, wait = str(_as_object(body).get("error", "with no cause given")), headers.get(b"retry-after", b"")
+            raise Failure(
+                f"HTTP {status}", cause, float(wait) if wait.isdigit() else 0, b"inferfleet-instance" in headers
+            )
         return response
 
     async def _connect(self) -> _Connection:
@@ -152,6 +188,17 @@ class HttpLink:
         if not connection.is_open:
             raise Failure("connection", "closed at once")
         return connection
+
+
+def _served(headers: dict[bytes, bytes]) -> Served:
+    timing, rows = headers.get(b"server-timing", b""), headers.get(b"inferfleet-batch-size", b"")
+    return served_in(timing.decode("latin-1"), rows.decode("latin-1"))
+
+
+def _nested(values: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    for size in reversed(shape[1:]):
+        values = [values[start : start + size] for start in range(0, len(values), size or 1)]
+    return values
 
 
 def _as_object(body: list[bytes]) -> Body:

@@ -10,7 +10,7 @@ from ...client.producer import Producer
 from ...runtime.catalog import Catalog, new_member
 from ...runtime.nats.bus import BROKER_ERRORS, Bus
 from ...runtime.settings import Settings
-from ...schemas.config.model_config import Config
+from ...schemas.config.model_config import Config, is_decoupled
 from ...schemas.errors import InferenceError
 from ...schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request
 from ...schemas.wire.names import Lane
@@ -97,6 +97,23 @@ class NatsLink:
         tokens = last.parameters.get("completion_tokens") if last else 0
         return Served(chunks=chunks, first_chunk_at=first_at, tokens=tokens if type(tokens) is int else 0)
 
+    async def answers(self, request: Request, config: Config) -> list[Answer]:
+        """Sends a request and reads its answer, or all of a decoupled model's."""
+        call, answers = self._open(*self.encode(request), is_stream=is_decoupled(config)), list[Answer]()
+        try:
+            self._producer.send(call)
+            if not is_decoupled(config):
+                return [await call.answer]
+            async for outcome, _ in self._producer.stream(call):
+                if isinstance(outcome, InferenceError):
+                    raise outcome
+                answers += [outcome] if outcome and outcome.outputs else []
+            return answers
+        except InferenceError as error:
+            raise _failure(error) from None
+        finally:
+            self._producer.cancel(call)
+
     async def close(self) -> None:
         self._producer.cancel_all()
         await self._bus.close()
@@ -114,4 +131,4 @@ def _served(answer: Answer) -> Served:
 
 
 def _failure(error: InferenceError) -> Failure:
-    return Failure(error.code.value, error.message)
+    return Failure(error.code.value, error.message, error.retry_after, bool(error.served))

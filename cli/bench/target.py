@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ...runtime.certificates import load_authority, load_identity
 from ...runtime.process import StartError
 from ...runtime.secret_files import read_secret
+from ...runtime.settings import Settings
 from ...schemas.urls import without_credentials
 from .flags import KEY_VARIABLE
 
@@ -34,6 +35,8 @@ class Target:
     ca: Path | None = None
     client_cert: Path | None = None
     client_key: Path | None = None
+    # Whether its requests yield to live callers.
+    is_background: bool = False
 
     def tls_context(self) -> ssl.SSLContext | None:
         if not self.is_tls:
@@ -43,6 +46,13 @@ class Target:
         if self.client_cert and self.client_key:
             load_identity(context, self.client_cert, self.client_key, "--client-cert and --client-key")
         return context
+
+
+def check_address(options: argparse.Namespace) -> None:
+    """Refuses a --nats-url that would be ignored, since requests would go to whatever has this machine's HTTP port."""
+    names_nats = options.nats_url != Settings.nats_url and "INFERFLEET_NATS_URL" not in os.environ
+    if names_nats and not (options.protocol == "nats" or options.url):
+        raise StartError("--nats-url needs --protocol nats; a gateway's address goes in --url")
 
 
 def target_of(options: argparse.Namespace) -> Target:

@@ -1,0 +1,1 @@
+"""`inferfleet batch`: scores a file through a model of a running fleet."""
