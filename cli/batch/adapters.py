@@ -111,7 +111,7 @@ class _Tensors(Adapter):
         if source.kind is CellKind.INTEGER:
             values = [int(one) if type(one) is float and one.is_integer() else one for one in values]
         elif source.kind is CellKind.TEXT:
-            values = [base64.b64decode(one["b64"], validate=True) if _is_binary(one) else one for one in values]
+            values = [_from_base64(one) for one in values]
         return make_tensor(source.name, datatype, self._batch + _shape(source.name, nesting, dims), values)
 
     def results(self, answers: list[Answer], rows: int) -> list[Record]:
@@ -145,8 +145,9 @@ def _is_single(dims: list[int]) -> bool:
     return all(dim == 1 for dim in dims)
 
 
-def _is_binary(value: Any) -> bool:
-    return type(value) is dict and type(value.get("b64")) is str
+def _from_base64(value: Any) -> Any:
+    is_binary = type(value) is dict and type(value.get("b64")) is str
+    return base64.b64decode(value["b64"], validate=True) if is_binary else value
 
 
 def _flattened(value: Any) -> tuple[list[Any], list[int]]:
@@ -161,7 +162,7 @@ def _flattened(value: Any) -> tuple[list[Any], list[int]]:
 
 
 def _shape(name: str, nesting: list[int], dims: list[int]) -> list[int]:
-    """The shape of nested lists. A flat one fills the last variable dimension: 6 values in [-1, -1, 2] are [1, 3, 2]."""
+    """A row's shape. A flat list fills the last variable dimension: 6 values in [-1, -1, 2] are [1, 3, 2]."""
     if nesting == dims:
         return dims
     if len(nesting) > 1:

@@ -64,7 +64,8 @@ class NatsLink:
         return []
 
     def encode(self, request: Request) -> tuple[str, Request]:
-        lane = Lane(self._target.version, int(request.parameters.get("priority", 0)) or None)
+        priority = int(request.parameters.get("priority", 0)) or None
+        lane = Lane(self._target.version, priority, is_background=self._target.is_background)
         timeout = {"timeout": max(1, int(self._target.timeout * 1e6))} if self._target.timeout else {}
         timed = Request(request.inputs, "", request.outputs, request.parameters | timeout)
         return self._bus.names.infer(self._target.model, lane), timed
