@@ -82,7 +82,6 @@ def fleet(shared_cluster):
     (fleet.held / "factor").write_text("2")
     fleet.nats(), fleet.scheduler(), fleet.worker()
     fleet.front = fleet.gateway()
-    wait_until(lambda: is_listening(fleet.http_port))
     for name in ("held", "pipeline", "table", "price", "shout", "spell"):
         wait_until(lambda name=name: fleet.is_ready(name))
     return fleet
