@@ -23,7 +23,7 @@ from ...schemas.wire.messages import Answer, Body, Parameters, dump_json
 from ...schemas.wire.sampling import SAMPLING_RULES
 from ...schemas.wire.tensor import Tensor, join_strings, make_tensor
 from .cells import CellKind
-from .columns import Columns, Source
+from .columns import Columns, InputSource
 from .reading import Record, parse_json
 
 _KINDS = {"string": CellKind.TEXT, "integer": CellKind.INTEGER, "number": CellKind.NUMBER, "boolean": CellKind.BOOLEAN}
@@ -80,7 +80,7 @@ class _Tensors(Adapter):
             if not is_table or len(spare) != abs(prod(dims)):
                 count = f", which takes {abs(prod(dims))} values, and {len(spare)} columns are neither ids nor kept"
                 raise columns.missing(name, count if is_table else "")
-            sources[name] = columns.add(Source(name, kind, spare))
+            sources[name] = columns.add(InputSource(name, kind, spare))
         self._inputs = [(source, entries[name]) for name, source in sources.items() if source]
         self._batch = [1] if config["max_batch_size"] else []
         # As with an ONNX model of [-1, 4] that the fleet does not batch.
@@ -97,7 +97,7 @@ class _Tensors(Adapter):
                 tensors.append(self._tensor(source, entry, value))
         return tensors
 
-    def _tensor(self, source: Source, entry: Config, value: Any) -> Tensor:
+    def _tensor(self, source: InputSource, entry: Config, value: Any) -> Tensor:
         dims, datatype = entry["dims"], datatype_of(entry["data_type"])
         if datatype == "BYTES" and type(value) is str and abs(prod(dims)) > 1:
             value = parse_json(value)
@@ -207,7 +207,7 @@ class _Function(Adapter):
         self.fields, whole = {OUTPUT: ""}, json.loads(schema_text(config, INPUT))
         self._definitions = whole.get("$defs", {})
         schema = self._resolved(whole)
-        self._required, self._whole, self._sources = schema.get("required", []), None, list[Source]()
+        self._required, self._whole, self._sources = schema.get("required", []), None, list[InputSource]()
         self._nullable: set[str] = set()
         if "properties" in schema:
             for name, own in schema["properties"].items():
@@ -306,7 +306,7 @@ class _Generator(Adapter):
                 tensors.append(make_tensor(group, "BYTES", [1], [dump_json(options)]))
         return tensors
 
-    def _given(self, record: Record, sources: list[Source]) -> Body:
+    def _given(self, record: Record, sources: list[InputSource]) -> Body:
         values = {source.name: self._columns.value(record, source, is_optional=True) for source in sources}
         return {name: value for name, value in values.items() if value is not None}
 

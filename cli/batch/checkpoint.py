@@ -30,7 +30,7 @@ def digest_of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Checkpoint:
+class CheckpointFile:
     """Holds the file's lock while it is open. On leaving its `with`, one that has no results is removed."""
 
     def __init__(self, output: Path) -> None:
@@ -47,7 +47,7 @@ class Checkpoint:
                 raise StartError(f"another `inferfleet batch` is writing {output}") from None
             raise
 
-    def __enter__(self) -> "Checkpoint":
+    def __enter__(self) -> "CheckpointFile":
         return self
 
     def __exit__(self, *_: Any) -> None:

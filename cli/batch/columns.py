@@ -12,7 +12,7 @@ ERROR, ROW = "error", "row"
 _CONSTANTS = CellParser("point", "")
 
 
-class Source(NamedTuple):
+class InputSource(NamedTuple):
     """Where an input's value comes from: columns, or else a --value."""
 
     name: str
@@ -45,7 +45,7 @@ class Columns:
         self.kept = list(dict.fromkeys([*ids, *(self._column(name, "--keep") for name in options.keep)]))
         if ERROR in self.kept:
             raise StartError(f"the output has a column {ERROR!r} of its own, so the input's cannot be kept")
-        self.sources: list[Source] = []
+        self.sources: list[InputSource] = []
 
     @property
     def spare(self) -> list[str]:
@@ -53,17 +53,17 @@ class Columns:
         used = {*self.kept, *(name for source in self.sources for name in source.columns)}
         return [name for name in self._table.columns if name not in used]
 
-    def take(self, name: str, kind: CellKind, *aliases: str) -> Source | None:
+    def take(self, name: str, kind: CellKind, *aliases: str) -> InputSource | None:
         """Finds an input's source by a flag or by its name."""
         for own in (name, *aliases):
             if own in self._constants:
-                return self.add(Source(name, kind, [], self._constants.pop(own)))
+                return self.add(InputSource(name, kind, [], self._constants.pop(own)))
             if own in self._chosen:
-                return self.add(Source(name, kind, self._expand(self._chosen.pop(own))))
+                return self.add(InputSource(name, kind, self._expand(self._chosen.pop(own))))
         found = next(filter(None, map(self._named, (name, *aliases))), None)
-        return self.add(Source(name, kind, found)) if found else None
+        return self.add(InputSource(name, kind, found)) if found else None
 
-    def add(self, source: Source) -> Source:
+    def add(self, source: InputSource) -> InputSource:
         self.sources.append(source)
         return source
 
@@ -86,7 +86,7 @@ class Columns:
                 raise StartError(f"--value {source.name}: {error}") from None
         return {name: _CONSTANTS.parse(text, CellKind.ANY) for name, text in self._constants.items()}
 
-    def value(self, record: Record, source: Source, is_optional: bool = False) -> Any:
+    def value(self, record: Record, source: InputSource, is_optional: bool = False) -> Any:
         """A row's value for an input: a list if it has several columns, and None if it has none. Raises ValueError."""
         if not source.columns:
             return _CONSTANTS.parse(source.constant, source.kind)

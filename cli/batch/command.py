@@ -25,7 +25,7 @@ from ..bench.link import Failure
 from ..bench.over_http import HttpLink
 from ..bench.target import Target, check_address, target_of
 from .adapters import Adapter, adapter_for
-from .checkpoint import Checkpoint, digest_of_file
+from .checkpoint import CheckpointFile, digest_of_file
 from .columns import Columns
 from .pacing import Pacer, is_passing
 from .reading import Csv, JsonLines, Record, Table
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace, settings: Settings) -> int:
     try:
         if not options.input.is_file():
             raise StartError(f"{options.input} is not a file")
-        with Checkpoint(options.output) as checkpoint:
+        with CheckpointFile(options.output) as checkpoint:
             return _Batch(options, checkpoint).run(target, settings)
     except OSError as error:
         raise StartError(f"{error.filename or options.output}: {error.strerror or error}") from None
@@ -79,7 +79,7 @@ def _say(text: str) -> None:
 
 
 class _Batch:
-    def __init__(self, options: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    def __init__(self, options: argparse.Namespace, checkpoint: CheckpointFile) -> None:
         self._options, self._checkpoint, self._stamp = options, checkpoint, _stamp_of(options.input)
         checkpoint.is_published()
         flags = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECIDING}

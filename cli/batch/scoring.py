@@ -16,7 +16,7 @@ from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor
 from .adapters import Adapter
 from .cells import UnknownDecimalMark
-from .checkpoint import Checkpoint
+from .checkpoint import CheckpointFile
 from .columns import ERROR, ROW, Columns
 from .pacing import Pacer, RowFailed
 from .reading import Line, Record, Table, parse_json
@@ -43,7 +43,13 @@ class ModelChanged(Exception):
 
 class Scorer:
     def __init__(
-        self, table: Table, columns: Columns, adapter: Adapter, pacer: Pacer, checkpoint: Checkpoint, rows: int | None
+        self,
+        table: Table,
+        columns: Columns,
+        adapter: Adapter,
+        pacer: Pacer,
+        checkpoint: CheckpointFile,
+        rows: int | None,
     ) -> None:
         """`rows` is the size of each request, where the user has chosen it."""
         self._table, self._columns, self._adapter, self._pacer = table, columns, adapter, pacer
