@@ -11,7 +11,7 @@ from .costs import Costs
 
 _ENSEMBLE_ROWS = 64
 _MEMORY_LIMIT_SECONDS = 10.0
-_NEARLY_FREE, _PROMPT_SECONDS = 1.25, 0.055
+_NEARLY_FREE, _PROMPT_SECONDS = 1.25, 0.06
 
 
 class _Restraint(NamedTuple):
@@ -23,7 +23,7 @@ class _Restraint(NamedTuple):
 
 
 # Background work holds back a little for much longer, for the sake of live callers who come seldom.
-_ACTIVE, _LATELY_ACTIVE = _Restraint(10.0, 0.025, 0.75), _Restraint(600.0, 0.05, 0.9)
+_ACTIVE, _LATELY_ACTIVE = _Restraint(10.0, 0.028, 0.75), _Restraint(600.0, 0.05, 0.9)
 
 
 class Waiting(Protocol):

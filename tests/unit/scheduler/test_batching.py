@@ -162,7 +162,7 @@ def sizes_beside_urgent_work(seconds, urgent_at, times, level=2):
 
 def test_batches_are_short_while_a_more_urgent_level_is_active_and_full_again_afterwards():
     sizes = sizes_beside_urgent_work(lambda rows: 0.005 + 0.002 * rows, {2}, [0, 1, 2, 3, 4, 5, 11, 13])
-    assert sizes == [64, 64, 32, 16, 8, 10, 10, 64]
+    assert sizes == [64, 64, 32, 16, 8, 11, 11, 64]
 
 
 @pytest.mark.parametrize("seconds", [lambda rows: 0.1, lambda rows: 0.0001 * rows], ids=["flat", "quick"])
@@ -182,14 +182,14 @@ def linear(rows):
 
 def test_background_batches_hold_back_a_little_for_minutes_after_a_live_request():
     sizes = sizes_beside_urgent_work(linear, {1}, [0, 1, 2, 3, 4, 5, 12, 599, 602], BACKGROUND)
-    assert sizes[0] == sizes[-1] == 64 and sizes[5:8] == [10, 22, 22]
+    assert sizes[0] == sizes[-1] == 64 and sizes[5:8] == [11, 22, 22]
 
 
 def test_a_full_batch_is_not_tried_again_every_half_minute_beside_live_callers():
-    assert max(sizes_beside_urgent_work(linear, range(0, 300, 5), range(300), BACKGROUND)[5:]) == 10
+    assert max(sizes_beside_urgent_work(linear, range(0, 300, 5), range(300), BACKGROUND)[5:]) == 11
 
 
-@pytest.mark.parametrize(("live", "waited", "rows"), [(1, 0.02, 10), (1, 0.05, 1), (40, 0.0, 40), (90, 0.0, 64)])
+@pytest.mark.parametrize(("live", "waited", "rows"), [(1, 0.02, 11), (1, 0.055, 1), (40, 0.0, 40), (90, 0.0, 64)])
 def test_background_requests_fill_a_live_batch_only_while_its_answer_stays_prompt(live, waited, rows):
     costs = Costs(64)
     for size in (1, 8, 64):
