@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     version: int | str | None
     priority: int | None
     step_priority: int | None
+    background: bool
     timeout: float | None
     parameters: Mapping[str, Parameter] | None
     request_id: str
@@ -174,6 +175,7 @@ class AsyncClient:
         version: int | str | None = None,
         priority: int | None = None,
         step_priority: int | None = None,
+        background: bool = False,
         timeout: float | None = None,
         parameters: Mapping[str, Parameter] | None = None,
         request_id: str = "",
@@ -188,6 +190,8 @@ class AsyncClient:
         if not isinstance(timeout, int | float | np.number) or not 0 < timeout < 1e9:
             raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
         lane = Lane(_number("version", version), _number("priority", priority) or None)
+        if background:
+            lane = Lane(lane.version, is_background=True)
         step = {"sequence_id": sequence_id, "sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
         given = {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
         request = Request(

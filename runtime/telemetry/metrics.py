@@ -67,8 +67,8 @@ _SIGNALS = {
     "arrivals_per_second": "Live requests offered, refused ones included, over the last four to five seconds",
     "capacity_per_instance": "Requests a second that one instance can serve",
     "wanted_instances": "Instances that the load needs",
-    "background_depth": "Requests waiting in the background lane",
-    "background_in_flight": "Requests of the background lane being run",
+    "background_depth": "Jobs and background requests that are waiting",
+    "background_in_flight": "Jobs and background requests being run",
 }
 
 

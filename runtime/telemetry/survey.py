@@ -17,6 +17,7 @@ from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.fleet.signals import QueueSignal, wanted_instances
 from ...schemas.fleet.view import FleetView
 from ..catalog import Catalog
+from ..jobs.queue import backlog
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.clock import BrokerClock
 from ..nats.wire import Message
@@ -80,7 +81,16 @@ class Survey:
             for spec in (snapshot.view.specs or {}).values():
                 if spec.versions and (models is None or spec.name in models):
                     self._add_queue(snapshot, spec, await self._state_of(spec))
+            await self._add_jobs(snapshot)
         return snapshot
+
+    async def _add_jobs(self, snapshot: Snapshot) -> None:
+        """Counts the stored jobs that are not in their models' queues yet."""
+        signals = {signal.model: signal for signal in snapshot.signals}
+        for jobs in await backlog(self._bus):
+            if signal := signals.get(jobs.model):
+                signal.background_depth += jobs.waiting
+                signal.wanted_instances = max(1, signal.wanted_instances)
 
     async def _state_of(self, spec: ModelSpec) -> queues.QueueState:
         """A queue's state, with the age of its oldest live request."""

@@ -22,6 +22,7 @@ class QueueSignal:
     capacity_per_instance: float | None
     instances: int
     wanted_instances: int
+    # These two are of jobs and background requests.
     background_depth: int = 0
     background_in_flight: int = 0
 

@@ -68,8 +68,9 @@ def llm(fleet, name):
     return fleet.metric(f"inferfleet_llm_{name}", "m")
 
 
-async def generate(client, ids, **sampling):
-    (answer,) = [a async for a in client.stream("m", {"input_ids": np.int32(ids)}, parameters=GREEDY | sampling)]
+async def generate(client, ids, background=False, **sampling):
+    options = {"parameters": GREEDY | sampling, "background": background}
+    (answer,) = [a async for a in client.stream("m", {"input_ids": np.int32(ids)}, **options)]
     return answer
 
 
@@ -139,6 +140,21 @@ async def test_what_the_instances_have_no_room_for_stays_in_the_queue(fleet, gat
     assert llm(fleet, "time_between_tokens_seconds_count") >= 40
     await until(lambda: not any(llm(fleet, name) for name in ("requests_running", "requests_waiting", "kv_cache_use")))
     assert fleet.depth("m") == 0
+
+
+async def test_background_prompts_leave_a_place_in_each_instance_for_live_ones(fleet, gate):
+    def counts():
+        names = ("in_flight", "depth", "background_in_flight", "background_depth")
+        return [fleet.metric(f"inferfleet_queue_{name}", "m") for name in names]
+
+    async with fleet.client() as client:
+        background = asyncio.gather(*(generate(client, [number] * 3, background=True) for number in range(6)))
+        await until(lambda: counts() == [0, 0, 2, 4])
+        live = asyncio.gather(*(generate(client, [number] * 3) for number in range(3)))
+        await until(lambda: counts() == [2, 1, 2, 4])
+        gate.unlink()
+        tokens = [list(answer["token_ids"]) for answer in (*await live, *await background)]
+    assert tokens[:3] == tokens[3:6] and len(tokens[-1]) == 5
 
 
 async def test_a_request_goes_to_the_instance_that_holds_its_prefix(fleet):

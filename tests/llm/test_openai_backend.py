@@ -304,6 +304,18 @@ async def test_the_rest_wait_in_the_queue_and_callers_who_leave_free_the_engine(
     assert engine.figure("n_decode_total") - before < ENDLESS["max_tokens"]
 
 
+async def test_background_requests_leave_the_engine_a_place_for_live_ones(fleet, engine):
+    async with fleet.client() as client:
+        streams = [client.stream("large", inputs_of(**ENDLESS), background=True) for _ in range(3)]
+        endless = [asyncio.ensure_future(anext(stream)) for stream in streams]
+        await until(lambda: engine.figure("requests_processing") == 1)
+        assert (await generate(client, max_tokens=3)).parameters["completion_tokens"] == 3
+        await until(lambda: fleet.metric("inferfleet_queue_background_depth", "large") == 2)
+        for task in endless:
+            task.cancel()
+    await until(lambda: engine.figure("requests_processing") == 0)
+
+
 async def test_the_load_is_the_engines_own(fleet, engine):
     """A request that goes round the fleet is what an orphan looks like from here."""
     await until(lambda: fleet.metric("inferfleet_llm_requests_running", "large") == 0)
