@@ -20,3 +20,10 @@ spec:
         valueLocation: inferfleet_queue_wanted_instances{model="add_one"}
         # The instances that one worker runs: the `count` of the model's instance_group, times the pod's GPUs if it has any.
         targetValue: "1"
+    # The signal above keeps one instance for jobs. This would add a worker for every 10,000 that wait.
+    # - type: metrics-api
+    #   metadata:
+    #     url: http://metrics.inferfleet.svc:8002/metrics
+    #     format: prometheus
+    #     valueLocation: inferfleet_queue_background_depth{model="add_one"}
+    #     targetValue: "10000"
