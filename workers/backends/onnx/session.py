@@ -61,6 +61,9 @@ def session_options(config: Config, threads: int) -> Any:
         options.add_session_config_entry(name, "1")
     # Threads that spin on after a run take the cores from the gateway and the broker.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Within a run they spin only briefly, or two busy models would each have half the rate that their cores can give.
+    for pool in ("intra", "inter"):
+        options.add_session_config_entry(f"session.{pool}_op.spin_duration_us", "50")
     # Its errors reach the caller, and are logged once, by us.
     options.log_severity_level = 4
     return options
