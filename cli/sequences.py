@@ -7,7 +7,7 @@ from typing import Any
 
 import msgpack
 
-from ..runtime.catalog import read_spec
+from ..runtime.catalog_records import read_spec
 from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
 from ..schemas.config.sequences import has_sequences, key_of

@@ -21,13 +21,17 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..schemas.errors import InferenceError
 
 if TYPE_CHECKING:
     from .logs import Throttle
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -158,6 +162,14 @@ async def first_of(*work: Awaitable[Any]) -> None:
         for task in tasks:
             cancel(task)
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def in_batches(work: Callable[[_Item], Awaitable[_Result]], items: Iterable[_Item]) -> list[_Result]:
+    """Does `work` for each item, some at a time, so that their round trips overlap."""
+    results, rest = list[_Result](), iter(items)
+    while batch := list(islice(rest, 32)):
+        results += await asyncio.gather(*map(work, batch))
+    return results
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:

@@ -45,6 +45,7 @@ class Bus:
         self.send = self._client.send
         # Writes what has been published, which otherwise waits for the next iteration of the loop.
         self.send_now = self._client.write_pending
+        self.tap, self.untap = self._client.tap, self._client.untap
         self._throttle = Throttle()
         self._outage_is_logged = self._refusal_is_logged = self._is_knocking = False
 
@@ -136,17 +137,12 @@ class Bus:
             await self.unsubscribe(subscription)
         return [replies[address] for address in addresses]
 
-    async def subscribe(
-        self, subject: str, handle: Callable[[Message], None], *, queue: str = "", once: bool = False
-    ) -> Subscription:
+    async def subscribe(self, subject: str, handle: Callable[[Message], None], *, queue: str = "") -> Subscription:
         async def deliver(message: Msg) -> None:
             handle(as_message(message))
 
         subscription = await self._client.subscribe(subject, queue=queue, cb=deliver)
-        if once:
-            await subscription.unsubscribe(limit=1)
-        else:
-            self._client.hand_over(subscription, handle)
+        self._client.hand_over(subscription, handle)
         return subscription
 
     async def unsubscribe(self, subscription: Subscription) -> None:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from nats.errors import NoRespondersError
 
 from ...schemas.fleet.catalog import NATS, REDIS, StorageFault
-from ..queue import queues
 from . import jetstream
 from .bus import BROKER_ERRORS, Bus
 
@@ -54,7 +53,7 @@ async def probe_from_outside(bus: Bus) -> StorageFault | None:
     """Probes storage for a command that does not join the fleet. It finds no fault where no fleet has ever run."""
     try:
         # A stream that is deadlocked holds up the list.
-        await queues.queued_models(bus)
+        await jetstream.list_all(bus, "STREAM.LIST", "streams", {"subject": bus.names.every("infer")})
         has_catalog = await jetstream.find(bus, f"STREAM.INFO.{bus.names.catalog_stream}")
     except BROKER_ERRORS as error:
         return replace(fault_of(error), is_silent=True)

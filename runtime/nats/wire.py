@@ -73,6 +73,8 @@ class Wire(Client):
         super().__init__()
         self._nuid = _Unguessable()  # pyright: ignore[reportAttributeAccessIssue]
         self._is_direct = self._write_is_due = False
+        # By their numbers: a handler, and whether it hears only one message.
+        self._taps: dict[int, tuple[Callable[[Message], None], bool]] = {}
 
     def hand_over(self, subscription: Subscription, handle: Callable[[Message], None]) -> None:
         """Has `handle` called straight from the socket's reads.
@@ -80,6 +82,37 @@ class Wire(Client):
         The callback stays, for connections with no fast path.
         """
         subscription.handle = handle  # pyright: ignore[reportAttributeAccessIssue]
+
+    def tap(self, subject: str, handle: Callable[[Message], None], *, once: bool = False) -> int:
+        """Subscribes until the connection ends, and returns the number for `untap`.
+
+        It has no task and no queue, so a role can have tens of thousands.
+        """
+        self._sid += 1
+        if self.is_connected:
+            self._taps[self._sid] = handle, once
+            self._command(b"SUB %b %d\r\n" % (subject.encode(), self._sid) + b"UNSUB %d 1\r\n" % self._sid * once)
+        return self._sid
+
+    def untap(self, number: int) -> None:
+        """What is on its way is dropped."""
+        if self._taps.pop(number, None) and self.is_connected:
+            self._command(b"UNSUB %d\r\n" % number)
+
+    def _command(self, command: bytes) -> None:
+        _at_once(self._send_command(command))
+        _at_once(self._flush_pending())
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if sid not in self._taps:
+            return await super()._process_msg(sid, subject, reply, data, headers)
+        handle, once = self._taps[sid]
+        if once:
+            del self._taps[sid]
+        try:
+            handle(as_message(self._build_message(sid, subject, reply, data, await self._process_headers(headers))))
+        except Exception as error:
+            await self._error_cb(error)
 
     def send(self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None) -> bool:
         if headers or not self._is_direct or self._status != Client.CONNECTED or len(data) > self._max_payload:
@@ -111,6 +144,7 @@ class Wire(Client):
         await super()._send_ping(future)
 
     async def _process_connect_init(self) -> None:
+        self._taps.clear()
         transport: Any = self._transport
         if is_tcp := isinstance(self._transport, TcpTransport):
             _tell_stream_of_tls(transport)

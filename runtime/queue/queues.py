@@ -21,6 +21,7 @@ ACK_WAIT_SECONDS = 3
 MAX_QUEUED = 250_000
 # A queue whose oldest request is younger than this is moving, and its count is trusted.
 _TRUSTED_SECONDS = 1.0
+_FEW_MODELS = 32
 
 # A sequence model's only consumer, which its router makes.
 SEQUENCE_CONSUMER = "sequences"
@@ -30,11 +31,10 @@ HAND_BACK_FOR_50_MS = b'-NAK {"delay": 50000000}'
 
 
 async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
-    stream, subject = bus.names.stream(spec.name), bus.names.infer(spec.name)
+    stream = bus.names.stream(spec.name)
     config = {
         "name": stream,
-        # Subjects that no lane serves are stored too, so that the scheduler can say what is wrong with them.
-        "subjects": [subject, f"{subject}.>"],
+        "subjects": bus.names.queue_subjects(spec.name),
         "retention": "workqueue",
         "discard": "new",
         "max_msgs": MAX_QUEUED,
@@ -109,19 +109,13 @@ async def consumer_of(bus: Bus, model: str, lane: Lane) -> dict[str, Any] | None
 
 async def queued_models(bus: Bus) -> set[str]:
     """Every model that has a queue in this namespace."""
-    models: set[str] = set()
-    while True:
-        page = await jetstream.call(bus, "STREAM.LIST", {"subject": bus.names.every("infer"), "offset": len(models)})
-        before = len(models)
-        for stream in page["streams"] or []:
-            subject = stream["config"]["subjects"][0]
-            if (
-                subject.count(".") >= 2
-                and bus.names.stream(model := split_subject(subject)[0]) == stream["config"]["name"]
-            ):
-                models.add(model)
-        if len(models) in (before, page["total"]):
-            return models
+    streams = await jetstream.list_all(bus, "STREAM.NAMES", "streams", {"subject": bus.names.every("infer")})
+    return {model for stream in streams if (model := bus.names.model_of(stream))}
+
+
+async def with_queues(bus: Bus, models: set[str]) -> set[str]:
+    """Leaves out the models that have no queue, where one list is cheaper than a look at each."""
+    return models & await queued_models(bus) if len(models) > _FEW_MODELS else models
 
 
 class QueueState(NamedTuple):

@@ -25,7 +25,7 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
     """
 
     async def ensure_fixed_sizes() -> None:
-        await role.catalog.make_room_for(storage, desired)
+        await role.catalog.records.make_room_for(storage, desired)
         if any(is_decoupled(spec.config) for spec in desired.serving.values()):
             await stream_marks.ensure_in(role.bus, storage)
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from ...runtime.catalog import RECORD_KINDS, keys_of
+from ...runtime.catalog_records import RECORD_KINDS
 from ...runtime.logs import log
 from ...runtime.nats import jetstream
 from ...runtime.nats.bus import retry
@@ -105,7 +105,7 @@ class Tidier:
         names, view = self._bus.names, self._catalog.view
         stream = names.catalog_stream
         stored = await self._subjects_in(stream)
-        used = {names.internal("catalog", key) for key in keys_of(view.desired)}
+        used = {names.internal("catalog", key) for key in self._catalog.records.used_keys()}
         running = {(report.model, report.version) for report in view.reports()}
         running |= {(spec.name, version) for spec in view.desired.serving.values() for version in spec.versions}
         used |= {names.checkpoint(*key) for key in running}

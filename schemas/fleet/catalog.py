@@ -34,6 +34,11 @@ def from_fields(kind: type[Record], fields: dict[str, Any]) -> Record:
     return kind(**{name: value for name, value in fields.items() if name in known})
 
 
+def fields_of(record: Any) -> dict[str, Any]:
+    """A record's fields, without the copies that `dataclasses.asdict` makes."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
+
+
 def digest_of(value: Any) -> str:
     return hashlib.sha256(pack(value)).hexdigest()[:16]
 
@@ -243,6 +248,9 @@ class InstanceReport:
     identified_at: float = 0.0
     # Whether a candidate that keeps this version would keep this instance, or has added it.
     is_in_candidate: bool = False
+    # The bytes that it was measured to take, by pool.
+    memory: dict[str, int] = field(default_factory=dict)
+    is_pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -285,3 +293,14 @@ class Member:
     unplaced: dict[str, str] = field(default_factory=dict)
     # What it knows that the brokers cannot store.
     storage_faults: list[StorageFault] = field(default_factory=list)
+    # A worker that loads models when they are called, so that those without a report are asleep.
+    loads_on_demand: bool = False
+    # The only models that it loads so; empty for all.
+    only_models: list[str] = field(default_factory=list)
+    # A worker's budget and the bytes that are used of it, by pool.
+    memory: dict[str, list[int]] = field(default_factory=dict)
+
+    def offers(self, spec: ModelSpec, digest: str) -> bool:
+        """Whether it would load this version when that is called."""
+        is_its_own = not self.only_models or spec.name in self.only_models
+        return self.loads_on_demand and bool(self.revision) and is_its_own and digest not in self.unplaced

@@ -44,7 +44,7 @@ def _fails_at(worker: Member, spec: ModelSpec) -> bool:
 
 @dataclass
 class FleetView:
-    """One consistent snapshot. A change makes a new one."""
+    """One snapshot. A change makes a new one, which shares the tables of models until the desired state changes."""
 
     # None until a scheduler has announced the repository.
     specs: dict[str, ModelSpec] | None = None
@@ -75,8 +75,37 @@ class FleetView:
         return (report for member in self.members.values() for report in member.instances)
 
     def instances(self, model: str, version: int) -> list[InstanceReport]:
-        """A version's instances that serve now or are draining."""
-        return self._instances.get((model, version), [])
+        """A version's instances that serve now or are draining, and one asleep if a worker would load it on demand."""
+        reports, spec = self._instances.get((model, version), []), (self.specs or {}).get(model)
+        if spec and self._on_demand and not spec.error and (digest := spec.digest_for(version)):
+            awake = self._awake.get(digest, ())
+            if any(worker.id not in awake for worker in self.on_demand_workers(spec, version)):
+                return [*reports, InstanceReport("", model, version, State.ASLEEP, digest=digest)]
+        return reports
+
+    def on_demand_workers(self, spec: ModelSpec, version: int | None = None) -> list[Member]:
+        """The workers that would load a version when it is called, or have done so."""
+        digest = spec.digest_for(spec.version_for(version) or 0)
+        return [worker for worker in self._on_demand if worker.offers(spec, digest)]
+
+    @cached_property
+    def _on_demand(self) -> list[Member]:
+        return [member for member in self.members.values() if member.loads_on_demand]
+
+    @cached_property
+    def _awake(self) -> dict[str, set[str]]:
+        """By a version's digest, the on-demand workers whose own reports say how it stands with them."""
+        awake: dict[str, set[str]] = {}
+        for worker in self._on_demand:
+            for report in worker.instances:
+                if report.state != State.DRAINING and (report.state != State.ABSENT or report.error):
+                    awake.setdefault(report.digest, set()).add(worker.id)
+        return awake
+
+    @cached_property
+    def running_models(self) -> set[str]:
+        """The models that have a process somewhere, or are about to."""
+        return {report.model for report in self.reports() if report.state != State.ASLEEP}
 
     def config_of(self, spec: ModelSpec, version: int) -> Config:
         """A version's configuration as an instance has completed it, or else as it is written."""

@@ -100,6 +100,10 @@ class Names:
     def infer(self, model: str, lane: Lane | None = None) -> str:
         return f"{self.namespace}.infer.{escape(model)}{lane.suffix if lane else ''}"
 
+    def queue_subjects(self, model: str) -> list[str]:
+        """Subjects that no lane serves are stored too, so that the leader can say what is wrong with them."""
+        return [subject := self.infer(model), f"{subject}.>"]
+
     def cancel(self, model: str) -> str:
         return f"{self.namespace}.cancel.{escape(model)}"
 
@@ -169,6 +173,11 @@ class Names:
 
     def stream(self, model: str) -> str:
         return f"{self._stream_prefix}_{escape(model)}"
+
+    def model_of(self, stream: str) -> str | None:
+        """The model whose queue has this name, if it is one of this namespace."""
+        model = unescape(stream.removeprefix(self.stream("")))
+        return model if self.stream(model) == stream else None
 
     @property
     def catalog_stream(self) -> str:
