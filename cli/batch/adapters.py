@@ -3,7 +3,7 @@
 import abc
 import base64
 import json
-from math import nan, prod
+from math import isinf, isnan, nan, prod
 from typing import Any
 
 import msgspec
@@ -258,6 +258,9 @@ class _Function(Adapter):
             value = self._columns.value(record, source, is_nullable or not is_required)
             if source.kind is CellKind.INTEGER and type(value) is float and value.is_integer():
                 value = int(value)
+            # It would arrive as null. That is right only for NaN, which pandas writes for a missing value.
+            if type(value) is float and (isinf(value) or (isnan(value) and not is_nullable)):
+                raise ValueError(f"{quoted(source.name)} is {value}, which a function's JSON cannot hold")
             # A null is a value. An empty cell or a missing field leaves the default.
             is_null = is_nullable and (is_required or any(record.get(own, "") is None for own in source.columns))
             if value is not None or is_null:

@@ -70,7 +70,9 @@ class CellParser:
         if self._decimal == "comma":
             return text if text[0] in '[{"' else text.translate(_SWAPPED)
         if self._decimal is None and _WITH_COMMA.fullmatch(text):
-            raise UnknownDecimalMark(f"{quoted(text)} has a comma; if that is its decimal mark, give --decimal comma")
+            raise UnknownDecimalMark(
+                f"{quoted(text)} has a comma; give --decimal comma, or remove thousands separators"
+            )
         if self._doubts_points and _MAY_BE_THOUSANDS.fullmatch(text):
             raise UnknownDecimalMark(f"{quoted(text)} may be thousands; if it has decimals, give --decimal point")
         return text

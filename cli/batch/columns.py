@@ -68,9 +68,10 @@ class Columns:
         return source
 
     def missing(self, name: str, detail: str = "") -> StartError:
+        has = "Its first line must be the header, and has" if self._table.is_text else "It has"
         return StartError(
             f"{self._table.path} has no column for the model's input {quoted(name)}{detail}. "
-            f"{'Its first line names' if self._table.is_text else 'It has'} {listed(self._table.columns)}; "
+            f"{has} {listed(self._table.columns)}; "
             f"choose with --column {name}=COLUMN"
         )
 

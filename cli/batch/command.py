@@ -36,8 +36,8 @@ ROWS_FAILED = 3
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "csv", ".parquet": "parquet"}
 # The flags that decide what a row's result is.
 _DECIDING = ("column", "value", "id_column", "keep", "delimiter", "decimal", "encoding")
-# A run that lasts longer may have seen its model reloaded.
-_SHORT_RUN_SECONDS = 30.0
+# A longer run may have seen its model reloaded. With fewer rows, looking for that would add much to the work.
+_SHORT_RUN_SECONDS, _FEW_ROWS = 30.0, 100
 _ANSWER_MARGIN_SECONDS, _CONFIG_SECONDS = 10.0, 10.0
 
 
@@ -149,7 +149,7 @@ class _Batch:
             # With `disable=None` it shows only on a terminal.
             with tqdm(total=table.rows, initial=checkpoint.done, unit=" rows", smoothing=0.02, disable=None) as bar:
                 await scorer.run(lambda results: self._store(results, bar))
-            if pacer.has_paused or time.monotonic() - started > _SHORT_RUN_SECONDS:
+            if pacer.has_paused or (time.monotonic() - started > _SHORT_RUN_SECONDS and table.rows > _FEW_ROWS):
                 await self._check_model(config, scorer)
         return Results(checkpoint.lines, scorer.kept, scorer.fields)
 

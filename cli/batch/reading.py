@@ -109,7 +109,7 @@ class Csv(Table):
     def __init__(self, path: Path, options: argparse.Namespace) -> None:
         self.path, self._encoding = path, options.encoding
         csv.field_size_limit(_LONGEST_CELL)
-        self.delimiter = options.delimiter or self._delimiter_in_header()
+        self._learn_dialect(options.delimiter)
         rows = self._rows()
         self._header = [name.strip() for name in next(rows, [])]
         # Spreadsheets add columns with no name at the end, and pandas one at the start.
@@ -117,13 +117,17 @@ class Csv(Table):
         self._check_header()
         self.rows = sum(1 for _ in rows)
 
-    def _delimiter_in_header(self) -> str:
+    def _learn_dialect(self, given: str | None) -> None:
+        """Only the header is sniffed, since the cells' text could mislead."""
         with _text_of(self.path, self._encoding, None) as file:
-            header = next((line for line in file if line.strip()), "")
-        try:
-            return csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
-        except csv.Error:
-            return "\t" if self.path.suffix.lower() == ".tsv" else ","
+            first = next((line for line in file if line.strip()), "")
+        # Excel's way to name the separator.
+        named = re.fullmatch(r'sep=([^"\n])\n', first)
+        self._lines_skipped, self._skips_spaces = 1 if named else 0, False
+        self.delimiter = given or (named[1] if named else "\t" if self.path.suffix.lower() == ".tsv" else ",")
+        with contextlib.suppress(csv.Error):
+            sniffed = csv.Sniffer().sniff(first[:4096], self.delimiter if given or named else ",;\t|")
+            self.delimiter, self._skips_spaces = sniffed.delimiter, sniffed.skipinitialspace
 
     def _check_header(self) -> None:
         names = self.columns
@@ -144,9 +148,10 @@ class Csv(Table):
 
     def _rows(self) -> Iterator[list[str]]:
         with _text_of(self.path, self._encoding, "") as file:
-            reader, last = csv.reader(file, delimiter=self.delimiter, strict=True), 0
+            reader = csv.reader(file, delimiter=self.delimiter, skipinitialspace=self._skips_spaces, strict=True)
+            last = 0
             try:
-                for cells in reader:
+                for cells in itertools.islice(reader, self._lines_skipped, None):
                     last = reader.line_num
                     if any(map(str.strip, cells)):
                         yield cells

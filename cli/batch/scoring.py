@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from math import isclose
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ...runtime.process import StartError, cancel, first_of, spawn
 from ...schemas.errors import InferenceError
+from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor
 from .adapters import Adapter
 from .cells import UnknownDecimalMark
 from .checkpoint import CheckpointFile
 from .columns import ERROR, ROW, Columns
+from .comparing import changed_rows
 from .pacing import Pacer, RowFailed
 from .reading import Line, Record, Table, parse_json
 
@@ -26,7 +28,7 @@ _MOST_ROWS_AHEAD, _MOST_BYTES_AHEAD = 8192, 64 << 20
 _LARGEST_REQUEST_BYTES = 512 << 10
 # A request cannot be split, so a live caller may wait this long for it.
 _REQUEST_MICROSECONDS = 10_000
-_ROWS_PREVIEWED, _ROWS_COMPARED = 1000, 8
+_ROWS_PREVIEWED, _ROWS_COMPARED, _SECONDS_COMPARED = 1000, 8, 10.0
 
 
 class _Row(NamedTuple):
@@ -84,21 +86,23 @@ class Scorer:
             await asyncio.gather(*(task for task, _ in self._pending), return_exceptions=True)
 
     async def compare_with_stored(self) -> None:
-        """Scores the first rows again, since a configuration does not show new weights or code.
-
-        A model that draws random numbers differs from itself too, and then nothing can be told.
-        """
-        stored = map(parse_json, self._checkpoint.lines())
-        good = ((line, result) for line, result in zip(self._lines(), stored, strict=False) if ERROR not in result)
-        pairs = [(self._row(*line), result) for line, result in itertools.islice(good, _ROWS_COMPARED)]
-
-        async def score() -> list[Record]:
-            return [result for row, _ in pairs for result in await self._score([row])]
-
-        now = await score()
-        differing = [row.number for (row, then), own in zip(pairs, now, strict=True) if not _is_close(then, own)]
-        if differing and _is_close(now, await score()):
-            raise ModelChanged(f"it now gives another answer for row {differing[0]}")
+        """Scores the first rows again, and raises ModelChanged if their answers have changed."""
+        rows, stored, alone = list[_Row](), list[Record](), list[Record]()
+        stop_at = time.monotonic() + _SECONDS_COMPARED
+        for line, result in zip(self._lines(), map(parse_json, self._checkpoint.lines()), strict=False):
+            if ERROR not in result:
+                rows.append(self._row(*line))
+                stored.append(result)
+                alone += await self._score(rows[-1:])
+            if len(rows) == _ROWS_COMPARED or (rows and time.monotonic() > stop_at):
+                break
+        if not changed_rows(stored, alone, alone):
+            return
+        together = [result for [result] in await asyncio.gather(*(self._score([row]) for row in rows))]
+        changed = changed_rows(stored, alone, together)
+        # Rounding can turn a near tie between two tokens, and the rest of that text then differs.
+        if len(changed) > (len(rows) // 2 if generates_text(self._adapter.config) else 0):
+            raise ModelChanged(f"it now gives another answer for row {rows[changed[0]].number}")
 
     def _lines(self) -> Iterator[tuple[int, Line]]:
         wanted = {*self._columns.kept, *(name for source in self._columns.sources for name in source.columns)}
@@ -209,14 +213,3 @@ def _joined(chunk: list[_Row]) -> list[Tensor]:
 def _as_json(value: Any) -> Any:
     """Parquet has values that JSON lacks, such as bytes and dates."""
     return value if type(value) in (str, int, float) else msgspec.to_builtins(value, str_keys=True, enc_hook=str)
-
-
-def _is_close(one: Any, other: Any) -> bool:
-    """Whether two results are the same but for rounding, which differs between batches."""
-    if type(one) is dict and type(other) is dict:
-        return one.keys() == other.keys() and all(_is_close(value, other[name]) for name, value in one.items())
-    if type(one) is list and type(other) is list:
-        return len(one) == len(other) and all(map(_is_close, one, other))
-    if type(one) is float and type(other) is float:
-        return isclose(one, other, rel_tol=1e-3, abs_tol=1e-5) or (one != one and other != other)
-    return one == other

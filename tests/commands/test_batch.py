@@ -1,6 +1,8 @@
 """`inferfleet batch`, against a real fleet."""
 
+import asyncio
 import csv
+import functools
 import json
 import os
 import pty
@@ -8,16 +10,15 @@ import signal
 import subprocess
 import termios
 
+import nats
 import pytest
 
-from inferfleet.cli.batch import command
-from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
-from inferfleet.runtime.settings import Settings
+from support.batch import lines_of, run_batch, write_lines
 from support.models import onnx_model, python_model, write_model
 from support.ports import free_port
 from support.processes import INFERFLEET, is_listening
-from support.waiting import wait_until
+from support.waiting import PATIENCE, wait_until
 
 X_AND_Y = """
 input { name: "x" data_type: TYPE_FP32 dims: [ 1 ] } output { name: "y" data_type: TYPE_FP32 dims: [ 1 ] }
@@ -96,24 +97,8 @@ def _released(fleet):
 
 @pytest.fixture
 def batch(fleet, tmp_path, monkeypatch):
-    """Runs in this process, which spares each run the imports. Returns the exit status."""
     monkeypatch.chdir(tmp_path)
-
-    def batch(*arguments, protocol="http"):
-        address = "--protocol=nats" if protocol == "nats" else f"--url=http://127.0.0.1:{fleet.http_port}"
-        options = build_parser().parse_args(["batch", address, *map(str, arguments)])
-        return command.run(options, Settings(fleet.nats_url))
-
-    return batch
-
-
-def write_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def lines_of(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return functools.partial(run_batch, fleet)
 
 
 def cells_of(path):
@@ -255,6 +240,16 @@ def test_it_rides_out_a_gateways_restart_and_shows_progress_on_a_terminal(fleet,
             shown += terminal.read(4096)
         assert process.wait() == 0 and b"<00:00" in shown
     assert lines_of(tmp_path / "out.jsonl") == HUNDRED
+
+
+@pytest.mark.parametrize("protocol", ["http", "nats"])
+async def test_its_requests_take_the_background_lane(fleet, batch, tmp_path, protocol):
+    connection = await nats.connect(fleet.nats_url)
+    seen = await connection.subscribe("inferfleet.infer.held.>")
+    await connection.flush()
+    assert await asyncio.to_thread(batch, "held", hundred(tmp_path), "out.jsonl", protocol=protocol) == 0
+    assert (await seen.next_msg(PATIENCE)).subject == "inferfleet.infer.held.background"
+    await connection.close()
 
 
 def test_a_key_with_a_quota_gets_every_row(fleet, batch, tmp_path, monkeypatch):

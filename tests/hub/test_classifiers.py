@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from support.batch import scored
 from support.hub_models import save_bert, save_image_classifier
 from support.waiting import wait_until
 
@@ -100,3 +101,11 @@ def test_what_is_not_an_image_is_refused_with_the_cause(fleet):
         assert response.status == 400 and cause in response.json["error"]
     wait_until(lambda: fleet.metric("nv_inference_request_failure", "image", reason="OTHER") == len(files))
     assert fleet.metric("nv_inference_request_failure", "image", reason="BACKEND") == 0
+
+
+def test_batch_gives_the_answers_of_predict(fleet, tmp_path):
+    texts = ["Ada lives in Ely", "a " * 100, "007"]
+    results = scored(fleet, tmp_path, "text", [{"text": text} for text in texts], "--value=top_k=2")
+    assert "limit" in results[1]["error"]
+    for row in 0, 2:
+        assert results[row]["output"] == near(predict(fleet, "text", text=texts[row], top_k=2).json)

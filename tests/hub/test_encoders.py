@@ -11,6 +11,7 @@ import openai
 import pytest
 import tritonclient.grpc
 
+from support.batch import scored
 from support.hub_models import MINILM, require_on_hub, save_embedder
 
 cohere = pytest.importorskip("cohere")
@@ -181,3 +182,10 @@ def test_a_reranker_cuts_only_when_asked_and_gives_documents_back(fleet, scores)
     for mistake in [*mistakes, {"truncate": "yes"}, {"model": MINILM}]:
         assert (response := rerank(**mistake)).status == 400 and f"'{next(iter(mistake))}'" in response.json["message"]
     assert rerank(model="absent").status == 404
+
+
+def test_batch_gives_the_vectors_of_the_route(fleet, embed, tmp_path):
+    texts = [*SENTENCES, LONG]
+    flags = ["--column=text=review", "--value=truncate=true"]
+    results = scored(fleet, tmp_path, MINILM, [{"review": text} for text in texts], *flags)
+    assert_close([result["embedding"] for result in results], embed(MINILM, texts, truncate=True))

@@ -15,6 +15,7 @@ import pytest
 import tritonclient.grpc
 
 from inferfleet.schemas.wire.names import escape
+from support.batch import scored
 from support.llm.llm_models import byte_tokenizer, tiny_model
 from support.models import Puppet, python_model, write_model
 from support.observability.monitoring import OF_GENERATION, unserved
@@ -429,3 +430,17 @@ def test_the_fleets_status_has_the_use_of_the_kv_cache(fleet):
     with posted(fleet, "/v1/completions", ENDLESS):
         assert 0 < wait_until(use) < 1
     wait_for_load(fleet, 0)
+
+
+def test_batch_takes_a_prompt_or_messages_and_samples_the_same_in_each_run(fleet, client, tmp_path):
+    messages = [{"role": "user", "content": "Hello"}]
+    rows = [{"prompt": "Once", "temperature": 0}, {"messages": messages, "temperature": 0}, {}, {"prompt": "Once"}]
+    over_http, over_nats = (
+        scored(fleet, tmp_path, MODEL, rows, "--value=max_tokens=24", "--value=ignore_eos=true", protocol=protocol)
+        for protocol in ("http", "nats")
+    )
+    completed, chatted, empty, sampled = over_http
+    assert completed["text"] == client.completions.create(prompt="Once", **GREEDY).choices[0].text != sampled["text"]
+    assert chatted["text"] == client.chat.completions.create(messages=messages, **GREEDY).choices[0].message.content
+    assert (sampled["finish_reason"], sampled["completion_tokens"]) == ("length", 24)
+    assert "exactly one of" in empty["error"] and over_nats == over_http
