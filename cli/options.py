@@ -158,6 +158,9 @@ class _Command:
         self.flag("--hang-timeout", values.seconds, 600.0, "SECONDS", meaning)
         meaning = "the most that Redis holds for response_cache; 0 turns it off"
         self.flag("--cache-bytes", values.count_or_none, _DEFAULTS.cache_bytes, "BYTES", meaning)
+        meaning = "the most that instances take together, such as 8GiB; models then load when they are called"
+        self.flag("--memory-budget", values.size, None, "SIZE", meaning)
+        self.flag("--gpu-memory-budget", values.size, None, "SIZE", "the same for each GPU")
         self.rate_limiter()
         self.flag("--max-instances", values.count, None, "N", "scale each model by its load, up to this many instances")
         self.flag(

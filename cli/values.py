@@ -84,6 +84,17 @@ def _in_seconds(text: str) -> float:
     return float(number) / {"us": 1e6, "ms": 1e3, "s": 1}[text.strip()[len(number) :]] if text.strip() != "0" else 0.0
 
 
+def _in_bytes(text: str) -> int:
+    import humanfriendly  # Slow to import, and every role starts through this module.
+
+    try:
+        # It would read Kubernetes's `8Gi` as 8 GB, and anything that starts with a G as gigabytes.
+        is_size = re.fullmatch(r"[0-9.]+ ?([KMGT]i?)?B?", text, re.IGNORECASE)
+        return humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) if is_size else 0
+    except humanfriendly.InvalidSize:
+        return 0
+
+
 def _ends(text: str) -> tuple[int, int]:
     least, dash, most = text.partition("-")
     return int(least), int(most if dash else least)
@@ -91,6 +102,7 @@ def _ends(text: str) -> tuple[int, int]:
 
 duration = _checked(_in_seconds, lambda seconds: 0 < seconds < 1e6, "a time with its unit, such as 500us, 50ms or 2s")
 duration_or_zero = _checked(_in_seconds, lambda seconds: 0 <= seconds < 1e6, "0, or a time such as 500us or 2ms")
+size = _checked(_in_bytes, lambda size: 1 << 20 <= size < 1 << 60, "a size of 1MiB or more, such as 512MiB or 8GB")
 rate = _checked(float, lambda rate: 0 < rate <= 1e6, "a rate above 0, of at most a million a second")
 span = _checked(_ends, lambda ends: 0 < ends[0] <= ends[1] < 1e7, "a whole number above 0, or a range such as 4-256")
 

@@ -16,6 +16,7 @@ from ..schemas.fleet.usage import TenantCounts, UsageReport
 from ..schemas.wire.messages import Body
 from ..schemas.wire.names import Lane
 from .core import Core
+from .describing import wait_until_described
 from .extensions.regions import not_found
 from .extensions.statistics import model_statistics, tenant_statistics
 from .grants import Grant, Right
@@ -50,9 +51,14 @@ class Control:
         extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self._core.regions.are_allowed else [])]
         return {"name": self._core.options.id, "version": installed_version("inferfleet"), "extensions": extensions}
 
-    def model_metadata(self, model: str, version: int | None) -> Body:
+    async def model_config(self, model: str, version: int | None) -> Body:
+        await wait_until_described(self._core, model, version, trusts_file=True)
+        return self._core.config(model, version)
+
+    async def model_metadata(self, model: str, version: int | None) -> Body:
+        config = await self.model_config(model, version)
         versions = self._core.view.resolve(model, Lane(version))[0].versions if version is None else [version]
-        return metadata(self._core.config(model, version), versions)
+        return metadata(config, versions)
 
     async def index(self, grant: Grant, only_ready: Any) -> list[dict[str, str]]:
         if type(only_ready) is not bool:

@@ -25,8 +25,10 @@ BUSY_SINCE, CAPACITY = range(2)
 REPLACEABLE_AT, REPLACED_STATUS = 2, 87
 # The share of the cores that the instance should keep to for now, or 0. Its supervisor writes this one.
 MOST_THREADS = 3
+# Above 0 while the instance has live sequences whose state is only in its process.
+OWN_SEQUENCES = 4
 _VITALS = 8 * ROW_LENGTH
-_CURRENT_PAGE = _VITALS + 32
+_CURRENT_PAGE = _VITALS + 40
 _FIRST_PAGE = _CURRENT_PAGE + 8
 _SIZE = _FIRST_PAGE + 2 * _PAGE_BYTES
 

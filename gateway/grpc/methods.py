@@ -45,9 +45,9 @@ async def answer(core: Core, control: Control, method: str, request: Any, grant:
         case "ServerMetadata":
             return control.server_metadata()
         case "ModelMetadata":
-            return control.model_metadata(request.name, version_in(request.version))
+            return await control.model_metadata(request.name, version_in(request.version))
         case "ModelConfig":
-            return {"config": core.config(request.name, version_in(request.version))}
+            return {"config": await control.model_config(request.name, version_in(request.version))}
         case "ModelStatistics":
             return await control.statistics(grant, request.name, version_in(request.version))
         case "RepositoryIndex":

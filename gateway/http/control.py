@@ -36,9 +36,9 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "server", _:
             found = control.server_metadata()
         case "metadata", _:
-            found = control.model_metadata(route.name, route.version)
+            found = await control.model_metadata(route.name, route.version)
         case "config", _:
-            found = core.config(route.name, route.version)
+            found = await control.model_config(route.name, route.version)
         case "statistics", _:
             found = await control.statistics(grant, route.name, route.version)
         case "queues", _:

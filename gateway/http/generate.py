@@ -9,7 +9,8 @@ from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.wire.generation import generates_text, parse_generation
 from ...schemas.wire.messages import Answer
 from ..core import Core
-from ..exchange import Exchange, find_target
+from ..describing import find_described_target
+from ..exchange import Exchange
 from ..grants import Grant
 from ..prompts import refuse_if_too_long
 from . import codec
@@ -23,7 +24,7 @@ from .server.request import HttpRequest
 
 async def answer_generate(core: Core, route: Route, http_request: HttpRequest, grant: Grant) -> Response | None:
     """Runs a generate request. Returns its response, or None if it has streamed that itself."""
-    target, limits = find_target(core, grant, route.name, route.version), core.settings.limits
+    target, limits = await find_described_target(core, grant, route.name, route.version), core.settings.limits
     with Exchange(core, target, grant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
         request = await read_json(codec.decode_generate, await read_body(core, http_request, exchange), config, limits)

@@ -9,6 +9,7 @@ from ...schemas.wire.messages import Answer, Parameters
 from ...schemas.wire.requests import RequestBody, decode_json
 from ..budget import BYTES_EACH
 from ..core import Core
+from ..describing import wait_until_described
 from ..exchange import Exchange, find_target
 from ..grants import Grant
 from . import codec, compression
@@ -48,7 +49,8 @@ class HttpInference(Exchange):
         target = find_target(core, head.grant, head.model, head.version, "HTTP end point")
         Exchange.__init__(self, core, target, head.grant, "http", http_request.head.headers)
         self._head, self._http_request, content = head, http_request, http_request.body
-        if content is None or head.is_compressed or len(content) > core.settings.max_request_bytes:
+        is_unreadable = head.is_compressed or (head.json_length == "0" and not target.signature)
+        if content is None or is_unreadable or len(content) > core.settings.max_request_bytes:
             spawn(self._read_and_submit(), is_vital=False)
             return
         try:
@@ -60,6 +62,8 @@ class HttpInference(Exchange):
     async def _read_and_submit(self) -> None:
         try:
             content, body = await read_body(self._core, self._http_request, self), None
+            if self._head.json_length == "0":
+                await wait_until_described(self._core, self._head.model, self._head.version, trusts_file=True)
             text, _ = codec.split_body(content, self._head.json_length)
             if len(text) > LARGE_TEXT_BYTES:
                 body = await run_apart(

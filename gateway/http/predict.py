@@ -13,7 +13,8 @@ from ...schemas.wire.limits import RequestLimits
 from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor, join_strings, split_strings
 from ..core import Core
-from ..exchange import Exchange, find_target
+from ..describing import find_described_target
+from ..exchange import Exchange
 from ..grants import Grant
 from . import codec
 from .bodies import forwarded_headers, read_body
@@ -26,7 +27,7 @@ from .server.request import HttpRequest
 
 async def answer_predict(core: Core, route: Route, http_request: HttpRequest, grant: Grant) -> Response | None:
     """Runs one call. Returns its response, or None if it has streamed that itself."""
-    target, headers = find_target(core, grant, route.name, route.version), http_request.head.headers
+    target, headers = await find_described_target(core, grant, route.name, route.version), http_request.head.headers
     with Exchange(core, target, grant, "http", headers) as exchange:
         if not takes_json(config := core.config(route.name, route.version)):
             raise invalid(f"model '{route.name}' takes tensors and not plain JSON; use infer or generate")

@@ -1,5 +1,6 @@
 """The models that these routes can serve."""
 
+from ...schemas.config.model_config import backend_of
 from ...schemas.errors import invalid, unknown_model
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.fleet.view import FleetView
@@ -47,4 +48,6 @@ def _entry(view: FleetView, spec: ModelSpec) -> Body | None:
     entry = {"id": spec.name, "object": "model", "created": 0, "owned_by": "inferfleet"}
     if generates_text(config):
         return entry | {"max_model_len": max_length_of(config)}
-    return entry if Embedder.of(config) or reranks(config) or transcribes(config) else None
+    # What a Hugging Face model does is not known until it has first been loaded, which a call would bring about.
+    is_unknown = backend_of(config) == "hub" and (spec.name, version) not in view.configs
+    return entry if is_unknown or Embedder.of(config) or reranks(config) or transcribes(config) else None

@@ -17,7 +17,7 @@ import secrets
 import shutil
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class Copies:
         self._cache, self._owner = cache and cache.absolute(), owner
         self._root, self._is_open = Path(), False
         self.has_made_any = False
-        self._kept: set[Path] | None = None
+        self._kept: set[Path | str] | None = None
 
     def open(self) -> "Copies":
         try:
@@ -120,15 +120,18 @@ class Copies:
             fetched += [file.size] if is_fetched else []
         return fetched
 
-    def keep_only(self, folders: Iterable[Path]) -> None:
-        """Removes the copies that none of `folders` is in. Do not call it while a needed copy is being made."""
-        kept = {folder.parent for folder in folders}
+    def keep_only(self, folders: Iterable[Path], digests: Set[str] = frozenset()) -> None:
+        """Removes the copies that none of `folders` is in, and whose keys start with none of `digests`.
+
+        Do not call it while a needed copy is being made.
+        """
+        kept: set[Path | str] = {*(folder.parent for folder in folders), *digests}
         if kept == self._kept or not self._is_open:
             return
         self._kept = kept
         # What cannot be removed now, for want of a descriptor or a thread, goes at the next change.
         with contextlib.suppress(OSError, RuntimeError):
-            for copy in set(self._root.iterdir()) - kept:
+            for copy in [c for c in self._root.iterdir() if kept.isdisjoint((c, c.name.partition("-")[0]))]:
                 gone = copy.rename(self._root / f"gone-{secrets.token_hex(8)}")
                 start_thread("remove a copy", partial(shutil.rmtree, gone, ignore_errors=True))
 

@@ -80,6 +80,46 @@ def memory_bytes() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def free_memory_bytes() -> int:
+    """What this process's children could still take, in the host and in each control group. The page cache gives way."""
+    free = [_numbers(_read("/proc/meminfo")).get("MemAvailable:", 1 << 40) << 10]
+    for group, limit_file, usage_file, prefix in _limited_groups(_read("/proc/self/cgroup")):
+        limit, usage = _read(f"{group}/{limit_file}").strip(), _read(f"{group}/{usage_file}").strip()
+        if limit.isdigit() and usage.isdigit():
+            figures = _numbers(_read(f"{group}/memory.stat"))
+            cached = figures.get(f"{prefix}active_file", 0) + figures.get(f"{prefix}inactive_file", 0)
+            free.append(int(limit) - int(usage) + cached)
+    return max(0, min(free))
+
+
+@cache
+def _limited_groups(membership: str) -> list[tuple[str, str, str, str]]:
+    """The control groups that can limit memory, each with its version's names."""
+    versions = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+    groups = [(group, *names) for group in _groups(membership, "memory") for names in versions]
+    # Version 1 writes a huge number for no limit.
+    return [group for group in groups if 0 < len(_read(f"{group[0]}/{group[1]}").strip()) < 18]
+
+
+def memory_of(pid: int) -> tuple[int, int]:
+    """A process's memory, with its share of the pages that it has in common with others (PSS): now, and at its peak."""
+    shares, status = _numbers(_read(f"/proc/{pid}/smaps_rollup")), _numbers(_read(f"/proc/{pid}/status"))
+    # A process can hide its pages, and some sandboxes have no such file.
+    size = shares.get("Pss:", status.get("VmRSS:", 0)) + shares.get("SwapPss:", 0)
+    return size << 10, (size + status.get("VmHWM:", 0) - status.get("VmRSS:", 0)) << 10
+
+
+def parent_and_group(pid: int) -> tuple[int, int]:
+    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split(maxsplit=3)
+    return (int(fields[1]), int(fields[2])) if fields else (0, 0)
+
+
+def _numbers(text: str) -> dict[str, int]:
+    """Reads lines that start with a name and a number."""
+    rows = [line.split(maxsplit=2) for line in text.splitlines()]
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
 def _groups(membership: str, controller: str) -> Iterator[str]:
     """The folders of a process's control groups. A container sees its own as the root, whatever path it is told."""
     for line in membership.splitlines():

@@ -55,6 +55,8 @@ WINDOW_US, IDLE_WAIT_US = (next(_slots) for _ in range(2))
 ORPHANS = {kind: next(_slots) for kind in ("caller_gone", "detected", "unowned")}
 # Since 1970. Rows are combined by taking the latest, where every other slot is summed.
 LAST_INFERENCE_MS = next(_slots)
+# Loads that a request waited for; instances ended to make room; and all loads, with the time that they took.
+COLD_STARTS, EVICTIONS, LOADS, LOAD_US = (next(_slots) for _ in range(4))
 # The rest is by batch size: a count, and microseconds in each of the three stages. Reports leave out the unused end.
 _EXACT_SIZES = 512
 _BATCH_SIZES = (*range(1, _EXACT_SIZES + 1), *(2**power for power in range(10, 32)))
@@ -85,7 +87,7 @@ class ModelStats:
 
     def _make_room(self, slots: int) -> None:
         if slots > len(self.row) and isinstance(self.row, array):
-            self.row.frombytes(bytes(8 * (ROW_LENGTH - len(self.row))))
+            self.row.frombytes(bytes(8 * (min(slots + -(slots - _BY_BATCH_SIZE) % 4, ROW_LENGTH) - len(self.row))))
 
     def observe(self, histogram: Histogram, value: int, times: int = 1) -> None:
         bounds, first, total = histogram

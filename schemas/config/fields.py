@@ -17,6 +17,7 @@ from .model_config import (
     HANG_LIMIT,
     LOAD_LIMIT,
     NO_AUTO_COMPLETE,
+    PINNED,
     PYTHON_BACKEND,
     Config,
     backend_of,
@@ -237,7 +238,7 @@ def _classify_parameter(config: Config, name: str) -> Finding:
 def _why_unread(config: Config, name: str) -> str:
     if name in (HANG_LIMIT, LOAD_LIMIT, ANY_ROWS, DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE, PYTHON_BACKEND, SOURCE):
         return ""
-    if name in (PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS):
+    if name in (PAD_INPUTS, CUT_OUTPUTS, MAX_TOKENS, PINNED):
         return ""
     if name in (SAVE_STATE, *COUNTS):
         return "" if "sequence_batching" in config else "it is for models with sequence_batching"

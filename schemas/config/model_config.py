@@ -12,6 +12,8 @@ HANG_LIMIT = "inferfleet_hang_microseconds"
 LOAD_LIMIT = "inferfleet_load_microseconds"
 # A request with more rows than max_batch_size is taken, and runs alone.
 ANY_ROWS = "inferfleet_any_rows"
+# The model is loaded at the start, and never evicted.
+PINNED = "inferfleet_pinned"
 # With these two a scheduler tells instances what its flags, or a written `max_batch_size: 0`, allow them to infer.
 # Being in the configuration, they are part of its digest. The completed configuration does not have them.
 DEFAULT_BATCH_SIZE, NO_AUTO_COMPLETE = "inferfleet_default_max_batch_size", "inferfleet_no_auto_complete"
@@ -83,6 +85,10 @@ def parameter(config: Config, name: str) -> str | None:
 
 def set_parameter(config: Config, name: str, value: str) -> None:
     config["parameters"][name] = {"string_value": value}
+
+
+def is_pinned(config: Config) -> bool:
+    return PINNED in config.get("parameters", ())
 
 
 def takes_any_rows(config: Config) -> bool:

@@ -13,6 +13,7 @@ from .model_config import (
     DEFAULT_BATCH_SIZE,
     HANG_LIMIT,
     LOAD_LIMIT,
+    PINNED,
     Config,
     datatype_of,
     is_decoupled,
@@ -43,8 +44,9 @@ def check_config(config: Config) -> None:
             raise ConfigError("parameters", f"{limit} must be a whole number above 0, not {text!r}")
     if not re.fullmatch("[0-9]{1,9}", parameter(config, DEFAULT_BATCH_SIZE) or "0"):
         raise ConfigError(f"parameters.{DEFAULT_BATCH_SIZE}", "must be a whole number")
-    if parameter(config, ANY_ROWS) not in (None, "true"):
-        raise ConfigError(f"parameters.{ANY_ROWS}", 'must be "true", or be left out')
+    for switch in (ANY_ROWS, PINNED):
+        if parameter(config, switch) not in (None, "true"):
+            raise ConfigError(f"parameters.{switch}", 'must be "true", or be left out')
     for side in ("input", "output"):
         _check_tensors(config, side)
     check_ragged(config)

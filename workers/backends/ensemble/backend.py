@@ -10,7 +10,7 @@ from ....schemas.config.model_config import Config, is_decoupled
 from ....schemas.config.steps import Step, ordered_steps, split_by_stream, steps_for
 from ....schemas.errors import InferenceError
 from ....schemas.fleet.catalog import State
-from ....schemas.wire.messages import Request
+from ....schemas.wire.messages import Request, pack
 from ...instance.record import Record
 from ...model.nested_calls import NestedCalls
 from ...model.outcomes import Pending
@@ -85,6 +85,9 @@ def _describe(link: NestedCalls, step: Step) -> tuple[Config, bool] | None:
         return None
     if version is not None and (completed := view.configs.get((step.model, version))):
         return completed, is_described(spec.config)
+    if not is_described(spec.config):
+        # If it sleeps, nothing else would load it.
+        link.bus.send(link.bus.names.internal("wake"), pack([step.model, version]))
     # Loading may yet make it decoupled, so what is written counts only where it is not being loaded.
     state = view.status(spec, version).state
     is_waited_for = state is State.LOADING or (state is State.ABSENT and not link.catalog.has_heard_everyone)

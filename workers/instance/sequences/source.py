@@ -18,6 +18,7 @@ from ....schemas.config.sequences import Reason, SequenceId, SequenceRule, id_in
 from ....schemas.errors import Code, InferenceError, cancelled, expired
 from ....schemas.wire.tensor import parse_tensors
 from ...launch import Fate
+from ...ledger import OWN_SEQUENCES
 from ..intake import Intake
 from ..loop import Loop, Stage
 from ..record import STREAMING, Record
@@ -130,10 +131,15 @@ class RouterSource:
         self._ids_for_model.add(seen)
         owned = Owned(key, generation, slot, seen, self._tensors.id_tensors(key_of(seen)))
         self._owned[key] = self._by_slot[slot] = owned
+        self._note_sequences()
         return owned
+
+    def _note_sequences(self) -> None:
+        self._loop.ledger.vitals[OWN_SEQUENCES] = 0 if self._model.saves_state else len(self._owned)
 
     def _let_go(self, owned: Owned, reason: str) -> None:
         del self._owned[owned.key], self._by_slot[owned.slot]
+        self._note_sequences()
         self._ids_for_model.discard(owned.id_for_model)
         # The streams of earlier steps go on, as they do in Triton.
         if not (latest := self._latest.pop(owned.key)).is_reported:
