@@ -116,12 +116,14 @@ class Connection(asyncio.Protocol):
 
     def _feed_upload(self) -> bool:
         upload = self._upload
-        if upload is None or (self.http_request and not upload.is_read):
+        if upload is None or (self.http_request and upload.must_wait):
             return False
         self._unread = upload.feed(self._unread)
+        # Between two parts, the time is not the caller's.
+        if upload.is_whole or (self.http_request and upload.must_wait):
+            self.server.due.pop(self, None)
         if upload.is_whole:
             self._upload = None
-            self.server.due.pop(self, None)
             if upload.dechunker and upload.dechunker.has_overrun:
                 self._end_after_response()
         return True
@@ -129,21 +131,27 @@ class Connection(asyncio.Protocol):
     def _regulate(self) -> None:
         """Pauses reading only while too much is unread, since reading is how a caller's departure shows."""
         if self._upload:
-            must_wait = self.http_request is not None and not self._upload.is_read
+            must_wait = self.http_request is not None and self._upload.must_wait
         else:
             must_wait = bool(self.http_request or self._room) and len(self._unread) > _SMALL_BODY_BYTES
         if must_wait != self._is_paused and not self.transport.is_closing():
             self._is_paused = must_wait
             self.transport.pause_reading() if must_wait else self.transport.resume_reading()
 
-    def read_body(self, http_request: HttpRequest, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
+    @property
+    def has_more_body(self) -> bool:
+        return self._upload is not None
+
+    def read_body(
+        self, http_request: HttpRequest, allow: Callable[[bytes], None], enough: float
+    ) -> asyncio.Future[bytes]:
         body: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         if http_request.has_left or self._upload is None:
             body.set_exception(CutShort())
             return body
-        if http_request.head.expects_continue:
+        if http_request.head.expects_continue and not self._upload.is_read:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._upload.read_into(body, allow)
+        self._upload.read_into(body, allow, enough)
         self.server.expect(self)
         self._advance()
         return body

@@ -1,7 +1,8 @@
 """One request and its response, as the application sees them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from math import inf
 from typing import Any, Protocol
 
 from .heads import Head, Headers, date_line, render_head
@@ -27,7 +28,11 @@ class RequestHost(Protocol):
     def server(self) -> Drainable: ...
     @property
     def socket(self) -> Any: ...
-    def read_body(self, http_request: "HttpRequest", allow: Callable[[bytes], None]) -> asyncio.Future[bytes]: ...
+    @property
+    def has_more_body(self) -> bool: ...
+    def read_body(
+        self, http_request: "HttpRequest", allow: Callable[[bytes], None], enough: float
+    ) -> asyncio.Future[bytes]: ...
     def prepare_response(self, http_request: "HttpRequest") -> None: ...
     def end_request(self, http_request: "HttpRequest") -> None: ...
     def keep_little_unsent(self) -> None: ...
@@ -54,7 +59,15 @@ class HttpRequest:
 
     def read(self, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
         """Reads the body. `allow` is shown each piece as it arrives, and what it raises ends the reading."""
-        return self.connection.read_body(self, allow)
+        return self.connection.read_body(self, allow, inf)
+
+    async def read_in_parts(self, size: int) -> AsyncIterator[bytes]:
+        """Reads the body in parts of about this size. The caller is held back while a part is dealt with."""
+        if self.body is not None:
+            yield self.body
+            return
+        while self.connection.has_more_body or self.has_left:
+            yield await self.connection.read_body(self, lambda _: None, size)
 
     def respond(self, status: int, headers: Headers, content: bytes) -> None:
         self.respond_with(render_head(status, headers), content)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 
 from .heads import Dechunker, Head
 
@@ -13,12 +14,17 @@ class Upload:
         self.is_whole = False
         self.dechunker = Dechunker() if head.length is None else None
         self.is_read = False
+        # Whether the application has not asked for the next bytes yet.
+        self.must_wait = True
+        self._part_left = inf
         self._left = head.length or 0
         self._pieces: list[bytes] = []
         self._reader: tuple[asyncio.Future[bytes], Callable[[bytes], None]] | None = None
 
-    def read_into(self, body: asyncio.Future[bytes], allow: Callable[[bytes], None]) -> None:
-        self._reader, self.is_read = (body, allow), True
+    def read_into(self, body: asyncio.Future[bytes], allow: Callable[[bytes], None], enough: float) -> None:
+        """`body` gets the rest of the body, or a part as soon as that has `enough` bytes."""
+        self._reader, self._part_left = (body, allow), enough
+        self.is_read, self.must_wait = True, False
 
     def feed(self, data: bytes) -> bytes:
         """Takes in bytes, and returns those that follow the body."""
@@ -39,14 +45,15 @@ class Upload:
         except Exception as error:
             self.fail(error.with_traceback(None))
             return
+        self._part_left -= len(piece)
         # A caller who sends a byte at a time must not cost an object for each.
         if self._pieces and len(self._pieces[-1]) < 1024:
             piece = self._pieces.pop() + piece
         self._pieces.append(piece)
-        if self.is_whole:
+        if self.is_whole or self._part_left <= 0:
             if not body.done():
                 body.set_result(b"".join(self._pieces))
-            self._reader, self._pieces = None, []
+            self._reader, self._pieces, self.must_wait = None, [], True
 
     def fail(self, error: Exception) -> None:
         if self._reader and not self._reader[0].done():
