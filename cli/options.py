@@ -138,6 +138,9 @@ class _Command:
         self.flag("--api-keys", values.path, None, "FILE", meaning)
         meaning = "without keys, answer HTTP requests for these host names, besides localhost and addresses; * for any"
         self.flag("--allowed-hosts", values.names, [], "A,B", meaning)
+        meaning = "the hosts that jobs' webhooks may call; without a port, only the scheme's own"
+        self.flag("--webhook-hosts", values.names, [], "HOST[:PORT],...", meaning)
+        self.secret("--webhook-secret", "the secret from which tenants' secrets for webhooks are made")
         for protocol in "http", "grpc":
             meaning = "pass the headers whose names match this to models, as request parameters"
             self.flag(f"--{protocol}-header-forward-pattern", str, "", "REGEX", meaning)

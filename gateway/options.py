@@ -1,7 +1,7 @@
 """The gateway's own settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..schemas.jobs import JobLimits
@@ -36,3 +36,7 @@ class GatewayOptions:
     max_waiting_jobs: int = _JOBS.max_waiting_jobs
     job_timeout: float = _JOBS.job_timeout
     job_retention: float = _JOBS.job_retention
+    # Each is HOST or HOST:PORT. With none, webhooks are off.
+    webhook_hosts: Sequence[str] = ()
+    webhook_secret: str = field(default="", repr=False)
+    webhook_secret_file: str = ""

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ...gateway.forwarding import check_patterns
+from ...gateway.jobs.webhooks.rules import WebhookRules
 from ...gateway.keys_file import KeysFile
 from ...gateway.keys_format import KEY_VARIABLES
 from ...gateway.options import GatewayOptions
@@ -57,7 +58,8 @@ _STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 _QUIET_SECONDS = 5.0
 # Of the lists whose variables do not have one value on each line.
-_SEPARATORS = {"models": ",", "allowed_hosts": ","}
+_SEPARATORS = {"models": ",", "allowed_hosts": ",", "webhook_hosts": ","}
+_GATEWAY_VARIABLES = (*KEY_VARIABLES.values(), variable_for("webhook_secret"))
 _ports_given: set[int] = set()
 
 
@@ -87,9 +89,9 @@ def _reachable(host: str) -> str:
 
 
 def _inherited() -> dict[str, str]:
-    """The children's environment, without the API keys, which are the gateway's, or settings for other brokers."""
+    """The children's environment, without the gateway's keys and secret, or settings for other brokers."""
     withheld = {variable_for(name) for name in Settings.__dataclass_fields__ if name.startswith(("nats_", "redis_"))}
-    withheld.update(KEY_VARIABLES.values())
+    withheld.update(_GATEWAY_VARIABLES)
     return {name: value for name, value in os.environ.items() if name not in withheld}
 
 
@@ -130,6 +132,7 @@ class Fleet:
         gateway = from_fields(GatewayOptions, vars(options))
         self._has_tls = server_context(gateway, "http/1.1") is not None
         check_patterns(gateway)
+        WebhookRules(gateway)
         self._check_ports()
         read_limits(options.rate_limit_resource)
         folders = local_folders(options.model_repository)
@@ -176,7 +179,7 @@ class Fleet:
         if self._login.is_generated:
             save_login(self._nats_url, self._login.user, self._login.password)
         self._gateway = self._role("gateway", metrics_port=0, api_keys=options.api_keys and scratch / "keys")
-        self._gateway.environment |= {name: os.environ.get(name, "") for name in KEY_VARIABLES.values()}
+        self._gateway.environment |= {name: os.environ.get(name, "") for name in _GATEWAY_VARIABLES}
         self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
         self._scheduler = self._role("scheduler", queue_replicas=1)
         self._has_started = False
@@ -245,7 +248,7 @@ class Fleet:
         environment = {
             variable_for(key): _SEPARATORS.get(key, "\n").join(value) if isinstance(value, list) else str(value)
             for key, value in values.items()
-            if value is not None and key not in ("command", "version")
+            if value is not None and key not in ("command", "version", "webhook_secret")
         }
         return _Part(name, [sys.executable, "-P", "-m", "inferfleet.cli", name], environment)
 

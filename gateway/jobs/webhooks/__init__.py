@@ -1,0 +1,1 @@
+"""Webhooks, which tell a caller that its job has ended."""
