@@ -14,7 +14,7 @@ _KEY_ID = re.compile(r"[0-9a-f]{16}")
 # Statistics and queues hold only counts, and load generators and autoscalers should not need to manage.
 _ACTIONS = {
     **dict.fromkeys(("live", "server_ready", "connected"), Right.OPEN),
-    **dict.fromkeys(("infer", "generate", "predict", "openai"), Right.INFER),
+    **dict.fromkeys(("infer", "generate", "predict", "openai", "jobs"), Right.INFER),
     **dict.fromkeys(("server", "metadata", "config", "ready", "statistics", "queues", "openapi"), Right.INFER),
     # Such a key is shown only its own tenant's part, as it is of the statistics.
     **dict.fromkeys(("usage", "status", "page"), Right.INFER),

@@ -13,6 +13,7 @@ from .core import Core
 from .forwarding import check_patterns
 from .http.app import HttpApp
 from .http.server.listener import Server
+from .jobs.runner import Runner
 from .nats.calls import CallForwarder
 from .nats.key_limits import KeyLimits
 from .nats.producers import ProducerForwarder
@@ -34,6 +35,7 @@ class Gateway:
         self._calls = CallForwarder(self._role, limits)
         self._producers = ProducerForwarder(self._role, self._core.keys, limits, self._calls)
         app = HttpApp(self._core, control)
+        self._runner, self._job_routes = Runner(self._core, app.replay), app.job_routes
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None
         if options.grpc_port:
@@ -60,6 +62,7 @@ class Gateway:
         await self._producers.start()
         await answer_questions(self._role.bus, self._core, self._control)
         self._core.refusal = None
+        await self._runner.start()
         if self._rpc:
             self._rpc.note_readiness()
         log.info("gateway is ready", **self._addresses)
@@ -69,9 +72,11 @@ class Gateway:
         self._http.is_draining = True
         if self._rpc:
             self._rpc.drain()
+        self._job_routes.end_waits()
+        self._runner.is_stopping = True
         await self._producers.stop()
         await self._calls.stop()
-        deadline = time.monotonic() + self._drain_seconds
+        await self._runner.stop(deadline := time.monotonic() + self._drain_seconds)
         while (self._http.in_flight or (self._rpc and self._rpc.in_flight)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self._core.producer.cancel_all(InferenceError(Code.UNAVAILABLE, "the gateway stopped before the answer came"))

@@ -43,6 +43,11 @@ class JobLimits:
     job_retention: float = 86_400.0
 
 
+class JobTooLarge(InferenceError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, f"the job is over the limit of {limit} bytes (--max-job-bytes)")
+
+
 class Blob(Struct, frozen=True):
     """Bytes that are stored in chunks, in their tenant's stream."""
 
@@ -105,6 +110,9 @@ class JobState(JobRecord):
     # The member that runs it, and how many have died while they did.
     runner: str = ""
     lost_runners: int = 0
+    # How often the fleet could not take it for the moment, and why it last could not.
+    refusals: int = 0
+    refusal: str = ""
     # The response, for one that has succeeded or failed.
     code: int = 0
     headers: list[tuple[str, str]] = []
@@ -167,6 +175,11 @@ class Job(Struct):
     @property
     def status(self) -> JobStatus:
         return self.state.status
+
+    def expiry(self) -> JobState:
+        """The end of a job whose time is over."""
+        error = f"it did not end within {self.submission.expires_at - self.submission.created_at:.0f} s (--job-timeout)"
+        return JobState(JobStatus.EXPIRED, error=f"{error}: {self.state.refusal}" if self.state.refusal else error)
 
     def describe(self) -> dict[str, Any]:
         state = self.state

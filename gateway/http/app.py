@@ -8,6 +8,8 @@ from ..budget import Claim
 from ..control import Control
 from ..core import Core
 from ..grants import KEYLESS, Grant
+from ..jobs.routes import JobRoutes
+from ..jobs.submission import submit_for_route, wants_job
 from ..keys import right_of_action
 from . import codec
 from .bodies import read_body, response_to
@@ -31,6 +33,7 @@ _BESIDE_V1 = ("/v2/rerank", "/tokenize", "/detokenize")
 class HttpApp:
     def __init__(self, core: Core, control: Control) -> None:
         self._core, self._control = core, control
+        self.job_routes = JobRoutes(core)
         hosts = Hosts(core.settings.host, core.options.allowed_hosts)
         self._hosts = hosts if hosts.are_checked and not core.keys.is_on else None
         # Heads that have passed every check.
@@ -58,6 +61,10 @@ class HttpApp:
             grant = as_preferred(grant, head.headers)
             if head.method not in route.methods:
                 http_request.respond(*failure(405, "Method Not Allowed", [("allow", ", ".join(route.methods))]))
+            elif route.action == "jobs":
+                spawn(self._respond(http_request, self.job_routes.answer(route, http_request, grant)), is_vital=False)
+            elif (route.action == "infer" or route.action in _ANSWERS) and wants_job(head.headers):
+                spawn(self._respond(http_request, submit_for_route(core, route, http_request, grant)), is_vital=False)
             elif route.action == "infer":
                 if len(self._infer_heads) >= REMEMBERED_HEADS:
                     self._infer_heads.clear()
@@ -72,15 +79,29 @@ class HttpApp:
         except Exception as error:
             http_request.respond(*response_to(core, http_request, error))
 
+    def replay(self, http_request: HttpRequest, grant: Grant) -> None:
+        """Serves a job's request, which was let in when it was stored."""
+        core, head = self._core, http_request.head
+        try:
+            if (route := find_route(head.path)) is None:
+                self._serve_other(http_request, grant)
+            elif route.action == "infer":
+                HttpInference(core, InferHead.of(core, route, head, grant), http_request)
+            else:
+                answering = _ANSWERS[route.action](core, route, http_request, grant)
+                spawn(self._respond(http_request, answering), is_vital=False)
+        except Exception as error:
+            http_request.respond(*response_to(core, http_request, error))
+
     @staticmethod
     def describe_refusal(reason: str) -> tuple[Headers, bytes]:
         return failure(400, reason)[1:]
 
-    def _serve_other(self, http_request: HttpRequest) -> None:
+    def _serve_other(self, http_request: HttpRequest, job_grant: Grant | None = None) -> None:
         if http_request.head.path.startswith("/v1/") or http_request.head.path.removesuffix("/") in _BESIDE_V1:
             from ..openai.app import answer_openai  # A gateway that is never asked saves the time and the memory.
 
-            spawn(self._respond(http_request, answer_openai(self._core, http_request)), is_vital=False)
+            spawn(self._respond(http_request, answer_openai(self._core, http_request, job_grant)), is_vital=False)
         else:
             http_request.respond(*failure(404, f"Not Found: {quoted(http_request.head.path)}"))
 

@@ -33,8 +33,12 @@ def forwarded_headers(core: Core, head: Head) -> Parameters:
     return core.http_forwarding.parameters(head.headers_as_sent(), head.headers.get("authorization", ""))
 
 
-async def read_body(core: Core, http_request: HttpRequest, claim: Claim, *, is_json: bool = True) -> bytes:
-    headers, limit = http_request.head.headers, core.settings.max_request_bytes
+async def read_body(
+    core: Core, http_request: HttpRequest, claim: Claim, *, is_json: bool = True, limit: int = 0
+) -> bytes:
+    """Reads and inflates a body. A `limit` can only lower that of every request."""
+    headers, most = http_request.head.headers, core.settings.max_request_bytes
+    limit = min(limit or most, most)
     if (http_request.head.length or 0) > limit:
         raise BodyTooLarge
     core.budget.grow(claim, BYTES_EACH + len(http_request.body or b""))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...schemas.config.model_config import Config, datatype_of
 from ...schemas.config.signature import check_nulls
 from ...schemas.errors import Code, InferenceError, QuotaExceeded, invalid, quoted
+from ...schemas.jobs import JobTooLarge
 from ...schemas.wire.limits import DEFAULT_LIMITS, RequestLimits
 from ...schemas.wire.messages import Answer, Body, Request, dump_json, load_json, tensor_as_attached, tensor_as_list
 from ...schemas.wire.requests import RequestBody, decode_json, parse_request
@@ -39,6 +40,7 @@ _STATUSES = {
     Code.RESOURCE_EXHAUSTED: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
+_STATUSES_BY_TYPE: dict[type, int] = {QuotaExceeded: 429, JobTooLarge: 413}
 
 
 class BinaryOutputs(NamedTuple):
@@ -61,7 +63,7 @@ def failure(status: int, message: str, headers: Headers | None = None) -> Respon
 
 def error_response(error: InferenceError) -> Response:
     headers = served_headers(error.served, error.served.get("queue_us", 0))
-    status = 429 if isinstance(error, QuotaExceeded) else _STATUSES.get(error.code, 500)
+    status = _STATUSES_BY_TYPE.get(type(error)) or _STATUSES.get(error.code, 500)
     if status == 429:
         headers.append(("retry-after", str(ceil(error.retry_after))))
     elif status == 503:

@@ -10,6 +10,7 @@ _NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"
 _MODEL = rf"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,18}}))?"
 _REPOSITORY = r"/v2/repository(?:/(?P<repository>[^/]+))?"
 _REGION = r"(?:/region/(?P<name>[^/]+))?"
+_JOB = r"/v2/jobs/(?P<name>[^/]+)"
 # The first that matches counts.
 _PATHS = (
     ("infer", _WRITE, _MODEL + "/infer"),
@@ -24,6 +25,10 @@ _PATHS = (
     ("live", _READ, "/v2/health/live"),
     ("server_ready", _READ, "/v2/health/ready"),
     ("connected", _READ, "/v2/health/connected"),
+    ("jobs", _READ, "/v2/jobs"),
+    ("jobs", (*_READ, "DELETE"), _JOB),
+    ("jobs", _READ, _JOB + "/(?P<verb>result)"),
+    ("jobs", _WRITE, _JOB + "/(?P<verb>cancel)"),
     ("queues", _READ, "/v2/fleet/queues"),
     ("usage", _READ, "/v2/fleet/usage"),
     ("status", _READ, "/v2/fleet/status"),
@@ -45,7 +50,7 @@ class Route:
     action: str
     methods: tuple[str, ...]
     version: int | None
-    # A model's or a region's.
+    # A model's, a region's or a job's.
     name: str = ""
     verb: str = ""
     repository: str = ""
@@ -53,7 +58,7 @@ class Route:
     @property
     def model(self) -> str:
         """The model that the path names, if any."""
-        return "" if self.action in ("system_memory", "cuda_memory") else self.name
+        return "" if self.action in ("system_memory", "cuda_memory", "jobs") else self.name
 
 
 @functools.lru_cache(maxsize=1024)

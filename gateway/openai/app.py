@@ -7,7 +7,7 @@ import orjson
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
-from ..core import Core
+from ..core import Core, Target
 from ..exchange import find_target
 from ..grants import Grant
 from ..http.bodies import forwarded_headers, read_body, too_large
@@ -16,6 +16,8 @@ from ..http.compression import BodyTooLarge
 from ..http.large_json import read_json
 from ..http.prefer import as_preferred
 from ..http.server.request import HttpRequest
+from ..jobs.replay import NOT_STREAMED
+from ..jobs.submission import submit_job, wants_job
 from ..keys import right_of_action
 from . import completions, embeddings, models, rerank, tokens, transcriptions
 from .errors import as_cohere_failure, error_in, failure, failure_of
@@ -37,11 +39,13 @@ _TOKENIZING = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize}
 _OTHERS = {"/v1/embeddings": embeddings.embed, _TRANSCRIPTIONS: transcriptions.transcribe, **_RERANKING, **_TOKENIZING}
 
 
-async def answer_openai(core: Core, http_request: HttpRequest) -> Response | None:
+async def answer_openai(core: Core, http_request: HttpRequest, job_grant: Grant | None = None) -> Response | None:
     """Answers a request. Returns its response, or None if it has streamed that itself."""
     path = http_request.head.path.removesuffix("/")
     try:
-        grant = core.keys.require(http_request.head.headers.get("authorization"), right_of_action("openai"))
+        grant = job_grant or core.keys.require(
+            http_request.head.headers.get("authorization"), right_of_action("openai")
+        )
         response = await _route(core, path, http_request, as_preferred(grant, http_request.head.headers))
     except Exception as error:
         response = _failure_for(core, http_request, error)
@@ -64,19 +68,37 @@ async def _route(core: Core, path: str, http_request: HttpRequest, grant: Grant)
     if http_request.head.method not in methods:
         return failure(405, "Method Not Allowed", headers=[JSON_TYPE, ("allow", ", ".join(methods))])
     if not is_of_models:
+        if path not in _TOKENIZING and not grant.job_seconds and wants_job(http_request.head.headers):
+            return await _submit(core, path, http_request, grant)
         return await _infer(core, path, http_request, grant)
     model = path[len(_MODELS) + 1 :]
     found = models.describe_model(core.view, grant, model) if model else models.list_models(core.view, grant)
     return 200, [JSON_TYPE], orjson.dumps(found)
 
 
-async def _infer(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
-    body, size = await _read(core, http_request, grant, is_form=path == _TRANSCRIPTIONS)
+def _target_of(core: Core, path: str, body: Body, grant: Grant) -> Target:
     if (model := body.get("model")) is None and path in _TOKENIZING:
         model = models.only_generator(core.view, grant)
     if type(model) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
-    target = find_target(core, grant, model, None)
+    return find_target(core, grant, model, None)
+
+
+async def _submit(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response:
+    async def check(content: bytes) -> tuple[Target, int]:
+        body = await _parse(core, content, http_request, is_form=path == _TRANSCRIPTIONS)
+        target, rows = _target_of(core, path, body, grant), body.get("documents", body.get("input"))
+        if body.get("stream") in (True, "true"):
+            raise invalid(f"'stream' must be false: {NOT_STREAMED}")
+        return target, len(rows) if type(rows) is list and rows and path in _OTHERS else 1
+
+    return await submit_job(core, http_request, grant, check, is_json=path != _TRANSCRIPTIONS)
+
+
+async def _infer(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
+    body, size = await _read(core, http_request, grant, is_form=path == _TRANSCRIPTIONS)
+    target = _target_of(core, path, body, grant)
+    model = target.spec.name
     reply: Reply | None = None
     try:
         with Fanout(core, target, http_request, grant) as fanout:
@@ -103,15 +125,18 @@ async def _infer(core: Core, path: str, http_request: HttpRequest, grant: Grant)
 
 async def _read(core: Core, http_request: HttpRequest, grant: Grant, *, is_form: bool) -> tuple[Body, int]:
     # Only the body says whose share of the memory it belongs to.
-    claim = Claim("(not yet known)", grant.tenant)
+    claim = Claim("(not yet known)", grant.tenant, 0, grant.is_background)
     try:
         content = await read_body(core, http_request, claim, is_json=not is_form)
     finally:
         core.budget.release(claim)
+    return await _parse(core, content, http_request, is_form=is_form), len(content)
+
+
+async def _parse(core: Core, content: bytes, http_request: HttpRequest, *, is_form: bool) -> Body:
     if is_form:
-        content_type = http_request.head.headers.get("content-type", "")
-        return await read_json(transcriptions.read_fields, content, content_type), len(content)
-    return await read_json(load_object, content, core.settings.limits), len(content)
+        return await read_json(transcriptions.read_fields, content, http_request.head.headers.get("content-type", ""))
+    return await read_json(load_object, content, core.settings.limits)
 
 
 def _parameters(body: Body, headers: dict[str, str]) -> Parameters:

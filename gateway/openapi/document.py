@@ -9,16 +9,16 @@ from ...schemas.wire.messages import Body
 from ..grants import Right
 from ..http.routes import find_route
 from ..keys import right_of_action
-from . import extensions, fleet, inference, openai
+from . import extensions, fleet, inference, jobs, openai
 from .notation import COUNT, EVENTS, JSON, TEXT, Operation, either, one_of, ref, whole
 
-_PARTS = {"Inference": inference, "Extensions": extensions, "OpenAI": openai, "Fleet": fleet}
+_PARTS = {"Inference": inference, "Extensions": extensions, "OpenAI": openai, "Jobs": jobs, "Fleet": fleet}
 _ABOUT = (
     "KServe v2 with Triton's extensions, and OpenAI's API. Keys are needed only where the gateway has any; "
     "a key with the right 'manage' also has 'infer'. The schema of a stream of events is that of each event's data."
 )
 _FAILURES = (
-    "400: a wrong request. 404: no such model, version or region. 409: its sequence has ended. 413: too large. "
+    "400: a wrong request. 404: no such model, version, region or job. 409: its sequence has ended. 413: too large. "
     "500: the model failed. 501: not supported. 503: overloaded or unavailable, with Retry-After. 504: timed out."
 )
 _KEYS = {
@@ -44,6 +44,12 @@ _PARAMETERS = {
     "version": _parameter("version", "path", "Without one, the newest serves.", whole(0, 10**18 - 1)),
     "region": _parameter("region", "path", "A shared-memory region's name.", _NAME),
     "repository": _parameter("repository", "path", "Ignored by the index, and refused by load and unload.", _NAME),
+    "job": _parameter("job", "path", "A job's id.", _NAME),
+    "prefer": _parameter(
+        "Prefer", "header", "'respond-async' makes it a job, and 'background' yields to others.", TEXT
+    ),
+    "idempotencyKey": _parameter("Idempotency-Key", "header", "Requests with the same key make one job.", TEXT),
+    "wait": _parameter("Prefer", "header", "'wait=N' waits up to N seconds for the job's end.", TEXT),
     "timeout": _parameter("Inferfleet-Timeout-Ms", "header", "The deadline.", TEXT | {"pattern": r"^\d+(\.\d+)?$"}),
     "encoding": _parameter("Content-Encoding", "header", "Of the body.", one_of("gzip", "deflate")),
     "jsonLength": _parameter(
@@ -76,6 +82,7 @@ def describe_operation(operation: Operation, path: str) -> Body:
     route = find_route(re.sub(r"\{\w+\}", "1", path))
     right = right_of_action(route.action if route else "openai")
     headers = ["timeout", "encoding"] * operation.infers + ["jsonLength"] * (operation.name == "infer")
+    headers += [*operation.headers, *["prefer", "idempotencyKey"] * _may_be_job(operation)]
     # One of its paths has a name of its own for each part that the others leave out.
     variant = "".join(f"By{name.title()}" for name in in_path if name in ("version", "region", "repository"))
     error = "Error" if route else "CohereError" if path.endswith("/rerank") else "OpenAiError"
@@ -92,6 +99,10 @@ def describe_operation(operation: Operation, path: str) -> Body:
     return described
 
 
+def _may_be_job(operation: Operation) -> bool:
+    return operation.infers and JSON in operation.gives and not operation.path.endswith("tokenize")
+
+
 def _responses(operation: Operation, right: Right, error: Body) -> Body:
     def failure(description: str) -> Body:
         # A stream's first event sets its status.
@@ -99,13 +110,16 @@ def _responses(operation: Operation, right: Right, error: Body) -> Body:
         return {"description": description, "content": _content({JSON: error, **as_event})}
 
     success = {"description": "Success.", "content": _content(operation.gives)}
-    responses = {"200": success | {"headers": _SERVED} if operation.infers else success}
+    status = "204" if operation.name == "deleteJob" else "200"
+    responses = {status: success | {"headers": _SERVED} if operation.infers else success}
+    if _may_be_job(operation) or operation.name == "getJobResult":
+        responses["202"] = {"description": "The job is stored, and has not ended.", "content": _content(jobs.JOB)}
     if right >= Right.INFER:
         responses["401"] = failure("The key is missing or not valid.")
         lack = "lacks the right 'manage', or " if right >= Right.MANAGE else ""
         responses["403"] = failure(f"The key {lack}may not use the model.")
     if operation.infers:
-        responses["429"] = failure("The key is over its 'rate' or 'max_concurrent'.") | {"headers": _RETRY_AFTER}
+        responses["429"] = failure("The key, or its tenant's jobs, are over a limit.") | {"headers": _RETRY_AFTER}
     return responses | {"default": failure(_FAILURES)}
 
 

@@ -84,6 +84,8 @@ class Operation:
     infers: bool = False
     # Its query parameters, none of which is required. Each schema has a description.
     query: Mapping[str, Body] = field(default_factory=dict)
+    # The names of the described headers that it takes, besides those of inference.
+    headers: tuple[str, ...] = ()
 
     def paths(self) -> Iterator[str]:
         pieces = re.split(r"\[(.*?)\]", self.path)

@@ -17,7 +17,7 @@ from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.jetstream import Delivery, JetStreamError, Stored
 from ..nats.wire import Message
 
-_ANSWER_SECONDS = 10.0
+_ANSWER_SECONDS, _SCAN_SECONDS = 10.0, 3.0
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 # The message, or the whole stream.
 _NOT_FOUND = (10037, 10043, 10057, 10059)
@@ -101,7 +101,11 @@ class Calls:
 
 
 async def pull(bus: Bus, stream: str, consumer: str, count: int, seconds: float) -> tuple[list[Message], bool]:
-    """Takes up to `count` messages that a consumer has at hand. Also returns whether it is known to have no more."""
+    """Takes up to `count` messages that a consumer has at hand. Also returns whether it is known to have no more.
+
+    One that is gone gives neither. Nor does one of nats-server 2.9 that still counts deleted messages, until it is
+    asked about itself.
+    """
     inbox, messages, count = bus.new_inbox(), list[Message](), min(count, _MOST_PULLED)
     is_over, status = asyncio.Event(), dict[str, str]()
 
@@ -129,10 +133,7 @@ async def pull(bus: Bus, stream: str, consumer: str, count: int, seconds: float)
                 await is_over.wait()
     finally:
         await bus.unsubscribe(subscription)
-    is_drained = status.get("Status") in ("404", "408")
-    if not messages and not is_drained:
-        raise StoreAway(status.get("Description", ""))
-    return messages, is_drained
+    return messages, status.get("Status") in ("404", "408")
 
 
 async def scan(
@@ -146,12 +147,19 @@ async def scan(
     with as_store_away():
         consumer = await jetstream.call(bus, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
     try:
-        count, is_drained = 16, not consumer["num_pending"]
+        count, received, name, is_drained = 16, 0, consumer["name"], not consumer["num_pending"]
         while not is_drained:
-            messages, is_drained = await pull(bus, stream, consumer["name"], count, _ANSWER_SECONDS)
+            messages, is_drained = await pull(bus, stream, name, count, _SCAN_SECONDS)
             places = [(message, Delivery.parse(message.reply)) for message in messages]
+            count, received = min(4 * count, _MOST_PULLED), received + len(messages)
+            delivered = places[-1][1].position if places else received
+            if not places and not is_drained:
+                with as_store_away():
+                    consumer = await jetstream.call(bus, f"CONSUMER.INFO.{stream}.{name}")
+                delivered, is_drained = consumer["delivered"]["consumer_seq"], not consumer["num_pending"]
+            if delivered != received:
+                raise StoreAway("some of what it sent was lost")
             if places:
                 yield [Stored(m.subject, at.sequence, at.stored_ns / 1e9, m.data, m.headers) for m, at in places]
-            count *= 4
     finally:
         bus.send(f"$JS.API.CONSUMER.DELETE.{stream}.{consumer['name']}", b"", bus.new_inbox())

@@ -14,14 +14,14 @@ from ..nats import jetstream
 from ..nats.bus import Bus
 from ..nats.stream_setup import Storage
 from ..nats.wire import Message
-from .calls import Calls, StoreAway, as_store_away, pull
+from .calls import Calls, as_store_away, pull
 from .streams import OVERHEAD_BYTES, RETRY_AFTER_SECONDS, JobStream, as_token, from_token
 
 JOB, TASK = "job", "task"
 # A runner vouches for what it holds, so this only passes when it has died.
 ACK_WAIT_SECONDS = 5
 _QUEUE_BYTES = 512 << 20
-_FRESH_SECONDS, _PULL_SECONDS, _NOTICE_SECONDS = 0.5, 2.0, 0.01
+_FRESH_SECONDS, _PULL_SECONDS, _NOTICE_SECONDS = 0.5, 1.0, 0.01
 _LANES_A_NOTICE = 64
 
 # Returns None once the task is done, or else in how many seconds it is to be called again.
@@ -135,15 +135,14 @@ class JobQueue(JobStream):
     async def take(self, lane: JobLane, count: int, has_consumer: bool) -> tuple[list[Message], bool]:
         """Takes up to `count` of a lane's entries. Also returns whether it has no more at hand."""
         if has_consumer:
-            try:
-                return await pull(self.bus, self.name, lane.consumer, count, _PULL_SECONDS)
-            except StoreAway:
-                # The consumer may have been removed as unused.
-                pass
+            entries, is_drained = await pull(self.bus, self.name, lane.consumer, count, _PULL_SECONDS)
+            if entries or is_drained:
+                return entries, is_drained
         config = {"durable_name": lane.consumer, "filter_subject": self._prefix + lane.key, "ack_policy": "explicit"}
         config |= {"ack_wait": ACK_WAIT_SECONDS * 10**9, "max_deliver": -1, "max_ack_pending": -1}
         with as_store_away():
             if not await jetstream.find(self.bus, f"CONSUMER.INFO.{self.name}.{lane.consumer}"):
                 operation = f"CONSUMER.DURABLE.CREATE.{self.name}.{lane.consumer}"
                 await jetstream.call(self.bus, operation, {"stream_name": self.name, "config": config})
-        return await pull(self.bus, self.name, lane.consumer, count, _PULL_SECONDS)
+        entries, is_drained = await pull(self.bus, self.name, lane.consumer, count, _PULL_SECONDS)
+        return entries, is_drained or not entries

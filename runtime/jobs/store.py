@@ -24,6 +24,7 @@ from ...schemas.jobs import (
     JobRequest,
     JobState,
     JobStatus,
+    JobTooLarge,
     QueueEntry,
     Submission,
     decode,
@@ -42,18 +43,15 @@ from .streams import TenantStream, as_token
 WEBHOOK = "webhook"
 # On a state, so that a group is counted without reading its results.
 STATUS_HEADER = "Inferfleet-Status"
+# The questions that a runner answers.
+HOLDS, STOP = b"holds", b"stop"
 # A runner waits this long for the submission that belongs to an entry.
 SUBMISSION_SECONDS = 15.0
 _INLINE_BYTES, _HASHED_INLINE_BYTES = 16 << 10, 1 << 20
 _ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
 # In case the notice of an end is lost.
 _LOOK_AGAIN_SECONDS = 3.0
-_CANCEL_SECONDS = 2.0
-
-
-class JobTooLarge(InferenceError):
-    def __init__(self, limit: int) -> None:
-        super().__init__(Code.INVALID_ARGUMENT, f"the job is over the limit of {limit} bytes (--max-job-bytes)")
+_ASK_SECONDS = 2.0
 
 
 def unknown_job(job_id: str) -> InferenceError:
@@ -62,6 +60,10 @@ def unknown_job(job_id: str) -> InferenceError:
 
 def lane_of(job: Job) -> JobLane:
     return JobLane(JOB, job.request.model, job.tenant, job.group)
+
+
+def _name_for(tenant: str, group: str, key: str) -> str:
+    return hashlib.sha256(encode([tenant, group, key])).hexdigest()[:NAME_DIGITS]
 
 
 def _submission_key(group: str, job_id: str) -> str:
@@ -94,11 +96,11 @@ class JobStore:
             raise JobTooLarge(self.limits.max_job_bytes)
         job_id, digest = secrets.token_hex(ID_DIGITS // 2), b""
         if key:
-            job_id = hashlib.sha256(encode([tenant, group, key])).hexdigest()[:NAME_DIGITS] + job_id[NAME_DIGITS:]
+            job_id = _name_for(tenant, group, key) + job_id[NAME_DIGITS:]
             is_small = len(request.body) < _HASHED_INLINE_BYTES
             digest = request.digest() if is_small else await asyncio.to_thread(request.digest)
         while not (key and (job := await self._named(tenant, group, job_id))):
-            now = time.time()
+            now = round(time.time(), 6)
             submission = Submission(job_id, request, now, expires_at or now + self.limits.job_timeout, digest=digest)
             if await self._add(job := Job(tenant, group, submission, 0)):
                 return job
@@ -150,6 +152,10 @@ class JobStore:
         """Reads a job without its state."""
         job = await self._named(tenant, group, job_id) if _ID.fullmatch(job_id) else None
         return job if job and job.id == job_id else None
+
+    async def find_by_key(self, tenant: str, key: str, group: str = "") -> Job | None:
+        job = await self._named(tenant, group, _name_for(tenant, group, key))
+        return job and await self.refresh(job)
 
     async def get(self, tenant: str, job_id: str, group: str = "") -> Job:
         if (job := await self.find(tenant, job_id, group)) is None:
@@ -229,6 +235,7 @@ class JobStore:
             await self.stream_of(job.tenant).require_room(len(state.body), is_result=True)
         while not job.status.has_ended:
             state.started_at, state.finished_at = job.state.started_at, round(time.time(), 6)
+            state.runner = job.state.runner
             if await self.change(job, state):
                 self.bus.send(self.bus.names.internal("job-ended", job.id))
                 return True
@@ -250,31 +257,34 @@ class JobStore:
         return await self._stop(job, JobState(JobStatus.CANCELLED))
 
     async def expire(self, job: Job) -> Job:
-        seconds = job.submission.expires_at - job.submission.created_at
-        return await self._stop(
-            job, JobState(JobStatus.EXPIRED, error=f"it did not end in {seconds:.0f} s (--job-timeout)")
-        )
+        return await self._stop(job, job.expiry())
 
     async def _stop(self, job: Job, end: JobState) -> Job:
         if await self.end(job, end):
-            if end.started_at:
-                # The answer comes once its runner has told the model.
-                with contextlib.suppress(*BROKER_ERRORS):
-                    await self.bus.request(self.bus.names.internal("job-stop", job.id), timeout=_CANCEL_SECONDS)
+            if job.state.runner:
+                # It answers once it has told the model.
+                await self.ask_runner(job, STOP)
             await self.follow_up(job)
             await self.queue.delete(job.submission.entry)
         return job
 
-    async def delete(self, job: Job) -> None:
-        """Removes a job, after cancelling it if it has not ended."""
+    async def ask_runner(self, job: Job, question: bytes) -> bool | None:
+        """Whether the gateway that has claimed a job is running it. None if it does not answer."""
+        subject = self.bus.names.internal("job-runner", job.state.runner)
+        with contextlib.suppress(*BROKER_ERRORS):
+            return bool((await self.bus.request(subject, b"%b %b" % (question, job.id.encode()), _ASK_SECONDS)).data)
+        return None
+
+    async def delete(self, job: Job, *, keeps_state: bool = True) -> None:
+        """Removes a job, after cancelling it if it has not ended.
+
+        The state of one that has just been cancelled is kept, since nothing else stops a runner that has read the job.
+        """
         stream = self.stream_of(job.tenant)
         await self.cancel(job)
         await self.blobs.delete(job.tenant, job.submission.blob)
         await self.blobs.delete(job.tenant, job.state.blob)
         await stream.delete(job.sequence)
-        # A runner may be about to take a job that has just been cancelled, and only the state stops it.
-        is_needed = (
-            job.status is JobStatus.CANCELLED and time.time() - (job.state.finished_at or 0) < SUBMISSION_SECONDS
-        )
-        if job.revision and not is_needed:
+        is_recent = time.time() - (job.state.finished_at or 0) < SUBMISSION_SECONDS
+        if job.revision and not (keeps_state and is_recent and job.status is JobStatus.CANCELLED):
             await stream.delete(job.revision)

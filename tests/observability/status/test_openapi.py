@@ -17,13 +17,14 @@ from support.observability.openapi import Described
 
 from .fleet import CALLER, MANAGER
 
-NAMES = {"model": "puppet", "version": 1, "region": "r", "repository": "r"}
+NAMES = {"model": "puppet", "version": 1, "region": "r", "repository": "r", "job": "j"}
 BODIES = {"infer": {**body_of(), "id": "a", "outputs": [{"name": "y"}]}, "generate": {"x": [1, 2], "id": 7}}
 BODIES |= {"generateStream": BODIES["generate"], "listModels": {"ready": False}, "setLogging": {"log_info": True}}
 # With this fleet and these names, they cannot succeed.
 REFUSED = {"getOpenAiModel": 404, "complete": 400, "chat": 400, "embed": 400, "predict": 400, "predictByVersion": 400}
 REFUSED |= dict.fromkeys(("rerankV1", "rerankV2", "transcribe", "respond", "tokenize", "detokenize"), 400)
 REFUSED |= dict.fromkeys(("listSystemMemoryByRegion", "listCudaMemoryByRegion"), 404)
+REFUSED |= dict.fromkeys(("getJob", "getJobResult", "cancelJob", "deleteJob"), 404)
 REFUSED |= dict.fromkeys(("loadByRepository", "unloadByRepository"), 501)
 REFUSED |= {f"register{kind}Memory{by}": 501 for kind in ("System", "Cuda") for by in ("", "ByRegion")}
 
@@ -92,3 +93,11 @@ def test_failures_and_binary_answers_are_as_described(api):
     assert all(name in response.headers for name in api.document["paths"][path]["post"]["responses"]["200"]["headers"])
     stream = api.call("post", "/v2/models/{model}/generate_stream", {"x": [1], "refuse": "no"}, model="puppet")
     assert (stream.status, stream.headers.get_content_type()) == (400, "text/event-stream")
+
+
+def test_a_job_is_as_described(api):
+    as_job = MANAGER | {"Prefer": "respond-async"}
+    job = api.call("post", "/v2/models/{model}/infer", body_of(), as_job, model="puppet").json["id"]
+    assert api.call("get", "/v2/jobs/{job}", None, MANAGER | {"Prefer": "wait=30"}, job=job).json["finished_at"]
+    assert [one["id"] for one in api.call("get", "/v2/jobs").json["jobs"]] == [job]
+    assert api.call("delete", "/v2/jobs/{job}", job=job).status == 204

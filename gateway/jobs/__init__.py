@@ -1,0 +1,1 @@
+"""Jobs: requests that are stored, and run later through the same routes as live ones."""

@@ -1,0 +1,142 @@
+"""Ends the jobs whose time is over, and removes what has been kept long enough or was left half-written.
+
+Records of one kind fall due in the order in which they were stored, so it reads each once and sleeps until the next.
+Whatever it does may be done twice, by two gateways at once.
+"""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from ...schemas.jobs import GROUP, Job, JobRecord, Submission, decode
+from ..nats import jetstream
+from ..nats.bus import Bus
+from ..nats.jetstream import Stored
+from .blobs import ABANDONED_SECONDS
+from .calls import as_store_away
+from .queue_janitor import QueueJanitor
+from .service import Jobs
+from .streams import from_token
+
+
+async def tenants_with_jobs(bus: Bus) -> dict[str, dict[str, Any]]:
+    """The state of each tenant's stream that holds anything."""
+    streams = await jetstream.list_all(bus, "STREAM.LIST", "streams", {"subject": bus.names.internal("jobs", ">")})
+    states = {from_token(info["config"]["subjects"][0].split(".")[-2]): info["state"] for info in streams}
+    return {tenant: state for tenant, state in states.items() if state["messages"]}
+
+
+@dataclass
+class _Progress:
+    """How far one tenant's stream has been swept, by the kind of record."""
+
+    # Then all is read again, in case a record that was passed over has lost its use.
+    restarts_at: float
+    last_sequence: int = 0
+    next: defaultdict[str, int] = field(default_factory=lambda: defaultdict(lambda: 1))
+    due: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class Janitor:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs, self._bus, self._limits = jobs, jobs.bus, jobs.limits
+        self._progress: dict[str, _Progress] = {}
+        self.queue = QueueJanitor(jobs)
+
+    async def sweep(self, now: float) -> float:
+        """Does what is due, and returns when more will be, unless something is stored meanwhile."""
+        with as_store_away():
+            due = now if await self.queue.sweep(now) else inf
+            states = await tenants_with_jobs(self._bus)
+        self._progress = {t: p for t, p in self._progress.items() if t in states and now < p.restarts_at}
+        for tenant, state in states.items():
+            due = min(due, await self._sweep_tenant(tenant, state["last_seq"], now))
+        return due
+
+    async def _sweep_tenant(self, tenant: str, last_sequence: int, now: float) -> float:
+        restarts_at = now + max(self._limits.job_retention, ABANDONED_SECONDS / 3)
+        progress = self._progress.setdefault(tenant, _Progress(restarts_at))
+        has_grown = last_sequence != progress.last_sequence
+        for kind, visit in ("submission", self._expire), ("state", self._remove), ("chunk", self._remove_orphan):
+            if progress.due[kind] <= now or (has_grown and progress.due[kind] == inf):
+                progress.due[kind] = await self._advance(tenant, progress, kind, visit, now)
+        if has_grown or progress.due["document"] <= now:
+            documents = await self._jobs.documents.all(tenant)
+            for document in (document for document in documents if document.kept_until <= now):
+                await self._jobs.documents.delete(tenant, document)
+            progress.due["document"] = min((d.kept_until for d in documents if d.kept_until > now), default=inf)
+        progress.last_sequence = last_sequence
+        return min(progress.restarts_at, *progress.due.values())
+
+    async def _advance(
+        self,
+        tenant: str,
+        progress: _Progress,
+        kind: str,
+        visit: Callable[[str, list[Stored], float], Awaitable[float]],
+        now: float,
+    ) -> float:
+        """Visits the records of a kind that are due. `visit` returns when it must see them again, or `inf`."""
+        parts = self._jobs.stream_of(tenant).scan(f"{kind}.>", progress.next[kind], headers_only=kind != "submission")
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                times = [self._due_at(kind, stored) for stored in part]
+                count = next((index for index, due in enumerate(times) if due > now), len(part))
+                if count:
+                    if (again_at := await visit(tenant, part[:count], now)) < inf:
+                        return again_at
+                    progress.next[kind] = part[count - 1].sequence + 1
+                if count < len(part):
+                    return times[count]
+        return inf
+
+    def _due_at(self, kind: str, stored: Stored) -> float:
+        if kind == "submission":
+            return decode(stored.data, Submission).expires_at
+        return stored.stored_at + (self._limits.job_retention if kind == "state" else ABANDONED_SECONDS)
+
+    async def _expire(self, tenant: str, submissions: list[Stored], _: float) -> float:
+        async def expire(stored: Stored) -> None:
+            group = from_token(stored.subject.split(".")[-2])
+            job = Job(tenant, group, decode(stored.data, Submission), stored.sequence)
+            await self._jobs.read_state(job)
+            await self._jobs.expire(job)
+
+        await asyncio.gather(*map(expire, submissions))
+        return inf
+
+    async def _remove(self, tenant: str, states: list[Stored], _: float) -> float:
+        async def remove(stored: Stored, group: str, job_id: str) -> None:
+            if job := await self._jobs.find(tenant, job_id, group):
+                await self._jobs.read_state(job)
+                if job.status.has_ended and job.revision == stored.sequence:
+                    await self._jobs.delete(job, keeps_state=False)
+            else:
+                await self._jobs.stream_of(tenant).delete(stored.sequence)
+
+        keys = [(one, from_token(one.subject.split(".")[-2]), one.subject.split(".")[-1]) for one in states]
+        kept = {
+            group
+            for group in {key[1] for key in keys}
+            if group and await self._jobs.documents.get(tenant, GROUP, group)
+        }
+        await asyncio.gather(*[remove(*key) for key in keys if key[1] not in kept])
+        return inf
+
+    async def _remove_orphan(self, tenant: str, chunks: list[Stored], now: float) -> float:
+        stream = self._jobs.stream_of(tenant)
+        for owner, token in dict.fromkeys(
+            tuple(c.subject.removeprefix(stream.prefix + "chunk.").rsplit(".", 2)[:2]) for c in chunks
+        ):
+            _, record = await stream.read(owner, JobRecord)
+            if not (record and record.blob and record.blob.token == token):
+                parts = stream.scan(f"chunk.{owner}.{token}.*", headers_only=True)
+                orphans = [stored async for part in parts for stored in part]
+                if orphans and (abandoned_at := orphans[-1].stored_at + ABANDONED_SECONDS) > now:
+                    return abandoned_at
+                await asyncio.gather(*[stream.delete(stored.sequence) for stored in orphans])
+        return inf
