@@ -2,11 +2,13 @@
 
 import gc
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from ..schemas.fleet.signals import RATE_SECONDS
 from ..schemas.wire.messages import pack
+from ..schemas.wire.names import unescape
 from .catalog import HEARTBEAT_SECONDS, Catalog, new_member
 from .log_settings import follow_log_settings
 from .logs import log
@@ -16,18 +18,20 @@ from .process import require_free_port
 from .settings import Settings
 from .telemetry.recorder import LiveStats as LiveStats
 from .telemetry.recorder import Recorder
-from .telemetry.stats import ARRIVALS, StatsBook
+from .telemetry.stats import ARRIVALS, ModelStats, StatsBook
 from .telemetry.survey import Survey
 from .telemetry.usage_book import UsageBook
 
 _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
 
-def _arrivals_in(rows: Iterable[LiveStats]) -> Counter[tuple[str, int]]:
+def _arrivals_in(
+    own: Iterable[tuple[tuple[str, int], ModelStats]], live: Iterable[LiveStats]
+) -> dict[tuple[str, int], int]:
     """Counts arrivals by model and version. A queue counts a pack as one, and the instance that opens it the rest."""
-    arrivals = Counter[tuple[str, int]]()
-    for model, version, _, stats in rows:
-        arrivals[model, version] += stats.row[ARRIVALS]
+    arrivals = {key: stats.row[ARRIVALS] for key, stats in own}
+    for model, version, _, stats in live:
+        arrivals[model, version] = arrivals.get((model, version), 0) + stats.row[ARRIVALS]
     return arrivals
 
 
@@ -42,7 +46,7 @@ class Role:
         self.live_stats: list[Callable[[], Iterable[LiveStats]]] = []
         # The vitals so far of the processes that it runs, by their names.
         self.instance_totals: Callable[[], Mapping[str, Mapping[str, float]]] = dict
-        self.recorder = Recorder(self.bus, self.catalog, self._rows)
+        self.recorder = Recorder(self.bus, self.catalog, self.stats, self._live_rows)
         self.survey = Survey(self.bus, self.catalog)
         self._arrivals: deque[tuple[float, dict[tuple[str, int], int]]] = deque([(time.monotonic(), {})], _RATE_BEATS)
         self.catalog.on_heartbeat.append(self._sample_arrivals)
@@ -73,23 +77,35 @@ class Role:
         await self.bus.close()
 
     def _sample_arrivals(self) -> None:
-        self._arrivals.append((time.monotonic(), _arrivals_in(self._rows())))
+        self._arrivals.append((time.monotonic(), _arrivals_in(self.stats.items(), self._live_rows())))
 
-    def _rows(self) -> Iterator[LiveStats]:
-        yield from ((*key, {}, stats) for key, stats in self.stats.items())
-        yield from (row for source in self.live_stats for row in source())
+    def _live_rows(self) -> list[LiveStats]:
+        return [row for source in self.live_stats for row in source()]
 
     def _report(self, token: str) -> None:
+        """Answers a survey. After its first word, `token` may name the only models that are asked about."""
+        only = set(map(unescape, token.split()[1:]))
         since, before = self._arrivals[0]
         seconds = max(time.monotonic() - since, RATE_SECONDS)
+        live = [row for row in self._live_rows() if not only or row[0] in only]
+        counted = [item for item in self.stats.items() if not only or item[0][0] in only]
         own = [
             (*key, {"arrivals_per_second": (count - before.get(key, 0)) / seconds}, self.stats[key])
-            for key, count in _arrivals_in(self._rows()).items()
+            for key, count in _arrivals_in(counted, live).items()
         ]
-        live = [row for source in self.live_stats for row in source()]
-        rows = [(*head, stats.used_slots()) for *head, stats in (*own, *live)]
+        by_model: dict[str, list[Any]] = {}
+        for model, version, gauges, stats in (*own, *live):
+            by_model.setdefault(model, []).append((model, version, gauges, stats.used_slots()))
         me = self.catalog.me
         processes = [(name, "instance", totals) for name, totals in self.instance_totals().items()]
         processes.append((me.id, me.role, self.recorder.monitor.totals()))
-        report = {"member": me.id, "token": token, "rows": rows, "processes": processes}
-        self.bus.send(self.bus.names.internal("report"), pack(report))
+        self._send_report(list(by_model.values()), {"token": token} | ({} if only else {"processes": processes}))
+
+    def _send_report(self, models: list[list[Any]], rest: dict[str, Any]) -> None:
+        """Sends the rows of these models, in parts if they are too many. The last part has the `rest`."""
+        data = pack({"member": self.catalog.me.id, "rows": [row for rows in models for row in rows], **rest})
+        if len(data) > self.bus.max_payload and len(models) > 1:
+            self._send_report(models[: len(models) // 2], {"token": ""})
+            self._send_report(models[len(models) // 2 :], rest)
+        else:
+            self.bus.send(self.bus.names.internal("report"), data)

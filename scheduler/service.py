@@ -40,6 +40,7 @@ class SchedulerOptions:
     queue_storage: str
     queue_replicas: int
     max_queue_bytes: int
+    max_idle_queues: int
     model_config_name: str
     backend_config: list[str]
 
@@ -64,7 +65,9 @@ class Scheduler:
         )
         self._role = Role(settings, "scheduler")
         self._catalog = self._role.catalog
-        storage = Storage(options.queue_storage, options.queue_replicas, options.max_queue_bytes)
+        storage = Storage(
+            options.queue_storage, options.queue_replicas, options.max_queue_bytes, options.max_idle_queues
+        )
         self._registrar = Registrar(self._role, storage, self._wish)
         self._leadership = Leadership(self._role)
         self._control = ModelControl(self._role, self._registrar, self._repositories)

@@ -65,7 +65,7 @@ class ProducerForwarder:
             subject = self._bus.names.unchecked(verb)
             self._subscriptions.append(await self._bus.subscribe(subject, hear, queue="gateways"))
         self._role.catalog.on_change.append(self._follow_catalog)
-        self._follow_catalog()
+        self._follow_catalog(is_first=True)
 
     async def stop(self) -> None:
         """Leaves the queue group. What has reached this gateway is still passed on.
@@ -77,8 +77,9 @@ class ProducerForwarder:
                 await subscription.drain()
         await asyncio.gather(*self._forwarding)
 
-    def _follow_catalog(self) -> None:
-        for spec in (self._role.catalog.view.specs or {}).values():
+    def _follow_catalog(self, is_first: bool = False) -> None:
+        catalog = self._role.catalog
+        for spec in (catalog.view.specs or {}).values() if catalog.changed is None or is_first else ():
             if has_sequences(spec.config) and spec.name not in self._sequence_models:
                 self._sequence_models.add(spec.name)
                 spawn(self._listen_for_steps(escape(spec.name)))

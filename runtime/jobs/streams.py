@@ -49,14 +49,14 @@ class JobStream:
         # 0 while it does not exist.
         self.size = 0
         self.used = 0
-        self._looked_at, self._made_in = 0.0, -1
+        self._looked_at, self._made_in, self._used_in = 0.0, -1, -1
         self._looking = asyncio.Lock()
 
     async def has_messages(self) -> bool:
         """Whether it has ever stored anything. nats-server 2.9 crashes if one that is being made is read."""
-        if self.bus.used_streams.get(self.name) != self.bus.epoch:
+        if self._used_in != self.bus.epoch:
             await self.look(time.monotonic())
-        return self.bus.used_streams.get(self.name) == self.bus.epoch
+        return self._used_in == self.bus.epoch
 
     async def look(self, since: float) -> None:
         """Asks the broker, unless that has been done since then."""
@@ -73,7 +73,7 @@ class JobStream:
         self.size, self.used = (info["config"]["max_bytes"], info["state"]["bytes"]) if info else (0, 0)
         self._looked_at = asked_at
         if info and info["state"]["last_seq"]:
-            self.bus.used_streams[self.name] = epoch
+            self._used_in = epoch
 
     async def make(self) -> None:
         if self._made_in == self.bus.epoch:
@@ -111,7 +111,7 @@ class JobStream:
             # Someone may have removed it.
             self._made_in = -1
             raise
-        self.bus.used_streams[self.name] = self.bus.epoch
+        self._used_in = self.bus.epoch
         return sequence
 
     async def delete(self, sequence: int) -> None:

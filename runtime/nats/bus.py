@@ -28,14 +28,14 @@ class Bus:
         self.names = settings.names
         # Counts connections. What was delivered on an earlier one may come from a stream that no longer exists.
         self.epoch = 0
-        # Streams that are known to have stored something, and on which connection that was seen.
-        self.used_streams: dict[str, int] = {}
+        # Streams that were seen to hold something: on which connection, and until when that counts.
+        self.used_streams: dict[str, tuple[int, float]] = {}
         self.on_reconnect: list[Callable[[], object]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         # Called with a subject, in lower case, that the broker does not let this user use.
         self.on_denied: list[Callable[[str], None]] = []
         # nats-py refuses to publish a moment before it reports an outage, so this must not be left from the last one.
-        self.down_since = inf
+        self.down_since, self.reconnected_at = inf, -inf
         self.last_error: Exception | None = None
         self._inbox_prefix = settings.inbox_prefix or f"{settings.reply_prefix}fleet."
         self._name = name
@@ -182,6 +182,7 @@ class Bus:
 
     async def _reconnected(self) -> None:
         self._outage_is_logged, self._refusal_is_logged, self.down_since = False, False, inf
+        self.reconnected_at = time.monotonic()
         if not self._quiet:
             log.info("reconnected to NATS", url=self.address)
         for callback in list(self.on_reconnect):

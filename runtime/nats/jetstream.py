@@ -1,6 +1,7 @@
 """The few JetStream calls that a fleet makes, in the forms that nats-server 2.9 has."""
 
 import base64
+import time
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from .bus import Bus
 
 # A cluster that is electing a leader leaves calls unanswered.
 _ANSWER_SECONDS = 2.0
+# A stream that held a message so lately has not been removed for being idle.
+_USED_SECONDS = 2.0
 _STREAM_NOT_FOUND = 10059
 _CONSUMER_NOT_FOUND = 10014
 _MESSAGE_NOT_FOUND = 10037
 _NOT_STORED = 10077
-_NOT_NOW = 10008
+NOT_NOW = 10008
 _NO_JETSTREAM = {"description": "JetStream does not answer; does nats-server run with --jetstream?"}
 # By an error's code, the settings behind it, which the broker's own words leave out.
 _SETTINGS = {
@@ -43,7 +46,7 @@ class JetStreamError(nats_errors.Error):
             said = said.rpartition(": ")[2]
         # One code stands for a stream at its own limits and for a write that failed.
         self.is_full_stream = self.code == _NOT_STORED and said.startswith("maximum ")
-        self.is_temporary = self.code == _NOT_NOW
+        self.is_temporary = self.code == NOT_NOW
         super().__init__(f"{said} (see {_SETTINGS[self.code]} in NATS)" if self.code in _SETTINGS else said)
 
 
@@ -140,15 +143,15 @@ async def store_all(bus: Bus, subject: str, messages: list[bytes], headers: list
 
 
 async def look_into(bus: Bus, stream: str, operation: str, request: dict[str, Any]) -> dict[str, Any] | None:
-    """As `find`, and None too for a stream that has never stored anything.
+    """As `find`, for a call about a stream's messages. Where it has none, only STREAM.INFO has a reply.
 
     nats-server 2.9.10 crashes if a stream's contents are asked for while someone else is creating it.
     """
-    if bus.used_streams.get(stream) != (epoch := bus.epoch):
+    if bus.used_streams.get(stream, (0, 0.0)) < (epoch := bus.epoch, now := time.monotonic()):
         info = await find(bus, f"STREAM.INFO.{stream}")
-        if info is None or not info["state"]["last_seq"]:
-            return None
-        bus.used_streams[stream] = epoch
+        if info is None or not info["state"]["messages"]:
+            return info if operation == "STREAM.INFO" else None
+        bus.used_streams[stream] = epoch, now + _USED_SECONDS
     if (reply := await find(bus, f"{operation}.{stream}", request)) is None:
         bus.used_streams.pop(stream, None)
     return reply

@@ -4,13 +4,14 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from ...schemas.fleet.catalog import DesiredState
 from ..logs import log
 from . import jetstream
 from .bus import Bus
 
 _OUT_OF_ROOM = (10023, 10028, 10047)
 NO_PLACE, _OVER_STREAM_LIMIT = 10005, 10122
-_FEWEST_BYTES, _FIRST_BYTES = 64 << 10, 2 << 20
+_FEWEST_BYTES, _FIRST_BYTES, _FEWEST_QUEUE_BYTES = 64 << 10, 2 << 20, 2 << 20
 # More than a stream can gain between a look at it and its update.
 _MOST_SPARE_BYTES = 64 << 20
 
@@ -20,6 +21,15 @@ class Storage:
     kind: str = "file"
     replicas: int = 1
     queue_bytes: int = 256 << 20
+    # The most queues that are kept for models with no instance and no request.
+    idle_queues: int = 100
+
+    def is_on_demand(self, desired: DesiredState) -> bool:
+        """Whether the leader makes stateless models' queues as they are needed, and the scheduler none at the start."""
+        return len(desired.serving) > self.idle_queues
+
+    def share_of_queue(self, share: float) -> int:
+        return max(int(self.queue_bytes * share), min(self.queue_bytes, _FEWEST_QUEUE_BYTES))
 
 
 def is_out_of_room(error: jetstream.JetStreamError) -> bool:
@@ -51,6 +61,11 @@ async def ensure_stream(bus: Bus, storage: Storage, config: dict[str, Any], max_
     if size < max_bytes and not (found and found["config"]["max_bytes"] == size):
         setting = "memory_max_stream_bytes" if wanted["storage"] == "memory" else "disk_max_stream_bytes"
         log.warning(f"the NATS account's {setting} makes a stream smaller", stream=name, bytes=size)
+
+
+async def resize_stream(bus: Bus, name: str, max_bytes: int) -> None:
+    if found := await jetstream.find(bus, f"STREAM.INFO.{name}"):
+        await _update(bus, found, {"name": name}, max_bytes)
 
 
 async def _create(bus: Bus, wanted: dict[str, Any], size: int) -> dict[str, Any]:

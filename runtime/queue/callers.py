@@ -102,7 +102,7 @@ class Callers:
         self._inbox = bus.new_inbox() + "."
         self._subscription: Subscription | None = None
         self._listeners = Listeners(bus, self._hear_listener)
-        self._round, self._checked_at, self._grace_until = 0, 0.0, 0.0
+        self._round, self._checked_at = 0, 0.0
         self._doubts: dict[str, _Doubt] = {}
         self._asked: list[_Doubt] = []
         self._given_up: set[str] = set()
@@ -111,20 +111,17 @@ class Callers:
     async def start(self) -> None:
         self._subscription = await self._bus.subscribe(self._inbox + ">", self._hear_producer)
         await self._listeners.start()
-        self._bus.on_reconnect.append(self._allow_for_outage)
-        if self._bus.epoch:
-            self._allow_for_outage()
 
     async def stop(self) -> None:
         self._awaited.clear()
-        if self._allow_for_outage in self._bus.on_reconnect:
-            self._bus.on_reconnect.remove(self._allow_for_outage)
         if self._subscription:
             await self._bus.unsubscribe(self._subscription)
         await self._listeners.stop()
 
-    def _allow_for_outage(self) -> None:
-        self._grace_until = time.monotonic() + _OUTAGE_GRACE_SECONDS
+    @property
+    def awaits_any(self) -> bool:
+        """Whether a caller that comes back is still to be told something."""
+        return bool(self._awaited)
 
     def check(self, callers: Collection[Caller]) -> dict[Caller, Absence]:
         """One round: returns those that earlier rounds have shown to be absent, and asks about the others."""
@@ -132,7 +129,8 @@ class Callers:
         for subject in self._listeners.deserted():
             if doubt := self._doubts.get(subject):
                 doubt.miss(self._round)
-        if now > self._checked_at + _STALE_SECONDS or now < self._grace_until or not self._bus.is_connected:
+        is_in_outage = not self._bus.is_connected or now < self._bus.reconnected_at + _OUTAGE_GRACE_SECONDS
+        if is_in_outage or now > self._checked_at + _STALE_SECONDS:
             self._doubts = {}
         self._round, self._checked_at = self._round + 1, now
         absent = {caller: absence for caller in callers if (absence := self._absence_of(caller))}

@@ -13,7 +13,7 @@ from ...schemas.wire.messages import Body, encode
 from ...schemas.wire.names import Lane, split_subject
 from ..nats import jetstream
 from ..nats.bus import BROKER_ERRORS, Bus
-from ..nats.stream_setup import Storage, ensure_stream
+from ..nats.stream_setup import Storage, ensure_stream, resize_stream
 
 # A worker vouches for what its instances hold every second, so this only passes when a machine is lost.
 ACK_WAIT_SECONDS = 3
@@ -30,18 +30,26 @@ ACK, HAND_BACK, STILL_WORKING = b"", b"-NAK", b"+WPI"
 HAND_BACK_FOR_50_MS = b'-NAK {"delay": 50000000}'
 
 
-async def ensure_queue(bus: Bus, storage: Storage, spec: ModelSpec, max_bytes: int) -> None:
-    stream = bus.names.stream(spec.name)
+async def ensure_stream_of(bus: Bus, storage: Storage, model: str, max_bytes: int) -> None:
     config = {
-        "name": stream,
-        "subjects": bus.names.queue_subjects(spec.name),
+        "name": bus.names.stream(model),
+        "subjects": bus.names.queue_subjects(model),
         "retention": "workqueue",
         "discard": "new",
         "max_msgs": MAX_QUEUED,
     }
     await ensure_stream(bus, storage, config, max_bytes)
+
+
+async def resize_all(bus: Bus, max_bytes: int) -> None:
+    for model in await queued_models(bus):
+        await resize_stream(bus, bus.names.stream(model), max_bytes)
+
+
+async def ensure_consumers(bus: Bus, spec: ModelSpec) -> None:
     if spec.error:
         return
+    stream = bus.names.stream(spec.name)
     wanted = {lane.consumer: _consumer_config(bus, spec, lane) for lane in spec.lanes if not has_sequences(spec.config)}
     # One that is being deleted is listed as null.
     for consumer in filter(None, (await jetstream.call(bus, f"CONSUMER.LIST.{stream}"))["consumers"] or ()):
@@ -68,18 +76,26 @@ async def _create_consumer(bus: Bus, stream: str, config: dict[str, Any]) -> Non
 
 async def remove_unused_lanes(bus: Bus, spec: ModelSpec) -> None:
     """Only once their instances have gone, since these acknowledge through them."""
-    stream, used = bus.names.stream(spec.name), {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes_and_twins)}
-    for name in set((await jetstream.find(bus, f"CONSUMER.NAMES.{stream}") or {}).get("consumers") or ()) - used:
+    await delete_consumers(bus, spec.name, {SEQUENCE_CONSUMER, *(lane.consumer for lane in spec.lanes_and_twins)})
+
+
+async def delete_consumers(bus: Bus, model: str, kept: Iterable[str] = ()) -> None:
+    stream = bus.names.stream(model)
+    for name in set(await jetstream.list_all(bus, f"CONSUMER.NAMES.{stream}", "consumers")).difference(kept):
         await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
 
 
+async def delete_queue(bus: Bus, model: str) -> None:
+    await jetstream.find(bus, f"STREAM.DELETE.{bus.names.stream(model)}")
+    bus.used_streams.pop(bus.names.stream(model), None)
+
+
 async def close_queue(bus: Bus, model: str) -> None:
-    """It keeps what it holds, and accepts no more requests until `ensure_queue`."""
+    """It keeps what it holds, and accepts no more requests until `ensure_stream_of`."""
     stream = bus.names.stream(model)
     if info := await jetstream.find(bus, f"STREAM.INFO.{stream}"):
         # A stream must keep the subjects that its consumers read.
-        for name in (await jetstream.call(bus, f"CONSUMER.NAMES.{stream}"))["consumers"] or ():
-            await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
+        await delete_consumers(bus, model)
         closed = {**info["config"], "subjects": [f"{bus.names.infer(model)}.closed"]}
         await jetstream.call(bus, f"STREAM.UPDATE.{stream}", closed)
 

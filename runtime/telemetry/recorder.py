@@ -19,7 +19,7 @@ from ...schemas.wire.messages import pack
 from ..catalog import Catalog
 from ..nats.bus import Bus
 from ..nats.wire import Message
-from .stats import LAST_INFERENCE_MS, ModelStats
+from .stats import LAST_INFERENCE_MS, ModelStats, StatsBook
 from .vitals import Monitor, Vitals
 
 FORMAT = 1
@@ -46,12 +46,16 @@ def has_work(gauges: Mapping[str, float]) -> bool:
 
 
 class Recorder:
-    def __init__(self, bus: Bus, catalog: Catalog, rows: Callable[[], Iterable[LiveStats]]) -> None:
+    def __init__(self, bus: Bus, catalog: Catalog, book: StatsBook, live: Callable[[], list[LiveStats]]) -> None:
+        """`book` has the member's own counters, and `live` gives those of what it runs."""
         # Asked in each second that has work, for gauges by model.
         self.more_gauges: Callable[[], Iterable[tuple[str, Mapping[str, float]]]] = list
         # Asked in every second, for gauges that show work by themselves.
         self.work_gauges: Callable[[], Iterable[tuple[str, Mapping[str, float]]]] = list
-        self._bus, self._catalog, self._rows = bus, catalog, rows
+        self._bus, self._catalog, self._book, self._live = bus, catalog, book, live
+        # As of the last beat: a copy of each of the book's rows, and the models that had others.
+        self._copies: dict[tuple[str, int], object] = {}
+        self._were_live: set[str] = set()
         self._records: deque[tuple[float, bytes]] = deque()
         self._bytes = 0
         self._counted: dict[str, list[int]] = {}
@@ -92,6 +96,15 @@ class Recorder:
             for model, figures in self.more_gauges():
                 gauges.setdefault(model, Counter()).update(figures)
             self._keep(now, ["counts", now, changes, {model: dict(+own) for model, own in gauges.items() if +own}])
+
+    def _rows(self) -> list[LiveStats]:
+        """The rows of the models that may have changed. Of thousands that have been called, most are asleep."""
+        live, copies = self._live(), self._copies
+        changed = {key: stats.row[:] for key, stats in self._book.items() if stats.row != copies.get(key)}
+        copies.update(changed)
+        were_live, self._were_live = self._were_live, {row[0] for row in live}
+        models = were_live | self._were_live | {model for model, _ in changed}
+        return [(*key, {}, stats) for key, stats in self._book.items() if key[0] in models] + live
 
     def _change_of(self, model: str, rows: list[list[int]]) -> dict[int, int]:
         """How a model's counters changed, summed over its rows: an ended instance's counts move to its worker's."""

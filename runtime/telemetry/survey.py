@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import chain
 from math import ceil, inf
 from typing import Any
 
@@ -16,18 +17,20 @@ from ...schemas.config.sequences import has_sequences, slots_of
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.fleet.signals import QueueSignal, wanted_instances
 from ...schemas.fleet.view import FleetView
+from ...schemas.wire.names import escape
 from ..catalog import Catalog
 from ..jobs.queue import backlog
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.clock import BrokerClock
 from ..nats.wire import Message
-from ..process import wait_for_event
+from ..process import in_batches, wait_for_event
 from ..queue import queues
 from .stats import StatsBook
 
 _ANSWER_SECONDS = 1.0
 # A member that is silent for this long is not coming back with the same counters.
 _GONE_SECONDS = 3600.0
+_EMPTY = queues.QueueState()
 
 
 @dataclass
@@ -49,7 +52,8 @@ class Survey:
 
     def __init__(self, bus: Bus, catalog: Catalog) -> None:
         self._bus, self._catalog, self._clock = bus, catalog, BrokerClock(bus)
-        self._reports: dict[str, tuple[float, list[Any]]] = {}
+        # By member: when it last reported, and its rows by model.
+        self._reports: dict[str, tuple[float, dict[str, list[Any]]]] = {}
         self._processes: dict[str, list[Any]] = {}
         self._of_the_gone = StatsBook()
         self._listeners: dict[str, Callable[[str], None]] = {}
@@ -61,15 +65,17 @@ class Survey:
             await self._bus.subscribe(self._bus.names.internal("report"), self._hear_report)
 
     async def take(self, models: Collection[str] | None = None) -> Snapshot:
-        live = await self._ask_members() if self._bus.is_connected else set[str]()
+        """With `models`, it looks only at their queues; and unless there are none, only at their counters."""
+        live = await self._ask_members(models or ()) if self._bus.is_connected else set[str]()
         snapshot = Snapshot(self._catalog.view, answered=live)
         self._processes = {member: rows for member, rows in self._processes.items() if member in snapshot.view.members}
         snapshot.processes = {name: (role, own) for rows in self._processes.values() for name, role, own in rows}
         for key, totals in self._of_the_gone.items():
             snapshot.totals[key].add(totals.used_slots())
-        for member, (heard_at, rows) in list(self._reports.items()):
+        for member, (heard_at, by_model) in list(self._reports.items()):
             is_gone = member not in snapshot.view.members and time.monotonic() - heard_at > _GONE_SECONDS
-            for model, version, gauges, row in rows:
+            own = [by_model.get(model, ()) for model in models] if models and not is_gone else by_model.values()
+            for model, version, gauges, row in chain.from_iterable(own):
                 snapshot.totals[model, version].add(row)
                 if member in live:
                     snapshot.gauges.update({(model, version, name): value for name, value in gauges.items()})
@@ -77,10 +83,13 @@ class Survey:
                     self._of_the_gone[model, version].add(row)
             if is_gone:
                 del self._reports[member]
+        served = snapshot.view.specs or {}
+        specs = {m: served[m] for m in (served if models is None else models) if m in served and served[m].versions}
         with contextlib.suppress(*BROKER_ERRORS):
-            for spec in (snapshot.view.specs or {}).values():
-                if spec.versions and (models is None or spec.name in models):
-                    self._add_queue(snapshot, spec, await self._state_of(spec))
+            queued = list(await queues.with_queues(self._bus, set(specs)))
+            states = dict(zip(queued, await in_batches(self._state_of, map(specs.__getitem__, queued)), strict=True))
+            for model, spec in specs.items():
+                self._add_queue(snapshot, spec, states.get(model, _EMPTY))
             await self._add_jobs(snapshot)
         return snapshot
 
@@ -103,14 +112,19 @@ class Survey:
 
     def _hear_report(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
-        self._reports[report["member"]] = (time.monotonic(), report["rows"])
-        self._processes[report["member"]] = report.get("processes", [])
+        by_model, news = self._reports.get(report["member"], (0.0, {}))[1], dict[str, list[Any]]()
+        for row in report["rows"]:
+            news.setdefault(row[0], []).append(row)
+        by_model.update(news)
+        self._reports[report["member"]] = (time.monotonic(), by_model)
+        if "processes" in report:
+            self._processes[report["member"]] = report["processes"]
         if listener := self._listeners.get(report["token"]):
             listener(report["member"])
 
-    async def _ask_members(self) -> set[str]:
+    async def _ask_members(self, models: Collection[str]) -> set[str]:
         await self.listen()
-        token, heard, done = secrets.token_hex(8), set[str](), asyncio.Event()
+        token, heard, done = " ".join([secrets.token_hex(8), *map(escape, models)]), set[str](), asyncio.Event()
         # One that has missed a heartbeat is likely dead, and would only hold the others up.
         recently = time.monotonic() - 1.5
         expected = {member for member, heard_at in self._catalog.heard_at.items() if heard_at > recently}

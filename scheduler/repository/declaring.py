@@ -5,15 +5,17 @@ import contextlib
 
 from ...runtime.logs import log
 from ...runtime.nats import jetstream
+from ...runtime.nats.bus import Bus
 from ...runtime.nats.stream_setup import NO_PLACE, Storage, is_out_of_room
 from ...runtime.queue import dead_letters, queues, stream_marks
 from ...runtime.role import Role
 from ...runtime.storage import uploads
 from ...runtime.telemetry import usage_store
 from ...schemas.config.model_config import is_decoupled
-from ...schemas.fleet.catalog import DesiredState
+from ...schemas.config.sequences import has_sequences
+from ...schemas.fleet.catalog import DesiredState, ModelSpec
 
-_FEWEST_BYTES, _LEAST_SHARE = 2 << 20, 1e-6
+_LEAST_SHARE = 1e-6
 # A cluster places a stream by what its nodes last said of their room, which they do at most once a second.
 _CLUSTER_NEWS_SECONDS = 1.1
 
@@ -34,17 +36,14 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
         await ensure_fixed_sizes()
     share = 1.0
     while True:
-        max_bytes = max(int(storage.queue_bytes * share), min(storage.queue_bytes, _FEWEST_BYTES))
+        max_bytes = storage.share_of_queue(share)
         try:
             if stored is None:
                 await dead_letters.ensure(role.bus, storage, share)
                 await usage_store.ensure(role.bus, storage, share)
                 if desired.mode == "explicit":
                     await uploads.ensure(role.bus, storage, max_bytes)
-            done = {spec.digest for spec in stored.serving.values()} if stored else ()
-            for spec in desired.serving.values():
-                if spec.digest not in done:
-                    await queues.ensure_queue(role.bus, storage, spec, max_bytes)
+            await _ensure_queues(role.bus, storage, desired, stored, max_bytes)
             await ensure_fixed_sizes()
             await role.catalog.store_desired_state(storage, desired, stored)
             break
@@ -56,6 +55,24 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
                 await asyncio.sleep(_CLUSTER_NEWS_SECONDS)
     if share < 1:
         log.warning("NATS has no room for --max-queue-bytes for every model", bytes_each=max_bytes)
+
+
+async def _ensure_queues(
+    bus: Bus, storage: Storage, desired: DesiredState, stored: DesiredState | None, max_bytes: int
+) -> None:
+    """A sequence model always has its queue: one that is made on demand may reorder its first requests."""
+
+    def with_queues(state: DesiredState) -> dict[str, ModelSpec]:
+        specs = state.serving.values()
+        return {spec.digest: spec for spec in specs if not storage.is_on_demand(state) or has_sequences(spec.config)}
+
+    if storage.is_on_demand(desired) and max_bytes < storage.queue_bytes:
+        await queues.resize_all(bus, max_bytes)
+    done = with_queues(stored) if stored else {}
+    for digest, spec in with_queues(desired).items():
+        if digest not in done:
+            await queues.ensure_stream_of(bus, storage, spec.name, max_bytes)
+            await queues.ensure_consumers(bus, spec)
 
 
 async def restore(role: Role) -> None:

@@ -1,7 +1,6 @@
 """Writes the desired state, one change at a time, while its scheduler is the newest."""
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import Callable
 from math import inf
@@ -11,7 +10,7 @@ from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.stream_setup import Storage
 from ...runtime.role import Role
 from ...schemas.errors import Code, InferenceError
-from ...schemas.fleet.catalog import DesiredState, ModelSpec
+from ...schemas.fleet.catalog import DesiredState, ModelSpec, fields_of
 from ...schemas.wire.messages import pack
 from ..policy import rollout
 from .declaring import declare
@@ -45,7 +44,7 @@ class Registrar:
         # The broker may have come back empty.
         self._role.bus.on_reconnect.append(self._doubt_the_broker)
         await self._keep_writing(change, is_starting=True)
-        self._catalog.on_change.append(self.wake)
+        self._catalog.on_change.append(self._follow_catalog)
         self._catalog.on_heartbeat.append(self._beat)
         self.has_started.set()
         self.wake()
@@ -59,6 +58,12 @@ class Registrar:
 
     def wake(self) -> None:
         self._work.set()
+
+    def _follow_catalog(self) -> None:
+        """Instances come and go all the time, and matter only to a model with a change that has not gone through."""
+        changed, desired = self._catalog.changed, self._catalog.view.desired
+        if changed is None or desired.candidates or changed & desired.rejections.keys():
+            self.wake()
 
     def _beat(self) -> None:
         if self._catalog.has_heard_everyone and not self._knew_workers:
@@ -110,7 +115,7 @@ class Registrar:
 
     def _fitted(self, spec: ModelSpec) -> ModelSpec:
         """Marks a spec as failed if it is too large for the broker, so that it does not hold up the others."""
-        if (size := len(pack(dataclasses.asdict(spec)))) + _SPARE_BYTES <= self._role.bus.max_payload:
+        if (size := len(pack(fields_of(spec)))) + _SPARE_BYTES <= self._role.bus.max_payload:
             return spec
         return ModelSpec(spec.name, error=f"its configuration and labels take {size} bytes, over NATS's max_payload")
 

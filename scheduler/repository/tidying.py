@@ -55,7 +55,7 @@ class Tidier:
         all_agree = all(other.repository == self._catalog.me.repository for other in view.schedulers)
         state = None
         if self._catalog.has_heard_everyone and self._registrar.is_writer and all_agree:
-            state = (view.desired.revision, view.workers_are_current, {report.digest for report in view.reports()})
+            state = (view.desired.revision, view.workers_are_current, self._left_over())
         for model in list(self._retiring):
             if state is None or model in view.desired.serving:
                 cancel(self._retiring.pop(model))
@@ -63,16 +63,25 @@ class Tidier:
             self._seen, self._uploads = state, self._uploads | self._used_uploads() if state else set()
             self._changed.set()
 
+    def _left_over(self) -> set[tuple[str, str]]:
+        """The model and digest of each version that has instances and does not serve."""
+        view = self._catalog.view
+        serving, running = view.desired.serving, {(report.model, report.digest) for report in view.reports()}
+        return {
+            (model, digest) for model, digest in running if model not in serving or digest not in serving[model].digests
+        }
+
     async def _tidy(self) -> None:
         if self._seen is None:
             return
         async with self._registrar.lock:
             view = self._catalog.view
-            for model in await queues.queued_models(self._bus) - view.desired.serving.keys() - self._retiring.keys():
+            queued = await queues.queued_models(self._bus)
+            for model in queued - view.desired.serving.keys() - self._retiring.keys():
                 self._retiring[model] = spawn(self._retire(model))
             self._review()
             if view.workers_are_current:
-                await self._remove_lanes()
+                await self._remove_lanes(queued)
                 await self._remove_records()
                 await self._remove_uploads()
 
@@ -92,12 +101,11 @@ class Tidier:
                 await uploads.discard(self._bus, subject)
         self._uploads &= used
 
-    async def _remove_lanes(self) -> None:
-        view = self._catalog.view
-        self._tidy_lanes &= {spec.digest for spec in view.desired.serving.values()}
-        for spec in view.desired.serving.values():
-            is_alone = all(report.digest in spec.digests for report in view.reports() if report.model == spec.name)
-            if is_alone and spec.digest not in self._tidy_lanes:
+    async def _remove_lanes(self, queued: set[str]) -> None:
+        serving = self._catalog.view.desired.serving
+        self._tidy_lanes &= {spec.digest for spec in serving.values()}
+        for spec in [serving[model] for model in queued & serving.keys()]:
+            if spec.digest not in self._tidy_lanes and spec.name not in dict(self._left_over()):
                 await queues.remove_unused_lanes(self._bus, spec)
                 self._tidy_lanes.add(spec.digest)
 
@@ -138,8 +146,7 @@ class Tidier:
                     # A request that it accepted between the last look and the removal would never be answered.
                     await queues.close_queue(self._bus, model)
                     await sweep()
-                    await jetstream.find(self._bus, f"STREAM.DELETE.{self._bus.names.stream(model)}")
-                    self._bus.used_streams.pop(self._bus.names.stream(model), None)
+                    await queues.delete_queue(self._bus, model)
                     log.info("removed the queue of a model that is not loaded", model=model)
 
         try:

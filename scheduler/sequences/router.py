@@ -123,6 +123,15 @@ class Router:
             ]
             await first_of(self._is_over.wait(), *work)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no step and no stream, and Redis has said that no sequence is live."""
+        return bool(self.version_routers) and all(
+            router.gauges
+            and not (any(router.gauges.values()) or len(router.queues) or any(router.open_streams.callers()))
+            for router in self.version_routers.values()
+        )
+
     def beat(self) -> None:
         self._reader.check_alive()
         if not self._has_surveyed and any(router.gauges for router in self.version_routers.values()):

@@ -15,9 +15,9 @@ from ...schemas.wire.names import Lane
 
 
 class Gauge:
-    def __init__(self, role: Role, spec: ModelSpec) -> None:
+    def __init__(self, role: Role, spec: ModelSpec, last_counted: int | None) -> None:
         self._role, self._bus, self._spec = role, role.bus, spec
-        self._last_counted: int | None = None
+        self._last_counted = last_counted
         self._announced: Counter[Rank] = Counter()
         self._subscriptions: list[Subscription] = []
         # Messages that are no live arrivals: those since the last look, and those that it found not yet stored.

@@ -1,13 +1,13 @@
 """Ends requests that should not go on: expired, cancelled, orphaned, invalid, unservable or too many.
 
-It reads, answers and deletes, and never pulls, so it is not in a request's way. While a queue is empty it does nothing.
+It reads, answers and deletes, and never pulls, so it is not in a request's way. It ends once its queue has been idle.
 What it reads also goes to `Sharing`, which reorders a queue that several tenants wait in.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import compress
 from math import inf
 
@@ -17,8 +17,9 @@ from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Stored
 from ...runtime.nats.storage_probe import is_probe
+from ...runtime.process import wait_for_event
 from ...runtime.queue import queues
-from ...runtime.queue.arrivals import next_arrival
+from ...runtime.queue.arrivals import Arrivals
 from ...runtime.queue.callers import Absence, Caller
 from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.held_requests import ask_workers
@@ -50,17 +51,24 @@ _READS_PER_PASS, _ENDS_AT_ONCE = 2000, 512
 _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE = 64, 1 << 20
 # For this long after a refusal, requests are read as they come.
 _ALERT_SECONDS = 5.0
+_IDLE_SECONDS = 5.0
+# All the sweepers whose models keep up share this many looks a second, though none waits longer than this.
+_LOOKS_PER_SECOND, _LONGEST_REST_SECONDS = 100, 1.0
 _throttle = Throttle()
 
 
 class Sweeper:
-    def __init__(self, role: Role, clock: BrokerClock, spec: ModelSpec, cancellations: Cancellations) -> None:
+    def __init__(
+        self, role: Role, clock: BrokerClock, spec: ModelSpec, cancellations: Cancellations, last: int | None = None
+    ) -> None:
+        """`last` is the queue's last number when its previous sweeper ended."""
         self._role, self._bus, self._clock, self._spec = role, role.bus, clock, spec
         self._stream, self._cancellations = role.bus.names.stream(spec.name), cancellations
         self._alert_until = 0.0
         # Whether a request has been published since the last look, and the queue's last number at that look.
-        self._expects_more, self._last_stored = False, 0
-        self._gauge = Gauge(role, spec)
+        self._expects_more, self.last_stored = False, last or 0
+        self._has_arrival, self._may_rest_long = asyncio.Event(), False
+        self._gauge = Gauge(role, spec, last)
         self._orphans = QueuedCallers(role.bus, spec.config)
         self._sharing = Sharing(role, spec)
         self._start_over()
@@ -84,17 +92,32 @@ class Sweeper:
         if (sequence := self._backlog.find(reply)) is not None:
             self._backlog.condemn(sequence, cancelled(), now + _PASS_SECONDS)
 
-    async def run(self) -> None:
+    def hear_arrival(self, is_live: bool) -> None:
+        """A background request waits until its lane is opened, so it is not left for long."""
+        self._has_arrival.set()
+        self._may_rest_long &= is_live
+
+    async def run(self, arrivals: Arrivals, count_sweepers: Callable[[], int]) -> None:
+        """Returns once the queue has been idle for a while. What `arrivals` tells must reach `hear_arrival`."""
+        is_news = True
         try:
             await self._orphans.callers.start()
             await self._sharing.start()
             while True:
+                if self._has_arrival.is_set():
+                    self._expects_more = is_news
+                    # With many models that keep up, looks at their empty queues are most of a scheduler's work.
+                    share = min(count_sweepers() / _LOOKS_PER_SECOND, _LONGEST_REST_SECONDS) * self._may_rest_long
+                    await self._rest(time.monotonic() + max(_READ_AGE_SECONDS, share), max(_PASS_SECONDS, share / 3))
+                self._has_arrival.clear()
+                self._may_rest_long = self._spec.name in self._role.catalog.view.running_models
+                arrivals.watch(self._spec.name, looks_now=False)
                 await retry(self.sweep_until_empty, f"sweep the queue of {self._spec.name}")
-                epoch = self._bus.epoch
-                await next_arrival(self._bus, self._spec.name)
-                self._expects_more = epoch == self._bus.epoch
-                # With many models that keep up, looks at their empty queues are most of a scheduler's work.
-                await self._rest(time.monotonic() + _READ_AGE_SECONDS)
+                # One that was heard before the last look may have been counted by it.
+                is_news = not self._has_arrival.is_set()
+                while not await wait_for_event(self._has_arrival, _IDLE_SECONDS):
+                    if not self._orphans.callers.awaits_any:
+                        return
         finally:
             await self._orphans.callers.stop()
             await self._sharing.stop()
@@ -111,6 +134,7 @@ class Sweeper:
             await self._sharing.open_lanes(state)
             now = time.monotonic()
             self._oldest_seconds = now - self._clock.to_local(state.oldest_stored_at, now)
+            self._may_rest_long &= self._oldest_seconds < _READ_AGE_SECONDS
             read_at = await self._read_on(state)
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
@@ -135,16 +159,16 @@ class Sweeper:
         except BROKER_ERRORS:
             self._role.storage.doubt(self._spec.name)
             raise
-        if expects_more and state.last == self._last_stored:
+        if expects_more and state.last == self.last_stored:
             self._role.storage.doubt(self._spec.name)
-        self._last_stored = state.last
+        self.last_stored = state.last
         return state
 
-    async def _rest(self, until: float) -> None:
+    async def _rest(self, until: float, step: float = _PASS_SECONDS) -> None:
         """For one pass at least, and no longer if there is something to do."""
         await asyncio.sleep(QUICK_PASS_SECONDS if self._sharing.is_moving else _PASS_SECONDS)
         while not (self._backlog.to_end or self._is_urgent() or time.monotonic() >= until):
-            await asyncio.sleep(_PASS_SECONDS)
+            await asyncio.sleep(step)
 
     def _is_urgent(self) -> bool:
         """Whether even young requests are worth reading."""

@@ -12,7 +12,7 @@ MAX_ESCAPED_NAME = 150
 MAX_REPLY_LENGTH = 256
 
 # How the broker spells the reply subject of a request that comes from another account.
-_OTHER_ACCOUNT = "_R_."
+OTHER_ACCOUNT = "_R_."
 _RESERVED = re.compile(rb"[^A-Za-z0-9_-]")
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
 _LANE = re.compile(r"(?:\.v(0|[1-9][0-9]{0,17}))?(?:\.p([1-9][0-9]{0,17})|(\.background))?(\.late|\.ahead)?")
@@ -32,7 +32,7 @@ def is_reply_subject(subject: object, prefix: str) -> bool:
     """Whether the fleet may publish to a subject that a caller named: an empty publish can delete a stream."""
     return (
         type(subject) is str
-        and subject.startswith((prefix, _OTHER_ACCOUNT))
+        and subject.startswith((prefix, OTHER_ACCOUNT))
         and len(subject) <= MAX_REPLY_LENGTH
         and _LITERAL_SUBJECT.fullmatch(subject) is not None
     )

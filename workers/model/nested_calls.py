@@ -70,7 +70,8 @@ class NestedCalls:
 
     def _follow_catalog(self) -> None:
         self._callees.clear()
-        self.producer.outbox.known_models = set(self.catalog.view.specs or ())
+        if self.catalog.changed is None:
+            self.producer.outbox.known_models = set(self.catalog.view.specs or ())
         if self._launch.name.partition("/")[0] in self.catalog.view.members:
             self._has_heard_own_worker.set()
 
