@@ -65,6 +65,10 @@ class Admission:
 
 
 class Admissions(dict[tuple[str, int], Admission]):
+    def __init__(self) -> None:
+        # By model, the versions that had requests queued when it was last heard of.
+        self._queued_versions: dict[str, set[int]] = {}
+
     def __missing__(self, key: tuple[str, int]) -> Admission:
         admission = self[key] = Admission(key[0])
         return admission
@@ -74,5 +78,6 @@ class Admissions(dict[tuple[str, int], Admission]):
 
     def _hear_lengths(self, message: Message) -> None:
         model, lengths = unescape(message.subject.rpartition(".")[2]), msgpack.unpackb(message.data)
-        for version in {version for name, version in self if name == model} | {version for version, *_ in lengths}:
+        before, self._queued_versions[model] = self._queued_versions.get(model, ()), {v for v, *_ in lengths}
+        for version in self._queued_versions[model].union(before):
             self[model, version].hear_lengths({level: count for v, level, count in lengths if v == version})

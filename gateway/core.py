@@ -37,6 +37,7 @@ from .keys import Keys
 from .keys_file import KeysFile
 from .options import GatewayOptions
 from .quotas import Quotas
+from .readiness import Readiness
 
 _IS_READY_SECONDS = 5
 
@@ -92,11 +93,12 @@ class Core:
         self.bus, self.keepalives = role.bus, Keepalives()
         self.refusal: str | None = "the gateway is starting, and waits for JetStream"
         self.admissions, self.budget = Admissions(), Budget(role.settings.max_buffered_bytes)
-        self.role, self._strict_readiness = role, options.strict_readiness
+        self.role, self._readiness = role, Readiness(options.strict_readiness)
         self._targets: dict[tuple[str, int | None], Target] = {}
+        # By model, the versions that its targets are kept under.
+        self._versions_asked: dict[str, list[int | None]] = {}
         self._packers: dict[tuple[str, int, str], Packer] = {}
         self.tracer = open_tracer(role.settings, "gateway")
-        self._has_settled = False
         self._throttle = Throttle()
         role.catalog.on_change.append(self._follow_catalog)
         role.catalog.on_change.append(role.storage.check_what_others_found)
@@ -111,20 +113,19 @@ class Core:
         return self.role.catalog.storage
 
     def _follow_catalog(self) -> None:
-        self._targets.clear()
+        changed = self.role.catalog.changed
+        self._readiness.follow(self.view, changed)
+        for model in list(self._versions_asked) if changed is None else changed:
+            for version in self._versions_asked.pop(model, ()):
+                del self._targets[model, version]
+        if changed is not None:
+            return
         self.producer.outbox.known_models = set(self.view.specs or ())
         self.has_levels = any(priority_levels(spec.config) for spec in (self.view.specs or {}).values())
-        states = {status.state for _, _, status in self.view.statuses()}
-        is_over = State.READY in states or (self._callers_load_models and State.ABSENT not in states)
-        self._has_settled |= is_over and State.LOADING not in states
         served = {(spec.name, version) for spec in (self.view.specs or {}).values() for version in spec.versions}
         self._packers = {key: packer for key, packer in self._packers.items() if key[:2] in served}
         for key in self.admissions.keys() - served:
             del self.admissions[key]
-
-    @property
-    def _callers_load_models(self) -> bool:
-        return self.view.desired.mode == "explicit"
 
     def require_broker(self) -> None:
         if not self.role.bus.is_connected or not self.role.catalog.is_heard:
@@ -140,18 +141,9 @@ class Core:
         self.require_broker()
 
     def require_ready(self) -> None:
-        """Ready once the first loading is over, and then while any model serves; or, if strict, while all do."""
         self.require_storage()
-        statuses = list(self.view.statuses())
-        unready = [
-            f"{spec.name}: {status.reason or fault or 'loading'}"
-            for spec, _, status in statuses
-            if (fault := self.role.storage.fault_for(spec.name)) or status.state != State.READY
-        ]
         self.view.require_specs()
-        # A load balancer must not hide the gateway through which a model would be loaded.
-        is_useless = len(unready) == len(statuses) and not self._callers_load_models
-        if unready and (self._strict_readiness or not self._has_settled or is_useless):
+        if unready := self._readiness.objections(self.role.storage.faults):
             # This needs no key, and a reason can quote a model's files.
             why = "some models are not ready; the index says why" if self.keys.is_on else "; ".join(unready)
             raise InferenceError(Code.UNAVAILABLE, why)
@@ -211,6 +203,7 @@ class Core:
             known = (config or spec.config, is_decoupled(config or spec.config), Signature(config) if config else None)
             target = Target(spec, lane, *known, stats, packer, admission, terms)
             self._targets[model, version] = target
+            self._versions_asked.setdefault(model, []).append(version)
         return target
 
     def explain(self, target: Target, error: InferenceError) -> InferenceError:

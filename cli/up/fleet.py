@@ -57,6 +57,9 @@ _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
 _STEADY_SECONDS = 10.0
 _QUIET_SECONDS = 5.0
+# The pause between two looks at the index grows with it, so that they take a small part of the gateway's time.
+_LOOK_SECONDS_EACH = 1e-4
+_MOST_LISTED = 50
 # Of the lists whose variables do not have one value on each line.
 _SEPARATORS = {"models": ",", "allowed_hosts": ",", "webhook_hosts": ","}
 _GATEWAY_VARIABLES = (*KEY_VARIABLES.values(), variable_for("webhook_secret"))
@@ -342,10 +345,9 @@ class Fleet:
             if index and time.monotonic() > speak_at:
                 # In explicit mode each look lists the repositories.
                 speak_at, pause = inf, 0.25
-                log.info(
-                    "still loading; the other models serve", models=[e["name"] for e in index if not is_settled(e)]
-                )
-            await asyncio.sleep(pause)
+                loading = [entry["name"] for entry in index if not is_settled(entry)]
+                log.info("still loading; the other models serve", models=loading[:_MOST_LISTED], count=len(loading))
+            await asyncio.sleep(max(pause, _LOOK_SECONDS_EACH * len(index or ())))
         self._has_started = True
         failed = [entry for entry in index if _has_failed(entry)]
         if failed and self._options.exit_on_error:
@@ -373,10 +375,13 @@ class Fleet:
             f"inferfleet is ready: serving {ready} of {len(wanted)} model versions in {repositories}",
             "",
         ]
-        for entry in index:
+        listed = index if len(index) <= _MOST_LISTED else [entry for entry in wanted if entry["state"] != "READY"]
+        for entry in listed[:_MOST_LISTED]:
             version = f"v{entry['version']}" if "version" in entry else ""
             state = f"{entry['state']}  {entry.get('reason', '')}" if _is_wanted(entry) else "not loaded"
             lines.append(f"  {entry['name']:{width}}  {version:4} {state}".rstrip())
+        if len(index) > _MOST_LISTED:
+            lines.append("  `inferfleet status` lists the models")
         addresses = {
             "HTTP": f"{'https' if self._has_tls else 'http'}://{host_and_port(options.host, options.http_port)}",
             "gRPC": host_and_port(options.host, options.grpc_port) if options.grpc_port else "off",

@@ -31,10 +31,14 @@ class StorageWatch:
         # Before any request is sent again, since a deadlocked stream then holds up the new connection too.
         bus.on_reconnect.append(self._report_silence)
 
+    @property
+    def faults(self) -> list[StorageFault]:
+        """Those that this member has found in NATS, and those of Redis, which only a router can know of."""
+        return [*self._in_nats, *(fault for fault in self._catalog.announced_faults if fault.broker == REDIS)]
+
     def fault_for(self, model: str = "") -> StorageFault | None:
-        """What keeps this model from serving, or with no model, all of them. Only a router can know of Redis."""
-        announced = [fault for fault in self._catalog.announced_faults if fault.broker == REDIS]
-        return next((fault for fault in (*self._in_nats, *announced) if fault.model in ("", model)), None)
+        """What keeps this model from serving, or with no model, all of them."""
+        return next((fault for fault in self.faults if fault.model in ("", model)), None)
 
     def doubt(self, model: str) -> None:
         """Has this model's queue probed. Call it when a request seems not to have been stored."""

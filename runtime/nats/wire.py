@@ -101,7 +101,8 @@ class Wire(Client):
 
     def _command(self, command: bytes) -> None:
         _at_once(self._send_command(command))
-        _at_once(self._flush_pending())
+        if self._flush_queue and self._flush_queue.empty():
+            _at_once(self._flush_pending())
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if sid not in self._taps:

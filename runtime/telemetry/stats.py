@@ -8,7 +8,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import compress, count
 from typing import NamedTuple
 
 from ...schemas.errors import Code, InferenceError, QuotaExceeded
@@ -149,10 +149,10 @@ class ModelStats:
             self.row[_SYMPTOMS[code]] += 1
 
     def add(self, row: Sequence[int]) -> None:
-        self._make_room(len(row))
-        for slot, value in zip(range(ROW_LENGTH), row, strict=False):
-            if value:
-                self.row[slot] = max(self.row[slot], value) if slot == LAST_INFERENCE_MS else self.row[slot] + value
+        slots = list(compress(range(ROW_LENGTH), row))
+        self._make_room(slots[-1] + 1 if slots else 0)
+        for slot in slots:
+            self.row[slot] = max(self.row[slot], row[slot]) if slot == LAST_INFERENCE_MS else self.row[slot] + row[slot]
 
 
 class StatsBook(dict[tuple[str, int], ModelStats]):

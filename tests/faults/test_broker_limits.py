@@ -12,18 +12,11 @@ from inferfleet.runtime.nats.stream_setup import Storage, ensure_stream
 from inferfleet.runtime.settings import Settings
 from support.callers import body_of, floats_in
 from support.models import Puppet
+from support.processes import limited_nats
 from support.sequences import PATIENT, STATE, Tally, output, step
 from support.waiting import until, wait_until
 
 MEGABYTE = 1 << 20
-
-
-def limited_nats(cluster, server="", account=""):
-    (cluster.folder / "limits.conf").write_text(
-        f"jetstream {{ {server} }}\nno_auth_user: u\n"
-        f"accounts {{ A {{ users: [{{ user: u, password: p }}], jetstream {{ {account or 'max_streams: -1'} }} }} }}"
-    )
-    return cluster.nats("-c", "limits.conf")
 
 
 async def test_a_fleet_serves_under_every_limit_that_it_can_keep(cluster):

@@ -152,3 +152,11 @@ class Cluster(Endpoints):
         wait_until(lambda: "inferfleet is ready" in process.log or process.popen.poll() is not None, 120)
         assert process.popen.poll() is None, process.log
         return process
+
+
+def limited_nats(cluster, server="", account=""):
+    (cluster.folder / "limits.conf").write_text(
+        f"jetstream {{ {server} }}\nno_auth_user: u\n"
+        f"accounts {{ A {{ users: [{{ user: u, password: p }}], jetstream {{ {account or 'max_streams: -1'} }} }} }}"
+    )
+    return cluster.nats("-c", "limits.conf")
