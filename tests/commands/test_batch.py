@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import termios
@@ -236,9 +237,9 @@ def test_it_rides_out_a_gateways_restart_and_shows_progress_on_a_terminal(fleet,
             shown += terminal.read(4096)
         (fleet.held / "hold").unlink()
         fleet.front.start()
-        while b"100/100 [" not in shown:
+        while not re.search(rb"100/100 \[[0-9:]+<00:00", shown):
             shown += terminal.read(4096)
-        assert process.wait() == 0 and b"<00:00" in shown
+        assert process.wait() == 0
     assert lines_of(tmp_path / "out.jsonl") == HUNDRED
 
 
