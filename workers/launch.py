@@ -43,6 +43,8 @@ class Launch:
     name: str
     # Whether it needs a turn from the rate limiter for each batch.
     is_limited: bool = False
+    # Whether its worker may run several instances of this version, which can then share their weights.
+    has_peers: bool = False
 
     @property
     def digest(self) -> str:

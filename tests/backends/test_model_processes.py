@@ -52,7 +52,8 @@ PARENT = """
                 forked = passing_thread.submit(fork, lambda: time.sleep(300)).result()
             self.memory = SharedMemory(create=True, size=1)
             others = [orphan(), orphan(env={"PATH": os.defpath}), orphan(start_new_session=True)]
-            return [os.getpid(), self.memory.name, forked, *others]
+            daemon = fork(lambda: (os.setsid(), time.sleep(300)))
+            return [os.getpid(), self.memory.name, forked, daemon, *others]
 
         def terminate(self):
             with forking.Pool(1) as pool:

@@ -5,6 +5,7 @@ import io
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 from inferfleet.schemas.errors import Code, InferenceError
@@ -343,3 +344,19 @@ class Net(torch.nn.Dropout):
     (cluster.folder / "net.py").write_text(source)
     cluster.up("--model=net.py:Net")
     assert cluster.request("POST", "/v2/models/Net/predict", {"x": [1, 2]}).json == [1, 2]
+
+
+@pytest.mark.parametrize("writer", ["traced_model", "exported_model"])
+def test_instances_map_one_copy_of_the_weights_which_overwriting_leaves_alone(tmp_path, monkeypatch, torch, writer):
+    from support.backends import torch_models
+
+    def load(weight):
+        torch.nn.init.constant_((layer := torch.nn.Linear(2048, 1024, bias=False)).weight, weight / 2048)
+        config = torch_models.tensors("input", "x", dims=2048) + torch_models.tensors("output", "y", dims=1024)
+        return Loaded(getattr(torch_models, writer)(tmp_path, "m", config, layer, torch.ones(2048)), has_peers=True)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    models = [load(3), load(5)]
+    assert [model.infer({"x": np.ones(2048, np.float32)})["y"][0] for model in models] == [3, 5]
+    maps = psutil.Process().memory_maps()
+    assert [entry.rss >> 20 for entry in maps if entry.path.startswith(str(tmp_path / "cache"))] == [8, 8]

@@ -31,10 +31,15 @@ class Context:
     slot: Slot
     threads: int
     host: "Host"
+    has_peers: bool = False
+
+    @property
+    def version_folder(self) -> Path:
+        return self.folder / str(self.version)
 
     def model_file(self, config: Config) -> Path:
         """The model's file or folder, which is there. For a model that names none, it is the version's folder."""
-        files = self.folder / str(self.version)
+        files = self.version_folder
         path = files / choose_file(config, lambda name: (files / name).exists())
         if not path.exists():
             hint = f"; default_model_filename can name one of {others}" if (others := similar_files(path)) else ""

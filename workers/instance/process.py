@@ -1,6 +1,8 @@
 """The process of one model instance. The model has the main thread, and the connection to NATS has another."""
 
 import asyncio
+import contextlib
+import ctypes
 import gc
 import os
 import socket
@@ -155,4 +157,7 @@ def serve(launch: Launch, control: socket.socket, ledger: Ledger) -> None:
         host.tell_supervisor({"error": _explain(error, launch)})
         return
     exit_if_child()
+    # Loading often leaves a freed copy of the weights behind.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
     Instance(launch, model, ledger, control).run()

@@ -14,12 +14,13 @@ from inferfleet.workers.placement import Slot
 
 
 class Loaded:
-    def __init__(self, folder, kind="CPU", may_use_cpu=True, threads=1, **choices):
+    def __init__(self, folder, kind="CPU", may_use_cpu=True, threads=1, has_peers=False, **choices):
         spec = read_model(folder, 60, choices=Choices(**choices))
         if spec.error:
             raise LoadError(spec.error)
         slot = Slot("test", kind, 0, may_use_cpu)
-        self.model = Model(Launch(Settings(), spec, spec.versions[-1], str(folder), slot, threads, "test"), None)
+        launch = Launch(Settings(), spec, spec.versions[-1], str(folder), slot, threads, "test", has_peers=has_peers)
+        self.model = Model(launch, None)
         self.config = self.model.config
 
     def batch(self, *requests, outputs=()):

@@ -6,7 +6,7 @@ from inferfleet.schemas.config.rules import check_devices
 from inferfleet.schemas.errors import ConfigError
 from inferfleet.schemas.fleet.catalog import DesiredState, InstanceReport, Member, ModelSpec
 from inferfleet.schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, FleetView
-from inferfleet.workers.placement import place, threads_each
+from inferfleet.workers.placement import place, threads_beside, threads_each
 
 PLAN = 'backend: "tensorrt" default_model_filename: "model.plan"'
 
@@ -51,6 +51,7 @@ def test_only_kind_gpu_insists_on_its_device():
 
 def test_instances_share_the_cores_and_each_gets_a_thread():
     assert [threads_each(8, instances) for instances in (0, 1, 2, 3, 20)] == [8, 8, 4, 2, 1]
+    assert [threads_beside(8, others) for others in (0, 0.2, 0.5, 1, 1.2, 3, 20)] == [8, 8, 4, 4, 4, 2, 1]
 
 
 def test_a_worker_without_a_gpu_runs_a_models_other_groups():

@@ -28,10 +28,12 @@ from .session import (
     NoProvider,
     accelerators_in,
     gpu_providers,
+    open_on_cpu,
     open_session,
     ort,
     run_options,
     session_options,
+    warm_up,
 )
 
 _DATATYPES = {
@@ -113,7 +115,7 @@ def load(config: Config, context: Context) -> JoinedBackend:
     if session is None:
         if accelerators_in(config):
             log.warning("gpu_execution_accelerator has no effect on this instance, which runs on the CPU")
-        session = open_session(context.model_file(config), session_options(config, context.threads), [])
+        session = open_on_cpu(config, context)
     inputs = [_declared(node) for node in session.get_inputs()]
     inputs += [_declared(node)._replace(is_optional=True) for node in session.get_overridable_initializers()]
     complete_config(config, inputs, [_declared(node) for node in session.get_outputs()])
@@ -174,4 +176,6 @@ def _as_array(value: Any) -> Array:
     return np.ndarray(value.shape(), dtype_of("BF16"), data)
 
 
+# In a template, so that instances share the result.
+warm_up()
 BACKEND = load

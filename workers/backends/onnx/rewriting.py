@@ -13,11 +13,13 @@ from .operators import operators_in
 # The fields of ONNX's messages that are needed here, which spares the onnx package. Protobuf keeps the others as they
 # are. Each is read as repeated, which is the same on the wire.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
-    "Model": {"graph": (7, "Graph")},
+    "Model": {"ir_version": (1, "int64"), "graph": (7, "Graph"), "opset_import": (8, "Operators")},
+    "Operators": {"version": (2, "int64")},
     "Graph": {"node": (1, "Node"), "output": (12, "Value"), "value_info": (13, "Value")},
     "Node": {"output": (2, "bytes"), "op_type": (4, "bytes"), "attribute": (5, "Attribute")},
     "Attribute": {
         "name": (1, "bytes"),
+        "f": (2, "float"),
         "s": (4, "bytes"),
         "floats": (7, "float"),
         "ints": (8, "int64"),
@@ -30,7 +32,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Shape": {"dim": (1, "Dimension")},
     "Dimension": {"dim_value": (1, "int64")},
 }
-_FLOAT_TENSOR, _STRING_ATTRIBUTE, _FLOATS_ATTRIBUTE = 1, 3, 6
+_FLOAT_TENSOR, _FLOAT_ATTRIBUTE, _STRING_ATTRIBUTE, _FLOATS_ATTRIBUTE = 1, 1, 3, 6
 _DEFAULT_LOCALE = "en_US.UTF-8"
 _MOST_LOGGED_CLASSES = 100
 
@@ -49,6 +51,13 @@ def rewritten_model(path: Path) -> bytes | None:
             if rewrite := _REWRITES.get(b"".join(node.op_type).decode(errors="replace")):
                 rewrite(graph, node)
     return model.SerializeToString()
+
+
+def empty_model() -> bytes:
+    """A model that only gives a constant."""
+    value = {"name": [b"value_float"], "f": [0], "type": [_FLOAT_ATTRIBUTE]}
+    graph = {"node": [{"output": [b"y"], "op_type": [b"Constant"], "attribute": [value]}], "output": [{"name": [b"y"]}]}
+    return _model_class()(ir_version=[8], opset_import=[{"version": [17]}], graph=[graph]).SerializeToString()
 
 
 def _keep_as_tensor(graph: Any, node: Any) -> None:

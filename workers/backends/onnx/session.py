@@ -8,8 +8,10 @@ from typing import Any
 from ....schemas.config.formats import GPU_ACCELERATORS
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import ConfigError, LoadError, missing_extra
+from ...shared_weights import open_shared
+from ..base import Context
 from ..settings import choice, switch, whole_number
-from .rewriting import rewritten_model
+from .rewriting import empty_model, rewritten_model
 
 # Importing it would otherwise start a thread, which reports to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -132,6 +134,34 @@ def open_session(path: Path, options: Any, providers: list[Provider]) -> Any:
     session.disable_fallback()
     _require(providers, session.get_providers())
     return session
+
+
+def open_on_cpu(config: Config, context: Context) -> Any:
+    """Opens the model. Several instances map one copy of it, which is optimized and has its weights packed."""
+    path = context.model_file(config)
+
+    def write(folder: Path) -> None:
+        options = session_options(config, context.threads)
+        options.optimized_model_filepath = str(folder / "model.onnx")
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+        open_session(path, options, [])
+
+    def read(folder: Path) -> Any:
+        options = session_options(config, context.threads)
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return open_session(folder, options, [])
+
+    settings = [ascii(path), ort.__version__, config["optimization"]]
+    shared = context.has_peers and open_shared(context.version_folder, settings, write, read)
+    return shared or open_session(path, session_options(config, context.threads), [])
+
+
+def warm_up() -> None:
+    """Has the runtime build its tables of kernels, as it does for a first session. It starts no thread."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    ort.InferenceSession(empty_model(), options, providers=[CPU])
 
 
 def _require(providers: list[Provider], working: list[str]) -> None:

@@ -1,6 +1,7 @@
 """PyTorch: TorchScript, and the files of torch.export and AOTInductor."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ....schemas.errors import missing_extra
 from ....schemas.wire.arrays import Array, datatype_of, dtype_of
 from ....schemas.wire.tensor import Tensor
 from ...cuda.feeder import DeviceArray, Flight
+from ...shared_weights import open_shared
 from ..base import Context
 from ..joined import Arrays, JoinedBackend, as_text
 from ..on_gpu import GpuBackend
@@ -25,6 +27,21 @@ _JIT_SWITCHES = {
     "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
     "ENABLE_TENSOR_FUSER": "_jit_set_texpr_fuser_enabled",
 }
+
+
+def _share(weights: list[Any], context: Context) -> None:
+    """Swaps weights for a mapped copy, where that is equal. A model that writes to one gets pages of its own."""
+
+    def swap(folder: Path) -> None:
+        for own, copy in zip(weights, torch.load(folder / "weights", mmap=True, weights_only=True), strict=True):
+            if (own.dtype, own.stride()) == (copy.dtype, copy.stride()) and torch.equal(own, copy):
+                own.data = copy
+
+    def write(folder: Path) -> None:
+        torch.save([own.detach() for own in weights], folder / "weights")
+
+    if weights:
+        open_shared(context.version_folder, [torch.__version__, [list(own.shape) for own in weights]], write, swap)
 
 
 class _Module:
@@ -42,6 +59,8 @@ class _Module:
         self._mode = torch.inference_mode if switch(config, "INFERENCE_MODE", True) else torch.no_grad
         self._config, self.program = config, open_program(context.model_file(config), config, device)
         self._outputs = model_tensors(config, "output")
+        if context.has_peers:
+            _share([w for w in self.program.weights if w.is_cpu and w.layout == torch.strided], context)
 
     def call(self, inputs: dict[str, Any], output_names: list[str]) -> dict[str, Any]:
         """Runs the model. Each output is a row-major tensor, or an array of strings."""

@@ -31,6 +31,7 @@ class Program(NamedTuple):
     call: Call
     # The operators whose output's size depends on the values, where the file tells.
     selecting_operators: frozenset[str] = frozenset()
+    weights: tuple[Any, ...] = ()
 
 
 DATATYPES = {
@@ -88,10 +89,10 @@ def _open_script(path: Path, config: Config, device: Any) -> Program:
 
     is_detector = [str(a.type) for a in arguments[:1]] == ["List[Tensor]"] and _PER_IMAGE in str(returned)
     if not (is_detector and config["max_batch_size"] and len(configured(config, "input")) == 1):
-        return Program(call)
+        return Program(call, weights=tuple(module.parameters()))
     if config["max_batch_size"] > 1 and "dynamic_batching" in config:
         raise ConfigError("dynamic_batching", f"must be removed: {_UNEVEN}")
-    return Program(partial(_call_by_rows, call))
+    return Program(partial(_call_by_rows, call), weights=tuple(module.parameters()))
 
 
 def _call_by_rows(call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -168,7 +169,8 @@ def _open_exported(path: Path, config: Config, device: Any) -> Program:
     constants = [getattr(argument, "value", None) for argument in taken]
     # The export notes each size that depends on values, and not only on shapes.
     selecting = frozenset(str(node.target) for node in program.graph.nodes if node.meta.get("unbacked_bindings"))
-    return Program(_flat_caller(program.module(), in_spec, constants, chosen["input"], chosen["output"]), selecting)
+    call = _flat_caller(module := program.module(), in_spec, constants, chosen["input"], chosen["output"])
+    return Program(call, selecting, tuple(module.parameters()))
 
 
 def _symbol(size: Any) -> Any:
