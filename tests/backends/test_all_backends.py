@@ -20,6 +20,7 @@ X = np.random.default_rng(0).normal(size=(6, 4)).astype("f4")
 WEIGHTS = np.random.default_rng(1).normal(size=(4, 4)).astype("f4")
 NETWORKS = ["pytorch", "onnxruntime", "tensorflow", "openvino", "linear"]
 TREES = ["xgboost", "lightgbm"]
+DICE = ["die", "other_die"]
 LIBRARIES = {"pytorch": "libtorch", "tensorflow": "libtensorflow", "openvino": "libopenvino"}
 LIBRARIES |= {"onnxruntime": "onnxruntime_pybind", "xgboost": "libxgboost", "lightgbm": "lib_lightgbm"}
 
@@ -40,6 +41,9 @@ def fleet(shared_cluster):
     write_model(repository, "unknown", 'backend: "dali"', {})
     onnx_model(repository, "to_be_built", "g (float[N, 4] x) => (float[N, 4] y) { y = Neg (x) }", 'backend: "tensorrt"')
     fleet.own["to_be_built"] = np.negative
+    for name in DICE:
+        config = torch_models.tensors("input", "x", dims="-1, 4") + torch_models.tensors("output", "y", dims="-1, 4")
+        torch_models.script_model(repository, name, config, "def forward(self, x):\n    return torch.rand_like(x)")
     names = ["x", *NETWORKS[:-1], "y"]
     steps = [(model, {"x": names[index]}, {"y": names[index + 1]}) for index, model in enumerate(NETWORKS)]
     steps += [(model, {"input__0": "y"}, {"output__0": model}) for model in TREES]
@@ -93,7 +97,16 @@ def test_a_framework_is_loaded_only_by_its_own_instance(fleet):
         maps = Path(f"/proc/{process.pid}/maps").read_text()
         if found := [name for name, library in LIBRARIES.items() if f"/{library}" in maps]:
             loaded[models.get(process.pid)] = found
-    assert loaded == {name: [name] for name in LIBRARIES} | {"to_be_built": ["onnxruntime"]}
+    on_torch = {name: ["pytorch"] for name in DICE}
+    assert loaded == {name: [name] for name in LIBRARIES} | {"to_be_built": ["onnxruntime"]} | on_torch
+
+
+async def test_frameworks_that_can_be_forked_have_templates_whose_instances_draw_different_numbers(fleet):
+    frameworks = sorted(template.cmdline()[-3] for template in fleet.process.templates())
+    assert frameworks == ["onnxruntime", "openvino", "python", "pytorch"]
+    async with fleet.client() as client:
+        one, other = [(await client.infer(name, {"x": X}))["y"] for name in DICE]
+    assert not np.array_equal(one, other)
 
 
 def test_a_backend_that_is_missing_or_is_none_says_so(fleet):

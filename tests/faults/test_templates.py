@@ -122,7 +122,9 @@ def test_a_templates_death_harms_no_instance_and_the_next_start_replaces_it(flee
 async def starter():
     """A launcher, and a function that has it start a process which waits for its model."""
     made, ledger, started = launcher.Launcher(), Ledger.create(), []
-    launch = Launch(Settings(), ModelSpec("m", config={"backend": "python", "platform": ""}), 1, "", Slot("", ""), 1, "")
+    launch = Launch(
+        Settings(), ModelSpec("m", config={"backend": "python", "platform": ""}), 1, "", Slot("", ""), 1, ""
+    )
 
     async def start():
         started.append(await made.start(launch, ledger.descriptor))

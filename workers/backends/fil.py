@@ -8,6 +8,7 @@ import codecs
 import importlib
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -153,6 +154,8 @@ def _loader_of(path: Path, data: bytes, model_type: str) -> Callable[[bytes, Pat
 
 
 def _library(name: str) -> Any:
+    # OpenMP's threads would spin for milliseconds after each batch, on cores that another busy model needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
