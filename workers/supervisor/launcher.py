@@ -167,9 +167,9 @@ class Launcher:
         for template in self._templates.values():
             if not template.instances and time.monotonic() > template.used_at + UNUSED_SECONDS:
                 template.end()
-        self._collect_strays()
+        self._reap_orphans()
 
-    def _collect_strays(self) -> None:
+    def _reap_orphans(self) -> None:
         """Collects the ended among those orphans of models that were adopted because an instance was being born."""
         with contextlib.suppress(AttributeError, OSError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
