@@ -33,6 +33,7 @@ from .extensions.regions import Regions
 from .forwarding import Forwarding
 from .grants import Grant
 from .http.server.keepalive import Keepalives
+from .jobs.webhooks.rules import WebhookRules
 from .keys import Keys
 from .keys_file import KeysFile
 from .options import GatewayOptions
@@ -86,6 +87,7 @@ class Core:
         self.keys = Keys(self.keys_file.grants)
         self.quotas = Quotas(role.bus, self.keys)
         self.jobs = Jobs(role.bus, self._storage, from_fields(JobLimits, vars(options)))
+        self.webhooks = WebhookRules(options)
         # Whether any model has priority levels. Until one has, a key's `max_priority` need not travel with requests.
         self.has_levels = False
         pattern = options.http_header_forward_pattern

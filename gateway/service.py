@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from functools import partial
 
+from ..runtime.jobs.store import WEBHOOK
 from ..runtime.logs import log
 from ..runtime.process import StartError, require_free_port, spawn
 from ..runtime.role import Role
 from ..runtime.settings import Settings
+from ..schemas.batches import BATCH
 from ..schemas.errors import Code, InferenceError
 from .control import Control
 from .core import Core
@@ -14,10 +17,12 @@ from .forwarding import check_patterns
 from .http.app import HttpApp
 from .http.server.listener import Server
 from .jobs.runner import Runner
+from .jobs.webhooks.sender import WebhookSender
 from .nats.calls import CallForwarder
 from .nats.key_limits import KeyLimits
 from .nats.producers import ProducerForwarder
 from .nats.questions import answer_questions
+from .openai.batches.driver import drive_batch
 from .options import GatewayOptions
 
 
@@ -36,6 +41,8 @@ class Gateway:
         self._producers = ProducerForwarder(self._role, self._core.keys, limits, self._calls)
         app = HttpApp(self._core, control)
         self._runner, self._job_routes = Runner(self._core, app.replay), app.job_routes
+        self._webhooks = WebhookSender(self._core.webhooks)
+        self._core.jobs.queue.handlers |= {WEBHOOK: self._webhooks.deliver, BATCH: partial(drive_batch, self._core)}
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None
         if options.grpc_port:
@@ -83,4 +90,5 @@ class Gateway:
         if self._rpc:
             await self._rpc.stop(2)
         await self._http.stop(2)
+        await self._webhooks.close()
         await self._role.leave()

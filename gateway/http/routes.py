@@ -29,6 +29,7 @@ _PATHS = (
     ("jobs", (*_READ, "DELETE"), _JOB),
     ("jobs", _READ, _JOB + "/(?P<verb>result)"),
     ("jobs", _WRITE, _JOB + "/(?P<verb>cancel)"),
+    ("jobs", _READ, "/v2/webhooks/(?P<verb>secret)"),
     ("queues", _READ, "/v2/fleet/queues"),
     ("usage", _READ, "/v2/fleet/usage"),
     ("status", _READ, "/v2/fleet/status"),

@@ -1,4 +1,4 @@
-"""The routes under /v2/jobs."""
+"""The routes under /v2/jobs, and the one that gives a tenant its secret for webhooks."""
 
 import asyncio
 import contextlib
@@ -41,6 +41,9 @@ class JobRoutes:
         query = _parse_query(head.query, ("tenant",) if route.name else ("tenant", *_OF_LIST))
         if (tenant := query.get("tenant", grant.tenant)) != grant.tenant and grant.right < Right.MANAGE:
             raise InferenceError(Code.PERMISSION_DENIED, "another tenant's jobs need the right 'manage'")
+        if route.verb == "secret":
+            secret = {"secret": self._core.webhooks.secret_of(tenant)}
+            return 200, [JSON_TYPE, ("cache-control", "no-store")], orjson.dumps(secret)
         if head.method in ("POST", "DELETE"):
             refuse_other_sites(head.headers)
         self._core.require_broker()

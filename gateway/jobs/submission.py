@@ -45,7 +45,7 @@ def wants_job(headers: Mapping[str, str]) -> bool:
 
 
 def check_webhook(core: Core, url: str) -> None:
-    raise invalid("webhooks are off")
+    core.webhooks.receiver_of(url)
 
 
 def require_stateless(core: Core, model: str) -> None:
@@ -64,7 +64,7 @@ async def submit_job(
         check_webhook(core, webhook)
     if (timeout := head.headers.get(TIMEOUT_HEADER)) is not None:
         codec.parse_timeout(timeout)
-    headers, claim = _kept_headers(core, head), Claim("(jobs)", grant.tenant)
+    headers, claim = kept_headers(core, head), Claim("(jobs)", grant.tenant)
     core.require_broker()
     if grant.has_quota:
         core.quotas.take(grant)
@@ -86,7 +86,7 @@ async def submit_job(
     return 202, accepted, orjson.dumps(job.describe())
 
 
-def _kept_headers(core: Core, head: Head) -> Headers:
+def kept_headers(core: Core, head: Head) -> Headers:
     kept, authorization = Headers(), head.headers.get("authorization", "")
     for name, value in head.headers_as_sent():
         is_forwarded = core.http_forwarding and core.http_forwarding.parameters([(name, value)], authorization)

@@ -20,6 +20,7 @@ from ..jobs.replay import NOT_STREAMED
 from ..jobs.submission import submit_job, wants_job
 from ..keys import right_of_action
 from . import completions, embeddings, models, rerank, tokens, transcriptions
+from .batches.routes import answer_batches
 from .errors import as_cohere_failure, error_in, failure, failure_of
 from .fanout import Fanout
 from .fields import renaming, whole
@@ -61,6 +62,8 @@ def _failure_for(core: Core, http_request: HttpRequest, error: Exception) -> Res
 
 
 async def _route(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
+    if f"{path}/".startswith(("/v1/files/", "/v1/batches/")):
+        return await answer_batches(core, path, http_request, grant)
     is_of_models = f"{path}/".startswith(f"{_MODELS}/")
     methods = ("GET", "HEAD") if is_of_models else ("POST",) if path in _GENERATING or path in _OTHERS else ()
     if not methods:

@@ -9,10 +9,17 @@ from ...schemas.wire.messages import Body
 from ..grants import Right
 from ..http.routes import find_route
 from ..keys import right_of_action
-from . import extensions, fleet, inference, jobs, openai
+from . import batches, extensions, fleet, inference, jobs, openai
 from .notation import COUNT, EVENTS, JSON, TEXT, Operation, either, one_of, ref, whole
 
-_PARTS = {"Inference": inference, "Extensions": extensions, "OpenAI": openai, "Jobs": jobs, "Fleet": fleet}
+_PARTS = {
+    "Inference": inference,
+    "Extensions": extensions,
+    "OpenAI": openai,
+    "Jobs": jobs,
+    "Batches": batches,
+    "Fleet": fleet,
+}
 _ABOUT = (
     "KServe v2 with Triton's extensions, and OpenAI's API. Keys are needed only where the gateway has any; "
     "a key with the right 'manage' also has 'infer'. The schema of a stream of events is that of each event's data."
@@ -45,6 +52,9 @@ _PARAMETERS = {
     "region": _parameter("region", "path", "A shared-memory region's name.", _NAME),
     "repository": _parameter("repository", "path", "Ignored by the index, and refused by load and unload.", _NAME),
     "job": _parameter("job", "path", "A job's id.", _NAME),
+    "file": _parameter("file", "path", "A file's id.", _NAME),
+    "batch": _parameter("batch", "path", "A batch's id.", _NAME),
+    "webhook": _parameter("Inferfleet-Webhook", "header", "A URL to call when the job or the batch ends.", TEXT),
     "prefer": _parameter(
         "Prefer", "header", "'respond-async' makes it a job, and 'background' yields to others.", TEXT
     ),
@@ -82,7 +92,7 @@ def describe_operation(operation: Operation, path: str) -> Body:
     route = find_route(re.sub(r"\{\w+\}", "1", path))
     right = right_of_action(route.action if route else "openai")
     headers = ["timeout", "encoding"] * operation.infers + ["jsonLength"] * (operation.name == "infer")
-    headers += [*operation.headers, *["prefer", "idempotencyKey"] * _may_be_job(operation)]
+    headers += [*operation.headers, *["prefer", "idempotencyKey", "webhook"] * _may_be_job(operation)]
     # One of its paths has a name of its own for each part that the others leave out.
     variant = "".join(f"By{name.title()}" for name in in_path if name in ("version", "region", "repository"))
     error = "Error" if route else "CohereError" if path.endswith("/rerank") else "OpenAiError"

@@ -22,6 +22,7 @@ _FILTERS = {
     "model": said("Only this model's.", TEXT),
     "status": said("Only those with this status.", _STATUS),
 }
+_SECRET = {JSON: record({"secret": TEXT})}
 _WAIT = ("wait",)
 OPERATIONS = (
     Operation("get", "/v2/jobs", "listJobs", "A tenant's jobs, oldest first", _PAGE, query=_TENANT | _FILTERS),
@@ -37,4 +38,7 @@ OPERATIONS = (
     ),
     Operation("post", "/v2/jobs/{job}/cancel", "cancelJob", "Cancels a job that has not ended", JOB, query=_TENANT),
     Operation("delete", "/v2/jobs/{job}", "deleteJob", "Cancels a job, and removes it and its result", query=_TENANT),
+    Operation(
+        "get", "/v2/webhooks/secret", "getWebhookSecret", "What signs a tenant's webhooks", _SECRET, query=_TENANT
+    ),
 )

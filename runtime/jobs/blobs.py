@@ -76,6 +76,11 @@ class BlobWriter:
                 await self._store_chunk()
             rest = rest[room:]
 
+    async def keep(self) -> None:
+        """Keeps a blob that has nothing to add for a while from being taken for abandoned. Call it often."""
+        if self._written_at and time.monotonic() - self._written_at > _LONGEST_PAUSE_SECONDS / 3:
+            await self._store_chunk()
+
     async def close(self) -> Blob:
         if self._unwritten:
             await self._store_chunk()

@@ -16,6 +16,7 @@ import tritonclient.grpc
 
 from inferfleet.schemas.wire.names import escape
 from support.batch import scored
+from support.batch_files import line_for, outcome_of, start_batch
 from support.llm.llm_models import byte_tokenizer, tiny_model
 from support.models import Puppet, python_model, write_model
 from support.observability.monitoring import OF_GENERATION, unserved
@@ -394,6 +395,22 @@ def test_an_instances_death_is_an_error_event_in_a_stream_and_an_unstreamed_requ
             assert caught.value.code == "unavailable"
         assert json.load(unstreamed.getresponse())["usage"]["completion_tokens"] == 600
     assert "cannot serve a request" not in fleet.process.log and "never retrieved" not in fleet.process.log
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "text_in"),
+    [
+        ("/v1/completions", {"prompt": "ab", "max_tokens": 5}, lambda body: body["choices"][0]["text"]),
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 5}, lambda body: body["choices"][0]["message"]),
+        ("/v1/responses", {"input": HELLO, "max_output_tokens": 5}, lambda body: body["output"][0]["content"]),
+    ],
+)
+def test_a_batch_gives_what_direct_calls_do_and_adds_up_their_tokens(fleet, client, url, body, text_in):
+    body = {"model": MODEL, "temperature": 0, "ignore_eos": True, **body}
+    direct = fleet.request("POST", url, body).json
+    batch, output, _ = outcome_of(client, start_batch(client, [line_for(name, body, url) for name in "ab"], url))
+    assert [text_in(line["response"]["body"]) for line in output] == [text_in(direct)] * 2
+    assert (batch.usage.output_tokens, batch.usage.total_tokens) == (10, 2 * direct["usage"]["total_tokens"])
 
 
 def test_answers_are_as_the_openapi_description_says(fleet):

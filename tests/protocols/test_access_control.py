@@ -85,7 +85,8 @@ def test_each_route_needs_its_right(fleet):
     routes = {
         (200, 200, 200): ["GET /v2/health/live", "GET /v2/health/ready", "GET /v2/health/connected"],
         (401, 200, 200): [f"GET {path}" for path in ("/v2", model, f"{model}/config", f"{model}/ready", "/v1/models")]
-        + [f"GET {model}/stats", "GET /v2/fleet/queues", "GET /v2/fleet/usage", "GET /ui", "GET /v2/jobs"],
+        + [f"GET {model}/stats", "GET /v2/fleet/queues", "GET /v2/fleet/usage", "GET /ui", "GET /v2/jobs"]
+        + ["GET /v1/files", "GET /v1/batches"],
         (401, 400, 400): [f"POST {model}/infer", f"POST {model}/generate", "POST /v1/completions"],
         (401, 403, 200): [
             "POST /v2/repository/index",

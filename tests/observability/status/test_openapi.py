@@ -9,6 +9,7 @@ from openapi_spec_validator import validate
 from inferfleet.gateway.http import routes
 from inferfleet.gateway.http.app import _BESIDE_V1
 from inferfleet.gateway.openai import app
+from inferfleet.gateway.openai.batches.routes import ROUTES
 from inferfleet.gateway.openapi.document import describe_api
 from inferfleet.schemas.wire.chat import Chat
 from inferfleet.schemas.wire.sampling import Sampling
@@ -17,7 +18,7 @@ from support.observability.openapi import Described
 
 from .fleet import CALLER, MANAGER
 
-NAMES = {"model": "puppet", "version": 1, "region": "r", "repository": "r", "job": "j"}
+NAMES = {"model": "puppet", "version": 1, "region": "r", "repository": "r", "job": "j", "file": "f", "batch": "b"}
 BODIES = {"infer": {**body_of(), "id": "a", "outputs": [{"name": "y"}]}, "generate": {"x": [1, 2], "id": 7}}
 BODIES |= {"generateStream": BODIES["generate"], "listModels": {"ready": False}, "setLogging": {"log_info": True}}
 # With this fleet and these names, they cannot succeed.
@@ -25,6 +26,8 @@ REFUSED = {"getOpenAiModel": 404, "complete": 400, "chat": 400, "embed": 400, "p
 REFUSED |= dict.fromkeys(("rerankV1", "rerankV2", "transcribe", "respond", "tokenize", "detokenize"), 400)
 REFUSED |= dict.fromkeys(("listSystemMemoryByRegion", "listCudaMemoryByRegion"), 404)
 REFUSED |= dict.fromkeys(("getJob", "getJobResult", "cancelJob", "deleteJob"), 404)
+REFUSED |= dict.fromkeys(("getFile", "getFileContent", "deleteFile", "getBatch", "cancelBatch"), 404)
+REFUSED |= dict.fromkeys(("createFile", "createBatch", "getWebhookSecret"), 400)
 REFUSED |= dict.fromkeys(("loadByRepository", "unloadByRepository"), 501)
 REFUSED |= {f"register{kind}Memory{by}": 501 for kind in ("System", "Cuda") for by in ("", "ByRegion")}
 
@@ -61,6 +64,8 @@ def test_the_routes_are_exactly_those_described():
 
 def test_every_route_and_sampling_field_of_openai_is_described():
     assert {*app._GENERATING, *app._OTHERS} < describe_api()["paths"].keys()
+    paths = {re.sub(r"\{\w+\}", "{}", path): set(item) for path, item in describe_api()["paths"].items()}
+    assert all(paths[path] == set(map(str.lower, methods)) for path, methods in ROUTES.items())
     for request in ("CompletionRequest", "ChatRequest"):
         described = describe_api()["components"]["schemas"][request]["properties"]
         assert {field.name for field in fields(Sampling)} < described.keys()

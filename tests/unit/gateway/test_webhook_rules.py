@@ -64,7 +64,7 @@ def test_the_http_client_finds_the_host_that_was_checked(rest):
 
 
 def test_they_are_off_until_hosts_are_named():
-    with pytest.raises(InferenceError, match="webhooks are off .*--webhook-hosts"):
+    with pytest.raises(InferenceError, match=r"webhooks are off .*--webhook-hosts"):
         WebhookRules(GatewayOptions()).receiver_of("https://hooks.example/")
 
 

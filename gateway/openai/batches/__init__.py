@@ -1,0 +1,1 @@
+"""OpenAI's Files and Batch APIs, on the store and the runners of jobs."""

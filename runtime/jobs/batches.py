@@ -1,0 +1,63 @@
+"""Reads and changes the stored batches of OpenAI's API. A gateway runs them, and any role may list them."""
+
+import time
+from collections.abc import Callable
+
+from ...schemas.batches import BATCH, BatchRecord, BatchStatus
+from ...schemas.errors import Code, InferenceError, quoted
+from ...schemas.jobs import Document, JobLimits, decode, encode
+from ..nats.bus import Bus
+from ..nats.stream_setup import Storage
+from .janitor import tenants_with_jobs
+from .service import Jobs
+
+
+async def require_document(jobs: Jobs, tenant: str, kind: str, document_id: str) -> Document:
+    """Reads a file or a batch. One whose time is over is gone at once, whenever its bytes are removed."""
+    is_an_id = len(document_id) <= 64 and document_id.isascii()
+    document = await jobs.documents.get(tenant, kind, document_id) if is_an_id else None
+    if document is None or document.kept_until <= time.time():
+        why = f"there is no {kind} {quoted(document_id)}; it may have been deleted, or be too old"
+        raise InferenceError(Code.NOT_FOUND, why)
+    return document
+
+
+async def newest_documents(jobs: Jobs, tenant: str, kind: str) -> list[Document]:
+    kept = [document for document in await jobs.documents.all(tenant, kind) if document.kept_until > time.time()]
+    return sorted(kept, key=lambda document: document.id, reverse=True)
+
+
+async def batches_of(jobs: Jobs, tenant: str) -> list[BatchRecord]:
+    return [decode(document.data, BatchRecord) for document in await newest_documents(jobs, tenant, BATCH)]
+
+
+async def list_batches(bus: Bus, tenant: str | None = None) -> dict[str, list[BatchRecord]]:
+    """The batches of one tenant or of all, newest first. Their counts are at most a few seconds old."""
+    jobs, tenants = Jobs(bus, Storage, JobLimits()), list(await tenants_with_jobs(bus)) if tenant is None else [tenant]
+    return {name: batches for name in tenants if (batches := await batches_of(jobs, name))}
+
+
+async def change_batch(jobs: Jobs, tenant: str, batch_id: str, change: Callable[[BatchRecord], None]) -> BatchRecord:
+    """Applies a change to a batch as it is stored now, and returns the result. One that has ended stays as it is."""
+    while True:
+        document = await require_document(jobs, tenant, BATCH, batch_id)
+        if (batch := decode(document.data, BatchRecord)).status.has_ended:
+            return batch
+        change(batch)
+        if (data := encode(batch)) == document.data:
+            return batch
+        document.data = data
+        if batch.status.has_ended:
+            document.kept_until = time.time() + max(jobs.limits.job_retention, batch.output_seconds)
+        if await jobs.documents.put(tenant, document):
+            return batch
+
+
+async def cancel_batch(jobs: Jobs, tenant: str, batch_id: str) -> BatchRecord:
+    """Asks a batch to stop. One whose lines have all ended is left to finish."""
+
+    def cancel(batch: BatchRecord) -> None:
+        if batch.status in (BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS):
+            batch.become(BatchStatus.CANCELLING)
+
+    return await change_batch(jobs, tenant, batch_id, cancel)
