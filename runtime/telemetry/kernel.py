@@ -81,7 +81,7 @@ def memory_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """What this process's children could still take, in the host and in each control group. The page cache gives way."""
+    """What could still be taken, of the host and of this process's control groups. The page cache gives way."""
     free = [_numbers(_read("/proc/meminfo")).get("MemAvailable:", 1 << 40) << 10]
     for group, limit_file, usage_file, prefix in _limited_groups(_read("/proc/self/cgroup")):
         limit, usage = _read(f"{group}/{limit_file}").strip(), _read(f"{group}/{usage_file}").strip()

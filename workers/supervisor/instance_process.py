@@ -20,7 +20,7 @@ from ...schemas.config.model_config import Config
 from ...schemas.fleet.catalog import InstanceReport, State
 from ..cuda.faults import LOST_GPU_STATUS
 from ..launch import Launch
-from ..ledger import BUSY_SINCE, CAPACITY, NO_LEDGER, REPLACED_STATUS, Holdings, Ledger
+from ..ledger import BUSY_SINCE, CAPACITY, NO_LEDGER, OWN_SEQUENCES, REPLACED_STATUS, Holdings, Ledger
 from .health import Health, TimeLimits
 from .launcher import Launcher, instance_variables
 
@@ -47,8 +47,13 @@ def tell(writer: asyncio.StreamWriter, message: dict[str, Any] | int) -> None:
 
 
 class InstanceProcess:
-    def __init__(self, launch: Launch, owner: Owner, launcher: Launcher, limits: TimeLimits, refusal: str) -> None:
-        """With a `refusal`, it fails to load for that reason, and starts no process."""
+    def __init__(
+        self, launch: Launch, owner: Owner, launcher: Launcher, limits: TimeLimits, refusal: str, has_served: bool
+    ) -> None:
+        """With a `refusal`, it fails to load for that reason, and starts no process.
+
+        `has_served` says that an earlier instance of this version has, so that a failed load is tried again.
+        """
         self.launch = launch
         self.ledger = NO_LEDGER
         self.report = InstanceReport(launch.name, launch.spec.name, launch.version, State.LOADING, digest=launch.digest)
@@ -64,7 +69,7 @@ class InstanceProcess:
         self._child: Child | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._briefed: dict[str, Any] | None = None
-        self._has_served = False
+        self._has_served = has_served
         # Of the current process: when its model must have loaded, and when it became ready.
         self._load_by = inf
         self._loaded_at: float | None = None
@@ -183,7 +188,7 @@ class InstanceProcess:
             has_counted = sum(self.ledger.stats.row) != counted_before
             ran = bool(holdings.everything or self.ledger.vitals[BUSY_SINCE] or has_counted)
             self.ledger.write(Holdings([], [], []))
-            self.ledger.vitals[BUSY_SINCE] = 0
+            self.ledger.vitals[BUSY_SINCE] = self.ledger.vitals[OWN_SEQUENCES] = 0
             if self._stopping.is_set():
                 if self._killed_for:
                     self._log.warning("killed an instance that was stopping", reason=cause)

@@ -1,7 +1,7 @@
 """Where a worker's instances find their model's files: in the repository itself, or in a copy."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from pathlib import Path
 
 from ...runtime.logs import log
@@ -27,6 +27,7 @@ class Sources:
         self._folders = [store for store in self._stores if isinstance(store, Folder)]
         self._named = {model.name: model for model in open_named(named)}
         self._copies = Copies(cache, f"{bus.names.namespace}-worker")
+        self._first_fingerprints: dict[str, str] = {}
         self._is_copying = self._copies_all or len(self._folders) < len(self._stores)
         if self._is_copying:
             self._copies.open()
@@ -41,13 +42,16 @@ class Sources:
             return str(found[0] if found else self._folders[0].root / model)
         return str(found[0]) if found and not self._copies_all else ""
 
-    async def fingerprint_in_place(self, model: str, version: int) -> str:
-        store = self._named.get(model) or Folder(Path(self.in_place(model)).parent)
+    async def warn_if_changed(self, spec: ModelSpec, version: int) -> None:
+        """Warns if a model's files have been overwritten, since a new instance cannot load the earlier ones."""
+        store = self._named.get(spec.name) or Folder(Path(self.in_place(spec.name)).parent)
         try:
-            files = await in_thread(lambda _: store.files(model))
+            found = version_fingerprint(await in_thread(lambda _: store.files(spec.name)), version)
         except StoreError:
-            return "unreadable"
-        return version_fingerprint(files, version)
+            found = "unreadable"
+        if found != self._first_fingerprints.setdefault(spec.digest_for(version), found):
+            message = "the model's files have changed since it was loaded, and a new instance loads them"
+            log.warning(message, model=spec.name, version=version)
 
     async def fetch(self, spec: ModelSpec, version: int, must_match: bool) -> str:
         """Copies a version's files here. Raises StoreError where trying again may help, and otherwise LoadError."""
@@ -90,5 +94,7 @@ class Sources:
                 "the model's files have changed since it was loaded, and this worker loads them", model=spec.name
             )
 
-    def keep_only(self, folders: Iterable[str]) -> None:
-        self._copies.keep_only(Path(folder) for folder in folders if folder)
+    def keep_only(self, digests: Set[str], folders: Iterable[str]) -> None:
+        """Keeps the copies of these versions, asleep or not, and these folders."""
+        self._first_fingerprints = {d: found for d, found in self._first_fingerprints.items() if d in digests}
+        self._copies.keep_only((Path(folder) for folder in folders if folder), digests)

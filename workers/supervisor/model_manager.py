@@ -1,7 +1,6 @@
-"""One worker's instances of one model: a fixed number, or as many as the fleet's load asks of it."""
+"""One worker's instances of one model that is awake: a fixed number, or as many as the fleet's load asks of it."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ from pathlib import Path
 from ...runtime.logs import log
 from ...runtime.nats.bus import retry
 from ...runtime.process import cancel, spawn
-from ...runtime.queue.arrivals import next_arrival
 from ...runtime.role import Role
+from ...scheduler.policy.memory.demand import Need
+from ...scheduler.policy.memory.homes import rank_of
 from ...scheduler.policy.scaling import Damper, share_of
+from ...schemas.config.model_config import is_pinned
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
-from ...schemas.wire.names import escape
 from ..placement import Slot
-from .instance_group import GroupTarget, InstanceGroup
-from .instance_process import InstanceProcess, Owner
+from .instance_group import Demand, GroupTarget, InstanceGroup
+from .instance_process import InstanceProcess
 
 _SURVEY_SECONDS = 0.5
 _NOTABLE_CHANGE = 1.25
@@ -38,6 +38,8 @@ class WorkerOptions:
     scale_down_delay: float
     rate_limit: str
     rate_limit_resource: list[str]
+    memory_budget: int | None
+    gpu_memory_budget: int | None
 
 
 class ModelManager:
@@ -45,20 +47,31 @@ class ModelManager:
         self,
         role: Role,
         options: WorkerOptions,
-        owner: Owner,
         new_group: Callable[[ModelSpec, int], InstanceGroup],
         slots_for: Callable[[ModelSpec], list[Slot]],
+        on_change: Callable[[str], None],
     ) -> None:
+        """`on_change` is told the model's name when it has been scaled, or waits for its next request."""
         self.spec = ModelSpec("")
         self._candidate: ModelSpec | None = None
         # By digest: a group for each version that serves, and for each that a candidate would change.
         self.groups: dict[str, InstanceGroup] = {}
+        # The fewest and most instances, if it scales.
         self.bounds: list[int] | None = None
-        self._role, self._options, self._owner, self._new_group = role, options, owner, new_group
-        self._slots_for = slots_for
+        self._role, self._options, self._new_group, self._slots_for = role, options, new_group, slots_for
+        self._on_change, self._is_helper = on_change, False
         self._size, self._damper = 0, Damper(options.scale_down_delay)
         self._stored_capacity = 0.0
         self._scaling: asyncio.Task[None] | None = None
+
+    @property
+    def is_asleep(self) -> bool:
+        return not (self._candidate or any(group.demand for group in self.groups.values()))
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it scales, and has stopped looking until the next request."""
+        return bool(self.bounds) and not self._scaling
 
     @property
     def instances(self) -> list[InstanceProcess]:
@@ -73,44 +86,64 @@ class ModelManager:
         return self.groups[self.spec.digests[-1]]
 
     def follow(self, spec: ModelSpec, candidate: ModelSpec | None = None) -> None:
-        """Runs instance groups for the serving spec and its candidate. A version in both keeps its instances."""
+        """Keeps instance groups for the serving spec and its candidate. A version in both keeps its instances."""
         wanted = {s.digest_for(version): (s, version) for s in (candidate or spec, spec) for version in s.versions}
         for digest in self.groups.keys() - wanted.keys():
             self.groups.pop(digest).stop()
-        is_untried = any(digest not in self.groups for digest in spec.digests)
         for digest in wanted.keys() - self.groups.keys():
             self.groups[digest] = self._new_group(*wanted[digest])
-        is_changed, self.spec, self._candidate = spec.digest != self.spec.digest, spec, candidate
+        is_changed, is_on_trial = spec.digest != self.spec.digest, candidate and candidate is not self._candidate
+        self.spec, self._candidate = spec, candidate
         if is_changed:
-            self._stop_scaling()
-            self._stored_capacity, least, most = 0.0, self._options.min_instances, self._options.max_instances
-            if most and self._slots_for(spec):
-                self.bounds, self._scaling = [least, most], spawn(self._scale(least, most))
-                self._size = max(self._size, least, int(is_untried and not self._is_described()))
-            else:
-                # Should the model come back to this worker, the load that it once had here says nothing.
-                self._size, self._damper = 0, Damper(self._options.scale_down_delay)
+            self._stored_capacity = self._role.catalog.view.capacities.get(spec.name, 0.0)
+            self._set_bounds()
         self._resize()
+        # A candidate has to prove that it loads, even while the model sleeps.
+        for digest in candidate.changes_from(spec) if candidate and is_on_trial else ():
+            if not (group := self.groups[digest]).demand:
+                need = Need.PINNED if is_pinned(spec.config) and digest in spec.digests else Need.LIVE
+                group.wake(Demand.now(need, is_quiet=digest in spec.digests))
+
+    def wake(self, version: int, demand: Demand) -> None:
+        self.groups[self.spec.digest_for(version)].wake(demand)
+        if self.bounds and not self._size:
+            self._scale_to(self._damper.follow(1, time.monotonic()), 1)
+        self.resume()
+
+    def become_helper(self) -> None:
+        """From now on, runs only the instances that the load needs beyond those of other workers."""
+        if not self.bounds:
+            self._is_helper, self._size = True, len(self._newest.instances)
+            self._damper.follow(self._size, time.monotonic())
+            self._set_bounds()
+            self._resize()
+
+    def resume(self) -> None:
+        if self.bounds and not self._scaling:
+            self._scaling = spawn(self._scale(*self.bounds))
 
     def stop(self) -> None:
         self._stop_scaling()
         while self.groups:
             self.groups.popitem()[1].stop()
 
+    def _set_bounds(self) -> None:
+        self._stop_scaling()
+        slots, least = self._slots_for(self.spec), max(self._options.min_instances, is_pinned(self.spec.config))
+        if slots and (most := self._options.max_instances or (self._is_helper and len(slots))):
+            self.bounds, self._size = [least, most], max(self._size, least)
+            self.resume()
+        else:
+            # Should the model come back to this worker, the load that it once had here says nothing.
+            self._size, self._damper = 0, Damper(self._options.scale_down_delay)
+
     def _stop_scaling(self) -> None:
         if self._scaling:
             cancel(self._scaling)
         self.bounds = self._scaling = None
 
-    def _is_described(self) -> bool:
-        """Whether the model's tensors are known. If not, it loads once, since callers ask for them before they call."""
-        spec, configs = self.spec, self._role.catalog.view.configs
-        is_written = spec.config["input"] and spec.config["output"]
-        return bool(is_written) or all((spec.name, version) in configs for version in spec.versions)
-
     def _resize(self) -> None:
         serving = self._target(self.spec, self._size)
-        # A candidate has to prove that it loads, even while the model sleeps.
         candidate = self._candidate and self._target(self._candidate, max(1, self._size))
         changed = self._candidate.changes_from(self.spec) if self._candidate else []
         for digest, group in self.groups.items():
@@ -121,7 +154,9 @@ class ModelManager:
 
     def _target(self, spec: ModelSpec, scaled_size: int) -> GroupTarget:
         slots = self._slots_for(spec)
-        return GroupTarget(spec, slots, scaled_size if self._options.max_instances and slots else len(slots))
+        return GroupTarget(
+            spec, slots, scaled_size if (self.bounds or self._options.max_instances) and slots else len(slots)
+        )
 
     async def _scale(self, least: int, most: int) -> None:
         was_quiet = False
@@ -131,22 +166,33 @@ class ModelManager:
             if self._scaling is not asyncio.current_task() or self._cannot_load():
                 return
             # Until the last new instance serves, the queue says nothing about whether it is enough.
-            is_loading = any(report.state in (State.LOADING, State.ABSENT) for report in self._newest.reports)
-            share = self._size if is_loading or wanted is None else self._share_of(wanted)
+            share = self._size if self._is_loading() or wanted is None else self._share_of(wanted)
             size = self._damper.follow(min(max(share, least), most), time.monotonic())
             if size != self._size:
-                log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
-                self._size = size
-                self._resize()
-                self._owner.instance_changed()
+                self._scale_to(size, wanted)
+                self._on_change(self.spec.name)
             is_quiet = wanted == 0 and size == least
             # Twice, since a request is heard before it is stored or counted.
-            if is_quiet and was_quiet:
-                await next_arrival(self._role.bus, self.spec.name)
-                was_quiet = False
-            else:
-                await asyncio.sleep(_SURVEY_SECONDS)
-                was_quiet = is_quiet
+            if is_quiet and was_quiet and self._scaling:
+                self._scaling = None
+                self._on_change(self.spec.name)
+            if self._scaling is not asyncio.current_task():
+                return
+            await asyncio.sleep(_SURVEY_SECONDS)
+            was_quiet = is_quiet
+
+    def _is_loading(self) -> bool:
+        serving = [self.groups[digest] for digest in self.spec.digests]
+        states = {report.state for group in serving for report in group.reports}
+        return bool(states & {State.LOADING, State.ABSENT}) or any(group.missing for group in serving)
+
+    def _scale_to(self, size: int, wanted: int | None) -> None:
+        log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
+        self._size = size
+        self._resize()
+        changed = self._candidate.changes_from(self.spec) if self._candidate else []
+        for digest in () if size else set(self.spec.digests).difference(changed):
+            self.groups[digest].wake(None)
 
     def _cannot_load(self) -> bool:
         """Whether every instance failed and none ever loaded.
@@ -154,7 +200,7 @@ class ModelManager:
         Such a model is not scaled to zero, which reads as ready.
         """
         serving = [self.groups[digest] for digest in self.spec.digests]
-        states = {report.state for group in serving for report in group.reports}
+        states = {report.state for group in serving if group.demand for report in group.reports}
         return states == {State.FAILED} and not any(group.config for group in serving)
 
     async def _wanted(self) -> int | None:
@@ -170,12 +216,8 @@ class ModelManager:
             if name not in member.bounds:
                 wanted -= sum(report.state == State.READY for report in reports)
             elif is_able:
-                bounds[self._rank_of(member.id)] = tuple(member.bounds[name])
-        return share_of(wanted, self._rank_of(catalog.me.id), bounds)
-
-    def _rank_of(self, worker: str) -> str:
-        """Orders the workers differently for each model, so that the first instances of all do not land on one."""
-        return hashlib.sha256(f"{worker}/{escape(self.spec.name)}".encode()).hexdigest()
+                bounds[rank_of(member.id, name)] = tuple(member.bounds[name])
+        return share_of(wanted, rank_of(catalog.me.id, name), bounds)
 
     def note_capacity(self) -> None:
         """Stores an instance's capacity in the catalog, for autoscalers to go by when no instance runs."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from math import inf
 from typing import Any
 
@@ -21,24 +21,29 @@ from ...runtime.telemetry.recorder import BATCH_AGE
 from ...runtime.telemetry.vitals import Vitals
 from ...scheduler.leadership import Leadership
 from ...scheduler.policy.identity import conflict
+from ...scheduler.policy.memory.demand import Need
 from ...scheduler.repository.declaring import restore
 from ...schemas.config.model_config import Config
 from ...schemas.config.sequences import has_sequences
-from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
+from ...schemas.fleet.catalog import DesiredState, InstanceReport, ModelSpec, State
 from ...schemas.wire.messages import pack
 from ...schemas.wire.names import escape
 from ..launch import Fate, Launch
 from ..ledger import BUSY_SINCE, Holdings
-from ..placement import Placement, Slot, count_cores, place, threads_each
+from ..placement import Slot, count_cores, threads_each
 from . import crash_recovery
 from .gpu_meter import GpuMeter
 from .gpus import find_gpus, may_have_gpus
 from .health import TimeLimits
-from .instance_group import InstanceGroup
+from .instance_group import Demand, InstanceGroup
 from .instance_process import InstanceProcess
 from .launcher import Launcher
+from .memory.footprints import GPU
+from .memory.manager import MemoryManager
+from .memory.measuring import HOST
 from .model_files import Sources
-from .model_manager import ModelManager, WorkerOptions
+from .model_manager import WorkerOptions
+from .model_set import ModelSet
 from .rate_limiter import RateLimiter
 
 
@@ -47,17 +52,23 @@ class Supervisor:
         self._role, self._options = Role(settings, "worker"), options
         self._bus, self._catalog = self._role.bus, self._role.catalog
         self._sources = Sources(self._bus, options.model_repository, options.model, options.repository_cache)
-        self._digests: dict[str, tuple[str, str]] | None = None
-        self._unknown: list[str] = []
-        self._warned: set[tuple[str, str]] = set()
+        self._desired: DesiredState | None = None
         self._numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
         self._launcher = Launcher()
         self._limiter = RateLimiter(options.rate_limit, options.rate_limit_resource, self._callees_of)
-        self._managers: dict[str, ModelManager] = {}
+        flags = {HOST: options.memory_budget, GPU: options.gpu_memory_budget}
+        self._memory = MemoryManager(self._role, self, {kind: size for kind, size in flags.items() if size})
+        self._models = ModelSet(
+            self._role, options, self._memory.footprints, self._new_group, self._still_running, self.instance_changed
+        )
+        self._managers = self._models.managers
+        # The digests of the versions that have served here.
+        self._proven: set[str] = set()
+        self._announcement_is_due = self._has_unused_copies = False
         # By model, as last announced.
         self._own_reports: dict[str, list[InstanceReport]] = {}
         self._leaving: dict[InstanceProcess, asyncio.Task[None]] = {}
-        self._is_stopping, self._stop_by = False, inf
+        self._stop_by = inf
         self._changed = asyncio.Event()
         self._leadership = Leadership(self._role)
         self._role.live_stats.append(self._live_stats)
@@ -80,6 +91,7 @@ class Supervisor:
         self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
         await self._bus.subscribe(self._bus.names.holdings(me.id), self._say_what_is_held)
         await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
+        await self._models.waker.start()
         await self._leadership.start()
 
     def _restore(self, _: Message) -> None:
@@ -87,14 +99,17 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Drains every instance. A model stays for as long as another one here may call it."""
-        self._is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
+        self._models.is_stopping, self._stop_by = True, time.monotonic() + self._options.drain_timeout
+        self._catalog.me.loads_on_demand = False
+        for model in self._models.specs.keys() - self._managers.keys():
+            self._models.remove(model)
         while self._managers or self._leaving:
             self._changed.clear()
             for model in self._not_called() if time.monotonic() < self._stop_by else list(self._managers):
-                self._managers.pop(model).stop()
+                self._models.remove(model)
             for instance in self._leaving:
                 instance.kill_after(max(0, self._stop_by - time.monotonic()))
-            self.instance_changed()
+            self._announce()
             # Models that are asleep, or have no device here, leave nothing to wait for.
             if self._leaving:
                 await wait_for_event(self._changed, max(0.05, self._stop_by - time.monotonic()))
@@ -116,11 +131,11 @@ class Supervisor:
         """Starts a model again during shutdown, if a request that is finishing calls it after it has gone."""
         # The model may be waiting for resources that its caller holds.
         self._limiter.grant()
-        spec = (self._catalog.view.specs or {}).get(model)
-        was_here = spec and model in (self._digests or ()) and not spec.error and model not in self._managers
-        if spec and was_here and self._is_stopping and time.monotonic() < self._stop_by:
-            self._managers[model] = self._new_manager()
-            self._managers[model].follow(spec)
+        self._memory.replan()
+        spec = self._models.specs.get(model)
+        if spec and self._models.is_stopping and time.monotonic() < self._stop_by:
+            for version in self._models.sleeping(model):
+                self._models.wake(spec, version, Demand.now(Need.LIVE))
             self._changed.set()
 
     def _serving(self) -> list[InstanceProcess]:
@@ -130,72 +145,48 @@ class Supervisor:
         return [*self._serving(), *self._leaving]
 
     def _follow_catalog(self) -> None:
-        view, only = self._catalog.view, self._options.models
+        view = self._catalog.view
         # Before the revision is announced, so that a replaced instance has stopped pulling by then.
-        self._brief_all()
-        if view.specs is not None and not self._is_stopping:
-            wanted = {name: spec for name, spec in view.specs.items() if not only or name in only}
-            digests = {n: (spec.digest, view.desired.candidates.get(n, spec).digest) for n, spec in wanted.items()}
-            if digests != self._digests:
-                self._digests = digests
-                self._reconcile({name: spec for name, spec in wanted.items() if not spec.error})
+        self._brief_all(self._catalog.changed)
+        if view.specs is not None and view.desired is not self._desired and not self._models.is_stopping:
+            self._desired, self._has_unused_copies = view.desired, True
+            self._models.follow(view.desired)
+            self._memory.footprints.keep_only(digests := self._models.digests or set())
+            self._proven &= digests
         if self._catalog.me.revision != view.desired.revision:
             self._catalog.me.revision = view.desired.revision
-            self.instance_changed()
+            self._announce()
 
-    def _brief_all(self) -> None:
+    def _brief_all(self, models: Set[str] | None = None) -> None:
         for instance in self._instances():
-            instance.brief()
-
-    def _reconcile(self, wanted: dict[str, ModelSpec]) -> None:
-        options, desired = self._options, self._catalog.view.desired
-        unknown = [name for name in options.models if name not in desired.serving and name not in desired.available]
-        if unknown and unknown != self._unknown:
-            log.warning("--models names models that the fleet does not have", models=unknown)
-        self._unknown = unknown
-        for name in self._managers.keys() - wanted.keys():
-            self._managers.pop(name).stop()
-        self._note_missing_gpus([*wanted.values(), *(c for name, c in desired.candidates.items() if name in wanted)])
-        for name, spec in wanted.items():
-            if name not in self._managers:
-                self._managers[name] = self._new_manager()
-            self._managers[name].follow(spec, desired.candidates.get(name))
-        self.instance_changed()
-
-    def _place(self, spec: ModelSpec) -> Placement:
-        return place(spec.config, len(self._catalog.me.gpus), self._options.cpu_fallback)
-
-    def _note_missing_gpus(self, specs: list[ModelSpec]) -> None:
-        """Warns of models that lack a GPU: once each, however many versions and changes it has while loaded."""
-        placed = [(spec, self._place(spec)) for spec in specs]
-        warnings = {(spec.name, placement.warning) for spec, placement in placed if placement.warning}
-        for model, warning in sorted(warnings - self._warned):
-            log.warning(warning, model=model)
-        self._warned = warnings
-        self._catalog.me.unplaced = {digest: p.reason for spec, p in placed if p.reason for digest in spec.digests}
-
-    def _new_manager(self) -> ModelManager:
-        # A stopping worker starts a model only for the last calls of another.
-        most = 1 if self._is_stopping else None
-        return ModelManager(self._role, self._options, self, self._new_group, lambda s: self._place(s).slots[:most])
+            if models is None or instance.launch.spec.name in models:
+                instance.brief()
 
     def _new_group(self, spec: ModelSpec, version: int) -> InstanceGroup:
-        return InstanceGroup(
-            self._catalog, self._sources, spec, version, self._new_instance, self._dismiss, self.instance_changed
-        )
+        return InstanceGroup(self._catalog, self._sources, spec, version, self)
 
-    def _new_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:
+    def group_lacks(self, group: InstanceGroup) -> None:
+        self._memory.follow(group)
+
+    def group_changed(self, group: InstanceGroup) -> None:
+        self._models.settle(group.model)
+
+    def _still_running(self, model: str) -> int:
+        held = [instance.ledger.read() for instance in self._leaving if instance.launch.spec.name == model]
+        return sum(len(own.running) + len(own.answered) for own in held)
+
+    def start_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:
         name = f"{self._catalog.me.id}/{escape(spec.name)}/{version}/{next(self._numbers[spec.name, version])}"
         # Instances of one model are busy together. Other models take cores only while they are busy: see `CoreShares`.
-        peers = self._options.max_instances or len(self._place(spec).slots)
-        threads = 1 if self._is_stopping else threads_each(count_cores(), peers)
+        peers = self._options.max_instances or len(self._models.place(spec).slots)
+        threads = 1 if self._models.is_stopping else threads_each(count_cores(), peers)
         is_limited, refusal = (
             bool(self._limiter.needs(spec, slot)),
-            self._limiter.refusal(spec, self._place(spec).slots),
+            self._limiter.refusal(spec, self._models.place(spec).slots),
         )
         launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited)
         limits = TimeLimits.of(spec.config, self._options.hang_timeout)
-        instance = InstanceProcess(launch, self, self._launcher, limits, refusal)
+        instance = InstanceProcess(launch, self, self._launcher, limits, refusal, launch.digest in self._proven)
         if is_limited and not refusal:
             self._limiter.add(instance)
             instance.when_done(self._limiter.remove)
@@ -219,22 +210,32 @@ class Supervisor:
         is_same_kind = spec and has_sequences(spec.config) == has_sequences(launch.spec.config)
         return Fate.REPLACED if is_same_kind else Fate.UNLOADED
 
-    def _dismiss(self, instance: InstanceProcess) -> None:
+    def dismiss(self, instance: InstanceProcess) -> None:
         """Drains an instance. Unless the worker is stopping, it may take as long as its work does."""
 
         async def see_out() -> None:
             await instance.wait()
-            self._role.stats[instance.launch.spec.name, instance.launch.version].add(instance.ledger.stats.row)
+            self._role.stats[instance.launch.spec.name, instance.launch.version].add(instance.ledger.stats.used_slots())
             del self._leaving[instance]
             instance.ledger.close()
+            self._has_unused_copies |= instance.launch.digest not in (self._models.digests or ())
             self._changed.set()
             self.instance_changed()
 
+        self._memory.instance_leaves(instance)
         instance.drain()
         self._leaving[instance] = spawn(see_out())
 
     def instance_changed(self) -> None:
-        me, managers = self._catalog.me, self._managers
+        """Announces the instances, once the events at hand have all been heard."""
+        if not self._announcement_is_due:
+            self._announcement_is_due = True
+            asyncio.get_running_loop().call_soon(lambda: self._announcement_is_due and self._announce())
+
+    def _announce(self) -> None:
+        if not self._models.is_stopping:
+            self._models.start_more(self._memory.wanting)
+        self._announcement_is_due, me, managers = False, self._catalog.me, self._managers
         me.instances = [
             *(r for manager in managers.values() for r in manager.reports),
             *(i.report for i in self._leaving),
@@ -244,18 +245,27 @@ class Supervisor:
             self._own_reports.setdefault(report.model, []).append(report)
         me.bounds = {name: manager.bounds for name, manager in managers.items() if manager.bounds}
         self._catalog.announce()
-        groups = [group for manager in managers.values() for group in manager.groups.values()]
-        if self._digests is not None and not self._is_stopping and not any(group.is_fetching for group in groups):
-            self._sources.keep_only([*(group.folder for group in groups), *(i.launch.folder for i in self._leaving)])
+        if self._has_unused_copies and not self._models.is_stopping:
+            self._remove_unused_copies()
+
+    def _remove_unused_copies(self) -> None:
+        is_fetching = any(group.is_fetching for manager in self._managers.values() for group in manager.groups.values())
+        if self._models.digests is not None and not is_fetching:
+            self._has_unused_copies = False
+            self._sources.keep_only(self._models.digests, [instance.launch.folder for instance in self._leaving])
 
     def instance_starting(self, launch: Launch) -> None:
+        self._memory.account.begin_load(launch.name)
         if group := self._group_of(launch):
             group.check_files()
 
     async def instance_loaded(self, launch: Launch, config: Config) -> None:
+        await self._memory.instance_loaded(launch.name)
         if group := self._group_of(launch):
             group.config = config
-            await retry(group.store_config, "write the catalog")
+            self._proven.add(launch.digest)
+            if self._catalog.view.completed.get(launch.digest) != config:
+                await retry(group.store_config, "write the catalog")
 
     async def _store_again(self) -> None:
         for manager in list(self._managers.values()):
@@ -276,13 +286,20 @@ class Supervisor:
         if (own := reports.get(launch.name)) and own.identity:
             briefing |= {"conflict": conflict(own, reports.values()), "ready_peers": peers.count(State.READY)}
         if spec and fate is Fate.SERVING:
-            return {**briefing, "is_paused": False, "is_newest": launch.version == spec.versions[-1]}
+            return {
+                **briefing,
+                "is_paused": self._memory.holds_back(launch.name),
+                "is_newest": launch.version == spec.versions[-1],
+            }
         return {**briefing, "is_paused": True}
 
     def instance_ended(self, instance: InstanceProcess, holdings: Holdings, cause: str) -> None:
         killer = crash_recovery.quarantine(self._role, holdings)
-        self._catalog.announce()
-        self._brief_all()
+        if holdings.running:
+            self._announce()
+            self._brief_all()
+        else:
+            self.instance_changed()
         crash_recovery.hand_back(self._role, instance.launch, holdings, killer, cause)
 
     def instance_sampled(self, launch: Launch, pid: int, vitals: Vitals, notes: dict[str, Any]) -> None:
@@ -309,6 +326,8 @@ class Supervisor:
         for instance in self._instances():
             for subject in () if has_sequences(instance.launch.spec.config) else instance.ledger.read().everything:
                 self._bus.send(subject, STILL_WORKING)
+        self._memory.beat()
+        self._models.yield_to_others()
         for manager in self._managers.values():
             manager.note_capacity()
             for group in manager.groups.values():

@@ -1,10 +1,12 @@
 /* Stands in for libcuda and for NVML: a whole GPU (0), and a MIG slice (1) that knows only its memory. */
+#include <dirent.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { NOT_SUPPORTED = 3, NO_DEVICE = 100, DRIVER_MISMATCH = 803 };
+enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, NO_DEVICE = 100, DRIVER_MISMATCH = 803 };
 
 static const char *setting(const char *name, const char *usual) { return getenv(name) ? getenv(name) : usual; }
 static int has_fault(const char *fault) { return !strcmp(setting("PRETEND_FAULT", ""), fault); }
@@ -46,5 +48,29 @@ int nvmlDeviceGetTotalEnergyConsumption(long gpu, unsigned long long *mj) {
     static unsigned long long readings;
     if (IS_SLICE(gpu)) return NOT_SUPPORTED;
     *mj = 1000 * ++readings;
+    return 0;
+}
+
+/* A process takes memory of the whole GPU by writing a number of bytes into the file PRETEND_USE/<pid>. */
+typedef struct { unsigned pid; unsigned long long bytes; unsigned slice, part; } Process;
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *count, Process *processes) {
+    unsigned found = 0;
+    DIR *folder = IS_SLICE(gpu) ? NULL : opendir(setting("PRETEND_USE", ""));
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        char path[4096];
+        Process process = {atoi(entry->d_name)};
+        snprintf(path, sizeof path, "%s/%s", setting("PRETEND_USE", ""), entry->d_name);
+        FILE *file = process.pid && !kill(process.pid, 0) ? fopen(path, "r") : NULL;
+        if (file && fscanf(file, "%llu", &process.bytes) == 1 && found++ < *count) processes[found - 1] = process;
+        if (file) fclose(file);
+    }
+    if (folder) closedir(folder);
+    int is_short = found > *count;
+    *count = found;
+    return is_short * INSUFFICIENT_SIZE;
+}
+int nvmlDeviceGetMemoryInfo(long gpu, unsigned long long total_free_used[3]) {
+    total_free_used[0] = total_free_used[1] = 80ULL << 30;
     return 0;
 }

@@ -1,0 +1,1 @@
+"""Which models a worker keeps in memory, and which worker loads one."""

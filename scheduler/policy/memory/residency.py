@@ -1,0 +1,288 @@
+"""Chooses which instances a worker loads and which it evicts.
+
+- Room is made before a load. Idle instances go first: those that save the least loading for their bytes.
+- A busy instance makes way only for a model that has waited, and only once it has had its turn. So a backlog is
+  served before its model goes, and no model starves.
+- One that holds a stream or a sequence is never evicted. It is closed to new ones, and goes once it holds none.
+- A caller that waits for a sleeping model cannot go, so that model loads first, if need be beyond the budget.
+- Background work takes no memory from a model that live callers use.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import log2
+from typing import NamedTuple
+
+from .demand import Need, Phase, Pool, Resident, Sizes, Waiter
+
+# A load that takes longer than this probably waits for something other than a core.
+_QUICK_LOAD_SECONDS = 1.0
+# While other loads are under way, one of unknown size is taken to need a share of the budget, up to these bytes.
+# After these seconds, what it has taken so far has to do.
+_UNKNOWN_SHARE, _UNKNOWN_BYTES, _UNKNOWN_SECONDS = 4, 1 << 30, 5.0
+# A load may briefly hold its weights twice.
+_LOAD_OVERSHOOT = 2
+_SHORT_TURN_IN_LOADS = 2
+_FIRST_REOPENING_SECONDS = 16.0
+
+
+class Shortage(NamedTuple):
+    pool: str
+    needed: int
+    available: int
+    # The models that keep the rest of the pool: those that are pinned, or wait for this one.
+    beside: list[str]
+
+
+@dataclass
+class Plan:
+    # Each with the memory to set aside for it.
+    load: dict[Waiter, Sizes] = field(default_factory=dict)
+    # These finish what they run.
+    evict: list[Resident] = field(default_factory=list)
+    # These are ended at once: loads that have outgrown the memory, and callers that would never finish.
+    abort: list[Resident] = field(default_factory=list)
+    # These take no new streams, sequences or requests, for as long as a plan says so.
+    close: list[Resident] = field(default_factory=list)
+    # Spare instances for which there is no room.
+    decline: list[Waiter] = field(default_factory=list)
+    refuse: dict[Waiter, Shortage] = field(default_factory=dict)
+
+
+def plan(
+    residents: Sequence[Resident], waiters: Sequence[Waiter], pools: Mapping[str, Pool], most_loads: int, now: float
+) -> Plan:
+    """Says what to do now. Ask again when anything changes, and from time to time while something waits."""
+    return _Planner(residents, waiters, pools, now).run(most_loads)
+
+
+def _total(residents: Iterable[Resident]) -> Counter[str]:
+    total = Counter[str]()
+    for resident in residents:
+        for pool, size in resident.sizes.items():
+            total[pool] += size
+    return total
+
+
+def _blocked(residents: Sequence[Resident], waiters: Sequence[Waiter]) -> list[Resident]:
+    """The instances that may be waiting for a model that has no memory yet, directly or through one another."""
+    callers = [r for r in residents if r.calls and (r.is_working or r.phase is Phase.LOADING)]
+    missing, blocked = {waiter.model for waiter in waiters if waiter.need is not Need.SPARE}, list[Resident]()
+    while more := [r for r in callers if r not in blocked and not missing.isdisjoint(r.calls)]:
+        blocked += more
+        missing |= {resident.model for resident in more}
+    return blocked
+
+
+class _Planner:
+    def __init__(
+        self, residents: Sequence[Resident], waiters: Sequence[Waiter], pools: Mapping[str, Pool], now: float
+    ) -> None:
+        self._waiters, self._pools, self._now, self._plan = waiters, pools, now, Plan()
+        self._blocked = _blocked(residents, waiters)
+        self._called = {model for resident in self._blocked for model in resident.calls}
+        self._pinned = [r for r in residents if r.is_pinned and r.phase is not Phase.LEAVING]
+        going = [r for r in residents if r.phase is Phase.LEAVING and not r.is_held and r not in self._blocked]
+        # Those that may yet be told to go.
+        self._staying = [r for r in residents if r.phase is not Phase.LEAVING and not r.is_pinned]
+        self._lingering = [r for r in residents if r.phase is Phase.LEAVING and r not in going]
+        self._loading = [r for r in residents if r.phase is Phase.LOADING and r not in self._blocked]
+        self._is_settled = not (going or self._loading)
+        # Until the configured instances have loaded, there may be more room than it seems.
+        self._is_starting = any(not resident.owes_answer for resident in self._loading)
+        used, self._freeing = _total(residents), _total(going)
+        self._free = {name: pool.budget - used[name] for name, pool in pools.items()}
+        self._unknown_loads = sum(not r.is_measured and now - r.since < _UNKNOWN_SECONDS for r in self._loading)
+        present = {resident.model for resident in residents}
+        self._lenders = [r for r in residents if not present.isdisjoint(r.calls) and not r.is_idle(now)]
+
+    def run(self, most_loads: int) -> Plan:
+        self._shed()
+        loads = sum(self._now - resident.since < _QUICK_LOAD_SECONDS for resident in self._loading)
+        for waiter in sorted(self._waiters, key=self._urgency):
+            if shortage := self._shortage(waiter, [] if waiter.need is Need.SPARE else self._pinned, "largest"):
+                self._plan.refuse[waiter] = shortage
+            elif loads < most_loads:
+                loads += self._admit(waiter)
+        return self._plan
+
+    def _urgency(self, waiter: Waiter) -> tuple[bool, Need, bool, float]:
+        is_due = self._now >= waiter.due_at
+        rank = waiter.due_at if is_due else waiter.load_seconds / max(1, waiter.backlog)
+        return not self._is_called(waiter), waiter.need, not is_due, rank
+
+    def _is_called(self, waiter: Waiter) -> bool:
+        return waiter.model in self._called and waiter.need is not Need.SPARE
+
+    def _shortage(self, waiter: Waiter, beside: list[Resident], bound: str) -> Shortage | None:
+        """Why a model cannot fit, however much is evicted. An estimate is no reason: the load is tried."""
+        for name, size in waiter.sizes.items() if waiter.is_measured else ():
+            taken = sum(resident.sizes.get(name, 0) for resident in beside)
+            if name in self._pools and size > (available := getattr(self._pools[name], bound) - taken):
+                return Shortage(name, size, max(0, available), sorted({r.model for r in beside if name in r.sizes}))
+        return None
+
+    def _lack(self, sizes: Sizes, lent: Mapping[str, int]) -> Sizes:
+        """What would be missing even once the instances that are leaving have gone."""
+        lack = {name: size - self._free[name] - self._freeing[name] - lent.get(name, 0) for name, size in sizes.items()}
+        return {name: size for name, size in lack.items() if size > 0}
+
+    def _lent_by(self, callers: list[Resident]) -> Sizes:
+        """How far the callees of these may exceed the budget."""
+        held = _total(callers)
+        return {name: max(0, min(held[name], pool.limit - pool.budget)) for name, pool in self._pools.items()}
+
+    def _shed(self) -> None:
+        """Evicts instances that have grown beyond the budget."""
+        for resident in list(self._staying):
+            factor = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1
+            is_too_large = any(
+                resident.sizes.get(name, 0) > min(factor * pool.largest, pool.limit)
+                for name, pool in self._pools.items()
+            )
+            if is_too_large and not resident.is_held and not (resident.owes_answer and resident.is_working):
+                self._remove(resident)
+        if lack := self._lack(dict.fromkeys(self._pools, 0), self._lent_by(self._lenders)):
+            loads = sorted((r for r in self._loading if r in self._staying), key=lambda r: -r.since)
+            order = [*self._idle(lack), *loads[:-1], *(r for r in self._busy() if not r.owes_answer)]
+            # The last one has the pool to itself.
+            for resident in (self._enough(order, lack) or order)[: max(0, len(self._staying) - 1)]:
+                if not lack.keys().isdisjoint(resident.sizes):
+                    self._remove(resident)
+
+    def _admit(self, waiter: Waiter) -> bool:
+        """Loads an instance, or makes room for it. Returns whether its load is near."""
+        pinned, sizes, lent = _total(self._pinned), Sizes(), Sizes()
+        for name, peak in waiter.peaks.items():
+            if pool := self._pools.get(name):
+                # Its peak or its estimate may be too much even so, and then it loads alone.
+                room = pool.budget - (0 if waiter.need is Need.SPARE else pinned[name])
+                sizes[name] = min(peak, max(0, room))
+                margin = (self._unknown_loads + 1) * min(pool.budget // _UNKNOWN_SHARE, _UNKNOWN_BYTES)
+                if not waiter.is_measured and self._unknown_loads and self._free[name] < margin:
+                    return self._reserve(waiter, sizes)
+        lack = self._lack(sizes, lent)
+        if self._is_called(waiter) and lack and not self._enough(self._removable(), lack):
+            lent = self._lent_by(self._blocked)
+            lack = self._lack(sizes, lent)
+        if all(size <= self._free[name] + lent.get(name, 0) for name, size in sizes.items()):
+            self._plan.load[waiter] = sizes
+            self._unknown_loads += not waiter.is_measured
+            self._is_settled, self._is_starting = False, self._is_starting or waiter.need is Need.SPARE
+        elif waiter.need is Need.SPARE:
+            unused = [r for r in self._idle(lack) if not r.is_live(self._now)]
+            if victims := waiter.backlog and self._enough(unused, lack):
+                for resident in victims:
+                    self._remove(resident)
+            elif lack and not self._is_starting:
+                self._plan.decline.append(waiter)
+            return False
+        elif lack and not self._make_room(waiter, lack):
+            # What only the end of a sequence or a stream can free must not keep other models out meanwhile.
+            return bool(self._enough(self._removable(), lack)) and self._reserve(waiter, sizes)
+        for name, size in sizes.items():
+            self._free[name] -= size
+        return True
+
+    def _reserve(self, waiter: Waiter, sizes: Sizes) -> bool:
+        """Keeps later models from taking the room of one that is due, and cannot have it yet."""
+        if waiter.need <= Need.LIVE and self._now >= waiter.due_at:
+            for name, size in sizes.items():
+                self._free[name] -= size
+        return False
+
+    def _make_room(self, waiter: Waiter, lack: Sizes) -> bool:
+        now, is_live = self._now, waiter.need <= Need.LIVE or self._is_called(waiter)
+        order = self._idle(lack) + [resident for resident in self._busy() if self._makes_way(resident, waiter)]
+        if victims := self._enough([r for r in order if is_live or not r.is_live(now)], lack):
+            for resident in victims:
+                self._remove(resident)
+            return True
+        if is_live and not self._enough(removable := self._removable(), lack):
+            if self._is_called(waiter):
+                return self._unblock(waiter, removable, lack)
+            if now >= waiter.due_at:
+                self._close(waiter, removable, lack, self._staying)
+        return False
+
+    def _close(self, waiter: Waiter, removable: list[Resident], lack: Sizes, among: list[Resident]) -> bool:
+        """Closes those that have to let go before there is room. Returns whether that can be enough."""
+        held = sorted((r for r in among if r not in removable), key=lambda r: r.since)
+        lingering = [r for r in self._lingering if r not in self._blocked]
+        needed, waited = self._enough([*removable, *lingering, *held], lack), self._now - waiter.since
+        # What they hold may never end, so they open for a second at growing intervals, or their own callers starve.
+        if waited < _FIRST_REOPENING_SECONDS or waited - 2 ** int(log2(waited)) > 1:
+            self._plan.close += [r for r in needed if r in held and self._now - r.since >= r.turn]
+        return bool(needed)
+
+    def _unblock(self, waiter: Waiter, removable: list[Resident], lack: Sizes) -> bool:
+        """Finds room for a model whose callers fill the machine: all but the oldest start again later."""
+        outermost = sorted((r for r in self._blocked if r.model not in self._called), key=lambda r: -r.since)
+        others = [r for r in outermost[:-1] if r in self._staying and not r.is_held]
+        if victims := self._enough([*removable, *others], lack):
+            for resident in victims:
+                if resident in others:
+                    self._remove(resident)
+        elif not self._close(waiter, removable, lack, [r for r in self._staying if r not in self._blocked]):
+            beside = list(dict.fromkeys([*self._pinned, *self._blocked]))
+            if shortage := self._shortage(waiter, beside, "limit"):
+                self._plan.refuse[waiter] = shortage
+            elif self._is_settled and not removable:
+                # Only its peak, or its estimate, is too much.
+                self._plan.load[waiter], self._is_settled = waiter.sizes, False
+            for resident in self._idle(lack):
+                self._remove(resident)
+        return False
+
+    def _removable(self) -> list[Resident]:
+        """Those that can be evicted now, or soon."""
+        return [r for r in self._staying if not r.is_held and r not in self._blocked]
+
+    def _idle(self, lack: Sizes) -> list[Resident]:
+        """The idle instances, the least valuable first."""
+
+        def worth(resident: Resident) -> tuple[bool, float, float]:
+            size = sum(resident.sizes.get(name, 0) for name in lack)
+            saved = resident.load_seconds / max(resident.use.next_call_in(self._now), 1e-6)
+            return not resident.is_spare, saved / max(1, size), resident.use.last_at
+
+        return sorted((r for r in self._staying if r.phase is Phase.SERVING and r.is_idle(self._now)), key=worth)
+
+    def _busy(self) -> list[Resident]:
+        """The busy instances that could go: spare ones, those with background work, then the longest here."""
+        busy = [r for r in self._removable() if r.phase is Phase.SERVING and not r.is_idle(self._now)]
+        return sorted(busy, key=lambda r: (not r.is_spare, r.is_live(self._now), r.since))
+
+    def _makes_way(self, resident: Resident, waiter: Waiter) -> bool:
+        now, served = self._now, self._now - resident.since
+        if resident.owes_answer:
+            return False
+        if resident.is_spare or (waiter.need <= Need.LIVE and not resident.is_live(now)):
+            return True
+        is_pressed = waiter.pressed_at <= now < waiter.deadline - waiter.load_seconds
+        turn = _SHORT_TURN_IN_LOADS * resident.load_seconds if is_pressed else resident.turn
+        return now >= waiter.due_at and served >= turn
+
+    @staticmethod
+    def _enough(order: list[Resident], lack: Sizes) -> list[Resident]:
+        """The first of these that free what is lacking, without those that prove needless. Empty if all do not."""
+        left, chosen = dict(lack), list[Resident]()
+        for resident in order:
+            if any(size > 0 and resident.sizes.get(name) for name, size in left.items()):
+                chosen.append(resident)
+                left = {name: size - resident.sizes.get(name, 0) for name, size in left.items()}
+        if any(size > 0 for size in left.values()):
+            return []
+        for resident in chosen[-2::-1]:
+            if all(size + resident.sizes.get(name, 0) <= 0 for name, size in left.items()):
+                chosen.remove(resident)
+                left = {name: size + resident.sizes.get(name, 0) for name, size in left.items()}
+        return chosen
+
+    def _remove(self, resident: Resident) -> None:
+        self._staying.remove(resident)
+        self._freeing.update(resident.sizes)
+        self._is_settled = False
+        is_stuck = resident.phase is Phase.LOADING or resident in self._blocked
+        (self._plan.abort if is_stuck else self._plan.evict).append(resident)

@@ -1,0 +1,1 @@
+"""More models than memory: measuring instances, and waking and evicting them."""
