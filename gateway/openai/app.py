@@ -8,7 +8,7 @@ from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core, Target
-from ..exchange import find_target
+from ..describing import find_described_target
 from ..grants import Grant
 from ..http.bodies import forwarded_headers, read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
@@ -84,7 +84,7 @@ def _target_of(core: Core, path: str, body: Body, grant: Grant) -> Target:
         model = models.only_generator(core.view, grant)
     if type(model) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
-    return find_target(core, grant, model, None)
+    return await find_described_target(core, grant, model, None)
 
 
 async def _submit(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response:

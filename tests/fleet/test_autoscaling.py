@@ -156,7 +156,7 @@ async def test_a_sequence_model_wants_a_slot_for_each_sequence_and_sleeps_only_w
         assert [output(await sent) for sent in lasts] == [2, 3, 2, 2]
         await all_say(cluster, producer, "tally", **IDLE)
         await until(lambda: not worker.instances())
-        assert sizes(worker, "tally") in ([2, 0], [2, 1, 0])
+        assert sizes(worker, "tally") in ([1, 2, 0], [1, 2, 1, 0])
         assert output(await producer.ask("tally", step(9, 7, start=True, end=True))) == 7
 
 
@@ -213,7 +213,7 @@ async def test_two_workers_share_the_wanted_count_and_one_takes_over_from_the_ot
         workers = [scaling_worker(cluster, most=2, delay=60) for _ in range(2)]
         while len(scaling) < 2:
             message = await announcements.next_msg(30)
-            scaling |= {message.subject} if b"ASLEEP" in message.data else set()
+            scaling |= {message.subject} if b"loads_on_demand\xc3" in message.data else set()
         assert floats_in(await producer.ask("puppet", body_of(sleep=1))) == [2.0]
         await until(lambda: signal(cluster, "puppet")["capacity_per_instance"])
         assert sorted(map(sizes, workers)) == [[], [1]]

@@ -41,7 +41,8 @@ CALLER = """
 """
 IN_A_CHILD = """
 import subprocess, sys
-CHILD = subprocess.Popen([sys.executable, "-c", "x = b'x' * (230 << 20); print(flush=True); input()"], stdin=-1, stdout=-1)
+CODE = "x = b'x' * (230 << 20); print(flush=True); input()"
+CHILD = subprocess.Popen([sys.executable, "-c", CODE], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 CHILD.stdout.readline()
 """
 # A worker in a container of 330 MiB that holds nothing but its instances.
@@ -51,8 +52,9 @@ from inferfleet.cli.main import main
 from inferfleet.runtime.telemetry import kernel
 
 def free():
-    instances = [child for child in psutil.Process().children() if "instance" in kernel._read(f"/proc/{child.pid}/cmdline")]
-    return (330 << 20) - sum(kernel.memory_of(child.pid)[0] for child in instances)
+    pids = [child.pid for child in psutil.Process().children()]
+    instances = [pid for pid in pids if "instance" in kernel._read(f"/proc/{pid}/cmdline")]
+    return (330 << 20) - sum(kernel.memory_of(pid)[0] for pid in instances)
 
 kernel.memory_bytes, kernel.free_memory_bytes = lambda: 330 << 20, free
 main()

@@ -184,13 +184,19 @@ class Supervisor:
             bool(self._limiter.needs(spec, slot)),
             self._limiter.refusal(spec, self._models.place(spec).slots),
         )
-        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited)
+        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited, peers > 1)
         limits = TimeLimits.of(spec.config, self._options.hang_timeout)
-        instance = InstanceProcess(launch, self, self._launcher, limits, refusal, launch.digest in self._proven)
+        instance = InstanceProcess(launch, self, self._launcher, limits, refusal, self._has_slept(launch))
         if is_limited and not refusal:
             self._limiter.add(instance)
             instance.when_done(self._limiter.remove)
         return instance
+
+    def _has_slept(self, launch: Launch) -> bool:
+        """Whether this wakes a version that has served here. Its load may then fail for a passing reason."""
+        group, serving = self._group_of(launch), self._models.specs.get(launch.spec.name)
+        is_waking = group and group.demand and group.demand.is_quiet and not group.has_instance
+        return bool(is_waking and serving and serving.digest == launch.spec.digest and launch.digest in self._proven)
 
     def instance_wants_turn(self, instance: InstanceProcess, wants_turn: bool) -> None:
         self._limiter.follow(instance, wants_turn)
