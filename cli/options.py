@@ -154,6 +154,18 @@ class _Command:
         self.flag(
             "--max-connections", values.count, _GATEWAY.max_connections, "N", "the most callers connected at once"
         )
+        self.jobs()
+
+    def jobs(self) -> None:
+        self.flag("--max-job-bytes", values.count, _GATEWAY.max_job_bytes, "BYTES", "the largest job")
+        meaning = "refuse a tenant's jobs once they, their results and its files take this much"
+        self.flag("--max-job-storage", values.count, _GATEWAY.max_job_storage, "BYTES", meaning)
+        meaning = "the most jobs of one tenant that have not ended"
+        self.flag("--max-waiting-jobs", values.count, _GATEWAY.max_waiting_jobs, "N", meaning)
+        meaning = "a job that has not ended this long after it was accepted expires"
+        self.flag("--job-timeout", values.seconds, _GATEWAY.job_timeout, "SECONDS", meaning)
+        meaning = "keep a job and its result this long after its end"
+        self.flag("--job-retention", values.seconds, _GATEWAY.job_retention, "SECONDS", meaning)
 
     def worker(self) -> None:
         self.flag("--models", values.names, [], "A,B", "run only these models")

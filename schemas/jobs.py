@@ -143,6 +143,10 @@ class Task(NamedTuple):
     data: bytes
     created_at: float
 
+    @classmethod
+    def of(cls, tenant: str, entry: QueueEntry) -> "Task":
+        return cls(tenant, entry.data, entry.created_at)
+
 
 class JobBacklog(NamedTuple):
     model: str

@@ -23,7 +23,7 @@ from ...runtime.process import cancel, spawn, wait_for_event
 from ...runtime.queue.queues import ACK, HAND_BACK, STILL_WORKING
 from ...scheduler.policy.admission import Supply
 from ...scheduler.policy.batching import BatchRule
-from ...scheduler.policy.job_shares import window_size
+from ...scheduler.policy.job_shares import least_window
 from ...schemas.errors import InferenceError
 from ...schemas.fleet.catalog import State
 from ...schemas.jobs import QueueEntry, Task, decode
@@ -154,7 +154,7 @@ class Runner:
                 is_on_gpu = any(group["kind"] == "KIND_GPU" for group in config["instance_group"])
                 rows = _SEQUENCES_ON_GPU if is_on_gpu else _SEQUENCES_ON_CPU
             if any(view.status(spec, one).state is State.READY for one in spec.versions):
-                size = window_size(instances * rows, supply.per_second, len(self._gateways))
+                size = least_window(instances * rows, len(self._gateways))
         self._sizes[model] = size
         return size
 
@@ -243,8 +243,7 @@ class Runner:
 
     async def _run_task(self, window: Window, lane: JobLane, data: bytes) -> float | None:
         try:
-            entry = decode(data, QueueEntry)
-            return await self.core.jobs.queue.handlers[lane.name](Task(lane.tenant, entry.data, entry.created_at))
+            return await self.core.jobs.queue.handlers[lane.name](Task.of(lane.tenant, decode(data, QueueEntry)))
         finally:
             window.free_place()
 

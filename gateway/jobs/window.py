@@ -11,7 +11,7 @@ from ...runtime.jobs.calls import StoreAway
 from ...runtime.jobs.queue import JobLane
 from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
-from ...scheduler.policy.job_shares import JobShares
+from ...scheduler.policy.job_shares import JobShares, WindowSize
 from ..core import Core
 
 # Entries are taken in batches, once this part of the places is free.
@@ -27,11 +27,11 @@ class WindowHost(Protocol):
 
 
 class Window:
-    def __init__(self, host: WindowHost, size: Callable[[], int]) -> None:
-        self.shares = JobShares()
+    def __init__(self, host: WindowHost, least_size: Callable[[], int]) -> None:
+        self.shares, self._size = JobShares(), WindowSize()
         # How many places are taken.
         self.taken = 0
-        self._host, self._size = host, size
+        self._host, self._least_size = host, least_size
         # The lanes that may have entries at hand, with the one whose turn it is first.
         self._waiting: dict[JobLane, None] = {}
         self._with_consumer: set[JobLane] = set()
@@ -58,6 +58,7 @@ class Window:
 
     def free_place(self) -> None:
         self.taken -= 1
+        self._size.note_end(time.monotonic())
         self.fill()
 
     def fill(self) -> None:
@@ -66,7 +67,7 @@ class Window:
             spawn(self._fill())
 
     def _room(self) -> int:
-        room = (size := self._size()) - self.taken
+        room = (size := self._size.at(time.monotonic(), self._least_size())) - self.taken
         return room if room >= max(1, size // _REFILL_SHARE) else 0
 
     async def _fill(self) -> None:

@@ -25,6 +25,7 @@ RETRY_AFTER_SECONDS = 10.0
 _FRESH_SECONDS = 0.5
 _FEWEST_BYTES, _SPARE_BYTES = 2 << 20, 16 << 20
 _NAME_IN_USE = 10058
+_SHARE_OF_FREE = 4
 # The rest is for the states of jobs, so that a tenant that is full can still cancel.
 _SHARE_WITH_RESULTS = 0.9
 
@@ -85,23 +86,34 @@ class JobStream:
                 self._made_in = epoch
 
     async def _make(self) -> None:
-        """Makes or enlarges it. It gets less than is wanted where the broker has less."""
+        """Makes or enlarges it. Of a broker that has less than is wanted, it takes a part and leaves the rest."""
         await self._look()
-        size = self._wanted_bytes
-        while size > self.size:
-            try:
+        if self.size < self._wanted_bytes and not await self._reserve(self._config, self._wanted_bytes):
+            size = max(await self._free_bytes() // _SHARE_OF_FREE, _FEWEST_BYTES)
+            if size > self.size:
                 await ensure_stream(self.bus, self._storage(), self._config, size)
-                break
-            except JetStreamError as error:
-                if error.code == _NAME_IN_USE:
-                    await self._look()
-                elif is_out_of_room(error) and size > _FEWEST_BYTES:
-                    size //= 2
-                else:
-                    raise
-        if self.size < size < self._wanted_bytes:
-            log.warning("NATS has less room for jobs than their limits allow", stream=self.name, bytes=size)
+                log.warning("NATS has less room for jobs than their limits allow", stream=self.name, bytes=size)
         await self._look()
+
+    async def _reserve(self, config: dict[str, Any], size: int) -> bool:
+        try:
+            await ensure_stream(self.bus, self._storage(), config, size)
+        except JetStreamError as error:
+            if error.code == _NAME_IN_USE:
+                # Another gateway is making it too.
+                return await self._reserve(config, size)
+            if not is_out_of_room(error):
+                raise
+            return False
+        return True
+
+    async def _free_bytes(self) -> int:
+        """Finds what the broker can still reserve, which it tells only by making a stream or refusing to."""
+        size, name = self._wanted_bytes // 2, f"{self.name}-trial"
+        while size > _FEWEST_BYTES and not await self._reserve({"name": name}, size):
+            size //= 2
+        await jetstream.find(self.bus, f"STREAM.DELETE.{name}")
+        return size
 
     async def write(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         await self.make()

@@ -3,9 +3,9 @@
 import heapq
 from collections import Counter
 from collections.abc import Mapping
-from math import ceil
+from math import ceil, exp
 
-# What a model gets through in this time is on its way to it, besides the batch that runs and the next.
+# A window grows by as many jobs as end in this time, so that it does not run dry while it is refilled.
 _REFILL_SECONDS = 0.2
 _LARGEST_WINDOW = 4096
 # A job costs the fleet about this much even where its model takes no time.
@@ -13,9 +13,25 @@ _LEAST_SECONDS = 1e-4
 _NEW_COST_WEIGHT = 0.1
 
 
-def window_size(most_running: int, per_second: float, runners: int) -> int:
-    """One runner's part of the jobs that keep a model busy. More would only hold up a tenant that comes later."""
-    return min(_LARGEST_WINDOW, ceil((2 * most_running + int(per_second * _REFILL_SECONDS)) / max(1, runners)))
+class WindowSize:
+    """How many jobs one runner keeps with a model. More would only hold up a tenant that comes later."""
+
+    def __init__(self) -> None:
+        self._ended, self._at = 0.0, 0.0
+
+    def note_end(self, now: float) -> None:
+        self._ended, self._at = self._ended_lately(now) + 1, now
+
+    def at(self, now: float, least: int) -> int:
+        return least and min(_LARGEST_WINDOW, least + int(self._ended_lately(now)))
+
+    def _ended_lately(self, now: float) -> float:
+        return self._ended * exp(min(0.0, self._at - now) / _REFILL_SECONDS)
+
+
+def least_window(most_running: int, runners: int) -> int:
+    """One runner's part of the batches that run, and of the next."""
+    return ceil(2 * most_running / max(1, runners))
 
 
 class JobShares:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.scheduler.policy.job_shares import JobShares, window_size
+from inferfleet.scheduler.policy.job_shares import JobShares, WindowSize, least_window
 
 AMOUNTS = st.floats(0.5, 4)
 
@@ -33,7 +33,10 @@ def test_places_that_a_tenant_could_not_fill_are_not_held_against_it():
     assert shares.deal(10, {"flood": 1, "few": 1})["few"] == 5
 
 
-def test_the_window_holds_two_batches_and_what_a_refill_takes():
-    assert window_size(1, 1 / 600, 1) == 2
-    assert window_size(2 * 64, 1000, 1) == 456 == 2 * window_size(2 * 64, 1000, 2)
-    assert window_size(1, 0, 5) == 1 and window_size(10**6, 0, 1) == 4096
+def test_the_window_holds_two_batches_and_what_ends_while_it_is_refilled():
+    assert [least_window(*given) for given in ((1, 1), (128, 1), (128, 2), (1, 5))] == [2, 256, 128, 1]
+    size = WindowSize()
+    for millisecond in range(2000):
+        size.note_end(millisecond / 1000)
+    assert size.at(2, 128) == pytest.approx(128 + 200, abs=2)
+    assert (size.at(2, 0), size.at(2, 10**6), size.at(60, 128)) == (0, 4096, 128)

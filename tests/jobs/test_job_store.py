@@ -1,0 +1,141 @@
+"""The store and its janitor on a real broker, with no runner. The janitor is told what time it is."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+
+import pytest
+
+from inferfleet.runtime.jobs.blobs import ABANDONED_SECONDS
+from inferfleet.runtime.jobs.janitor import Janitor, tenants_with_jobs
+from inferfleet.runtime.jobs.queue import JOB, TASK, JobLane, backlog, lane_consumers, lane_lengths
+from inferfleet.runtime.jobs.service import Jobs
+from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.stream_setup import Storage
+from inferfleet.runtime.settings import Settings
+from inferfleet.schemas.errors import QuotaExceeded
+from inferfleet.schemas.jobs import GROUP, Document, JobLimits, JobRequest, JobState, JobStatus, QueueEntry, decode
+
+HOUR = 3600.0
+LIMITS = JobLimits(max_job_storage=16 << 20, job_timeout=10 * HOUR, job_retention=HOUR)
+SMALL, LARGE = (JobRequest("a.model", "/", body=secrets.token_bytes(size)) for size in (10, 1_500_000))
+
+
+@pytest.fixture(scope="module")
+def broker(shared_cluster):
+    shared_cluster.nats()
+    return shared_cluster
+
+
+@contextlib.asynccontextmanager
+async def store_on(cluster, limits=LIMITS):
+    bus = Bus(Settings(nats_url=cluster.nats_url, namespace=secrets.token_hex(4)), "test")
+    await bus.connect()
+    try:
+        yield Jobs(bus, Storage, limits)
+    finally:
+        await bus.close()
+
+
+def succeeded(body=b"result"):
+    return JobState(JobStatus.SUCCEEDED, code=200, body=body)
+
+
+async def is_empty(jobs):
+    return not await tenants_with_jobs(jobs.bus) and not await lane_lengths(jobs.bus)
+
+
+async def test_racing_ends_give_a_job_one(broker):
+    async with store_on(broker) as jobs:
+        job = await jobs.submit("t", LARGE)
+        assert await jobs.body(job) == LARGE.body
+        copies = [await jobs.get("t", job.id) for _ in range(6)]
+        results = [bytes([number]) * 600_000 for number in range(6)]
+        won = await asyncio.gather(
+            *[jobs.end(copy, succeeded(body)) for copy, body in zip(copies, results, strict=True)]
+        )
+        assert won.count(True) == 1 and (await jobs.cancel(job)).status == "succeeded"
+        assert (await jobs.result(job))[2] == results[won.index(True)]
+        await jobs.delete(job)
+        assert not await tenants_with_jobs(jobs.bus)
+
+
+async def test_the_janitor_removes_each_thing_in_its_time_and_nothing_else(broker):
+    async with store_on(broker) as jobs:
+        janitor, now = Janitor(jobs), time.time()
+        waiting, ended = await jobs.submit("t", LARGE), await jobs.submit("t", SMALL)
+        await jobs.end(ended, succeeded(LARGE.body))
+        # What a crash leaves: a blob with no record, an entry with no job, and that of a job that has ended.
+        await jobs.documents.writer("t", "file", "lost").write(LARGE.body)
+        await jobs.queue.add(JobLane(JOB, "a.model", "t"), QueueEntry("0" * 32))
+        await jobs.queue.take(JobLane(JOB, "a.model", "t"), 1, False)
+        before = (await tenants_with_jobs(jobs.bus))["t"]["messages"]
+        await janitor.sweep(now)
+        assert (await tenants_with_jobs(jobs.bus))["t"]["messages"] == before
+        await janitor.sweep(time.time() + ABANDONED_SECONDS + 1)
+        assert (await tenants_with_jobs(jobs.bus))["t"]["messages"] == before - 2
+        assert (await jobs.result(await jobs.get("t", ended.id)))[2] == LARGE.body
+        await janitor.sweep(now + 2 * HOUR)
+        assert await jobs.find("t", ended.id) is None
+        assert await jobs.body(await jobs.get("t", waiting.id)) == LARGE.body
+        for hours in 11, 13, 15:
+            due = await janitor.sweep(now + hours * HOUR)
+        assert await is_empty(jobs) and not await lane_consumers(jobs.bus)
+        assert due <= await janitor.sweep(now + 16 * HOUR) == float("inf")
+
+
+async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
+    async with store_on(broker) as jobs:
+        now = time.time()
+        assert await jobs.documents.put("t", Document(GROUP, "g", b"", now + 5 * HOUR))
+        assert not await jobs.documents.put("t", Document(GROUP, "g", b"other", now))
+        for _ in range(2):
+            members = await asyncio.gather(*[jobs.submit("t", SMALL, str(line), "g") for line in range(300)])
+        assert await backlog(jobs.bus) == [("a.model", "t", "g", 300, 0)]
+        assert [part async for part in jobs.scan("t")] == []
+        for count in 20, 50:
+            await asyncio.gather(*[jobs.end(job, succeeded()) for job in members[:count]])
+            assert await jobs.groups.ended("t", "g") == {"succeeded": count}
+        await jobs.groups.cancel("t", "g")
+        assert await jobs.groups.ended("t", "g") == {"succeeded": 50, "cancelled": 250}
+        await (janitor := Janitor(jobs)).sweep(now + 2 * HOUR)
+        assert (await jobs.find_by_key("t", "7", "g")).status == "succeeded"
+        for hours in 6, 12:
+            await janitor.sweep(now + hours * HOUR)
+        assert await is_empty(jobs)
+
+
+async def test_a_job_between_two_cancelled_ones_is_still_taken(broker):
+    async with store_on(broker) as jobs:
+        first, middle, last = [await jobs.submit("t", SMALL) for _ in range(3)]
+        # With a second subject, nats-server 2.9 searches the queue by its faulty index.
+        await jobs.submit("other", SMALL)
+        await jobs.cancel(last), await jobs.cancel(first)
+        entries, _ = await jobs.queue.take(lane := JobLane(JOB, "a.model", "t"), 8, False)
+        await Janitor(jobs).sweep(time.time())
+        entries += (await jobs.queue.take(lane, 8, True))[0]
+        assert [decode(entry.data, QueueEntry).id for entry in entries] == [middle.id]
+        assert (await lane_lengths(jobs.bus))[lane] == 1
+
+
+async def test_every_end_of_a_job_with_a_webhook_adds_a_task(broker):
+    async with store_on(broker) as jobs:
+        hooked = JobRequest("m", "/", webhook="http://receiver.invalid/")
+        await jobs.cancel(await jobs.submit("t", hooked))
+        overdue = await jobs.submit("t", hooked, expires_at=time.time() - 1)
+        assert (await jobs.get("t", overdue.id)).status == "expired"
+        assert await lane_lengths(jobs.bus) == {JobLane(TASK, "webhook", "t"): 2}
+
+
+async def test_a_broker_with_little_room_refuses_jobs_early_and_drops_none(cluster):
+    (config := cluster.folder / "nats.conf").write_text("jetstream { max_file_store: 64MB }")
+    cluster.nats("-c", config)
+    async with store_on(cluster, JobLimits()) as jobs:
+        accepted = []
+        with pytest.raises(QuotaExceeded, match="--max-job-storage"):
+            while True:
+                accepted.append(await jobs.submit("t", LARGE))
+        assert accepted and [await jobs.body(job) for job in accepted] == [LARGE.body] * len(accepted)
+        assert await jobs.end(accepted[0], succeeded(LARGE.body))
+        assert await backlog(jobs.bus) == [("a.model", "t", "", len(accepted), 0)]
