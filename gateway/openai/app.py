@@ -50,7 +50,7 @@ async def answer_openai(core: Core, http_request: HttpRequest, job_grant: Grant 
         response = await _route(core, path, http_request, as_preferred(grant, http_request.head.headers))
     except Exception as error:
         response = _failure_for(core, http_request, error)
-    return as_cohere_failure(response) if response and response[0] != 200 and path in _RERANKING else response
+    return as_cohere_failure(response) if response and response[0] >= 400 and path in _RERANKING else response
 
 
 def _failure_for(core: Core, http_request: HttpRequest, error: Exception) -> Response:
