@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from structlog.testing import capture_logs
+from threadpoolctl import threadpool_limits
 
 from inferfleet.schemas.errors import InferenceError
 from support.backends.loading import Loaded, load_error
@@ -224,6 +225,17 @@ def test_a_multiclass_checkpoint_has_classes_but_no_shapley_values(write):
     files = {"checkpoint.tl": treelite.frontend.from_xgboost(model.booster).serialize_bytes()}
     assert_same(predict(write(files, is_classifier="true")), model.predict(X).argmax(1))
     assert "treeshap_output needs a LightGBM model" in load_error(write(files, "3", shap_output(15)))
+
+
+@pytest.mark.parametrize("setting", [{}, {"cpu_nthread": "2"}])
+def test_a_checkpoint_is_served_when_other_models_have_taken_cores(write, setting):
+    import treelite
+
+    model = trained("xgboost")
+    files = {"checkpoint.tl": treelite.frontend.from_xgboost(model.booster).serialize_bytes()}
+    loaded = Loaded(write(files, **setting), threads=2)
+    with threadpool_limits(1):
+        assert_same(loaded.infer({"input__0": X})["output__0"], model.predict(X))
 
 
 def as_old_binary(model):

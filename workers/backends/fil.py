@@ -8,13 +8,13 @@ import codecs
 import importlib
 import json
 import math
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ...runtime.logs import log
 from ...schemas.config.model_config import Config, default_batch_size, model_dims, parameter
@@ -114,7 +114,7 @@ def _threshold(config: Config) -> float:
 def _open(config: Config, context: Context) -> tuple[_Forest, int, int]:
     """Loads the model, and returns it with its numbers of targets and classes."""
     model_type = choice(config, "model_type", {name: name for name in _FILES}, "")
-    # Triton's -1 is every core, which here is this instance's share of them.
+    # Triton's -1 is every core, which here is 0: the size of OpenMP's pool, and so this instance's present share.
     threads = 0 if parameter(config, "cpu_nthread") == "-1" else whole_number(config, "cpu_nthread")
     usual = _FILES[model_type or "xgboost"]
     if config["default_model_filename"] in _FILES.values() and (context.folder / str(context.version) / usual).exists():
@@ -122,7 +122,7 @@ def _open(config: Config, context: Context) -> tuple[_Forest, int, int]:
     path = context.model_file(config)
     try:
         data = path.read_bytes()
-        forest = _loader_of(path, data, model_type)(data, path, threads or context.threads)
+        forest = _loader_of(path, data, model_type)(data, path, threads)
         _, targets, classes = forest.score(np.zeros((1, forest.features), np.float32)).shape
     except LoadError:
         raise
@@ -154,8 +154,6 @@ def _loader_of(path: Path, data: bytes, model_type: str) -> Callable[[bytes, Pat
 
 
 def _library(name: str) -> Any:
-    # OpenMP's threads would spin for milliseconds after each batch, on cores that another busy model needs.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
@@ -219,7 +217,14 @@ def _checkpoint(data: bytes, path: Path, threads: int) -> _Forest:
 
 def _treelite(model: Any, threads: int) -> _Forest:
     predict = _library("treelite").gtil.predict
-    return _Forest(model.num_feature, lambda rows: predict(model, rows, nthread=threads))
+    pools = ThreadpoolController().select(user_api="openmp")
+
+    def score(rows: Array) -> Array:
+        # Its own `nthread` raises if it is more than the pool has.
+        with pools.limit(limits=threads or None):
+            return predict(model, rows)
+
+    return _Forest(model.num_feature, score)
 
 
 BACKEND = FilBackend
