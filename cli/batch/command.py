@@ -24,7 +24,8 @@ from ..bench.connecting import connected, read_config
 from ..bench.link import Failure
 from ..bench.over_http import HttpLink
 from ..bench.target import Target, check_address, target_of
-from .adapters import Adapter, adapter_for
+from .adapters.base import Adapter
+from .adapters.choosing import adapter_for
 from .checkpoint import CheckpointFile, digest_of_file
 from .columns import Columns
 from .pacing import Pacer, is_passing

@@ -15,7 +15,7 @@ from ...schemas.errors import InferenceError
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.tensor import Tensor
-from .adapters import Adapter
+from .adapters.base import Adapter
 from .cells import UnknownDecimalMark
 from .checkpoint import CheckpointFile
 from .columns import ERROR, ROW, Columns
@@ -59,7 +59,7 @@ class Scorer:
         self._is_numbered = not columns.has_ids and ROW not in columns.kept
         self.kept = [ROW] * self._is_numbered + columns.kept
         # An output that has the name of another column is renamed.
-        self._renamed = {name: f"output.{name}" for name in adapter.fields if name in (*self.kept, ERROR)}
+        self._renamed = {name: f"output.{name}" for name in (*self.kept, ERROR)}
         self.fields = {self._renamed.get(name, name): datatype for name, datatype in adapter.fields.items()}
         self.accepts_change = False
         self._pending: deque[tuple[asyncio.Task[list[Record]], int]] = deque()
@@ -186,7 +186,7 @@ class Scorer:
             return await self._score(chunk[:middle]) + await self._score(chunk[middle:])
         for answer in answers[:1]:
             self._learn_from(answer)
-        if self._renamed:
+        if self._renamed.keys() & results[0].keys():
             results = [{self._renamed.get(name, name): value for name, value in one.items()} for one in results]
         return [row.kept | result for row, result in zip(chunk, results, strict=True)]
 

@@ -15,7 +15,7 @@ import nats
 import pytest
 
 from inferfleet.runtime.process import StartError
-from support.batch import lines_of, run_batch, write_lines
+from support.batch import lines_of, run_batch, scored, write_lines
 from support.models import onnx_model, python_model, write_model
 from support.ports import free_port
 from support.processes import INFERFLEET, is_listening
@@ -164,6 +164,10 @@ def test_a_function_gets_cells_as_its_annotations_say_and_its_text_stays_text(ba
         ["-3", "", "", "", "too few rooms"],
         ["4", "-3.0", "0123", "False", ""],
     ]
+
+
+def test_an_output_with_the_name_of_a_kept_column_is_renamed(fleet, tmp_path):
+    assert scored(fleet, tmp_path, "held", [{"x": 1, "y": 5}], "--keep=y") == [{"row": 1, "y": 5, "output.y": 2.0}]
 
 
 def test_a_request_of_several_rows_is_split_until_the_bad_one_stands_alone(batch, tmp_path):

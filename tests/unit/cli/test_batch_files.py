@@ -9,7 +9,7 @@ from math import inf, nan
 
 import pytest
 
-from inferfleet.cli.batch.adapters import adapter_for
+from inferfleet.cli.batch.adapters.choosing import adapter_for
 from inferfleet.cli.batch.cells import CellKind, CellParser
 from inferfleet.cli.batch.checkpoint import CheckpointFile
 from inferfleet.cli.batch.columns import Columns

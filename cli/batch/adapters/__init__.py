@@ -1,0 +1,1 @@
+"""Turns a row into a model's input tensors, and its answer into the row's result. Each kind of model has a module."""
