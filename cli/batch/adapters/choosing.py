@@ -15,6 +15,8 @@ from .tensors import TensorAdapter
 def adapter_for(config: Config, columns: Columns) -> Adapter:
     if has_sequences(config):
         raise StartError("the model has sequence_batching, so a row's answer would depend on the rows before it")
-    return (GeneratorAdapter if generates_text(config) else FunctionAdapter if takes_json(config) else TensorAdapter)(
+    if generates_text(config):
+        return GeneratorAdapter(config, columns)
+    return (FunctionAdapter if takes_json(config) else TensorAdapter)(config, columns)
         config, columns
     )
