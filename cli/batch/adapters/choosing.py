@@ -18,5 +18,3 @@ def adapter_for(config: Config, columns: Columns) -> Adapter:
     if generates_text(config):
         return GeneratorAdapter(config, columns)
     return (FunctionAdapter if takes_json(config) else TensorAdapter)(config, columns)
-        config, columns
-    )
