@@ -47,7 +47,7 @@ class Calls:
         # In the order of their deadlines.
         self._open: dict[str, tuple[float, asyncio.Future[bytes]]] = {}
         self._expiry = Alarm(lambda: self._fail_until(time.monotonic()))
-        self._is_listening = False
+        self._is_listening, self._subscribing = False, asyncio.Lock()
 
     async def put(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         """Stores a message and returns its number, or 0 if its subject does not have the expected last one."""
@@ -68,10 +68,7 @@ class Calls:
     ) -> dict[str, Any] | None:
         """Returns the reply, or None for an error whose code is `expected`."""
         if not self._is_listening:
-            with as_store_away():
-                await self._bus.subscribe(self._inbox + "*", self._hear)
-            self._is_listening = True
-            self._bus.on_disconnect.append(lambda: self._fail_until(float("inf")))
+            await self._listen()
         token, deadline = next(self._tokens), time.monotonic() + _ANSWER_SECONDS
         if not self._bus.send(subject, data, self._inbox + token, headers):
             raise StoreAway("the connection is down")
@@ -84,6 +81,14 @@ class Calls:
                 return None
             raise StoreAway(JetStreamError(error))
         return reply
+
+    async def _listen(self) -> None:
+        async with self._subscribing:
+            if not self._is_listening:
+                with as_store_away():
+                    await self._bus.subscribe(self._inbox + "*", self._hear)
+                self._is_listening = True
+                self._bus.on_disconnect.append(lambda: self._fail_until(float("inf")))
 
     def _hear(self, message: Message) -> None:
         self._answer(message.subject.rpartition(".")[2], message.data)

@@ -216,7 +216,9 @@ class JobStore:
         )
 
     async def change(self, job: Job, state: JobState) -> bool:
-        """Replaces the state that `job` has. If another is stored by now, it reads that and returns False."""
+        """Replaces the state that `job` has, unless that is an end. If another is stored by now, it reads that."""
+        if job.status.has_ended:
+            return False
         stream = self.stream_of(job.tenant)
         if revision := await stream.replace(
             _state_key(job), job.revision, state, **{STATUS_HEADER: state.status.value}
