@@ -6,7 +6,7 @@ import contextlib
 from ...runtime.nats import jetstream
 from ...runtime.nats.bus import BROKER_ERRORS
 from ...runtime.queue.held_requests import ask_workers
-from ...runtime.queue.queues import HAND_BACK, consumer_of
+from ...runtime.queue.queues import HAND_BACK, consumer_of, counted_state_of
 from ...runtime.role import Role
 from ...schemas.fleet.catalog import ModelSpec
 from ...schemas.wire.names import Lane
@@ -23,7 +23,11 @@ async def hand_back_unacknowledged(role: Role, spec: ModelSpec, spared: set[int]
     """
     with contextlib.suppress(*BROKER_ERRORS):
         await asyncio.sleep(_SETTLE_SECONDS)
-        delivered = [await _delivered(role, spec.name, lane) for lane in spec.lanes_and_twins]
+        # Most instances that end were idle, and leave an empty queue.
+        queued = (await counted_state_of(role.bus, spec.name)).by_lane
+        delivered = [await _delivered(role, spec.name, lane) for lane in spec.lanes_and_twins if lane in queued]
+        if not any(delivered):
+            return
         await asyncio.sleep(_SETTLE_SECONDS)
         if (holdings := await ask_workers(role, spec.name)) is not None:
             for ack_subjects in delivered:

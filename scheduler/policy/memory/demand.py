@@ -69,7 +69,8 @@ class Resident:
     # When its phase began.
     since: float
     phase: Phase = Phase.LOADING
-    is_measured: bool = True
+    # It loads, and nothing says how much it will take.
+    is_unknown: bool = False
     is_pinned: bool = False
     # Another instance here serves the same version.
     is_spare: bool = False
@@ -121,6 +122,8 @@ class Waiter:
     backlog: int = 1
     # Of its oldest request.
     deadline: float = inf
+    # Its sizes are an estimate, of a kind that has not lately come true.
+    is_unknown: bool = False
 
     @property
     def pressed_at(self) -> float:

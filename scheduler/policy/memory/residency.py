@@ -93,7 +93,7 @@ class _Planner:
         self._is_starting = any(not resident.owes_answer for resident in self._loading)
         used, self._freeing = _total(residents), _total(going)
         self._free = {name: pool.budget - used[name] for name, pool in pools.items()}
-        self._unknown_loads = sum(not r.is_measured and now - r.since < _UNKNOWN_SECONDS for r in self._loading)
+        self._unknown_loads = sum(r.is_unknown and now - r.since < _UNKNOWN_SECONDS for r in self._loading)
         present = {resident.model for resident in residents}
         self._lenders = [r for r in residents if not present.isdisjoint(r.calls) and not r.is_idle(now)]
 
@@ -160,7 +160,7 @@ class _Planner:
                 room = pool.budget - (0 if waiter.need is Need.SPARE else pinned[name])
                 sizes[name] = min(peak, max(0, room))
                 margin = (self._unknown_loads + 1) * min(pool.budget // _UNKNOWN_SHARE, _UNKNOWN_BYTES)
-                if not waiter.is_measured and self._unknown_loads and self._free[name] < margin:
+                if waiter.is_unknown and self._unknown_loads and self._free[name] < margin:
                     return self._reserve(waiter, sizes)
         lack = self._lack(sizes, lent)
         if self._is_called(waiter) and lack and not self._enough(self._removable(), lack):
@@ -168,7 +168,7 @@ class _Planner:
             lack = self._lack(sizes, lent)
         if all(size <= self._free[name] + lent.get(name, 0) for name, size in sizes.items()):
             self._plan.load[waiter] = sizes
-            self._unknown_loads += not waiter.is_measured
+            self._unknown_loads += waiter.is_unknown
             self._is_settled, self._is_starting = False, self._is_starting or waiter.need is Need.SPARE
         elif waiter.need is Need.SPARE:
             unused = [r for r in self._idle(lack) if not r.is_live(self._now)]

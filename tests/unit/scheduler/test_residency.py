@@ -93,7 +93,7 @@ def test_background_work_takes_only_what_live_callers_have_left():
 
 def test_a_configured_instance_takes_only_free_memory_and_loads_of_unknown_size_keep_a_margin():
     assert decide([loaded("a", 80)], [wanted("b", 40, need=Need.SPARE, backlog=0)]) == {"decline": ["b"]}
-    unknown = [wanted(name, 10, is_measured=False) for name in "abcdefgh"]
+    unknown = [wanted(name, 10, is_measured=False, is_unknown=True) for name in "abcdefgh"]
     assert decide([], unknown, most_loads=8) == {"load": ["a", "b", "c"]}
 
 

@@ -23,8 +23,8 @@ from .measuring import HOST, MemoryReader, Reading, gpu_pool
 _RESERVE_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 16, 48 << 20, 256 << 20
 # Measuring walks a process's page tables, so a large one is measured less often.
 _LOADING_PAUSE_SECONDS, _PAUSE_IN_READINGS = 0.025, 10
-_KNOWN_LOAD_PAUSE_SECONDS = 0.25
-_FRESH_SECONDS, _STUCK_SECONDS = 2.0, 2.0
+_KNOWN_LOAD_PAUSE_SECONDS, _SERVING_PAUSE_SECONDS = 0.25, 0.9
+_FRESH_SECONDS, _STUCK_SECONDS, _SHIFT_SECONDS = 2.0, 2.0, 5.0
 _NOTABLE_CHANGE = 0.1
 
 
@@ -90,7 +90,7 @@ class MemoryAccount:
                 Path(f"/proc/{allocation.instance.pid}/oom_score_adj").write_text("1000")
 
     def _watch(self, allocation: Allocation, reading_seconds: float) -> None:
-        least = _KNOWN_LOAD_PAUSE_SECONDS if allocation.resident.is_measured else _LOADING_PAUSE_SECONDS
+        least = _LOADING_PAUSE_SECONDS if allocation.resident.is_unknown else _KNOWN_LOAD_PAUSE_SECONDS
         least = max(least, min((time.monotonic() - allocation.resident.since) / 200, _KNOWN_LOAD_PAUSE_SECONDS))
         allocation.measurable_at = time.monotonic() + max(least, _PAUSE_IN_READINGS * reading_seconds)
         self._next_reading.set(allocation.measurable_at)
@@ -98,20 +98,23 @@ class MemoryAccount:
     async def finish_load(self, allocation: Allocation) -> float:
         """Measures an instance that has loaded, and returns how long that took it."""
         seconds = time.monotonic() - allocation.resident.since
+        # Measuring would add a tenth to a small model's load. One that stays is measured at the next beat.
+        if known := allocation.is_measured and self._footprints.note_reload(allocation.group, seconds):
+            allocation.sizes = self.by_pool(known, allocation.instance.launch.slot)
         # A reading that is under way may have begun too early.
-        for _ in range(1 + bool(self._reading and not self._reading.done())):
+        for _ in range(0 if known else 1 + bool(self._reading and not self._reading.done())):
             allocation.measurable_at = 0.0
             self.measure_soon()
             assert self._reading
             await asyncio.wait([self._reading], timeout=_STUCK_SECONDS)
         if allocation.resident.phase is Phase.LOADING:
-            self.note_load(allocation, is_complete=True)
+            if not known:
+                self.note_load(allocation, is_complete=True)
             allocation.enter(Phase.SERVING)
-            allocation.resident.sizes, allocation.resident.load_seconds = (
-                allocation.reserved | allocation.sizes,
-                seconds,
-            )
+            allocation.resident.sizes = allocation.reserved | allocation.sizes
+            allocation.resident.load_seconds = (allocation.resident.load_seconds + seconds) / 2 if known else seconds
             self._shifted_at, allocation.free_before = time.monotonic(), {}
+            allocation.measurable_at = self._shifted_at + _KNOWN_LOAD_PAUSE_SECONDS
             self._announce()
         return seconds
 
@@ -122,7 +125,9 @@ class MemoryAccount:
             peaks = sizes | {HOST: max(sizes[HOST], allocation.peak)}
             if not is_complete:
                 peaks = {kind: max(peaks[kind], size) for kind, size in _by_kind(allocation.resident.sizes).items()}
-            self._footprints.note_load(allocation.group, sizes, peaks, time.monotonic() - allocation.resident.since)
+            self._footprints.note_load(
+                allocation.group, sizes, peaks, time.monotonic() - allocation.resident.since, is_complete
+            )
 
     def beat(self, *, is_wanted: bool) -> None:
         if is_wanted or self._due(time.monotonic()):
@@ -138,7 +143,7 @@ class MemoryAccount:
             has_changed = allocation.has_worked or allocation.resident.phase is Phase.LOADING
             # Shares shift with every load, so an idle instance is measured for that only now and then.
             is_outdated = (
-                allocation.measurable_at < self._shifted_at and now > allocation.measurable_at + _FRESH_SECONDS
+                allocation.measurable_at < self._shifted_at and now > allocation.measurable_at + _SHIFT_SECONDS
             )
             return (
                 bool(allocation.instance.pid)
@@ -186,7 +191,7 @@ class MemoryAccount:
             self._watch(allocation, seconds)
         else:
             resident.sizes, allocation.has_worked = resident.sizes | allocation.sizes, False
-            allocation.measurable_at = self._read_at + max(_KNOWN_LOAD_PAUSE_SECONDS, 10 * _PAUSE_IN_READINGS * seconds)
+            allocation.measurable_at = self._read_at + max(_SERVING_PAUSE_SECONDS, 10 * _PAUSE_IN_READINGS * seconds)
             self._footprints.note_growth(allocation.group, _by_kind(resident.sizes))
 
     def _announce(self) -> None:

@@ -20,9 +20,9 @@ class Allocation:
         """`sizes` are set aside for its load. `is_cold` says that a request waits for it."""
         self.instance, self.group, self.reserved = instance, group, sizes
         self.resident = Resident(group.model, sizes, waiter.load_seconds, use, time.monotonic(), calls=instance.callees)
-        self.resident.is_measured, self.resident.owes_answer = waiter.is_measured, is_cold
+        self.resident.is_unknown, self.resident.owes_answer = waiter.is_unknown, is_cold
         self.resident.is_pinned = bool(group.demand and group.demand.need is Need.PINNED)
-        self.is_closed = False
+        self.is_closed, self.is_measured = False, waiter.is_measured
         # As last measured, and whether it has worked since; and when it may be measured again.
         self.sizes, self.peak, self.has_worked, self.measurable_at = Sizes(), 0, True, 0.0
         # What was free when its load began, for a GPU whose processes cannot be told apart.

@@ -1,6 +1,7 @@
 """What an instance of each model version takes: as it was last measured in the fleet, or else by its files."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,8 @@ _FIRST_OVERHEAD = {HOST: 64 << 20, GPU: 512 << 20}
 _COPIES_WHILE_LOADING = {HOST: 2, GPU: 1}
 _FIRST_LOAD_SECONDS, _BYTES_PER_SECOND = 0.1, 500e6
 _NOTABLE_CHANGE = 1.25
+# A backend's estimates are trusted once so many in a row have been enough.
+_GOOD_ESTIMATES = 4
 
 
 @dataclass
@@ -35,6 +38,8 @@ class Footprint:
     file_bytes: int = 0
     # The worker that last fetched the files, if any had to.
     fetched_by: str = ""
+    # False for a load that was ended, which takes at least this.
+    is_complete: bool = True
 
     def resembles(self, other: "Footprint") -> bool:
         pairs = [(size, other.sizes.get(kind, 0)) for kind, size in self.sizes.items()]
@@ -54,6 +59,7 @@ class Footprints:
         self._uses: dict[str, Use] = {}
         # By backend, what its instances have lately taken beyond their files.
         self._overheads: dict[str, Sizes] = {}
+        self._good_estimates = Counter[str]()
 
     def use_of(self, digest: str) -> Use:
         return self._uses.get(digest) or self._uses.setdefault(digest, Use())
@@ -81,6 +87,9 @@ class Footprints:
         peaks = {kind: overhead[kind] + files * _COPIES_WHILE_LOADING[kind] for kind in kinds}
         return Footprint(sizes, peaks, _FIRST_LOAD_SECONDS + files / _BYTES_PER_SECOND), False
 
+    def predicts(self, group: InstanceGroup) -> bool:
+        return self._good_estimates[group.backend] >= _GOOD_ESTIMATES
+
     def _bytes_of(self, group: InstanceGroup) -> int:
         if group.digest not in self._file_bytes:
             folder = Path(group.folder)
@@ -92,16 +101,26 @@ class Footprints:
             self._file_bytes[group.digest] = sum(file.size for file in files.values())
         return self._file_bytes[group.digest]
 
-    def note_load(self, group: InstanceGroup, sizes: Sizes, peaks: Sizes, seconds: float) -> None:
+    def note_load(self, group: InstanceGroup, sizes: Sizes, peaks: Sizes, seconds: float, is_complete: bool) -> None:
         """Remembers a load, or how far one had got when it was ended."""
         files, before = self._bytes_of(group), self._measured.get(group.digest)
         overheads = self._overheads.setdefault(group.backend, {})
+        self._good_estimates[group.backend] += not before
         for kind, peak in peaks.items():
             beyond = max(peak - files * _COPIES_WHILE_LOADING[kind], sizes[kind] - files, 0)
-            overheads[kind] = max(beyond, overheads.get(kind, 0) // 2)
+            if beyond > _NOTABLE_CHANGE * overheads.get(kind, 0) + files / 4:
+                self._good_estimates[group.backend] = 0
+            overheads[kind] = max(beyond, overheads.get(kind, 0) * 3 // 4)
         seconds = (seconds + before.load_seconds) / 2 if before else seconds
         fetched_by = "" if group.is_in_place else self._catalog.me.id
-        self._keep(group.digest, Footprint(sizes, peaks, seconds, files, fetched_by))
+        self._keep(group.digest, Footprint(sizes, peaks, seconds, files, fetched_by, is_complete))
+
+    def note_reload(self, group: InstanceGroup, seconds: float) -> Sizes | None:
+        """Notes the time of a load, and returns its sizes, if this worker has measured that version before."""
+        if (known := self._measured.get(group.digest)) and known.is_complete:
+            known.load_seconds += (seconds - known.load_seconds) / 4
+            return known.sizes
+        return None
 
     def note_growth(self, group: InstanceGroup, sizes: Sizes) -> None:
         """Sets room aside at later loads for what an instance has grown to. What it needs to load stays as it was."""

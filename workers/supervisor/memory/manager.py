@@ -69,7 +69,7 @@ class MemoryManager:
     def holds_back(self, name: str) -> bool:
         """Whether an instance must take no requests: it is closed, or may yet prove larger than the budget."""
         allocation = self._allocations.get(name)
-        return bool(allocation) and (allocation.is_closed or not allocation.resident.is_measured)
+        return bool(allocation) and (allocation.is_closed or not allocation.is_measured)
 
     async def instance_loaded(self, name: str) -> None:
         if (allocation := self._allocations.get(name)) and allocation.resident.phase is Phase.LOADING:
@@ -79,7 +79,7 @@ class MemoryManager:
             if self._wanting or self.account.is_over:
                 self._plan()
             if allocation.resident.phase is Phase.SERVING:
-                allocation.resident.is_measured = True
+                allocation.is_measured = True
                 allocation.instance.brief()
 
     def instance_leaves(self, instance: InstanceProcess) -> None:
@@ -123,9 +123,9 @@ class MemoryManager:
         # A further instance of a model that is in use may take the place of one that is not.
         backlog = demand.backlog or int(group.is_in_use)
         since = demand.since if demand.backlog else now
-        return Waiter(
-            group.model, sizes, peaks, footprint.load_seconds, since, need, is_measured, backlog, demand.deadline
-        )
+        waiter = Waiter(group.model, sizes, peaks, footprint.load_seconds, since, need, is_measured, backlog)
+        waiter.deadline, waiter.is_unknown = demand.deadline, not (is_measured or self.footprints.predicts(group))
+        return waiter
 
     def _plan(self) -> None:
         self._is_due, now = False, time.monotonic()
@@ -165,7 +165,7 @@ class MemoryManager:
 
     def _evict(self, allocation: Allocation, *, is_aborted: bool) -> None:
         group, resident = allocation.group, allocation.resident
-        is_unserved = resident.phase is Phase.LOADING or not resident.is_measured
+        is_unserved = resident.phase is Phase.LOADING or not allocation.is_measured
         if resident.phase is Phase.LOADING:
             self.account.note_load(allocation, is_complete=False)
         self._count(group, stats.EVICTIONS)
