@@ -9,6 +9,7 @@ from ...schemas.wire.messages import Body, Parameters
 from ..budget import Claim
 from ..core import Core, Target
 from ..describing import find_described_target
+from ..exchange import find_target
 from ..grants import Grant
 from ..http.bodies import forwarded_headers, read_body, too_large
 from ..http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object, parse_timeout
@@ -79,18 +80,19 @@ async def _route(core: Core, path: str, http_request: HttpRequest, grant: Grant)
     return 200, [JSON_TYPE], orjson.dumps(found)
 
 
-def _target_of(core: Core, path: str, body: Body, grant: Grant) -> Target:
+def _model_in(core: Core, path: str, body: Body, grant: Grant) -> str:
     if (model := body.get("model")) is None and path in _TOKENIZING:
         model = models.only_generator(core.view, grant)
     if type(model) is not str:
         raise invalid(f"'model' must be a model's name, not {quoted(model)}")
-    return await find_described_target(core, grant, model, None)
+    return model
 
 
 async def _submit(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response:
     async def check(content: bytes) -> tuple[Target, int]:
         body = await _parse(core, content, http_request, is_form=path == _TRANSCRIPTIONS)
-        target, rows = _target_of(core, path, body, grant), body.get("documents", body.get("input"))
+        target = find_target(core, grant, _model_in(core, path, body, grant), None)
+        rows = body.get("documents", body.get("input"))
         if body.get("stream") in (True, "true"):
             raise invalid(f"'stream' must be false: {NOT_STREAMED}")
         return target, len(rows) if type(rows) is list and rows and path in _OTHERS else 1
@@ -100,8 +102,8 @@ async def _submit(core: Core, path: str, http_request: HttpRequest, grant: Grant
 
 async def _infer(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response | None:
     body, size = await _read(core, http_request, grant, is_form=path == _TRANSCRIPTIONS)
-    target = _target_of(core, path, body, grant)
-    model = target.spec.name
+    model = _model_in(core, path, body, grant)
+    target = await find_described_target(core, grant, model, None)
     reply: Reply | None = None
     try:
         with Fanout(core, target, http_request, grant) as fanout:
