@@ -89,7 +89,8 @@ class OnDemandQueues:
                 async with self._opening:
                     await self._ensure_stream(spec.name)
                     await self._pass_on(spec.name)
-                    await queues.ensure_consumers(self._bus, spec)
+                    # Each leader opens every queue as it begins, which it does again after any outage.
+                    await queues.ensure_consumers(self._bus, spec, in_memory=self._catalog.storage.replicas == 1)
             except BROKER_ERRORS as error:
                 self._refuse(self._release(spec.name), error)
                 raise

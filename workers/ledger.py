@@ -27,8 +27,10 @@ REPLACEABLE_AT, REPLACED_STATUS = 2, 87
 MOST_THREADS = 3
 # Above 0 while the instance has live sequences whose state is only in its process.
 OWN_SEQUENCES = 4
+# How many of its worker's instances have had work. Its supervisor writes this one too.
+NEIGHBOURS = 5
 _VITALS = 8 * ROW_LENGTH
-_CURRENT_PAGE = _VITALS + 40
+_CURRENT_PAGE = _VITALS + 48
 _FIRST_PAGE = _CURRENT_PAGE + 8
 _SIZE = _FIRST_PAGE + 2 * _PAGE_BYTES
 

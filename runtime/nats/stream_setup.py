@@ -22,7 +22,7 @@ class Storage:
     replicas: int = 1
     queue_bytes: int = 256 << 20
     # The most queues that are kept for models with no instance and no request.
-    idle_queues: int = 100
+    idle_queues: int = 64
 
     def is_on_demand(self, desired: DesiredState) -> bool:
         """Whether the leader makes stateless models' queues as they are needed, and the scheduler none at the start."""

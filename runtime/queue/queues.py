@@ -46,7 +46,11 @@ async def resize_all(bus: Bus, max_bytes: int) -> None:
         await resize_stream(bus, bus.names.stream(model), max_bytes)
 
 
-async def ensure_consumers(bus: Bus, spec: ModelSpec) -> None:
+async def ensure_consumers(bus: Bus, spec: ModelSpec, *, in_memory: bool = False) -> None:
+    """Those that it makes `in_memory` end with the broker's process, and the requests stay.
+
+    Others rewrite a file at each delivery and acknowledgement, up to ten times a second.
+    """
     if spec.error:
         return
     stream = bus.names.stream(spec.name)
@@ -60,7 +64,7 @@ async def ensure_consumers(bus: Bus, spec: ModelSpec) -> None:
             # Some fields cannot be updated. The stream keeps the messages meanwhile.
             await jetstream.find(bus, f"CONSUMER.DELETE.{stream}.{name}")
     for config in wanted.values():
-        await _create_consumer(bus, stream, config)
+        await _create_consumer(bus, stream, {**config, "mem_storage": in_memory})
 
 
 async def ensure_lane(bus: Bus, spec: ModelSpec, lane: Lane) -> None:

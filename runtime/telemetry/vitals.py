@@ -1,4 +1,7 @@
-"""A process measures itself: a look every 50 ms and a sample every second while it has work, and neither while idle."""
+"""A process measures itself: a look every 50 ms and a sample every second while it has work, and neither while idle.
+
+Among many instances, one with little work looks only once in a few seconds: its looks would cost more than its requests.
+"""
 
 import asyncio
 import gc
@@ -13,6 +16,9 @@ from . import kernel
 LOOK_SECONDS = 0.05
 _SAMPLE_SECONDS = 1.0
 _QUIET_SAMPLES = 2
+_MANY_NEIGHBOURS, _SELDOM_SECONDS = 16, 4.0
+# Little work is less than this in a second.
+_FEW_STIRS, _LITTLE_CPU = 15, 0.05
 
 
 class Vitals(NamedTuple):
@@ -95,6 +101,9 @@ class Monitor:
     def __init__(self, report: Callable[[Vitals], None], is_busy: Callable[[], object] = bool) -> None:
         self.nats_trips = RoundTrips()
         self.on_look: Callable[[], None] = lambda: None
+        self.count_neighbours: Callable[[], float] = float
+        self._timer: asyncio.TimerHandle | None = None
+        self._pause, self._stirs = LOOK_SECONDS, 0
         self._report, self._is_busy, self._loop = report, is_busy, asyncio.get_running_loop()
         self._collections, self._main = _Collections(), kernel.ThreadClock(os.getpid())
         self._own = None if threading.get_native_id() == os.getpid() else kernel.ThreadClock(threading.get_native_id())
@@ -105,11 +114,20 @@ class Monitor:
 
     def stir(self) -> None:
         """Notes that there is work, which keeps the sampling going."""
+        self._stirs += 1
         if not self._samples_left:
             self.latest = self.read()
             self._begin(self.latest)
-            self._loop.call_later(LOOK_SECONDS, self._look)
+            self._look_in(LOOK_SECONDS)
+        elif self._pause > LOOK_SECONDS and self._stirs > _FEW_STIRS * _SELDOM_SECONDS:
+            self.latest = self.read()
+            self._look_in(LOOK_SECONDS)
         self._samples_left = _QUIET_SAMPLES
+
+    def _look_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._pause, self._timer = seconds, self._loop.call_later(seconds, self._look)
 
     def read(self) -> Reading:
         now = time.monotonic()
@@ -136,19 +154,26 @@ class Monitor:
 
     def _look(self) -> None:
         before, now = self.latest, self.read()
-        self.latest, lag = now, max(0.0, now.at - before.at - LOOK_SECONDS)
+        self.latest, lag = now, max(0.0, now.at - before.at - self._pause)
         self._lag += lag
         if lag > self._stall[0]:
             waited = max(now.main_wait - before.main_wait, now.loop_wait - before.loop_wait)
             self._stall = (lag, now.at, now.gc - before.gc, waited, now.main_cpu - before.main_cpu)
         self.on_look()
+        pause = LOOK_SECONDS
         if now.at - self._began.at >= _SAMPLE_SECONDS:
             self._samples_left = _QUIET_SAMPLES if self._is_busy() else self._samples_left - 1
             self._last = self._sample(now)
             self._lagged += self._last.lag
             self._report(self._last)
+            has_little_work = (
+                self._stirs < _FEW_STIRS * self._last.span and self._last.cpu < _LITTLE_CPU * self._last.span
+            )
+            if has_little_work and self.count_neighbours() > _MANY_NEIGHBOURS and not self._is_busy():
+                pause = _SELDOM_SECONDS
+            self._stirs = 0
         if self._samples_left:
-            self._loop.call_later(LOOK_SECONDS, self._look)
+            self._look_in(pause)
 
     def _sample(self, now: Reading) -> Vitals:
         began, cpu, cores, throttled = self._began, self._cpu, self._cores, self._throttled

@@ -76,8 +76,13 @@ async def _ensure_queues(
 
 
 async def restore(role: Role) -> None:
-    """Recreates from a worker's memory what an emptied broker forgot, while there is no scheduler."""
+    """Recreates from a worker's memory what a restarted broker forgot, while there is no scheduler."""
     bus, catalog = role.bus, role.catalog
     index = await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=bus.names.internal("catalog", "index"))
     if index is None and catalog.view.specs is not None:
         await declare(role, catalog.storage, catalog.view.desired)
+    elif catalog.view.specs and not catalog.storage.is_on_demand(catalog.view.desired):
+        # While the fleet had more models, their consumers were made in memory.
+        for model in await queues.queued_models(bus) & catalog.view.specs.keys():
+            if spec := catalog.view.desired.serving.get(model):
+                await queues.ensure_consumers(bus, spec)

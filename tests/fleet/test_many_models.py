@@ -53,7 +53,7 @@ async def stored_in(bus, model):
 async def test_queues_and_routers_come_with_work_and_go_without_it(cluster):
     puppets = {name: Puppet(cluster.repository, name) for name in ("kept", "burst", "by_http", "unserved", "never")}
     Tally(cluster.repository, "tally", f"{PATIENT} {STATE}")
-    cluster.nats(), cluster.redis(), cluster.gateway()
+    broker, *_ = cluster.nats(), cluster.redis(), cluster.gateway()
     bus = await connected(cluster)
     async with cluster.producer() as producer:
         # Every model has its queue, as in each earlier release, and one of them holds a request.
@@ -67,6 +67,9 @@ async def test_queues_and_routers_come_with_work_and_go_without_it(cluster):
         burst = await asyncio.gather(*[producer.send("burst", body_of(n) | {"id": str(n)}) for n in range(200)])
         late = await producer.ask("unserved", body_of(timeout=100_000))
         assert late["error"]["code"] == "DEADLINE_EXCEEDED" and await producer.stored("burst") == 200
+        broker.kill(), broker.start()
+        await until(lambda: scheduler.events("reconnected to NATS") and producer.connection.is_connected)
+        await producer.connection.flush()
         routed = len(scheduler.events("routing sequences"))
         cluster.worker("--models", "kept,burst,by_http,tally", "--max-instances", 1, "--scale-down-delay", 0.1)
         assert floats_in(await kept) == [2]
@@ -74,7 +77,7 @@ async def test_queues_and_routers_come_with_work_and_go_without_it(cluster):
         assert sorted(map(int, puppets["burst"].started)) == list(range(200))
         assert floats_in((await asyncio.to_thread(cluster.infer, "by_http", body_of(3))).json) == [4]
 
-        assert routed <= 1 and output(await producer.ask("tally", step(7, 2, start=True))) == 2
+        assert routed == 0 and output(await producer.ask("tally", step(7, 2, start=True))) == 2
         assert output(await producer.ask("tally", step(7, 3, end=True))) == 5
         await until_queues_are(bus, {"tally"})
         await until(lambda: not cluster.samples("inferfleet_sequences_active"))

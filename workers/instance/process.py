@@ -22,7 +22,7 @@ from ...runtime.process import die, spawn, unless_stopped
 from ...schemas.config.model_config import backend_of, is_ensemble
 from ...schemas.errors import ConfigError, LoadError
 from ..launch import Launch
-from ..ledger import BUSY_SINCE, MOST_THREADS, Ledger
+from ..ledger import BUSY_SINCE, MOST_THREADS, NEIGHBOURS, Ledger
 from ..model.forks import exit_if_child, handle_sigterm
 from ..model.host import Host
 from ..model.loaded import Model
@@ -99,6 +99,7 @@ class Instance:
     async def _serve(self) -> None:
         bus = self._host.bus
         self._requests = assemble(self._model, self._ledger, self._executor())
+        self._requests.replies.sampler.monitor.count_neighbours = lambda: self._ledger.vitals[NEIGHBOURS]
         reader, writer = await asyncio.open_connection(sock=self._control, limit=1 << 24)
         self._host.control = writer
         # The supervisor answers with the state of the fleet, which must be known before the first pull.

@@ -1,7 +1,7 @@
 """Divides a worker's cores among the instances that are using them now."""
 
 from ...runtime.telemetry.vitals import Vitals
-from ..ledger import MOST_THREADS, Ledger
+from ..ledger import MOST_THREADS, NEIGHBOURS, Ledger
 from ..placement import count_cores, threads_beside
 
 
@@ -15,6 +15,7 @@ class CoreShares:
 
     def note(self, ledger: Ledger, vitals: Vitals) -> None:
         self._loads[ledger] = min(1.0, (vitals.cpu + vitals.main_wait) / vitals.span)
+        ledger.vitals[NEIGHBOURS] = len(self._loads)
         self._divide()
 
     def forget(self, ledger: Ledger) -> None:
