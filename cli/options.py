@@ -200,7 +200,7 @@ class _Command:
         meaning = "the deadline of a request that sets none"
         self.flag("--default-timeout", values.seconds, DEFAULT_TIMEOUT_SECONDS, "SECONDS", meaning)
         self.flag("--max-queue-bytes", values.count, 256 << 20, "BYTES", "the most that one model's queue holds")
-        self.flag("--max-idle-queues", values.count_or_none, 100, "N", "the most queues kept for models that sleep")
+        self.flag("--max-idle-queues", values.count_or_none, 64, "N", "the most queues kept for models that sleep")
 
     def draining(self) -> None:
         self.flag(

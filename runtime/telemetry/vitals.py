@@ -1,6 +1,6 @@
 """A process measures itself: a look every 50 ms and a sample every second while it has work, and neither while idle.
 
-Among many instances, one with little work looks only once in a few seconds: its looks would cost more than its requests.
+Among many instances, one with little work looks only every few seconds, or its looks would outweigh its requests.
 """
 
 import asyncio
