@@ -295,7 +295,7 @@ async def test_a_message_that_is_counted_and_cannot_be_read_is_no_part_of_the_de
     async def count_a_lost_message(*arguments):
         """As nats-server 2.12 does after a full disk."""
         reply = await look_into(*arguments)
-        if state := reply.get("state"):
+        if state := reply and reply.get("state"):
             count = state["messages"] + 1
             state.update(messages=count, subjects={bus.names.infer("m"): count}, first_seq=1, first_ts="2020-01-01")
         return reply

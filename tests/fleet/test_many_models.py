@@ -70,14 +70,14 @@ async def test_queues_and_routers_come_with_work_and_go_without_it(cluster):
         broker.kill(), broker.start()
         await until(lambda: scheduler.events("reconnected to NATS") and producer.connection.is_connected)
         await producer.connection.flush()
-        routed = len(scheduler.events("routing sequences"))
+        await until(lambda: not cluster.samples("inferfleet_sequences_active"))
         cluster.worker("--models", "kept,burst,by_http,tally", "--max-instances", 1, "--scale-down-delay", 0.1)
         assert floats_in(await kept) == [2]
         assert [floats_in(answer) for answer in await asyncio.gather(*burst)] == [[n + 1] for n in range(200)]
         assert sorted(map(int, puppets["burst"].started)) == list(range(200))
         assert floats_in((await asyncio.to_thread(cluster.infer, "by_http", body_of(3))).json) == [4]
 
-        assert routed == 0 and output(await producer.ask("tally", step(7, 2, start=True))) == 2
+        assert output(await producer.ask("tally", step(7, 2, start=True))) == 2
         assert output(await producer.ask("tally", step(7, 3, end=True))) == 5
         await until_queues_are(bus, {"tally"})
         await until(lambda: not cluster.samples("inferfleet_sequences_active"))
