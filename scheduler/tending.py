@@ -145,14 +145,15 @@ class Tending:
             running = self._catalog.view.running_models
             unused = [model for model in self._idle if model not in running]
             for model in unused[: max(0, len(unused) - most)]:
-                del self._idle[model]
                 self._arrivals.forget(model)
-                self._tasks[model] = spawn(self._remove_queue(model))
+                self._tasks[model] = spawn(self._remove_queue(model, self._idle.pop(model)))
 
-    async def _remove_queue(self, model: str) -> None:
+    async def _remove_queue(self, model: str, last: int) -> None:
         has_gone = await self._queues.remove(model)
         if self._tasks.get(model) is asyncio.current_task():
             del self._tasks[model]
+            if not has_gone:
+                self._idle[model] = last
             if not has_gone or model in self._catalog.view.running_models:
                 self._start(model)
 

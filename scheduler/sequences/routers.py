@@ -1,6 +1,7 @@
 """The leader's routers: it runs each from term to term, and finds out why they cannot use Redis."""
 
 import asyncio
+import importlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -71,7 +72,9 @@ class Routers:
         return any(checkpoint.live or checkpoint.broken or checkpoint.all_are_broken for checkpoint in found)
 
     async def _serve_terms(self, spec: ModelSpec) -> None:
-        # A fleet with no sequence model does without the Redis client's start-up time and memory.
+        # A fleet with no sequence model does without the Redis client's start-up time and memory. On a busy host
+        # the import takes seconds, for which this member must not fall silent.
+        await asyncio.to_thread(importlib.import_module, "redis.asyncio")
         from ...runtime.redis.access import connect
         from .router import Router
 
