@@ -12,6 +12,8 @@ from .jobs import Document, JobRecord, decode
 
 # The kinds of their documents. A batch's task has the same kind.
 FILE, BATCH = "file", "batch"
+# A batch has this long after its window to write its files.
+GRACE_SECONDS = 86_400.0
 ENDPOINTS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings")
 
 
@@ -39,6 +41,8 @@ class FileRecord(JobRecord):
     filename: str
     purpose: str
     created_at: int
+    # Its document is kept for longer while a batch needs it.
+    expires_at: float
 
 
 def describe_file(document: Document) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def describe_file(document: Document) -> dict[str, Any]:
         "object": "file",
         "bytes": document.blob.size if document.blob else 0,
         "created_at": file.created_at,
-        "expires_at": int(document.kept_until),
+        "expires_at": int(file.expires_at),
         "filename": file.filename,
         "purpose": file.purpose,
         "status": "processed",

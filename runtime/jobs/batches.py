@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ...schemas.batches import BATCH, BatchRecord, BatchStatus
+from ...schemas.batches import BATCH, FILE, GRACE_SECONDS, BatchRecord, BatchStatus, FileRecord
 from ...schemas.errors import Code, InferenceError, quoted
 from ...schemas.jobs import Document, JobLimits, decode, encode
 from ..nats.bus import Bus
@@ -12,23 +12,42 @@ from .janitor import tenants_with_jobs
 from .service import Jobs
 
 
+def _is_shown(document: Document) -> bool:
+    """One whose time is over is gone for callers at once, whenever its bytes are removed."""
+    return time.time() < (
+        decode(document.data, FileRecord).expires_at if document.kind == FILE else document.kept_until
+    )
+
+
 async def require_document(jobs: Jobs, tenant: str, kind: str, document_id: str) -> Document:
-    """Reads a file or a batch. One whose time is over is gone at once, whenever its bytes are removed."""
     is_an_id = len(document_id) <= 64 and document_id.isascii()
     document = await jobs.documents.get(tenant, kind, document_id) if is_an_id else None
-    if document is None or document.kept_until <= time.time():
+    if document is None or not _is_shown(document):
         why = f"there is no {kind} {quoted(document_id)}; it may have been deleted, or be too old"
         raise InferenceError(Code.NOT_FOUND, why)
     return document
 
 
 async def newest_documents(jobs: Jobs, tenant: str, kind: str) -> list[Document]:
-    kept = [document for document in await jobs.documents.all(tenant, kind) if document.kept_until > time.time()]
-    return sorted(kept, key=lambda document: document.id, reverse=True)
+    return sorted(filter(_is_shown, await jobs.documents.all(tenant, kind)), key=lambda one: one.id, reverse=True)
 
 
 async def batches_of(jobs: Jobs, tenant: str) -> list[BatchRecord]:
     return [decode(document.data, BatchRecord) for document in await newest_documents(jobs, tenant, BATCH)]
+
+
+async def readers_of(jobs: Jobs, tenant: str, file_id: str) -> list[BatchRecord]:
+    return [batch for batch in await batches_of(jobs, tenant) if batch.reads_input and batch.input_file_id == file_id]
+
+
+async def keep_for_readers(jobs: Jobs, tenant: str, file_id: str) -> None:
+    """Keeps a file's bytes past its own time for as long as a batch may still read them, and no longer."""
+    while file := await jobs.documents.get(tenant, FILE, file_id):
+        needs = [batch.expires_at + GRACE_SECONDS for batch in await readers_of(jobs, tenant, file_id)]
+        before, file.kept_until = file.kept_until, max([decode(file.data, FileRecord).expires_at, *needs])
+        # With a reader it is written in any case, so that nobody who has missed that reader can write after this.
+        if (before == file.kept_until and not needs) or await jobs.documents.put(tenant, file):
+            return
 
 
 async def list_batches(bus: Bus, tenant: str | None = None) -> dict[str, list[BatchRecord]]:

@@ -10,12 +10,12 @@ import pytest
 
 from inferfleet.gateway.budget import Budget
 from inferfleet.gateway.openai.batches.driver import drive_batch
-from inferfleet.runtime.jobs.batches import batches_of, cancel_batch
+from inferfleet.runtime.jobs.batches import batches_of, cancel_batch, keep_for_readers
 from inferfleet.runtime.jobs.service import Jobs
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.batches import BATCH, FILE, BatchRecord
+from inferfleet.schemas.batches import BATCH, FILE, BatchRecord, FileRecord
 from inferfleet.schemas.jobs import GROUP, Document, JobLimits, JobState, JobStatus, Task, encode
 from support.batch_files import EMBEDDINGS, embedding_lines
 
@@ -64,9 +64,13 @@ async def bus(broker):
 async def create(jobs, tenant, lines=LINES):
     writer, now = jobs.documents.writer(tenant, FILE, "input"), time.time()
     await writer.write("\n".join(lines).encode())
-    await jobs.documents.put(tenant, Document(FILE, "input", b"", now + 600, blob=await writer.close()))
+    # Its own time is over by when it is read.
+    file = encode(FileRecord("input", "batch", 0, now))
+    await jobs.documents.put(tenant, Document(FILE, "input", file, now, blob=await writer.close()))
     batch = BatchRecord(ID, EMBEDDINGS, "input", "24h", now, now + 600, 600)
     await jobs.documents.put(tenant, Document(BATCH, ID, encode(batch), now + 600))
+    await keep_for_readers(jobs, tenant, "input")
+    assert (await jobs.documents.get(tenant, FILE, "input")).kept_until > batch.expires_at
 
 
 async def drive(gateway, jobs, tenant):
@@ -81,6 +85,7 @@ async def outcome(jobs, tenant):
     """The batch, and the lines of its files. Nothing else of it may be left."""
     (batch,) = await batches_of(jobs, tenant)
     assert not await jobs.documents.all(tenant, GROUP) and not [_ async for _ in jobs.groups.members(tenant, ID)]
+    assert (await jobs.documents.get(tenant, FILE, "input")).kept_until == batch.created_at
     files = [await jobs.documents.get(tenant, FILE, name) for name in batch.file_ids]
     contents = [await jobs.blobs.read_whole(tenant, file.blob) if file else b"" for file in files]
     return batch, *([json.loads(line) for line in content.splitlines()] for content in contents)

@@ -33,6 +33,7 @@ from support.rpc import about_symbol, reflection_of
 from support.waiting import PATIENCE, wait_until
 
 INFER, MANAGE, NATS_PASSWORD = "s3cret-infer", "s3cret-manage", '2 s3cret"$\\é'
+WEBHOOK_SECRET = "s3cret-webhooks-" * 2
 ODD_NAME = 'a.> *"{b}<i>é%2F'
 ODD_ID = 'x\r\nset-cookie: 1\r\n\n{"event": "forged"}\x1b[2J'
 
@@ -57,6 +58,7 @@ def fleet(shared_cluster):
         fleet.folder / "cache",
     ]
     variables = {"INFERFLEET_MANAGE_KEYS": MANAGE, "INFERFLEET_NATS_PASSWORD": NATS_PASSWORD}
+    variables |= {"INFERFLEET_WEBHOOK_SECRET": WEBHOOK_SECRET, "INFERFLEET_WEBHOOK_HOSTS": "127.0.0.1:1,127.0.0.1:2"}
     # That one is meant for some other broker.
     fleet.process = fleet.up(*flags, environment={**variables, "INFERFLEET_NATS_CREDS": "/nowhere"})
     return fleet
@@ -86,7 +88,7 @@ def test_each_route_needs_its_right(fleet):
         (200, 200, 200): ["GET /v2/health/live", "GET /v2/health/ready", "GET /v2/health/connected"],
         (401, 200, 200): [f"GET {path}" for path in ("/v2", model, f"{model}/config", f"{model}/ready", "/v1/models")]
         + [f"GET {model}/stats", "GET /v2/fleet/queues", "GET /v2/fleet/usage", "GET /ui", "GET /v2/jobs"]
-        + ["GET /v1/files", "GET /v1/batches"],
+        + ["GET /v1/files", "GET /v1/batches", "GET /v2/webhooks/secret"],
         (401, 400, 400): [f"POST {model}/infer", f"POST {model}/generate", "POST /v1/completions"],
         (401, 403, 200): [
             "POST /v2/repository/index",
@@ -258,5 +260,5 @@ async def test_a_pickle_is_never_run(fleet):
 def test_secrets_stay_out_of_logs_and_command_lines_and_models_get_no_keys(fleet):
     family = [psutil.Process(fleet.process.pid), *fleet.process.descendants()]
     assert "s3cret" not in fleet.process.log + str([process.cmdline() for process in family])
-    holders = [process.cmdline()[-1] for process in family[1:] if MANAGE in process.environ().values()]
-    assert holders == ["gateway"]
+    for secret in MANAGE, WEBHOOK_SECRET:
+        assert [process.cmdline()[-1] for process in family[1:] if secret in process.environ().values()] == ["gateway"]

@@ -14,10 +14,20 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 import msgspec
 
-from ....runtime.jobs.batches import change_batch, require_document
-from ....runtime.jobs.blobs import BlobWriter
+from ....runtime.jobs.batches import change_batch, keep_for_readers, require_document
+from ....runtime.jobs.blobs import BlobGone, BlobWriter
 from ....runtime.jobs.store import WEBHOOK
-from ....schemas.batches import BATCH, FILE, BatchPlan, BatchProblem, BatchRecord, BatchStatus, FileRecord, new_id
+from ....schemas.batches import (
+    BATCH,
+    FILE,
+    GRACE_SECONDS,
+    BatchPlan,
+    BatchProblem,
+    BatchRecord,
+    BatchStatus,
+    FileRecord,
+    new_id,
+)
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, unknown_model
 from ....schemas.jobs import GROUP, Document, JobRequest, JobStatus, Task, decode, encode
 from ....schemas.wire.messages import dump_json
@@ -27,8 +37,6 @@ from ...grants import Grant, Right
 from .lines import LONGEST_LINE, MOST_REQUESTS, LineChecker, PlannedLine, body_in, lines_in
 from .results import ResultWriter
 
-# A batch has this long after its window to write its files, and is kept for as long again.
-GRACE_SECONDS = 86_400.0
 _LINES_AT_ONCE, _BYTES_AT_ONCE = 128, 2 << 20
 # What a job takes in the store besides its body, about.
 _BYTES_A_JOB = 512
@@ -52,6 +60,7 @@ async def drive_batch(core: Core, task: Task) -> float | None:
             batch = await _Driver(core, tenant, batch).advance()
         if not batch.status.has_ended:
             return _NO_ROOM_PAUSE if batch.problem else pause
+        await keep_for_readers(core.jobs, tenant, batch.input_file_id)
         if batch.webhook:
             await core.jobs.queue.add_task(WEBHOOK, tenant, dump_json({"url": batch.webhook, BATCH: batch.describe()}))
     elif age < _CREATION_SECONDS:
@@ -94,8 +103,9 @@ class _Driver:
     @contextlib.asynccontextmanager
     async def _input_lines(self) -> AsyncIterator[AsyncIterator[tuple[int, bytes]]]:
         """The input's lines, with the memory that reading them takes. Raises NOT_FOUND where the file has gone."""
-        file = await require_document(self._jobs, self._tenant, FILE, self._batch.input_file_id)
-        assert file.blob
+        file = await self._jobs.documents.get(self._tenant, FILE, self._batch.input_file_id)
+        if not (file and file.blob):
+            raise BlobGone
         self._core.budget.grow(claim := Claim("(batches)", self._tenant), min(file.blob.size, LONGEST_LINE))
         try:
             yield lines_in(self._jobs.blobs.read(self._tenant, file.blob))
@@ -245,10 +255,11 @@ class _Driver:
         # If another gateway has ended the batch meanwhile, jobs may have been removed while they were read here.
         await self._change(lambda _: None)
         batch, now = self._batch, time.time()
+        kept_until = now + batch.output_seconds
         for writer, file_id, what in zip(results.files, batch.file_ids or (), ("output", "error"), strict=True):
             if writer.size and not batch.status.has_ended:
-                file = encode(FileRecord(f"{batch.id}_{what}.jsonl", "batch_output", int(now)))
-                await self._put(writer, Document(FILE, file_id, file, now + batch.output_seconds))
+                file = encode(FileRecord(f"{batch.id}_{what}.jsonl", "batch_output", int(now), kept_until))
+                await self._put(writer, Document(FILE, file_id, file, kept_until))
             else:
                 await writer.discard()
 
@@ -271,7 +282,7 @@ def _as_unusable() -> Iterator[None]:
         raise _Unusable(_NO_ROOM, error.message) from None
     except InferenceError as error:
         if error.code is Code.NOT_FOUND:
-            raise _Unusable("file_not_found", "the input file expired or was deleted before it was read") from None
+            raise _Unusable("file_not_found", "the input file was deleted before it was read") from None
         if error.code is Code.INVALID_ARGUMENT:
             raise _Unusable("invalid_request", error.message) from None
         raise

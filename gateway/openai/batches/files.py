@@ -2,7 +2,7 @@
 
 import time
 
-from ....runtime.jobs.batches import batches_of, newest_documents, require_document
+from ....runtime.jobs.batches import newest_documents, readers_of, require_document
 from ....runtime.jobs.blobs import BlobWriter
 from ....schemas.batches import FILE, FileRecord, describe_file, new_id
 from ....schemas.errors import Code, InferenceError, cancelled, invalid, quoted
@@ -42,8 +42,8 @@ async def create(core: Core, http_request: HttpRequest, grant: Grant, _: str) ->
     try:
         await _receive(http_request, form, writer, limit)
         now, seconds = time.time(), _seconds_in(form) or core.jobs.limits.job_retention
-        file = FileRecord(form.filenames["file"][:_LONGEST_NAME], "batch", int(now))
-        document = Document(FILE, file_id, encode(file), now + seconds, blob=await writer.close())
+        file = FileRecord(form.filenames["file"][:_LONGEST_NAME], "batch", int(now), now + seconds)
+        document = Document(FILE, file_id, encode(file), file.expires_at, blob=await writer.close())
     except Exception:
         await writer.discard()
         raise
@@ -114,8 +114,10 @@ async def send_content(core: Core, http_request: HttpRequest, grant: Grant, file
 
 async def delete(core: Core, _: HttpRequest, grant: Grant, file_id: str) -> Body:
     file = await require_document(core.jobs, grant.tenant, FILE, file_id)
-    for batch in await batches_of(core.jobs, grant.tenant):
-        if batch.reads_input and batch.input_file_id == file_id:
-            raise InferenceError(Code.ABORTED, f"the batch {batch.id} is still reading this file; try again soon")
-    await core.jobs.documents.delete(grant.tenant, file)
+    if readers := await readers_of(core.jobs, grant.tenant, file_id):
+        raise InferenceError(Code.ABORTED, f"the batch {readers[0].id} is still reading this file; try again soon")
+    # A batch that ends just now writes its record again.
+    while file:
+        await core.jobs.documents.delete(grant.tenant, file)
+        file = await core.jobs.documents.get(grant.tenant, FILE, file_id)
     return {"id": file_id, "object": "file", "deleted": True}

@@ -7,12 +7,12 @@ from typing import Any
 
 import orjson
 
-from ....runtime.jobs.batches import batches_of, cancel_batch, require_document
+from ....runtime.jobs.batches import batches_of, cancel_batch, keep_for_readers, require_document
 from ....runtime.jobs.calls import as_store_away
 from ....runtime.jobs.queue import TASK, JobLane, lane_lengths
 from ....runtime.jobs.service import Jobs
 from ....runtime.jobs.streams import RETRY_AFTER_SECONDS
-from ....schemas.batches import BATCH, ENDPOINTS, FILE, BatchRecord, new_id
+from ....schemas.batches import BATCH, ENDPOINTS, FILE, GRACE_SECONDS, BatchRecord, new_id
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, invalid, quoted
 from ....schemas.jobs import Document, decode, encode
 from ....schemas.wire.messages import Body
@@ -27,7 +27,6 @@ from ...http.server.request import HttpRequest
 from ...jobs.submission import WEBHOOK_HEADER, kept_headers
 from ..errors import failure
 from . import files
-from .driver import GRACE_SECONDS
 from .fields import kept_seconds, page_of, query_of
 
 USUALLY_LISTED, MOST_LISTED, MOST_OPEN = 20, 100, 256
@@ -78,6 +77,7 @@ async def _store(jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
     # In this order, a batch that exists is sure to be run.
     await jobs.queue.add_task(BATCH, tenant, batch.id.encode())
     await jobs.documents.put(tenant, document, is_result=True)
+    await keep_for_readers(jobs, tenant, batch.input_file_id)
 
 
 def _seconds_in(window: Any) -> int:
