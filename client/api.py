@@ -5,8 +5,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
 from os import PathLike
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -17,23 +16,20 @@ from ..runtime.nats.access import Refused
 from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
 from ..runtime.settings import DEFAULT_NATS_URL, Settings
-from ..schemas.errors import Code, InferenceError, invalid, unknown_model
-from ..schemas.wire.arrays import Array, from_array, to_array
-from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS, Answer, Request, parse_parameters
+from ..schemas.errors import Code, InferenceError, invalid
+from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from ..schemas.wire.names import (
     DEFAULT_NAMESPACE,
     DEFAULT_REPLY_PREFIX,
-    MAX_ESCAPED_NAME,
     Lane,
-    escape,
     is_reply_subject,
 )
-from ..schemas.wire.tensor import Tensor
 from ..schemas.wire.traces import Parent, TraceFields, parent_in
 from .call import Call
+from .jobs import AsyncJobs, Jobs
 from .producer import Producer
+from .values import Parameter, Result, as_request, as_result, check_model_name, whole_number
 
-Parameter = bool | int | float | str
 T = TypeVar("T")
 
 
@@ -64,29 +60,6 @@ class Access(TypedDict, total=False):
     ca: str | PathLike[str] | None
     cert: str | PathLike[str] | None
     key: str | PathLike[str] | None
-
-
-@dataclass(frozen=True, eq=False)
-class Result(Mapping[str, Array]):
-    """A model's outputs by name, and how they were served."""
-
-    outputs: dict[str, Array]
-    id: str
-    model_version: int
-    parameters: dict[str, Parameter]
-    instance: str
-    batch_size: int
-    # Seconds in "queue", "compute_input", "compute_infer" and "compute_output".
-    timings: dict[str, float]
-
-    def __getitem__(self, name: str) -> Array:
-        return self.outputs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.outputs)
-
-    def __len__(self) -> int:
-        return len(self.outputs)
 
 
 class AsyncClient:
@@ -126,6 +99,7 @@ class AsyncClient:
         self._connect_timeout = connect_timeout
         self._connecting = asyncio.Lock()
         self._link: tuple[Bus, Producer] | None = None
+        self.jobs = AsyncJobs(self._connect)
 
     async def __aenter__(self) -> Self:
         await self._connect()
@@ -146,7 +120,7 @@ class AsyncClient:
         producer, call = await self._open(model, inputs, False, **options)
         try:
             producer.send(call)
-            return _as_result(call, await call.answer)
+            return as_result(call.request.id, await call.answer)
         finally:
             producer.cancel(call)
 
@@ -161,7 +135,7 @@ class AsyncClient:
                 if isinstance(outcome, InferenceError):
                     raise outcome
                 if outcome is not None:
-                    yield _as_result(call, outcome)
+                    yield as_result(call.request.id, outcome)
         finally:
             producer.cancel(call)
 
@@ -184,26 +158,18 @@ class AsyncClient:
         sequence_end: bool = False,
         traceparent: str | None = None,
     ) -> tuple[Producer, Call]:
-        if not isinstance(model, str) or not 0 < len(escape(model)) <= MAX_ESCAPED_NAME:
-            raise unknown_model(model)
+        check_model_name(model)
         timeout = DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout
         if not isinstance(timeout, int | float | np.number) or not 0 < timeout < 1e9:
             raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
-        lane = Lane(_number("version", version), _number("priority", priority) or None)
+        lane = Lane(whole_number("version", version), whole_number("priority", priority) or None)
         if background:
             lane = Lane(lane.version, is_background=True)
         step = {"sequence_id": sequence_id, "sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
         given = {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
-        request = Request(
-            [_as_tensor(name, value) for name, value in inputs.items()],
-            str(request_id),
-            (outputs,) if isinstance(outputs, str) else tuple(map(str, outputs)),
-            parse_parameters(
-                {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
-            ),
-        )
+        request = as_request(inputs, request_id, outputs, given)
         request.trace = _trace_of(traceparent)
-        carried = _number("step_priority", step_priority) or 0
+        carried = whole_number("step_priority", step_priority) or 0
         # The lock is fair, so requests are sent in the order of the calls.
         producer = await self._connect()
         call = producer.open(model, self._names.infer(model, lane), request, timeout, is_stream)
@@ -243,19 +209,6 @@ class AsyncClient:
         return producer
 
 
-def _as_result(call: Call, answer: Answer) -> Result:
-    served = {"queue_us": answer.queue_us, **answer.served}
-    return Result(
-        {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
-        str(call.request.id),
-        int(answer.model_version),
-        answer.parameters,
-        served["instance"],
-        served["batch_size"],
-        {key.removesuffix("_us"): value / 1e6 for key, value in served.items() if key.endswith("_us")},
-    )
-
-
 def _trace_of(traceparent: str | None) -> TraceFields | None:
     """Without one, the current span, if the program has imported OpenTelemetry."""
     if traceparent is not None:
@@ -264,26 +217,6 @@ def _trace_of(traceparent: str | None) -> TraceFields | None:
     if (api := sys.modules.get("opentelemetry.trace")) and (own := api.get_current_span().get_span_context()).is_valid:
         return Parent(own.trace_id, own.span_id, own.trace_flags.sampled, own.trace_state.to_header()).fields
     return None
-
-
-def _number(name: str, value: object) -> int | None:
-    """tritonclient writes a version as a string, and none as an empty one."""
-    if value is None or value == "":
-        return None
-    if not re.fullmatch(r"[0-9]{1,18}", str(value)):
-        raise invalid(f"{name} must be a whole number from 0, not {value!r}")
-    return int(str(value))
-
-
-def _as_tensor(name: str, value: ArrayLike) -> Tensor:
-    try:
-        first: Any = value
-        while isinstance(first, list | tuple) and first:
-            first = first[0]
-        # numpy's own string types drop trailing zero bytes.
-        return from_array(str(name), np.asarray(value, dtype=object if isinstance(first, str | bytes) else None))
-    except (TypeError, ValueError) as error:
-        raise invalid(f"input {name!r}: {error}") from None
 
 
 class Client:
@@ -312,6 +245,7 @@ class Client:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="inferfleet client", daemon=True)
         self._thread.start()
+        self.jobs = Jobs(self._client.jobs, self._wait)
 
     def __enter__(self) -> Self:
         try:

@@ -35,22 +35,22 @@ _LAST_CHUNKS_SECONDS = 0.5
 
 class Producer:
     def __init__(self, bus: Bus) -> None:
-        self._bus, self.send_now = bus, bus.send_now
+        self.bus, self.send_now = bus, bus.send_now
         self.outbox = Outbox(bus, self._give_up, self._unpack)
         self._answers = bus.new_inbox() + "."
         self._tokens = map(str, itertools.count())
         self._calls: dict[str, Call] = {}
         self._unsent_cancels: deque[tuple[str, bytes]] = deque(maxlen=100_000)
-        self._tickets, self._fetcher = tickets.TicketHolder(bus), TicketFetcher(bus)
+        self.tickets, self.fetcher = tickets.TicketHolder(bus), TicketFetcher(bus)
         self._expiry = Alarm(self._expire)
         self._loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
-        await self._tickets.start()
-        await self._bus.subscribe(self._answers + "*", self._hear_answers)
+        await self.tickets.start()
+        await self.bus.subscribe(self._answers + "*", self._hear_answers)
         await self.outbox.start()
-        self._bus.on_reconnect.append(self._send_all_again)
-        self._bus.on_disconnect.append(self._note_outage)
+        self.bus.on_reconnect.append(self._send_all_again)
+        self.bus.on_disconnect.append(self._note_outage)
 
     def open(
         self,
@@ -65,7 +65,7 @@ class Producer:
         token, deadline = next(self._tokens), time.monotonic() + timeout
         call = self._calls[token] = Call(token, model, subject, request, deadline, on_end or self._loop.create_future())
         if is_stream:
-            call.stream_reader = StreamReader(self._bus)
+            call.stream_reader = StreamReader(self.bus)
         if deadline < self._expiry.when:
             self._expiry.set(deadline)
         return call
@@ -119,15 +119,15 @@ class Producer:
         if sequence_id := call.request.parameters.get("sequence_id"):
             # The step may have been applied by now, and its router then needs to know which sequence to end.
             body |= {"sequence_id": sequence_id, "tenant": call.request.tenant}
-        message = (self._bus.names.cancel(call.model), pack(body))
-        if not self._bus.send(*message):
+        message = (self.bus.names.cancel(call.model), pack(body))
+        if not self.bus.send(*message):
             self._unsent_cancels.append(message)
 
     def cancel_all(self, error: InferenceError | None = None) -> None:
         for call in list(self._calls.values()):
             self.cancel(call, error)
         self._expiry.clear()
-        self._tickets.close_spare_files()
+        self.tickets.close_spare_files()
         self.outbox.clear()
 
     def _body(self, call: Call) -> Body:
@@ -148,18 +148,22 @@ class Producer:
             body |= request.trace
         if call.chain:
             body["chain"] = call.chain
+        self.add_inputs(body, request)
+        return body
+
+    def add_inputs(self, body: Body, request: Request) -> None:
+        """Large ones go by a ticket, which has to be released."""
         if tickets.total_bytes(request.inputs) > tickets.INLINE_LIMIT:
-            body["ticket"] = self._tickets.hold([tensor.data for tensor in request.inputs])
+            body["ticket"] = self.tickets.hold([tensor.data for tensor in request.inputs])
             body["inputs"] = [tensor_as_attached(tensor) for tensor in request.inputs]
             # The ticket has its own copy.
             request.inputs = []
         else:
             body["inputs"] = tensors_as_bytes(request.inputs)
-        return body
 
     def _note_outage(self) -> None:
         """A stream that has begun cannot outlive it, and the broker may never come back."""
-        self._loop.call_later(_LAST_CHUNKS_SECONDS, lambda: self._bus.is_connected or self._cut_streams())
+        self._loop.call_later(_LAST_CHUNKS_SECONDS, lambda: self.bus.is_connected or self._cut_streams())
 
     def _cut_streams(self) -> None:
         for call in [call for call in self._calls.values() if call.stream_reader and call.stream_reader.run]:
@@ -171,7 +175,7 @@ class Producer:
         calls = {*self._calls.values(), *self.outbox.unstored_steps()}
         self.outbox.clear()
         for subject, data in self._unsent_cancels:
-            self._bus.send(subject, data)
+            self.bus.send(subject, data)
         self._unsent_cancels.clear()
         for call in calls:
             # A sequence's router drops a step's copy itself, and would take a cancel for the sequence's end.
@@ -196,7 +200,7 @@ class Producer:
         if call.may_have_copy:
             self._say_given_up(call, "reply")
         if call.body and "ticket" in call.body:
-            self._tickets.release(call.body["ticket"]["id"])
+            self.tickets.release(call.body["ticket"]["id"])
         if call.stream_reader:
             call.answer.cancel()
             call.stream_reader.add(Chunk(outcome, True), is_final=True)
@@ -243,11 +247,11 @@ class Producer:
 
     def _hear_question(self, message: Message, tokens: list[Any]) -> None:
         """Says which of these calls have ended. Silence would tell the fleet that this process has vanished."""
-        if message.subject.endswith(QUESTION_TOKEN) and self._bus.may_answer(message.reply):
-            self._bus.send(message.reply, pack([token for token in tokens if token not in self._calls]))
+        if message.subject.endswith(QUESTION_TOKEN) and self.bus.may_answer(message.reply):
+            self.bus.send(message.reply, pack([token for token in tokens if token not in self._calls]))
 
     def _hear_chunk(self, call: Call | None, body: Body, acknowledgement: str) -> None:
-        if not self._bus.may_answer(acknowledgement):
+        if not self.bus.may_answer(acknowledgement):
             acknowledgement = ""
         if not call or not call.stream_reader or not self._is_next(call, call.stream_reader, body):
             if call and not call.stream_reader:
@@ -255,7 +259,7 @@ class Producer:
             if "ticket" in body:
                 spawn(self._redeem(None, body), is_vital=False)
             if acknowledgement:
-                self._bus.send(acknowledgement, NOT_WANTED)
+                self.bus.send(acknowledgement, NOT_WANTED)
             return
         self.outbox.note_answer(call)
         is_final = body.get("final", False)
@@ -277,18 +281,18 @@ class Producer:
         return False
 
     async def _fetch_chunk(self, call: Call, body: Body) -> Chunk:
-        ticket = tickets.check_ticket(self._bus, body["ticket"])
+        ticket = tickets.check_ticket(self.bus, body["ticket"])
         try:
             return _as_chunk(body, await self._bytes_of(ticket, call))
         except InferenceError:
             return Chunk(stream_cut(call.model), True)
         finally:
-            tickets.release_ticket(self._bus, ticket)
+            tickets.release_ticket(self.bus, ticket)
 
     async def _bytes_of(self, ticket: Body, call: Call) -> Buffer:
-        attached = tickets.map_ticket(self._bus, ticket)
+        attached = tickets.map_ticket(self.bus, ticket)
         if attached is None:
-            return await self._fetcher.fetch(ticket, lambda _: call.has_failed or time.monotonic() > call.deadline)
+            return await self.fetcher.fetch(ticket, lambda _: call.has_failed or time.monotonic() > call.deadline)
         return attached
 
     def _hear_group(self, answers: Group) -> None:
@@ -300,7 +304,7 @@ class Producer:
                 self._end(call, Answer(version, outputs, {}, served, queue_us))
 
     async def _redeem(self, call: Call | None, body: Body) -> None:
-        ticket = tickets.check_ticket(self._bus, body["ticket"])
+        ticket = tickets.check_ticket(self.bus, body["ticket"])
         if call:
             try:
                 attached = await self._bytes_of(ticket, call)
@@ -308,7 +312,7 @@ class Producer:
                 # Either its instance has dropped the bytes and says so, or it has died and another will answer.
                 return
             self._deliver(call, body, attached)
-        tickets.release_ticket(self._bus, ticket)
+        tickets.release_ticket(self.bus, ticket)
 
     def _deliver(self, call: Call, body: Body, attached: Buffer | None) -> None:
         self.outbox.note_answer(call)

@@ -19,6 +19,7 @@ from .http.server.listener import Server
 from .jobs.runner import Runner
 from .jobs.webhooks.sender import WebhookSender
 from .nats.calls import CallForwarder
+from .nats.jobs import JobSubjects
 from .nats.key_limits import KeyLimits
 from .nats.producers import ProducerForwarder
 from .nats.questions import answer_questions
@@ -43,6 +44,7 @@ class Gateway:
         self._runner, self._job_routes = Runner(self._core, app.replay), app.job_routes
         self._webhooks = WebhookSender(self._core.webhooks)
         self._core.jobs.queue.handlers |= {WEBHOOK: self._webhooks.deliver, BATCH: partial(drive_batch, self._core)}
+        self._job_subjects = JobSubjects(self._core, app.job_routes, self._producers.authorize)
         self._http = Server(options, settings.max_request_bytes, app.serve, app.describe_refusal)
         self._rpc = None
         if options.grpc_port:
@@ -67,6 +69,7 @@ class Gateway:
         await self._core.quotas.start()
         await self._calls.start()
         await self._producers.start()
+        await self._job_subjects.start()
         await answer_questions(self._role.bus, self._core, self._control)
         self._core.refusal = None
         await self._runner.start()
@@ -83,6 +86,7 @@ class Gateway:
         self._runner.is_stopping = True
         await self._producers.stop()
         await self._calls.stop()
+        await self._job_subjects.stop()
         await self._runner.stop(deadline := time.monotonic() + self._drain_seconds)
         while (self._http.in_flight or (self._rpc and self._rpc.in_flight)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)

@@ -22,7 +22,13 @@ _ANSWER_SECONDS = 5.0
 # NATS's own name for the account of a server that has no others, and the permission set's for the fleet's.
 _ONLY_ACCOUNT, _FLEET_ACCOUNT = "$G", "FLEET"
 # What producers publish to, and where that reaches the fleet.
-_SERVICES = {"infer.>": "infer.>", "call.>": "call.>", "cancel.*": "cancel.*", "queues": "queues.all"}
+_SERVICES = {
+    "infer.>": "infer.>",
+    "call.>": "call.>",
+    "cancel.*": "cancel.*",
+    "jobs.>": "jobs.>",
+    "queues": "queues.all",
+}
 # The same as deploy/nats/permissions.conf, which has the reasons.
 _PERMISSION_SET = """accounts {
   FLEET {
@@ -32,6 +38,7 @@ _PERMISSION_SET = """accounts {
       { service: "%(namespace)s.unchecked.infer.>", accounts: [PRODUCERS] }
       { service: "%(namespace)s.unchecked.call.>", accounts: [PRODUCERS], response_threshold: "24h" }
       { service: "%(namespace)s.unchecked.cancel.*", accounts: [PRODUCERS] }
+      { service: "%(namespace)s.unchecked.jobs.>", accounts: [PRODUCERS], response_threshold: "24h" }
       { service: "%(namespace)s.unchecked.queues.all", accounts: [PRODUCERS] }
       { stream: %(inboxes)s, accounts: [PRODUCERS] }
     ]
@@ -43,7 +50,7 @@ _PERMISSION_SET = """accounts {
   PRODUCERS {
     SUBMIT: [
       "%(namespace)s.infer.>", "%(namespace)s.call.>", "%(namespace)s.cancel.*", "%(namespace)s.queues"
-      %(fleet_inboxes)s
+      "%(namespace)s.jobs.>", %(fleet_inboxes)s
     ]
     users: [%(producers)s]
     exports: [

@@ -13,6 +13,7 @@ from ...runtime.jobs.blobs import BlobGone
 from ...runtime.jobs.calls import StoreAway
 from ...runtime.jobs.queue import ACK_WAIT_SECONDS, JobLane
 from ...runtime.jobs.store import HOLDS, SUBMISSION_SECONDS
+from ...runtime.process import spawn
 from ...schemas.config.model_config import is_ensemble
 from ...schemas.errors import Code, InferenceError, QuotaExceeded
 from ...schemas.jobs import Job, JobState, JobStatus
@@ -22,6 +23,7 @@ from ..grants import Grant, Right
 from ..http.codec import failure
 from ..http.routes import find_route
 from ..http.server.request import HttpRequest
+from . import queued_form
 from .replay import Replay, model_seconds
 from .window import Window
 
@@ -158,7 +160,10 @@ class Attempt:
             Right.INFER, job.tenant, max_priority=job.request.max_priority, is_background=True, job_seconds=seconds
         )
         self._replay = Replay(job.request, content)
-        self._host.serve(self._replay, grant)
+        if queued_form.is_queued_form(job.request):
+            spawn(queued_form.serve(self._core, self._replay, content, grant), is_vital=False)
+        else:
+            self._host.serve(self._replay, grant)
         outcome = await self._replay.outcome
         self._replay = None
         del content

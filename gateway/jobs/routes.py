@@ -10,6 +10,7 @@ import orjson
 from ...runtime.jobs.store import unknown_job
 from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ...schemas.jobs import Job, JobStatus
+from ...schemas.wire.messages import Body
 from ..budget import BYTES_EACH, Claim
 from ..core import Core
 from ..grants import Grant, Right
@@ -51,16 +52,16 @@ class JobRoutes:
         try:
             self._core.budget.grow(claim, BYTES_EACH // 8)
             if not route.name:
-                return 200, [JSON_TYPE], await self._list(tenant, grant, query)
-            if not grant.allows((job := await self._jobs.get(tenant, route.name)).request.model):
-                raise unknown_job(job.id)
+                return 200, [JSON_TYPE], orjson.dumps(await self.page(tenant, grant, query))
+            job = await self.find(tenant, grant, route.name)
             if head.method == "DELETE":
                 await self._jobs.delete(job)
                 return 204, [], b""
             if route.verb == "cancel":
                 await self._jobs.cancel(job)
             elif not job.status.has_ended and (seconds := preferences_in(head.headers).wait):
-                job = await self._wait(job, min(seconds, LONGEST_WAIT_SECONDS), http_request)
+                http_request.when_left((give_up := asyncio.Event()).set)
+                job = await self.wait(job, min(seconds, LONGEST_WAIT_SECONDS), give_up)
             if route.verb == "result" and job.status.has_ended:
                 status, headers, content = await self._result(job, head.headers.get("accept-encoding", ""), claim)
                 return status, [*headers, ("inferfleet-job-status", job.status)], content
@@ -68,9 +69,13 @@ class JobRoutes:
         finally:
             self._core.budget.release(claim)
 
-    async def _wait(self, job: Job, seconds: float, http_request: HttpRequest) -> Job:
-        self._waits.add(give_up := asyncio.Event())
-        http_request.when_left(give_up.set)
+    async def find(self, tenant: str, grant: Grant, job_id: str) -> Job:
+        if not grant.allows((job := await self._jobs.get(tenant, job_id)).request.model):
+            raise unknown_job(job.id)
+        return job
+
+    async def wait(self, job: Job, seconds: float, give_up: asyncio.Event) -> Job:
+        self._waits.add(give_up)
         try:
             return await self._jobs.wait(job, 0 if self._core.refusal else seconds, give_up)
         finally:
@@ -89,7 +94,7 @@ class JobRoutes:
             return status, [*headers, ("content-encoding", encoding)], await compression.compress(content, encoding)
         return status, headers, content
 
-    async def _list(self, tenant: str, grant: Grant, query: dict[str, str]) -> bytes:
+    async def page(self, tenant: str, grant: Grant, query: dict[str, str]) -> Body:
         limit, after = _number(query, "limit", USUAL_PAGE), _number(query, "after", 0)
         if not 1 <= limit <= LONGEST_PAGE:
             raise invalid(f"'limit' must be from 1 to {LONGEST_PAGE}, not {limit}")
@@ -104,10 +109,10 @@ class JobRoutes:
                         grant.allows(model) and query.get("model", model) == model and status in (None, job.status)
                     )
                     if read == _MOST_READ or (is_wanted and len(found) == limit):
-                        return orjson.dumps({"jobs": found, "next": str(after)})
+                        return {"jobs": found, "next": str(after)}
                     found += [job.describe()] * is_wanted
                     after, read = job.sequence, read + 1
-        return orjson.dumps({"jobs": found, "next": None})
+        return {"jobs": found, "next": None}
 
 
 def _parse_query(query: str, known: tuple[str, ...]) -> dict[str, str]:

@@ -48,6 +48,13 @@ def check_webhook(core: Core, url: str) -> None:
     core.webhooks.receiver_of(url)
 
 
+def check_options(core: Core, key: str | None, webhook: str | None) -> None:
+    if key is not None and not 0 < len(key) <= _LONGEST_KEY:
+        raise invalid(f"Idempotency-Key must have 1 to {_LONGEST_KEY} characters")
+    if webhook is not None:
+        check_webhook(core, webhook)
+
+
 def require_stateless(core: Core, model: str) -> None:
     if continues_sequence(core.view, model, {"sequence_id": 1}):
         raise invalid(f"model '{model}' has sequences, whose steps cannot be jobs: a job may run late, or twice")
@@ -58,10 +65,7 @@ async def submit_job(
 ) -> Response:
     head, limit = http_request.head, core.jobs.limits.max_job_bytes
     key, webhook = head.headers.get("idempotency-key"), head.headers.get(WEBHOOK_HEADER)
-    if key is not None and not 0 < len(key) <= _LONGEST_KEY:
-        raise invalid(f"Idempotency-Key must have 1 to {_LONGEST_KEY} characters")
-    if webhook is not None:
-        check_webhook(core, webhook)
+    check_options(core, key, webhook)
     if (timeout := head.headers.get(TIMEOUT_HEADER)) is not None:
         codec.parse_timeout(timeout)
     headers, claim = kept_headers(core, head), Claim("(jobs)", grant.tenant)

@@ -106,7 +106,7 @@ class ProducerForwarder:
             self._require_own(user, "'reply'", body.get("reply"))
             if lane and lane.is_ahead:
                 raise bad_subject(subject)
-            grant = self._authorize(user, body)
+            grant = self.authorize(user, body)
             allowed, body = self._limits.restrict(grant, model, lane or Lane(), body)
             data = encode_to_queue(body, is_json)
             if len(data) > (room := self._bus.max_payload - _HEADER_BYTES):
@@ -156,7 +156,7 @@ class ProducerForwarder:
 
     def _hear_call(self, message: Message) -> None:
         if user := sender_of(message):
-            self._calls.forward(message, self._subject_of(message), partial(self._authorize, user))
+            self._calls.forward(message, self._subject_of(message), partial(self.authorize, user))
 
     def _hear_cancel(self, message: Message) -> None:
         if user := sender_of(message):
@@ -173,7 +173,7 @@ class ProducerForwarder:
         namespace, _, rest = message.subject.split(".", 2)
         return f"{namespace}.{rest}"
 
-    def _authorize(self, user: str, body: Body) -> Grant:
+    def authorize(self, user: str, body: Body) -> Grant:
         if type(ticket := body.get("ticket")) is dict:
             self._require_own(user, "a ticket's 'holder'", ticket.get("holder"))
         return self._keys.grant_of_user(user)

@@ -33,7 +33,7 @@ BACKGROUND = {"Prefer": "background"}
 def fleet(shared_cluster):
     fleet = shared_cluster
     fleet.puppets = {name: Puppet(fleet.repository, name, config) for name, config in CONFIGS.items()}
-    fleet.puppets["asleep"] = Puppet(fleet.repository, "asleep", ALONE)
+    Puppet(fleet.repository, "asleep", ALONE), Puppet(fleet.repository, "absent", ALONE)
     write_model(fleet.repository, "ensemble", X_TO_Y + ENSEMBLE, {})
     python_model(fleet.repository, "caller", X_TO_Y + ALONE, CALLER)
     awake = (*CONFIGS, "ensemble", "caller")
@@ -148,3 +148,12 @@ async def test_a_request_with_days_left_that_outlasts_the_acknowledgement_wait_r
         assert floats_in(await producer.ask("asleep.background", named("first"))) == [2]
         assert floats_in(await slow) == floats_in(await producer.ask("slow", named("next"))) == [2]
     assert fleet.puppets["slow"].started == ["slow", "next"]
+
+
+async def test_stored_jobs_ask_for_a_worker_and_wake_its_model(fleet):
+    jobs = [fleet.infer("absent", json_of(f"j{n}"), {"Prefer": "respond-async"}).json["id"] for n in range(3)]
+    assert has_signals(fleet, "absent", depth=0, background_depth=3, instances=0, wanted_instances=1)
+    assert fleet.metric("inferfleet_queue_wanted_instances", "absent") == 1
+    fleet.worker("--models", "absent", "--max-instances", 1)
+    await until(lambda: all(fleet.get(f"/v2/jobs/{job}").json["status"] == "succeeded" for job in jobs))
+    await until(lambda: has_signals(fleet, "absent", background_depth=0, wanted_instances=0))

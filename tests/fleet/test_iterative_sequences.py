@@ -92,3 +92,12 @@ async def test_iterative_requests_join_a_running_batch_and_free_their_slots(flee
         assert (await client.infer("quiet_countdown", {"x": np.float32([[5]])}))["y"].item() == 0
         with pytest.raises(InferenceError, match="batch-size 1"):
             await client.infer("quiet_countdown", {"x": np.float32([[5], [5]])})
+
+        # Background requests leave the last of the four slots free.
+        endless = [client.stream("countdown", {"x": np.float32([[1e7]])}, background=True) for _ in range(5)]
+        firsts = [asyncio.ensure_future(anext(stream)) for stream in endless]
+        await asyncio.gather(*firsts[:3])
+        (live,) = [result async for result in client.stream("countdown", {"x": np.float32([[1]])})]
+        assert live.parameters["live"] == 4 and not firsts[3].done()
+        for first in firsts:
+            first.cancel()

@@ -157,6 +157,16 @@ async def test_background_prompts_leave_a_place_in_each_instance_for_live_ones(f
     assert tokens[:3] == tokens[3:6] and len(tokens[-1]) == 5
 
 
+async def test_a_job_on_nats_generates_the_same_text_as_a_call(fleet):
+    inputs = {"input_ids": np.int32([4, 5, 6])}
+    async with fleet.client() as client:
+        job = await client.jobs.submit("m", inputs, parameters=GREEDY)
+        result, direct = await client.jobs.result(job.id, 120), await generate(client, [4, 5, 6])
+        assert list(result["token_ids"]) == list(direct["token_ids"]) and result.parameters == direct.parameters
+        with pytest.raises(InferenceError, match="cannot be streamed"):
+            await client.jobs.submit("m", inputs | {"stream": np.array([True])})
+
+
 async def test_a_request_goes_to_the_instance_that_holds_its_prefix(fleet):
     hits, prefix = llm(fleet, "cache_hit_tokens_total"), list(range(100, 164))
     async with fleet.client() as client:

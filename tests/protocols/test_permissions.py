@@ -93,6 +93,8 @@ async def test_a_plain_producer_can_infer_call_cancel_stream_and_step(fleet, con
     chunks = await read_all(await alice.send("streamer", stream_body(count=400)))
     assert [floats_in(chunk) for chunk in chunks[:400]] == [[n] for n in range(400)]
     assert [output(await alice.ask("tally", step("hers", 2, start=n == 0))) for n in range(2)] == [2, 4]
+    assert floats_in(await alice.ask("puppet.background", body_of(1.0))) == [2.0]
+    assert output(await alice.ask("tally.background", step("hers", 2))) == 6
     assert alice.errors == []
 
 
@@ -124,6 +126,25 @@ async def test_the_python_client_sends_and_fetches_large_tensors_and_streams(fle
     async with client_of(fleet, "bob", namespace="Other") as bob:
         with pytest.raises(InferenceError, match=r"PERMISSION_DENIED.*may not publish to Other\.infer\.puppet"):
             await bob.infer("puppet", {"x": x}, timeout=PATIENCE)
+
+
+async def test_a_producers_jobs_are_its_own(fleet, connect):
+    x = np.arange(400_000, dtype=np.float32).reshape(1, -1)
+    async with client_of(fleet, "alice") as alice, client_of(fleet, "bob") as bob:
+        hers, his = [await one.jobs.submit("puppet", {"x": x}, idempotency_key="same") for one in (alice, bob)]
+        for action in (bob.jobs.get, bob.jobs.result, bob.jobs.cancel, bob.jobs.delete):
+            with pytest.raises(InferenceError, match="NOT_FOUND"):
+                await action(hers.id)
+        assert [job.id for job in await bob.jobs.list()] == [his.id] != [hers.id]
+        assert ((await alice.jobs.result(hers.id, PATIENCE))["y"] == x + 1).all()
+    plain = (await connect("bob")).connection
+
+    async def ask(action, **body):
+        return msgpack.unpackb((await plain.request(f"inferfleet.jobs.{action}", msgpack.packb(body), PATIENCE)).data)
+
+    assert (await ask("get", job=hers.id, tenant="alice"))["error"]["code"] == "NOT_FOUND"
+    ticket = {"id": "a" * 16, "size": 4, "holder": "_INBOX.producer.alice.holder"}
+    assert "'holder' must be" in (await ask("submit.puppet", **body_of(), ticket=ticket))["error"]["message"]
 
 
 async def test_the_fleet_can_tell_which_producers_are_alive(fleet, connect):

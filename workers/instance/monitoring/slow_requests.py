@@ -89,7 +89,7 @@ class SlowRequestSampler:
             )
 
     def failed(self, record: Record, code: Code) -> None:
-        if code not in _GIVING_UP:
+        if code not in _GIVING_UP or record.is_background:
             return
         now = time.monotonic()
         # A caller who sends no deadline shows its patience by leaving.
@@ -104,8 +104,9 @@ class SlowRequestSampler:
             self._note(record, now, rows, (started - record.stored_at, 0.0, now - started, 0.0), code.value)
 
     def _is_slowest(self, record: Record, ended: float) -> bool:
+        """Never for a background request, which is meant to wait and would hide the live ones."""
         known = self._slowest.get(record.request.tenant)
-        return known is None or ended - record.stored_at > known[0]
+        return (known is None or ended - record.stored_at > known[0]) and not record.is_background
 
     def _note(self, record: Record, at: float, rows: int, stages: _Stages, error: str = "") -> None:
         self.monitor.stir()
