@@ -80,6 +80,13 @@ def test_two_tenants_with_one_sequence_id_have_two_sequences(fleet, model, name)
     assert [total(fleet, BEN, model, name, 1, end=True), total(fleet, ANN, model, name, 1)] == [9, 1002]
 
 
+async def test_a_job_from_nats_belongs_to_its_keys_tenant_over_http_too(fleet):
+    async with fleet.client(api_key=ANN_TOO) as client:
+        job = await client.jobs.submit("puppet", {"x": np.float32([[417]])})
+        assert (await client.jobs.result(job.id, PATIENCE))["y"] == 418
+    assert [fleet.request("GET", f"/v2/jobs/{job.id}", None, bearer(key)).status for key in (ANN, BEN)] == [200, 404]
+
+
 async def test_a_key_is_the_same_tenant_on_every_protocol_whatever_its_caller_claims(fleet):
     assert total(fleet, ANN, "saved", "all", 1, start=True) == 1
     x = np.int32([[1]])
