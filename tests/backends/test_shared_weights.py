@@ -8,7 +8,9 @@ from onnx import numpy_helper
 
 from inferfleet.workers.backends.onnx.operators import operators_in
 from support.backends.loading import Loaded
+from support.callers import body_of, floats_in
 from support.models import write_model
+from support.waiting import wait_until
 
 WIDTH = 2048
 WEIGHTS_BYTES = 4 * WIDTH * WIDTH
@@ -31,6 +33,21 @@ def write_wide(repository, weight, config=None, **saving):
 def copies(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache/inferfleet/weights-1"
+
+
+def test_three_instances_hold_the_weights_once_and_leave_no_copy_behind(cluster, copies):
+    write_wide(cluster.repository, 3, "instance_group { count: 3 kind: KIND_CPU }")
+    cluster.nats(), cluster.scheduler(), cluster.gateway()
+    worker = cluster.worker()
+    cluster.wait_for("wide", instances=3)
+    assert floats_in(cluster.infer("wide", body_of(2)).json) == [6]
+    maps = [entry for instance in worker.instances() for entry in instance.memory_maps()]
+    shared = [entry for entry in maps if entry.path.startswith(str(copies))]
+    assert len(shared) == 3 and len({entry.path for entry in shared}) == 1
+    assert 0.9 < sum(entry.pss for entry in shared) / WEIGHTS_BYTES < 1.1
+    assert sum(entry.private_dirty for entry in maps if entry not in shared) < 3 * WEIGHTS_BYTES
+    assert worker.stop() == 0
+    wait_until(lambda: not list(copies.iterdir()))
 
 
 @pytest.mark.parametrize("saving", [{}, {"save_as_external_data": True, "location": "data"}])
