@@ -1,7 +1,5 @@
 """The files and batches of OpenAI's API, as they are stored beside jobs and as callers see them."""
 
-import secrets
-import time
 from enum import StrEnum
 from typing import Any
 
@@ -30,11 +28,6 @@ class BatchStatus(StrEnum):
     @property
     def has_ended(self) -> bool:
         return self in (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.EXPIRED, BatchStatus.CANCELLED)
-
-
-def new_id(prefix: str) -> str:
-    """Ids sort by their age, so a list can go on after one that has been deleted."""
-    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
 
 
 class FileRecord(JobRecord):
@@ -116,12 +109,8 @@ class BatchRecord(JobRecord):
     file_ids: tuple[str, str] | None = None
     tokens: BatchTokens | None = None
 
-    def become(self, status: BatchStatus) -> None:
-        self.status, self.times[status] = status, int(time.time())
-
     def fail(self, problem: BatchProblem) -> None:
-        self.problem, self.reads_input = problem, False
-        self.become(BatchStatus.FAILED)
+        self.status, self.problem, self.reads_input = BatchStatus.FAILED, problem, False
 
     def describe(self) -> dict[str, Any]:
         output_id, error_id = self.file_ids if self.file_ids and self.tokens else (None, None)

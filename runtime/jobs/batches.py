@@ -1,5 +1,6 @@
 """Reads and changes the stored batches of OpenAI's API. A gateway runs them, and any role may list them."""
 
+import secrets
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,11 @@ from ..nats.bus import Bus
 from ..nats.stream_setup import Storage
 from .janitor import tenants_with_jobs
 from .service import Jobs
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by their age, so a list can go on after one that has been deleted."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
 
 
 def _is_shown(document: Document) -> bool:
@@ -62,7 +68,10 @@ async def change_batch(jobs: Jobs, tenant: str, batch_id: str, change: Callable[
         document = await require_document(jobs, tenant, BATCH, batch_id)
         if (batch := decode(document.data, BatchRecord)).status.has_ended:
             return batch
+        status = batch.status
         change(batch)
+        if batch.status is not status:
+            batch.times[batch.status] = int(time.time())
         if (data := encode(batch)) == document.data:
             return batch
         document.data = data
@@ -77,6 +86,6 @@ async def cancel_batch(jobs: Jobs, tenant: str, batch_id: str) -> BatchRecord:
 
     def cancel(batch: BatchRecord) -> None:
         if batch.status in (BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS):
-            batch.become(BatchStatus.CANCELLING)
+            batch.status = BatchStatus.CANCELLING
 
     return await change_batch(jobs, tenant, batch_id, cancel)

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 import msgspec
 
-from ....runtime.jobs.batches import change_batch, keep_for_readers, require_document
+from ....runtime.jobs.batches import change_batch, keep_for_readers, new_id, require_document
 from ....runtime.jobs.blobs import BlobGone, BlobWriter
 from ....runtime.jobs.store import WEBHOOK
 from ....schemas.batches import (
@@ -26,7 +26,6 @@ from ....schemas.batches import (
     BatchRecord,
     BatchStatus,
     FileRecord,
-    new_id,
 )
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, unknown_model
 from ....schemas.jobs import GROUP, Document, JobRequest, JobStatus, Task, decode, encode
@@ -131,7 +130,7 @@ class _Driver:
         def begin(batch: BatchRecord) -> None:
             batch.total, batch.model, batch.refused = plan.total, plan.model, max(batch.refused, plan.refused)
             if batch.status is BatchStatus.VALIDATING:
-                batch.become(BatchStatus.IN_PROGRESS)
+                batch.status = BatchStatus.IN_PROGRESS
 
         await self._change(begin)
 
@@ -227,7 +226,7 @@ class _Driver:
             batch.failed = batch.refused + ended.total() - batch.completed
             is_done = not batch.reads_input and batch.completed + batch.failed >= batch.total
             if is_done and batch.status is BatchStatus.IN_PROGRESS:
-                batch.become(BatchStatus.FINALIZING)
+                batch.status = BatchStatus.FINALIZING
 
         await self._change(count)
 
@@ -235,7 +234,7 @@ class _Driver:
         def name_files(batch: BatchRecord) -> None:
             batch.file_ids, batch.reads_input = batch.file_ids or (new_id("file-"), new_id("file-")), False
             if batch.status is BatchStatus.IN_PROGRESS:
-                batch.become(BatchStatus.FINALIZING)
+                batch.status = BatchStatus.FINALIZING
 
         await self._change(name_files)
         if self._batch.completed + self._batch.failed < self._batch.total:
@@ -266,7 +265,7 @@ class _Driver:
         def end(batch: BatchRecord) -> None:
             batch.completed, batch.failed, batch.tokens = results.completed, results.failed, results.tokens
             batch.problem, status = None, BatchStatus.EXPIRED if results.has_expired else BatchStatus.COMPLETED
-            batch.become(BatchStatus.CANCELLED if batch.status is BatchStatus.CANCELLING else status)
+            batch.status = BatchStatus.CANCELLED if batch.status is BatchStatus.CANCELLING else status
 
         await self._change(end)
 

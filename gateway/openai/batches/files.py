@@ -2,9 +2,9 @@
 
 import time
 
-from ....runtime.jobs.batches import newest_documents, readers_of, require_document
+from ....runtime.jobs.batches import new_id, newest_documents, readers_of, require_document
 from ....runtime.jobs.blobs import BlobWriter
-from ....schemas.batches import FILE, FileRecord, describe_file, new_id
+from ....schemas.batches import FILE, FileRecord, describe_file
 from ....schemas.errors import Code, InferenceError, cancelled, invalid, quoted
 from ....schemas.jobs import Document, encode
 from ....schemas.wire.messages import Body

@@ -7,12 +7,12 @@ from typing import Any
 
 import orjson
 
-from ....runtime.jobs.batches import batches_of, cancel_batch, keep_for_readers, require_document
+from ....runtime.jobs.batches import batches_of, cancel_batch, keep_for_readers, new_id, require_document
 from ....runtime.jobs.calls import as_store_away
 from ....runtime.jobs.queue import TASK, JobLane, lane_lengths
 from ....runtime.jobs.service import Jobs
 from ....runtime.jobs.streams import RETRY_AFTER_SECONDS
-from ....schemas.batches import BATCH, ENDPOINTS, FILE, GRACE_SECONDS, BatchRecord, new_id
+from ....schemas.batches import BATCH, ENDPOINTS, FILE, GRACE_SECONDS, BatchRecord
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, invalid, quoted
 from ....schemas.jobs import Document, decode, encode
 from ....schemas.wire.messages import Body
