@@ -7,8 +7,10 @@ import itertools
 import os
 import shlex
 import statistics
+import sys
 import time
 from functools import partial
+from subprocess import PIPE
 
 import aiohttp
 import numpy as np
@@ -24,7 +26,7 @@ ZIPF_MODELS, CALLERS = 120, 8
 class Contender:
     def __init__(self, server, session):
         self.seconds_to_ready, self.session, self.call = server.seconds_to_ready, session, partial(call, session)
-        self._top = psutil.Process(server.process.pid)
+        self.server, self._top = server, psutil.Process(server.process.pid)
 
     def _total(self, measure):
         total = 0
@@ -176,13 +178,41 @@ async def growth(options):
     return "; ".join(figures)
 
 
+async def watching(options):
+    """The time and size of each way of looking at a fleet, just after every model was called."""
+    starting = servers.inferfleet(repository("tiny", count := options.models or 1000), "--memory-budget", "512MiB")
+    async with contender(starting) as ours:
+
+        async def fetch(url):
+            async with ours.session.get(url) if url.startswith("/") else aiohttp.request("GET", url) as response:
+                return f"{len(await response.read()) / 1e3:,.0f} kB ({response.content_length / 1e3:,.0f} sent)"
+
+        async def run(command):
+            flags = command, "--nats-url", f"nats://127.0.0.1:{ours.server.nats_port}"
+            process = await asyncio.create_subprocess_exec(sys.executable, "-m", "inferfleet.cli", *flags, stdout=PIPE)
+            return f"{len((await process.communicate())[0].splitlines())} lines"
+
+        urls = "/v2/fleet/status", "/openapi.json", f"http://127.0.0.1:{ours.server.metrics_port}/metrics"
+        await ours.rate(range(count), CALLERS, float("inf"))
+        figures = []
+        for look, what in [*((fetch, url) for url in urls), (run, "status"), (run, "doctor")]:
+            seconds, size = [], ""
+            for _ in range(3):
+                # The gateway keeps a summary for a second.
+                await asyncio.sleep(1.1 * (what == urls[0]))
+                started, size = time.monotonic(), await look(what)
+                seconds.append(time.monotonic() - started)
+            figures.append(f"{what.rpartition('/')[2]} {statistics.median(seconds):.2f} s and {size}")
+        return "; ".join(figures)
+
+
 def main():
-    rows = {row.__name__: row for row in (thousand, cold, zipf, triton, busy, all_busy, in_turn, growth)}
+    rows = {row.__name__: row for row in (thousand, cold, zipf, triton, busy, all_busy, in_turn, growth, watching)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--seconds", type=float, default=15, help="of traffic")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--models", type=int, help="for the rows thousand, cold and growth")
+    parser.add_argument("--models", type=int, help="for the rows thousand, cold, growth and watching")
     parser.add_argument("--flags", default="", help="for `up`, in place of the row's --memory-budget")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"

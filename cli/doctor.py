@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import heapq
 import json
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from ..runtime.catalog import HEARTBEAT_SECONDS
 from ..runtime.nats.bus import Bus
 from ..runtime.nats.storage_probe import probe_from_outside
 from ..runtime.process import StartError
+from ..runtime.telemetry import stats
 from ..runtime.telemetry.history import KEPT_SECONDS, History
 from ..runtime.telemetry.history_reading import look_at_fleet, read_history
 from ..scheduler.diagnosis import Finding, diagnose
@@ -21,7 +23,7 @@ from ..schemas.fleet.catalog import State
 from ..schemas.fleet.view import FleetView
 from .tables import printable
 
-_WIDTH = 100
+_WIDTH, _MOST_MODELS = 100, 20
 
 
 async def run(bus: Bus, options: argparse.Namespace) -> None:
@@ -54,13 +56,18 @@ async def _watch(bus: Bus, seconds: float | None) -> History:
 
 
 def report(history: History, findings: list[Finding]) -> str:
+    called = [model for model in history.models.values() if model.totals.successes or model.totals.failures]
+    busiest = heapq.nlargest(_MOST_MODELS, called, key=lambda model: model.totals.successes + model.totals.failures)
     traffic = [
-        f"  {printable(name)}: {several(totals.successes, 'answer')}, {totals.failures:,} failed"
-        + (f", p50 {duration(totals.percentile('request', 0.5))}" if totals.successes else "")
+        f"  {printable(model.name)}: {several(totals.successes, 'answer')}, {totals.failures:,} failed"
+        + (f", p50 {duration(totals.percentile('request', 0.5))}" if totals.count("request") else "")
+        + (f", {aside:,} in the background" if (aside := totals[stats.BACKGROUND_SUCCESSES]) else "")
         + (f", slowest {duration(model.slowest[0].seconds)}" if model.slowest else "")
-        for name, model in sorted(history.models.items())
-        if (totals := model.totals).successes or totals.failures
+        for model in sorted(busiest, key=lambda model: model.name)
+        for totals in [model.totals]
     ]
+    if others := len(called) - len(busiest):
+        traffic.append(f"  and {several(others, 'model')} with fewer requests")
     window = f"the last {history.seconds} s"
     broken = list(_broken_models(history))
     if not traffic and not findings and not broken:

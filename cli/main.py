@@ -109,6 +109,10 @@ def _work_of(options: argparse.Namespace, settings: Settings) -> Coroutine[Any, 
         from .bench import command
 
         return command.run(options, settings)
+    if options.command == "cancel":
+        from . import cancel
+
+        return cancel.run(options, settings)
     return (_inquire if options.command in _INQUIRIES else _serve)(options, settings)
 
 
@@ -152,7 +156,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        if options.command not in (*_INQUIRIES, "bench"):
+        if options.command not in (*_INQUIRIES, "bench", "cancel"):
             raise
         # A reader such as `head` has had enough. Python would otherwise try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -321,7 +321,14 @@ def build_parser() -> argparse.ArgumentParser:
     status = _Command(commands, "status", "Show the models, their load, and where their requests' time goes.")
     status.flag("--json", values.boolean, False, "BOOL", "print one JSON object")
     status.flag("--watch", values.boolean, False, "BOOL", "print again every two seconds")
+    status.argument("--all", "list every model, however many there are", action="store_true")
     status.fleet_address()
+
+    cancel = _Command(commands, "cancel", "Cancel jobs and OpenAI's batches.")
+    cancel.argument("ids", "as `status` shows them", nargs="+", metavar="ID")
+    cancel.argument("--tenant", "whose they are, if not the key's own; needs the right 'manage'", metavar="NAME")
+    cancel.flag("--url", str, None, "URL", "a gateway, as http:// or https://; by default where `up` listens")
+    bench_flags.add_gateway_flags(cancel)
 
     doctor = _Command(commands, "doctor", "Name the causes of slow requests and timeouts, and the settings to change.")
     doctor.flag("--seconds", values.seconds, None, "N", "watch for this long; without it, read the last five minutes")

@@ -2,37 +2,74 @@
 
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
+from ..scheduler.diagnosis.finding import several
+from ..scheduler.status.jobs import JobSummary
 from ..scheduler.status.problems import Problem
-from ..scheduler.status.summary import Model, Request, Summary
+from ..scheduler.status.summary import Model, Request, Summary, Worker
 from ..schemas.fleet.catalog import State
 from ..schemas.fleet.usage import UsageEntry
 from .tables import format_table, printable
 
 _STAGES = {"queue": "queue", "compute_input": "input", "compute_infer": "model", "compute_output": "output"}
 _SLOWEST, _NAMES, _USERS = 5, 5, 10
+_MOST_MODELS = 30
 
 
-def describe(summary: Summary) -> str:
+def describe(summary: Summary, shows_all: bool = False) -> str:
     roles = ", ".join(f"{count} {role}{'s' * (count != 1)}" for role, count in summary.roles.items())
     clock = time.strftime("%X", time.localtime(summary.at))
     lately = f"in the last {summary.seconds} s"
-    troubled = dict.fromkeys(name for problem in summary.problems for name in problem.models)
-    ranks = {name: rank for rank, name in enumerate(troubled)}
-    models = sorted(summary.models, key=lambda model: ranks.get(model.name, len(ranks)))
+    models, others = _choose_models(summary, shows_all)
     parts = [
         f"{summary.namespace} at {clock}: {roles}",
         "\n".join(line for problem in summary.problems for line in _problem(problem, lately)),
         "\n".join(_findings(summary)),
-        format_table(list(map(_overview, models))) or "No model is loaded.",
-        "\n".join(map(printable, _remarks(summary))),
-        _section(f"p50 / p99 by stage, {lately}", [_stages(model) for model in models if model.stages]),
-        _section("Usage today (UTC), most model time first", _usage_rows((summary.usage or [])[:_USERS])),
+        format_table(_overviews(models)) if summary.models else "No model is loaded.",
+        "\n".join(map(printable, [*_others(others), *_remarks(models)])),
+        _section(_memory_title(summary, lately), [row for worker in summary.workers for row in _memory(worker)]),
+        *_jobs(summary.jobs, summary.at, shows_all),
+        _section(
+            f"p50 / p99 by stage, {lately}",
+            [_stages(model) for model in models[: _USERS if others else None] if model.stages],
+        ),
+        _section(
+            "Usage today (UTC), most model time first", _filled(list(map(_usage, (summary.usage or [])[:_USERS])))
+        ),
         _section(f"Slowest requests {lately}", list(map(_slow, summary.slowest[:_SLOWEST]))),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _choose_models(summary: Summary, shows_all: bool) -> tuple[list[Model], list[Model]]:
+    """The models to list, and the others. Among many, the troubled ones come first, then the busy and the loaded."""
+    troubled = dict.fromkeys(name for problem in summary.problems for name in problem.models)
+    ranks = {name: rank for rank, name in enumerate(troubled)}
+    if len(summary.models) <= _MOST_MODELS:
+        return sorted(summary.models, key=lambda model: ranks.get(model.name, len(ranks))), []
+
+    def urgency(model: Model) -> tuple[int, int, bool]:
+        queue = model.queue
+        queued = queue.depth + queue.in_flight + queue.background_depth if queue else 0
+        return ranks.get(model.name, len(ranks)), -model.successes - queued, model.is_asleep
+
+    models = sorted(summary.models, key=urgency)
+    count = len(models) if shows_all else min(_MOST_MODELS, sum(urgency(m) != (len(ranks), 0, True) for m in models))
+    return models[:count], models[count:]
+
+
+def _others(models: list[Model]) -> Iterator[str]:
+    if states := Counter(_state_of(model).lower() for model in models):
+        counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+        yield f"Not listed: {counts}. --all lists them."
+
+
+def _state_of(model: Model) -> str:
+    return State.ASLEEP if model.is_asleep else model.state
 
 
 def fit_to_screen(text: str, columns: int, lines: int) -> str:
@@ -72,11 +109,78 @@ def _duration(seconds: float) -> str:
     return f"{value:.{2 if value < 1 else 1 if value < 10 else 0}f}{unit}"
 
 
+def _size(size: int) -> str:
+    return f"{size / (1 << 30):.1f}GiB" if size >= 1 << 30 else f"{size / (1 << 20):.0f}MiB"
+
+
+def _overviews(models: list[Model]) -> list[dict[str, Any]]:
+    return [_overview(model) | more for model, more in zip(models, _filled(list(map(_residency, models))), strict=True)]
+
+
+def _residency(model: Model) -> dict[str, Any]:
+    """What its instances take, or in brackets what one took when it was last loaded."""
+    taken = Counter[str]()
+    for instance in model.instances:
+        for pool, size in instance.memory.items():
+            taken["host" if pool == "host" else "gpu"] += size
+    sizes = {kind: _size(size) for kind, size in taken.items()} or {
+        kind: f"({_size(size)})" for kind, size in model.footprint.items()
+    }
+    counts = {"cold starts": model.cold_starts or None, "evictions": model.evictions or None}
+    return {"memory": sizes.get("host"), "on gpus": sizes.get("gpu"), **counts}
+
+
+def _memory_title(summary: Summary, lately: str) -> str:
+    starts, evictions = sum(m.cold_starts for m in summary.models), sum(m.evictions for m in summary.models)
+    counts = f", with {several(starts, 'cold start')} and {several(evictions, 'eviction')} {lately}"
+    return f"Memory of instances{counts if starts or evictions else ''}"
+
+
+def _memory(worker: Worker) -> Iterator[dict[str, Any]]:
+    for pool, use in worker.memory.items():
+        yield {
+            "worker": worker.name,
+            "of": pool,
+            "used": _size(use.used),
+            "budget": _size(use.budget),
+            "models": worker.loaded,
+        }
+
+
+def _jobs(jobs: JobSummary | None, now: float, shows_all: bool) -> list[str]:
+    if jobs is None:
+        return ["The jobs cannot be read."]
+
+    def age(since: float | None) -> str | None:
+        return None if since is None else str(timedelta(seconds=max(0, round(now - since))))
+
+    counts = [
+        {"name": one.model, "tenant": one.tenant or None, "waiting": f"{one.waiting:,}", "running": f"{one.running:,}"}
+        for one in jobs.counts[: None if shows_all else _USERS]
+    ]
+    oldest = [
+        {"job": job.id, "name": job.model, "tenant": job.tenant or None, "status": job.status}
+        | {"age": age(job.created_at), "has run": age(job.started_at)}
+        for job in jobs.oldest
+    ]
+    batches = [
+        {"batch": one.id, "name": one.model, "tenant": one.tenant or None, "status": one.status}
+        | {"age": age(one.created_at), "ended": f"{one.completed + one.failed:,}/{one.total:,}", "failed": one.failed}
+        for one in jobs.batches
+    ]
+    waiting, running = sum(one.waiting for one in jobs.counts), sum(one.running for one in jobs.counts)
+    return [
+        _section(f"Jobs, with the lines of batches: {waiting:,} waiting, {running:,} running", _filled(counts)),
+        _section("Oldest jobs, which `inferfleet cancel` stops", _filled(oldest)),
+        _section("Batches, which `inferfleet cancel` stops", _filled(batches)),
+    ]
+
+
 def _overview(model: Model) -> dict[str, Any]:
     queue, whole, batch = model.queue, model.stages.get("request"), model.mean_batch_size
     return {
         "model": model.name,
-        "state": model.state,
+        "state": _state_of(model),
         "ready": sum(instance.state == State.READY for instance in model.instances),
         "wanted": queue and queue.wanted_instances,
         "waiting": queue and queue.depth,
@@ -89,8 +193,8 @@ def _overview(model: Model) -> dict[str, Any]:
     }
 
 
-def _remarks(summary: Summary) -> Iterator[str]:
-    for model in summary.models:
+def _remarks(models: list[Model]) -> Iterator[str]:
+    for model in models:
         if held := model.sequences:
             yield f"{model.name}: sequences hold {held.active} of {held.slots} slots, and {held.waiting} wait"
         if uses := [f"{one.kv_use:.0%}" for one in model.instances if one.kv_use is not None]:
@@ -103,10 +207,10 @@ def _stages(model: Model) -> dict[str, Any]:
     return {"name": model.name, **cells}
 
 
-def _usage_rows(entries: list[UsageEntry]) -> list[dict[str, Any]]:
+def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Leaves out the columns that are empty, as those of tenants and tokens are in many fleets."""
-    rows = list(map(_usage, entries))
-    return [{name: cell for name, cell in row.items() if any(other[name] for other in rows)} for row in rows]
+    used = {name for row in rows for name, cell in row.items() if cell}
+    return [{name: cell for name, cell in row.items() if name in used} for row in rows]
 
 
 def _usage(entry: UsageEntry) -> dict[str, Any]:

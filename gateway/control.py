@@ -101,7 +101,7 @@ class Control:
         """What the key may see of the fleet's summary, encoded as JSON."""
         from .status import Status
 
-        self._status = self._status or Status(self._role)
+        self._status = self._status or Status(self._role, self._core.jobs)
         try:
             self._core.require_broker()
             self._core.view.require_specs()

@@ -137,7 +137,7 @@ class Exchange(Claim):
         if not isinstance(error, InferenceError):
             return error
         if self._level is None:
-            self.target.stats.count_refusal(error, self.tenant)
+            self.target.stats.count_refusal(error, self.tenant, is_background=self.is_background)
         return self._core.explain(self.target, error)
 
     def cancel(self) -> None:
@@ -316,6 +316,7 @@ class Exchange(Claim):
     def note_answer(self, answer: Answer) -> None:
         now, target = time.monotonic(), self.target
         target.packer.note(answer, now)
-        target.stats.observe(_GATEWAY_STAGE, int((now - self._started) * 1e6))
+        if not self.is_background:
+            target.stats.observe(_GATEWAY_STAGE, int((now - self._started) * 1e6))
         if "debug" in shown_levels:
             log.debug("answered", model=self.model, request_id=self.call.request.id, instance=answer.served["instance"])

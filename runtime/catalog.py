@@ -127,7 +127,7 @@ class Catalog:
         return f"config.{spec.digest_for(version)}" in self.records.by_key
 
     def footprint(self, digest: str) -> dict[str, Any] | None:
-        """What a worker has measured of a version. It is no part of the view."""
+        """What a worker has measured of a version."""
         return self.records.by_key.get(f"footprint.{digest}")
 
     async def next_change(self, patience: float | None) -> bool:
@@ -212,7 +212,7 @@ class Catalog:
             view = FleetView(old.specs, old.configs, dict(self._members), old.capacities, old.desired, old.completed)
             changed = self._models_reported_anew()
         recorded = {self._add_record(view, key) for key in self._new_records} - {""}
-        self._new_records = set()
+        self._new_records, view.footprint = set(), self.footprint
         self.view, self.changed = view, None if changed is None else self._with_ensembles(changed | recorded)
         self._rebuilt.set()
         self._rebuilt = asyncio.Event()

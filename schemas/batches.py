@@ -109,6 +109,11 @@ class BatchRecord(JobRecord):
     file_ids: tuple[str, str] | None = None
     tokens: BatchTokens | None = None
 
+    def is_within(self, models: frozenset[str] | None) -> bool:
+        """Whether it can only be work for these models. None stands for all."""
+        possible = frozenset([self.model]) if self.model else self.allowed_models
+        return models is None or (possible is not None and possible <= models)
+
     def fail(self, problem: BatchProblem) -> None:
         self.status, self.problem, self.reads_input = BatchStatus.FAILED, problem, False
 

@@ -22,12 +22,17 @@ def add_flags(command: Any) -> None:
     command.argument("--json", "print one JSON object", action="store_true")
 
 
-def add_access_flags(command: Any) -> None:
-    """Credentials, TLS and the address of NATS, which `batch` takes too."""
+def add_gateway_flags(command: Any) -> None:
+    """Credentials and TLS, which `cancel` takes too."""
     command.flag("--api-key-file", values.path, None, "FILE", f"holds the API key; or set {KEY_VARIABLE}")
     command.flag("--ca", values.path, None, "FILE", "trust this CA for a --url with TLS")
     command.flag("--client-cert", values.path, None, "FILE", "a certificate to show the server")
     command.flag("--client-key", values.path, None, "FILE", "its private key")
+
+
+def add_access_flags(command: Any) -> None:
+    """Those and the address of NATS, which `batch` takes too."""
+    add_gateway_flags(command)
     command.fleet_address()
     meaning = "where answers arrive, for a NATS user with an inbox of its own"
     command.flag("--inbox", values.inbox_prefix, None, "PREFIX", meaning)

@@ -79,10 +79,10 @@ class HttpLink:
         self._idle: list[_Connection] = []
 
     async def config(self) -> Config:
-        return await self._ask("GET", f"{self._route}/config", "input")
+        return await self.ask("GET", f"{self._route}/config", "input")
 
     async def statistics(self) -> list[dict[str, Any]]:
-        return (await self._ask("GET", f"{self._route}/stats", "model_stats"))["model_stats"]
+        return (await self.ask("GET", f"{self._route}/stats", "model_stats"))["model_stats"]
 
     async def load_model(self) -> None:
         await self._exchange(self._message("POST", f"/v2/repository/models/{self._name}/load"))
@@ -151,7 +151,7 @@ class HttpLink:
         start = f"{method} {self._target.path}{route} HTTP/1.1"
         return "\r\n".join([start, *self._headers, *headers, f"Content-Length: {len(body)}", "", ""]).encode() + body
 
-    async def _ask(self, method: str, route: str, needed_field: str) -> Body:
+    async def ask(self, method: str, route: str, needed_field: str) -> Body:
         _, _, body = await self._exchange(self._message(method, route))
         if needed_field not in (answer := _as_object(body)):
             raise Failure("HTTP 200", f"the answer to {route} is not that of an inference server")

@@ -17,10 +17,6 @@ def _duration(count: int, microseconds: int) -> dict[str, int]:
 def model_statistics(model: str, version: int, totals: ModelStats) -> dict[str, Any]:
     row = totals.row
 
-    def stage(name: str) -> dict[str, int]:
-        _, first, total = stats.STAGES[name]
-        return _duration(sum(row[first:total]), row[total])
-
     return {
         "name": model,
         "version": str(version),
@@ -28,9 +24,9 @@ def model_statistics(model: str, version: int, totals: ModelStats) -> dict[str, 
         "inference_count": row[stats.ROWS],
         "execution_count": row[stats.EXECUTIONS],
         "inference_stats": {
-            "success": _duration(row[stats.SUCCESSES], row[stats.STAGES["request"].total]),
+            "success": _duration(row[stats.SUCCESSES], totals.time_in("request")[1]),
             "fail": _duration(sum(row[slot] for slot in stats.FAILURES.values()), 0),
-            **{name: stage(name) for name in ("queue", *_COMPUTE_STAGES)},
+            **{name: _duration(*totals.time_in(name)) for name in ("queue", *_COMPUTE_STAGES)},
             "cache_hit": _duration(row[stats.CACHE_HITS], row[stats.CACHE_HIT_US]),
             "cache_miss": _duration(row[stats.CACHE_MISSES], row[stats.CACHE_MISS_US]),
         },

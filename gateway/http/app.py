@@ -125,6 +125,6 @@ class HttpApp:
             # Go and Java write an absent body as null.
             is_empty = content.strip() in (b"", b"null")
             body = {} if is_empty else await read_json(codec.load_object, content, core.settings.limits)
-            return await answer_control(core, self._control, route, body, grant, http_request.head.query)
+            return await answer_control(core, self._control, route, body, grant, http_request.head)
         finally:
             core.budget.release(claim)

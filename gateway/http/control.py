@@ -11,7 +11,11 @@ from ..control import Control
 from ..core import Core
 from ..grants import Grant
 from .codec import JSON_TYPE, Response, failure
+from .compression import choose_encoding, compress
 from .routes import Route
+from .server.heads import Head
+
+_COMPRESSED_BYTES = 64 << 10
 
 
 def control_parameters(body: Body) -> Body:
@@ -30,7 +34,7 @@ def control_parameters(body: Body) -> Body:
     return parameters
 
 
-async def answer_control(core: Core, control: Control, route: Route, body: Body, grant: Grant, query: str) -> Response:
+async def answer_control(core: Core, control: Control, route: Route, body: Body, grant: Grant, head: Head) -> Response:
     found: Any = None
     match route.action, route.verb:
         case "server", _:
@@ -44,10 +48,16 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "queues", _:
             found = await core.queues(grant)
         case "usage", _:
-            return 200, [JSON_TYPE, ("cache-control", "no-store")], orjson.dumps(await control.usage(grant, query))
+            return 200, [JSON_TYPE, ("cache-control", "no-store")], orjson.dumps(await control.usage(grant, head.query))
         # A gateway that is never asked for these three saves the memory.
         case "status", _:
-            return 200, [JSON_TYPE, ("cache-control", "no-store")], await control.status(grant)
+            headers, content = [JSON_TYPE, ("cache-control", "no-store")], await control.status(grant)
+            # With a thousand models it is a megabyte, which a page asks for every two seconds.
+            if len(content) > _COMPRESSED_BYTES and (
+                encoding := choose_encoding(head.headers.get("accept-encoding", ""))
+            ):
+                return 200, [*headers, ("content-encoding", encoding)], await compress(content, encoding)
+            return 200, headers, content
         case "page", _:
             from ..ui.page import page
 

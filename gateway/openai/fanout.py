@@ -45,7 +45,7 @@ class Fanout:
                 self._trace.fail(error)
             self._trace.end()
         if isinstance(error, InferenceError) and not self._has_submitted:
-            self.target.stats.count_refusal(error, self._grant.tenant)
+            self.target.stats.count_refusal(error, self._grant.tenant, is_background=self._grant.is_background)
         self._stack.__exit__(kind, error, traceback)
 
     def hold(self, size: int) -> None:

@@ -81,6 +81,7 @@ _FILES_QUERY = _AFTER | {
     "purpose": said("Only files with this purpose.", TEXT),
 }
 _BATCHES_QUERY = _AFTER | {"limit": said(f"By default {routes.USUALLY_LISTED}.", whole(1, routes.MOST_LISTED))}
+_WHOSE = {"tenant": said("Naming another than the key's own needs the right 'manage'.", TEXT)}
 _FILE, _BATCH = {JSON: ref("File")}, {JSON: ref("Batch")}
 _DELETED = {JSON: record({"id": TEXT, "object": one_of("file"), "deleted": FLAG})}
 OPERATIONS = (
@@ -102,5 +103,7 @@ OPERATIONS = (
     ),
     Operation("get", "/v1/batches", "listBatches", "The tenant's batches", _page("Batch"), query=_BATCHES_QUERY),
     Operation("get", "/v1/batches/{batch}", "getBatch", "One of them, with its progress", _BATCH),
-    Operation("post", "/v1/batches/{batch}/cancel", "cancelBatch", "Stops it, and keeps what has ended", _BATCH),
+    Operation(
+        "post", "/v1/batches/{batch}/cancel", "cancelBatch", "Stops it, and keeps what has ended", _BATCH, query=_WHOSE
+    ),
 )

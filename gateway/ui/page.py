@@ -10,7 +10,7 @@ from ..http.server.heads import Headers
 _STYLES = ("style.css", "playground.css")
 # They are joined into one module, so they share their names. The last never returns.
 _SCRIPTS = (
-    *("elements.js", "charts.js", "fleet.js", "models.js", "requests.js", "usage.js"),
+    *("elements.js", "charts.js", "fleet.js", "models.js", "requests.js", "usage.js", "jobs.js"),
     *("json.js", "fields.js", "schema.js", "tensors.js", "forms.js", "calls.js", "curl.js", "playground.js"),
     "main.js",
 )

@@ -1,4 +1,4 @@
-"""Reads and changes the stored batches of OpenAI's API. A gateway runs them, and any role may list them."""
+"""Reads and changes the stored batches of OpenAI's API. A gateway runs them."""
 
 import secrets
 import time
@@ -6,10 +6,7 @@ from collections.abc import Callable
 
 from ...schemas.batches import BATCH, FILE, GRACE_SECONDS, BatchRecord, BatchStatus, FileRecord
 from ...schemas.errors import Code, InferenceError, quoted
-from ...schemas.jobs import Document, JobLimits, decode, encode
-from ..nats.bus import Bus
-from ..nats.stream_setup import Storage
-from .janitor import tenants_with_jobs
+from ...schemas.jobs import Document, decode, encode
 from .service import Jobs
 
 
@@ -54,12 +51,6 @@ async def keep_for_readers(jobs: Jobs, tenant: str, file_id: str) -> None:
         # With a reader it is written in any case, so that nobody who has missed that reader can write after this.
         if (before == file.kept_until and not needs) or await jobs.documents.put(tenant, file):
             return
-
-
-async def list_batches(bus: Bus, tenant: str | None = None) -> dict[str, list[BatchRecord]]:
-    """The batches of one tenant or of all, newest first. Their counts are at most a few seconds old."""
-    jobs, tenants = Jobs(bus, Storage, JobLimits()), list(await tenants_with_jobs(bus)) if tenant is None else [tenant]
-    return {name: batches for name in tenants if (batches := await batches_of(jobs, name))}
 
 
 async def change_batch(jobs: Jobs, tenant: str, batch_id: str, change: Callable[[BatchRecord], None]) -> BatchRecord:

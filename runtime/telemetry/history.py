@@ -38,6 +38,11 @@ class Counts(Counter[int]):
     def failures(self) -> int:
         return sum(self[slot] for slot in stats.FAILURES.values())
 
+    @property
+    def live(self) -> int:
+        """The requests that ended, without jobs and background requests."""
+        return self.successes + self.failures - self[stats.BACKGROUND_SUCCESSES] - self[stats.BACKGROUND_FAILURES]
+
     def count(self, stage: str) -> int:
         histogram = stats.STAGES[stage]
         return sum(self[slot] for slot in range(histogram.first, histogram.total))
@@ -63,6 +68,10 @@ class Counts(Counter[int]):
     @property
     def mean_batch_size(self) -> float:
         return self[stats.BATCH_SIZE.total] / max(1, self[stats.EXECUTIONS])
+
+    @property
+    def mean_load(self) -> float:
+        return self[stats.LOAD_US] / 1e6 / max(1, self[stats.LOADS])
 
     def batches(self) -> list[BatchCost]:
         """The cost of each batch size that has run, smallest first."""

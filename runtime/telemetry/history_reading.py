@@ -22,6 +22,8 @@ from .slowest import SlowBatch, SlowRequest
 from .vitals import Vitals
 
 _ANSWER_SECONDS, _CATALOG_SECONDS = 2.0, 20.0
+# Of a thousand models, most have nothing in most seconds. Those share these two, which are never changed.
+_NO_COUNTS, _NO_GAUGES = Counts(), dict[str, float]()
 
 
 @dataclass
@@ -43,12 +45,12 @@ async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView 
     answers = await _ask(bus, length, lambda heard: heard.keys() >= view.members.keys())
     history = History(view, length, time.time(), silent=sorted(view.members.keys() - answers.keys()))
     for name in view.specs or ():
-        history.models[name] = ModelHistory(name, [Counts() for _ in range(length)], [{} for _ in range(length)])
+        history.models[name] = ModelHistory(name, [_NO_COUNTS] * length, [_NO_GAUGES] * length)
     for member, answer in answers.items():
         _add_answer(history, member, answer)
         history.faults += answer.faults
     for model in history.models.values():
-        model.totals = Counts.of(model.series)
+        model.totals = Counts.of(filter(None, model.series))
         model.slowest.sort(key=lambda request: -request.seconds)
         model.slowest_batches.sort(key=lambda batch: -batch.seconds)
     return history
@@ -113,11 +115,12 @@ def _add_answer(history: History, member: str, answer: _Answer) -> None:
 
 
 def _add_counts(history: History, second: int, changes: dict[str, Any], gauges: dict[str, Any]) -> None:
-    for name in history.models.keys() & {*changes, *gauges} if second >= 0 else ():
-        model = history.models[name]
-        model.series[second].update(changes.get(name, {}))
-        for gauge, value in gauges.get(name, {}).items():
-            model.gauges[second][gauge] = model.gauges[second].get(gauge, 0) + value
+    for name in history.models.keys() & changes.keys() if second >= 0 else ():
+        series = history.models[name].series
+        series[second] = Counts.of((series[second], changes[name]))
+    for name in history.models.keys() & gauges.keys() if second >= 0 else ():
+        own = history.models[name].gauges
+        own[second] = own[second] | {gauge: own[second].get(gauge, 0) + n for gauge, n in gauges[name].items()}
 
 
 def _add_notes(model: ModelHistory, notes: dict[str, Any], offset: float) -> None:

@@ -1,6 +1,8 @@
 """Gathers the whole fleet's counters when Prometheus asks, and serves them."""
 
 import asyncio
+import heapq
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -8,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from ...schemas.config.padding import pads
 from ...schemas.config.sequences import has_sequences
 from ...schemas.fleet.catalog import State
+from ...schemas.fleet.view import FleetView
 from ...schemas.wire.generation import generates_text
 from ..nats.bus import Bus
 from ..process import spawn
@@ -22,19 +25,20 @@ _COUNTERS: dict[str, tuple[int, str]] = {
     "nv_inference_request_success": (stats.SUCCESSES, "Requests that succeeded"),
     "nv_inference_count": (stats.ROWS, "Rows in the requests that succeeded"),
     "nv_inference_exec_count": (stats.EXECUTIONS, "Batches run"),
-    **{
-        f"nv_inference_{stage}_duration_us": (histogram.total, f"Microseconds that requests spent in stage {stage}")
-        for stage, histogram in stats.STAGES.items()
-        if stage != "gateway"
-    },
     "inferfleet_rubbish_total": (stats.INVALID, "Queued messages that were not valid requests"),
     "inferfleet_handed_back_total": (stats.HANDED_BACK, "Requests returned to the queue before they finished"),
     "inferfleet_instance_restarts_total": (stats.RESTARTS, "Instances that died"),
     "inferfleet_dead_letters_total": (stats.DEAD_LETTERS, "Requests given up on for killing their instances"),
     "inferfleet_out_of_memory_total": (stats.OUT_OF_MEMORY, "Batches that ran out of memory"),
-    "inferfleet_timeouts_total": (stats.TIMEOUTS, "Requests that reached their deadlines"),
-    "inferfleet_refusals_total": (stats.REFUSALS, "Requests refused for load"),
+    "inferfleet_timeouts_total": (stats.TIMEOUTS, "Live requests that reached their deadlines"),
+    "inferfleet_refusals_total": (stats.REFUSALS, "Live requests refused for load"),
+    "inferfleet_cold_starts_total": (stats.COLD_STARTS, "Loads that a request waited for"),
+    "inferfleet_evictions_total": (stats.EVICTIONS, "Instances that were ended to make room"),
+    "inferfleet_loads_total": (stats.LOADS, "Instances that have loaded"),
+    "inferfleet_load_duration_us": (stats.LOAD_US, "Microseconds that those loads took"),
 }
+# A model's histograms are 150 lines. In a fleet of more models than this, only so many have them.
+_MOST_DETAILED = 100
 _VITALS = {
     "cpu": ("inferfleet_process_cpu_seconds_total", "CPU time that a process has used"),
     "cpu_wait": ("inferfleet_process_cpu_wait_seconds_total", "Time that its main thread has waited for a core"),
@@ -97,11 +101,19 @@ class MetricsServer:
 def _families(snapshot: Snapshot) -> Iterator[Metric]:
     served = [(spec.name, version) for spec in (snapshot.view.specs or {}).values() for version in spec.versions]
     rows = {(model, str(version)): snapshot.totals[model, version] for model, version in served}
-    specs = snapshot.view.specs or {}
+    specs, detailed = snapshot.view.specs or {}, rows
+    if len(rows) > _MOST_DETAILED:
+        awake = snapshot.view.running_models
+        rows = {key: totals for key, totals in rows.items() if key[0] in awake or any(totals.row)}
+        answering = [(key, totals) for key, totals in rows.items() if totals.row[stats.SUCCESSES]]
+        detailed = dict(heapq.nlargest(_MOST_DETAILED, answering, key=lambda item: item[1].row[stats.SUCCESSES]))
     # A model with no version only fails, but a share of failures cannot be computed without its successes.
     counted = rows | {(name, ""): snapshot.totals[name, 0] for name, spec in specs.items() if not spec.versions}
     for name, (slot, meaning) in _COUNTERS.items():
         yield _counter(name, meaning, [({"model": m, "version": v}, s.row[slot]) for (m, v), s in counted.items()])
+    for stage in (stage for stage in stats.STAGES if stage != "gateway"):
+        times = [({"model": m, "version": v}, s.time_in(stage)[1]) for (m, v), s in counted.items()]
+        yield _counter(f"nv_inference_{stage}_duration_us", f"Microseconds that requests spent in stage {stage}", times)
     cached = {key: s for key, s in rows.items() if specs[key[0]].config.get("response_cache", {}).get("enable")}
     for name, (slot, meaning) in _CACHE_COUNTERS.items():
         counts = [({"model": m, "version": v}, s.row[slot]) for (m, v), s in cached.items()]
@@ -133,19 +145,38 @@ def _families(snapshot: Snapshot) -> Iterator[Metric]:
         ready.add_metric([model, str(version)], sum(report.state == State.READY for report in reports))
     stages = HistogramMetricFamily("inferfleet_stage_seconds", "A request's time by stage", labels=[*labels, "stage"])
     batches = HistogramMetricFamily("inferfleet_batch_size", "Rows in each batch", labels=labels)
-    for key, totals in rows.items():
+    for key, totals in detailed.items():
         _add_histogram(batches, [*key], totals, stats.BATCH_SIZE, 1)
         for stage, histogram in stats.STAGES.items():
             _add_histogram(stages, [*key, stage], totals, histogram, 1e6)
     yield from (depth, ready, stages, batches)
     yield from _sequence_families(snapshot)
     yield from _vitals_families(snapshot)
+    yield from _memory_families(snapshot.view)
     for name, meaning in _SIGNALS.items():
         family = GaugeMetricFamily(f"inferfleet_queue_{name}", meaning, labels=["model"])
         for signal in snapshot.signals:
             if (value := getattr(signal, name)) is not None:
                 family.add_metric([signal.model], value)
         yield family
+
+
+def _memory_families(view: FleetView) -> Iterator[Metric]:
+    labels = ["worker", "pool"]
+    budget = GaugeMetricFamily("inferfleet_worker_memory_budget_bytes", "What its instances may take", labels=labels)
+    used = GaugeMetricFamily("inferfleet_worker_memory_used_bytes", "What its instances take", labels=labels)
+    taken = Counter[tuple[str, ...]]()
+    for worker in view.members.values():
+        for pool, figures in worker.memory.items():
+            for family, size in zip((budget, used), figures, strict=True):
+                family.add_metric([worker.id, pool], size)
+        for report in worker.instances:
+            taken.update({(report.model, str(report.version), worker.id, pool): n for pool, n in report.memory.items()})
+    meaning = "What a loaded model's instances take"
+    models = GaugeMetricFamily("inferfleet_model_memory_bytes", meaning, labels=["model", "version", *labels])
+    for key, size in taken.items():
+        models.add_metric(key, size)
+    yield from (budget, used, models)
 
 
 def _vitals_families(snapshot: Snapshot) -> Iterator[Metric]:

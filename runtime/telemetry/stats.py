@@ -57,6 +57,10 @@ ORPHANS = {kind: next(_slots) for kind in ("caller_gone", "detected", "unowned")
 LAST_INFERENCE_MS = next(_slots)
 # Loads that a request waited for; instances ended to make room; and all loads, with the time that they took.
 COLD_STARTS, EVICTIONS, LOADS, LOAD_US = (next(_slots) for _ in range(4))
+# Jobs and background requests wait on purpose, so the stages' histograms, TIMEOUTS and REFUSALS leave their waits out.
+# These count those that succeeded and those that failed, and the microseconds that the histograms lack.
+BACKGROUND_SUCCESSES, BACKGROUND_FAILURES, BACKGROUND_CANCELS = (next(_slots) for _ in range(3))
+_BACKGROUND_US = {stage: next(_slots) for stage in ("queue", "request")}
 # The rest is by batch size: a count, and microseconds in each of the three stages. Reports leave out the unused end.
 _EXACT_SIZES = 512
 _BATCH_SIZES = (*range(1, _EXACT_SIZES + 1), *(2**power for power in range(10, 32)))
@@ -114,6 +118,22 @@ class ModelStats:
             row[first + bisect_left(bounds, value)] += requests
             row[total] += value * requests
 
+    def count_waits(self, waits: list[int], running_us: int, *, is_background: bool = False) -> None:
+        """Counts for how long requests that succeeded were queued, and what they took in all."""
+        if is_background:
+            self.row[BACKGROUND_SUCCESSES] += len(waits)
+            self.row[_BACKGROUND_US["queue"]] += sum(waits)
+            self.row[_BACKGROUND_US["request"]] += sum(waits) + running_us * len(waits)
+        else:
+            self.observe_all(STAGES["queue"], waits)
+            self.observe_all(STAGES["request"], waits, running_us)
+
+    def time_in(self, stage: str) -> tuple[int, int]:
+        """How many requests passed a stage, and in how many microseconds. Background work counts too."""
+        row, (_, first, total), more = self.row, STAGES[stage], _BACKGROUND_US.get(stage)
+        count, microseconds = (row[BACKGROUND_SUCCESSES], row[more]) if more else (0, 0)
+        return count + sum(row[first:total]), microseconds + row[total]
+
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int, times: int = 1) -> None:
         row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
         self._make_room(first + 4)
@@ -134,18 +154,23 @@ class ModelStats:
     def used_slots(self) -> list[int]:
         return list(self.row[: (len(self.row.tobytes().rstrip(b"\0")) + 7) // 8])
 
-    def count_refusal(self, error: InferenceError, tenant: str) -> None:
+    def count_refusal(self, error: InferenceError, tenant: str, *, is_background: bool = False) -> None:
         """Counts a request that was never queued. A key's own quota says nothing of the model, so only usage has it."""
         if not isinstance(error, QuotaExceeded):
-            self.count_failure(error.code, tenant)
+            self.count_failure(error.code, tenant, is_background=is_background)
         elif self.on_failure:
             self.on_failure(tenant)
 
-    def count_failure(self, code: Code, tenant: str = "", *, from_model: bool = False) -> None:
+    def count_failure(
+        self, code: Code, tenant: str = "", *, from_model: bool = False, is_background: bool = False
+    ) -> None:
         if self.on_failure:
             self.on_failure(tenant)
         self.row[FAILURES["BACKEND" if from_model else _REASONS.get(code, "OTHER")]] += 1
-        if not from_model and code in _SYMPTOMS:
+        if is_background:
+            self.row[BACKGROUND_FAILURES] += 1
+            self.row[BACKGROUND_CANCELS] += code is Code.CANCELLED and not from_model
+        elif not from_model and code in _SYMPTOMS:
             self.row[_SYMPTOMS[code]] += 1
 
     def add(self, row: Sequence[int]) -> None:

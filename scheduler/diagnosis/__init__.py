@@ -5,8 +5,10 @@ Rules start from a symptom: slow requests, spikes, timeouts or refusals. A busy 
 
 from collections.abc import Iterable
 
-from ...runtime.telemetry.history import History
-from . import batches, brokers, callers, machine, pipelines, queueing, spikes
+from ...runtime.telemetry import stats
+from ...runtime.telemetry.history import History, ModelHistory
+from ...runtime.telemetry.recorder import has_work
+from . import batches, brokers, callers, loading, machine, pipelines, queueing, spikes
 from .case import Case
 from .finding import Cause, Finding, Suspicion
 from .pauses import pauses
@@ -43,6 +45,7 @@ _LOOKS_BUSY = {Cause.TOO_FEW_INSTANCES, Cause.CPU_SATURATION}
 _LOOKS_SLOW = {*_LOOKS_BUSY, Cause.SLOW_MODEL, Cause.BATCH_TOO_LARGE, Cause.SLOW_INPUT, Cause.BLOCKED_EVENT_LOOP}
 # A cause, and those whose signs it brings about.
 _EXPLAINS = {
+    Cause.THRASHING: {*_LOOKS_BUSY, Cause.PERIODIC_SPIKES, Cause.TIMEOUT_TOO_SHORT},
     Cause.CPU_THROTTLED: {*_LOOKS_SLOW, Cause.SLOW_NATS, Cause.SLOW_REDIS, Cause.STARVED_BY_GATEWAY},
     Cause.CPU_STOLEN: {*_LOOKS_SLOW, Cause.SLOW_NATS, Cause.SLOW_REDIS, Cause.STARVED_BY_GATEWAY},
     Cause.STARVED_BY_GATEWAY: {Cause.BLOCKED_EVENT_LOOP},
@@ -56,11 +59,10 @@ _EXPLAINS = {
 def diagnose(history: History, slow: float = SLOW_SECONDS) -> list[Finding]:
     """Returns the causes of slow requests, likeliest first. A request that takes `slow` seconds is worth explaining."""
     specs = history.view.specs or {}
-    used = [
-        name for name, model in history.models.items() if specs[name].versions and any([*model.series, *model.gauges])
-    ]
+    used = [name for name, model in history.models.items() if specs[name].versions and _was_used(model)]
     cases = {name: Case(history, name, slow) for name in used}
-    found = {name: _examine(case) for name, case in cases.items()}
+    of_loads = loading.waits_for_loads(history, cases)
+    found = {name: _examine(case, of_loads.get(name)) for name, case in cases.items()}
     _blame_callees(cases, found)
     for name, case in cases.items():
         if not found[name] and (suspicion := machine.crowded_host(case)):
@@ -69,11 +71,18 @@ def diagnose(history: History, slow: float = SLOW_SECONDS) -> list[Finding]:
     return [*storage_faults(history), *_ranked([*suspicions, *machine.growing_memory(history)])]
 
 
-def _examine(case: Case) -> list[Suspicion]:
+def _was_used(model: ModelHistory) -> bool:
+    return any(model.series) or any(map(has_work, filter(None, model.gauges)))
+
+
+def _examine(case: Case, of_loads: Suspicion | None) -> list[Suspicion]:
     if not case.busy:
         return []
     rules = _ANY_MODEL if case.is_ensemble or pipelines.main_callee(case) else (*_ANY_MODEL, *_OWN_WORK)
     suspicions = [*filter(None, (rule(case) for rule in rules)), *pauses(case)]
+    # Where instances die, the rule for cold starts says so.
+    if of_loads and not case.model.totals[stats.RESTARTS]:
+        suspicions = [of_loads, *(one for one in suspicions if one.cause is not Cause.COLD_START)]
     explained = {cause for one in suspicions for cause in _EXPLAINS.get(one.cause, ())}
     return [one for one in suspicions if one.cause not in explained]
 

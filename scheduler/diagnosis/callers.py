@@ -22,7 +22,7 @@ def _service_time(case: Case) -> float:
 def short_timeouts(case: Case) -> Suspicion | None:
     spell = case.troubled
     given_up = spell.counts[stats.GIVEN_UP]
-    if given_up < 2 or spell.losses < spell.counts.successes / 20:
+    if given_up < 2 or spell.losses < spell.answers / 20:
         return None
     patience, service = spell.counts[stats.PATIENCE_US] / 1e6 / given_up, _service_time(case)
     if not service or patience > 1.1 * service:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from ...runtime.telemetry import stats
-from ...runtime.telemetry.history import Counts, History, ProcessHistory
+from ...runtime.telemetry.history import Counts, History, ProcessHistory, SlowRequest
 from ...runtime.telemetry.recorder import has_work
 from ...runtime.telemetry.vitals import Vitals
 from ...schemas.config.model_config import Config, is_decoupled, is_ensemble
@@ -25,8 +25,23 @@ def longest_at_gateways(counts: Counts) -> float:
     return counts.percentile("gateway", 1 - 0.5 / max(1, counts.count("gateway")))
 
 
+def _live_answers_in(counts: Counts) -> int:
+    return counts.successes - counts[stats.BACKGROUND_SUCCESSES]
+
+
 def losses_in(counts: Counts) -> int:
-    return counts[stats.TIMEOUTS] + counts[stats.REFUSALS] + counts[stats.FAILURES["CANCELED"]]
+    return counts[stats.TIMEOUTS] + counts[stats.REFUSALS] + _cancels_in(counts)
+
+
+def _cancels_in(counts: Counts) -> int:
+    return counts[stats.FAILURES["CANCELED"]] - counts[stats.BACKGROUND_CANCELS]
+
+
+def _is_background_only(counts: Counts, gauges: dict[str, float]) -> bool:
+    """Whether a second had background work, and no live request that ended or ran."""
+    in_background = gauges.get("in_background", 0)
+    has_some = in_background or counts.successes or counts.failures
+    return bool(has_some) and not counts.live and gauges.get("running", 0) <= in_background
 
 
 class Spell:
@@ -36,7 +51,7 @@ class Spell:
         self.seconds, self._case = set(seconds), case
         self.counts = counts = Counts.of(case.model.series[second] for second in self.seconds)
         self.latency, self.losses = latency_of(counts), losses_in(counts)
-        self.batches = counts[stats.EXECUTIONS]
+        self.batches, self.answers = counts[stats.EXECUTIONS], _live_answers_in(counts)
         self.running = sum(cost.times * cost.seconds for cost in counts.batches())
         self.batch_time = self.running / max(1, self.batches)
 
@@ -68,9 +83,14 @@ class Spell:
     @property
     def said_losses(self) -> str:
         """A clause about the requests that were lost, to end a sentence with."""
-        kinds = {"timed out": stats.TIMEOUTS, "refused": stats.REFUSALS, "cancelled": stats.FAILURES["CANCELED"]}
-        parts = [f"{self.counts[slot]:,} {kind}" for kind, slot in kinds.items() if self.counts[slot]]
-        return f"; of {several(self.counts.successes + self.losses, 'request')}, {', '.join(parts)}" if parts else ""
+        counts = self.counts
+        kinds = {
+            "timed out": counts[stats.TIMEOUTS],
+            "refused": counts[stats.REFUSALS],
+            "cancelled": _cancels_in(counts),
+        }
+        parts = [f"{count:,} {kind}" for kind, count in kinds.items() if count]
+        return f"; of {several(self.answers + self.losses, 'request')}, {', '.join(parts)}" if parts else ""
 
 
 class Case:
@@ -83,27 +103,43 @@ class Case:
         # Its answers take as long as their callers like, and a caller who leaves has often just read enough.
         self.streams = is_decoupled(self.config) or generates_text(self.config)
         self.is_ensemble, self.has_sequences = is_ensemble(self.config), has_sequences(self.config)
+        seconds = list(enumerate(zip(self.model.series, self.model.gauges, strict=True)))
+        # Each with its counts, if a live request ended in it.
+        self._active = [
+            (second, counts if counts and (latency_of(counts) or counts.live) else None)
+            for second, (counts, gauges) in seconds
+            if counts or (gauges and has_work(gauges))
+        ]
+        # Whatever is slow in these seconds keeps no caller waiting.
+        self.background_only = {n for n, _ in self._active if _is_background_only(*seconds[n][1])}
+        self.background_only -= {n for request in self.model.slowest for n in self._seconds_of(request)}
+        self._active = [one for one in self._active if one[0] not in self.background_only]
         self.busy = self.spell(lambda _: True)
         self.troubled = self.spell(self._is_troubled)
 
     def spell(self, applies: Callable[[Counts], object]) -> Spell:
         """The seconds for which `applies` holds. One in which no request ended goes with the next in which one did."""
         seconds, undecided = list[int](), list[int]()
-        for second, (counts, gauges) in enumerate(zip(self.model.series, self.model.gauges, strict=True)):
-            if counts and (latency_of(counts) or counts.failures):
+        for second, counts in self._active:
+            if counts:
                 seconds += [*undecided, second] if applies(counts) else []
                 undecided = []
-            elif counts or has_work(gauges):
+            else:
                 undecided.append(second)
         return Spell(self, seconds + (undecided if applies(Counts()) else []))
 
     def _is_troubled(self, counts: Counts) -> bool:
         if self.streams:
             return counts.mean("queue") >= self.slow or bool(counts[stats.TIMEOUTS] + counts[stats.REFUSALS])
-        return latency_of(counts) >= self.slow or losses_in(counts) > counts.successes / 100
+        return latency_of(counts) >= self.slow or losses_in(counts) > _live_answers_in(counts) / 100
 
     def second_of(self, sample: Vitals) -> int:
         return int(sample.at - (self.history.ended_at - self.history.seconds))
+
+    def _seconds_of(self, request: SlowRequest) -> range:
+        """The seconds in which a request was under way, if it was slow."""
+        first, last = (self.second_of(Vitals(at)) for at in (request.at - request.seconds, request.at))
+        return range(first, last + 1) if request.seconds >= self.slow else range(0)
 
     @cached_property
     def gateways(self) -> list[ProcessHistory]:

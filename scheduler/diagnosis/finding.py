@@ -15,6 +15,7 @@ class Cause(StrEnum):
     BATCH_TOO_LARGE = auto()
     SLOW_INPUT = auto()
     COLD_START = auto()
+    THRASHING = auto()
     SLOW_MODEL = auto()
     SLOW_STEP = auto()
     SLOW_NESTED_CALL = auto()

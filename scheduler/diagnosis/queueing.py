@@ -24,7 +24,7 @@ def waiting_of(spell: Spell) -> float:
 
 def has_backlog(case: Case) -> bool:
     spell, waiting = case.troubled, waiting_of(case.troubled)
-    overflows = spell.counts[stats.TIMEOUTS] + spell.counts[stats.REFUSALS] > max(2, spell.counts.successes / 20)
+    overflows = spell.counts[stats.TIMEOUTS] + spell.counts[stats.REFUSALS] > max(2, spell.answers / 20)
     if len(spell) < LASTING or case.is_ensemble:
         return False
     if generates_text(case.config):

@@ -25,6 +25,16 @@ def _usual_time(case: Case, rows: int) -> float:
     return sum(counts.percentile(stage, 0.25) for stage in stages) * max(1, rows / usual_rows)
 
 
+def _held_up_callers(case: Case, batch: SlowBatch) -> bool:
+    """Whether a batch may have kept a live caller waiting. Beside background work, only a slow request shows that."""
+    if not (case.model.totals[stats.BACKGROUND_SUCCESSES] or case.background_only):
+        return True
+    return any(
+        one.seconds >= case.slow and one.at - one.seconds < batch.at and one.at > batch.at - batch.seconds
+        for one in case.model.slowest
+    )
+
+
 def outliers(case: Case) -> list[SlowBatch]:
     """Batches that took far longer than usual, for no reason outside the model. Slowest first."""
     if case.streams or case.busy.counts.successes < 3:
@@ -32,7 +42,9 @@ def outliers(case: Case) -> list[SlowBatch]:
     samples = [one for process in case.instances for one in process.samples]
     blocked = [one for one in samples if is_blockage(one, case.slow, runs_a_model=True)]
     candidates = [
-        batch for batch in case.model.slowest_batches if batch.seconds - batch.cpu_wait - batch.gc >= case.slow
+        batch
+        for batch in case.model.slowest_batches
+        if batch.seconds - batch.cpu_wait - batch.gc >= case.slow and _held_up_callers(case, batch)
     ]
     usual = {rows: _usual_time(case, rows) for rows in {batch.rows for batch in candidates}}
     return [
@@ -74,7 +86,9 @@ def unfinished_batch(case: Case) -> Suspicion | None:
     age, second, gauge = max(
         (
             (age, second, gauge)
-            for second, own in enumerate(case.model.gauges)
+            for second in case.busy.seconds
+            for own in [case.model.gauges[second]]
+            if own.get("running", 0) > own.get("in_background", -1) or second in case.troubled.seconds
             for gauge, age in own.items()
             if gauge.startswith(BATCH_AGE)
         ),

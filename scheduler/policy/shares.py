@@ -94,9 +94,10 @@ class Shares:
             each, account.unsettled = account.unsettled / ended, 0.0
             account.cost, self._usual_cost = _blend(account.cost, each, ended), _blend(self._usual_cost, each, ended)
 
-    def counts(self) -> Counter[str]:
-        """How many requests each tenant has waiting."""
-        return Counter({tenant: account.waiting for tenant, account in self._accounts.items() if account.waiting})
+    def counts(self, apart_from: Hashable = None) -> Counter[str]:
+        """How many requests each tenant has waiting, in all lines but one."""
+        left_out = Counter({tenant: len(own) for tenant, own in self._line(apart_from).by_tenant.items()})
+        return Counter({tenant: account.waiting for tenant, account in self._accounts.items()}) - left_out
 
     def is_shared(self, line: Hashable) -> bool:
         return len(self._line(line).by_tenant) > 1

@@ -1,8 +1,10 @@
 """Asks a fleet for what its summary needs."""
 
 import asyncio
+from dataclasses import replace
 from typing import NamedTuple
 
+from ...runtime.jobs.service import Jobs
 from ...runtime.nats.bus import BROKER_ERRORS, Bus
 from ...runtime.telemetry.history import History
 from ...runtime.telemetry.history_reading import read_history
@@ -13,6 +15,7 @@ from ...schemas.fleet.catalog import State
 from ...schemas.fleet.usage import UsageEntry
 from ...schemas.fleet.view import FleetView
 from ...schemas.wire.generation import generates_text
+from .jobs import JobLanes, read_jobs, read_lanes
 from .summary import Summary, summarise
 
 _SECONDS, _USAGE_PATIENCE_SECONDS = 60, 2.0
@@ -25,24 +28,31 @@ class FleetFigures(NamedTuple):
     kv_use: dict[str, float]
     # Today's. None where it cannot be read.
     usage: list[UsageEntry] | None
+    lanes: JobLanes | None
 
     async def summarise(self, namespace: str) -> Summary:
         # In a thread, so that a gateway's requests do not wait for the diagnosis of a large fleet.
-        return await asyncio.to_thread(summarise, namespace, *self)
+        return await asyncio.to_thread(summarise, namespace, self.history, self.now, self.kv_use, self.usage)
 
 
-async def read_summary(bus: Bus, survey: Survey, view: FleetView) -> Summary:
-    return await (await read_figures(bus, survey, view)).summarise(bus.settings.namespace)
+async def read_summary(store: Jobs, survey: Survey, view: FleetView) -> Summary:
+    figures = await read_figures(store.bus, survey, view)
+    jobs = await read_jobs(store, figures.lanes)
+    return replace(await figures.summarise(store.bus.settings.namespace), jobs=jobs)
 
 
 async def read_figures(bus: Bus, survey: Survey, view: FleetView) -> FleetFigures:
-    history, now, kv_use, usage = await asyncio.gather(
-        read_history(bus, _SECONDS, view), survey.take(), _read_kv_use(bus, view), _read_usage(bus, view)
+    history, now, kv_use, usage, lanes = await asyncio.gather(
+        read_history(bus, _SECONDS, view),
+        survey.take(),
+        _read_kv_use(bus, view),
+        _read_usage(bus, view),
+        read_lanes(bus),
     )
     # A broker that hangs still counts as connected for a while, and the summary would be zeros that look current.
     if view.members and not now.answered and view.members.keys() <= set(history.silent):
         raise TimeoutError("no member of the fleet was heard")
-    return FleetFigures(history, now, kv_use, usage)
+    return FleetFigures(history, now, kv_use, usage, lanes)
 
 
 async def _read_usage(bus: Bus, view: FleetView) -> list[UsageEntry] | None:

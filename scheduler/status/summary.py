@@ -11,16 +11,18 @@ from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import Counts, History, ModelHistory, SlowRequest
 from ...runtime.telemetry.survey import Snapshot
 from ...schemas.config.sequences import has_sequences
-from ...schemas.fleet.catalog import ModelSpec, State
+from ...schemas.fleet.catalog import Member, ModelSpec, State
 from ...schemas.fleet.signals import QueueSignal
 from ...schemas.fleet.usage import UsageEntry
 from ...schemas.fleet.view import FleetView, Status, worst_of
 from ..diagnosis import Finding, diagnose
+from .jobs import JobSummary
 from .problems import Problem, find_problems
 
 _RATE_SECONDS = 5
 _SLOWEST, _SLOWEST_OF_A_MODEL = 10, 5
 _MOST_USAGE = 20
+_HAS_PROCESS = (State.READY, State.LOADING, State.DRAINING, State.TRIPPED)
 _STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
@@ -32,6 +34,23 @@ class Instance:
     reason: str
     # The share of its KV cache that requests hold, where it generates text.
     kv_use: float | None
+    # In bytes, of `host`, `gpu0` and so on. Empty until it has been measured.
+    memory: dict[str, int]
+    is_pinned: bool
+
+
+@dataclass
+class MemoryUse:
+    budget: int
+    used: int
+
+
+@dataclass
+class Worker:
+    name: str
+    # The models that have a process in it.
+    loaded: int
+    memory: dict[str, MemoryUse]
 
 
 @dataclass
@@ -64,6 +83,10 @@ class Model:
     # Those of its worst version.
     state: str
     reason: str
+    # It is ready to be called, and no process runs.
+    is_asleep: bool
+    # The bytes that an instance of its newest version took as it last loaded, of the `host` and of each `gpu`.
+    footprint: dict[str, int]
     instances: list[Instance]
     queue: QueueSignal | None
     sequences: Sequences | None
@@ -72,6 +95,8 @@ class Model:
     # The rest covers the summary's `seconds`.
     successes: int
     failures: int
+    cold_starts: int
+    evictions: int
     max_batch_size: int
     mean_batch_size: float | None
     # Batches, by the power of two that their size is at most.
@@ -104,10 +129,13 @@ class Summary:
     silent: list[str]
     problems: list[Problem]
     findings: list[Finding]
+    workers: list[Worker]
     models: list[Model]
     # Today's in UTC, of the tenants and models with the most model time. None where it cannot be read.
     usage: list[UsageEntry] | None
     slowest: list[Request]
+    # None where they cannot be read.
+    jobs: JobSummary | None = None
 
 
 def summarise(
@@ -117,6 +145,7 @@ def summarise(
     roles = Counter(member.role for member in history.view.members.values())
     specs = sorted((history.view.specs or {}).items())
     silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
+    signals = {signal.model: signal for signal in now.signals}
     return Summary(
         namespace=namespace,
         at=history.ended_at,
@@ -125,7 +154,8 @@ def summarise(
         silent=silent,
         problems=find_problems(history, now, silent),
         findings=diagnose(history),
-        models=[_model(spec, history.models[name], now, kv_use) for name, spec in specs],
+        workers=[_worker(member) for _, member in sorted(now.view.members.items()) if member.role == "worker"],
+        models=[_model(spec, history.models[name], now, signals.get(name), kv_use) for name, spec in specs],
         usage=usage and usage[:_MOST_USAGE],
         slowest=slowest_of(model.slowest for model in history.models.values()),
     )
@@ -143,37 +173,55 @@ def state_of(view: FleetView, spec: ModelSpec) -> Status:
     return worst_of([view.status(spec, version) for version in spec.versions or [None]])
 
 
-def _model(spec: ModelSpec, past: ModelHistory, now: Snapshot, kv_use: Mapping[str, float]) -> Model:
+def _worker(member: Member) -> Worker:
+    loaded = {report.model for report in member.instances if report.name and report.state in _HAS_PROCESS}
+    return Worker(member.id, len(loaded), {pool: MemoryUse(*figures) for pool, figures in member.memory.items()})
+
+
+def _model(
+    spec: ModelSpec, past: ModelHistory, now: Snapshot, queue: QueueSignal | None, kv_use: Mapping[str, float]
+) -> Model:
     view, totals, lately = now.view, past.totals, past.series[-_RATE_SECONDS:]
     state, reason = state_of(view, spec)
     versions = [*spec.versions, *view.draining_versions(spec.name)]
     reports = [report for version in versions for report in view.instances(spec.name, version)]
     slots = sum(report.slots for report in reports if report.state == State.READY)
     longest = past.slowest[0].seconds if past.slowest else inf
+    footprint = view.footprint(spec.digests[-1]) if spec.versions else None
     return Model(
         name=spec.name,
         versions=spec.versions,
         state=str(state),
         reason=reason,
-        instances=[Instance(r.name, r.version, str(r.state), r.error, kv_use.get(r.name)) for r in reports],
-        queue=next((signal for signal in now.signals if signal.model == spec.name), None),
+        is_asleep=state is State.READY and all(report.state == State.ASLEEP for report in reports),
+        footprint=footprint["sizes"] if footprint else {},
+        instances=[
+            Instance(r.name, r.version, str(r.state), r.error, kv_use.get(r.name), r.memory, r.is_pinned)
+            for r in reports
+        ],
+        queue=queue,
         sequences=_sequences(spec, now, slots),
         successes_per_second=sum(second.successes for second in lately) / len(lately),
         failures_per_second=sum(second.failures for second in lately) / len(lately),
         successes=totals.successes,
         failures=totals.failures,
+        cold_starts=totals[stats.COLD_STARTS],
+        evictions=totals[stats.EVICTIONS],
         max_batch_size=view.config_of(spec, spec.versions[-1]).get("max_batch_size", 0) if spec.versions else 0,
         mean_batch_size=round(totals.mean_batch_size, 2) if totals[stats.EXECUTIONS] else None,
         batch_sizes=_batch_sizes(totals),
         stages={
             stage: Percentiles(*(_percentile(totals, stage, share, longest) for share in (0.5, 0.95, 0.99)))
-            for stage in stats.STAGES
+            for stage in (stats.STAGES if totals else ())
             if totals.count(stage)
         },
         series=Series(
-            [second.successes for second in past.series],
-            [second.failures for second in past.series],
-            [_percentile(second, "request", 0.99, longest) if second.successes else None for second in past.series],
+            [second.successes if second else 0 for second in past.series],
+            [second.failures if second else 0 for second in past.series],
+            [
+                _percentile(one, "request", 0.99, longest) if one and one.count("request") else None
+                for one in past.series
+            ],
         ),
     )
 
@@ -181,7 +229,7 @@ def _model(spec: ModelSpec, past: ModelHistory, now: Snapshot, kv_use: Mapping[s
 def _percentile(counts: Counts, stage: str, share: float, longest: float) -> float:
     """Estimates a percentile, capped at `longest`. Buckets are wide, and a stage must not exceed its request."""
     seconds = counts.percentile(stage, share)
-    if stage != "gateway":
+    if stage != "gateway" and counts.count("request"):
         seconds = min(seconds, counts.percentile("request", share), longest)
     return round(seconds, 6)
 

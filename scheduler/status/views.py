@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...runtime.telemetry.history import History
 from ...schemas.fleet.usage import UsageEntry
+from .jobs import JobSummary
 from .summary import Request, Summary, slowest_of, state_of
 
 
@@ -25,6 +26,7 @@ class TenantSummary:
     models: list[ModelState]
     usage: list[UsageEntry] | None
     slowest: list[Request]
+    jobs: JobSummary | None = None
 
 
 def summarise_for(

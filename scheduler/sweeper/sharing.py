@@ -127,7 +127,7 @@ class Sharing:
         return list(takewhile(lambda number: number <= last, self._lanes))
 
     def waiting_by_tenant(self) -> Counter[str]:
-        return sum((shares.counts() for shares in self._shares.values()), Counter[str]())
+        return sum((shares.counts(BACKGROUND) for shares in self._shares.values()), Counter[str]())
 
     def is_shared(self, rank: Rank) -> bool:
         return rank.version in self._shares and self._shares[rank.version].is_shared(rank.level)

@@ -436,7 +436,7 @@ class Sweeper:
 
     def _count(self, entry: Entry, error: InferenceError) -> None:
         totals = stats_of(self._role, self._spec, entry.lane)
-        totals.count_failure(error.code, entry.tenant)
+        totals.count_failure(error.code, entry.tenant, is_background=self._spec.is_background(entry.lane))
         if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
             count_invalid(totals, self._spec.name, error, entry.envelope.id)
         if entry.absence and self._orphans.is_strict:

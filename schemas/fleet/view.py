@@ -1,10 +1,10 @@
 """One snapshot of the catalog, and what follows from it: which models serve, and why the others do not."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..config.model_config import Config, priority_levels
 from ..config.sequences import has_sequences
@@ -55,6 +55,8 @@ class FleetView:
     desired: DesiredState = field(default_factory=DesiredState)
     # Those of candidates too, by their versions' digests.
     completed: dict[str, Config] = field(default_factory=dict)
+    # By a version's digest, what a worker has last measured of it. A new measure makes no new view.
+    footprint: Callable[[str], dict[str, Any] | None] = field(default=lambda _: None, compare=False, repr=False)
 
     @cached_property
     def _instances(self) -> dict[tuple[str, int], list[InstanceReport]]:

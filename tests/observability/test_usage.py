@@ -190,7 +190,7 @@ def test_a_tenants_status_has_nothing_of_anothers(fleet, traffic):
         return wait_until(lambda: text in json.dumps(found := ask(fleet, name, "/v2/fleet/status").json) and found)
 
     own = once_it_has("ben", "of-ben")
-    assert own.keys() == {"tenant", "at", "seconds", "models", "usage", "slowest"} and own["tenant"] == BEN
+    assert own.keys() == {"tenant", "at", "seconds", "models", "usage", "slowest", "jobs"} and own["tenant"] == BEN
     assert "ann" not in json.dumps(own) and {request["batch_size"] for request in own["slowest"]} == {0}
     assert "ben" not in json.dumps(once_it_has("ann", "of-ann"))
     assert [model["name"] for model in ask(fleet, "cat", "/v2/fleet/status").json["models"]] == ["counted"]

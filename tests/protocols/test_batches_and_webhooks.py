@@ -13,9 +13,6 @@ import openai
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from inferfleet.runtime.jobs.batches import list_batches
-from inferfleet.runtime.nats.bus import Bus
-from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.wire.names import Names
 from support.batch_files import EMBEDDINGS, batch_when, embedding_lines, line_for, outcome_of, start_batch
 from support.jobs import job_streams
@@ -231,7 +228,7 @@ def test_a_batch_that_cannot_be_made_is_refused(fleet, change, status, said):
     assert refusal.status == status and said in refusal.json["error"]["message"]
 
 
-async def test_lists_are_paged_and_have_only_the_tenants_own(fleet, client):
+def test_lists_are_paged_and_have_only_the_tenants_own(fleet, client):
     own = client_of(fleet, "lists")
     batches = [start_batch(own, embedding_lines([f"list {n}"], "unknown")) for n in range(3)]
     ended, _, errors = [outcome_of(own, batch) for batch in batches][-1]
@@ -247,9 +244,6 @@ async def test_lists_are_paged_and_have_only_the_tenants_own(fleet, client):
     api = Described(fleet, {"authorization": "Bearer s3cret-lists"})
     for path in "/v1/files", "/v1/files/{file}", "/v1/files/{file}/content", "/v1/batches", "/v1/batches/{batch}":
         assert api.call("get", path, file=ended.error_file_id, batch=ended.id).status == 200
-    await (bus := Bus(Settings(fleet.nats_url), "test")).connect()
-    assert [(one.id, one.failed, one.total) for one in (await list_batches(bus))["lists"]] == [(i, 1, 1) for i in ids]
-    await bus.close()
     deleted = [own.files.delete(file.id).id for file in own.files.list(limit=1, order="asc", purpose="batch")]
     assert deleted == [batch.input_file_id for batch in batches]
 

@@ -110,8 +110,7 @@ class CacheStage:
             own.cache_hits += 1
             own.cache_hit_us += int((now - asked_at) * 1e6)
             own.queue_us += queue_us
-            totals.observe(stats.STAGES["queue"], queue_us)
-            totals.observe(stats.STAGES["request"], int((now - record.stored_at) * 1e6))
+            totals.count_waits([queue_us], int((now - asked_at) * 1e6), is_background=record.is_background)
         self._loop.wake()
 
     def _store(self, record: Record, result: Result) -> None:

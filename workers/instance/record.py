@@ -88,7 +88,15 @@ class Record(Struct, eq=False):
         return self.state is ENDED
 
 
-tenant_of = attrgetter("request.tenant")
+tenant_of, _priority_of = attrgetter("request.tenant"), attrgetter("priority")
+
+
+def by_lane(records: list[Record]) -> list[tuple[bool, list[Record]]]:
+    """Splits live requests from background ones. Each part comes with whether it is background work."""
+    if not max(records, key=_priority_of).is_background:
+        return [(False, records)]
+    parts = [(kind, [record for record in records if record.is_background is kind]) for kind in (False, True)]
+    return [part for part in parts if part[1]]
 
 
 def by_tenant(records: list[Record]) -> dict[str, list[Record]]:

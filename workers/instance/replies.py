@@ -19,10 +19,9 @@ from ..model.outcomes import Execution, Result
 from .meter import Meter
 from .monitoring.slow_requests import SlowRequestSampler
 from .monitoring.traces import RequestTraces
-from .record import ANSWERING, ENDED, Record, by_tenant
+from .record import ANSWERING, ENDED, Record, by_lane, by_tenant
 from .table import Ending, RequestTable
 
-_QUEUE, _REQUEST = stats.STAGES["queue"], stats.STAGES["request"]
 _ACKNOWLEDGE_SECONDS, _BACK_TO_BACK_SECONDS = 0.01, 0.003
 _UNPACK = pack({"unpack": True})
 
@@ -108,14 +107,14 @@ class Replies:
         if not successes:
             return
         count, started = len(successes), execution.started
-        for tenant, own in by_tenant(successes).items():
-            self.sampler.answered(own[0], execution, served["batch_size"])
-            if tenant:
-                self.meter.count_answers(own, started, stages)
+        for is_background, records in by_lane(successes):
+            for tenant, own in by_tenant(records).items():
+                self.sampler.answered(own[0], execution, served["batch_size"])
+                if tenant:
+                    self.meter.count_answers(own, started, stages)
+            waits = [int((started - record.stored_at) * 1e6) for record in records]
+            totals.count_waits(waits, int((execution.scattered - started) * 1e6), is_background=is_background)
         totals.count_successes(count, sum([record.rows for record in successes]), *stages)
-        waits = [int((started - record.stored_at) * 1e6) for record in successes]
-        totals.observe_all(_QUEUE, waits)
-        totals.observe_all(_REQUEST, waits, int((execution.scattered - started) * 1e6))
         for record in successes if "debug" in shown_levels else ():
             log.debug("answered", request_id=record.envelope.id, **served)
 
@@ -167,7 +166,7 @@ class Replies:
         from_model &= not (self._checks_requests and error.code is Code.INVALID_ARGUMENT)
         for record in records:
             if record.envelope.send_failure(self._bus, error, served or {"instance": self._instance}):
-                self.totals.count_failure(error.code, from_model=from_model)
+                self.totals.count_failure(error.code, from_model=from_model, is_background=record.is_background)
                 if not from_model:
                     self.sampler.failed(record, error.code)
             if "debug" in shown_levels:

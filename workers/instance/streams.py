@@ -247,7 +247,7 @@ class Streams:
         if not message.data and (message.headers or {}).get("Status") == "503":
             self._fail(stream, InferenceError(Code.CANCELLED, "nobody listens to the stream"))
         elif message.data == NOT_WANTED:
-            self._totals.count_failure(Code.CANCELLED)
+            self._totals.count_failure(Code.CANCELLED, is_background=stream.record.is_background)
             if not stream.record.is_grouped:
                 # A gateway may be counting it against its key's limit, until the last chunk.
                 envelope = stream.record.envelope

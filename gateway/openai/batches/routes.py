@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import parse_qsl
 
 import orjson
 
@@ -18,7 +19,7 @@ from ....schemas.jobs import Document, decode, encode
 from ....schemas.wire.messages import Body
 from ...budget import Claim
 from ...core import Core
-from ...grants import Grant
+from ...grants import Grant, Right
 from ...http.bodies import read_body
 from ...http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object
 from ...http.large_json import read_json
@@ -105,8 +106,15 @@ async def _retrieve(core: Core, _: HttpRequest, grant: Grant, batch_id: str) -> 
     return decode((await require_document(core.jobs, grant.tenant, BATCH, batch_id)).data, BatchRecord).describe()
 
 
-async def _cancel(core: Core, _: HttpRequest, grant: Grant, batch_id: str) -> Body:
-    return (await cancel_batch(core.jobs, grant.tenant, batch_id)).describe()
+async def _cancel(core: Core, http_request: HttpRequest, grant: Grant, batch_id: str) -> Body:
+    tenant = dict(parse_qsl(http_request.head.query, keep_blank_values=True)).get("tenant", grant.tenant)
+    if tenant != grant.tenant:
+        if grant.right < Right.MANAGE:
+            raise InferenceError(Code.PERMISSION_DENIED, "another tenant's batches need the right 'manage'")
+        batch = decode((await require_document(core.jobs, tenant, BATCH, batch_id)).data, BatchRecord)
+        if not batch.is_within(grant.models):
+            raise InferenceError(Code.PERMISSION_DENIED, "the batch is for models that this API key may not use")
+    return (await cancel_batch(core.jobs, tenant, batch_id)).describe()
 
 
 # Each is given the id in its path, and returns None once it has streamed its response.

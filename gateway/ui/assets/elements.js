@@ -69,6 +69,8 @@ function number(value) {
   return value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : value < 100 ? 1 : 0 });
 }
 
+const bytes = (size) => (size < 2 ** 30 ? `${number(Math.round(size / 2 ** 20))} MiB` : `${number(size / 2 ** 30)} GiB`);
+
 function duration(seconds) {
   if (seconds == null) return "–";
   const [scale, unit] = seconds < 1e-3 ? [1e6, "µs"] : seconds < 1 ? [1e3, "ms"] : [1, "s"];

@@ -49,12 +49,24 @@ function findingsView({ findings }) {
   );
 }
 
+function workersView(workers) {
+  return workers.flatMap(({ name, loaded, memory }) => Object.entries(memory).map(([pool, { used, budget }]) =>
+    meter([h("bdi", name), pool === "host" ? `, ${plural(loaded, "model")} loaded` : `, ${pool}`], `${bytes(used)} of ${bytes(budget)}`, used / budget)));
+}
+
+/** Nothing where no model was loaded for a request, or evicted. */
+function churnView(models) {
+  const [starts, evictions] = ["cold_starts", "evictions"].map((figure) => sum(models.map((model) => model[figure])));
+  return (starts || evictions) && h("span.churn", `${plural(starts, "cold start")} and ${plural(evictions, "eviction")} in the last minute`);
+}
+
 /** `pastOf(model, signal)` gives one of its queue's signals for each second. */
 function totalsView(models, pastOf) {
   const total = (read) => sum(models.map((model) => read(model) ?? 0));
   const chart = (colour, read) => lineChart({ [colour]: addUp(models.map(read)) }, number);
   const [answered, failed] = [total((m) => m.successes), total((m) => m.failures)];
-  const instances = models.flatMap((model) => model.instances);
+  const instances = models.flatMap((model) => model.instances).filter((one) => one.state !== "ASLEEP");
+  const asleep = total((m) => +m.is_asleep);
   const tiles = [
     figure("Answered", number(total((m) => m.successes_per_second)), h("span", "a second"),
       chart("accent", (m) => m.series.successes)),
@@ -66,7 +78,7 @@ function totalsView(models, pastOf) {
     figure("Instances", number(instances.filter(isReady).length),
       [h("span", "ready"), ...stateCounts(instances.filter((one) => !isReady(one)))],
       h(".chart", h(".plot.squares", dots(instances)),
-        h(".axis", `${number(models.filter(isReady).length)} of ${plural(models.length, "model")} serving`))),
+        h(".axis", `${number(models.filter(isReady).length)} of ${plural(models.length, "model")} serving${asleep ? `, ${number(asleep)} asleep` : ""}`))),
   ];
   return tiles.map((tile) => h(".card", tile));
 }

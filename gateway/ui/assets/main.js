@@ -4,6 +4,7 @@ const PAUSE_MS = 2000;
 const FRESH_MS = 7000;
 const PATIENCE_MS = 8000;
 const MODELS_AT_A_TIME = 50;
+const EMPTY_QUEUE = { depth: 0, in_flight: 0 };
 
 const fill = (id, children) => patch(part(id), [children].flat().filter(Boolean));
 
@@ -13,7 +14,8 @@ let shown = null;
 // Why no newer one has come, if none has: a label, a sentence and a tone.
 let outage = null;
 let expiry = null;
-let mostModels = MODELS_AT_A_TIME;
+// How many cards were asked for, if any.
+let mostModels = null;
 // Each is a moment, and the queues by model. The fleet keeps no history of them.
 let samples = [];
 
@@ -26,7 +28,10 @@ function draw() {
   const models = byUrgency(shown).filter((model) => isWanted(model.name));
   // A card that someone is reading stays, however far down it moves.
   const inUse = [...part("models").querySelectorAll(".model:is(:focus-within, :has([open]))")].map((card) => card.dataset.key);
-  const listed = models.filter((model, index) => index < mostModels || inUse.includes(model.name));
+  // Among many models, those that only sleep are summed up.
+  const awake = models.length > MODELS_AT_A_TIME ? models.findLastIndex((model) => !isDormant(model, shown)) + 1 : Infinity;
+  const most = mostModels ?? Math.min(MODELS_AT_A_TIME, wanted ? Infinity : awake);
+  const listed = models.filter((model, index) => index < most || inUse.includes(model.name));
   const none = h("p.empty.card", shown.models.length ? "No model has such a name" : "No model is loaded");
   // A key that may not manage gets its tenant's view, which has none of the fleet's figures.
   const isFleet = !("tenant" in shown);
@@ -35,12 +40,20 @@ function draw() {
   fill("problems", isFleet && problemsView(shown));
   fill("findings", isFleet && findingsView(shown));
   fill("totals", isFleet && totalsView(shown.models, pastOf));
-  fill("models", listed.length ? listed.map(cardOf) : none);
+  fill("workers", isFleet && workersView(shown.workers));
+  fill("churn", isFleet && churnView(shown.models));
+  part("memory").hidden = !part("workers").children.length;
+  const jobs = shown.jobs && Object.fromEntries(Object.entries(shown.jobs).map(([kind, all]) => [kind, all.filter((one) => isWanted(one.model ?? ""))]));
+  fill("jobs", jobsView(jobs, shown.at, isFleet));
+  part("work").hidden = Boolean(jobs) && !(jobs.counts.length || jobs.batches.length || part("cancelled").textContent);
+  fill("models", models.length ? listed.map(cardOf) : none);
+  const asleep = sum(models.map((model) => +Boolean(model.is_asleep))) - sum(listed.map((model) => +Boolean(model.is_asleep)));
+  fill("asleep", asleep && h("span", `${plural(asleep, listed.length ? "other model" : "model")} asleep, and loaded when called`));
   fill("usage", usageView(shown.usage?.filter((entry) => isWanted(entry.model)), isFleet && shown.usage?.some((entry) => entry.tenant)));
   part("period").hidden = !isFleet;
   fill("more", h("span", `Show more (${number(models.length - listed.length)} left)`));
   fill("slowest", slowestView(shown.slowest.filter((request) => isWanted(request.model)), shown.at));
-  part("more").hidden = listed.length === models.length;
+  part("rest").hidden = listed.length === models.length;
   document.querySelector("main").hidden = false;
 }
 
@@ -71,7 +84,8 @@ function showOutage(label, why, tone = "bad") {
 }
 
 function accept(summary) {
-  const queues = new Map(summary.models.map((model) => [model.name, model.queue]));
+  // Only what is charted, since a minute of these is kept for thousands of models.
+  const queues = new Map(summary.models.map(({ name, queue }) => [name, queue && (queue.depth || queue.in_flight ? queue : EMPTY_QUEUE)]));
   samples = [...samples.slice(-summary.seconds), { at: summary.at, queues }];
   [latest, outage] = [{ ...summary, heardAt: new Date() }, null];
   clearTimeout(expiry);
@@ -99,14 +113,17 @@ async function refresh() {
   return true;
 }
 
-part("filter").addEventListener("input", draw);
-part("more").addEventListener("click", () => {
+function showMore(count) {
   const before = part("models").children.length;
-  mostModels += MODELS_AT_A_TIME;
+  mostModels = before + count;
   draw();
   // The keyboard goes on from the first new card, and not from below the last.
   part("models").querySelector(`.model:nth-child(n + ${before + 1}) summary`)?.focus();
-});
+}
+
+part("more").addEventListener("click", () => showMore(MODELS_AT_A_TIME));
+part("all").addEventListener("click", () => showMore(Infinity));
+part("filter").addEventListener("input", draw);
 document.addEventListener("selectionchange", show);
 while (await refresh()) {
   await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));

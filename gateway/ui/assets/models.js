@@ -17,12 +17,14 @@ const toneOf = (state) => STATES[state]?.[0] ?? "bad";
 const wordsFor = (state) => STATES[state]?.[1] ?? state.toLowerCase();
 const isReady = (instance) => instance.state === "READY";
 const troubledFirst = (instances) => instances.toSorted((a, b) => isReady(a) - isReady(b));
-const isActive = (model) => Boolean(model.successes || model.queue?.depth || model.queue?.in_flight);
+const isActive = (model) => Boolean(model.successes || model.queue?.depth || model.queue?.in_flight || inBackground(model));
+const inBackground = ({ queue }) => (queue ? queue.background_depth + queue.background_in_flight : 0);
+const isDormant = (model, { problems = [] }) => model.is_asleep && !isActive(model) && !problems.some((one) => one.models.includes(model.name));
 
-/** Models with a problem in the order of the problems, then the busy ones, then the rest. */
+/** Models with a problem in the order of the problems, then the busy ones, then the rest; and loaded before sleeping ones. */
 function byUrgency({ models, problems = [] }) {
   const troubled = new Map([...new Set(problems.flatMap((problem) => problem.models))].map((name, rank) => [name, rank]));
-  const rank = (model) => troubled.get(model.name) ?? troubled.size + !isActive(model);
+  const rank = (model) => troubled.get(model.name) ?? troubled.size + 2 * !isActive(model) + Boolean(model.is_asleep && !model.queue?.depth);
   return models.toSorted((a, b) => rank(a) - rank(b));
 }
 
@@ -37,12 +39,24 @@ function stateCounts(instances) {
   );
 }
 
+/** Adds up tables of bytes by pool. */
+function sizesOf(tables) {
+  const kinds = Map.groupBy(tables.flatMap(Object.entries), ([pool]) => (pool === "host" ? "" : " on GPUs"));
+  return [...kinds].map(([where, sizes]) => bytes(sum(sizes.map(([, size]) => size))) + where).join(" and ");
+}
+
+function residencyView(model) {
+  const [now, last] = [sizesOf(model.instances.map((one) => one.memory)), sizesOf([model.footprint])];
+  return h(".instances.residency", (now || last) && h("span", now || `${last} when loaded`), churnView([model]));
+}
+
 /** What the squares and the columns show, in words. */
 function detailsView({ instances, queue, batch_sizes }) {
   const wanted = queue?.wanted_instances > instances.filter(isReady).length && h("span.warn", `${queue.wanted_instances} wanted`);
   if (!instances.length) return h(".instances", h("span", "No instance"), wanted);
-  const rows = instances.map(({ name, version, state, reason, kv_use }) =>
+  const rows = instances.map(({ name, version, state, reason, kv_use, memory, is_pinned }) =>
     h("li", h("bdi", name || `Version ${version}`), " ", h(`span.${toneOf(state)}`, wordsFor(state)),
+      Object.keys(memory).length && `, ${sizesOf([memory])}`, is_pinned && ", pinned",
       kv_use != null && `, KV cache ${percent(kv_use)}`, reason && `: ${reason}`),
   );
   const batches = Object.entries(batch_sizes).map(([size, count]) => `of ${size > 2 ? `${size / 2 + 1} to ` : ""}${size}: ${number(count)}`);
@@ -65,6 +79,7 @@ function aboutModel(model) {
   return h(".about",
     nameView(model),
     detailsView(model),
+    residencyView(model),
     sequences && meter("Sequences", `${sequences.active} of ${sequences.slots}${waiting}`, sequences.active / sequences.slots),
     uses.length && meter("KV cache", percent(kvUse), kvUse));
 }
@@ -83,7 +98,8 @@ function modelFigures(model, pastOf) {
     figure("Answered", number(model.successes_per_second),
       [h("span", "a second"), model.failures && h("span.bad", `${number(model.failures)} failed`)], lineChart(lines, number)),
     figure("p99", duration(stages.request?.p99), null, lineChart({ compute_infer: series.p99 }, duration)),
-    figure("Waiting", number(queue?.depth), queue?.depth && h("span", `oldest ${duration(queue.oldest_age_seconds)}`),
+    figure("Waiting", number(queue?.depth), [queue?.depth && h("span", `oldest ${duration(queue.oldest_age_seconds)}`),
+      queue?.background_depth && h("span", `and ${number(queue.background_depth)} in the background`)],
       lineChart({ queue: pastOf(model, "depth") }, number)),
     model.max_batch_size
       ? figure("Batch size", number(model.mean_batch_size), h("span", `of ${model.max_batch_size}`),

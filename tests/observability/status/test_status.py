@@ -13,7 +13,7 @@ from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
 from inferfleet.runtime.telemetry.history_reading import look_at_fleet
 from inferfleet.runtime.telemetry.survey import Survey
-from inferfleet.scheduler.status.reading import read_summary
+from inferfleet.scheduler.status.reading import read_figures
 from support.callers import body_of
 from support.observability.openapi import Described
 from support.processes import INFERFLEET
@@ -110,7 +110,7 @@ async def test_a_broker_that_hangs_gives_no_summary_of_zeros(fleet):
             view = await look_at_fleet(bus)
             proxy.cut()
             with pytest.raises(TimeoutError, match="no member"):
-                await read_summary(bus, Survey(bus, Catalog(bus, new_member("reader"), only_watches=True)), view)
+                await read_figures(bus, Survey(bus, Catalog(bus, new_member("reader"), only_watches=True)), view)
         finally:
             proxy.mend()
             await bus.close()

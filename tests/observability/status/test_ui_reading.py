@@ -123,6 +123,11 @@ def everything(crowd):
     crowd["slowest"].append(
         crowd["slowest"][0] | {"model": LONG, "id": LONG, "instance": LONG, "error": "DEADLINE_EXCEEDED"}
     )
+    work = {"model": LONG, "tenant": LONG, "created_at": 0, "started_at": 0, "waiting": 123456, "running": 1}
+    progress = {"id": "batch_" + "0" * 28, "status": "cancelling", "total": 50000, "completed": 12345, "failed": 12345}
+    job = work | {"id": "0" * 32, "status": "running"}
+    crowd["jobs"] = {"counts": [work] * 11, "oldest": [job], "batches": [work | progress]}
+    busy |= {"cold_starts": 12345, "evictions": 12345}
     crowd["namespace"], crowd["roles"]["scheduler"] = LONG, 0
     return crowd
 
@@ -193,7 +198,7 @@ async def test_a_tap_shows_what_the_squares_and_columns_stand_for(screen, crowd)
 async def test_the_keyboard_opens_everything(screen, everything):
     await screen.answer(everything)
     assert await screen.page.locator(".problem:visible").count() == 5
-    for _ in range(await screen.page.locator("main :is(summary, input, .try)").count()):
+    for _ in range(await screen.page.locator("main :is(summary, input, .try, .cancel:enabled)").count()):
         await screen.page.keyboard.press("Tab")
         assert await screen.page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
         if not await screen.page.locator(".try:focus").count():
@@ -247,3 +252,16 @@ async def test_a_thousand_models_come_fifty_at_a_time_and_the_filter_finds_any(s
     assert await screen.text(".model:focus-within h3") == "m048"
     await screen.page.fill("#filter", "m969")
     assert await names.all_inner_texts() == ["m969"] and await screen.page.locator("#more").is_hidden()
+
+
+async def test_among_a_thousand_models_the_sleeping_ones_are_summed_up_until_they_are_asked_for(screen, crowd):
+    asleep = model_in(crowd, "uneven") | {"is_asleep": True, "instances": [], "footprint": {"host": 40 << 20}}
+    crowd["models"][:0] = [asleep | {"name": f"_{index:03}"} for index in range(970)]
+    await screen.answer(crowd)
+    names = screen.page.locator(".model h3")
+    assert await names.count() == 30 and "970 other models asleep" in await screen.text("#rest")
+    await screen.page.fill("#filter", "_969")
+    assert "40 MiB when loaded" in await screen.text(".model")
+    await screen.page.fill("#filter", "")
+    await screen.page.press("#all", "Enter")
+    assert await names.count() == 1000 and await screen.page.locator("#rest").is_hidden()

@@ -21,6 +21,7 @@ from inferfleet.runtime.telemetry.stats import ModelStats
 from inferfleet.runtime.telemetry.vitals import Vitals
 from inferfleet.scheduler.diagnosis import Cause, Finding, diagnose
 from inferfleet.schemas.config.model_config import blank_batching
+from inferfleet.schemas.errors import Code
 from inferfleet.schemas.fleet.catalog import InstanceReport, Member, ModelSpec, State
 from inferfleet.schemas.fleet.view import FleetView
 
@@ -340,3 +341,77 @@ def test_all_is_not_well_while_a_model_has_failed_to_load():
 def test_the_manual_lists_exactly_the_causes():
     page = (Path(__file__).parents[3] / "docs" / "slow-requests.md").read_text()
     assert sorted(re.findall(r"^\| `([a-z_]+)` \|", page, re.MULTILINE)) == sorted(Cause)
+
+
+MIB = 1 << 20
+COLD = second_of(1, 0.002, queue=0.4, COLD_STARTS=1, LOADS=1, LOAD_US=350_000)
+EVICTED = Counts({stats.EVICTIONS: 1})
+
+
+def over_budget(models=4, rounds=3, cold=COLD, workers=1, pool="host"):
+    """Models of 100 MiB, and 150 while they load, that are called in turn. Each is evicted a second later."""
+    fleet, kind = Fleet(), pool.rstrip("0")
+    for n in range(models):
+        called = range(n % 4, 4 * rounds, 4)
+        fleet.model(EVICTED, f"m{n}", [second + 1 for second in called]).model(cold, f"m{n}", called)
+    view = fleet.model(QUICK, "unused", during=[]).history.view
+    view.footprint = lambda _: {"sizes": {"host": MIB, kind: 100 * MIB}, "peaks": {"host": MIB, kind: 150 * MIB}}
+    for n in range(workers):
+        memory = {"host": [200 * MIB, 0], pool: [200 * MIB, 0]}
+        view.members[f"w{n}"] = Member(f"w{n}", "worker", loads_on_demand=True, memory=memory)
+    return fleet
+
+
+def remedy_for(fleet):
+    (finding,) = diagnose(fleet.history)
+    assert (finding.cause, finding.model) == ("thrashing", None)
+    return finding.remedy
+
+
+def test_thrashing_is_one_finding_with_room_for_the_models_in_use_and_one_load():
+    # (4 * 100 + 50) * 1.25
+    assert "`--memory-budget 563MiB`" in remedy_for(over_budget())
+    assert "`--gpu-memory-budget 563MiB`" in remedy_for(over_budget(pool="gpu0"))
+    # (12 * 100 / 3 + 100 + 50) * 1.25
+    assert "`--memory-budget 688MiB`" in remedy_for(over_budget(12, workers=3))
+
+
+def test_the_budget_covers_pinned_models_and_what_instances_grow_by_but_not_background_work():
+    fleet = over_budget().model(in_background(QUEUED), "for_jobs")
+    view = fleet.history.view
+    view.specs["unused"] = ModelSpec("unused", [1], {"parameters": {"inferfleet_pinned": {"string_value": "true"}}})
+    grown = InstanceReport("i", "m0", 1, State.READY, digest=view.specs["m0"].digests[0], memory={"host": 200 * MIB})
+    view.members["w0"].instances.append(grown)
+    # (5 * 200 + 50) * 1.25
+    assert "`--memory-budget 1313MiB`" in remedy_for(fleet)
+
+
+def test_a_long_tail_that_is_called_once_has_cold_starts_and_no_thrashing():
+    (finding,) = diagnose(over_budget(50, rounds=1).history)
+    assert (finding.cause, finding.model) == ("cold_start", None) and "50 cold starts of 50 models" in finding.evidence
+
+
+def test_loads_that_keep_no_caller_waiting_for_long_are_no_finding():
+    assert over_budget(cold=second_of(1, 0.002, queue=0.02, COLD_STARTS=1, LOADS=1)).causes() == []
+    assert over_budget(cold=in_background(COLD)).causes() == []
+
+
+def in_background(counts):
+    """The same work, as instances and gateways count it for jobs."""
+    waits = [stats.STAGES[stage] for stage in ("queue", "request", "gateway")]
+    kept = {slot: n for slot, n in counts.items() if not any(one.first <= slot <= one.total for one in waits)}
+    return Counts({**kept, stats.BACKGROUND_SUCCESSES: counts.successes})
+
+
+def test_background_work_is_no_finding_however_slow_and_hides_none_of_live_callers():
+    lost = ModelStats()
+    for code in Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EXHAUSTED:
+        lost.count_failure(code, is_background=True)
+    jobs = Counts.of([in_background(second_of(2, 0.5, requests=8, queue=600)), dict(enumerate(lost.row))])
+    running = {"running": 1, "in_background": 1, BATCH_AGE + "m": 50}
+    assert Fleet().model(jobs, gauges=running, **COMPUTING).causes() == []
+    assert Fleet().model(Counts(), gauges=running).causes() == []
+    assert Fleet().model(Counts(), gauges=running | {"running": 2}).causes() == ["slow_model"]
+    beside = in_background(second_of(20, 0.02, requests=30, queue=600))
+    assert Fleet().model(Counts.of([QUICK, beside, dict(enumerate(lost.row))]), **COMPUTING).causes() == []
+    assert Fleet().model(Counts.of([QUEUED, in_background(QUEUED)])).causes() == ["too_few_instances"]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from inferfleet.cli.status_text import describe, fit_to_screen
@@ -68,3 +70,12 @@ def test_the_text_for_a_screen_keeps_its_top_and_counts_wrapped_lines():
         "a" * 10,
         "(2 more lines without --watch)",
     ]
+
+
+def test_among_many_models_the_busy_and_the_loaded_are_listed_and_the_sleeping_are_summed_up():
+    summary = summary_of({f"m{n:03}": [0.01] * (n == 900) for n in range(1000)})
+    for model in summary.models:
+        model.is_asleep, model.footprint = model.name != "m500", {"host": 40 << 20}
+    listed = re.findall(r"^(m\d+) +(\w+) .* (\S+MiB\S*)$", text := describe(summary), re.MULTILINE)
+    assert listed == [("m900", "ASLEEP", "(40MiB)"), ("m500", "READY", "(40MiB)")] and "Not listed: 998 asleep" in text
+    assert len(re.findall(r"^m\d+ ", describe(summary, shows_all=True), re.MULTILINE)) == 1000
