@@ -113,7 +113,7 @@ class ModelManager:
     def become_helper(self) -> None:
         """From now on, runs only the instances that the load needs beyond those of other workers."""
         if not self.bounds:
-            self._is_helper, self._size = True, len(self._newest.instances)
+            self._is_helper, self._size = True, max(len(group.instances) for group in self.groups.values())
             self._damper.follow(self._size, time.monotonic())
             self._set_bounds()
             self._resize()
@@ -151,6 +151,8 @@ class ModelManager:
                 group.follow(candidate)
             else:
                 group.follow(serving, candidate if digest in changed else None)
+                if self.bounds and not self._size and digest not in changed:
+                    group.wake(None)
 
     def _target(self, spec: ModelSpec, scaled_size: int) -> GroupTarget:
         slots = self._slots_for(spec)
@@ -190,9 +192,6 @@ class ModelManager:
         log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
         self._size = size
         self._resize()
-        changed = self._candidate.changes_from(self.spec) if self._candidate else []
-        for digest in () if size else set(self.spec.digests).difference(changed):
-            self.groups[digest].wake(None)
 
     def _cannot_load(self) -> bool:
         """Whether every instance failed and none ever loaded.

@@ -136,12 +136,22 @@ class _Planner:
     def _shed(self) -> None:
         """Evicts instances that have grown beyond the budget."""
         for resident in list(self._staying):
-            factor = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1
-            is_too_large = any(
-                resident.sizes.get(name, 0) > min(factor * pool.largest, pool.limit)
-                for name, pool in self._pools.items()
-            )
-            if is_too_large and not resident.is_held and not (resident.owes_answer and resident.is_working):
+            if self._is_too_large(resident, []) and not (
+                resident.is_held or (resident.owes_answer and resident.is_working)
+            ):
+                self._remove(resident)
+        # A pinned one goes only as it loads, when it proves not to fit beside those that came before it.
+        for resident in [
+            r for r in self._pinned if r.phase is Phase.LOADING or self._now - r.since < _QUICK_LOAD_SECONDS
+        ]:
+            earlier = [
+                r
+                for r in self._pinned
+                if r.phase is Phase.SERVING and (r.since < resident.since or r.phase > resident.phase)
+            ]
+            if not resident.is_held and self._is_too_large(resident, earlier):
+                self._pinned.remove(resident)
+                self._staying.append(resident)
                 self._remove(resident)
         if lack := self._lack(dict.fromkeys(self._pools, 0), self._lent_by(self._lenders)):
             loads = sorted((r for r in self._loading if r in self._staying), key=lambda r: -r.since)
@@ -150,6 +160,14 @@ class _Planner:
             for resident in (self._enough(order, lack) or order)[: max(0, len(self._staying) - 1)]:
                 if not lack.keys().isdisjoint(resident.sizes):
                     self._remove(resident)
+
+    def _is_too_large(self, resident: Resident, beside: list[Resident]) -> bool:
+        factor, sizes = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1, _total([resident, *beside])
+        return any(
+            sizes[name] > min(factor * pool.largest, pool.limit)
+            for name, pool in self._pools.items()
+            if name in resident.sizes
+        )
 
     def _admit(self, waiter: Waiter) -> bool:
         """Loads an instance, or makes room for it. Returns whether its load is near."""

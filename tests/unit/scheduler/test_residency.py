@@ -104,6 +104,12 @@ def test_growth_evicts_idle_models_and_then_ends_the_youngest_loads():
     assert decide([loaded("huge", 201, phase=Phase.LOADING)], []) == {"abort": ["huge"]}
 
 
+def test_a_pinned_model_goes_only_if_it_proves_too_large_as_it_loads():
+    old = loaded("old", 60, is_pinned=True)
+    assert decide([old, loaded("new", 60, stay=0, is_pinned=True)], []) == {"evict": ["new"]}
+    assert decide([old, loaded("grown", 60, is_pinned=True)], [wanted("a", 5, is_measured=False)]) == {}
+
+
 def test_a_callee_exceeds_the_budget_and_is_refused_only_beyond_the_machine():
     caller, callee = busy("caller", 70, calls={"callee"}), wanted("callee", 70)
     assert decide([caller], [callee]) == {"load": ["callee"]}

@@ -13,6 +13,7 @@ from ....runtime.process import spawn
 from ....runtime.storage.stores import in_thread
 from ....runtime.telemetry.kernel import memory_bytes
 from ....scheduler.policy.memory.demand import Phase, Pool, Sizes
+from ....schemas.config.model_config import is_pinned
 from ....schemas.fleet.catalog import Member
 from ...placement import Slot
 from .allocation import Allocation
@@ -103,7 +104,6 @@ class MemoryAccount:
             allocation.sizes = self.by_pool(known, allocation.instance.launch.slot)
         # A reading that is under way may have begun too early.
         for _ in range(0 if known else 1 + bool(self._reading and not self._reading.done())):
-            allocation.measurable_at = 0.0
             self.measure_soon()
             assert self._reading
             await asyncio.wait([self._reading], timeout=_STUCK_SECONDS)
@@ -140,18 +140,16 @@ class MemoryAccount:
 
     def _due(self, now: float) -> list[Allocation]:
         def is_due(allocation: Allocation) -> bool:
-            has_changed = allocation.has_worked or allocation.resident.phase is Phase.LOADING
+            # What a load has taken is missing from what is free, so it has to be known with that.
+            if allocation.resident.phase is Phase.LOADING:
+                return True
             # Shares shift with every load, so an idle instance is measured for that only now and then.
-            is_outdated = (
-                allocation.measurable_at < self._shifted_at and now > allocation.measurable_at + _SHIFT_SECONDS
-            )
-            return (
-                bool(allocation.instance.pid)
-                and now + 0.001 >= allocation.measurable_at
-                and (has_changed or is_outdated)
-            )
+            is_outdated = allocation.measurable_at < min(self._shifted_at, now - _SHIFT_SECONDS)
+            return is_outdated or (allocation.has_worked and now >= allocation.measurable_at)
 
-        return list(filter(is_due, self.allocations.values()))
+        return [
+            allocation for allocation in self.allocations.values() if allocation.instance.pid and is_due(allocation)
+        ]
 
     def measure_soon(self) -> None:
         if not self._reading or self._reading.done():
@@ -203,7 +201,10 @@ class MemoryAccount:
         for allocation in self.allocations.values():
             report = allocation.instance.report
             if any(has_changed(report.memory.get(name, 0), size) for name, size in allocation.sizes.items()):
-                report.memory, report.is_pinned = dict(allocation.sizes), allocation.resident.is_pinned
+                report.memory, report.is_pinned = (
+                    dict(allocation.sizes),
+                    is_pinned(allocation.instance.launch.spec.config),
+                )
         used = sum(
             (Counter(allocation.instance.report.memory) for allocation in self.allocations.values()), Counter[str]()
         )

@@ -21,7 +21,6 @@ class Allocation:
         self.instance, self.group, self.reserved = instance, group, sizes
         self.resident = Resident(group.model, sizes, waiter.load_seconds, use, time.monotonic(), calls=instance.callees)
         self.resident.is_unknown, self.resident.owes_answer = waiter.is_unknown, is_cold
-        self.resident.is_pinned = bool(group.demand and group.demand.need is Need.PINNED)
         self.is_closed, self.is_measured = False, waiter.is_measured
         # As last measured, and whether it has worked since; and when it may be measured again.
         self.sizes, self.peak, self.has_worked, self.measurable_at = Sizes(), 0, True, 0.0
@@ -37,6 +36,8 @@ class Allocation:
     def observe(self, now: float) -> None:
         """Reads from the instance's ledger what it has done since the last look, and what it holds."""
         resident, ledger = self.resident, self.instance.ledger
+        # A candidate is pinned once it serves.
+        resident.is_pinned = bool(self.group.demand and self.group.demand.need is Need.PINNED)
         if resident.phase is Phase.LOADING:
             if self.instance.pid or not self.instance.report.error:
                 return

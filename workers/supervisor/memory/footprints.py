@@ -26,6 +26,8 @@ _FIRST_LOAD_SECONDS, _BYTES_PER_SECOND = 0.1, 500e6
 _NOTABLE_CHANGE = 1.25
 # A backend's estimates are trusted once so many in a row have been enough.
 _GOOD_ESTIMATES = 4
+# Measuring a load again forgets what one large request once made an instance grow to.
+_LOADS_PER_MEASURE = 8
 
 
 @dataclass
@@ -59,13 +61,14 @@ class Footprints:
         self._uses: dict[str, Use] = {}
         # By backend, what its instances have lately taken beyond their files.
         self._overheads: dict[str, Sizes] = {}
+        self._reloads = Counter[str]()
         self._good_estimates = Counter[str]()
 
     def use_of(self, digest: str) -> Use:
         return self._uses.get(digest) or self._uses.setdefault(digest, Use())
 
     def keep_only(self, digests: set[str]) -> None:
-        for table in (self._measured, self._file_bytes, self._uses):
+        for table in (self._measured, self._file_bytes, self._uses, self._reloads):
             for digest in table.keys() - digests:
                 del table[digest]
 
@@ -116,8 +119,10 @@ class Footprints:
         self._keep(group.digest, Footprint(sizes, peaks, seconds, files, fetched_by, is_complete))
 
     def note_reload(self, group: InstanceGroup, seconds: float) -> Sizes | None:
-        """Notes the time of a load, and returns its sizes, if this worker has measured that version before."""
-        if (known := self._measured.get(group.digest)) and known.is_complete:
+        """Notes the time of a load, and returns its sizes, unless it has to be measured."""
+        self._reloads[group.digest] += 1
+        known = self._measured.get(group.digest)
+        if known and known.is_complete and self._reloads[group.digest] % _LOADS_PER_MEASURE:
             known.load_seconds += (seconds - known.load_seconds) / 4
             return known.sizes
         return None

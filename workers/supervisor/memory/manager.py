@@ -152,7 +152,8 @@ class MemoryManager:
         if has_changed or steps.load or steps.evict or steps.abort or steps.decline:
             self._owner.instance_changed()
         # Nobody tells of an instance that falls idle, so it is looked for: often at first, and then less often.
-        is_waiting = any(not group.refusal for group in self._wanting) or self.account.is_over or steps.close
+        is_waiting = any(not group.refusal for group in self._wanting) or steps.close
+        is_waiting = is_waiting or (self.account.is_over and not all(resident.is_idle(now) for resident in residents))
         pause = min(max(_SOONEST_SECONDS, (now - self._changed_at) / 2), _LATEST_SECONDS)
         self._next_look.set(now + pause if is_waiting else inf)
 

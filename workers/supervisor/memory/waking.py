@@ -135,7 +135,8 @@ class Waker:
                 self._offer(spec, version, Demand(need, looks.since, backlog, looks.deadline, True), looks, backlog)
             elif (group := self._models.group(spec, version)) and (old := group.demand) and old.backlog:
                 # Its requests were cancelled, are late, or were served elsewhere.
-                group.wake(old._replace(backlog=0) if old.is_kept else None)
+                # A download goes on, or one that outlasts a request's timeout would never end.
+                group.wake(old._replace(backlog=0, is_kept=True) if old.is_kept or group.is_fetching else None)
         return bool(state.messages)
 
     async def _patience_of(self, model: str, number: int) -> float:
