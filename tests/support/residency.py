@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from inferfleet.scheduler.policy.memory.demand import Need, Phase, Pool, Resident, Use, Waiter
-from inferfleet.scheduler.policy.memory.residency import Plan, plan
+from inferfleet.scheduler.policy.memory.residency import MemoryPlan, plan
 
 MOST_LOADS, LOOK_SECONDS, EXIT_SECONDS = 3, 0.02, 0.005
 
@@ -38,7 +38,7 @@ class Request:
 
 def lru(residents, waiters, pools, most_loads, now):
     """Loads in the order of arrival, and evicts the least recently used of the models that have no request."""
-    steps = Plan()
+    steps = MemoryPlan()
     free = pools["host"].budget - sum(r.sizes["host"] for r in residents)
     coming = sum(r.sizes["host"] for r in residents if r.phase is Phase.LEAVING)
     idle = [r for r in residents if r.phase is Phase.SERVING and not r.is_working]

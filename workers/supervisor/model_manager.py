@@ -15,6 +15,7 @@ from ...scheduler.policy.memory.homes import rank_of
 from ...scheduler.policy.scaling import Damper, share_of
 from ...schemas.config.model_config import is_pinned
 from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
+from ..ledger import CAPACITY
 from ..placement import Slot
 from .instance_group import Demand, GroupTarget, InstanceGroup
 from .instance_process import InstanceProcess
@@ -168,7 +169,7 @@ class ModelManager:
             if self._scaling is not asyncio.current_task() or self._cannot_load():
                 return
             # Until the last new instance serves, the queue says nothing about whether it is enough.
-            share = self._size if self._is_loading() or wanted is None else self._share_of(wanted)
+            share = self._size if self._is_loading() or wanted is None else self._share_of(wanted, least, most)
             size = self._damper.follow(min(max(share, least), most), time.monotonic())
             if size != self._size:
                 self._scale_to(size, wanted)
@@ -190,6 +191,7 @@ class ModelManager:
 
     def _scale_to(self, size: int, wanted: int | None) -> None:
         log.info("scaling", model=self.spec.name, instances=size, wanted_in_fleet=wanted)
+        self.note_capacity()
         self._size = size
         self._resize()
 
@@ -206,21 +208,20 @@ class ModelManager:
         signals = (await self._role.survey.take([self.spec.name])).signals
         return signals[0].wanted_instances if signals else None
 
-    def _share_of(self, wanted: int) -> int:
+    def _share_of(self, wanted: int, least: int, most: int) -> int:
         catalog, name = self._role.catalog, self.spec.name
-        bounds = {}
-        for member in {**catalog.view.members, catalog.me.id: catalog.me}.values():
+        bounds = {rank_of(catalog.me.id, name): (least, most)}
+        for member in [member for member in catalog.view.members.values() if member.id != catalog.me.id]:
             reports = [report for report in member.instances if report.digest == self.spec.digests[-1]]
-            is_able = member is catalog.me or not any(r.state in (State.FAILED, State.TRIPPED) for r in reports)
             if name not in member.bounds:
                 wanted -= sum(report.state == State.READY for report in reports)
-            elif is_able:
-                bounds[rank_of(member.id, name)] = tuple(member.bounds[name])
+            elif not any(report.state in (State.FAILED, State.TRIPPED) for report in reports):
+                bounds[rank_of(member.id, name)] = (member.bounds[name][0], member.bounds[name][1])
         return share_of(wanted, rank_of(catalog.me.id, name), bounds)
 
     def note_capacity(self) -> None:
         """Stores an instance's capacity in the catalog, for autoscalers to go by when no instance runs."""
-        known = [i.report.capacity for i in self._newest.instances if i.report.capacity]
+        known = [capacity for i in self._newest.instances if (capacity := i.ledger.vitals[CAPACITY])]
         capacity = sum(known) / len(known) if known else 0.0
         if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
             self._stored_capacity = capacity

@@ -181,5 +181,6 @@ class ModelSet:
                 name, manager = report.model, self.managers.get(report.model)
                 if manager and report.state == State.READY and report.digest == manager.spec.digests[-1]:
                     is_later = not member.loads_on_demand or rank_of(member.id, name) < rank_of(self._me.id, name)
-                    if is_later and name not in member.bounds and not is_pinned(manager.spec.config):
+                    if is_later and not (manager.bounds or name in member.bounds or is_pinned(manager.spec.config)):
                         manager.become_helper()
+                        self._on_change()

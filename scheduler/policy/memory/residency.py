@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .demand import Need, Phase, Pool, Resident, Sizes, Waiter
 
 # A load that takes longer than this probably waits for something other than a core.
-_QUICK_LOAD_SECONDS = 1.0
+QUICK_LOAD_SECONDS = 1.0
 # While other loads are under way, one of unknown size is taken to need a share of the budget, up to these bytes.
 # After these seconds, what it has taken so far has to do.
 _UNKNOWN_SHARE, _UNKNOWN_BYTES, _UNKNOWN_SECONDS = 4, 1 << 30, 5.0
@@ -36,7 +36,7 @@ class Shortage(NamedTuple):
 
 
 @dataclass
-class Plan:
+class MemoryPlan:
     # Each with the memory to set aside for it.
     load: dict[Waiter, Sizes] = field(default_factory=dict)
     # These finish what they run.
@@ -52,7 +52,7 @@ class Plan:
 
 def plan(
     residents: Sequence[Resident], waiters: Sequence[Waiter], pools: Mapping[str, Pool], most_loads: int, now: float
-) -> Plan:
+) -> MemoryPlan:
     """Says what to do now. Ask again when anything changes, and from time to time while something waits."""
     return _Planner(residents, waiters, pools, now).run(most_loads)
 
@@ -79,7 +79,7 @@ class _Planner:
     def __init__(
         self, residents: Sequence[Resident], waiters: Sequence[Waiter], pools: Mapping[str, Pool], now: float
     ) -> None:
-        self._waiters, self._pools, self._now, self._plan = waiters, pools, now, Plan()
+        self._waiters, self._pools, self._now, self._plan = waiters, pools, now, MemoryPlan()
         self._blocked = _blocked(residents, waiters)
         self._called = {model for resident in self._blocked for model in resident.calls}
         self._pinned = [r for r in residents if r.is_pinned and r.phase is not Phase.LEAVING]
@@ -97,9 +97,9 @@ class _Planner:
         present = {resident.model for resident in residents}
         self._lenders = [r for r in residents if not present.isdisjoint(r.calls) and not r.is_idle(now)]
 
-    def run(self, most_loads: int) -> Plan:
+    def run(self, most_loads: int) -> MemoryPlan:
         self._shed()
-        loads = sum(self._now - resident.since < _QUICK_LOAD_SECONDS for resident in self._loading)
+        loads = sum(self._now - resident.since < QUICK_LOAD_SECONDS for resident in self._loading)
         for waiter in sorted(self._waiters, key=self._urgency):
             if shortage := self._shortage(waiter, [] if waiter.need is Need.SPARE else self._pinned, "largest"):
                 self._plan.refuse[waiter] = shortage
@@ -142,7 +142,7 @@ class _Planner:
                 self._remove(resident)
         # A pinned one goes only as it loads, when it proves not to fit beside those that came before it.
         for resident in [
-            r for r in self._pinned if r.phase is Phase.LOADING or self._now - r.since < _QUICK_LOAD_SECONDS
+            r for r in self._pinned if r.phase is Phase.LOADING or self._now - r.since < QUICK_LOAD_SECONDS
         ]:
             earlier = [
                 r

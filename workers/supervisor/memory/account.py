@@ -18,7 +18,7 @@ from ....schemas.fleet.catalog import Member
 from ...placement import Slot
 from .allocation import Allocation
 from .footprints import GPU, Footprints
-from .measuring import HOST, MemoryReader, Reading, gpu_pool
+from .measuring import HOST, MemoryReader, MemoryReading, gpu_pool
 
 # Kept free for the other roles and for growth: a share of the machine or container, within these bytes.
 _RESERVE_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 16, 48 << 20, 256 << 20
@@ -104,6 +104,7 @@ class MemoryAccount:
             allocation.sizes = self.by_pool(known, allocation.instance.launch.slot)
         # A reading that is under way may have begun too early.
         for _ in range(0 if known else 1 + bool(self._reading and not self._reading.done())):
+            allocation.measurable_at = 0.0
             self.measure_soon()
             assert self._reading
             await asyncio.wait([self._reading], timeout=_STUCK_SECONDS)
@@ -139,10 +140,12 @@ class MemoryAccount:
         return now - self._read_at > _FRESH_SECONDS and not is_stuck
 
     def _due(self, now: float) -> list[Allocation]:
+        # What a load has taken is then missing from the budget, so it has to be measured with what is free.
+        is_limited_by_machine = self.pools()[HOST].budget != self._budgets.get(HOST)
+
         def is_due(allocation: Allocation) -> bool:
-            # What a load has taken is missing from what is free, so it has to be known with that.
             if allocation.resident.phase is Phase.LOADING:
-                return True
+                return is_limited_by_machine or now + 0.001 >= allocation.measurable_at
             # Shares shift with every load, so an idle instance is measured for that only now and then.
             is_outdated = allocation.measurable_at < min(self._shifted_at, now - _SHIFT_SECONDS)
             return is_outdated or (allocation.has_worked and now >= allocation.measurable_at)
@@ -159,7 +162,7 @@ class MemoryAccount:
         reader = self._reader = self._reader or MemoryReader(self._gpus)
         due = {allocation.instance.pid: allocation for allocation in self._due(time.monotonic())}
 
-        def read(_: object) -> tuple[Reading, float]:
+        def read(_: object) -> tuple[MemoryReading, float]:
             began = time.thread_time()
             return reader.read(due), time.thread_time() - began
 
@@ -178,7 +181,7 @@ class MemoryAccount:
         self._announce()
         self._on_change()
 
-    def _note(self, allocation: Allocation, reading: Reading, pid: int, seconds: float) -> None:
+    def _note(self, allocation: Allocation, reading: MemoryReading, pid: int, seconds: float) -> None:
         resident, sizes = allocation.resident, reading.sizes.get(pid)
         if sizes:
             for name in allocation.reserved.keys() & allocation.free_before.keys() & reading.free.keys() - sizes.keys():

@@ -46,9 +46,10 @@ class Footprint:
     def resembles(self, other: "Footprint") -> bool:
         pairs = [(size, other.sizes.get(kind, 0)) for kind, size in self.sizes.items()]
         pairs += [(peak, other.peaks.get(kind, 0)) for kind, peak in self.peaks.items()]
+        pairs += [(self.file_bytes + (1 << 20), other.file_bytes + (1 << 20))]
         are_close = all(max(pair) <= _NOTABLE_CHANGE * min(pair) for pair in pairs)
         is_as_quick = abs(self.load_seconds - other.load_seconds) <= max(_FIRST_LOAD_SECONDS, other.load_seconds / 2)
-        return are_close and is_as_quick and (self.file_bytes, self.fetched_by) == (other.file_bytes, other.fetched_by)
+        return are_close and is_as_quick and self.fetched_by == other.fetched_by
 
 
 class Footprints:
@@ -82,7 +83,10 @@ class Footprints:
         if (known := self._measured.get(group.digest)) is None and (known := self.stored(group.digest)):
             # Files can change under one digest. And a model is refused only for what this worker has seen it take.
             is_too_large = any(known.sizes.get(kind, 0) > budget for kind, budget in self._budgets.items())
-            known = None if is_too_large or known.file_bytes != self._bytes_of(group) else known
+            has_changed = abs(known.file_bytes - self._bytes_of(group)) > known.sizes.get(HOST, 0) * (
+                _NOTABLE_CHANGE - 1
+            )
+            known = None if is_too_large or has_changed else known
         if known and all(kind in known.sizes for kind in kinds):
             return known, True
         files, overhead = self._bytes_of(group), _FIRST_OVERHEAD | self._overheads.get(group.backend, {})

@@ -14,7 +14,7 @@ from ....runtime.logs import Throttle, log
 from ....runtime.role import Role
 from ....runtime.telemetry import stats
 from ....scheduler.policy.memory.demand import Need, Phase, Waiter
-from ....scheduler.policy.memory.residency import Plan, Shortage, plan
+from ....scheduler.policy.memory.residency import QUICK_LOAD_SECONDS, MemoryPlan, Shortage, plan
 from ...placement import Slot, count_cores
 from ..instance_group import InstanceGroup
 from ..instance_process import InstanceProcess
@@ -127,10 +127,19 @@ class MemoryManager:
         waiter.deadline, waiter.is_unknown = demand.deadline, not (is_measured or self.footprints.predicts(group))
         return waiter
 
+    def _is_loading_enough(self, now: float) -> bool:
+        """Whether a plan would only say to wait for the loads that are under way, and can be spared."""
+        residents = [allocation.resident for allocation in self._allocations.values()]
+        loads = sum(r.phase is Phase.LOADING and now - r.since < QUICK_LOAD_SECONDS and not r.calls for r in residents)
+        return loads >= self._most_loads and not (self._closed or self.account.is_over)
+
     def _plan(self) -> None:
         self._is_due, now = False, time.monotonic()
         if self.account.is_stale(now):
             self.account.measure_soon()
+            return
+        if self._is_loading_enough(now):
+            self._next_look.set(now + _LATEST_SECONDS)
             return
         residents, serving = {a.resident: a for a in self._allocations.values()}, Counter[InstanceGroup]()
         for resident, allocation in residents.items():
@@ -178,7 +187,7 @@ class MemoryManager:
             allocation.instance.kill()
         self._owner.group_changed(group)
 
-    def _close(self, steps: Plan) -> bool:
+    def _close(self, steps: MemoryPlan) -> bool:
         changed = [a for a in self._allocations.values() if a.is_closed != (a.resident in steps.close)]
         for allocation in changed:
             allocation.is_closed = not allocation.is_closed
@@ -188,7 +197,7 @@ class MemoryManager:
             allocation.instance.brief()
         return bool(changed)
 
-    def _refuse(self, steps: Plan, waiters: dict[Waiter, InstanceGroup]) -> bool:
+    def _refuse(self, steps: MemoryPlan, waiters: dict[Waiter, InstanceGroup]) -> bool:
         reasons = {waiters[w]: _explain(why) for w, why in steps.refuse.items() if not waiters[w].has_instance}
         changed = [group for group in {*waiters.values()} if bool(group.refusal) != (group in reasons)]
         for group in changed:

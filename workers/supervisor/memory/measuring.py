@@ -18,7 +18,7 @@ def gpu_pool(device: int) -> str:
     return f"gpu{device}"
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     # By an instance's process id. A GPU is left out where NVML does not name the process, as in a container.
     sizes: dict[int, Sizes]
     # The most that each has taken of the host's memory so far.
@@ -35,7 +35,7 @@ class MemoryReader:
         # Each process's parent and group when it was first seen, so one that leaves as a daemon does is still found.
         self._relatives: dict[int, tuple[int, int]] = {}
 
-    def read(self, instances: Collection[int]) -> Reading:
+    def read(self, instances: Collection[int]) -> MemoryReading:
         """Measures these processes, each with all that it has started."""
         owners = self._owners(instances) if instances else {}
         sizes, peaks = {pid: Counter[str]() for pid in instances}, Counter[int]()
@@ -54,7 +54,7 @@ class MemoryReader:
             for process in processes:
                 if process.pid in owners and process.usedGpuMemory:
                     sizes[owners[process.pid]][gpu_pool(device)] += process.usedGpuMemory
-        return Reading({pid: dict(own) for pid, own in sizes.items() if own[HOST]}, peaks, free)
+        return MemoryReading({pid: dict(own) for pid, own in sizes.items() if own[HOST]}, peaks, free)
 
     def _owners(self, instances: Collection[int]) -> dict[int, int]:
         """The instance that each of their processes belongs to."""

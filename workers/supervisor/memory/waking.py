@@ -33,6 +33,7 @@ _LOOK_SECONDS, _SHORT_LOOK_SECONDS = 0.25, 0.05
 _STORING_SECONDS = 0.005
 # For how long each worker ahead in the order may leave a model unloaded, when this one would have to evict for it.
 _TAKEOVER_SECONDS = 1.0
+_MOST_LOOKS_PER_SECOND = 50
 # A worker that has used this share of its budget passes new models on to those that have not.
 _FULL_SHARE = 0.75
 
@@ -105,7 +106,7 @@ class Waker:
         """Looks at a queue for as long as it holds requests, and a version has no instance here."""
         while True:
             await asyncio.sleep(pause)
-            pause, is_empty = _LOOK_SECONDS, False
+            pause, is_empty = max(_LOOK_SECONDS, len(self._following) / _MOST_LOOKS_PER_SECOND), False
             with contextlib.suppress(*BROKER_ERRORS):
                 is_empty = not self._models.sleeping(model) or not await self._look(model, looks)
             if self._following.get(model) is not asyncio.current_task():
