@@ -59,13 +59,22 @@ class Columns:
             if own in self._constants:
                 return self.add(InputSource(name, kind, [], self._constants.pop(own)))
             if own in self._chosen:
-                return self.add(InputSource(name, kind, self._expand(self._chosen.pop(own))))
+                return self.add(InputSource(name, kind, self._expand(own, self._chosen.pop(own))))
         found = next(filter(None, map(self._named, (name, *aliases))), None)
         return self.add(InputSource(name, kind, found)) if found else None
 
     def add(self, source: InputSource) -> InputSource:
         self.sources.append(source)
         return source
+
+    def in_file_order(self, name: str, columns: list[str]) -> list[str]:
+        """Returns the columns of an input that takes them in the file's order. Raises if the file has no one order."""
+        if len(columns) > 1 and not self._table.has_order(columns):
+            raise StartError(
+                f"the rows of {self._table.path} do not show one order for {listed(columns)}; "
+                f"name each in the model's order, as in --column {name}=FIRST,SECOND"
+            )
+        return columns
 
     def missing(self, name: str, detail: str = "") -> StartError:
         has = "Its first line must be the header, and has" if self._table.is_text else "It has"
@@ -129,14 +138,12 @@ class Columns:
             )
         return found[0]
 
-    def _expand(self, text: str) -> list[str]:
+    def _expand(self, name: str, text: str) -> list[str]:
         columns, chosen = self._table.columns, list[str]()
         for part in [text] if text in columns else text.split(","):
             first, is_range, last = (part, "", "") if part in columns else part.partition("..")
-            start, end = (
-                columns.index(self._column(name, "--column")) for name in (first, last if is_range else first)
-            )
+            start, end = (columns.index(self._column(own, "--column")) for own in (first, last if is_range else first))
             if end < start:
                 raise StartError(f"--column: {quoted(last)} comes before {quoted(first)} in {self._table.path}")
-            chosen += columns[start : end + 1]
+            chosen += self.in_file_order(name, columns[start : end + 1])
         return chosen

@@ -51,6 +51,10 @@ class Table(abc.ABC):
     def lines(self, wanted: Collection[str]) -> Iterator[Line]:
         """Yields each row that is not blank. It has at least those of the `wanted` columns that the row has."""
 
+    def has_order(self, names: list[str]) -> bool:
+        """Whether the whole file shows that these columns stand in this order."""
+        return True
+
 
 @contextlib.contextmanager
 def _text_of(path: Path, encoding: str, newline: str | None) -> Iterator[TextIO]:
@@ -75,15 +79,24 @@ class JsonLines(Table):
     def __init__(self, path: Path, options: argparse.Namespace) -> None:
         self.path, self._encoding, self.rows = path, options.encoding, 0
         names: Record = {}
-        first_fault = ""
+        first_fault, self._widest, self._is_regular = "", list[str](), True
         for record, fault in self.lines(()):
             self.rows, first_fault = self.rows + 1, first_fault or fault
-            names.update(dict.fromkeys(record))
+            if record and (own := list(record)) != self._widest:
+                self._is_regular, self._widest = not names, max(self._widest, own, key=len)
+                names.update(dict.fromkeys(own))
             if len(names) > _MOST_COLUMNS:
                 raise StartError(f"{path} has over {_MOST_COLUMNS} different fields")
         if not names:
             raise StartError(f"{path} needs a JSON object on each line, but {first_fault or 'it has no fields'}")
-        self.columns = list(names)
+        # A field that the first rows lack keeps its place among the others.
+        self.columns = list(dict.fromkeys([*self._widest, *names]))
+
+    def has_order(self, names: list[str]) -> bool:
+        places = {name: place for place, name in enumerate(names)}
+        rows = () if self._is_regular else self.lines(names)
+        orders = ([places[name] for name in record if name in places] for record, _ in rows)
+        return places.keys() <= set(self._widest) and all(order == sorted(order) for order in orders)
 
     def lines(self, wanted: Collection[str]) -> Iterator[Line]:
         with _text_of(self.path, self._encoding, None) as file:

@@ -38,7 +38,7 @@ class TensorAdapter(Adapter):
             if not is_table or len(spare) != abs(prod(dims)):
                 count = f", which takes {abs(prod(dims))} values, and {len(spare)} columns are neither ids nor kept"
                 raise columns.missing(name, count if is_table else "")
-            sources[name] = columns.add(InputSource(name, kind, spare))
+            sources[name] = columns.add(InputSource(name, kind, columns.in_file_order(name, spare)))
         self._inputs = [(source, entries[name]) for name, source in sources.items() if source]
         self._batch = [1] if config["max_batch_size"] else []
         # As with an ONNX model of [-1, 4] that the fleet does not batch.

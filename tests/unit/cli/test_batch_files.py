@@ -127,6 +127,23 @@ def test_columns_go_to_inputs_by_name_range_and_value_and_a_row_keeps_its_shape(
     assert adapter.results([Answer("1", outputs, {}, {}, 0)], 1) == [{"y": [0.1, -inf], "b": {"b64": "/w=="}}]
 
 
+@pytest.mark.parametrize("flags", [(), ("--column=x=a..c",)])
+def test_fields_of_json_are_never_put_into_a_tensor_in_a_guessed_order(tmp_path, flags):
+    config, _ = parse_config(b'backend: "fil" input { name: "x" data_type: TYPE_FP32 dims: [ 3 ] }', "config.pbtxt")
+
+    def last_input(rows, flags):
+        lines = [json.dumps({name: {"a": 1, "b": 2, "c": 3, "id": 0}[name] for name in row.split()}) for row in rows]
+        table = table_of(tmp_path, "\n".join(lines), kind=JsonLines)
+        adapter = adapter_for(config, Columns(table, options_of(*flags)))
+        return adapter.inputs(list(table.lines(()))[-1][0], 1)[0].values()
+
+    assert last_input(["a c id", "id a b c", "a b c id"], flags) == [1, 2, 3]
+    for rows in [["a b c", "b a c"], ["a b c", "c b a"]] + [["a c", "b c"]] * (not flags):
+        with pytest.raises(StartError, match="one order"):
+            last_input(rows, flags)
+    assert last_input(["a c b", "c b a"], ["--column=x=a,b,c"]) == [1, 2, 3]
+
+
 def test_csv_keeps_formulas_as_text_and_negative_numbers_as_numbers():
     texts = ["=A1", "+1+1", "-1+1", "@SUM(A1)", "\tx", " =1", "-5", "-2.5e-3", "a;=b"]
     records = [{"id": text, "out": {"=k": [text, -1]}, "ragged": [0] * n} for n, text in enumerate(texts)]
