@@ -23,6 +23,7 @@ class Run:
     plan: Any = None
     # For any thread: the model's seconds, prompt tokens and completion tokens that it has used since the last call.
     spend: Callable[[float, int, int], None] = lambda *_: None
+    is_background: bool = False
 
 
 class Load(NamedTuple):

@@ -123,7 +123,8 @@ class Generations:
             response_queue = self._loop.model.host.response_queue(record.request)
             writer = ChunkWriter(record, generation, tokens or [], response_queue, self._metrics)
             spend = partial(self._loop.meter.spend, record.request.tenant)
-            self._prepared[record] = Run(generation, tokens, writer.emit, plan, spend), time.monotonic()
+            run = Run(generation, tokens, writer.emit, plan, spend, record.is_background)
+            self._prepared[record] = run, time.monotonic()
             self._next_stage([record])
 
     def _bid(self, address: str, tokens: list[int], salt: str) -> Bid:

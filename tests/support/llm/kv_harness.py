@@ -1,6 +1,7 @@
 """A step scheduler with a runner that only notes which prefix each slot was written for, and checks every read."""
 
 from collections import Counter
+from operator import attrgetter
 
 from inferfleet.workers.backends.llm.scheduling import StepScheduler
 from inferfleet.workers.backends.llm.sequence import HOLE, Layout, Retention, Sequence
@@ -15,8 +16,10 @@ class Bench:
         self.pools = [group.pool for group in self.scheduler.cache.groups]
         self.slots, self.final_lengths = {}, {}
 
-    def add(self, text, answer=1, salt="", priority=35, seconds=None):
-        sequence = Sequence(list(text.encode()), len(text), salt, Retention(priority, seconds))
+    def add(self, text, answer=1, salt="", priority=35, seconds=None, is_background=False):
+        sequence = Sequence(
+            list(text.encode()), len(text), salt, Retention(priority, seconds), is_background=is_background
+        )
         self.scheduler.add(sequence)
         self.final_lengths[sequence] = len(text) + answer
         return sequence
@@ -94,7 +97,9 @@ class Bench:
 
     def check_books(self):
         running, waiting, nodes = self.scheduler.running, self.scheduler.waiting, self.nodes()
-        assert running + waiting == list(self.final_lengths), "not in the order of arrival"
+        kind = attrgetter("is_background")
+        assert sorted(running + waiting, key=kind) == sorted(self.final_lengths, key=kind), "not in order of arrival"
+        assert waiting == sorted(waiting, key=kind), "a live sequence waits behind a background one"
         assert not any(sequence.tables or sequence.computed for sequence in waiting)
         assert sum(node.pins for node in nodes) == len(running)
         assert all(node.children or node.pins or set(node.blocks) != {HOLE} for node in nodes), "a useless placeholder"

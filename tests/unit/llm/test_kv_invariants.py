@@ -25,7 +25,7 @@ def longest_usable(bench, text):
     )
 
 
-def traffic(bench, chance):
+def traffic(bench, chance, background=0.0):
     longest = min(bench.scheduler.max_length or 24, 24)
     texts = ["".join(chance.choices("a.", k=longest))]
 
@@ -40,13 +40,14 @@ def traffic(bench, chance):
             texts.append(text[:longest])
             length = chance.randint(1, chance.randint(1, longest))
             salt, priority, seconds = map(chance.choice, (["", "", "", "s"], [0, 35, 35, 90], [None, 0, 3]))
-            bench.add(text[:length], chance.randint(1, longest - length + 1), salt, priority, seconds)
+            is_background = bool(background) and chance.random() < background
+            bench.add(text[:length], chance.randint(1, longest - length + 1), salt, priority, seconds, is_background)
         text = chance.choice(texts)
         assert len(bench.hit(text)) == longest_usable(bench, text)
         abort()
         oldest = list(bench.final_lengths)[:1]
         spans = bench.step(abort)
-        assert [span.sequence for span in spans[:1]] == oldest
+        assert background or [span.sequence for span in spans[:1]] == oldest
         assert sum(span.stop - span.start for span in spans) <= bench.scheduler.token_budget
 
 
@@ -54,7 +55,7 @@ def traffic(bench, chance):
 @given(GROUPS, st.integers(1, 4), st.integers(1, 16), st.integers(1, 6), st.integers(0, 2**32))
 def test_every_read_is_right_and_the_books_balance(groups, block_size, budget, max_sequences, seed):
     bench = Bench(*zip(*groups, strict=True), block_size, budget, max_sequences, reuse=seed % 8 != 7)
-    traffic(bench, random.Random(seed))
+    traffic(bench, random.Random(seed), background=0.5 * (seed % 3 == 1))
     bench.drain()
     assert bench.scheduler.kv_use == 0
     for group, pool in enumerate(bench.pools):

@@ -123,3 +123,17 @@ def test_a_step_that_failed_is_scheduled_again():
     assert bench.scheduler.schedule(0) == [(sequence, 0, 5)]
     assert bench.hit("aabbc") == ""
     assert bench.step() == [(sequence, 0, 5)]
+
+
+def test_a_live_sequence_keeps_its_blocks_while_an_older_background_one_has_any():
+    bench = Bench([None], [8], reuse=False)
+    background = bench.add("ab", answer=12, is_background=True)
+    bench.step()
+    live = bench.add("cd", answer=10)
+    while not bench.scheduler.preemptions:
+        assert live in [span.sequence for span in bench.step()]
+    assert (bench.scheduler.running, bench.scheduler.waiting) == ([live], [background])
+    assert bench.scheduler.has_room(1) and not bench.scheduler.has_room(1, is_background=True)
+    late = bench.add("e")
+    assert late in [span.sequence for span in bench.step()]
+    bench.drain()

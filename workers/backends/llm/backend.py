@@ -86,20 +86,23 @@ class LlmBackend(Generator):
         return await asyncio.to_thread(self._encoder.convert, generation)
 
     def has_room(self, run: Run | None) -> bool:
-        return self._has_room(run, self._engine.scheduler.max_sequences, 0)
+        return self._has_room(run, is_background=False)
 
     def has_spare_room(self, run: Run | None) -> bool:
-        kept_tokens = self._pool_tokens - background_share(self._pool_tokens)
-        return self._has_room(run, background_share(self._engine.scheduler.max_sequences), kept_tokens)
+        return self._has_room(run, is_background=True)
 
-    def _has_room(self, run: Run | None, most_sequences: int, kept_tokens: int) -> bool:
+    def _has_room(self, run: Run | None, *, is_background: bool) -> bool:
         with self._lock:
             taken_in, started, promised = len(self._engine.sequences), len(self._started), sum(self._started.values())
         if not taken_in + started:
             return True
-        scheduler, needed = self._engine.scheduler, kept_tokens + promised + (len(run.tokens or ()) if run else 1)
+        scheduler, needed = self._engine.scheduler, promised + (len(run.tokens or ()) if run else 1)
+        most_sequences = scheduler.max_sequences
+        if is_background:
+            needed += self._pool_tokens - background_share(self._pool_tokens)
+            most_sequences = background_share(most_sequences)
         # An empty scheduler has room for anything, since it takes that for one prompt.
-        fits = scheduler.has_room(needed) if taken_in else needed + self._block_size <= self._pool_tokens
+        fits = scheduler.has_room(needed, is_background) if taken_in else needed + self._block_size <= self._pool_tokens
         return fits and taken_in + started < most_sequences
 
     def start(self, run: Run) -> None:

@@ -22,6 +22,7 @@ class Completion:
         self.sampling, self.decoding = sampling, loaded.defaults.updated(sampling)
         retention = Retention(sampling.cache_priority, sampling.cache_seconds)
         self.sequence = Sequence(list(prompt), len(prompt), generation.cache_scope, retention)
+        self.sequence.is_background = run.is_background
         self._vocabulary, self._guard = vocabulary, guard
         plan: Plan = run.plan
         self._plan = plan

@@ -4,6 +4,7 @@
 2. A sequence starts only in a step that takes all the older ones to their newest token. So only the newest can be
    partway through its prompt, decodes come first, and the budget has a token for each.
 3. When blocks run out the newest gives up its own, to be recomputed. So the oldest always gets on.
+4. Background sequences wait behind live ones, and give up their blocks before any live one does.
 
 One thread changes it. Others may call `has_room` and `cached_length` and read the attributes, which may be stale.
 """
@@ -40,9 +41,9 @@ class StepScheduler:
     def cached_length(self, tokens: list[int], salt: str) -> int:
         return len(self.cache.match(tokens, salt)) * self._block_size
 
-    def has_room(self, prompt_tokens: int) -> bool:
-        """Whether it fits after those that wait, if nothing of it is cached and every sequence grows by a block."""
-        sequences = self.running + self.waiting
+    def has_room(self, prompt_tokens: int, is_background: bool = False) -> bool:
+        """Whether it fits after those ahead of it, if nothing of it is cached and every sequence grows by a block."""
+        sequences = self.running + [one for one in self.waiting[:] if is_background or not one.is_background]
         if not sequences:
             return True
         return len(sequences) < self.max_sequences and self._fits(
@@ -53,7 +54,9 @@ class StepScheduler:
         if not sequence.tokens:
             raise ValueError("a sequence needs at least one token")
         self._check_length(sequence)
-        self.waiting.append(sequence)
+        place = len(self.waiting) if sequence.is_background else self._count_live_waiting()
+        self.waiting.insert(place, sequence)
+        self._is_full &= place > 0
 
     def remove(self, sequence: Sequence, now: float) -> None:
         """Removes a sequence in any state, even between `schedule` and `commit`, or a second time."""
@@ -80,7 +83,10 @@ class StepScheduler:
                 budget -= stop - sequence.computed
             else:
                 self._check_length(sequence)
-                self._preempt_newest(now)
+                # A background sequence may be older than this one, and have its span already.
+                if (place := self._preempt(now)) < len(spans):
+                    _, start, stop = spans.pop(place)
+                    budget += stop - start
         return spans
 
     def commit(self, spans: list[TokenSpan]) -> None:
@@ -122,15 +128,21 @@ class StepScheduler:
         spare = self.cache.spare(others, growth=self._block_size)
         return all(cost <= left for cost, left in zip(costs, spare, strict=True))
 
-    def _preempt_newest(self, now: float) -> None:
-        sequence = self.running[-1]
+    def _count_live_waiting(self) -> int:
+        return sum(not sequence.is_background for sequence in self.waiting)
+
+    def _preempt(self, now: float) -> int:
+        """Preempts the newest background sequence, or else the newest. Returns the place that it had in `running`."""
+        place = max(range(len(self.running)), key=lambda index: (self.running[index].is_background, index))
+        sequence = self.running[place]
         # It is in both lists for a moment, and never in neither, which another thread would take for room.
-        self.waiting.insert(0, sequence)
-        self.running.pop()
+        self.waiting.insert(self._count_live_waiting() if sequence.is_background else 0, sequence)
+        del self.running[place]
         self.cache.close(sequence, now)
         sequence.computed = 0
         self.preemptions += 1
         self._is_full = False
+        return place
 
     def _count(self, sequence: Sequence) -> None:
         before = self._counted.get(sequence, 0)

@@ -41,6 +41,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)
     # While its prompt is being scored, the first position whose logits have not been seen.
     unscored: int | None = None
+    is_background: bool = False
 
     @property
     def first_logits(self) -> int:
