@@ -74,7 +74,8 @@ def fleet(options, folder, budget=""):
 async def thousand(options):
     async with fleet(options, repository("tiny", count := options.models or 1000), "512MiB") as ours:
         rate, _ = await ours.rate(range(count), CALLERS, float("inf"))
-        await asyncio.sleep(4)
+        # Until the last sweepers have ended, and their queues have been removed.
+        await asyncio.sleep(12)
         before = ours.cpu_seconds()
         await asyncio.sleep(6)
         idle = (ours.cpu_seconds() - before) / 6

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -198,8 +199,13 @@ def _read_label_file(field: str, file: Path) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
+@functools.cache
+def _defaults() -> Config:
+    return parse_config(_DEFAULTS, "")[0]
+
+
 def _fill_defaults(config: Config, name: str) -> None:
-    defaults, _ = parse_config(_DEFAULTS, "")
+    defaults = copy.deepcopy(_defaults())
     config["name"] = name
     config["version_policy"] = config.get("version_policy") or defaults["version_policy"]
     if not is_ensemble(config):
