@@ -17,7 +17,7 @@ from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.jetstream import Delivery, JetStreamError, Stored
 from ..nats.wire import Message
 
-_ANSWER_SECONDS, _SCAN_SECONDS = 10.0, 3.0
+_ANSWER_SECONDS, _SCAN_SECONDS = 5.0, 3.0
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 # The message, or the whole stream.
 _NOT_FOUND = (10037, 10043, 10057, 10059)
