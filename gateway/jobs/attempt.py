@@ -119,7 +119,7 @@ class Attempt:
         return job
 
     async def _has_memory(self, job: Job) -> bool:
-        """Waits until the job fits beside the others. False if what was read of it is too old by then."""
+        """Waits until the job fits beside the others. False if it has been deleted or stopped by then."""
         blob, started = job.submission.blob, time.monotonic()
         while self._may_start:
             try:
@@ -187,7 +187,10 @@ class Attempt:
     async def _put_back(self, job: Job, refusal: str = "") -> float:
         self.leave_window()
         refusals = job.state.refusals + bool(refusal)
-        await self._jobs.change(job, JobState(lost_runners=job.state.lost_runners, refusals=refusals, refusal=refusal))
+        queued = JobState(lost_runners=job.state.lost_runners, refusals=refusals, refusal=refusal)
+        if not await self._jobs.change(job, queued):
+            # Whoever has cancelled it is still following that up.
+            return ACK_WAIT_SECONDS
         return min(_LONGEST_DELAY_SECONDS, _RETRY_SECONDS * 2 ** min(refusals, 10)) if refusal else 0.0
 
     async def _finish(self, job: Job, end: JobState) -> float | None:

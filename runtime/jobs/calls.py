@@ -30,6 +30,7 @@ class StoreAway(InferenceError):
 
     def __init__(self, cause: object = "") -> None:
         super().__init__(Code.UNAVAILABLE, f"NATS cannot keep jobs now: {str(cause) or 'it does not answer'}")
+        self.is_full_stream = isinstance(cause, JetStreamError) and cause.is_full_stream
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ JOB, TASK = "job", "task"
 # A runner vouches for what it holds, so this only passes when it has died.
 ACK_WAIT_SECONDS = 5
 _QUEUE_BYTES = 512 << 20
-_FRESH_SECONDS, _PULL_SECONDS, _NOTICE_SECONDS = 0.5, 1.0, 0.01
+_PULL_SECONDS, _NOTICE_SECONDS = 1.0, 0.01
 _LANES_A_NOTICE = 64
 
 # Returns None once the task is done, or else in how many seconds it is to be called again.
@@ -74,17 +74,17 @@ class JobQueue(JobStream):
     def __init__(self, bus: Bus, calls: Calls, storage: Callable[[], Storage]) -> None:
         self._prefix = bus.names.internal("job-queue", "")
         config = {"name": bus.names.job_queue_stream, "subjects": [self._prefix + ">"], "retention": "workqueue"}
-        super().__init__(bus, calls, storage, config, _QUEUE_BYTES)
+        super().__init__(bus, calls, storage, config, 2 * _QUEUE_BYTES)
         # By a task's kind.
         self.handlers: dict[str, Handler] = {}
         # By tenant, as the broker last said, with what has been admitted since.
         self._waiting = Counter[str]()
-        self._unwritten = Counter[str]()
+        self._coming = Counter[str]()
         self._unannounced: set[JobLane] = set()
         self._next_notice, self._announced_at = Alarm(self._send_notice), 0.0
 
     async def _look(self) -> None:
-        lengths = await lane_lengths(self.bus)
+        lengths = await lane_lengths(self.bus, f"{JOB}.>")
         await super()._look()
         self._waiting.clear()
         for lane, length in lengths.items():
@@ -92,25 +92,26 @@ class JobQueue(JobStream):
 
     async def add_job(self, lane: JobLane, job_id: str, limit: int) -> int:
         """Adds a job's entry, unless its tenant has `limit` of them or more than the queue has left for others."""
-        await self.make()
-        now, tenant = time.monotonic(), lane.tenant
-        for since in (now - _FRESH_SECONDS, now):
-            await self.look(since)
-            waiting = self._waiting[tenant] + self._unwritten[tenant]
-            if waiting < min(limit, (self.size - self.used) // OVERHEAD_BYTES):
-                break
-        else:
-            why = "the limit (--max-waiting-jobs)" if waiting >= limit else "its share of the queue"
-            raise QuotaExceeded(f"this tenant has {waiting} jobs waiting, which is {why}", RETRY_AFTER_SECONDS)
-        self._unwritten[tenant] += 1
+        tenant = lane.tenant
+
+        def waiting() -> int:
+            return self._waiting[tenant] + self._coming[tenant]
+
+        def is_allowed() -> bool:
+            return waiting() < min(limit, (_QUEUE_BYTES - self._used) // OVERHEAD_BYTES)
+
+        if not await self._has_room(0, is_allowed, 0.5):
+            why = "the limit (--max-waiting-jobs)" if waiting() >= limit else "its share of the queue"
+            raise QuotaExceeded(f"this tenant has {waiting()} jobs waiting, which is {why}", RETRY_AFTER_SECONDS)
+        self._coming[tenant] += 1
         try:
             return await self.add(lane, QueueEntry(job_id))
         finally:
-            self._unwritten[tenant] -= 1
+            self._coming[tenant] -= 1
 
     async def add(self, lane: JobLane, entry: QueueEntry) -> int:
         sequence = await self.write(self._prefix + lane.key, encode(entry))
-        self._waiting[lane.tenant] += 1
+        self._waiting[lane.tenant] += lane.kind == JOB
         return sequence
 
     async def add_task(self, kind: str, tenant: str, data: bytes) -> None:

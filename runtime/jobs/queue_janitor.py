@@ -7,6 +7,7 @@ from typing import Any
 from ...schemas.jobs import QueueEntry, decode
 from ..nats import jetstream
 from ..nats.jetstream import Stored
+from .growing import LOCK, LOCK_SECONDS
 from .queue import JOB, JobLane, lane_consumers, lane_lengths
 from .store import SUBMISSION_SECONDS, JobStore
 
@@ -30,6 +31,11 @@ class QueueJanitor:
         if lengths := await lane_lengths(self._bus):
             await self.requeue_skipped(lengths)
             await self._remove_old_entries(now)
+        for lane in (lane for lane in lengths if lane.kind == LOCK):
+            subject = self._bus.names.internal("job-queue", lane.key)
+            lock = await jetstream.read(self._bus, self._queue.name, last_by_subj=subject)
+            if lock and now > lock.stored_at + 4 * LOCK_SECONDS:
+                await self._queue.delete(lock.sequence)
         consumers, unused, self._unused = await lane_consumers(self._bus), self._unused, {}
         for lane, info in consumers.items():
             if lane in lengths and info["num_ack_pending"]:

@@ -85,7 +85,7 @@ class JobStore:
     def stream_of(self, tenant: str) -> TenantStream:
         if (stream := self._streams.get(tenant)) is None:
             limit = self.limits.max_job_storage
-            stream = self._streams[tenant] = TenantStream(self.bus, self._calls, self._storage, tenant, limit)
+            stream = self._streams[tenant] = TenantStream(self.queue, self._storage, tenant, limit)
         return stream
 
     async def submit(

@@ -42,9 +42,10 @@ def test_accepted_jobs_survive_a_kill_of_every_process_of_up(cluster):
 
 def test_a_long_job_runs_once_and_outlives_its_gateways(cluster):
     puppet, caller = Puppet(cluster.repository, config="max_batch_size: 8"), JobCaller(cluster)
-    cluster.nats(), cluster.scheduler("--default-timeout", 1), cluster.worker()
+    cluster.nats(), cluster.scheduler("--default-timeout", 1), cluster.worker("--max-instances", 1)
     first = cluster.gateway("--drain-timeout", 0.2)
-    cluster.wait_for("puppet")
+    # It is asleep until the job comes.
+    wait_until(lambda: cluster.is_ready("puppet"))
     long = caller.submit("puppet", "long", gate="long")
     wait_until(lambda: "long" in puppet.started)
     second = JobCaller(cluster, port=(port := free_port()))

@@ -128,12 +128,27 @@ async def test_every_end_of_a_job_with_a_webhook_adds_a_task(broker):
         assert await lane_lengths(jobs.bus) == {JobLane(TASK, "webhook", "t"): 2}
 
 
+async def test_gateways_that_fill_one_stream_at_once_lose_nothing(broker):
+    async with store_on(broker, JobLimits()) as first:
+        stores = [first, *(Jobs(first.bus, Storage, JobLimits()) for _ in range(3))]
+
+        async def submit(jobs, number):
+            request = JobRequest("m", "/", body=bytes([number]) * 150_000 * (1 + number))
+            return await jobs.submit("t", request), request.body
+
+        accepted = await asyncio.gather(*[submit(stores[number % 4], number) for number in range(20)])
+        assert all([await first.body(job) == body for job, body in accepted])
+        assert await lane_lengths(first.bus) == {JobLane(JOB, "m", "t"): 20}
+
+
 async def test_a_broker_with_little_room_refuses_jobs_early_and_drops_none(cluster):
     (config := cluster.folder / "nats.conf").write_text("jetstream { max_file_store: 64MB }")
     cluster.nats("-c", config)
     async with store_on(cluster, JobLimits()) as jobs:
+        for tenant in range(12):
+            await jobs.cancel(await jobs.submit(str(tenant), SMALL))
         accepted = []
-        with pytest.raises(QuotaExceeded, match="--max-job-storage"):
+        with pytest.raises(QuotaExceeded, match="max_file_store"):
             while True:
                 accepted.append(await jobs.submit("t", LARGE))
         assert accepted and [await jobs.body(job) for job in accepted] == [LARGE.body] * len(accepted)

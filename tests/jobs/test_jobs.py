@@ -14,7 +14,7 @@ from support.models import X_TO_Y, Puppet, python_model
 from support.ports import free_port
 from support.waiting import wait_until
 
-TENANTS = ("ann", "pager", "flood", "few", "full", "many", "counted")
+TENANTS = ("ann", "pager", "flood", "few", "full", "many", "counted", "greedy")
 KEYS = "".join(f"infer key-{name} tenant={name}\n" for name in TENANTS)
 KEYS += """infer key-odd tenant=<b>.*.>
 infer key-narrow tenant=ann models=other
@@ -32,6 +32,16 @@ STRINGS = """
             lengths = np.float32([[len(text)] for text in (first if second is None else second).ravel()])
             text, none = np.array([[b"%%d bytes" %% lengths[0, 0]]], object), np.array([[b"[]"]], object)
             return [pb_utils.Tensor(name, {"text": text, "segments": none}.get(name, lengths)) for name in %r]
+"""
+INFLATER = """
+    import os, time
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            while not os.path.exists("inflate"):
+                time.sleep(0.005)
+            sizes = [int(request.inputs()[0].as_numpy().item()) for request in requests]
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", np.ones((1, n), np.float32))]) for n in sizes]
 """
 FUNCTIONS = """
 def double(number: int) -> int:
@@ -64,6 +74,7 @@ def fleet(shared_cluster):
                 return [pb_utils.InferenceResponse(error=error) for _ in requests]
     """
     python_model(fleet.repository, "refuser", X_TO_Y + "max_batch_size: 8", source)
+    python_model(fleet.repository, "inflater", X_TO_Y + "max_batch_size: 8", INFLATER)
     (fleet.folder / "app.py").write_text(FUNCTIONS)
     (fleet.folder / "keys").write_text(KEYS)
     functions = ["--model=app.py:double", "--model=app.py:count"]
@@ -277,6 +288,23 @@ def test_a_full_tenant_is_refused_and_its_results_still_fit(fleet, ann):
     assert ann.end_of(ann.submit())["status"] == "succeeded"
     full.delete(answers[0].json["id"])
     assert full.post(INFER, body, headers).status == 202
+
+
+def test_results_that_outgrow_the_room_wait_for_it_and_hold_nobody_else_up(fleet, ann):
+    greedy, body = JobCaller(fleet, "key-greedy"), body_of(2_250_000, binary_data_output=True)
+    with ThreadPoolExecutor(6) as threads:
+        jobs = list(threads.map(lambda _: greedy.post("/v2/models/inflater/infer", body).json["id"], range(6)))
+    fleet.folder.joinpath("inflate").touch()
+
+    def ended():
+        return [job for job in jobs if greedy.record(job).get("finished_at")]
+
+    wait_until(lambda: len(ended()) >= 3)
+    assert ann.result(ann.submit("inflater")).status == 200
+    while jobs:
+        jobs.remove(job := wait_until(ended)[0])
+        assert len(greedy.result(job).content) > 9_000_000
+        greedy.delete(job)
 
 
 def test_a_job_counts_once_in_its_tenants_usage(fleet):
