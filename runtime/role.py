@@ -18,7 +18,7 @@ from .process import require_free_port
 from .settings import Settings
 from .telemetry.recorder import LiveStats as LiveStats
 from .telemetry.recorder import Recorder
-from .telemetry.stats import ARRIVALS, ModelStats, StatsBook
+from .telemetry.stats import ARRIVALS, BY_BATCH_SIZE, ModelStats, StatsBook
 from .telemetry.survey import Survey
 from .telemetry.usage_book import UsageBook
 
@@ -103,7 +103,8 @@ class Role:
 
     def _send_report(self, models: list[list[Any]], rest: dict[str, Any]) -> None:
         """Sends the rows of these models, in parts if they are too many. The last part has the `rest`."""
-        data = pack({"member": self.catalog.me.id, "rows": [row for rows in models for row in rows], **rest})
+        rows = [row for rows in models for row in rows]
+        data = pack({"member": self.catalog.me.id, "counters": BY_BATCH_SIZE, "rows": rows, **rest})
         if len(data) > self.bus.max_payload and len(models) > 1:
             self._send_report(models[: len(models) // 2], {"token": ""})
             self._send_report(models[len(models) // 2 :], rest)

@@ -64,8 +64,8 @@ _BACKGROUND_US = {stage: next(_slots) for stage in ("queue", "request")}
 # The rest is by batch size: a count, and microseconds in each of the three stages. Reports leave out the unused end.
 _EXACT_SIZES = 512
 _BATCH_SIZES = (*range(1, _EXACT_SIZES + 1), *(2**power for power in range(10, 32)))
-_BY_BATCH_SIZE = next(_slots)
-ROW_LENGTH = _BY_BATCH_SIZE + 4 * len(_BATCH_SIZES)
+BY_BATCH_SIZE = next(_slots)
+ROW_LENGTH = BY_BATCH_SIZE + 4 * len(_BATCH_SIZES)
 
 _REASONS = {
     Code.DEADLINE_EXCEEDED: "REJECTED",
@@ -78,20 +78,20 @@ _SYMPTOMS = {Code.DEADLINE_EXCEEDED: TIMEOUTS, Code.RESOURCE_EXHAUSTED: REFUSALS
 
 def batch_size_at(slot: int) -> int:
     """The size of the batches that this slot counts, or 0 if it counts something else."""
-    index, stage = divmod(slot - _BY_BATCH_SIZE, 4)
+    index, stage = divmod(slot - BY_BATCH_SIZE, 4)
     return _BATCH_SIZES[index] if 0 <= index < len(_BATCH_SIZES) and not stage else 0
 
 
 class ModelStats:
     def __init__(self, row: "array[int] | memoryview[int] | None" = None) -> None:
         # Most rows never count a batch, so the slots for that are added on demand.
-        self.row = array("q", bytes(8 * _BY_BATCH_SIZE)) if row is None else row
+        self.row = array("q", bytes(8 * BY_BATCH_SIZE)) if row is None else row
         # Told the tenant of each failure. An instance's counters have none, since its meter sees every request end.
         self.on_failure: Callable[[str], None] | None = None
 
     def _make_room(self, slots: int) -> None:
         if slots > len(self.row) and isinstance(self.row, array):
-            self.row.frombytes(bytes(8 * (min(slots + -(slots - _BY_BATCH_SIZE) % 4, ROW_LENGTH) - len(self.row))))
+            self.row.frombytes(bytes(8 * (min(slots + -(slots - BY_BATCH_SIZE) % 4, ROW_LENGTH) - len(self.row))))
 
     def observe(self, histogram: Histogram, value: int, times: int = 1) -> None:
         bounds, first, total = histogram
@@ -135,7 +135,7 @@ class ModelStats:
         return count + sum(row[first:total]), microseconds + row[total]
 
     def count_batch(self, rows: int, input_us: int, infer_us: int, output_us: int, times: int = 1) -> None:
-        row, first = self.row, _BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
+        row, first = self.row, BY_BATCH_SIZE + 4 * bisect_left(_BATCH_SIZES, rows)
         self._make_room(first + 4)
         row[EXECUTIONS] += times
         row[LAST_INFERENCE_MS] = int(time.time() * 1000)
@@ -147,7 +147,7 @@ class ModelStats:
 
     def batches(self) -> Iterator[tuple[int, int, Sequence[int]]]:
         """Each size that has run, how often, and its microseconds by stage. Large ones are rounded up."""
-        for first, size in zip(range(_BY_BATCH_SIZE, len(self.row), 4), _BATCH_SIZES, strict=False):
+        for first, size in zip(range(BY_BATCH_SIZE, len(self.row), 4), _BATCH_SIZES, strict=False):
             if self.row[first]:
                 yield size, self.row[first], self.row[first + 1 : first + 4]
 
@@ -178,6 +178,12 @@ class ModelStats:
         self._make_room(slots[-1] + 1 if slots else 0)
         for slot in slots:
             self.row[slot] = max(self.row[slot], row[slot]) if slot == LAST_INFERENCE_MS else self.row[slot] + row[slot]
+
+
+def aligned(row: list[int], counters: int) -> list[int]:
+    """Moves the batch sizes of another member's row to where ours are. Its release has this many slots before them."""
+    shared = row[: min(counters, BY_BATCH_SIZE)]
+    return shared + [0] * (BY_BATCH_SIZE - len(shared)) + row[counters:] if len(row) > counters else shared
 
 
 class StatsBook(dict[tuple[str, int], ModelStats]):

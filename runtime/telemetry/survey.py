@@ -25,7 +25,7 @@ from ..nats.clock import BrokerClock
 from ..nats.wire import Message
 from ..process import in_batches, wait_for_event
 from ..queue import queues
-from .stats import StatsBook
+from .stats import LAST_INFERENCE_MS, StatsBook, aligned
 
 _ANSWER_SECONDS = 1.0
 # A member that is silent for this long is not coming back with the same counters.
@@ -113,8 +113,9 @@ class Survey:
     def _hear_report(self, message: Message) -> None:
         report = msgpack.unpackb(message.data)
         by_model, news = self._reports.get(report["member"], (0.0, {}))[1], dict[str, list[Any]]()
-        for row in report["rows"]:
-            news.setdefault(row[0], []).append(row)
+        counters = report.get("counters", LAST_INFERENCE_MS + 1)
+        for *labels, row in report["rows"]:
+            news.setdefault(labels[0], []).append([*labels, aligned(row, counters)])
         by_model.update(news)
         self._reports[report["member"]] = (time.monotonic(), by_model)
         if "processes" in report:
