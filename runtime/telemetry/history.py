@@ -45,7 +45,8 @@ class Counts(Counter[int]):
 
     def count(self, stage: str) -> int:
         histogram = stats.STAGES[stage]
-        return sum(self[slot] for slot in range(histogram.first, histogram.total))
+        # Most slots are missing, and a Counter runs Python for each of those that is indexed.
+        return sum(filter(None, map(self.get, range(histogram.first, histogram.total))))
 
     def mean(self, stage: str) -> float:
         return self[stats.STAGES[stage].total] / 1e6 / max(1, self.count(stage))
@@ -54,7 +55,7 @@ class Counts(Counter[int]):
         """Estimates a stage's percentile within its bucket. Where that holds nearly all, the total narrows it down."""
         bounds, first, total = stats.STAGES[stage]
         edges = zip((0, *bounds), (*bounds, max(bounds[-1], self[total])), strict=True)
-        buckets = [(self[slot], low, high) for slot, (low, high) in enumerate(edges, first) if self[slot]]
+        buckets = [(self[slot], low, high) for slot, (low, high) in enumerate(edges, first) if self.get(slot)]
         least, most = (sum(bucket[0] * bucket[side] for bucket in buckets) for side in (1, 2))
         rank = share * self.count(stage)
         for here, low, high in buckets:
