@@ -20,7 +20,9 @@ from ..runtime.nats.stream_setup import NO_PLACE, is_out_of_room
 from ..runtime.nats.wire import Message
 from ..runtime.process import spawn
 from ..runtime.queue import queues
+from ..runtime.queue.envelope import refuse_unopened
 from ..runtime.role import Role
+from ..schemas.errors import Code, InferenceError
 from ..schemas.fleet.catalog import ModelSpec
 from ..schemas.wire.names import OTHER_ACCOUNT
 
@@ -80,6 +82,9 @@ class OnDemandQueues:
         for message in messages:
             if self._bus.may_answer(message.reply):
                 self._bus.send(message.reply, orjson.dumps({"error": error}))
+            elif not message.reply:
+                # A plain publish hears no acknowledgement, so it is told where its answer would have gone.
+                refuse_unopened(self._bus, message.data, InferenceError(Code.UNAVAILABLE, reason))
 
     async def open(self, spec: ModelSpec) -> None:
         """Returns once the model has its queue, with the requests that were held."""

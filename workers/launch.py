@@ -45,6 +45,9 @@ class Launch:
     is_limited: bool = False
     # Whether its worker may run several instances of this version, which can then share their weights.
     has_peers: bool = False
+    # Its worker's flags.
+    memory_budget: int | None = None
+    gpu_memory_budget: int | None = None
 
     @property
     def digest(self) -> str:

@@ -81,13 +81,13 @@ def memory_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """What could still be taken, of the host and of this process's control groups. The page cache gives way."""
+    """What could still be taken, of the host and of this process's control groups. The kernel's caches give way."""
     free = [_numbers(_read("/proc/meminfo")).get("MemAvailable:", 1 << 40) << 10]
     for group, limit_file, usage_file, prefix in _limited_groups(_read("/proc/self/cgroup")):
         limit, usage = _read(f"{group}/{limit_file}").strip(), _read(f"{group}/{usage_file}").strip()
         if limit.isdigit() and usage.isdigit():
             figures = _numbers(_read(f"{group}/memory.stat"))
-            cached = figures.get(f"{prefix}active_file", 0) + figures.get(f"{prefix}inactive_file", 0)
+            cached = sum(figures.get(prefix + kind, 0) for kind in ("active_file", "inactive_file", "slab_reclaimable"))
             free.append(int(limit) - int(usage) + cached)
     return max(0, min(free))
 

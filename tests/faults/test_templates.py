@@ -176,6 +176,15 @@ async def test_a_template_whose_imports_make_forking_unsafe_is_the_instance_itse
     assert is_alive(psutil.Process((await start()).pid)) and not made.template_pids
 
 
+def test_the_hubs_library_is_not_imported_ahead_without_a_variable_that_it_would_read(monkeypatch):
+    config = {"backend": "llm", "platform": ""}
+    monkeypatch.setattr(os, "environ", {"HF_TOKEN": "t", "HF_HOME": "/hub", "HF_ENDPOINT": "http://localhost"})
+    assert launcher.framework_of(config) == "llm"
+    for name, value in [("HF_TOKEN_PATH", "/token"), ("HF_ENDPOINT", "http://me:word@localhost")]:
+        monkeypatch.setattr(os, "environ", {name: value})
+        assert launcher.framework_of(config) == "python"
+
+
 def test_an_orphan_that_was_adopted_by_chance_does_not_stay_a_zombie():
     with subprocess.Popen([sys.executable, "-S", "-c", ""], process_group=0) as stray:
         wait_until(lambda: launcher.Launcher().check() or not psutil.pid_exists(stray.pid))

@@ -124,8 +124,8 @@ async def leader(broker):
     role = SimpleNamespace(bus=bus, catalog=SimpleNamespace(storage=Storage(queue_bytes=8 * MEGABYTE)))
     await producer.subscribe(inbox := producer.new_inbox(), lambda reply: said.append(json.loads(reply.data)))
 
-    async def publish(model, data):
-        producer.send(bus.names.infer(model), data, inbox)
+    async def publish(model, data, reply=inbox):
+        producer.send(bus.names.infer(model), data, reply)
         await producer.flush()
 
     yield SimpleNamespace(bus=bus, queues=OnDemandQueues(role, lambda _: None), publish=publish, said=said)
@@ -168,12 +168,15 @@ async def test_queues_share_the_brokers_room_and_a_refused_one_says_why(leader):
     assert [stream["config"]["max_bytes"] for stream in streams] == [2 * MEGABYTE] * 6
 
     leader.queues.stand_in_for("g")
+    await leader.bus.subscribe(reply := leader.bus.new_inbox(), (answers := []).append)
     await leader.bus.flush()
     await leader.publish("g", b"refused")
-    await until(lambda: leader.queues.held)
+    await leader.publish("g", json.dumps({"reply": reply}).encode(), "")
+    await until(lambda: len(leader.queues.held.get("g", ())) == 2)
     opening = asyncio.ensure_future(leader.queues.open(spec_of("g")))
-    await until(lambda: leader.said)
+    await until(lambda: leader.said and answers)
     assert "max_streams" in leader.said[0]["error"]["description"]
+    assert "max_streams" in json.loads(answers[0].data)["error"]["message"]
     await queues.delete_queue(leader.bus, "a")
     await asyncio.wait_for(opening, PATIENCE)
 

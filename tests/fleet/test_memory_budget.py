@@ -17,7 +17,7 @@ from inferfleet.runtime.telemetry.survey import Survey
 from support.callers import body_of, floats_in
 from support.gpu.placement import pretend_driver
 from support.models import X_TO_Y, Puppet, onnx_model, parameters, python_model
-from support.pipelines import Streamer, chain, ensemble, read, read_all, stream_body
+from support.pipelines import DECOUPLED, Streamer, chain, ensemble, read, read_all, stream_body
 from support.sequences import PATIENT, STATE, Tally, output, step
 from support.waiting import until, wait_until
 
@@ -112,6 +112,8 @@ def fleet(shared_cluster):
     python_model(models, "broken", "", "raise ValueError('no weights')")
     onnx_model(models, "bare", ADD_ONE), onnx_model(models, "bare_step", ADD_ONE)
     ensemble(models, "pipeline", chain("a", "bare_step", "b"), max_batch_size=4)
+    heavy((after := Puppet(models, "after_stream", "max_batch_size: 0")).folder), after.open("later")
+    ensemble(models, "streaming", chain("streamer", "after_stream"), extra=DECOUPLED)
     start(fleet, "--model-control-mode", "explicit", "--load-model", "*")
     fleet.main = fleet.worker("--memory-budget", "220MiB")
     wait_until(fleet.is_ready)
@@ -185,6 +187,14 @@ def test_an_ensemble_and_a_nested_call_are_answered_though_their_parts_do_not_fi
         assert list(pool.map(lambda model: value(fleet, model), ["pipeline", "caller"] * 3)) == [4.0, 2.0] * 3
 
 
+async def test_a_step_loads_though_the_stream_that_feeds_it_cannot_be_evicted(fleet):
+    async with fleet.producer() as producer:
+        stream = await producer.send("streaming", stream_body(gate="later", gate_at=1, timeout=30_000_000))
+        assert "error" not in await read(stream)
+        (fleet.repository / "streamer/later").touch()
+        assert not any("error" in body for body in await read_all(stream))
+
+
 def test_a_sleeping_model_is_loaded_for_its_metadata_only_where_that_is_not_written(fleet):
     before = len(loads(fleet, "c"))
     assert fleet.get("/v2/models/c").status == 200 and len(loads(fleet, "c")) == before
@@ -231,11 +241,13 @@ def test_without_a_budget_a_repository_larger_than_its_container_is_served_all_t
     names = [f"m{number}" for number in range(7)]
     for name in names:
         heavy(Puppet(cluster.repository, name).folder, 50)
+    # It loads only once each step has loaded, or has gone to sleep.
+    ensemble(cluster.repository, "all", chain(*names), max_batch_size=4)
     start(cluster)
     flags = ["--nats-url", cluster.nats_url, "--model-repository", cluster.repository]
     worker = cluster.run([sys.executable, "-c", IN_A_CONTAINER, "worker", *flags])
-    wait_until(lambda: cluster.is_ready() and all(map(cluster.is_ready, names)))
-    assert 1 <= len(worker.instances()) <= 4
+    wait_until(lambda: cluster.is_ready() and all(map(cluster.is_ready, [*names, "all"])))
+    assert 1 <= len(worker.instances()) <= 5
     assert [value(cluster, name) for name in names] == [2.0] * 7
     assert max(len(load["beside"]) for load in loads(cluster, *names)) <= 4
 

@@ -159,3 +159,11 @@ def test_blocks_are_large_only_where_graphs_can_use_them(
     loaded = dataclasses.replace(load(tiny(family).source, dtype), device=torch.device("cuda"))
     wanted = sizing.Wanted(0, 1 << 16, 0, 0, 0)._replace(**asked)
     assert sizing.choose_sizes(wanted, loaded, 1).layout.block_size == block_size
+
+
+def test_the_pool_takes_half_of_what_the_weights_leave_of_a_budget(tiny, load, monkeypatch):
+    sizing, loaded = module("sizing"), load(tiny("llama").source, "float32")
+    monkeypatch.setattr(sizing, "memory_of", lambda _: (1 << 30, 0))
+    budget = (1 << 30) + 3200 * loaded.kv_bytes_per_token
+    layout = sizing.choose_sizes(sizing.Wanted(0, 0, 0, 0, 0), loaded, 1, budget).layout
+    assert layout.block_size * layout.block_counts[0] == 1600

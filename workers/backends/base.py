@@ -32,6 +32,8 @@ class Context:
     threads: int
     host: "Host"
     has_peers: bool = False
+    memory_budget: int | None = None
+    gpu_memory_budget: int | None = None
 
     @property
     def version_folder(self) -> Path:

@@ -56,7 +56,8 @@ class Model:
         for group in config["instance_group"]:
             if group["kind"] == "KIND_AUTO":
                 group["kind"] = "KIND_GPU" if launch.slot.kind == "GPU" else "KIND_CPU"
-        context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host, launch.has_peers)
+        sharing = launch.has_peers, launch.memory_budget, launch.gpu_memory_budget
+        context = Context(Path(launch.folder), launch.version, launch.slot, launch.threads, host, *sharing)
         self.backend, self.batching = load_with_batching(config, context, launch.name)
         if not (self.backend.only_forwards or generates_text(config)):
             log.info("model is loaded", batching=str(self.batching), max_batch_size=config["max_batch_size"])

@@ -221,6 +221,9 @@ class InstanceGroup:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
+    def count_bytes(self) -> int:
+        return self._sources.bytes_in(self.folder, self.model, self.version)
+
     def check_files(self) -> None:
         if self.is_in_place and self._spec.fingerprints:
             spawn(self._sources.warn_if_changed(self._spec, self.version), is_vital=False)

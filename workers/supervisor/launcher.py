@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from ...runtime.logs import Throttle, log
 from ...runtime.process import Child, adopting_orphans, spawn
-from ...schemas.config.model_config import backend_of, is_ensemble
+from ...schemas.config.model_config import Config, backend_of, is_ensemble
 from ..launch import CAN_FORK, NO_MARK, PRELOADED, Launch
 from .core_shares import CoreShares
 from .guardian import MARK_VARIABLE, Guardian
@@ -34,6 +34,16 @@ def template_variables() -> dict[str, str]:
     kept = {n: v for n, v in os.environ.items() if not (_SECRET_NAME.search(n) or _URL_WITH_SECRET.search(v))}
     # OpenBLAS would start its threads as numpy is imported. An instance raises the number again.
     return kept | {"OPENBLAS_NUM_THREADS": "1", MARK_VARIABLE: NO_MARK}
+
+
+def framework_of(config: Config) -> str:
+    """Whose template a model's instances are forked from."""
+    backend = backend_of(config)
+    if backend == "llm":
+        # The hub's library reads these as it is imported, such as HF_TOKEN_PATH or an HF_ENDPOINT with a password.
+        withheld = os.environ.keys() - template_variables().keys() - {"HF_TOKEN"}
+        return "python" if any(name.startswith("HF_") for name in withheld) else backend
+    return backend if backend in PRELOADED and not is_ensemble(config) else "python"
 
 
 def instance_variables(launch: Launch, mark: str) -> dict[str, str]:
@@ -142,8 +152,7 @@ class Launcher:
     async def start(self, launch: Launch, ledger: int) -> tuple[Child, socket.socket, str]:
         """Returns a process that waits for its launch, the socket to it, and its mark. Raises one of `SPAWN_ERRORS`."""
         self.guardian.start()
-        config = launch.spec.config
-        framework = backend_of(config) if backend_of(config) in PRELOADED and not is_ensemble(config) else "python"
+        framework = framework_of(launch.spec.config)
         template = self._templates.get(framework) or self._templates.setdefault(framework, _Template(framework))
         scheme = "ws" if launch.settings.nats_url.startswith("ws") else "nats"
         child, control = await template.new_instance(scheme, ledger)

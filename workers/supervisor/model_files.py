@@ -9,7 +9,7 @@ from ...runtime.nats.bus import Bus
 from ...runtime.process import StartError
 from ...runtime.storage.copies import Copies
 from ...runtime.storage.folders import require_cache_outside
-from ...runtime.storage.named import HubName, open_named
+from ...runtime.storage.named import HubName, NamedFunction, open_named
 from ...runtime.storage.opening import open_stores
 from ...runtime.storage.stores import Folder, Store, StoreError, in_thread
 from ...runtime.storage.uploads import Uploaded
@@ -41,6 +41,14 @@ class Sources:
             # Its instance says what is missing.
             return str(found[0] if found else self._folders[0].root / model)
         return str(found[0]) if found and not self._copies_all else ""
+
+    def bytes_in(self, folder: str, model: str, version: int) -> int:
+        """The size of a version's files. Raises StoreError."""
+        if isinstance(self._named.get(model), NamedFunction):
+            # Its folder is a whole project, or a home.
+            return 0
+        files = files_of_version(Folder(Path(folder).parent).files(Path(folder).name), version)
+        return sum(file.size for path, file in files.items() if not path.startswith("."))
 
     async def warn_if_changed(self, spec: ModelSpec, version: int) -> None:
         """Warns if a model's files have been overwritten, since a new instance cannot load the earlier ones."""

@@ -184,7 +184,8 @@ class Supervisor:
             bool(self._limiter.needs(spec, slot)),
             self._limiter.refusal(spec, self._models.place(spec).slots),
         )
-        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited, peers > 1)
+        sharing = peers > 1, self._options.memory_budget, self._options.gpu_memory_budget
+        launch = Launch(self._role.settings, spec, version, folder, slot, threads, name, is_limited, *sharing)
         limits = TimeLimits.of(spec.config, self._options.hang_timeout)
         instance = InstanceProcess(launch, self, self._launcher, limits, refusal, self._has_slept(launch))
         if is_limited and not refusal:
@@ -265,9 +266,10 @@ class Supervisor:
         if group := self._group_of(launch):
             group.check_files()
 
-    async def instance_loaded(self, launch: Launch, config: Config) -> None:
+    async def instance_loaded(self, launch: Launch, config: Config | None) -> None:
+        """There is no `config` while another model has this one's name."""
         await self._memory.instance_loaded(launch.name)
-        if group := self._group_of(launch):
+        if config and (group := self._group_of(launch)):
             group.config = config
             self._proven.add(launch.digest)
             if self._catalog.view.completed.get(launch.digest) != config:

@@ -4,7 +4,8 @@
 - A busy instance makes way only for a model that has waited, and only once it has had its turn. So a backlog is
   served before its model goes, and no model starves.
 - One that holds a stream or a sequence is never evicted. It is closed to new ones, and goes once it holds none.
-- A caller that waits for a sleeping model cannot go, so that model loads first, if need be beyond the budget.
+- A caller that waits for a sleeping model cannot go, nor can the streams and sequences that it has in other models.
+  So that model loads first, if need be beyond the budget.
 - Background work takes no memory from a model that live callers use.
 """
 
@@ -89,8 +90,10 @@ class _Planner:
         self._lingering = [r for r in residents if r.phase is Phase.LEAVING and r not in going]
         self._loading = [r for r in residents if r.phase is Phase.LOADING and r not in self._blocked]
         self._is_settled = not (going or self._loading)
-        # Until the configured instances have loaded, there may be more room than it seems.
-        self._is_starting = any(not resident.owes_answer for resident in self._loading)
+        # Until the configured instances have loaded, there may be more room than it seems. But an ensemble's load
+        # waits for its steps to load or to be declined.
+        self._is_starting = any(not (resident.owes_answer or resident.calls) for resident in self._loading)
+        self._held = [resident for resident in residents if resident.is_held and not resident.is_pinned]
         used, self._freeing = _total(residents), _total(going)
         self._free = {name: pool.budget - used[name] for name, pool in pools.items()}
         self._unknown_loads = sum(r.is_unknown and now - r.since < _UNKNOWN_SECONDS for r in self._loading)
@@ -129,8 +132,9 @@ class _Planner:
         return {name: size for name, size in lack.items() if size > 0}
 
     def _lent_by(self, callers: list[Resident]) -> Sizes:
-        """How far the callees of these may exceed the budget."""
-        held = _total(callers)
+        """How far the callees of these may exceed the budget: by the callers, and the callees that cannot go."""
+        called = {model for caller in callers for model in caller.calls}
+        held = _total({*callers, *(resident for resident in self._held if resident.model in called)})
         return {name: max(0, min(held[name], pool.limit - pool.budget)) for name, pool in self._pools.items()}
 
     def _shed(self) -> None:
@@ -182,7 +186,8 @@ class _Planner:
                     return self._reserve(waiter, sizes)
         lack = self._lack(sizes, lent)
         if self._is_called(waiter) and lack and not self._enough(self._removable(), lack):
-            lent = self._lent_by(self._blocked)
+            # In the end any stream or sequence may be its callers', by way of a model that has since been evicted.
+            lent = self._lent_by([*self._blocked, *(self._held if self._now >= waiter.pressed_at else ())])
             lack = self._lack(sizes, lent)
         if all(size <= self._free[name] + lent.get(name, 0) for name, size in sizes.items()):
             self._plan.load[waiter] = sizes

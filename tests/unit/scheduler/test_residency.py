@@ -119,6 +119,25 @@ def test_a_callee_exceeds_the_budget_and_is_refused_only_beyond_the_machine():
     assert decide(callers, [wanted("callee", 50)], limit=100) == {"abort": ["young"]}
 
 
+def test_a_callee_does_not_wait_for_a_stream_or_sequence_that_waits_for_it():
+    held, callee = loaded("held", 60, is_held=True), wanted("callee", 70, waited=5, deadline=NOW + 20)
+    pipeline = busy("pipeline", 5, calls={"held", "callee"})
+    assert decide([pipeline, held], [callee]) == {"load": ["callee"]}
+    assert decide([pipeline, held, busy("callee", 70)], []) == {}
+    # One that may be another caller's is waited for, but not until the deadline.
+    pipeline.calls = {"callee"}
+    assert decide([pipeline, held], [callee]) == {"close": ["held"]}
+    assert decide([pipeline, held], [wanted("callee", 70, waited=20, deadline=NOW + 5)]) == {"load": ["callee"]}
+
+
+def test_a_step_without_room_is_declined_though_its_ensemble_is_loading():
+    step = wanted("step", 40, need=Need.SPARE, backlog=0)
+    assert decide([loaded("a", 70), loaded("b", 9, phase=Phase.LOADING)], [step]) == {}
+    assert decide([loaded("a", 70), loaded("b", 9, phase=Phase.LOADING, calls={"step"})], [step]) == {
+        "decline": ["step"]
+    }
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_every_request_ends_within_the_memory_whatever_the_models_hold_or_call(seed):
     rng, models = random.Random(seed), []

@@ -1,11 +1,14 @@
 """Reading a budget, and what a machine or a container has left."""
 
 import argparse
+from types import SimpleNamespace
 
 import pytest
 
 from inferfleet.cli import values
 from inferfleet.runtime.telemetry import kernel
+from inferfleet.schemas.wire.names import Names
+from inferfleet.workers.supervisor.model_files import Sources
 
 MIB = 1 << 20
 V1, V2 = "/sys/fs/cgroup/memory", "/sys/fs/cgroup/"
@@ -26,11 +29,11 @@ CONTAINERS = {
         {
             f"{V2}/pod/memory.max": 1000 * MIB,
             f"{V2}/pod/memory.current": 900 * MIB,
-            f"{V2}/pod/memory.stat": f"anon {600 * MIB}\nshmem {100 * MIB}\ninactive_file {200 * MIB}",
+            f"{V2}/pod/memory.stat": f"shmem {100 * MIB}\ninactive_file {200 * MIB}\nslab_reclaimable {20 * MIB}",
             f"{V2}/pod/worker/memory.max": "max",
             f"{V2}/pod/worker/memory.current": 500 * MIB,
         },
-        300,
+        320,
     ),
 }
 
@@ -50,3 +53,11 @@ def test_a_size_has_binary_or_decimal_units():
     for text in ("8", "0", "-1GiB", "8 gigs", "1.2.3GiB", "GiB", "50%", ""):
         with pytest.raises(argparse.ArgumentTypeError, match="such as 512MiB"):
             values.size(text)
+
+
+def test_an_estimate_counts_a_versions_files_and_not_a_functions_neighbours(tmp_path):
+    for path, size in {"app.py": 1, "data.csv": 1000, "m/1/model": 10, "m/2/model": 100, "m/.git/copy": 1000}.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(b"\n" * size)
+    sources = Sources(SimpleNamespace(names=Names("test")), [str(tmp_path)], [f"{tmp_path}/app.py:price"], None)
+    assert [sources.bytes_in(sources.in_place(model), model, 1) for model in ("m", "price")] == [10, 0]

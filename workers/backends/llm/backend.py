@@ -44,7 +44,8 @@ class LlmBackend(Generator):
         loaded = load_model(source, revision, choose_device(context), dtype, takes_defaults)
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise LoadError(f"{type(loaded.tokenizer).__name__} cannot be served: the model needs a tokenizer.json")
-        sizes = choose_sizes(wanted, loaded, context.threads)
+        budget = context.gpu_memory_budget if loaded.device.type == "cuda" else context.memory_budget
+        sizes = choose_sizes(wanted, loaded, context.threads, budget)
         pool_tokens = sizes.layout.block_size * sizes.layout.block_counts[0]
         pool_mib = pool_tokens * loaded.kv_bytes_per_token >> 20
         vocabulary = Vocabulary(loaded.tokenizer.backend_tokenizer)

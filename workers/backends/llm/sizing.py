@@ -1,8 +1,9 @@
 """How large the KV pool and a step are: as configured, or else from the model and its device."""
 
+import os
 from typing import NamedTuple
 
-from ....runtime.telemetry.kernel import memory_bytes
+from ....runtime.telemetry.kernel import memory_bytes, memory_of
 from ....schemas.config.model_config import Config
 from ....schemas.errors import ConfigError
 from ....schemas.wire.generation import MAX_LENGTH
@@ -13,6 +14,8 @@ from .model.loading import Loaded
 from .sequence import Layout
 
 _CPU_POOL_BYTES, _CPU_POOL_SHARE, _GPU_POOL_SHARE = 2 << 30, 0.25, 0.5
+# Of what the weights leave of a budget.
+_BUDGET_SHARE = 0.5
 # Each block has books in Python, which a very small model would otherwise have millions of.
 _MOST_CPU_TOKENS, _MOST_GPU_TOKENS = 1 << 18, 1 << 21
 _BLOCK_SIZE = 16
@@ -49,12 +52,13 @@ def read_wanted(config: Config) -> Wanted:
     return wanted
 
 
-def choose_sizes(wanted: Wanted, loaded: Loaded, threads: int) -> Sizes:
+def choose_sizes(wanted: Wanted, loaded: Loaded, threads: int, budget: int | None = None) -> Sizes:
+    """`budget` is the worker's, for the memory of the model's device."""
     on_gpu = loaded.device.type == "cuda"
     max_length = min(wanted.max_length or loaded.context_length, loaded.context_length)
     max_sequences = wanted.max_sequences or (256 if on_gpu else 64)
     tokens = wanted.kv_cache_tokens or min(
-        _pool_bytes(loaded) // loaded.kv_bytes_per_token, _MOST_GPU_TOKENS if on_gpu else _MOST_CPU_TOKENS
+        _pool_bytes(loaded, budget) // loaded.kv_bytes_per_token, _MOST_GPU_TOKENS if on_gpu else _MOST_CPU_TOKENS
     )
     block_size = wanted.block_size or _block_size(loaded, tokens)
     blocks = max(2, tokens // block_size)
@@ -69,11 +73,14 @@ def _block_size(loaded: Loaded, pool_tokens: int) -> int:
     return KERNEL_BLOCK_SIZE if is_roomy and not kernel_obstacle(loaded) else _BLOCK_SIZE
 
 
-def _pool_bytes(loaded: Loaded) -> int:
+def _pool_bytes(loaded: Loaded, budget: int | None) -> int:
     if loaded.device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(loaded.device)[0] * _GPU_POOL_SHARE)
-    return min(_CPU_POOL_BYTES, int(memory_bytes() * _CPU_POOL_SHARE))
+        size = int(torch.cuda.mem_get_info(loaded.device)[0] * _GPU_POOL_SHARE)
+        taken = torch.cuda.memory_reserved(loaded.device) if budget else 0
+    else:
+        size, taken = min(_CPU_POOL_BYTES, int(memory_bytes() * _CPU_POOL_SHARE)), memory_of(os.getpid())[0]
+    return min(size, int((budget - taken) * _BUDGET_SHARE)) if budget else size
 
 
 def _cpu_step_tokens(loaded: Loaded, threads: int) -> int:

@@ -4,15 +4,13 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ....runtime.catalog import Catalog
 from ....runtime.nats.bus import retry
 from ....runtime.process import spawn
-from ....runtime.storage.stores import Folder, StoreError
+from ....runtime.storage.stores import StoreError
 from ....scheduler.policy.memory.demand import Sizes, Use
 from ....schemas.fleet.catalog import from_fields
-from ....schemas.fleet.listing import files_of_version
 from ...placement import Slot
 from ..instance_group import InstanceGroup
 from .measuring import HOST
@@ -99,13 +97,11 @@ class Footprints:
 
     def _bytes_of(self, group: InstanceGroup) -> int:
         if group.digest not in self._file_bytes:
-            folder = Path(group.folder)
             try:
-                files = files_of_version(Folder(folder.parent).files(folder.name), group.version)
+                self._file_bytes[group.digest] = group.count_bytes()
             except StoreError:
                 # Its instance says what is wrong.
                 return 0
-            self._file_bytes[group.digest] = sum(file.size for file in files.values())
         return self._file_bytes[group.digest]
 
     def note_load(self, group: InstanceGroup, sizes: Sizes, peaks: Sizes, seconds: float, is_complete: bool) -> None:
