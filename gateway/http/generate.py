@@ -27,7 +27,9 @@ async def answer_generate(core: Core, route: Route, http_request: HttpRequest, g
     target, limits = await find_described_target(core, grant, route.name, route.version), core.settings.limits
     with Exchange(core, target, grant, "http", http_request.head.headers) as exchange:
         config = core.config(route.name, route.version)
-        request = await read_json(codec.decode_generate, await read_body(core, http_request, exchange), config, limits)
+        content = await read_body(core, http_request, exchange)
+        request = await read_json(codec.decode_generate, content, config, limits, is_background=grant.is_background)
+        del content
         request.parameters |= forwarded_headers(core, http_request.head)
         if (timeout := http_request.head.headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)
@@ -50,7 +52,9 @@ async def _encode(exchange: Exchange, answer: Answer) -> bytes:
     whose = exchange.model, exchange.call.request.id
     lists = ("token_ids", "prompt_token_ids") if generates_text(exchange.target.config) else ()
     if total_bytes(answer.outputs) > LARGE_TENSOR_BYTES:
-        return await run_apart(codec.encode_generated, *whose, detached(answer), lists)
+        return await run_apart(
+            codec.encode_generated, *whose, detached(answer), lists, is_background=exchange.is_background
+        )
     return codec.encode_generated(*whose, answer, lists)
 
 

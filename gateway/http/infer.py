@@ -66,9 +66,8 @@ class HttpInference(Exchange):
                 await wait_until_described(self._core, self._head.model, self._head.version, trusts_file=True)
             text, _ = codec.split_body(content, self._head.json_length)
             if len(text) > LARGE_TEXT_BYTES:
-                body = await run_apart(
-                    codec.decode_to_bytes, bytes(text), self.target.config, self._core.settings.limits
-                )
+                arguments = bytes(text), self.target.config, self._core.settings.limits
+                body = await run_apart(codec.decode_to_bytes, *arguments, is_background=self.is_background)
             self._submit(content, body)
         except Exception as error:
             self._fail(error)
@@ -116,7 +115,8 @@ class HttpInference(Exchange):
             answer = await self.apply_extensions(answer)
             whose, how = (self.model, self.call.request.id), (self._binary, set(self.spans))
             if self._is_large(answer):
-                content, json_length = await run_apart(codec.encode_answer, *whose, detached(answer), *how)
+                call = codec.encode_answer, *whose, detached(answer), *how
+                content, json_length = await run_apart(*call, is_background=self.is_background)
             else:
                 content, json_length = codec.encode_answer(*whose, answer, *how)
             headers = codec.answer_headers(answer, json_length)

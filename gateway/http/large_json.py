@@ -4,6 +4,7 @@ A parser holds the interpreter until it has finished, so even on a thread it wou
 """
 
 import asyncio
+import contextlib
 import pickle
 import subprocess
 import sys
@@ -21,19 +22,24 @@ LARGE_TEXT_BYTES = LARGE_TENSOR_BYTES = 4 << 20
 T = TypeVar("T")
 # Each waits for one process, which may take twenty times its text's size in memory.
 _threads = ThreadPoolExecutor(2, "large json")
+# Jobs come a window at a time, and a live request would wait behind them all. So they get one of the threads.
+_background_turn = asyncio.Lock()
 
 
-async def run_apart(work: Callable[..., T], *arguments: Any) -> T:
+async def run_apart(work: Callable[..., T], *arguments: Any, is_background: bool = False) -> T:
     """Calls a function of this package in a new process, and returns its result or raises its InferenceError."""
-    outcome = await asyncio.get_running_loop().run_in_executor(_threads, _run, work, arguments)
+    async with _background_turn if is_background else contextlib.nullcontext():
+        outcome = await asyncio.get_running_loop().run_in_executor(_threads, _run, work, arguments)
     if isinstance(outcome, InferenceError):
         raise outcome
     return outcome
 
 
-async def read_json(read: Callable[..., T], text: bytes, *arguments: Any) -> T:
+async def read_json(read: Callable[..., T], text: bytes, *arguments: Any, is_background: bool = False) -> T:
     """Calls `read` on the text: here if that is short, and otherwise apart."""
-    return await run_apart(read, text, *arguments) if len(text) > LARGE_TEXT_BYTES else read(text, *arguments)
+    if len(text) > LARGE_TEXT_BYTES:
+        return await run_apart(read, text, *arguments, is_background=is_background)
+    return read(text, *arguments)
 
 
 def detached(answer: Answer) -> Answer:

@@ -32,7 +32,7 @@ async def answer_predict(core: Core, route: Route, http_request: HttpRequest, gr
         if not takes_json(config := core.config(route.name, route.version)):
             raise invalid(f"model '{route.name}' takes tensors and not plain JSON; use infer or generate")
         content = await read_body(core, http_request, exchange) or b"{}"
-        data = await read_json(_as_tensor_data, content, core.settings.limits)
+        data = await read_json(_as_tensor_data, content, core.settings.limits, is_background=grant.is_background)
         request = Request([Tensor(INPUT, "BYTES", (1, 1), data)], parameters=forwarded_headers(core, http_request.head))
         if (timeout := headers.get(TIMEOUT_HEADER)) is not None:
             codec.apply_timeout(request, timeout)

@@ -90,7 +90,7 @@ def _model_in(core: Core, path: str, body: Body, grant: Grant) -> str:
 
 async def _submit(core: Core, path: str, http_request: HttpRequest, grant: Grant) -> Response:
     async def check(content: bytes) -> tuple[Target, int]:
-        body = await _parse(core, content, http_request, is_form=path == _TRANSCRIPTIONS)
+        body = await _parse(core, content, http_request, grant, is_form=path == _TRANSCRIPTIONS)
         target = find_target(core, grant, _model_in(core, path, body, grant), None)
         rows = body.get("documents", body.get("input"))
         if body.get("stream") in (True, "true"):
@@ -135,13 +135,14 @@ async def _read(core: Core, http_request: HttpRequest, grant: Grant, *, is_form:
         content = await read_body(core, http_request, claim, is_json=not is_form)
     finally:
         core.budget.release(claim)
-    return await _parse(core, content, http_request, is_form=is_form), len(content)
+    return await _parse(core, content, http_request, grant, is_form=is_form), len(content)
 
 
-async def _parse(core: Core, content: bytes, http_request: HttpRequest, *, is_form: bool) -> Body:
+async def _parse(core: Core, content: bytes, http_request: HttpRequest, grant: Grant, *, is_form: bool) -> Body:
     if is_form:
-        return await read_json(transcriptions.read_fields, content, http_request.head.headers.get("content-type", ""))
-    return await read_json(load_object, content, core.settings.limits)
+        content_type = http_request.head.headers.get("content-type", "")
+        return await read_json(transcriptions.read_fields, content, content_type, is_background=grant.is_background)
+    return await read_json(load_object, content, core.settings.limits, is_background=grant.is_background)
 
 
 def _parameters(body: Body, headers: dict[str, str]) -> Parameters:
