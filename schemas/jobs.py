@@ -113,6 +113,8 @@ class JobState(JobRecord):
     # How often the fleet could not take it for the moment, and why it last could not.
     refusals: int = 0
     refusal: str = ""
+    # How many of those came after the model had begun to answer.
+    cut_streams: int = 0
     # The response, for one that has succeeded or failed.
     code: int = 0
     headers: list[tuple[str, str]] = []

@@ -17,6 +17,7 @@ from ...runtime.process import spawn
 from ...schemas.config.model_config import is_ensemble
 from ...schemas.errors import Code, InferenceError, QuotaExceeded
 from ...schemas.jobs import Job, JobState, JobStatus
+from ...schemas.wire.streams import stream_cut
 from ..budget import BYTES_EACH, Budget, Claim
 from ..core import Core
 from ..grants import Grant, Right
@@ -29,6 +30,8 @@ from .window import Window
 
 # A job may be what kills its gateways, but most die for other reasons.
 MOST_LOST_RUNNERS = 10
+# Workers count the crashes of a request only until it has begun to answer.
+MOST_CUT_STREAMS = 3
 _LONGEST_DELAY_SECONDS, _RETRY_SECONDS, _MEMORY_SECONDS = 60.0, 0.5, 0.02
 
 
@@ -172,7 +175,8 @@ class Attempt:
                 return await self._put_back(job)
             if outcome.code == 504 and time.time() > job.submission.expires_at - _RETRY_SECONDS:
                 return await self._finish(job, job.expiry())
-            if self._may_pass(outcome):
+            job.state.cut_streams += stream_cut(self._lane.name).message in outcome.error
+            if self._may_pass(outcome) and job.state.cut_streams < MOST_CUT_STREAMS:
                 self._window.pause(self._lane)
                 return await self._put_back(job, outcome.error)
         self._window.shares.note_cost(job.tenant, model_seconds(outcome, job.request.rows))
@@ -187,7 +191,9 @@ class Attempt:
     async def _put_back(self, job: Job, refusal: str = "") -> float:
         self.leave_window()
         refusals = job.state.refusals + bool(refusal)
-        queued = JobState(lost_runners=job.state.lost_runners, refusals=refusals, refusal=refusal)
+        queued = replace(
+            job.state, status=JobStatus.QUEUED, started_at=None, runner="", refusals=refusals, refusal=refusal
+        )
         if not await self._jobs.change(job, queued):
             # Whoever has cancelled it is still following that up.
             return ACK_WAIT_SECONDS

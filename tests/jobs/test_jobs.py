@@ -11,6 +11,7 @@ import pytest
 from support.callers import body_of, floats_in
 from support.jobs import JobCaller, job_streams
 from support.models import X_TO_Y, Puppet, python_model
+from support.pipelines import Streamer
 from support.ports import free_port
 from support.waiting import wait_until
 
@@ -63,6 +64,7 @@ def string_model(repository, name, inputs, outputs, kind):
 def fleet(shared_cluster):
     fleet = shared_cluster
     fleet.puppet, fleet.single = Puppet(fleet.repository), Puppet(fleet.repository, "single", "max_batch_size: 8")
+    fleet.streamer = Streamer(fleet.repository)
     Puppet(fleet.repository, "steps", "max_batch_size: 2 sequence_batching {}")
     string_model(fleet.repository, "embedder", ["text"], ["embedding"], "FP32")
     string_model(fleet.repository, "ranker", ["query", "document"], ["score"], "FP32")
@@ -322,3 +324,10 @@ def test_a_job_that_kills_its_instance_fails_alone(fleet):
     assert "died 3 times" in many.end_of(jobs.pop(3))["error"]
     assert [floats_in(many.result(job).json) for job in jobs] == [[n + 1] for n in range(8) if n != 3]
     assert fleet.puppet.started.count("near-3") == 3
+
+
+def test_a_job_that_kills_its_instance_after_answering_is_not_tried_for_ever(fleet, ann):
+    job = ann.post("/v2/models/streamer/generate", {"id": "deadly", "x": [1], "count": 1, "die": True}).json["id"]
+    assert ann.end_of(job)["status"] == "failed"
+    # A death that outran the answer is counted by the worker instead.
+    assert 3 <= fleet.streamer.notes("deadly").count("started") <= 9

@@ -52,5 +52,9 @@ class TritonPythonModel:
             sender.send(response, FINAL if is_last else 0)
             if orders.get("notes"):
                 self.note(request.request_id(), number)
+        if orders.get("die"):
+            # What has been sent leaves on another thread.
+            time.sleep(0.2)
+            os._exit(1)
         if not orders.get("flag_the_last"):
             sender.send(flags=FINAL)
