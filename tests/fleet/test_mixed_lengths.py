@@ -67,6 +67,8 @@ def fleet(shared_cluster):
     python_model(repository, "words", config + "response_cache { enable: true }", WORD_MODEL)
     config = "max_batch_size: 8 dynamic_batching {} instance_group { count: 2 }"
     shared_cluster.puppet = Puppet(repository, config=config + parameters(pad_inputs="x=0", max_batch_tokens=4))
+    config = "max_batch_size: 4 dynamic_batching {}" + parameters(pad_inputs="x=0", cut_outputs="y, negated")
+    shared_cluster.single = Puppet(repository, "single", config)
     onnx_model(
         repository, "fixed", "g (float[B, 3] x) => (float[B, 3] y) { y = Neg(x) }", FOUR + parameters(pad_inputs="x=0")
     )
@@ -173,3 +175,19 @@ async def test_an_idle_peer_gets_what_a_busy_instance_holds_and_one_over_the_bud
 def test_a_model_whose_file_has_no_variable_axis_does_not_load(fleet):
     (reason,) = [entry["reason"] for entry in fleet.index() if entry["name"] == "fixed"]
     assert "config.pbtxt:1: parameters.inferfleet_pad_inputs: 'x' has no variable dimension" in reason
+
+
+async def test_a_live_request_passes_the_background_ones_that_an_instance_holds(fleet):
+    def queues():
+        return fleet.get("/v2/fleet/queues").json["queues"]
+
+    async with fleet.producer() as producer:
+        held = await producer.send("single.background", {"id": "held", **body_of(gate="held")})
+        await until(lambda: fleet.single.started)
+        widths = [1, 7, 2, 8, 3, 9] * 4
+        others = [await producer.send("single.background", body_of(width=width)) for width in widths]
+        live = await producer.send("single", {"id": "live", **body_of(width=5)})
+        await until(lambda: any(q["depth"] + q["in_flight"] for q in queues() if q["model"] == "single"))
+        fleet.single.open("held")
+        assert [floats_in(await one) for one in (held, live, *others)] == [[2.0] * n for n in (1, 5, *widths)]
+    assert "live" in fleet.single.batches[1] + fleet.single.batches[2]

@@ -17,6 +17,7 @@ import tritonclient.grpc
 from inferfleet.schemas.wire.names import escape
 from support.batch import scored
 from support.batch_files import line_for, outcome_of, start_batch
+from support.jobs import JobCaller
 from support.llm.llm_models import byte_tokenizer, tiny_model
 from support.models import Puppet, python_model, write_model
 from support.observability.monitoring import OF_GENERATION, unserved
@@ -405,9 +406,12 @@ def test_an_instances_death_is_an_error_event_in_a_stream_and_an_unstreamed_requ
         ("/v1/responses", {"input": HELLO, "max_output_tokens": 5}, lambda body: body["output"][0]["content"]),
     ],
 )
-def test_a_batch_gives_what_direct_calls_do_and_adds_up_their_tokens(fleet, client, url, body, text_in):
+def test_a_job_and_a_batch_give_what_direct_calls_do_and_count_their_tokens(fleet, client, url, body, text_in):
     body = {"model": MODEL, "temperature": 0, "ignore_eos": True, **body}
-    direct = fleet.request("POST", url, body).json
+    direct, caller = fleet.request("POST", url, body).json, JobCaller(fleet)
+    result = caller.result(caller.post(url, body).json["id"]).json
+    assert (text_in(result), result.keys()) == (text_in(direct), direct.keys())
+    assert result["usage"]["total_tokens"] == direct["usage"]["total_tokens"]
     batch, output, _ = outcome_of(client, start_batch(client, [line_for(name, body, url) for name in "ab"], url))
     assert [text_in(line["response"]["body"]) for line in output] == [text_in(direct)] * 2
     assert (batch.usage.output_tokens, batch.usage.total_tokens) == (10, 2 * direct["usage"]["total_tokens"])
