@@ -30,12 +30,21 @@ class BatchStatus(StrEnum):
         return self in (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.EXPIRED, BatchStatus.CANCELLED)
 
 
+def _are_within(possible: frozenset[str] | None, models: frozenset[str] | None) -> bool:
+    return models is None or (possible is not None and possible <= models)
+
+
 class FileRecord(JobRecord):
     filename: str
     purpose: str
     created_at: int
     # Its document is kept for longer while a batch needs it.
     expires_at: float
+    # Those that the key which uploaded it may use, or those of its batch. None stands for all.
+    possible_models: frozenset[str] | None = None
+
+    def is_within(self, models: frozenset[str] | None) -> bool:
+        return _are_within(self.possible_models, models)
 
 
 def describe_file(document: Document) -> dict[str, Any]:
@@ -109,10 +118,13 @@ class BatchRecord(JobRecord):
     file_ids: tuple[str, str] | None = None
     tokens: BatchTokens | None = None
 
+    @property
+    def possible_models(self) -> frozenset[str] | None:
+        return frozenset([self.model]) if self.model else self.allowed_models
+
     def is_within(self, models: frozenset[str] | None) -> bool:
         """Whether it can only be work for these models. None stands for all."""
-        possible = frozenset([self.model]) if self.model else self.allowed_models
-        return models is None or (possible is not None and possible <= models)
+        return _are_within(self.possible_models, models)
 
     def fail(self, problem: BatchProblem) -> None:
         self.status, self.problem, self.reads_input = BatchStatus.FAILED, problem, False

@@ -9,34 +9,40 @@ from ...schemas.errors import Code, InferenceError, quoted
 from ...schemas.jobs import Document, decode, encode
 from .service import Jobs
 
+# Those that a caller's key may use, or None for all. It is shown nothing that may be of others.
+Models = frozenset[str] | None
+
 
 def new_id(prefix: str) -> str:
     """Ids sort by their age, so a list can go on after one that has been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
 
 
-def _is_shown(document: Document) -> bool:
+def _is_shown(document: Document, models: Models) -> bool:
     """One whose time is over is gone for callers at once, whenever its bytes are removed."""
-    return time.time() < (
-        decode(document.data, FileRecord).expires_at if document.kind == FILE else document.kept_until
+    if document.kind == FILE:
+        return time.time() < (file := decode(document.data, FileRecord)).expires_at and file.is_within(models)
+    return time.time() < document.kept_until and (
+        models is None or decode(document.data, BatchRecord).is_within(models)
     )
 
 
-async def require_document(jobs: Jobs, tenant: str, kind: str, document_id: str) -> Document:
+async def require_document(jobs: Jobs, tenant: str, kind: str, document_id: str, models: Models = None) -> Document:
     is_an_id = len(document_id) <= 64 and document_id.isascii()
     document = await jobs.documents.get(tenant, kind, document_id) if is_an_id else None
-    if document is None or not _is_shown(document):
+    if document is None or not _is_shown(document, models):
         why = f"there is no {kind} {quoted(document_id)}; it may have been deleted, or be too old"
         raise InferenceError(Code.NOT_FOUND, why)
     return document
 
 
-async def newest_documents(jobs: Jobs, tenant: str, kind: str) -> list[Document]:
-    return sorted(filter(_is_shown, await jobs.documents.all(tenant, kind)), key=lambda one: one.id, reverse=True)
+async def newest_documents(jobs: Jobs, tenant: str, kind: str, models: Models = None) -> list[Document]:
+    shown = [document for document in await jobs.documents.all(tenant, kind) if _is_shown(document, models)]
+    return sorted(shown, key=lambda one: one.id, reverse=True)
 
 
-async def batches_of(jobs: Jobs, tenant: str) -> list[BatchRecord]:
-    return [decode(document.data, BatchRecord) for document in await newest_documents(jobs, tenant, BATCH)]
+async def batches_of(jobs: Jobs, tenant: str, models: Models = None) -> list[BatchRecord]:
+    return [decode(document.data, BatchRecord) for document in await newest_documents(jobs, tenant, BATCH, models)]
 
 
 async def readers_of(jobs: Jobs, tenant: str, file_id: str) -> list[BatchRecord]:

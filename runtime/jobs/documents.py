@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
+from ...schemas.errors import QuotaExceeded
 from ...schemas.jobs import GROUP, Document, decode
 from .blobs import BlobWriter
 from .groups import Groups
 from .store import JobStore
-from .streams import as_token
+from .streams import RETRY_AFTER_SECONDS, as_token
 
 
 def _key(kind: str, document_id: str) -> str:
@@ -30,6 +31,12 @@ class Documents:
         document.revision = revision or document.revision
         self._store.queue.announce()
         return bool(revision)
+
+    async def require_fewer(self, tenant: str, kind: str, most: int) -> None:
+        """Raises QuotaExceeded if a tenant has this many of a kind. Lists and the janitor read them all at once."""
+        parts = self._store.stream_of(tenant).scan(f"document.{as_token(kind)}.*", headers_only=True)
+        if len({stored.subject async for part in parts for stored in part}) >= most:
+            raise QuotaExceeded(f"a tenant may have {most} objects of the kind '{kind}' stored", RETRY_AFTER_SECONDS)
 
     async def get(self, tenant: str, kind: str, document_id: str) -> Document | None:
         revision, document = await self._store.stream_of(tenant).read(_key(kind, document_id), Document)

@@ -106,6 +106,16 @@ async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
         assert await is_empty(jobs)
 
 
+async def test_a_tenants_documents_are_limited_by_kind(broker):
+    async with store_on(broker) as jobs:
+        for name in "ab":
+            await jobs.documents.require_fewer("t", "file", 2)
+            await jobs.documents.put("t", Document("file", name, b"", time.time() + HOUR))
+        await jobs.documents.require_fewer("t", "batch", 2), await jobs.documents.require_fewer("other", "file", 2)
+        with pytest.raises(QuotaExceeded, match="may have 2"):
+            await jobs.documents.require_fewer("t", "file", 2)
+
+
 async def test_a_job_between_two_cancelled_ones_is_still_taken(broker):
     async with store_on(broker) as jobs:
         first, middle, last = [await jobs.submit("t", SMALL) for _ in range(3)]

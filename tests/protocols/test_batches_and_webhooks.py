@@ -21,7 +21,7 @@ from support.observability.openapi import Described
 from support.waiting import PATIENCE, wait_until
 
 KEYS = "".join(f"infer s3cret-{name} tenant={name}\n" for name in ("ann", "bob", "lists", "full", "brief"))
-KEYS += "infer s3cret-narrow models=embedder\n"
+KEYS += "infer s3cret-narrow models=embedder\ninfer s3cret-part tenant=ann models=embedder\n"
 LARGEST, STORAGE = 4 << 20, 8 << 20
 CONFIG = """max_batch_size: 1 input { name: "text" data_type: TYPE_STRING dims: [ 1 ] }
     output { name: "vector" data_type: TYPE_FP32 dims: [ 1 ] }
@@ -248,6 +248,23 @@ def test_lists_are_paged_and_have_only_the_tenants_own(fleet, client):
     assert deleted == [batch.input_file_id for batch in batches]
 
 
+def test_a_key_sees_no_files_and_batches_of_models_that_it_may_not_use(fleet, client):
+    part = client_of(fleet, "part")
+    own, _, _ = outcome_of(part, start_batch(part, embedding_lines(["own"])))
+    other, _, _ = outcome_of(client, start_batch(client, embedding_lines(["other"], "gated")))
+    files = (other.input_file_id, other.output_file_id)
+    calls = [(call, name) for call in (part.files.retrieve, part.files.content, part.files.delete) for name in files]
+    for call, name in [*calls, (part.batches.retrieve, other.id), (part.batches.cancel, other.id)]:
+        with pytest.raises(openai.NotFoundError):
+            call(name)
+    with pytest.raises(openai.NotFoundError):
+        part.batches.create(input_file_id=other.input_file_id, endpoint=EMBEDDINGS, completion_window="24h")
+    listed = {one.id for one in (*part.files.list(), *part.batches.list())}
+    assert {own.id, own.input_file_id, own.output_file_id} <= listed and listed.isdisjoint({other.id, *files})
+    assert client.batches.retrieve(own.id) == own
+    (fleet.gated / "seen").unlink()
+
+
 def test_a_cancelled_batch_keeps_what_has_ended_and_runs_no_more(fleet, client):
     texts = ["before", "gate cancel", *(f"cancelled {n}" for n in range(30))]
     lines = embedding_lines(texts[:1]) + embedding_lines(texts[1:2], "gated")
@@ -299,6 +316,13 @@ def test_a_webhook_is_signed_for_its_tenant_alone(fleet, client):
     call = fleet.receiver.wait_for("/batch")[0]
     event = client.webhooks.unwrap(call.body, call.headers, secret=secret_of(fleet))
     assert (event.type, event.data.id) == ("batch.completed", batch.id)
+
+
+async def test_a_job_from_nats_calls_its_webhook(fleet):
+    async with fleet.client() as client:
+        job = await client.jobs.submit("embedder", {"text": [["nats"]]}, webhook=fleet.receiver.url("/nats"))
+    event = json.loads(fleet.receiver.wait_for("/nats")[0].body)
+    assert (event["type"], event["data"]["id"]) == ("job.succeeded", job.id)
 
 
 def test_no_other_server_is_called_by_a_url_a_redirect_or_a_proxy(fleet):

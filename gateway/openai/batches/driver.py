@@ -10,6 +10,7 @@ Each stage may be done twice, even by two gateways at once.
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import msgspec
@@ -43,6 +44,9 @@ _BYTES_A_JOB = 512
 _CREATION_SECONDS = 30.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _NO_ROOM_PAUSE = 0.1, 3.0, 30.0
 _NO_ROOM = "storage_limit_exceeded"
+# How many of a tenant's batches go through one stage at a time. Each takes its part of every turn of the event loop.
+_BATCHES_A_STAGE = 2
+_places = weakref.WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
 
 
 class _Unusable(Exception):
@@ -75,14 +79,24 @@ class _Driver:
 
     async def advance(self) -> BatchRecord:
         if not self._batch.total:
-            await self._validate()
+            async with self._place_in("validate"):
+                await self._validate()
         if self._is_running and self._batch.reads_input:
-            await self._submit()
+            async with self._place_in("submit"):
+                await self._submit()
         if self._is_running:
             await self._save_progress()
         if not (self._is_running or self._batch.status.has_ended):
-            await self._finalize()
+            async with self._place_in("finalize"):
+                await self._finalize()
         return self._batch
+
+    @contextlib.asynccontextmanager
+    async def _place_in(self, stage: str) -> AsyncIterator[None]:
+        async with _places.setdefault((self._tenant, stage), asyncio.Semaphore(_BATCHES_A_STAGE)):
+            # It may have been cancelled meanwhile.
+            await self._change(lambda _: None)
+            yield
 
     @property
     def _is_running(self) -> bool:
@@ -169,6 +183,8 @@ class _Driver:
 
     async def _submit(self) -> None:
         """Submits the lines that have not been, for as long as the batch runs and its tenant may have more waiting."""
+        if not self._is_running:
+            return
         refusal, refused = None, self._batch.refused
         try:
             with _as_unusable():
@@ -257,7 +273,8 @@ class _Driver:
         kept_until = now + batch.output_seconds
         for writer, file_id, what in zip(results.files, batch.file_ids or (), ("output", "error"), strict=True):
             if writer.size and not batch.status.has_ended:
-                file = encode(FileRecord(f"{batch.id}_{what}.jsonl", "batch_output", int(now), kept_until))
+                name = f"{batch.id}_{what}.jsonl"
+                file = encode(FileRecord(name, "batch_output", int(now), kept_until, batch.possible_models))
                 await self._put(writer, Document(FILE, file_id, file, kept_until))
             else:
                 await writer.discard()

@@ -36,13 +36,14 @@ async def create(core: Core, http_request: HttpRequest, grant: Grant, _: str) ->
     if head.headers.get("content-encoding", "identity").lower() != "identity":
         raise invalid("a file must be sent without Content-Encoding")
     form = FormReader(head.headers.get("content-type", ""))
+    await core.jobs.documents.require_fewer(grant.tenant, FILE, MOST_LISTED)
     await core.jobs.stream_of(grant.tenant).require_room(head.length or 0)
     writer = core.jobs.documents.writer(grant.tenant, FILE, file_id)
     core.budget.grow(claim := Claim("(files)", grant.tenant), _HELD_BYTES)
     try:
         await _receive(http_request, form, writer, limit)
         now, seconds = time.time(), _seconds_in(form) or core.jobs.limits.job_retention
-        file = FileRecord(form.filenames["file"][:_LONGEST_NAME], "batch", int(now), now + seconds)
+        file = FileRecord(form.filenames["file"][:_LONGEST_NAME], "batch", int(now), now + seconds, grant.models)
         document = Document(FILE, file_id, encode(file), file.expires_at, blob=await writer.close())
     except Exception:
         await writer.discard()
@@ -88,17 +89,17 @@ async def list_all(core: Core, http_request: HttpRequest, grant: Grant, _: str) 
     query = query_of(http_request)
     if (order := query.get("order", "desc")) not in ("asc", "desc"):
         raise invalid(f"'order' must be 'asc' or 'desc', not {quoted(order)}")
-    files = map(describe_file, await newest_documents(core.jobs, grant.tenant, FILE))
+    files = map(describe_file, await newest_documents(core.jobs, grant.tenant, FILE, grant.models))
     chosen = [file for file in files if query.get("purpose") in (None, file["purpose"])]
     return page_of(chosen, query, MOST_LISTED, MOST_LISTED, is_ascending=order == "asc")
 
 
 async def retrieve(core: Core, _: HttpRequest, grant: Grant, file_id: str) -> Body:
-    return describe_file(await require_document(core.jobs, grant.tenant, FILE, file_id))
+    return describe_file(await require_document(core.jobs, grant.tenant, FILE, file_id, grant.models))
 
 
 async def send_content(core: Core, http_request: HttpRequest, grant: Grant, file_id: str) -> None:
-    file = await require_document(core.jobs, grant.tenant, FILE, file_id)
+    file = await require_document(core.jobs, grant.tenant, FILE, file_id, grant.models)
     assert file.blob
     core.budget.grow(claim := Claim("(files)", grant.tenant), _HELD_BYTES)
     try:
@@ -113,7 +114,7 @@ async def send_content(core: Core, http_request: HttpRequest, grant: Grant, file
 
 
 async def delete(core: Core, _: HttpRequest, grant: Grant, file_id: str) -> Body:
-    file = await require_document(core.jobs, grant.tenant, FILE, file_id)
+    file = await require_document(core.jobs, grant.tenant, FILE, file_id, grant.models)
     if readers := await readers_of(core.jobs, grant.tenant, file_id):
         raise InferenceError(Code.ABORTED, f"the batch {readers[0].id} is still reading this file; try again soon")
     # A batch that ends just now writes its record again.

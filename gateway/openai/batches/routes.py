@@ -30,7 +30,7 @@ from ..errors import failure
 from . import files
 from .fields import kept_seconds, page_of, query_of
 
-USUALLY_LISTED, MOST_LISTED, MOST_OPEN = 20, 100, 256
+USUALLY_LISTED, MOST_LISTED, MOST_OPEN, MOST_KEPT = 20, 100, 256, 10_000
 MOST_PAIRS, LONGEST_KEY, LONGEST_VALUE = 16, 64, 512
 WINDOW = "([1-9][0-9]{0,5})([hms])"
 # These are about the request that makes a batch. Its lines get only the headers that are forwarded to models.
@@ -63,12 +63,13 @@ async def _create(core: Core, http_request: HttpRequest, grant: Grant, _: str) -
     if grant.has_quota:
         core.quotas.take(grant)
         core.quotas.release(grant)
+    await require_document(jobs, grant.tenant, FILE, file_id, grant.models)
     await _store(jobs, grant.tenant, batch)
     return batch.describe()
 
 
 async def _store(jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
-    await require_document(jobs, tenant, FILE, batch.input_file_id)
+    await jobs.documents.require_fewer(tenant, BATCH, MOST_KEPT)
     with as_store_away():
         open_batches = await lane_lengths(jobs.bus, JobLane(TASK, BATCH, tenant).key)
     if sum(open_batches.values()) >= MOST_OPEN:
@@ -98,22 +99,20 @@ def _metadata_in(body: Body) -> dict[str, str] | None:
 
 
 async def _list(core: Core, http_request: HttpRequest, grant: Grant, _: str) -> Body:
-    batches = [batch.describe() for batch in await batches_of(core.jobs, grant.tenant)]
+    batches = [batch.describe() for batch in await batches_of(core.jobs, grant.tenant, grant.models)]
     return page_of(batches, query_of(http_request), USUALLY_LISTED, MOST_LISTED)
 
 
 async def _retrieve(core: Core, _: HttpRequest, grant: Grant, batch_id: str) -> Body:
-    return decode((await require_document(core.jobs, grant.tenant, BATCH, batch_id)).data, BatchRecord).describe()
+    document = await require_document(core.jobs, grant.tenant, BATCH, batch_id, grant.models)
+    return decode(document.data, BatchRecord).describe()
 
 
 async def _cancel(core: Core, http_request: HttpRequest, grant: Grant, batch_id: str) -> Body:
     tenant = dict(parse_qsl(http_request.head.query, keep_blank_values=True)).get("tenant", grant.tenant)
-    if tenant != grant.tenant:
-        if grant.right < Right.MANAGE:
-            raise InferenceError(Code.PERMISSION_DENIED, "another tenant's batches need the right 'manage'")
-        batch = decode((await require_document(core.jobs, tenant, BATCH, batch_id)).data, BatchRecord)
-        if not batch.is_within(grant.models):
-            raise InferenceError(Code.PERMISSION_DENIED, "the batch is for models that this API key may not use")
+    if tenant != grant.tenant and grant.right < Right.MANAGE:
+        raise InferenceError(Code.PERMISSION_DENIED, "another tenant's batches need the right 'manage'")
+    await require_document(core.jobs, tenant, BATCH, batch_id, grant.models)
     return (await cancel_batch(core.jobs, tenant, batch_id)).describe()
 
 
