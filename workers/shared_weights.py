@@ -22,8 +22,6 @@ T = TypeVar("T")
 _LEAST_BYTES = 4 << 20
 # A copy can be twice the model's size, and must not fill a disk that the broker may need.
 _ROOM_IN_SIZES = 4
-# The descriptors of the copies that this process has locked.
-_held: list[int] = []
 
 
 def _home() -> Path:
@@ -43,12 +41,11 @@ def open_shared(files: Path, settings: object, write: Callable[[Path], object], 
         # A runtime lays weights out for this host's processor.
         folder = _home() / digest_of([socket.gethostname(), states, settings])
         _home().mkdir(0o700, parents=True, exist_ok=True)
-        # Killed instances leave theirs, and one that a loss of power has damaged must not be used.
-        _remove_unused()
+        # One that a loss of power has damaged must not be used.
+        remove_unused_weights()
         with _locked(_home(), fcntl.LOCK_EX):
             folder.mkdir(exist_ok=True)
-            _held.append(os.open(folder, os.O_RDONLY))
-            fcntl.flock(_held[-1], fcntl.LOCK_SH)
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
         (turn := folder / "lock").touch()
         with _locked(turn, fcntl.LOCK_EX):
             if not (whole := folder / "whole").exists():
@@ -71,15 +68,7 @@ def _write(whole: Path, size: int, write: Callable[[Path], object]) -> None:
         shutil.rmtree(part, ignore_errors=True)
 
 
-def release_shared() -> None:
-    """For an instance that is ending: removes the copies of which it was the last user."""
-    if _held:
-        while _held:
-            os.close(_held.pop())
-        _remove_unused()
-
-
-def _remove_unused() -> None:
+def remove_unused_weights() -> None:
     with contextlib.suppress(OSError), _locked(_home(), fcntl.LOCK_EX):
         for folder in _home().iterdir():
             with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -10,6 +10,7 @@ from inferfleet.workers.backends.onnx.operators import operators_in
 from support.backends.loading import Loaded
 from support.callers import body_of, floats_in
 from support.models import write_model
+from support.processes import is_alive
 from support.waiting import wait_until
 
 WIDTH = 2048
@@ -46,7 +47,14 @@ def test_three_instances_hold_the_weights_once_and_leave_no_copy_behind(cluster,
     assert len(shared) == 3 and len({entry.path for entry in shared}) == 1
     assert 0.9 < sum(entry.pss for entry in shared) / WEIGHTS_BYTES < 1.1
     assert sum(entry.private_dirty for entry in maps if entry not in shared) < 3 * WEIGHTS_BYTES
-    assert worker.stop() == 0
+    assert worker.stop() == 0 and not list(copies.iterdir())
+
+    worker.start()
+    wait_until(lambda: list(copies.glob("*/whole")))
+    instances = worker.instances()
+    worker.kill()
+    wait_until(lambda: not any(map(is_alive, instances)))
+    cluster.worker("--models", "another")
     wait_until(lambda: not list(copies.iterdir()))
 
 

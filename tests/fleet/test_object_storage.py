@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import os
+import sys
 import threading
 from urllib.parse import unquote
 
@@ -19,6 +20,7 @@ from support.releases import CONFIG, Releases, traffic
 from support.waiting import until, wait_until
 
 FETCHED = "fetched a model's files"
+LIMITED = 'instance_group { rate_limiter { resources { name: "R" count: 1 } } }'
 METADATA_URLS = ("AWS_METADATA_ENDPOINT", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT")
 METADATA_HOSTS = ("GCE_METADATA_HOST", "GCE_METADATA_IP")
 
@@ -75,6 +77,30 @@ async def test_a_fleet_polls_a_bucket_fetches_only_changes_and_outlasts_the_stor
     await until(lambda: not model.entries)
     await until(lambda: not list((cluster.folder / "worker-host").glob("*/*")))
     assert scheduler.log.count("cannot read a repository") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is measured only on Linux")
+async def test_models_that_take_turns_in_memory_are_fetched_once_and_follow_their_bucket(cluster, minio):
+    def publish(model, version, release):
+        minio.put(f"turns/{model.name}/{version}/model.py", model.source(release, "self.held = b'x' * (110 << 20)"))
+
+    a, b = Releases(cluster, "a"), Releases(cluster, "b")
+    for model in (a, b):
+        minio.put(f"turns/{model.name}/config.pbtxt", CONFIG + LIMITED), publish(model, 1, 10)
+    cluster.nats(), cluster.gateway()
+    places = ("--model-repository", minio.url("turns"), "--repository-cache", cluster.folder / "host")
+    cluster.role("scheduler", *places, "--metrics-port", 0, "--model-control-mode=poll", "--repository-poll-secs=0.2")
+    worker = cluster.role("worker", *places, "--memory-budget=200MiB", "--rate-limit=execution_count")
+    await until(cluster.is_ready, 90)
+    answers = [model.answer() for model in (a, b, a, b)]
+    assert {answer[0] for answer in answers} == {10} and len({answer[2] for answer in answers}) == 4
+    assert len(worker.events(FETCHED)) == 2
+
+    async with traffic(b) as load:
+        publish(a, 2, 20), publish(b, 2, 30)
+        await load.reaches(30)
+    await until(lambda: a.release == 20, 90)
+    assert [model.answer()[0] for model in (b, a)] == [30, 20]
 
 
 def test_a_checksum_covers_weights_that_a_scheduler_does_not_copy(minio, tmp_path):

@@ -27,7 +27,6 @@ from ..model.forks import exit_if_child, handle_sigterm
 from ..model.host import Host
 from ..model.loaded import Model
 from ..model.overlap import Overlap
-from ..shared_weights import release_shared
 from .assembly import assemble
 from .loop import Briefing, Work
 from .monitoring.custom_metrics import serve_custom_metrics
@@ -64,7 +63,6 @@ class Instance:
             del work  # Or the last batch's tensors would stay until the next one.
         self._ledger.vitals[BUSY_SINCE] = time.monotonic()
         self._model.close()
-        release_shared()
 
     def _do_watched(self, work: Work) -> None:
         self._ledger.vitals[BUSY_SINCE] = time.monotonic()

@@ -1,6 +1,7 @@
 """The worker: runs the instances that the catalog asks for, and answers for what they hold."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections import defaultdict
@@ -31,6 +32,7 @@ from ...schemas.wire.names import escape
 from ..launch import Fate, Launch
 from ..ledger import BUSY_SINCE, Holdings
 from ..placement import Slot, count_cores, threads_each
+from ..shared_weights import remove_unused_weights
 from . import crash_recovery
 from .gpu_meter import GpuMeter
 from .gpus import find_gpus, may_have_gpus
@@ -45,6 +47,12 @@ from .model_files import Sources
 from .model_manager import WorkerOptions
 from .model_set import ModelSet
 from .rate_limiter import RateLimiter
+
+
+async def _tidy_shared_weights() -> None:
+    # The worker may be out of threads.
+    with contextlib.suppress(RuntimeError):
+        await in_thread(lambda _: remove_unused_weights())
 
 
 class Supervisor:
@@ -93,6 +101,8 @@ class Supervisor:
         await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
         await self._models.waker.start()
         await self._leadership.start()
+        # A worker that was killed has left its copies.
+        await _tidy_shared_weights()
 
     def _restore(self, _: Message) -> None:
         spawn(retry(lambda: restore(self._role), "restore the queues"))
@@ -222,6 +232,8 @@ class Supervisor:
 
         async def see_out() -> None:
             await instance.wait()
+            if instance.launch.has_peers:
+                await _tidy_shared_weights()
             self._role.stats[instance.launch.spec.name, instance.launch.version].add(instance.ledger.stats.used_slots())
             del self._leaving[instance]
             instance.ledger.close()

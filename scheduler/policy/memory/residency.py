@@ -217,16 +217,17 @@ class _Planner:
 
     def _make_room(self, waiter: Waiter, lack: Sizes) -> bool:
         now, is_live = self._now, waiter.need <= Need.LIVE or self._is_called(waiter)
-        order = self._idle(lack) + [resident for resident in self._busy() if self._makes_way(resident, waiter)]
+        order = self._idle(lack) + [r for r in self._busy() if not r.owes_answer and self._has_had_turn(r, waiter)]
         if victims := self._enough([r for r in order if is_live or not r.is_live(now)], lack):
             for resident in victims:
                 self._remove(resident)
             return True
-        if is_live and not self._enough(removable := self._removable(), lack):
+        if not self._enough(removable := [r for r in self._removable() if is_live or not r.is_live(now)], lack):
             if self._is_called(waiter):
                 return self._unblock(waiter, removable, lack)
             if now >= waiter.due_at:
-                self._close(waiter, removable, lack, self._staying)
+                among = [r for r in self._staying if is_live or (r.is_working and not r.is_live(now))]
+                self._close(waiter, removable, lack, among)
         return False
 
     def _close(self, waiter: Waiter, removable: list[Resident], lack: Sizes, among: list[Resident]) -> bool:
@@ -236,7 +237,7 @@ class _Planner:
         needed, waited = self._enough([*removable, *lingering, *held], lack), self._now - waiter.since
         # What they hold may never end, so they open for a second at growing intervals, or their own callers starve.
         if waited < _FIRST_REOPENING_SECONDS or waited - 2 ** int(log2(waited)) > 1:
-            self._plan.close += [r for r in needed if r in held and self._now - r.since >= r.turn]
+            self._plan.close += [r for r in needed if r in held and self._has_had_turn(r, waiter)]
         return bool(needed)
 
     def _unblock(self, waiter: Waiter, removable: list[Resident], lack: Sizes) -> bool:
@@ -277,10 +278,8 @@ class _Planner:
         busy = [r for r in self._removable() if r.phase is Phase.SERVING and not r.is_idle(self._now)]
         return sorted(busy, key=lambda r: (not r.is_spare, r.is_live(self._now), r.since))
 
-    def _makes_way(self, resident: Resident, waiter: Waiter) -> bool:
+    def _has_had_turn(self, resident: Resident, waiter: Waiter) -> bool:
         now, served = self._now, self._now - resident.since
-        if resident.owes_answer:
-            return False
         if resident.is_spare or (waiter.need <= Need.LIVE and not resident.is_live(now)):
             return True
         is_pressed = waiter.pressed_at <= now < waiter.deadline - waiter.load_seconds

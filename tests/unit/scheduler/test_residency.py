@@ -84,6 +84,20 @@ def test_a_sequence_or_stream_closes_its_model_without_keeping_others_out():
     assert decide([held], [wanted("b", 60, waited=16.5)]) == {}
 
 
+def test_a_model_that_streams_is_closed_for_a_deadline_and_when_it_has_only_background_work():
+    live, jobs = busy("live", 60, load=20, is_held=True), loaded("jobs", 60, used=900, load=20, is_held=True)
+    jobs.is_working = True
+    assert decide([live], [wanted("b", 60, waited=5)]) == {}
+    assert decide([live], [wanted("b", 60, waited=5, deadline=NOW + 4)]) == {"close": ["live"]}
+    assert decide([jobs], [wanted("b", 60, waited=5)]) == {"close": ["jobs"]}
+    # Jobs take turns with each other, and close nothing that live callers use.
+    job = wanted("job", 60, waited=5, need=Need.BACKGROUND)
+    assert decide([jobs], [job]) == {}
+    live.since = jobs.since = NOW - 300
+    assert decide([jobs], [job]) == {"close": ["jobs"]}
+    assert decide([live], [job]) == decide([loaded("paused_sequence", 60, is_held=True)], [job]) == {}
+
+
 def test_background_work_takes_only_what_live_callers_have_left():
     job = wanted("job", 80, waited=100, need=Need.BACKGROUND)
     assert decide([loaded("live", 80, used=3)], [job]) == {}
