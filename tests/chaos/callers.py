@@ -12,7 +12,7 @@ import msgpack
 import nats.errors
 import numpy as np
 
-from chaos.fleet import STATELESS, TENANTS
+from chaos.fleet import TENANTS, WITH_SEQUENCES
 from inferfleet.client import InferenceError
 from support.callers import body_of, floats_in
 from support.sequences import output, step
@@ -31,7 +31,40 @@ class Outcome:
     error: str = ""
 
 
+class HttpLink:
+    """A connection to a gateway, which is made again after it breaks. A library would take the fleet's cores."""
+
+    def __init__(self, port):
+        self._port, self._streams = port, None
+
+    async def call(self, method, path, tenant, body=b"", headers=None):
+        """Returns the status, the head in lower case, and the content."""
+        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
+        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {tenant}\r\n{lines}"
+        try:
+            reader, writer = self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port)
+            writer.write(b"%bContent-Length: %d\r\n\r\n%b" % (head.encode(), len(body), body))
+            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+            return int(head.split()[1]), head, await reader.readexactly(int(header_in(head, "content-length")))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | EOFError):
+                raise InferenceError("NOT_ACCEPTED", "the connection closed") from None
+            raise
+
+    def close(self):
+        if self._streams:
+            self._streams[1].close()
+            self._streams = None
+
+
+def header_in(head, name):
+    return head.partition(f"\r\n{name}: ")[2].partition("\r\n")[0]
+
+
 class Callers:
+    longest_sequence = 200
+
     def __init__(self, fleet, dice, timeout):
         self.outcomes, self.is_running = [], False
         # After this many requests callers take their time, except while a fault is striking.
@@ -43,15 +76,7 @@ class Callers:
     async def calling(self, ways=("http", "nats", "client")):
         cluster = self._fleet.cluster
         async with cluster.client() as client, cluster.producer() as producer:
-            loops = {
-                "http": [
-                    *[(self._over_http, n, "quick", TENANTS[n // 12]) for n in range(24)],
-                    *[(self._over_http, n, "contested", TENANTS[n // 10]) for n in range(14)],
-                    *[(self._steps_over_http, n, ("saved", "own")[n // 2], TENANTS[n % 2]) for n in range(4)],
-                ],
-                "nats": [(self._over_nats, producer.connection)] * 8,
-                "client": [(self._large, client), *[(self._steps_ahead, client, m) for m in ("saved", "own") * 2]],
-            }
+            loops = self._loops(client, producer)
             self.is_running = True
             tasks = [asyncio.ensure_future(loop(*arguments)) for way in ways for loop, *arguments in loops[way]]
             try:
@@ -59,6 +84,18 @@ class Callers:
             finally:
                 self.is_running = False
                 await asyncio.gather(*tasks)
+
+    def _loops(self, client, producer):
+        """For each way of calling, the callers: a method and its arguments."""
+        return {
+            "http": [
+                *[(self._over_http, n, "quick", TENANTS[n // 12]) for n in range(24)],
+                *[(self._over_http, n, "contested", TENANTS[n // 10]) for n in range(14)],
+                *[(self._steps_over_http, n, WITH_SEQUENCES[n // 2], TENANTS[n % 2]) for n in range(4)],
+            ],
+            "nats": [(self._over_nats, producer.connection)] * 8,
+            "client": [(self._large, client), *[(self._steps_ahead, client, m) for m in WITH_SEQUENCES * 2]],
+        }
 
     async def _record(self, way, tenant, model, expected, call):
         self.outcomes.append(outcome := Outcome(way, tenant, model, expected, time.monotonic()))
@@ -86,48 +123,30 @@ class Callers:
         self._sequence_ids[model] = (self._value(), {tenant}) if tenant in users else (newest, {*users, tenant})
         return self._sequence_ids[model][0]
 
-    async def _post(self, link, number, tenant, model, body):
+    async def _post(self, link, tenant, model, body):
         body["parameters"] = (
             {**body.get("parameters", {}), "timeout": self._timeout * 10**6} if model != "quick" else {}
         )
-        data = json.dumps(body).encode()
-        try:
-            link[:] = link or await asyncio.open_connection("127.0.0.1", self._fleet.ports[number % 2])
-            reader, writer = link
-            writer.write(
-                b"POST /v2/models/%b/infer HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %b\r\n"
-                b"Content-Length: %d\r\n\r\n%b" % (model.encode(), tenant.encode(), len(data), data)
-            )
-            head = (await reader.readuntil(b"\r\n\r\n")).lower()
-            answer = json.loads(await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0])))
-        except BaseException as error:
-            if link:
-                link[1].close()
-                link.clear()
-            if isinstance(error, OSError | EOFError):
-                raise InferenceError("NOT_ACCEPTED", "the connection closed") from None
-            raise
-        if "error" in answer:
-            raise InferenceError(head.split()[1].decode(), answer["error"])
-        return floats_in(answer)[0] if model in STATELESS else output(answer)
+        status, _, content = await link.call("POST", f"/v2/models/{model}/infer", tenant, json.dumps(body).encode())
+        if "error" in (answer := json.loads(content)):
+            raise InferenceError(str(status), answer["error"])
+        return output(answer) if model in WITH_SEQUENCES else floats_in(answer)[0]
 
     async def _over_http(self, number, model, tenant):
-        link = []
+        link = HttpLink(self._fleet.ports[number % 2])
         while self.is_running:
             value = self._value()
-            await self._record(
-                "http", tenant, model, value + 1, self._post(link, number, tenant, model, body_of(value))
-            )
+            await self._record("http", tenant, model, value + 1, self._post(link, tenant, model, body_of(value)))
 
     async def _steps_over_http(self, number, model, tenant):
         """Both tenants use the same ids at the same time, so state that crosses is a wrong sum."""
-        link = []
+        link = HttpLink(self._fleet.ports[number % 2])
         while self.is_running:
-            sequence_id, total, length = self._shared_id(tenant, model), 0, self._dice.randint(1, 200)
+            sequence_id, total, length = self._shared_id(tenant, model), 0, self._dice.randint(1, self.longest_sequence)
             for index in range(length):
                 total += (x := self._dice.randint(1, 1000))
                 is_last = index == length - 1 or not self.is_running
-                call = self._post(link, number, tenant, model, step(sequence_id, x, start=not index, end=is_last))
+                call = self._post(link, tenant, model, step(sequence_id, x, start=not index, end=is_last))
                 if not await self._record("http", tenant, model, total, call) or is_last:
                     break
 

@@ -3,43 +3,33 @@
 import contextlib
 import os
 from collections import Counter
-from dataclasses import dataclass
 
 import psutil
 import redis
 
-from chaos.fleet import MODELS, STATELESS
+from chaos.fleet import MODELS, WITH_SEQUENCES
 from support.processes import is_alive
 from support.waiting import wait_until
 
 # Requests that the callers can have in flight at once.
 IN_FLIGHT = 24 + 14 + 4 + 8 + 1 + 16
-# How long after a fault a sequence may still learn that it was lost.
-_ECHO_SECONDS = 1.0
-
-
-@dataclass
-class Episode:
-    fault: str
-    began: float
-    ended: float
-
-    def touches(self, outcome):
-        return outcome.sent_at <= self.ended + _ECHO_SECONDS and outcome.ended_at >= self.began
 
 
 def _may_cause(fault, outcome):
     """The errors of docs/reference/requests.md."""
     part, code = fault.split()[1], outcome.error.partition(":")[0]
     is_lost = "sequence lost" in outcome.error
-    return {
-        "instance": outcome.model == "own" and is_lost,
-        "worker": outcome.model == "own" and is_lost,
-        "gateway": fault == "kill gateway" and outcome.way == "http" and code in ("NOT_ACCEPTED", "503"),
+    is_cut = outcome.model == "stream" and code == "UNAVAILABLE"
+    causes = {
+        "instance": (outcome.model == "own" and is_lost) or is_cut,
+        "worker": (outcome.model == "own" and is_lost) or is_cut,
+        "template": False,
+        "gateway": fault.startswith("kill") and outcome.way == "http" and code in ("NOT_ACCEPTED", "503"),
         "scheduler": False,
-        "nats": code == "NOT_ACCEPTED" or "NATS" in outcome.error,
-        "redis": outcome.model not in STATELESS and (is_lost or "Redis" in outcome.error),
-    }[part]
+        "nats": code == "NOT_ACCEPTED" or "NATS" in outcome.error or is_cut,
+        "redis": outcome.model in WITH_SEQUENCES and (is_lost or "Redis" in outcome.error),
+    }
+    return any(causes.values()) if part == "everything" else causes[part]
 
 
 def check_answers(outcomes, episodes):
@@ -87,6 +77,20 @@ def _tickets(processes):
     return [path for path in paths if "memfd:inferfleet-" in path and "ledger" not in path]
 
 
+def private_bytes(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.memory_full_info().uss
+    return 0
+
+
+def check_gone(kind, find, patience):
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not find(), patience)
+        return
+    if found := find():
+        yield f"leaked {kind}: {found[:5]}"
+
+
 def check_leaks(fleet, patience):
     """Stops the fleet's roles."""
     cluster, roles = fleet.cluster, fleet.roles
@@ -94,8 +98,8 @@ def check_leaks(fleet, patience):
     def family():
         return [*(psutil.Process(role.pid) for role in roles), *(p for role in roles for p in role.descendants())]
 
-    def templates():
-        return sum(len(role.templates()) for role in roles)
+    def instances():
+        return len(family()) - len(roles) - sum(len(role.templates()) for role in roles)
 
     with redis.Redis(port=cluster.redis_port) as store:
         leftovers = {
@@ -104,13 +108,10 @@ def check_leaks(fleet, patience):
             ],
             "keys": lambda: list(store.scan_iter()),
             "shared memory": lambda: _tickets([psutil.Process(), *family()]),
-            "instances": lambda: family() if len(family()) - templates() != len(roles) + 2 * len(MODELS) else [],
+            "instances": lambda: family() if instances() != fleet.expected_instances() else [],
         }
         for kind, find in leftovers.items():
-            with contextlib.suppress(AssertionError):
-                wait_until(lambda find=find: not find(), patience)
-            if found := find():
-                yield f"leaked {kind}: {found[:5]}"
+            yield from check_gone(kind, find, patience)
     everyone = family()
     for role in roles:
         if status := role.stop():

@@ -1,19 +1,19 @@
-"""One seeded run. The seed fixes the faults and their order, though not how processes interleave."""
+"""Seeded runs. The seed fixes the faults and their order, though not how processes interleave."""
 
 import argparse
 import asyncio
-import itertools
 import math
 import random
+import shutil
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
-from chaos import checker
+from chaos import checker, eviction, jobs
 from chaos.callers import Callers
-from chaos.fleet import FAULTS, STATELESS, Fleet
+from chaos.fleet import FAULTS, Fleet, shuffled_rounds
+from chaos.report import costs_of_faults
 from support.processes import Cluster
 
 TIMEOUT_SECONDS = 20
@@ -21,20 +21,12 @@ TIMEOUT_SECONDS = 20
 
 async def run(cluster, seed, requests, rounds, enough=math.inf):
     """Returns what went wrong, and a report. Beyond `enough` requests, the load is full only as each fault strikes."""
-    fleet, dice, episodes = Fleet(cluster), random.Random(seed), []
+    fleet, dice = Fleet(cluster), random.Random(seed)
     stormy, calm = (Callers(fleet, random.Random(seed), TIMEOUT_SECONDS) for _ in range(2))
     stormy.enough = enough
     async with stormy.calling():
-        faults = (fault for _ in itertools.count() for fault in dice.sample(FAULTS, len(FAULTS)))
-        while len(episodes) < rounds * len(FAULTS) or len(stormy.outcomes) < requests:
-            fault = next(faults)
-            stormy.is_striking = True
-            await asyncio.sleep(dice.uniform(1, 1.5))
-            await asyncio.to_thread(cluster.samples)
-            began = time.monotonic()
-            asyncio.get_running_loop().call_later(1, setattr, stormy, "is_striking", False)
-            await asyncio.to_thread(fleet.inflict, fault, dice)
-            episodes.append(checker.Episode(fault, began, time.monotonic()))
+        faults = shuffled_rounds(FAULTS, dice, rounds, lambda: len(stormy.outcomes) < requests)
+        episodes = await fleet.storm(faults, dice, stormy)
     counted, used = await settled_counts(cluster), await settled_usage(cluster)
     async with calm.calling():
         await asyncio.sleep(2)
@@ -70,28 +62,38 @@ async def settled_usage(cluster):
 
 def report(outcomes, episodes, counted):
     seen = sum(not outcome.error for outcome in outcomes)
-    lines = [
-        f"{len(outcomes):,} requests and steps; callers saw {seen:,} succeed, the fleet counted {counted.total():,}"
-    ]
-    notable = [outcome for outcome in outcomes if outcome.error or outcome.ended_at - outcome.sent_at > 0.01]
-    for fault in FAULTS:
-        touched = [o for e in episodes if e.fault == fault for o in notable if e.touches(o)]
-        waits = [
-            max((o.ended_at - o.sent_at for o in touched if (o.model in STATELESS) == is_stateless), default=0.01)
-            for is_stateless in (True, False)
-        ]
-        errors = Counter(f"{o.model} {o.error.partition(':')[0]}" for o in touched if o.error)
-        lines.append(f"{fault:17} longest wait {waits[0]:.1f} s, for a step {waits[1]:.1f} s   {dict(errors) or ''}")
-    return "\n".join(lines)
+    total = f"{len(outcomes):,} requests and steps; callers saw {seen:,} succeed, the fleet counted {counted.total():,}"
+    return f"{total}\n{costs_of_faults(outcomes, episodes)}"
+
+
+def main():
+    runs = {
+        "requests": lambda cluster: run(cluster, options.seed, options.requests, options.rounds),
+        "jobs": lambda cluster: jobs.run(cluster, options.seed, options.jobs, options.rounds, options.retention),
+        "eviction": lambda cluster: eviction.run(cluster, options.seed, options.rounds),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=runs, help="make this run, and not all three")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--requests", type=int, default=1_000_000, help="go on until this many have been sent")
+    parser.add_argument("--jobs", type=int, default=100_000, help="or, in the run of jobs, this many accepted")
+    parser.add_argument("--rounds", type=int, default=5, help="and until each fault has struck this often")
+    parser.add_argument("--retention", type=float, default=120, help="the gateways' --job-retention")
+    options, failures = parser.parse_args(), 0
+    for name in [options.only] if options.only else runs:
+        folder = Path(tempfile.mkdtemp(prefix=f"chaos-{name}-"))
+        print(f"{name}, with seed {options.seed}; the logs stay in {folder} unless it passes", flush=True)
+        with Cluster(folder) as cluster:
+            problems, text = asyncio.run(runs[name](cluster))
+        kinds = Counter(problem.partition(":")[0] for problem in problems)
+        print(text, *problems[:20], f"{len(problems)} problems {dict(kinds) or ''}", sep="\n", flush=True)
+        if problems:
+            (folder / "problems").write_text("\n".join(problems))
+            failures += 1
+        else:
+            shutil.rmtree(folder)
+    return failures
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--requests", type=int, default=1_000_000, help="go on until this many have been sent")
-    parser.add_argument("--rounds", type=int, default=5, help="and until each fault has struck this often")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-        problems, text = asyncio.run(run(cluster, options.seed, options.requests, options.rounds))
-    print(f"seed {options.seed}", text, *problems[:20], f"{len(problems)} problems", sep="\n")
-    sys.exit(bool(problems))
+    sys.exit(main())

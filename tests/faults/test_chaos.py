@@ -1,4 +1,4 @@
-"""A short chaos run, and proof that its checker sees what it looks for."""
+"""Short chaos runs, and proof that their checkers see what they look for."""
 
 import random
 import signal
@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 import redis
-from chaos import checker
+from chaos import checker, eviction, jobs
 from chaos.callers import Callers
-from chaos.fleet import Fleet, send_signal
+from chaos.fleet import Episode, Fleet, send_signal
+from chaos.job_callers import Job
 from chaos.run import run, settled_counts
 
 from support.waiting import until
@@ -19,6 +20,44 @@ async def test_every_fault_in_turn_loses_crosses_and_leaks_nothing(cluster):
     problems, report = await run(cluster, seed=1, requests=100_000, rounds=1, enough=100_000)
     print(report)
     assert problems[:10] == []
+
+
+@pytest.mark.timeout(600)
+async def test_jobs_end_once_through_kills_and_the_storage_empties(cluster):
+    faults = ["kill gateway", "kill nats", "kill instance"]
+    problems, report = await jobs.run(cluster, 1, 100, 1, retention=5, faults=faults, most_open=60, has_batches=False)
+    print(report)
+    # On a busy machine, so short a retention can pass before a caller's next look.
+    assert [problem for problem in problems if not problem.startswith("unseen")][:10] == []
+
+
+@pytest.mark.timeout(600)
+async def test_models_are_evicted_through_kills_and_every_request_ends(cluster):
+    faults = ["kill instance", "kill template", "kill everything"]
+    problems, report = await eviction.run(cluster, seed=1, rounds=1, faults=faults)
+    print(report)
+    assert problems[:10] == []
+
+
+def test_the_checks_of_jobs_catch_each_broken_promise():
+    def kinds(changes, ends=(("succeeded", 1, 2),), runs=(1,), episodes=(), other_ids=()):
+        good = {"ids": {"a"}, "accepted_at": 1, "code": 200, "status": "succeeded", "got": 6, "read_at": 2}
+        made = [Job(5, "ann", 0, **good | changes)]
+        problems = [
+            *jobs.check_results(made, retention=10),
+            *jobs.check_ends(made, dict.fromkeys([*made[0].ids, *other_ids], ends)),
+            *jobs.check_runs(made, {5: runs}, episodes),
+        ]
+        return [problem.partition(":")[0] for problem in problems]
+
+    assert kinds({}) == kinds({}, runs=(1, 3), episodes=[Episode("kill gateway", 2, 4)]) == []
+    assert kinds({"got": 7}) == ["wrong"] and kinds({"ids": set()}) == ["refused"]
+    assert kinds({"ids": {"a", "b"}}) == ["accepted twice"] and kinds({}, other_ids="b") == ["unknown job"]
+    assert kinds({"code": 404, "status": ""}) == ["lost"] and kinds({"code": 202, "status": ""}) == ["stuck"]
+    assert kinds({}, ends=[("succeeded", 1, 2), ("succeeded", 1, 3)]) == ["ended twice"]
+    assert kinds({}, ends=[("cancelled", 1, 2)]) == ["ended twice"]
+    assert kinds({"cancelled_unstarted_at": 1}) == ["ran though cancelled"]
+    assert kinds({}, runs=(1, 3), episodes=[Episode("kill redis", 2, 4)]) == ["ran again without cause"]
 
 
 async def test_the_checker_catches_a_planted_loss_a_wrong_answer_a_miscount_and_a_leak(cluster):
