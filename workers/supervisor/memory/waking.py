@@ -158,7 +158,9 @@ class Waker:
         if group and (old := group.demand):
             need = min(old.need, demand.need) if old.is_kept or not demand.backlog else demand.need
             both = (demand if demand.backlog else old)._replace(need=need, is_quiet=old.is_quiet)
-            self._models.wake(spec, version, both._replace(is_kept=old.is_kept or demand.is_kept))
+            # What was to load with no request still is, should another worker serve this one.
+            is_kept = old.is_kept or demand.is_kept or old.need is Need.SPARE
+            self._models.wake(spec, version, both._replace(is_kept=is_kept))
             return
         others = {m.id: m for m in self._catalog.view.members.values() if m.role == "worker" and m.id != self._me.id}
         reports = {name: [r for r in member.instances if r.digest == digest] for name, member in others.items()}
