@@ -86,7 +86,7 @@ def check_results(jobs, retention):
         elif not job.status:
             yield f"stuck: {job}"
         elif job.kind == "killer":
-            if (job.code, job.status) != (500, "failed") or "instance" not in job.got:
+            if (job.code, job.status) != (500, "failed") or "died 3 times" not in job.got:
                 yield f"wrong: {job}"
         elif not is_own and (job.kind, job.code, job.status) != ("cancelled", 499, "cancelled"):
             yield f"wrong: {job}"
