@@ -25,6 +25,7 @@ _SUBMITTERS, _READERS = 48, 24
 @dataclass(slots=True)
 class Job:
     number: int
+    kind: str
     tenant: str
     sent_at: float
     # Each that a 202 gave for its idempotency key.
@@ -38,12 +39,19 @@ class Job:
     got: float | str | None = None
     read_at: float = 0.0
 
-    @property
-    def kind(self):
-        for kind, every, offset in ("large", 400, 0), ("killer", 5000, 1), ("cancelled", 50, 2), ("raced", 10, 3):
-            if self.number % every == offset:
-                return kind
-        return "plain"
+
+@dataclass
+class Load:
+    """The jobs of a run. The first two are a large one and one that kills its instance."""
+
+    # Submitted, and not yet read.
+    most_open: int = 3000
+    large_every: int = 400
+    has_batches: bool = True
+
+    def kind_of(self, number):
+        periods = {"large": self.large_every, "killer": 5000, "cancelled": 50, "raced": 10}
+        return next((kind for offset, (kind, every) in enumerate(periods.items()) if number % every == offset), "plain")
 
 
 class Gateways:
@@ -68,12 +76,13 @@ class Gateways:
 
 
 class JobCallers:
-    def __init__(self, fleet, retention, most_open):
+    def __init__(self, fleet, retention, load):
         self.jobs, self.problems, self.resubmissions = [], [], 0
         # By id, each different end that a record has shown. Every job that was ever listed has an entry.
         self.ends = defaultdict(set)
         self._ports, self._retention, self._is_submitting = fleet.ports, retention, False
-        self._room, self._accepted = asyncio.Semaphore(most_open), asyncio.Queue()
+        self._room, self._accepted = asyncio.Semaphore(load.most_open), asyncio.Queue()
+        self._kind_of = load.kind_of
 
     @contextlib.asynccontextmanager
     async def calling(self):
@@ -95,7 +104,8 @@ class JobCallers:
         usual, other = Gateways(self._ports, number), Gateways(self._ports, number + 1)
         while self._is_submitting:
             await self._room.acquire()
-            self.jobs.append(job := Job(len(self.jobs), TENANTS[len(self.jobs) // 7 % 2], time.monotonic()))
+            count = len(self.jobs)
+            self.jobs.append(job := Job(count, self._kind_of(count), TENANTS[count // 7 % 2], time.monotonic()))
             await asyncio.gather(
                 *[self._submit(job, one) for one in ((usual, other) if job.kind == "raced" else (usual,))]
             )

@@ -17,6 +17,7 @@ from inferfleet.runtime.jobs.blobs import ABANDONED_SECONDS
 from support.batch_files import embedding_lines, outcome_of, start_batch
 from support.jobs import job_streams
 from support.models import X_TO_Y, python_model
+from support.waiting import until
 
 JOB_FAULTS = [*FAULTS, "kill gateway", "kill everything"]
 _LIVE_TIMEOUT_SECONDS, _BATCH_LINES, _BATCH_PAUSE_SECONDS = 60, 500, 15
@@ -147,13 +148,14 @@ async def running_batches(fleet, problems_of_each):
         is_over.set()
 
 
-async def run(cluster, seed, jobs, rounds, retention, faults=JOB_FAULTS, most_open=3000, has_batches=True):
+async def run(cluster, seed, jobs, rounds, retention, load, faults=JOB_FAULTS):
     """Returns what went wrong, and a report."""
     fleet, dice, batches, started = JobFleet(cluster, retention), random.Random(seed), [], time.monotonic()
-    live, callers = Callers(fleet, random.Random(seed), _LIVE_TIMEOUT_SECONDS), JobCallers(fleet, retention, most_open)
+    live, callers = Callers(fleet, random.Random(seed), _LIVE_TIMEOUT_SECONDS), JobCallers(fleet, retention, load)
     live.enough = 0
-    batching = running_batches(fleet, batches) if has_batches else contextlib.nullcontext()
+    batching = running_batches(fleet, batches) if load.has_batches else contextlib.nullcontext()
     async with live.calling(ways=["http"]), callers.calling(), batching:
+        await until(lambda: callers.jobs and callers.jobs[0].read_at, PATIENCE_SECONDS)
         chosen = shuffled_rounds(faults, dice, rounds, lambda: len(callers.jobs) < jobs)
         episodes = await fleet.storm(chosen, dice, live)
     ended = time.monotonic()

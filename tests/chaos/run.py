@@ -13,6 +13,7 @@ from pathlib import Path
 from chaos import checker, eviction, jobs
 from chaos.callers import Callers
 from chaos.fleet import FAULTS, Fleet, shuffled_rounds
+from chaos.job_callers import Load
 from chaos.report import costs_of_faults
 from support.processes import Cluster
 
@@ -69,7 +70,9 @@ def report(outcomes, episodes, counted):
 def main():
     runs = {
         "requests": lambda cluster: run(cluster, options.seed, options.requests, options.rounds),
-        "jobs": lambda cluster: jobs.run(cluster, options.seed, options.jobs, options.rounds, options.retention),
+        "jobs": lambda cluster: jobs.run(
+            cluster, options.seed, options.jobs, options.rounds, options.retention, Load()
+        ),
         "eviction": lambda cluster: eviction.run(cluster, options.seed, options.rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__)

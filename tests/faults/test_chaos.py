@@ -9,7 +9,7 @@ import redis
 from chaos import checker, eviction, jobs
 from chaos.callers import Callers
 from chaos.fleet import Episode, Fleet, send_signal
-from chaos.job_callers import Job
+from chaos.job_callers import Job, Load
 from chaos.run import run, settled_counts
 
 from support.waiting import until
@@ -25,7 +25,9 @@ async def test_every_fault_in_turn_loses_crosses_and_leaks_nothing(cluster):
 @pytest.mark.timeout(600)
 async def test_jobs_end_once_through_kills_and_the_storage_empties(cluster):
     faults = ["kill gateway", "kill nats", "kill instance"]
-    problems, report = await jobs.run(cluster, 1, 100, 1, retention=5, faults=faults, most_open=60, has_batches=False)
+    # The only large job ends before the first fault, since what a crash leaves of one is kept for 90 s.
+    load = Load(most_open=60, large_every=10**9, has_batches=False)
+    problems, report = await jobs.run(cluster, seed=1, jobs=100, rounds=1, retention=3, load=load, faults=faults)
     print(report)
     # On a busy machine, so short a retention can pass before a caller's next look.
     assert [problem for problem in problems if not problem.startswith("unseen")][:10] == []
@@ -42,7 +44,7 @@ async def test_models_are_evicted_through_kills_and_every_request_ends(cluster):
 def test_the_checks_of_jobs_catch_each_broken_promise():
     def kinds(changes, ends=(("succeeded", 1, 2),), runs=(1,), episodes=(), other_ids=()):
         good = {"ids": {"a"}, "accepted_at": 1, "code": 200, "status": "succeeded", "got": 6, "read_at": 2}
-        made = [Job(5, "ann", 0, **good | changes)]
+        made = [Job(5, "plain", "ann", 0, **good | changes)]
         problems = [
             *jobs.check_results(made, retention=10),
             *jobs.check_ends(made, dict.fromkeys([*made[0].ids, *other_ids], ends)),
