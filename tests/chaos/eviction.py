@@ -7,7 +7,7 @@ import numpy as np
 
 from chaos import checker
 from chaos.callers import Callers, HttpLink
-from chaos.fleet import FAULTS, TENANTS, WITH_SEQUENCES, Fleet, shuffled_rounds
+from chaos.fleet import FAULTS, RECOVERY_SECONDS, TENANTS, WITH_SEQUENCES, Fleet, shuffled_rounds
 from chaos.report import costs_of_faults
 from support.callers import body_of
 from support.models import X_TO_Y, python_model
@@ -70,7 +70,10 @@ class CrowdedFleet(Fleet):
 
     def wait_until_whole(self):
         super().wait_until_whole()
-        wait_until(lambda: self.cluster.get("/v2/fleet/status").json.get("roles", {}).get("worker") == 2)
+        wait_until(lambda: self._workers_heard() == 2, RECOVERY_SECONDS)
+
+    def _workers_heard(self):
+        return self.cluster.get("/v2/fleet/status").json.get("roles", {}).get("worker")
 
     def expected_instances(self):
         return sum(sample.value for sample in self.cluster.samples("inferfleet_instances_ready"))

@@ -25,6 +25,8 @@ FAULTS = [
 ]
 # Longer than any limit after which the fleet takes a part for dead.
 FREEZE_SECONDS = 6
+# For every role to start at once, on a busy machine.
+RECOVERY_SECONDS = 120
 # How long after a fault a sequence may still learn that it was lost.
 _ECHO_SECONDS = 1.0
 _QUICK = """
@@ -103,9 +105,11 @@ class Fleet:
             with contextlib.suppress(OSError):
                 return self.cluster.request("GET", "/v2/health/ready", port=port).status == 200
 
-        wait_until(lambda: all(map(is_ready, [*self.ports, self.cluster.http_port])))
-        for model in self.awake:
-            self.cluster.wait_for(model, 2)
+        def is_on_both(model):
+            return self.cluster.is_ready(model) and self.cluster.metric("inferfleet_instances_ready", model) >= 2
+
+        wait_until(lambda: all(map(is_ready, [*self.ports, self.cluster.http_port])), RECOVERY_SECONDS)
+        wait_until(lambda: all(map(is_on_both, self.awake)), RECOVERY_SECONDS)
 
     def expected_instances(self):
         return 2 * len(self.awake)
