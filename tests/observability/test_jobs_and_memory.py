@@ -111,9 +111,9 @@ def test_each_key_sees_and_cancels_its_own_jobs_and_batches_and_a_manager_all(fl
     text = wait_until(lambda: batch in (found := ask(fleet, "status")) and found)
     assert re.search(rf"{batch} +embedder +{re.escape(BEN)} +in_progress +\S+ +2/3", text) and running in text
 
-    for name, wanted in ("ann", others[0]), ("ann", batch), ("deputy", batch):
+    for name, wanted, why in ("ann", others[0], "403"), ("ann", batch, "403"), ("deputy", batch, "not found"):
         refused = cancel(fleet, name, wanted, "--tenant", BEN)
-        assert refused.returncode == 1 and "403" in refused.stderr
+        assert refused.returncode == 1 and why in refused.stderr
     done = cancel(fleet, "ann", batch, running)
     assert (done.returncode, done.stdout) == (1, f"{batch}: not found\n{running}: cancelled\n")
     assert cancel(fleet, "boss", batch, *others, "--tenant", BEN).returncode == 0
