@@ -218,6 +218,18 @@ def test_versions_wake_one_by_one_and_a_change_is_tried_though_it_does_not_fit_b
     assert "no good" in fleet.request("POST", "/v2/repository/models/added/load").json["error"]
 
 
+async def test_a_busy_version_does_not_starve_another(fleet):
+    async with fleet.producer() as producer:
+        await producer.ask("versions.v2", body_of())
+        ahead = [await producer.send("versions.v2", body_of(sleep=0.6)) for _ in range(3)]
+        before, rare = len(loads(fleet, "versions")), await producer.send("versions.v1", body_of())
+        while not rare.has_answer and len(loads(fleet, "versions")) < before + 3:
+            await ahead.pop(0)
+            ahead.append(await producer.send("versions.v2", body_of(sleep=0.6)))
+        assert rare.has_answer and floats_in(await rare) == [2.0]
+        await asyncio.gather(*ahead)
+
+
 async def test_background_work_wakes_a_model_but_evicts_none_that_live_callers_use(fleet):
     async with fleet.producer() as producer:
         assert floats_in(await producer.ask("a", body_of())) == [2.0]

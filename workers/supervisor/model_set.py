@@ -25,10 +25,10 @@ class ModelSet:
         options: WorkerOptions,
         footprints: Footprints,
         new_group: Callable[[ModelSpec, int], InstanceGroup],
-        running: Callable[[str], int],
+        running: Callable[[str, int], int],
         on_change: Callable[[], None],
     ) -> None:
-        """`running` counts a model's requests that instances which are leaving still run."""
+        """`running` counts a version's requests that instances which are leaving still run."""
         self.managers: dict[str, ModelManager] = {}
         # The serving specs of those that it has a device for.
         self.specs: dict[str, ModelSpec] = {}

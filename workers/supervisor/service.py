@@ -181,8 +181,8 @@ class Supervisor:
     def group_changed(self, group: InstanceGroup) -> None:
         self._models.settle(group.model)
 
-    def _still_running(self, model: str) -> int:
-        held = [instance.ledger.read() for instance in self._leaving if instance.launch.spec.name == model]
+    def _still_running(self, model: str, version: int) -> int:
+        held = [i.ledger.read() for i in self._leaving if (i.launch.spec.name, i.launch.version) == (model, version)]
         return sum(len(own.running) + len(own.answered) for own in held)
 
     def start_instance(self, spec: ModelSpec, version: int, folder: str, slot: Slot) -> InstanceProcess:

@@ -21,7 +21,6 @@ from ....scheduler.policy.memory.homes import Home, in_order, needs_another
 from ....schemas.config.sequences import has_sequences
 from ....schemas.errors import InferenceError
 from ....schemas.fleet.catalog import InstanceReport, Member, ModelSpec, State
-from ....schemas.wire.limits import UNLIMITED
 from ....schemas.wire.messages import decode
 from ....schemas.wire.names import Lane, split_subject
 from ..instance_group import Demand, InstanceGroup
@@ -63,7 +62,9 @@ class _Looks:
 
 
 class Waker:
-    def __init__(self, role: Role, models: Sleepers, footprints: Footprints, running: Callable[[str], int]) -> None:
+    def __init__(
+        self, role: Role, models: Sleepers, footprints: Footprints, running: Callable[[str, int], int]
+    ) -> None:
         self._bus, self._catalog, self._me = role.bus, role.catalog, role.catalog.me
         self._models, self._footprints, self._running = models, footprints, running
         self._arrivals = Arrivals(self._bus, self._hear)
@@ -86,7 +87,7 @@ class Waker:
     def _hear(self, model: str, is_live: bool) -> None:
         self._models.resume(model)
         spec, sleeping, now = self._models.specs.get(model), self._models.sleeping(model), time.monotonic()
-        if spec and sleeping == spec.versions[:1] == spec.versions[-1:] and not self._running(model):
+        if spec and sleeping == spec.versions[:1] == spec.versions[-1:] and not self._running(model, sleeping[0]):
             need = Need.LIVE if is_live or has_sequences(spec.config) else Need.BACKGROUND
             self._offer(spec, sleeping[0], Demand(need, now, 1, now + spec.default_timeout, True), None, 0)
             pause = _LOOK_SECONDS
@@ -118,7 +119,7 @@ class Waker:
 
     async def _look(self, model: str, looks: _Looks) -> bool:
         """Has each sleeping version follow its part of the queue. Returns whether the queue holds anything."""
-        running = self._running(model)
+        running = {version: self._running(model, version) for version in self._models.sleeping(model)}
         state = await queues.state_of(self._bus, model)
         if state.messages and state.first != looks.first:
             looks.first_since = time.monotonic() if looks.first else looks.since
@@ -131,7 +132,7 @@ class Waker:
         for version in self._models.sleeping(model):
             spec = self._models.specs[model]
             lanes = {lane: count for lane, count in state.by_lane.items() if spec.version_for(lane.version) == version}
-            if (backlog := sum(lanes.values()) - running) > 0:
+            if (backlog := sum(lanes.values()) - running.get(version, 0)) > 0:
                 need = Need.BACKGROUND if all(map(spec.is_background, lanes)) else Need.LIVE
                 self._offer(spec, version, Demand(need, looks.since, backlog, looks.deadline, True), looks, backlog)
             elif (group := self._models.group(spec, version)) and (old := group.demand) and old.backlog:
@@ -148,7 +149,7 @@ class Waker:
         if not (stored and isinstance(lane, Lane)):
             return spec.default_timeout
         with contextlib.suppress(InferenceError):
-            parameters = decode(stored.data, UNLIMITED)[0].get("parameters")
+            parameters = decode(stored.data, self._bus.settings.limits)[0].get("parameters")
         limits = spec.policy_of(lane).limits(parameters, spec.default_timeout)
         return min(limits.total, limits.in_queue)
 
@@ -160,7 +161,9 @@ class Waker:
             both = (demand if demand.backlog else old)._replace(need=need, is_quiet=old.is_quiet)
             # What was to load with no request still is, should another worker serve this one.
             is_kept = old.is_kept or demand.is_kept or old.need is Need.SPARE
-            self._models.wake(spec, version, both._replace(is_kept=is_kept))
+            # The looks begin anew when another version is evicted, which must not cost this one its place.
+            since = min(old.since, both.since) if old.backlog else both.since
+            self._models.wake(spec, version, both._replace(since=since, is_kept=is_kept))
             return
         others = {m.id: m for m in self._catalog.view.members.values() if m.role == "worker" and m.id != self._me.id}
         reports = {name: [r for r in member.instances if r.digest == digest] for name, member in others.items()}
