@@ -157,9 +157,9 @@ class _Command:
         self.jobs()
 
     def jobs(self) -> None:
-        self.flag("--max-job-bytes", values.count, _GATEWAY.max_job_bytes, "BYTES", "the largest job")
+        self.flag("--max-job-bytes", values.size, _GATEWAY.max_job_bytes, "SIZE", "the largest job")
         meaning = "refuse a tenant's jobs once they, their results and its files take this much"
-        self.flag("--max-job-storage", values.count, _GATEWAY.max_job_storage, "BYTES", meaning)
+        self.flag("--max-job-storage", values.size, _GATEWAY.max_job_storage, "SIZE", meaning)
         meaning = "the most jobs of one tenant that have not ended"
         self.flag("--max-waiting-jobs", values.count, _GATEWAY.max_waiting_jobs, "N", meaning)
         meaning = "a job that has not ended this long after it was accepted expires"

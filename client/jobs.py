@@ -72,15 +72,15 @@ class AsyncJobs:
             if "ticket" in body:
                 producer.tickets.release(body["ticket"]["id"])
 
-    async def get(self, job_id: str, wait: float = 0) -> Job:
+    async def get(self, job: Job | str, wait: float = 0) -> Job:
         """Reads a job, once it has ended or `wait` seconds have passed."""
-        return _job_in(await self._until_ended("get", job_id, wait))
+        return _job_in(await self._until_ended("get", job, wait))
 
-    async def result(self, job_id: str, timeout: float | None = None) -> Result:
+    async def result(self, job: Job | str, timeout: float | None = None) -> Result:
         """Waits for a job's end, and returns or raises what `infer` would have. Raises TimeoutError if it goes on."""
-        body = await self._until_ended("result", job_id, inf if timeout is None else timeout)
-        if (job := _job_in(body)).finished_at is None:
-            raise TimeoutError(f"job {job.id} is still {job.status}")
+        body = await self._until_ended("result", job, inf if timeout is None else timeout)
+        if (found := _job_in(body)).finished_at is None:
+            raise TimeoutError(f"job {found.id} is still {found.status}")
         attached, producer = None, await self._connect()
         if "ticket" in body:
             ticket = tickets.check_ticket(producer.bus, body["ticket"])
@@ -91,13 +91,13 @@ class AsyncJobs:
                 tickets.release_ticket(producer.bus, ticket)
         return as_result(body["id"], parse_answer(body, attached))
 
-    async def cancel(self, job_id: str) -> Job:
+    async def cancel(self, job: Job | str) -> Job:
         """A job that has ended stays as it is."""
-        return _job_in(await self._ask("cancel", {"job": job_id}))
+        return _job_in(await self._ask("cancel", {"job": _id_of(job)}))
 
-    async def delete(self, job_id: str) -> None:
+    async def delete(self, job: Job | str) -> None:
         """Removes a job and its result, after cancelling it if it has not ended."""
-        await self._ask("delete", {"job": job_id})
+        await self._ask("delete", {"job": _id_of(job)})
 
     async def list(self) -> list[Job]:
         """All of this tenant's jobs, oldest first."""
@@ -107,13 +107,13 @@ class AsyncJobs:
             jobs += [from_fields(Job, record) for record in page["jobs"]]
         return jobs
 
-    async def _until_ended(self, action: str, job_id: str, seconds: float) -> Body:
+    async def _until_ended(self, action: str, job: Job | str, seconds: float) -> Body:
         """Asks again while the job goes on, or while no gateway can say, for as long as there is time."""
         deadline = time.monotonic() + seconds
         while True:
             try:
                 wait = min(max(0.0, deadline - time.monotonic()), _WAIT_SECONDS)
-                body = await self._ask(action, {"job": job_id, "wait": wait}, wait)
+                body = await self._ask(action, {"job": _id_of(job), "wait": wait}, wait)
                 if body["job"]["finished_at"] is not None or time.monotonic() >= deadline:
                     return body
             except InferenceError as error:
@@ -137,6 +137,10 @@ class AsyncJobs:
         return reply
 
 
+def _id_of(job: Job | str) -> str:
+    return job.id if isinstance(job, Job) else job
+
+
 def _job_in(reply: Body) -> Job:
     return from_fields(Job, reply["job"])
 
@@ -150,17 +154,17 @@ class Jobs:
     def submit(self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[JobOptions]) -> Job:
         return self._wait(self._jobs.submit(model, inputs, **options))
 
-    def get(self, job_id: str, wait: float = 0) -> Job:
-        return self._wait(self._jobs.get(job_id, wait))
+    def get(self, job: Job | str, wait: float = 0) -> Job:
+        return self._wait(self._jobs.get(job, wait))
 
-    def result(self, job_id: str, timeout: float | None = None) -> Result:
-        return self._wait(self._jobs.result(job_id, timeout))
+    def result(self, job: Job | str, timeout: float | None = None) -> Result:
+        return self._wait(self._jobs.result(job, timeout))
 
-    def cancel(self, job_id: str) -> Job:
-        return self._wait(self._jobs.cancel(job_id))
+    def cancel(self, job: Job | str) -> Job:
+        return self._wait(self._jobs.cancel(job))
 
-    def delete(self, job_id: str) -> None:
-        self._wait(self._jobs.delete(job_id))
+    def delete(self, job: Job | str) -> None:
+        self._wait(self._jobs.delete(job))
 
     def list(self) -> list[Job]:
         return self._wait(self._jobs.list())

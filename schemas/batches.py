@@ -9,7 +9,9 @@ from msgspec import Struct
 from .jobs import Document, JobRecord, decode
 
 # The kinds of their documents. A batch's task has the same kind.
-FILE, BATCH = "file", "batch"
+FILE, BATCH, BATCH_KEY = "file", "batch", "batch-key"
+# Its task and its key are stored before a batch is, and wait this long for it.
+CREATION_SECONDS = 30.0
 # A batch has this long after its window to write its files.
 GRACE_SECONDS = 86_400.0
 ENDPOINTS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings")
@@ -72,6 +74,15 @@ class BatchTokens(Struct):
     input: int = 0
     cached: int = 0
     output: int = 0
+
+
+class BatchKey(JobRecord):
+    """Names the batch that an Idempotency-Key has made, since a batch's id tells its age and not its key."""
+
+    batch_id: str
+    # Of the request.
+    digest: bytes
+    created_at: float
 
 
 class BatchPlan(JobRecord):

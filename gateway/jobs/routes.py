@@ -70,9 +70,10 @@ class JobRoutes:
             self._core.budget.release(claim)
 
     async def find(self, tenant: str, grant: Grant, job_id: str) -> Job:
-        if not grant.allows((job := await self._jobs.get(tenant, job_id)).request.model):
-            raise unknown_job(job.id)
-        return job
+        if (job := await self._jobs.find(tenant, job_id)) and grant.allows(job.request.model):
+            return await self._jobs.refresh(job)
+        may_ask = self._core.keys.is_on and grant.right >= Right.MANAGE and tenant == grant.tenant
+        raise unknown_job(job_id, ". Another tenant's needs ?tenant=NAME" if may_ask else "")
 
     async def wait(self, job: Job, seconds: float, give_up: asyncio.Event) -> Job:
         self._waits.add(give_up)

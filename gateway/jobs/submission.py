@@ -9,6 +9,7 @@ from ...schemas.errors import invalid
 from ...schemas.jobs import JobRequest, JobTooLarge
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.limits import RequestLimits
+from ...schemas.wire.messages import load_json
 from ...schemas.wire.requests import RequestBody, decode_json
 from ..budget import Claim
 from ..core import Core, Target
@@ -109,6 +110,8 @@ async def submit_for_route(core: Core, route: Route, http_request: HttpRequest, 
         rows, limits = 1, core.settings.limits
         if route.action == "generate":
             await read_json(_check_generate, content, generates_text(target.config), limits)
+        elif route.action == "predict":
+            await read_json(_check_json, content or b"{}", limits)
         elif route.action == "infer" and (json_length := http_request.head.headers.get(JSON_LENGTH_HEADER)) != "0":
             rows = await read_json(_check_inference, bytes(codec.split_body(content, json_length)[0]), limits)
         return target, max(1, min(rows, target.config["max_batch_size"]))
@@ -121,6 +124,10 @@ def _check_inference(text: bytes, limits: RequestLimits) -> int:
     if any("shared_memory_region" in (entry.parameters or ()) for entry in (*body.inputs, *(body.outputs or ()))):
         raise invalid("a job cannot use shared memory, which may be gone or on another host when it runs")
     return body.inputs[0].shape[0] if body.inputs and body.inputs[0].shape else 1
+
+
+def _check_json(text: bytes, limits: RequestLimits) -> None:
+    load_json(text, limits)
 
 
 def _check_generate(text: bytes, is_text: bool, limits: RequestLimits) -> None:

@@ -99,7 +99,7 @@ OPERATIONS = (
         "Runs a file's lines as jobs",
         _BATCH,
         {JSON: ref("BatchRequest")},
-        headers=("webhook",),
+        headers=("idempotencyKey", "webhook"),
     ),
     Operation("get", "/v1/batches", "listBatches", "The tenant's batches", _page("Batch"), query=_BATCHES_QUERY),
     Operation("get", "/v1/batches/{batch}", "getBatch", "One of them, with its progress", _BATCH),

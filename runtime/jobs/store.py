@@ -54,8 +54,9 @@ _LOOK_AGAIN_SECONDS = 3.0
 _ASK_SECONDS = 2.0
 
 
-def unknown_job(job_id: str) -> InferenceError:
-    return InferenceError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}; it may have been deleted, or be too old")
+def unknown_job(job_id: str, hint: str = "") -> InferenceError:
+    message = f"there is no job {quoted(job_id)}; it may have been deleted, or be too old{hint}"
+    return InferenceError(Code.NOT_FOUND, message)
 
 
 def lane_of(job: Job) -> JobLane:
@@ -171,6 +172,15 @@ class JobStore:
         await self.read_state(job)
         if not job.status.has_ended and time.time() > job.submission.expires_at:
             await self.expire(job)
+        return await self.as_shown(job)
+
+    async def as_shown(self, job: Job) -> Job:
+        """Has a job whose runner has died read as queued. Nobody stores that for as long as its model is away."""
+        if job.status is JobStatus.RUNNING and not await self.ask_runner(job, HOLDS):
+            revision = job.revision
+            await self.read_state(job)
+            if job.revision == revision:
+                job.state.status, job.state.started_at = JobStatus.QUEUED, None
         return job
 
     async def scan(self, tenant: str, group: str = "", after: int = 0) -> AsyncGenerator[list[Job], None]:

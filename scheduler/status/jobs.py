@@ -135,6 +135,7 @@ async def _read_heads(
 async def _job(store: Jobs, tenant: str, job_id: str) -> OpenJob | None:
     if job := await store.find(tenant, job_id):
         await store.read_state(job)
+        await store.as_shown(job)
     if not job or job.status.has_ended:
         return None
     return OpenJob(job.id, job.request.model, tenant, job.status.value, job.submission.created_at, job.state.started_at)

@@ -4,7 +4,7 @@ The doctor explains slow requests. This is about what does not serve, and reques
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ...runtime.nats.storage_probe import by_broker
@@ -42,7 +42,7 @@ class Problem:
     failures: int = 0
 
 
-def find_problems(history: History, now: Snapshot, silent: list[str]) -> list[Problem]:
+def find_problems(history: History, now: Snapshot, silent: list[str], with_jobs: Collection[str]) -> list[Problem]:
     """Lists the problems. Models that have the same one share an entry, so that a lost worker is one line."""
     waited_for = {signal.model for signal in now.signals if signal.depth}
     merged, of_requests = dict[tuple[str, str, str], Problem](), list[Problem]()
@@ -60,6 +60,7 @@ def find_problems(history: History, now: Snapshot, silent: list[str]) -> list[Pr
             shared.failures += one.failures
     # In a large fleet some requests always fail, and must not bury what is down.
     problems = [*_of_brokers(history), *_of_fleet(now.view, silent), *merged.values()]
+    problems += _of_jobs(now.view, with_jobs)
     problems += sorted(of_requests, key=lambda one: -one.failures)
     return sorted(problems, key=lambda one: one.severity != ERROR)
 
@@ -74,6 +75,14 @@ def _of_fleet(view: FleetView, silent: list[str]) -> Iterator[Problem]:
         yield Problem(WARNING, "no scheduler runs", "No model can be loaded or changed until one starts.")
     if silent:
         yield Problem(WARNING, "figures are missing", f"The figures lack {', '.join(silent)}, which did not answer.")
+
+
+def _of_jobs(view: FleetView, models: Collection[str]) -> Iterator[Problem]:
+    def serves(spec: ModelSpec | None) -> bool:
+        return bool(spec and any(view.status(spec, version).state is State.READY for version in spec.versions))
+
+    if away := sorted(model for model in models if not serves((view.specs or {}).get(model))):
+        yield Problem(WARNING, "jobs are waiting", "Their model does not serve. They expire unless it does.", away)
 
 
 def _naming(spec: ModelSpec, version: int | None) -> str:

@@ -32,7 +32,8 @@ class FleetFigures(NamedTuple):
 
     async def summarise(self, namespace: str) -> Summary:
         # In a thread, so that a gateway's requests do not wait for the diagnosis of a large fleet.
-        return await asyncio.to_thread(summarise, namespace, self.history, self.now, self.kv_use, self.usage)
+        with_jobs = {one.model for one in self.lanes.jobs} if self.lanes else set[str]()
+        return await asyncio.to_thread(summarise, namespace, self.history, self.now, self.kv_use, self.usage, with_jobs)
 
 
 async def read_summary(store: Jobs, survey: Survey, view: FleetView) -> Summary:

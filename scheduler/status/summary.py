@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
@@ -139,9 +139,14 @@ class Summary:
 
 
 def summarise(
-    namespace: str, history: History, now: Snapshot, kv_use: Mapping[str, float], usage: list[UsageEntry] | None = None
+    namespace: str,
+    history: History,
+    now: Snapshot,
+    kv_use: Mapping[str, float],
+    usage: list[UsageEntry] | None = None,
+    with_jobs: Collection[str] = (),
 ) -> Summary:
-    """Builds the fleet's summary. `kv_use` is by instance."""
+    """Builds the fleet's summary. `kv_use` is by instance, and `with_jobs` names the models that have jobs open."""
     roles = Counter(member.role for member in history.view.members.values())
     specs = sorted((history.view.specs or {}).items())
     silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
@@ -152,7 +157,7 @@ def summarise(
         seconds=history.seconds,
         roles={role: roles[role] for role in ("gateway", "scheduler", "worker")},
         silent=silent,
-        problems=find_problems(history, now, silent),
+        problems=find_problems(history, now, silent, with_jobs),
         findings=diagnose(history),
         workers=[_worker(member) for _, member in sorted(now.view.members.items()) if member.role == "worker"],
         models=[_model(spec, history.models[name], now, signals.get(name), kv_use) for name, spec in specs],

@@ -80,6 +80,27 @@ def test_jobs_wait_for_their_model_and_for_nats(cluster):
     assert floats_in(caller.result(job).json)[0] == 2
 
 
+def test_a_job_whose_gateway_and_model_have_gone_is_queued_and_named_in_the_status(cluster):
+    model, caller = Releases(cluster, "model").publish(1, release=1), JobCaller(cluster)
+    cluster.nats(), cluster.scheduler("--model-control-mode=explicit", "--load-model=model")
+    gateway = cluster.gateway()
+    wait_until(lambda: "gateway is ready" in gateway.log and model.entries.get("1", [None])[0])
+    worker = cluster.worker()
+    job = caller.submit("model", gate="run")
+    wait_until(lambda: model.is_at("run"))
+    assert caller.record(job)["status"] == "running"
+    gateway.kill(), worker.kill()
+    gateway.start()
+    wait_until(lambda: gateway.log.count("gateway is ready") == 2)
+    model.unload()
+    wait_until(lambda: caller.record(job).get("status") == "queued")
+
+    def problems():
+        return [(one["title"], one["models"]) for one in cluster.get("/v2/fleet/status").json["problems"]]
+
+    wait_until(lambda: ("jobs are waiting", ["model"]) in problems())
+
+
 def test_jobs_expire_and_the_storage_returns_to_empty(cluster):
     puppet, caller = Puppet(cluster.repository), JobCaller(cluster)
     Puppet(cluster.repository, "unserved")

@@ -81,7 +81,7 @@ def fleet(shared_cluster):
     (fleet.folder / "keys").write_text(KEYS)
     functions = ["--model=app.py:double", "--model=app.py:count"]
     flags = ["--api-keys", fleet.folder / "keys", "--http-header-forward-pattern", "x-.*", "--allow-client-shm"]
-    flags += ["--max-job-bytes", JOB_BYTES, "--max-job-storage", STORAGE_BYTES, "--max-waiting-jobs", WAITING]
+    flags += ["--max-job-bytes", "8MiB", "--max-job-storage", STORAGE_BYTES, "--max-waiting-jobs", WAITING]
     fleet.second_port = free_port()
     fleet.nats(), fleet.redis(), fleet.scheduler(*functions), fleet.worker(*functions), fleet.gateway(*flags)
     fleet.role("gateway", "--http-port", fleet.second_port, *flags)
@@ -185,6 +185,7 @@ REFUSALS = [
     (404, "version 2", "/v2/models/puppet/versions/2/infer", body_of(), {}),
     (404, "model_not_found", "/v1/embeddings", {"model": "absent"}, {}),
     (400, "not valid JSON", INFER, b"{", {}),
+    (400, "not valid JSON", "/v2/models/double/predict", b"{", {}),
     (400, "streamed", "/v2/models/puppet/generate_stream", {"x": [1]}, {}),
     (400, "streamed", "/v2/models/count/predict", {"number": 1}, {}),
     (400, "streamed", "/v1/chat/completions", {"model": "puppet", "stream": True}, {}),
@@ -246,6 +247,7 @@ def test_a_job_is_its_tenants_alone_and_no_key_is_stored(fleet, ann):
         assert job not in JobCaller(fleet, key).call("GET", "/v2/jobs").content.decode()
     assert JobCaller(fleet, "key-odd").call("GET", f"/v2/jobs/{job}?tenant=ann").status == 403
     assert JobCaller(fleet, "key-boss").call("GET", f"/v2/jobs/{job}?tenant=ann").json["id"] == job
+    assert "?tenant=" in JobCaller(fleet, "key-boss").record(job)["error"]
     assert JobCaller(fleet).call("GET", f"/v2/jobs/{job}").status == 401
     assert [ann.call("GET", f"/v2/jobs/{name}").status for name in ("*", ">", "a%20b", "0" * 32)] == [404] * 4
     assert JobCaller(fleet, "key-narrow").post(INFER, body_of()).status == 403

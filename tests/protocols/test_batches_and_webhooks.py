@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -217,6 +218,7 @@ def test_a_file_with_no_lines_or_too_many_fails_before_anything_runs(fleet, clie
     [
         ({"endpoint": "/v1/moderations"}, 400, "'endpoint' must be one of"),
         ({"completion_window": "soon"}, 400, "'completion_window'"),
+        ({"completion_window": "48h"}, 400, "at most '86400s'"),
         ({"metadata": {"a": 1}}, 400, "'metadata'"),
         ({"output_expires_after": {"anchor": "created_at", "seconds": 1}}, 400, "from 3600"),
         ({"input_file_id": "file.>*"}, 404, "there is no file"),
@@ -246,6 +248,24 @@ def test_lists_are_paged_and_have_only_the_tenants_own(fleet, client):
         assert api.call("get", path, file=ended.error_file_id, batch=ended.id).status == 200
     deleted = [own.files.delete(file.id).id for file in own.files.list(limit=1, order="asc", purpose="batch")]
     assert deleted == [batch.input_file_id for batch in batches]
+
+
+def test_an_idempotency_key_makes_one_batch_whose_output_splits_into_its_lines(client):
+    text, key = "a\x85b\u2028c\u2029", {"Idempotency-Key": "once"}
+    file = client.files.create(file=embedding_lines([text])[0].encode(), purpose="batch")
+
+    def create(window):
+        return client.batches.create(
+            input_file_id=file.id, endpoint=EMBEDDINGS, completion_window=window, extra_headers=key
+        )
+
+    with ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(create, ["24h"] * 4))
+    ended, _, _ = outcome_of(client, batches[0])
+    assert {batch.id for batch in batches} == {ended.id} and create("24h") == ended
+    with pytest.raises(openai.BadRequestError, match="another request"):
+        create("1h")
+    assert ids_in(map(json.loads, client.files.content(ended.output_file_id).text.splitlines())) == [text]
 
 
 def test_a_key_sees_no_files_and_batches_of_models_that_it_may_not_use(fleet, client):

@@ -105,7 +105,7 @@ def test_the_blocking_client_waits_lists_and_deletes_and_http_sees_the_same_jobs
     with Client(fleet.nats_url) as client:
         job = client.jobs.submit("puppet", X, version=1, outputs=["y"], request_id="mine")
         assert client.jobs.get(job.id, wait=PATIENCE).status == fleet.get(f"/v2/jobs/{job.id}").json["status"]
-        result = client.jobs.result(job.id)
+        result = client.jobs.result(job)
         assert (list(result), result["y"].tolist(), result.id) == (["y"], [[2, 3]], "mine")
         assert client.jobs.cancel(job.id).status == "succeeded" and client.jobs.list()[-1].id == job.id
         client.jobs.delete(job.id)

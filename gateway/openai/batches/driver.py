@@ -20,6 +20,7 @@ from ....runtime.jobs.blobs import BlobGone, BlobWriter
 from ....runtime.jobs.store import WEBHOOK
 from ....schemas.batches import (
     BATCH,
+    CREATION_SECONDS,
     FILE,
     GRACE_SECONDS,
     BatchPlan,
@@ -40,8 +41,6 @@ from .results import ResultWriter
 _LINES_AT_ONCE, _BYTES_AT_ONCE = 128, 2 << 20
 # What a job takes in the store besides its body, about.
 _BYTES_A_JOB = 512
-# Its task is stored just before a batch is.
-_CREATION_SECONDS = 30.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _NO_ROOM_PAUSE = 0.1, 3.0, 30.0
 _NO_ROOM = "storage_limit_exceeded"
 # How many of a tenant's batches go through one stage at a time. Each takes its part of every turn of the event loop.
@@ -66,7 +65,7 @@ async def drive_batch(core: Core, task: Task) -> float | None:
         await keep_for_readers(core.jobs, tenant, batch.input_file_id)
         if batch.webhook:
             await core.jobs.queue.add_task(WEBHOOK, tenant, dump_json({"url": batch.webhook, BATCH: batch.describe()}))
-    elif age < _CREATION_SECONDS:
+    elif age < CREATION_SECONDS:
         return pause
     if plan := await documents.get(tenant, GROUP, batch_id):
         await documents.delete(tenant, plan)

@@ -37,6 +37,14 @@ class _Answer(msgspec.Struct):
     usage: _Usage | None = None
 
 
+def _as_line(entry: Body) -> bytes:
+    """Escapes the characters that JSON allows in a string, and that Python's `splitlines` takes for line ends."""
+    line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+    for character in "" if line.isascii() else "\x85\u2028\u2029":
+        line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line
+
+
 class ResultWriter:
     def __init__(self, jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
         self._jobs, self._tenant, self._batch = jobs, tenant, batch
@@ -63,7 +71,7 @@ class ResultWriter:
             self.completed, self.failed = self.completed + is_good, self.failed + (not is_good)
             entry = {"id": f"{self._batch.id.replace('_', '_req_')}_{line.number}", "custom_id": line.custom_id}
             entry |= await self._outcome_of(line, job)
-            await self.files[not is_good].write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+            await self.files[not is_good].write(_as_line(entry))
             await self.files[is_good].keep()
 
     async def _job_of(self, line: PlannedLine) -> Job | None:

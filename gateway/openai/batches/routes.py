@@ -1,5 +1,6 @@
 """Hands the requests under /v1/files and /v1/batches to their routes, and has those of batches."""
 
+import hashlib
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -13,7 +14,16 @@ from ....runtime.jobs.calls import as_store_away
 from ....runtime.jobs.queue import TASK, JobLane, lane_lengths
 from ....runtime.jobs.service import Jobs
 from ....runtime.jobs.streams import RETRY_AFTER_SECONDS
-from ....schemas.batches import BATCH, ENDPOINTS, FILE, GRACE_SECONDS, BatchRecord
+from ....schemas.batches import (
+    BATCH,
+    BATCH_KEY,
+    CREATION_SECONDS,
+    ENDPOINTS,
+    FILE,
+    GRACE_SECONDS,
+    BatchKey,
+    BatchRecord,
+)
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, invalid, quoted
 from ....schemas.jobs import Document, decode, encode
 from ....schemas.wire.messages import Body
@@ -25,7 +35,7 @@ from ...http.codec import JSON_TYPE, TIMEOUT_HEADER, Response, load_object
 from ...http.large_json import read_json
 from ...http.origins import refuse_other_sites
 from ...http.server.request import HttpRequest
-from ...jobs.submission import WEBHOOK_HEADER, kept_headers
+from ...jobs.submission import WEBHOOK_HEADER, check_options, kept_headers
 from ..errors import failure
 from . import files
 from .fields import kept_seconds, page_of, query_of
@@ -51,7 +61,7 @@ async def _create(core: Core, http_request: HttpRequest, grant: Grant, _: str) -
     if type(file_id := body.get("input_file_id")) is not str:
         raise invalid(f"'input_file_id' must be a file's id, not {quoted(file_id)}")
     jobs, now, window = core.jobs, time.time(), body.get("completion_window")
-    expires_at = now + min(_seconds_in(window), jobs.limits.job_timeout)
+    expires_at = now + _seconds_in(window, jobs.limits.job_timeout)
     kept = kept_seconds(body.get("output_expires_after"), "output_expires_after") or jobs.limits.job_retention
     batch = BatchRecord(new_id("batch_"), endpoint, file_id, str(window), now, expires_at, kept, _metadata_in(body))
     batch.allowed_models, batch.max_priority = grant.models, grant.max_priority
@@ -63,9 +73,36 @@ async def _create(core: Core, http_request: HttpRequest, grant: Grant, _: str) -
     if grant.has_quota:
         core.quotas.take(grant)
         core.quotas.release(grant)
+    check_options(core, key := head.headers.get("idempotency-key"), None)
+    if key:
+        asked = [body, batch.webhook, grant.models and sorted(grant.models)]
+        batch.id = await _id_for_key(jobs, grant.tenant, key, orjson.dumps(asked, option=orjson.OPT_SORT_KEYS), batch)
+        if earlier := await jobs.documents.get(grant.tenant, BATCH, batch.id):
+            return decode(earlier.data, BatchRecord).describe()
     await require_document(jobs, grant.tenant, FILE, file_id, grant.models)
     await _store(jobs, grant.tenant, batch)
     return batch.describe()
+
+
+async def _id_for_key(jobs: Jobs, tenant: str, key: str, asked: bytes, batch: BatchRecord) -> str:
+    """The id of the batch that an Idempotency-Key belongs to: this one's, unless another has been or is being made."""
+    name, digest = hashlib.sha256(key.encode(errors="replace")).hexdigest(), hashlib.sha256(asked).digest()
+    kept_until = batch.expires_at + max(jobs.limits.job_retention, batch.output_seconds)
+    while True:
+        if stored := await jobs.documents.get(tenant, BATCH_KEY, name):
+            earlier = decode(stored.data, BatchKey)
+            is_made = await jobs.documents.get(tenant, BATCH, earlier.batch_id)
+            if is_made and earlier.digest != digest:
+                raise invalid(f"the Idempotency-Key {quoted(key)} belongs to a batch that has another request")
+            if is_made or (earlier.digest == digest and time.time() < earlier.created_at + CREATION_SECONDS):
+                return earlier.batch_id
+        else:
+            await jobs.documents.require_fewer(tenant, BATCH_KEY, 2 * MOST_KEPT)
+        own = encode(BatchKey(batch.id, digest, batch.created_at))
+        if await jobs.documents.put(
+            tenant, Document(BATCH_KEY, name, own, kept_until, stored.revision if stored else 0)
+        ):
+            return batch.id
 
 
 async def _store(jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
@@ -82,10 +119,12 @@ async def _store(jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
     await keep_for_readers(jobs, tenant, batch.input_file_id)
 
 
-def _seconds_in(window: Any) -> int:
+def _seconds_in(window: Any, most: float) -> int:
     if not (match := type(window) is str and re.fullmatch(WINDOW, window)):
         raise invalid(f"'completion_window' must be a time such as '24h', '30m' or '90s', not {quoted(window)}")
-    return int(match[1]) * {"h": 3600, "m": 60, "s": 1}[match[2]]
+    if (seconds := int(match[1]) * {"h": 3600, "m": 60, "s": 1}[match[2]]) > most:
+        raise invalid(f"'completion_window' can be at most '{most:.0f}s' (--job-timeout), not {quoted(window)}")
+    return seconds
 
 
 def _metadata_in(body: Body) -> dict[str, str] | None:

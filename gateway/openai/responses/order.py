@@ -32,7 +32,7 @@ _REPEATED: Body = {
 }
 # `max_tool_calls` limits only built-in tools, and `stream_options` only turns padding off.
 _KNOWN = {*SAMPLING_FIELDS, *CHAT_FIELDS, *_REPEATED, "input", "include", "stream", "stream_options", "max_tool_calls"}
-_STORED = ("previous_response_id", "conversation", "background", "prompt")
+_STORED = ("previous_response_id", "conversation", "prompt")
 _FIELD_NAMES = {
     "response_format.json_schema": "text.format",
     "response_format": "text.format",
@@ -45,6 +45,8 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 def parse_response(body: Body) -> Order:
+    if body.get("background"):
+        raise invalid("'background' is not supported; make the request a job, with the header 'Prefer: respond-async'")
     for name in _STORED:
         if body.get(name):
             raise invalid(f"'{name}' is not supported, since nothing is stored; send the whole conversation as 'input'")
