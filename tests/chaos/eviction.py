@@ -15,7 +15,6 @@ from support.pipelines import DECOUPLED, chain, ensemble
 from support.waiting import wait_until
 
 EVICTION_FAULTS = [*FAULTS, "kill template", "kill everything"]
-TIMEOUT_SECONDS = 60
 _BUDGET_MIB, _BALLAST_MIB, _STREAMED = 140, 20, 10
 _ADDERS = {f"plus{number}": number for number in range(1, 17)}
 # What each model adds to its input. No two agree, so an answer from another model is a wrong one.
@@ -124,10 +123,10 @@ class ScatteredCallers(Callers):
             await self._record("client", "", "stream", value, read(value))
 
 
-async def run(cluster, seed, rounds, faults=EVICTION_FAULTS):
+async def run(cluster, seed, rounds, faults=EVICTION_FAULTS, timeout=60):
     """Returns what went wrong, and a report."""
     fleet, dice = CrowdedFleet(cluster), random.Random(seed)
-    callers = ScatteredCallers(fleet, random.Random(seed), TIMEOUT_SECONDS)
+    callers = ScatteredCallers(fleet, random.Random(seed), timeout)
     async with callers.calling(ways=("http", "client")):
         # A slow machine goes on until there has been something to check.
         chosen = shuffled_rounds(faults, dice, rounds, lambda: len(callers.outcomes) < 50)
@@ -136,8 +135,8 @@ async def run(cluster, seed, rounds, faults=EVICTION_FAULTS):
     problems = [
         *checker.check_answers(outcomes, episodes),
         *([] if evicted else ["untested: nothing was evicted"]),
-        *checker.check_gone("memory", fleet.over_budget, TIMEOUT_SECONDS),
-        *checker.check_leaks(fleet, TIMEOUT_SECONDS),
+        *checker.check_gone("memory", fleet.over_budget, timeout),
+        *checker.check_leaks(fleet, timeout),
     ]
     total = f"{len(outcomes):,} requests, steps and streams; {sum(not one.error for one in outcomes):,} succeeded"
     evictions = f"{len(episodes)} faults; {len(evicted):,} evictions of {len(set(evicted))} models"

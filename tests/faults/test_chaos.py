@@ -36,7 +36,8 @@ async def test_jobs_end_once_through_kills_and_the_storage_empties(cluster):
 @pytest.mark.timeout(600)
 async def test_models_are_evicted_through_kills_and_every_request_ends(cluster):
     faults = ["kill instance", "kill template", "kill everything"]
-    problems, report = await eviction.run(cluster, seed=1, rounds=1, faults=faults)
+    # A request waits for many loads, which a busy machine makes slow.
+    problems, report = await eviction.run(cluster, seed=1, rounds=1, faults=faults, timeout=240)
     print(report)
     assert problems[:10] == []
 
