@@ -54,6 +54,14 @@ class _Unstored:
     retry_at: float
     # It was sent, and the broker is not known to have read it.
     is_in_transit: bool = True
+    # Those of its calls that have timed out. If it is stored after all, whoever takes it from the queue counts them.
+    expired: tuple[Call, ...] = ()
+
+    def count_as_lost(self) -> None:
+        for call in self.expired:
+            if call.counters:
+                call.counters.count_failure(Code.DEADLINE_EXCEEDED, call.request.tenant)
+        self.expired = ()
 
 
 class Outbox:
@@ -82,12 +90,14 @@ class Outbox:
                 self._give_up(call, InferenceError(Code.PERMISSION_DENIED, why))
 
     def clear(self) -> None:
-        self._unstored.clear()
+        while self._unstored:
+            self._unstored.popitem()[1].count_as_lost()
         self._steps.clear()
         self._next_retry.clear()
 
-    def is_unstored(self, call: Call) -> bool:
-        return (call.packed_in or call.token) in self._unstored
+    def note_expiry(self, call: Call) -> None:
+        if unstored := self._unstored.get(call.packed_in or call.token):
+            unstored.expired += (call,)
 
     def unstored_steps(self) -> list[Call]:
         """Those that have ended are queued all the same, so that each ends its sequence in its turn."""
@@ -167,6 +177,8 @@ class Outbox:
             if message.data.startswith(b'{"stream"') and b'"error"' not in message.data
             else refusal_in(message, call.model)
         )
+        if refusal:
+            unstored.count_as_lost()
         if refusal and not isinstance(refusal, _QueueFull):
             self.on_doubt(call.model)
         if refusal is None:
@@ -215,7 +227,9 @@ class Outbox:
             if unstored.is_in_transit and self._bus.is_connected:
                 self._unstored[token], unstored.retry_at = unstored, inf
                 in_transit.append(unstored)
-            elif token != call.token:
+                continue
+            unstored.count_as_lost()
+            if token != call.token:
                 self._unpack(token)
             elif call.has_ended and not call.sequence:
                 continue

@@ -220,8 +220,7 @@ class Producer:
                 self._say_given_up(call, "expired")
             elif call.packed_in:
                 self._say_given_up(call, "reply")
-            if call.counters and self.outbox.is_unstored(call):
-                call.counters.count_failure(Code.DEADLINE_EXCEEDED, call.request.tenant)
+            self.outbox.note_expiry(call)
             self._end(call, expired())
         if self._calls:
             self._expiry.set(max(min(call.deadline for call in self._calls.values()), now + _EXPIRY_GRAIN_SECONDS))

@@ -124,6 +124,10 @@ class Monitor:
             self._look_in(LOOK_SECONDS)
         self._samples_left = _QUIET_SAMPLES
 
+    def flush(self) -> None:
+        """Reports the sample that is under way."""
+        self._report(self._sample(self.read()))
+
     def _look_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()

@@ -53,7 +53,7 @@ def waits_for_loads(history: History, cases: Mapping[str, Case]) -> dict[str, Su
 def _longest_wait(case: Case) -> float:
     """The longest that a live request was queued, among the first that ended after each cold start.
 
-    It goes by the counters, since an instance that is soon evicted reports no slowest request.
+    It goes by the counters, since an instance reports only its slowest request of each second.
     """
     totals, longest, is_waking, is_loading = case.model.totals, 0.0, False, False
     for counts in filter(None, case.model.series):
@@ -78,12 +78,18 @@ def _reloads(case: Case) -> int:
     return reloads
 
 
+def _is_in_use(case: Case) -> bool:
+    """Whether live callers have come back to a model, and it was loaded again for them or has stayed."""
+    totals = case.model.totals
+    return totals.live > 1 and bool(_reloads(case) or not totals[stats.EVICTIONS])
+
+
 def _budget_for(view: FleetView, cases: Mapping[str, Case]) -> tuple[str, int, int] | None:
     """The kind of memory that is shortest, what a worker needs of it to keep the models in use, and what it has."""
     specs = [
         spec
         for name, spec in (view.specs or {}).items()
-        if is_pinned(spec.config) or (name in cases and cases[name].model.totals.live)
+        if is_pinned(spec.config) or (name in cases and _is_in_use(cases[name]))
     ]
     workers = [member for member in view.members.values() if member.loads_on_demand]
     found = [

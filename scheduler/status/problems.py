@@ -99,6 +99,8 @@ def _outages(view: FleetView, spec: ModelSpec, is_needed: bool) -> Iterator[Prob
 
 
 def _of_instances(view: FleetView, spec: ModelSpec) -> Iterator[Problem]:
+    if reason := next((m.outgrown[spec.name] for m in view.members.values() if spec.name in m.outgrown), ""):
+        yield Problem(WARNING, "an instance outgrew the memory budget, and was stopped", reason)
     for version in spec.versions:
         reports, names = view.instances(spec.name, version), defaultdict[str, list[str]](list)
         for report in reports:

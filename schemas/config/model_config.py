@@ -7,6 +7,9 @@ from typing import Any
 
 Config = dict[str, Any]
 
+# What a parameter that is on or off may say, in any case.
+SWITCH = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0"), False)}
+
 # Entries in `parameters`.
 HANG_LIMIT = "inferfleet_hang_microseconds"
 LOAD_LIMIT = "inferfleet_load_microseconds"
@@ -87,15 +90,17 @@ def set_parameter(config: Config, name: str, value: str) -> None:
     config["parameters"][name] = {"string_value": value}
 
 
+def _is_on(config: Config, name: str) -> bool:
+    return name in config.get("parameters", ()) and SWITCH.get((parameter(config, name) or "").lower(), False)
+
+
 def is_pinned(config: Config) -> bool:
-    return PINNED in config.get("parameters", ())
+    return _is_on(config, PINNED)
 
 
 def takes_any_rows(config: Config) -> bool:
     """Whether a request may have any number of rows."""
-    return not config["max_batch_size"] or (
-        ANY_ROWS in config.get("parameters", ()) and "sequence_batching" not in config
-    )
+    return not config["max_batch_size"] or (_is_on(config, ANY_ROWS) and "sequence_batching" not in config)
 
 
 def default_batch_size(config: Config, usual: int) -> int:

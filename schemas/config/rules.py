@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..errors import ConfigError
+from ..errors import ConfigError, quoted
 from ..wire.tensor import DATATYPES
 from .ensemble import check_ensemble
 from .fields import Treatment, classify
@@ -14,6 +14,7 @@ from .model_config import (
     HANG_LIMIT,
     LOAD_LIMIT,
     PINNED,
+    SWITCH,
     Config,
     datatype_of,
     is_decoupled,
@@ -45,8 +46,8 @@ def check_config(config: Config) -> None:
     if not re.fullmatch("[0-9]{1,9}", parameter(config, DEFAULT_BATCH_SIZE) or "0"):
         raise ConfigError(f"parameters.{DEFAULT_BATCH_SIZE}", "must be a whole number")
     for switch in (ANY_ROWS, PINNED):
-        if parameter(config, switch) not in (None, "true"):
-            raise ConfigError(f"parameters.{switch}", 'must be "true", or be left out')
+        if (text := parameter(config, switch)) is not None and text.lower() not in SWITCH:
+            raise ConfigError(f"parameters.{switch}", f"must be one of {', '.join(SWITCH)}, not {quoted(text)}")
     for side in ("input", "output"):
         _check_tensors(config, side)
     check_ragged(config)

@@ -94,7 +94,7 @@ class ModelSpec:
         return self.digests[self.versions.index(version)] if version in self.versions else ""
 
     def fingerprint_for(self, version: int) -> str:
-        return self.fingerprints[self.versions.index(version)] if self.fingerprints else ""
+        return self.fingerprints[self.versions.index(version)] if self.fingerprints and version in self.versions else ""
 
     def changes_from(self, old: "ModelSpec") -> list[str]:
         """The digests of the versions that are new, or have other instance groups than in `old`."""
@@ -251,6 +251,8 @@ class InstanceReport:
     # The bytes that it was measured to take, by pool.
     memory: dict[str, int] = field(default_factory=dict)
     is_pinned: bool = False
+    # For a sleeping version whose requests wait for memory: the kind of thing that holds it.
+    memory_held_by: str = ""
 
 
 @dataclass(frozen=True)
@@ -299,6 +301,8 @@ class Member:
     only_models: list[str] = field(default_factory=list)
     # A worker's budget and the bytes that are used of it, by pool.
     memory: dict[str, list[int]] = field(default_factory=dict)
+    # By model, why a worker has lately restarted an instance that grew beyond the whole budget.
+    outgrown: dict[str, str] = field(default_factory=dict)
 
     def offers(self, spec: ModelSpec, digest: str) -> bool:
         """Whether it would load this version when that is called."""

@@ -37,17 +37,21 @@ def files_of_version(files: Listing, version: int) -> Listing:
     return {path: file for path, file in files.items() if belongs(path)}
 
 
+def is_model_file(path: str) -> bool:
+    """False for what Python, editors and file managers leave behind."""
+    return not any(part.startswith(".") or part.endswith("~") or part in _LITTER for part in path.split("/"))
+
+
 def fingerprint(files: Listing) -> str:
-    """A digest of a listing, without what Python, editors and file managers leave behind."""
-
-    def counts(path: str) -> bool:
-        return not any(part.startswith(".") or part.endswith("~") or part in _LITTER for part in path.split("/"))
-
+    """A digest of a listing's model files."""
     kind = "object" if any(file.tag.startswith("object:") for file in files.values()) else "file"
-    return kind + digest_of([(ascii(path), *file) for path, file in sorted(files.items()) if counts(path)])
+    return kind + digest_of([(ascii(path), *file) for path, file in sorted(files.items()) if is_model_file(path)])
+
+
+def version_listing(files: Listing, version: int) -> Listing:
+    """One version's files, without the configuration, which is compared by its meaning."""
+    return {path: file for path, file in files_of_version(files, version).items() if not _CONFIGURATION.fullmatch(path)}
 
 
 def version_fingerprint(files: Listing, version: int) -> str:
-    """A digest of one version's files, without the configuration, which is compared by its meaning."""
-    own = files_of_version(files, version)
-    return fingerprint({path: file for path, file in own.items() if not _CONFIGURATION.fullmatch(path)})
+    return fingerprint(version_listing(files, version))

@@ -188,7 +188,10 @@ class FleetView:
 
     def expiry(self, spec: ModelSpec, lane: Lane, error: InferenceError) -> InferenceError:
         """The error for a request that timed out, with the cause if nothing was serving."""
-        state, reason = self.status(spec, spec.version_for(lane.version))
+        state, reason = self.status(spec, version := spec.version_for(lane.version))
+        for report in self.instances(spec.name, version or 0):
+            if holder := report.memory_held_by:
+                return InferenceError(error.code, f"{error.message}: the model waits for memory, held by {holder}")
         return error if state is State.READY else InferenceError(error.code, f"{error.message}: {reason or 'loading'}")
 
     def statuses(self) -> Iterator[tuple[ModelSpec, int | None, Status]]:

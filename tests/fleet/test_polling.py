@@ -150,7 +150,8 @@ def test_an_instance_that_restarts_after_its_files_were_overwritten_recovers_wit
     model.publish(1, 11, on_load="raise ValueError('bad weights')")
     wait_until(lambda: "bad weights" in model.entries["1"][1])
     os.kill(model.answer()[2], signal.SIGKILL)
-    wait_until(lambda: "files have changed since it was loaded" in fleet.staff[0].log)
+    wait_until(lambda: model.entries["1"][0] == "UNAVAILABLE")
+    wait_until(lambda: "replaced by ones that failed to load" in model.ask().json["error"])
     model.publish(1, 12)
     wait_until(lambda: model.release == 12)
 

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ...schemas.config.model_config import Config, parameter
+from ...schemas.config.model_config import SWITCH, Config, parameter
 from ...schemas.errors import ConfigError, quoted
 
 T = TypeVar("T")
-
-_SWITCH = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0"), False)}
 
 
 def whole_number(config: Config, name: str, default: int = 0) -> int:
@@ -20,7 +18,7 @@ def whole_number(config: Config, name: str, default: int = 0) -> int:
 
 
 def switch(config: Config, name: str, default: bool) -> bool:
-    return choice(config, name, _SWITCH, default)
+    return choice(config, name, SWITCH, default)
 
 
 def choice(config: Config, name: str, meanings: Mapping[str, T], default: T) -> T:

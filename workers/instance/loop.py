@@ -134,6 +134,7 @@ class Loop:
         self.replies.send_last_acknowledgement()
         self.ledger.write(self._holdings())
         self.meter.close()
+        self.replies.sampler.close()
 
     async def next_change(self, patience: float | None = None) -> bool:
         self._changed.clear()

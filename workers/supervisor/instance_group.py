@@ -25,6 +25,7 @@ from ...schemas.fleet.catalog import InstanceReport, ModelSpec, State
 from ..placement import Slot, match_slots
 from .instance_process import InstanceProcess
 from .model_files import Sources
+from .replaced_files import FilesReplaced
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15.0
 _BEST_FIRST = (State.READY, State.LOADING, State.TRIPPED, State.FAILED)
@@ -76,7 +77,7 @@ class InstanceGroup:
         self.demand: Demand | None = None
         # The slots that want an instance, and why the first cannot have one.
         self.missing: list[Slot] = []
-        self.refusal = ""
+        self.refusal = self.memory_held_by = ""
         # Instances that take nothing new, so that they can be evicted.
         self.closed: set[InstanceProcess] = set()
         self._catalog, self._sources, self._spec, self._host = catalog, sources, spec, host
@@ -131,6 +132,7 @@ class InstanceGroup:
         # A candidate for which there is no more room has nothing left to prove.
         if is_asleep or (is_updated and not (self._updated or self._missing_in_update) and self.folder):
             reports.insert(0, self._report(State.ASLEEP, is_in_candidate=is_updated and not self._updated))
+            reports[0].memory_held_by = self.memory_held_by
         return reports
 
     def follow(self, target: GroupTarget, update: GroupTarget | None = None) -> None:
@@ -180,7 +182,8 @@ class InstanceGroup:
         self.missing = [*missing, *match_slots(missing, self._missing_in_update)[1]]
         if self._is_without_room:
             self.missing, self._missing_in_update = [], []
-        self.refusal = self.refusal if self.missing else ""
+        if not self.missing:
+            self.refusal = self.memory_held_by = ""
         if self.demand and not (self.folder or self._fetching) and (self._target.slots or self._update.slots):
             self.is_fetching, self._fetching = True, spawn(self._fetch())
         for instance in dict.fromkeys([*before, *self.instances]):
@@ -206,6 +209,9 @@ class InstanceGroup:
                 self.folder = await self._sources.fetch(self._spec, self.version, must_match=is_candidate)
                 self._without_files = self._report(State.LOADING)
                 self._arrange([])
+            except FilesReplaced as error:
+                state, pause = State.TRIPPED if error.is_refusal else State.LOADING, error.pause
+                self._without_files = self._report(state, str(error))
             # The last two come from a worker that is out of descriptors or threads.
             except (StoreError, OSError, RuntimeError) as error:
                 if self._without_files.state != State.ABSENT:
@@ -223,10 +229,6 @@ class InstanceGroup:
 
     def count_bytes(self) -> int:
         return self._sources.bytes_in(self.folder, self.model, self.version)
-
-    def check_files(self) -> None:
-        if self.is_in_place and self._spec.fingerprints:
-            spawn(self._sources.warn_if_changed(self._spec, self.version), is_vital=False)
 
     async def store_config(self) -> None:
         if self.config:

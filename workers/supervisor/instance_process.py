@@ -23,6 +23,7 @@ from ..launch import Launch
 from ..ledger import BUSY_SINCE, CAPACITY, NO_LEDGER, OWN_SEQUENCES, REPLACED_STATUS, Holdings, Ledger
 from .health import Health, TimeLimits
 from .launcher import Launcher, instance_variables
+from .replaced_files import FilesReplaced
 
 _EXIT_CAUSES = {LOST_GPU_STATUS: "a CUDA error", REPLACED_STATUS: "failures that a fresh process may not have"}
 _TRIES_TO_FIRST_LOAD = 3
@@ -31,6 +32,7 @@ _TRIES_TO_FIRST_LOAD = 3
 class Owner(Protocol):
     def instance_changed(self) -> None: ...
     async def instance_loaded(self, launch: Launch, config: Config | None) -> None: ...
+    async def check_files(self, launch: Launch) -> None: ...
     def instance_starting(self, launch: Launch) -> None: ...
     def instance_called(self, model: str) -> None: ...
     def instance_wants_turn(self, instance: "InstanceProcess", wants_turn: bool) -> None: ...
@@ -61,6 +63,8 @@ class InstanceProcess:
         self.callees: set[str] = set()
         # Those that it has called in its present turn under the rate limiter.
         self.called_in_turn: set[str] = set()
+        # Whether it starts no process, because its version's files have been replaced.
+        self.lacks_files = False
         # Its process's vitals so far.
         self.totals: dict[str, float] = {}
         self._owner, self._launcher, self._limits = owner, launcher, limits
@@ -176,6 +180,9 @@ class InstanceProcess:
             started, counted_before = time.monotonic(), sum(self.ledger.stats.row)
             try:
                 process = await self._start_process()
+            except FilesReplaced as error:
+                await self._wait_for_files(error)
+                continue
             except SPAWN_ERRORS as error:
                 await self._wait_after_failed_start(started, error)
                 continue
@@ -213,6 +220,14 @@ class InstanceProcess:
         self._owner.instance_changed()
         self._log.error("model failed to load", reason=reason)
 
+    async def _wait_for_files(self, error: FilesReplaced) -> None:
+        if not self._stopping.is_set() and self.report.error != str(error):
+            self.report.state, self.report.error = State.TRIPPED if error.is_refusal else State.LOADING, str(error)
+            self.lacks_files = True
+            (self._log.error if error.is_refusal else self._log.info)("cannot start the instance", reason=str(error))
+            self._owner.instance_changed()
+        await wait_for_event(self._stopping, error.pause)
+
     async def _wait_after_failed_start(self, started: float, error: BaseException) -> None:
         self._last_trouble = f"its worker cannot start a process: {str(error) or type(error).__name__}"
         if self._throttle.allows(self._last_trouble):
@@ -224,6 +239,9 @@ class InstanceProcess:
 
     async def _start_process(self) -> tuple[Child, socket.socket, str] | None:
         """Returns the process, the socket to it and its mark. None if it is drained while its template starts."""
+        await self._owner.check_files(self.launch)
+        if self._stopping.is_set():
+            return None
         if self.ledger is NO_LEDGER:
             self.ledger = Ledger.create()
         starting = spawn(self._launcher.start(self.launch, self.ledger.descriptor))
@@ -232,6 +250,7 @@ class InstanceProcess:
     async def _follow_process(self, child: Child, control: socket.socket, mark: str) -> str:
         """Handles the process's reports until it ends, and returns how it ended."""
         self._child, self._killed_for, self._load_error = child, "", ""
+        self.lacks_files = False
         self._load_by = time.monotonic() + self._limits.load_seconds
         if self._stopping.is_set():
             child.terminate()
@@ -239,9 +258,9 @@ class InstanceProcess:
         reader, writer = await asyncio.open_connection(sock=control, limit=1 << 24)
         variables = instance_variables(self.launch, mark)
         tell(writer, {"launch": dataclasses.asdict(self.launch), "variables": variables, "worker": os.getpid()})
-        listening = spawn(self._listen(reader, writer))
+        listening = spawn(self._listen(reader, writer, child.pid))
         status = await child.wait()
-        self._child = None
+        self._child, self.report.memory = None, {}
         # Its last words may be unread.
         await asyncio.wait([listening], timeout=0.05)
         cancel(listening)
@@ -251,15 +270,15 @@ class InstanceProcess:
         self._launcher.cores.forget(self.ledger)
         return self._killed_for or _EXIT_CAUSES.get(status) or describe_exit(status)
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
         try:
-            await self._hear_messages(reader, writer)
+            await self._hear_messages(reader, writer, pid)
         except Exception as error:
             # A model can write anything there, which must not end the worker and its other models.
             self._log.error("cannot use what the instance said", exc_info=error)
             self._killed_for = f"a message that its worker cannot use ({type(error).__name__})"
 
-    async def _hear_messages(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _hear_messages(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
         with contextlib.suppress(ConnectionError):
             # A process that is killed may leave half a line.
             while (line := await reader.readline()).endswith(b"\n"):
@@ -286,10 +305,10 @@ class InstanceProcess:
                     self._owner.instance_metered(self.launch, message["usage"])
                 elif "totals" in message:
                     self.totals = message["totals"]
-                    if "vitals" in message and self._child:
+                    if "vitals" in message:
                         vitals = Vitals(*message["vitals"])
                         self._launcher.cores.note(self.ledger, vitals)
-                        self._owner.instance_sampled(self.launch, self._child.pid, vitals, message["notes"])
+                        self._owner.instance_sampled(self.launch, pid, vitals, message["notes"])
                 else:
                     self._hear_ready(**message["ready"])
 

@@ -83,6 +83,8 @@ class ModelSet:
                 # Someone waits to hear whether it loads.
                 is_asked_for = desired.mode == "explicit" and not is_first
                 self._follow_model(spec, candidate, known, is_asked_for)
+                if name in desired.rejections and name in self.specs:
+                    self._wake_overwritten(spec, desired.wanted[name])
         self._me.loads_on_demand |= self._is_on_demand or bool(self._to_start)
 
     def _follow_model(self, spec: ModelSpec, candidate: ModelSpec | None, known: set[str], is_asked_for: bool) -> None:
@@ -101,6 +103,13 @@ class ModelSet:
         elif is_asked_for or was_awake:
             self._wake_all(spec, new if was_awake or self.waker.is_first_for(spec) else [], Need.LIVE)
         self.settle(name)
+
+    def _wake_overwritten(self, spec: ModelSpec, rejected: ModelSpec) -> None:
+        """Wakes the versions whose files a rejected change has replaced, or they would go on reading as ready."""
+        for version in set(spec.versions) & set(rejected.versions):
+            group = self.group(spec, version)
+            if rejected.fingerprint_for(version) != spec.fingerprint_for(version) and not (group and group.demand):
+                self.wake(spec, version, Demand.now(Need.LIVE, is_quiet=True))
 
     def _wake_all(self, spec: ModelSpec, versions: list[int], need: Need) -> None:
         for version in versions:

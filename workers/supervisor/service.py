@@ -163,6 +163,7 @@ class Supervisor:
             self._models.follow(view.desired)
             self._memory.footprints.keep_only(digests := self._models.digests or set())
             self._proven &= digests
+            self._sources.follow(view.desired, digests)
         if self._catalog.me.revision != view.desired.revision:
             self._catalog.me.revision = view.desired.revision
             self._announce()
@@ -275,11 +276,13 @@ class Supervisor:
 
     def instance_starting(self, launch: Launch) -> None:
         self._memory.account.begin_load(launch.name)
-        if group := self._group_of(launch):
-            group.check_files()
+
+    async def check_files(self, launch: Launch) -> None:
+        await self._sources.check_in_place(launch.spec, launch.version)
 
     async def instance_loaded(self, launch: Launch, config: Config | None) -> None:
         """There is no `config` while another model has this one's name."""
+        await self._sources.note_load(launch.spec, launch.version)
         await self._memory.instance_loaded(launch.name)
         if config and (group := self._group_of(launch)):
             group.config = config

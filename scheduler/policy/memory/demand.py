@@ -79,6 +79,8 @@ class Resident:
     owes_answer: bool = False
     # It has an open stream, or a live sequence whose state is in its process.
     is_held: bool = False
+    # The bytes that it has gained since it loaded.
+    growth: int = 0
     # The models that it has ever called.
     calls: Set[str] = frozenset()
 

@@ -159,7 +159,13 @@ class _Planner:
                 self._remove(resident)
         if lack := self._lack(dict.fromkeys(self._pools, 0), self._lent_by(self._lenders)):
             loads = sorted((r for r in self._loading if r in self._staying), key=lambda r: -r.since)
-            order = [*self._idle(lack), *loads[:-1], *(r for r in self._busy() if not r.owes_answer)]
+            # Others make way for the one that has grown, although its size now makes it look the best to evict.
+            grown = max((r for r in self._staying if r.is_live(self._now)), key=lambda r: r.growth, default=None)
+            idle, busy = (
+                sorted(residents, key=lambda r: r is grown and r.growth > 0)
+                for residents in (self._idle(lack), [r for r in self._busy() if not r.owes_answer])
+            )
+            order = [*idle, *loads[:-1], *busy]
             # The last one has the pool to itself.
             for resident in (self._enough(order, lack) or order)[: max(0, len(self._staying) - 1)]:
                 if not lack.keys().isdisjoint(resident.sizes):

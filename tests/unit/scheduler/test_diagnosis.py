@@ -415,3 +415,10 @@ def test_background_work_is_no_finding_however_slow_and_hides_none_of_live_calle
     beside = in_background(second_of(20, 0.02, requests=30, queue=600))
     assert Fleet().model(Counts.of([QUICK, beside, dict(enumerate(lost.row))]), **COMPUTING).causes() == []
     assert Fleet().model(Counts.of([QUEUED, in_background(QUEUED)])).causes() == ["too_few_instances"]
+
+
+def test_the_budget_leaves_out_models_that_were_called_once():
+    fleet = over_budget()
+    for n in range(20):
+        fleet.model(COLD, f"once{n}", [1])
+    assert "`--memory-budget 563MiB`" in remedy_for(fleet)

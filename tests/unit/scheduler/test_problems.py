@@ -1,6 +1,7 @@
 """What the page and `status` put first."""
 
 from dataclasses import astuple
+from functools import partial
 
 import pytest
 
@@ -121,3 +122,9 @@ def test_the_text_begins_with_the_problems_and_lists_their_models_first():
         "WARNING  the whole fleet: no scheduler runs",
     ]
     assert [line.split()[0] for line in lines if "READY" in line or "FAILED" in line][:3] == ["MODEL", "z", "m00"]
+
+
+def test_an_instance_that_outgrew_the_budget_is_a_warning(monkeypatch):
+    monkeypatch.setitem(globals(), "Member", partial(Member, outgrown={"m": "it needs more"}))
+    (problem,) = summary_of({"m": [READY]}).problems
+    assert ("outgrew" in problem.title, problem.reason, problem.models) == (True, "it needs more", ["m"])

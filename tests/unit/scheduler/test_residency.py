@@ -204,3 +204,9 @@ def test_a_model_goes_to_a_worker_with_room_then_with_its_files_and_models_sprea
 def test_another_worker_joins_only_for_a_backlog_beyond_the_first_ones_capacity():
     assert needs_another(20, 1, 50.0, 10.0)
     assert not needs_another(1, 1, 10.0, 10.0) and not needs_another(20, 1, 50.0, 1000.0)
+
+
+def test_others_make_way_for_an_idle_model_that_has_grown_and_still_fits():
+    grown, tiny = loaded("grown", 90, used=1, growth=50), [loaded(name, 6, used=2, gap=2, growth=1) for name in "abc"]
+    assert decide([grown, *tiny], []) == {"evict": ["a", "b"]}
+    assert decide([grown, busy("busy", 20)], []) == {"evict": ["grown"]}

@@ -7,8 +7,13 @@ import pytest
 
 from inferfleet.cli import values
 from inferfleet.runtime.telemetry import kernel
+from inferfleet.schemas.config.model_config import PINNED, is_pinned
+from inferfleet.schemas.fleet.catalog import DesiredState, ModelSpec
+from inferfleet.schemas.fleet.listing import File, version_fingerprint
 from inferfleet.schemas.wire.names import Names
+from inferfleet.workers.supervisor.memory import account
 from inferfleet.workers.supervisor.model_files import Sources
+from inferfleet.workers.supervisor.replaced_files import FilesReplaced, KnownFiles
 
 MIB = 1 << 20
 V1, V2 = "/sys/fs/cgroup/memory", "/sys/fs/cgroup/"
@@ -61,3 +66,35 @@ def test_an_estimate_counts_a_versions_files_and_not_a_functions_neighbours(tmp_
         (tmp_path / path).write_bytes(b"\n" * size)
     sources = Sources(SimpleNamespace(names=Names("test")), [str(tmp_path)], [f"{tmp_path}/app.py:price"], None)
     assert [sources.bytes_in(sources.in_place(model), model, 1) for model in ("m", "price")] == [10, 0]
+
+
+def test_pinning_is_a_switch_like_any_other():
+    words = {"true": True, "True": True, "yes": True, "1": True, "false": False, "OFF": False}
+    assert {word: is_pinned({"parameters": {PINNED: {"string_value": word}}}) for word in words} == words
+
+
+def test_a_budget_above_the_machines_memory_logs_the_limit(monkeypatch):
+    said = []
+    monkeypatch.setattr(account, "memory_bytes", lambda: 512 * MIB)
+    monkeypatch.setattr(account, "log", SimpleNamespace(warning=lambda _, limit: said.append(limit)))
+    monkeypatch.setattr(account, "Alarm", id)
+    for budget in (400 * MIB, 900 * MIB):
+        account.MemoryAccount(None, {"host": budget}, None, None)
+    assert said == ["at most 416 MiB, less what other processes take"]
+
+
+def test_a_models_own_files_are_no_change_and_another_hosts_times_are_none_either():
+    files = {"1/model.py": File(1, "file:1"), **dict.fromkeys(["1/cache", "1/calls.log", "calls"], File(1, "file:1"))}
+    spec, known = ModelSpec("m", [1], fingerprints=[version_fingerprint(files, 1)]), KnownFiles()
+    known.desired = DesiredState("explicit", wanted={"m": spec}, serving={"m": spec})
+    known.check(spec, 1, files)
+    known.note_first_load(spec, 1, files | {"1/cache": File(2, "file:2")})
+    known.check(
+        spec,
+        1,
+        files | dict.fromkeys(["1/cache", "1/calls.log", "calls", "1/new", "1/__pycache__/m.pyc"], File(3, "file:3")),
+    )
+    with pytest.raises(FilesReplaced, match=r"1/model\.py.* load it again"):
+        known.check(spec, 1, other := files | {"1/model.py": File(1, "file:2")})
+    known.keep_only(set())
+    known.check(spec, 1, other)

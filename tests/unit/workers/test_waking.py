@@ -25,7 +25,7 @@ async def test_it_still_loads_unless_it_woke_for_a_request(monkeypatch, first, s
     models.wake = lambda _spec, _version, demand: group.wake(demand)
     monkeypatch.setattr(queues, "state_of", AsyncMock(return_value=queues.QueueState()))
     monkeypatch.setattr(waking, "Arrivals", arrivals := Mock())
-    waking.Waker(Mock(), models, Mock(), running=lambda _: 0)
+    waking.Waker(Mock(), models, Mock(), running=lambda *_: 0)
     _, hear = arrivals.call_args.args
     hear("m", True)
     assert group.demand.backlog == 1

@@ -103,6 +103,11 @@ class SlowRequestSampler:
             started, rows = (self._started_at, sum([other.rows for other in batch])) if record in batch else (now, 0)
             self._note(record, now, rows, (started - record.stored_at, 0.0, now - started, 0.0), code.value)
 
+    def close(self) -> None:
+        """Reports its last requests. An instance that is soon evicted has no others."""
+        if self._slowest:
+            self.monitor.flush()
+
     def _is_slowest(self, record: Record, ended: float) -> bool:
         """Never for a background request, which is meant to wait and would hide the live ones."""
         known = self._slowest.get(record.request.tenant)

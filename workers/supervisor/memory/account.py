@@ -8,7 +8,10 @@ from collections.abc import Callable
 from math import inf
 from pathlib import Path
 
+from humanfriendly import format_size
+
 from ....runtime.alarm import Alarm
+from ....runtime.logs import log
 from ....runtime.process import spawn
 from ....runtime.storage.stores import in_thread
 from ....runtime.telemetry.kernel import memory_bytes
@@ -35,6 +38,9 @@ class MemoryAccount:
         self.allocations: dict[str, Allocation] = {}
         self._me, self._budgets, self._footprints, self._on_change = me, budgets, footprints, on_change
         self._reserve = min(max(memory_bytes() // _RESERVE_SHARE, _LEAST_RESERVE), _MOST_RESERVE)
+        if budgets.get(HOST, 0) > (most := memory_bytes() - 2 * self._reserve):
+            limit = f"at most {format_size(most, binary=True)}, less what other processes take"
+            log.warning("--memory-budget is more than this machine or container has room for", limit=limit)
         self._reader: MemoryReader | None = None
         # By pool: what is free, and what the instances could have if they had that too.
         self._free, self._reach = Sizes(), Sizes()
@@ -85,6 +91,7 @@ class MemoryAccount:
         if (allocation := self.allocations.get(name)) and allocation.resident.phase is not Phase.LEAVING:
             allocation.enter(Phase.LOADING)
             allocation.sizes, allocation.free_before = {}, self._free
+            allocation.resident.sizes, allocation.resident.growth = allocation.resident.sizes or allocation.reserved, 0
             self._watch(allocation, 0.0)
             # Should memory run out between two readings, the kernel then kills an instance, and not a broker.
             with contextlib.suppress(OSError):
@@ -191,6 +198,7 @@ class MemoryAccount:
             resident.sizes = dict(Counter(allocation.reserved) | Counter(allocation.sizes))
             self._watch(allocation, seconds)
         else:
+            resident.growth += sum(size - resident.sizes.get(name, 0) for name, size in allocation.sizes.items())
             resident.sizes, allocation.has_worked = resident.sizes | allocation.sizes, False
             allocation.measurable_at = self._read_at + max(_SERVING_PAUSE_SECONDS, 10 * _PAUSE_IN_READINGS * seconds)
             self._footprints.note_growth(allocation.group, _by_kind(resident.sizes))
@@ -203,7 +211,8 @@ class MemoryAccount:
 
         for allocation in self.allocations.values():
             report = allocation.instance.report
-            if any(has_changed(report.memory.get(name, 0), size) for name, size in allocation.sizes.items()):
+            sizes = allocation.sizes if allocation.instance.pid else {}
+            if any(has_changed(report.memory.get(name, 0), size) for name, size in sizes.items()):
                 report.memory, report.is_pinned = (
                     dict(allocation.sizes),
                     is_pinned(allocation.instance.launch.spec.config),

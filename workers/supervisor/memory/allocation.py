@@ -38,6 +38,9 @@ class Allocation:
         resident, ledger = self.resident, self.instance.ledger
         # A candidate is pinned once it serves.
         resident.is_pinned = bool(self.group.demand and self.group.demand.need is Need.PINNED)
+        if self.instance.lacks_files:
+            # The change that it waits for needs the room.
+            resident.sizes, self.sizes = {}, {}
         if resident.phase is Phase.LOADING:
             if self.instance.pid or not self.instance.report.error:
                 return

@@ -61,6 +61,8 @@ class Footprints:
         # By backend, what its instances have lately taken beyond their files.
         self._overheads: dict[str, Sizes] = {}
         self._reloads = Counter[str]()
+        # Those that have outgrown the budget since their last measured load. Their files may be other ones by now.
+        self.doubted: set[str] = set()
         self._good_estimates = Counter[str]()
 
     def use_of(self, digest: str) -> Use:
@@ -70,6 +72,7 @@ class Footprints:
         for table in (self._measured, self._file_bytes, self._uses, self._reloads):
             for digest in table.keys() - digests:
                 del table[digest]
+        self.doubted &= digests
 
     def stored(self, digest: str) -> Footprint | None:
         record = self._catalog.footprint(digest)
@@ -86,7 +89,7 @@ class Footprints:
             )
             known = None if is_too_large or has_changed else known
         if known and all(kind in known.sizes for kind in kinds):
-            return known, True
+            return known, group.digest not in self.doubted
         files, overhead = self._bytes_of(group), _FIRST_OVERHEAD | self._overheads.get(group.backend, {})
         sizes = {kind: overhead[kind] + files for kind in kinds}
         peaks = {kind: overhead[kind] + files * _COPIES_WHILE_LOADING[kind] for kind in kinds}
@@ -107,6 +110,7 @@ class Footprints:
     def note_load(self, group: InstanceGroup, sizes: Sizes, peaks: Sizes, seconds: float, is_complete: bool) -> None:
         """Remembers a load, or how far one had got when it was ended."""
         files, before = self._bytes_of(group), self._measured.get(group.digest)
+        self.doubted.discard(group.digest)
         overheads = self._overheads.setdefault(group.backend, {})
         self._good_estimates[group.backend] += not before
         for kind, peak in peaks.items():

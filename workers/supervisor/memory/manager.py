@@ -13,8 +13,9 @@ from ....runtime.alarm import Alarm
 from ....runtime.logs import Throttle, log
 from ....runtime.role import Role
 from ....runtime.telemetry import stats
-from ....scheduler.policy.memory.demand import Need, Phase, Waiter
+from ....scheduler.policy.memory.demand import Need, Phase, Pool, Resident, Waiter
 from ....scheduler.policy.memory.residency import QUICK_LOAD_SECONDS, MemoryPlan, Shortage, plan
+from ....schemas.config.sequences import has_sequences
 from ...placement import Slot, count_cores
 from ..instance_group import InstanceGroup
 from ..instance_process import InstanceProcess
@@ -26,6 +27,7 @@ from .measuring import HOST
 # Of the groups that no request waits for, the policy sees only the first few. So a thousand cost no more.
 _SPARES_SHOWN, _TRIALS_SHOWN = 64, 2
 _SOONEST_SECONDS, _LATEST_SECONDS = 0.005, 0.25
+_OUTGROWN_SHOWN_SECONDS = 300.0
 
 
 class GroupOwner(Protocol):
@@ -44,6 +46,7 @@ class MemoryManager:
         self._most_loads = count_cores() + 1
         self._next_look, self._is_due = Alarm(self._plan), False
         self._changed_at, self._throttle = 0.0, Throttle(60)
+        self._outgrown_at: dict[str, float] = {}
 
     @property
     def wanting(self) -> int:
@@ -97,6 +100,9 @@ class MemoryManager:
             allocation.observe(now)
             if allocation.resident.is_working and allocation.resident.phase is Phase.SERVING:
                 allocation.group.ask_again()
+        for model in [model for model, at in self._outgrown_at.items() if now - at > _OUTGROWN_SHOWN_SECONDS]:
+            del self._outgrown_at[model], self._role.catalog.me.outgrown[model]
+            self._owner.instance_changed()
         self.account.beat(is_wanted=bool(self._wanting))
 
     def _count(self, group: InstanceGroup, slot: int, amount: int = 1) -> None:
@@ -149,7 +155,7 @@ class MemoryManager:
         waiters = self._waiters(now)
         steps = plan(list(residents), list(waiters), self.account.pools(), self._most_loads, now)
         slots = {waiter: self._wanting[group][waiter] for waiter, group in waiters.items()}
-        has_changed = self._refuse(steps, waiters) | self._close(steps)
+        has_changed = self._refuse(steps, waiters) | self._close(steps) | self._note_holders(waiters, now)
         for resident in (*steps.evict, *steps.abort):
             self._evict(residents[resident], is_aborted=resident in steps.abort)
         for waiter, sizes in steps.load.items():
@@ -178,6 +184,8 @@ class MemoryManager:
         is_unserved = resident.phase is Phase.LOADING or not allocation.is_measured
         if resident.phase is Phase.LOADING:
             self.account.note_load(allocation, is_complete=False)
+        elif not is_unserved:
+            self._note_if_outgrown(allocation)
         self._count(group, stats.EVICTIONS)
         log.debug("evicting an instance", model=group.model, instance=allocation.instance.launch.name)
         if self._throttle.allows("evicting"):
@@ -186,6 +194,27 @@ class MemoryManager:
         if is_aborted:
             allocation.instance.kill()
         self._owner.group_changed(group)
+
+    def _note_if_outgrown(self, allocation: Allocation) -> None:
+        group = allocation.group
+        for name, pool in self.account.pools().items():
+            if (size := allocation.sizes.get(name, 0)) > pool.largest:
+                reason = _explain(Shortage(name, size, max(0, pool.largest), []))
+                log.warning("stopping an instance that has outgrown the budget", model=group.model, reason=reason)
+                self._role.catalog.me.outgrown[group.model], self._outgrown_at[group.model] = reason, time.monotonic()
+                self.footprints.doubted.add(group.digest)
+
+    def _note_holders(self, waiters: dict[Waiter, InstanceGroup], now: float) -> bool:
+        """Tells each group what its requests wait for, so that their timeouts can. Returns whether that is news."""
+        holders = {
+            group: _holder(waiter, list(self._allocations.values()), self.account.pools())
+            for waiter, group in waiters.items()
+            if waiter.need is not Need.SPARE and waiter.backlog and now >= waiter.due_at
+        }
+        changed = [group for group, holder in holders.items() if group.memory_held_by != holder]
+        for group in changed:
+            group.memory_held_by = holders[group]
+        return bool(changed)
 
     def _close(self, steps: MemoryPlan) -> bool:
         changed = [a for a in self._allocations.values() if a.is_closed != (a.resident in steps.close)]
@@ -206,6 +235,25 @@ class MemoryManager:
                 log.error("model failed to load", model=group.model, version=group.version, reason=group.refusal)
         steps.decline += [waiter for waiter in steps.refuse if waiters[waiter].has_instance]
         return bool(changed)
+
+
+def _holder(waiter: Waiter, allocations: list[Allocation], pools: dict[str, Pool]) -> str:
+    """The kind of thing that keeps a model out, if any does. It names no model, which may be another tenant's."""
+    kinds: dict[str, list[Resident]] = {"a live sequence": [], "an open stream": [], "models that are busy": []}
+    sequences, streams, busy = kinds.values()
+    kept = list[Resident]()
+    for allocation in allocations:
+        resident, is_sequence = allocation.resident, has_sequences(allocation.instance.launch.spec.config)
+        if resident.is_pinned or resident.is_held or resident.is_working:
+            held = sequences if is_sequence else streams
+            (kept if resident.is_pinned else held if resident.is_held else busy).append(resident)
+    for kind, residents in kinds.items():
+        kept += residents
+        for name in waiter.peaks.keys() & pools.keys():
+            taken = sum(resident.sizes.get(name, 0) for resident in kept)
+            if any(name in r.sizes for r in residents) and waiter.peaks[name] + taken > pools[name].budget:
+                return kind
+    return ""
 
 
 def _explain(shortage: Shortage) -> str:
