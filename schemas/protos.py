@@ -23,5 +23,6 @@ def triton_protos(module: str) -> Any:
         try:
             return importlib.import_module(f"{_PACKAGE}.{module}")
         finally:
-            for name in [name for name in sys.modules if name.startswith(_PACKAGE)]:
+            # A copy, since another thread may be importing.
+            for name in [name for name in sys.modules.copy() if name.startswith(_PACKAGE)]:
                 del sys.modules[name]
