@@ -33,6 +33,9 @@ async def answer_questions(bus: Bus, core: Core, control: Control) -> None:
 
     async def index(_: Message) -> bytes:
         """The repository index, compressed since it could outgrow a message. Empty while it is not known."""
+        # With nothing loaded yet, the index would not show that a load has no worker to wait for.
+        if not any(member.role == "worker" for member in core.view.members.values()):
+            return b""
         try:
             return zlib.compress(dump_json(await control.index(KEYLESS, False)))
         except InferenceError:
