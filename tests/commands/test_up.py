@@ -140,7 +140,7 @@ def test_a_mistake_gets_one_line_that_names_it(cluster):
     ports = ["--http-port", cluster.http_port, "--nats-port", cluster.nats_port, "--metrics-port", 0]
     assert "has no model 'pupet'" in refusal("up", "--model-repository", folder.parent, "--models", "pupet", *ports)
     assert "(from INFERFLEET_HTTP_PORT)" in refusal("gateway", INFERFLEET_HTTP_PORT="eighty")
-    assert "secret" not in refusal("gateway", "--nats-url", "http://me:secret@127.0.0.1")
+    assert "hunter2" not in refusal("gateway", "--nats-url", "http://me:hunter2@127.0.0.1")
     with socket.create_server(("127.0.0.1", cluster.http_port)):
         said = refusal("up", "--model-repository", cluster.repository, "--http-port", cluster.http_port)
     assert f"cannot listen on 127.0.0.1:{cluster.http_port}" in said and "--http-port" in said
@@ -194,6 +194,8 @@ def test_every_flag_has_a_variable(monkeypatch):
         "MODE": "poll",
         "RULE": "execution_count",
         "FILE": "/here",
+        "SIZE": "8GiB",
+        "HOST[:PORT],...": "a,b:7",
         "[BACKEND,]NAME=VALUE": "a=b",
     }
     for command in ("up", "gateway", "worker", "scheduler"):
