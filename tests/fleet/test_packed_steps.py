@@ -51,7 +51,7 @@ async def link(fleet, monkeypatch):
 def call(link, name, value=0, *, model="step", seconds=10 * PATIENCE, width=1, depth=0, priority=0, **parameters):
     deadline = time.monotonic() + seconds
     parent = SimpleNamespace(request=Request([]), deadline=deadline, chain=[""] * depth, level=0, max_priority=0)
-    parent.step_priority = priority
+    parent.step_priority, parent.is_background = priority, False
     request = Request([from_array("x", np.full((1, width), value, np.float32))], name, ("y",), parameters)
     return link.call(model, None, request, [parent], is_stream=False, blocks=False)
 
