@@ -191,9 +191,8 @@ class Attempt:
     async def _put_back(self, job: Job, refusal: str = "") -> float:
         self.leave_window()
         refusals = job.state.refusals + bool(refusal)
-        queued = replace(
-            job.state, status=JobStatus.QUEUED, started_at=None, runner="", refusals=refusals, refusal=refusal
-        )
+        # It keeps `started_at`, since its model may have run it.
+        queued = replace(job.state, status=JobStatus.QUEUED, runner="", refusals=refusals, refusal=refusal)
         if not await self._jobs.change(job, queued):
             # Whoever has cancelled it is still following that up.
             return ACK_WAIT_SECONDS

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from ...schemas.jobs import GROUP, Job, JobRecord, Submission, decode
+from ...schemas.batches import BATCH
+from ...schemas.jobs import GROUP, Document, Job, JobRecord, Submission, decode
 from ..nats import jetstream
 from ..nats.bus import Bus
 from ..nats.jetstream import Stored
@@ -66,11 +67,17 @@ class Janitor:
                 progress.due[kind] = await self._advance(tenant, progress, kind, visit, now)
         if has_grown or progress.due["document"] <= now:
             documents = await self._jobs.documents.all(tenant)
-            for document in (document for document in documents if document.kept_until <= now):
-                await self._jobs.documents.delete(tenant, document)
+            # Groups come last, so that one goes with its batch.
+            for document in sorted(documents, key=lambda document: document.kind == GROUP):
+                if document.kept_until <= now or await self._has_lost_its_batch(tenant, document):
+                    await self._jobs.documents.delete(tenant, document)
             progress.due["document"] = min((d.kept_until for d in documents if d.kept_until > now), default=inf)
         progress.last_sequence = last_sequence
         return min(progress.restarts_at, *progress.due.values())
+
+    async def _has_lost_its_batch(self, tenant: str, document: Document) -> bool:
+        """A batch removes its group as it ends, but a broker that is killed can forget its latest removals."""
+        return document.kind == GROUP and not await self._jobs.documents.get(tenant, BATCH, document.id)
 
     async def _advance(
         self,

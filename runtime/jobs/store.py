@@ -180,7 +180,7 @@ class JobStore:
             revision = job.revision
             await self.read_state(job)
             if job.revision == revision:
-                job.state.status, job.state.started_at = JobStatus.QUEUED, None
+                job.state.status = JobStatus.QUEUED
         return job
 
     async def scan(self, tenant: str, group: str = "", after: int = 0) -> AsyncGenerator[list[Job], None]:

@@ -138,7 +138,8 @@ async def _job(store: Jobs, tenant: str, job_id: str) -> OpenJob | None:
         await store.as_shown(job)
     if not job or job.status.has_ended:
         return None
-    return OpenJob(job.id, job.request.model, tenant, job.status.value, job.submission.created_at, job.state.started_at)
+    started_at = job.state.started_at if job.status == "running" else None
+    return OpenJob(job.id, job.request.model, tenant, job.status.value, job.submission.created_at, started_at)
 
 
 async def _batch(store: Jobs, tenant: str, task: QueueEntry, models: frozenset[str] | None) -> OpenBatch | None:

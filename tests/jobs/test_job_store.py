@@ -14,6 +14,7 @@ from inferfleet.runtime.jobs.service import Jobs
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
+from inferfleet.schemas.batches import BATCH
 from inferfleet.schemas.errors import QuotaExceeded
 from inferfleet.schemas.jobs import GROUP, Document, JobLimits, JobRequest, JobState, JobStatus, QueueEntry, decode
 
@@ -88,6 +89,7 @@ async def test_the_janitor_removes_each_thing_in_its_time_and_nothing_else(broke
 async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
     async with store_on(broker) as jobs:
         now = time.time()
+        await jobs.documents.put("t", Document(BATCH, "g", b"", now + 5 * HOUR))
         assert await jobs.documents.put("t", Document(GROUP, "g", b"", now + 5 * HOUR))
         assert not await jobs.documents.put("t", Document(GROUP, "g", b"other", now))
         for _ in range(2):
@@ -104,6 +106,26 @@ async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
         for hours in 6, 12:
             await janitor.sweep(now + hours * HOUR)
         assert await is_empty(jobs)
+
+
+async def test_a_group_that_was_not_removed_goes_with_its_batch(broker):
+    async with store_on(broker) as jobs:
+        now = time.time()
+        await jobs.documents.put("t", Document(GROUP, "g", b"", now + 72 * HOUR))
+        await jobs.documents.put("t", Document(BATCH, "g", b"", now + HOUR))
+        await jobs.cancel(await jobs.submit("t", SMALL, "1", "g"))
+        for hours in 2, 4:
+            await Janitor(jobs).sweep(now + hours * HOUR)
+        assert await is_empty(jobs)
+
+
+async def test_a_job_whose_runner_has_died_is_queued_and_still_says_that_it_was_started(broker):
+    async with store_on(broker) as jobs:
+        job = await jobs.submit("t", SMALL)
+        await jobs.change(job, JobState(JobStatus.RUNNING, started_at=5.0, runner="gone"))
+        job = await jobs.get("t", job.id)
+        assert (job.status, job.state.started_at) == ("queued", 5.0)
+        assert (await jobs.cancel(job)).describe()["started_at"] == 5.0
 
 
 async def test_a_tenants_documents_are_limited_by_kind(broker):
