@@ -65,11 +65,13 @@ async def test_a_handler_that_raises_costs_only_its_own_message(bus):
 # By the expression in wire.py that holds them, the private names that it reads, replaces or overrides.
 PRIVATE_NAMES = {
     "self": "_nuid _status _max_payload _pending _pending_data_size _transport _subs _error_cb _process_op_err "
-    "_send_ping _process_connect_init _process_err _build_message _process_headers",
+    "_send_ping _process_connect_init _process_err _build_message _process_headers _process_msg _sid "
+    "_send_command _flush_queue _flush_pending",
     "transport": "_io_reader _io_writer",
 }
 # Those of asyncio's streams, and wire.py's own.
 OTHER_NAMES = "_buffer _protocol _over_ssl _is_direct _write_is_due _call_soon _write _wire _pass_on _parts _missing"
+OTHER_NAMES += " _taps _command"
 
 
 def test_nats_py_still_has_every_private_name_that_we_use():
