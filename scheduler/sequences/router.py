@@ -246,8 +246,8 @@ class Router:
             delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end
         )
         step.is_unpinned = lane.version is None
-        if is_grouped and body.get("again") is True:
-            step.origin = origin_of(envelope.reply)
+        if is_grouped:
+            step.origin, step.is_copy = origin_of(envelope.reply), body.get("again") is True
         router.add(step)
         if envelope.reply in self._cancellations:
             router.disown(envelope.reply, Reason.CANCELLED)

@@ -42,8 +42,10 @@ class Step:
     is_end: bool = False
     # Its caller named no version.
     is_unpinned: bool = False
-    # Set where its producer has sent it a second time.
+    # Its producer and number. An original needs them too: left on an old connection, it may be queued after its copy.
     origin: tuple[str, int] = ("", 0)
+    # Its producer had sent it before.
+    is_copy: bool = False
     slot: Slot | None = None
     remind_at: float = inf
     # When it stops waiting for a slot.
@@ -141,7 +143,7 @@ class SequenceQueues:
         if reason is Reason.CANCELLED:
             self._cancel_later_steps(step)
         # A copy that was sent again may be of a step that was answered. Its producer says if it has given up.
-        is_late_copy = reason is Reason.TIMED_OUT and step.origin[0] and not step.is_disowned
+        is_late_copy = reason is Reason.TIMED_OUT and step.is_copy and not step.is_disowned
         if self._queues[step.key][0] is step:
             # It may be running, and only Redis knows whether its result came first.
             self._marked[step.key] = None

@@ -362,7 +362,7 @@ def test_late_copies_of_an_answered_step_leave_its_sequence_alone(fleet):
     fleet.redis.hset(f"{fleet.table.key}:id:i1", mapping={"by:gateway": 7, "reply": "3"})
     copies = [fleet.send("i1") for _ in range(2)]
     for step in fleet.queues.steps():
-        step.origin, step.deadline = ("gateway", 7), fleet.now
+        step.origin, step.is_copy, step.deadline = ("gateway", 7), True, fleet.now
     fleet.settle()
     assert not fleet.ended and not any(isinstance(answer, Exception) for sent in copies for answer in sent.answers)
 

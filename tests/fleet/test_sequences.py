@@ -5,6 +5,7 @@ import json
 import subprocess
 from itertools import accumulate
 
+import msgpack
 import numpy as np
 import pytest
 from tritonclient.http import InferInput
@@ -275,3 +276,15 @@ def test_the_command_names_a_mistake(fleet):
     assert "no live sequence '99'" in command(fleet, "narrow", "--end", "99").stderr
     assert "no model 'a.>'" in command(fleet, "a.>").stderr
     assert "version 2 is not served" in command(fleet, "narrow", "--model-version", "2").stderr
+
+
+@pytest.mark.parametrize("are_copies", [(False, True), (True, False)], ids=["original first", "copy first"])
+async def test_a_step_and_its_copy_apply_once_in_either_order(producer, are_copies):
+    """A broker that has stalled may read a producer's new connection before the rest of its old one."""
+    name, inbox = f"sent twice {are_copies}", producer.connection.new_inbox()
+    await producer.connection.subscribe(f"{inbox}.*")
+    assert output(await producer.ask("oldest", step(name, 1, start=True))) == 1
+    for is_copy in are_copies:
+        body = step(name, 10) | {"reply": f"{inbox}.5", "grouped": True} | ({"again": True} if is_copy else {})
+        await producer.connection.request("inferfleet.infer.oldest", msgpack.packb(body), 30)
+    assert output(await producer.ask("oldest", step(name, 100, end=True))) == 111
