@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nats.aio.client
 import nats.aio.transport
+import nats.protocol.parser
 import pytest
 
 from inferfleet.runtime.nats import wire
@@ -89,7 +90,8 @@ def test_nats_py_still_has_every_private_name_that_we_use():
 )
 def test_nats_py_still_calls_what_we_override_in_the_same_way(method):
     ours, theirs = getattr(wire.Wire, method), getattr(nats.aio.client.Client, method)
-    assert f"self.{method}(" in inspect.getsource(nats.aio.client.Client), "nats-py no longer calls it"
+    callers = inspect.getsource(nats.aio.client.Client) + inspect.getsource(nats.protocol.parser)
+    assert f".{method}(" in callers, "nats-py no longer calls it"
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
     assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(theirs)
 
