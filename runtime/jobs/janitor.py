@@ -23,6 +23,9 @@ from .queue_janitor import QueueJanitor
 from .service import Jobs
 from .streams import from_token
 
+# A broker that is killed can forget its latest removals.
+_SETTLING_SECONDS = 3.0
+
 
 async def tenants_with_jobs(bus: Bus) -> dict[str, dict[str, Any]]:
     """The state of each tenant's stream that holds anything."""
@@ -76,7 +79,7 @@ class Janitor:
         return min(progress.restarts_at, *progress.due.values())
 
     async def _has_lost_its_batch(self, tenant: str, document: Document) -> bool:
-        """A batch removes its group as it ends, but a broker that is killed can forget its latest removals."""
+        """A batch removes its group as it ends, but the broker may have forgotten that."""
         return document.kind == GROUP and not await self._jobs.documents.get(tenant, BATCH, document.id)
 
     async def _advance(
@@ -89,17 +92,18 @@ class Janitor:
     ) -> float:
         """Visits the records of a kind that are due. `visit` returns when it must see them again, or `inf`."""
         parts = self._jobs.stream_of(tenant).scan(f"{kind}.>", progress.next[kind], headers_only=kind != "submission")
+        again_at = inf
         async with contextlib.aclosing(parts):
             async for part in parts:
                 times = [self._due_at(kind, stored) for stored in part]
                 count = next((index for index, due in enumerate(times) if due > now), len(part))
                 if count:
-                    if (again_at := await visit(tenant, part[:count], now)) < inf:
-                        return again_at
-                    progress.next[kind] = part[count - 1].sequence + 1
+                    again_at = min(again_at, await visit(tenant, part[:count], now))
+                    if again_at == inf:
+                        progress.next[kind] = part[count - 1].sequence + 1
                 if count < len(part):
-                    return times[count]
-        return inf
+                    return times[count] if again_at == inf else again_at
+        return again_at
 
     def _due_at(self, kind: str, stored: Stored) -> float:
         if kind == "submission":
@@ -116,14 +120,18 @@ class Janitor:
         await asyncio.gather(*map(expire, submissions))
         return inf
 
-    async def _remove(self, tenant: str, states: list[Stored], _: float) -> float:
-        async def remove(stored: Stored, group: str, job_id: str) -> None:
-            if job := await self._jobs.find(tenant, job_id, group):
-                await self._jobs.read_state(job)
-                if job.status.has_ended and job.revision == stored.sequence:
-                    await self._jobs.delete(job, keeps_state=False)
-            else:
+    async def _remove(self, tenant: str, states: list[Stored], now: float) -> float:
+        """Removes ended jobs, and their states at a later sweep: a job that came back without one would be queued."""
+
+        async def remove(stored: Stored, group: str, job_id: str) -> float:
+            if (job := await self._jobs.find(tenant, job_id, group)) is None:
                 await self._jobs.stream_of(tenant).delete(stored.sequence)
+                return inf
+            await self._jobs.read_state(job)
+            if not job.status.has_ended or job.revision != stored.sequence:
+                return inf
+            await self._jobs.delete_submission(job)
+            return now + _SETTLING_SECONDS
 
         keys = [(one, from_token(one.subject.split(".")[-2]), one.subject.split(".")[-1]) for one in states]
         kept = {
@@ -131,8 +139,7 @@ class Janitor:
             for group in {key[1] for key in keys}
             if group and await self._jobs.documents.get(tenant, GROUP, group)
         }
-        await asyncio.gather(*[remove(*key) for key in keys if key[1] not in kept])
-        return inf
+        return min(await asyncio.gather(*[remove(*key) for key in keys if key[1] not in kept]), default=inf)
 
     async def _remove_orphan(self, tenant: str, chunks: list[Stored], now: float) -> float:
         stream = self._jobs.stream_of(tenant)

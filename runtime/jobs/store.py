@@ -287,16 +287,19 @@ class JobStore:
             return bool((await self.bus.request(subject, b"%b %b" % (question, job.id.encode()), _ASK_SECONDS)).data)
         return None
 
-    async def delete(self, job: Job, *, keeps_state: bool = True) -> None:
+    async def delete(self, job: Job) -> None:
         """Removes a job, after cancelling it if it has not ended.
 
         The state of one that has just been cancelled is kept, since nothing else stops a runner that has read the job.
         """
-        stream = self.stream_of(job.tenant)
         await self.cancel(job)
+        await self.delete_submission(job)
+        is_recent = time.time() - (job.state.finished_at or 0) < SUBMISSION_SECONDS
+        if job.revision and not (is_recent and job.status is JobStatus.CANCELLED):
+            await self.stream_of(job.tenant).delete(job.revision)
+
+    async def delete_submission(self, job: Job) -> None:
+        """Removes all of an ended job but its state, which nobody can then find."""
         await self.blobs.delete(job.tenant, job.submission.blob)
         await self.blobs.delete(job.tenant, job.state.blob)
-        await stream.delete(job.sequence)
-        is_recent = time.time() - (job.state.finished_at or 0) < SUBMISSION_SECONDS
-        if job.revision and not (keeps_state and is_recent and job.status is JobStatus.CANCELLED):
-            await stream.delete(job.revision)
+        await self.stream_of(job.tenant).delete(job.sequence)

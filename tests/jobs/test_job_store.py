@@ -11,6 +11,7 @@ from inferfleet.runtime.jobs.blobs import ABANDONED_SECONDS
 from inferfleet.runtime.jobs.janitor import Janitor, tenants_with_jobs
 from inferfleet.runtime.jobs.queue import JOB, TASK, JobLane, backlog, lane_consumers, lane_lengths
 from inferfleet.runtime.jobs.service import Jobs
+from inferfleet.runtime.nats import jetstream
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
@@ -105,6 +106,21 @@ async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
         assert (await jobs.find_by_key("t", "7", "g")).status == "succeeded"
         for hours in 6, 12:
             await janitor.sweep(now + hours * HOUR)
+        assert await is_empty(jobs)
+
+
+async def test_a_job_whose_removal_the_broker_forgets_keeps_its_end_and_is_removed_again(broker):
+    async with store_on(broker) as jobs:
+        await jobs.end(job := await jobs.submit("t", SMALL), succeeded())
+        await jobs.queue.delete(job.submission.entry)
+        stream, janitor, later = jobs.stream_of("t"), Janitor(jobs), time.time() + 2 * HOUR
+        stored = await jetstream.read(jobs.bus, stream.name, seq=job.sequence)
+        await janitor.sweep(later)
+        assert await jobs.find("t", job.id) is None
+        await stream.write(stored.subject, stored.data)
+        assert (await jobs.get("t", job.id)).status == "succeeded"
+        for seconds in 10, 20:
+            await janitor.sweep(later + seconds)
         assert await is_empty(jobs)
 
 
