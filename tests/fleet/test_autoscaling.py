@@ -11,7 +11,7 @@ from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
 from support.processes import is_alive
 from support.sequences import PATIENT, STATE, Tally, output, step
-from support.waiting import until, wait_until
+from support.waiting import PATIENCE, until, wait_until
 
 ONE_BY_ONE = "max_batch_size: 1"
 LOAD = ("depth", "in_flight", "oldest_age_seconds", "arrivals_per_second", "wanted_instances")
@@ -200,8 +200,10 @@ async def test_a_worker_wakes_grows_shrinks_and_sleeps_without_losing_a_request(
         growth = history[2 if history[1] == 0 else 0 : peak]
         assert growth == sorted(growth) and history[peak:] == sorted(history[peak:], reverse=True)
         assert sizes(worker, "slow") == [1, 0, 1, 0]
-        # The first try may hear the last survey.
-        assert await is_silent(producer) or await is_silent(producer)
+        # The last surveys and looks at the queues come first.
+        async with asyncio.timeout(PATIENCE):
+            while not await is_silent(producer):
+                pass
     assert cluster.is_ready() and cluster.is_ready("puppet")
 
 
