@@ -118,11 +118,3 @@ class Arrivals:
             for model in unseen if self._bus.is_connected else ():
                 self._look_later(model)
         self._to_look_at, self._looking = set(), None
-
-
-async def next_arrival(bus: Bus, model: str) -> None:
-    """Waits until a model's queue holds a request."""
-    has_come = asyncio.Event()
-    with contextlib.closing(Arrivals(bus, lambda *_: has_come.set())) as arrivals:
-        arrivals.watch(model)
-        await has_come.wait()

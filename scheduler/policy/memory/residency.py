@@ -58,7 +58,7 @@ def plan(
     return _Planner(residents, waiters, pools, now).run(most_loads)
 
 
-def _total(residents: Iterable[Resident]) -> Counter[str]:
+def total_size(residents: Iterable[Resident]) -> Counter[str]:
     total = Counter[str]()
     for resident in residents:
         for pool, size in resident.sizes.items():
@@ -94,7 +94,7 @@ class _Planner:
         # waits for its steps to load or to be declined.
         self._is_starting = any(not (resident.owes_answer or resident.calls) for resident in self._loading)
         self._held = [resident for resident in residents if resident.is_held and not resident.is_pinned]
-        used, self._freeing = _total(residents), _total(going)
+        used, self._freeing = total_size(residents), total_size(going)
         self._free = {name: pool.budget - used[name] for name, pool in pools.items()}
         self._unknown_loads = sum(r.is_unknown and now - r.since < _UNKNOWN_SECONDS for r in self._loading)
         present = {resident.model for resident in residents}
@@ -134,7 +134,7 @@ class _Planner:
     def _lent_by(self, callers: list[Resident]) -> Sizes:
         """How far the callees of these may exceed the budget: by the callers, and the callees that cannot go."""
         called = {model for caller in callers for model in caller.calls}
-        held = _total({*callers, *(resident for resident in self._held if resident.model in called)})
+        held = total_size({*callers, *(resident for resident in self._held if resident.model in called)})
         return {name: max(0, min(held[name], pool.limit - pool.budget)) for name, pool in self._pools.items()}
 
     def _shed(self) -> None:
@@ -172,7 +172,7 @@ class _Planner:
                     self._remove(resident)
 
     def _is_too_large(self, resident: Resident, beside: list[Resident]) -> bool:
-        factor, sizes = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1, _total([resident, *beside])
+        factor, sizes = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1, total_size([resident, *beside])
         return any(
             sizes[name] > min(factor * pool.largest, pool.limit)
             for name, pool in self._pools.items()
@@ -181,7 +181,7 @@ class _Planner:
 
     def _admit(self, waiter: Waiter) -> bool:
         """Loads an instance, or makes room for it. Returns whether its load is near."""
-        pinned, sizes, lent = _total(self._pinned), Sizes(), Sizes()
+        pinned, sizes, lent = total_size(self._pinned), Sizes(), Sizes()
         for name, peak in waiter.peaks.items():
             if pool := self._pools.get(name):
                 # Its peak or its estimate may be too much even so, and then it loads alone.

@@ -16,6 +16,7 @@ from ....runtime.process import spawn
 from ....runtime.storage.stores import in_thread
 from ....runtime.telemetry.kernel import memory_bytes
 from ....scheduler.policy.memory.demand import Phase, Pool, Sizes
+from ....scheduler.policy.memory.residency import total_size
 from ....schemas.config.model_config import is_pinned
 from ....schemas.fleet.catalog import Member
 from ...placement import Slot
@@ -68,10 +69,7 @@ class MemoryAccount:
         return pools
 
     def _used(self) -> Counter[str]:
-        used = Counter[str]()
-        for allocation in self.allocations.values():
-            used.update(allocation.resident.sizes)
-        return used
+        return total_size(allocation.resident for allocation in self.allocations.values())
 
     @property
     def is_over(self) -> bool:

@@ -220,9 +220,10 @@ class MemoryManager:
         changed = [a for a in self._allocations.values() if a.is_closed != (a.resident in steps.close)]
         for allocation in changed:
             allocation.is_closed = not allocation.is_closed
-            (allocation.group.closed.add if allocation.is_closed else allocation.group.closed.discard)(
-                allocation.instance
-            )
+            if allocation.is_closed:
+                allocation.group.closed.add(allocation.instance)
+            else:
+                allocation.group.closed.discard(allocation.instance)
             allocation.instance.brief()
         return bool(changed)
 
