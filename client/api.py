@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -12,6 +13,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..runtime.catalog_records import read_spec
 from ..runtime.nats.access import Refused
 from ..runtime.nats.bus import BROKER_ERRORS, Bus
 from ..runtime.process import StartError
@@ -21,16 +23,18 @@ from ..schemas.wire.messages import DEFAULT_TIMEOUT_SECONDS
 from ..schemas.wire.names import (
     DEFAULT_NAMESPACE,
     DEFAULT_REPLY_PREFIX,
-    Lane,
     is_reply_subject,
+    producer_inbox,
 )
 from ..schemas.wire.traces import Parent, TraceFields, parent_in
 from .call import Call
 from .jobs import AsyncJobs, Jobs
+from .own_packing import ClientPacking
 from .producer import Producer
-from .values import Parameter, Result, as_request, as_result, check_model_name, whole_number
+from .values import Parameter, Result, as_request, as_result, subject_for, whole_number
 
 T = TypeVar("T")
+_NUMBER = int | float | np.number
 
 
 class Options(TypedDict, total=False):
@@ -95,10 +99,10 @@ class AsyncClient:
             if self._settings.has_nats_credentials and not access.get("cert"):
                 raise ValueError("api_key takes the place of NATS's other credentials, so give only one kind")
             self._settings = self._settings.as_producer(api_key)
-        self._names = self._settings.names
         self._connect_timeout = connect_timeout
         self._connecting = asyncio.Lock()
         self._link: tuple[Bus, Producer] | None = None
+        self._packing: ClientPacking
         self.jobs = AsyncJobs(self._connect)
 
     async def __aenter__(self) -> Self:
@@ -118,9 +122,11 @@ class AsyncClient:
     async def infer(self, model: str, inputs: Mapping[str, ArrayLike], **options: Unpack[Options]) -> Result:
         """Run `model` once. `timeout` is in seconds. Raises InferenceError."""
         producer, call = await self._open(model, inputs, False, **options)
+        packing = self._packing
         try:
-            producer.send(call)
-            return as_result(call.request.id, await call.answer)
+            packing.send(call)
+            packing.note(call, answer := await call.answer)
+            return as_result(call.request.id, answer)
         finally:
             producer.cancel(call)
 
@@ -158,21 +164,21 @@ class AsyncClient:
         sequence_end: bool = False,
         traceparent: str | None = None,
     ) -> tuple[Producer, Call]:
-        check_model_name(model)
+        lane = whole_number("version", version), whole_number("priority", priority)
+        subject = subject_for(self._settings.namespace, model, *lane, background)
         timeout = DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout
-        if not isinstance(timeout, int | float | np.number) or not 0 < timeout < 1e9:
+        if not isinstance(timeout, _NUMBER) or not 0 < timeout < 1e9:
             raise invalid(f"timeout must be a positive number of seconds, not {timeout!r}")
-        lane = Lane(whole_number("version", version), whole_number("priority", priority) or None)
-        if background:
-            lane = Lane(lane.version, is_background=True)
-        step = {"sequence_id": sequence_id, "sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
-        given = {"timeout": max(1, int(timeout * 1e6)), **(step if sequence_id else {}), **(parameters or {})}
-        request = as_request(inputs, request_id, outputs, given)
+        if sequence_id:
+            flags = {"sequence_start": bool(sequence_start), "sequence_end": bool(sequence_end)}
+            parameters = {"sequence_id": sequence_id, **flags, **(parameters or {})}
+        request = as_request(inputs, request_id, outputs, parameters)
+        request.parameters.setdefault("timeout", max(1, int(timeout * 1e6)))
         request.trace = _trace_of(traceparent)
         carried = whole_number("step_priority", step_priority) or 0
         # The lock is fair, so requests are sent in the order of the calls.
         producer = await self._connect()
-        call = producer.open(model, self._names.infer(model, lane), request, timeout, is_stream)
+        call = producer.open(model, subject, request, timeout, is_stream)
         call.step_priority = carried
         return producer, call
 
@@ -206,6 +212,10 @@ class AsyncClient:
             why = f"this NATS user may not subscribe under {self._settings.inbox_prefix}; set inbox_prefix to its own"
             raise InferenceError(Code.PERMISSION_DENIED, why)
         bus.on_denied[:] = [producer.outbox.fail_denied]
+        self._packing = ClientPacking(producer)
+        # Under the permission set the catalog is out of reach, and a gateway says whether the model exists.
+        if not self._settings.inbox_prefix.startswith(producer_inbox(self._settings.reply_prefix, "")[:-1]):
+            producer.outbox.has_model = functools.partial(read_spec, bus)
         return producer
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from math import inf
 
@@ -68,6 +68,9 @@ class Outbox:
     def __init__(self, bus: Bus, fail: Callable[[Call, InferenceError], None], unpack: Callable[[str], None]) -> None:
         # Models whose queue is known to exist, so that "no responders" means it is away for a moment.
         self.known_models: set[str] = set()
+        # For a producer that does not follow the catalog: whether the fleet has a model whose queue is not there.
+        self.has_model: Callable[[str], Awaitable[object]] | None = None
+        self._in_doubt: dict[str, list[_Unstored]] = {}
         # Called with a model whose queue has failed to store a request, or has not said that it did.
         self.on_doubt: Callable[[str], None] = lambda _: None
         self._bus, self._fail, self._unpack = bus, fail, unpack
@@ -190,8 +193,28 @@ class Outbox:
         elif refusal.code is Code.UNAVAILABLE or (refusal.code is Code.NOT_FOUND and call.model in self.known_models):
             self._unstored[token] = unstored
             self._retry_in(_RETRY_SECONDS, unstored)
+        elif refusal.code is Code.NOT_FOUND and self.has_model:
+            self._unstored[token], unstored.retry_at = unstored, inf
+            if call.model not in self._in_doubt:
+                spawn(self._retry_if_found(call.model, self.has_model), is_vital=False)
+            self._in_doubt.setdefault(call.model, []).append(unstored)
         else:
             self._give_up(call, refusal)
+
+    async def _retry_if_found(self, model: str, has_model: Callable[[str], Awaitable[object]]) -> None:
+        """A sleeping model may have no queue, and nobody makes one until a dead leader has been replaced."""
+        is_found = False
+        with contextlib.suppress(*BROKER_ERRORS):
+            is_found = await has_model(model)
+        for unstored in self._in_doubt.pop(model):
+            # After an outage it has been sent again.
+            if self._unstored.get((call := unstored.calls[0]).token) is not unstored:
+                continue
+            if is_found:
+                self._retry_in(_RETRY_SECONDS, unstored)
+            else:
+                del self._unstored[call.token]
+                self._give_up(call, unknown_model(model))
 
     def note_answer(self, call: Call) -> None:
         """An answer stands for an acknowledgement that was lost."""

@@ -1,5 +1,6 @@
 """Turns what users give the clients into requests, and answers into arrays."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from ..schemas.errors import invalid, unknown_model
 from ..schemas.wire.arrays import Array, from_array, to_array
 from ..schemas.wire.messages import Answer, Request, parse_parameters
-from ..schemas.wire.names import MAX_ESCAPED_NAME, escape
+from ..schemas.wire.names import MAX_ESCAPED_NAME, Lane, Names, escape
 from ..schemas.wire.tensor import Tensor
 
 Parameter = bool | int | float | str
@@ -41,7 +42,7 @@ class Result(Mapping[str, Array]):
 
 
 def as_result(request_id: object, answer: Answer) -> Result:
-    served = {"queue_us": answer.queue_us, **answer.served}
+    served = answer.served
     return Result(
         {tensor.name: to_array(tensor, writable=True) for tensor in answer.outputs},
         str(request_id),
@@ -49,20 +50,37 @@ def as_result(request_id: object, answer: Answer) -> Result:
         answer.parameters,
         served["instance"],
         served["batch_size"],
-        {key.removesuffix("_us"): value / 1e6 for key, value in served.items() if key.endswith("_us")},
+        {
+            "queue": answer.queue_us / 1e6,
+            "compute_input": served["compute_input_us"] / 1e6,
+            "compute_infer": served["compute_infer_us"] / 1e6,
+            "compute_output": served["compute_output_us"] / 1e6,
+        },
     )
 
 
 def as_request(
-    inputs: Mapping[str, ArrayLike], request_id: str, outputs: Sequence[str], parameters: Mapping[str, Parameter]
+    inputs: Mapping[str, ArrayLike], request_id: str, outputs: Sequence[str], parameters: Mapping[str, Parameter] | None
 ) -> Request:
-    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in parameters.items()}
-    return Request(
-        [_as_tensor(name, value) for name, value in inputs.items()],
-        str(request_id),
-        (outputs,) if isinstance(outputs, str) else tuple(map(str, outputs)),
-        parse_parameters(plain),
-    )
+    names = (outputs,) if isinstance(outputs, str) else tuple(map(str, outputs))
+    request = Request([_as_tensor(name, value) for name, value in inputs.items()], str(request_id), names)
+    if parameters:
+        plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in parameters.items()}
+        request.parameters = parse_parameters(plain)
+    return request
+
+
+def subject_for(namespace: str, model: str, version: int | None, priority: int | None, is_background: bool) -> str:
+    if not isinstance(model, str):
+        raise unknown_model(model)
+    return _subject_for(namespace, model, version, priority, bool(is_background))
+
+
+@functools.lru_cache(maxsize=1024)
+def _subject_for(namespace: str, model: str, version: int | None, priority: int | None, is_background: bool) -> str:
+    check_model_name(model)
+    lane = Lane(version, is_background=True) if is_background else Lane(version, priority or None)
+    return Names(namespace).infer(model, lane)
 
 
 def check_model_name(model: str) -> None:
@@ -81,6 +99,8 @@ def whole_number(name: str, value: object) -> int | None:
 
 def _as_tensor(name: str, value: ArrayLike) -> Tensor:
     try:
+        if type(value) is np.ndarray:
+            return from_array(str(name), value)
         first: Any = value
         while isinstance(first, list | tuple) and first:
             first = first[0]

@@ -6,6 +6,7 @@ import msgpack
 
 from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.jobs import Job, JobRequest, JobStatus, encode
+from ...schemas.wire.answers import PACKABLE
 from ...schemas.wire.messages import Answer, Request, dump_json, tensors_as_bytes
 from ...schemas.wire.names import Lane, escape, split_subject
 from ...schemas.wire.requests import parse_request
@@ -50,6 +51,7 @@ async def _answer(core: Core, replay: Replay, content: bytes, grant: Grant) -> R
         answer = await _only_answer(exchange)
     body = {"id": request.id, "model_name": model, "model_version": answer.model_version}
     body |= {"outputs": tensors_as_bytes(answer.outputs), "served": {"queue_us": answer.queue_us, **answer.served}}
+    body["served"].pop(PACKABLE, None)
     body |= {"parameters": answer.parameters} if answer.parameters else {}
     headers = [*served_headers(answer.served, answer.queue_us), ("content-type", "application/msgpack")]
     return 200, headers, encode(body)

@@ -64,8 +64,9 @@ class KeyLimits:
         body = {**body, "tenant": grant.tenant}
         if grant.has_quota and "pack" in body:
             raise invalid("'pack' is reserved")
-        if grant.max_concurrent:
-            # A batch's grouped answers go to one of their reply subjects, to which another gateway may be listening.
+        if grant.has_quota or grant.max_priority:
+            # Grouped answers invite packs, which these limits do not see into. They also go to only one of their reply
+            # subjects, to which another gateway may be listening.
             body["grouped"] = False
         if grant.max_priority:
             asked, lane = lane, self._spec_of(model).lane_within(lane, grant.max_priority)

@@ -16,6 +16,7 @@ from nats.aio.subscription import Subscription
 
 from ...runtime.logs import Throttle, log
 from ...runtime.nats.bus import BROKER_ERRORS
+from ...runtime.nats.jetstream import NOT_NOW
 from ...runtime.nats.wire import SENDER_HEADER, Message
 from ...runtime.process import spawn
 from ...runtime.queue.envelope import Envelope
@@ -36,6 +37,9 @@ _NO_RESPONDERS = {"Status": "503"}
 _HEADER_BYTES = 128
 # In an acknowledgement's subject, in place of a counted request's token or of the producer's reply subject.
 _NOTHING = "-"
+# In place of the token, for a model that the fleet has. Its queue can only be away for a moment.
+_KNOWN = "+"
+_QUEUE_IS_AWAY = dump_json({"error": {"code": 503, "err_code": NOT_NOW, "description": "the queue is away; try again"}})
 _throttle = Throttle(60)
 
 
@@ -131,7 +135,8 @@ class ProducerForwarder:
             self._forwarding.add(task := spawn(self._store(counted, subject, data, asked, headers), is_vital=False))
             task.add_done_callback(self._forwarding.discard)
         else:
-            self._bus.send(subject, data, asked and f"{self._acknowledgements}{_NOTHING}.{asked}", headers)
+            token = _KNOWN if model in (self._role.catalog.view.specs or ()) else _NOTHING
+            self._bus.send(subject, data, asked and f"{self._acknowledgements}{token}.{asked}", headers)
 
     async def _store(
         self, request: OpenRequest, subject: str, data: bytes, asked: str, headers: dict[str, str] | None
@@ -147,7 +152,10 @@ class ProducerForwarder:
         # No answer will come for a request that was not stored.
         if request and (not said or b'"error"' in said or b'"duplicate"' in said):
             self._limits.end(request)
-        self._acknowledge(reply, message.data, None if message.data else _NO_RESPONDERS)
+        if said or token != _NOTHING:
+            self._acknowledge(reply, said or _QUEUE_IS_AWAY)
+        else:
+            self._acknowledge(reply, b"", _NO_RESPONDERS)
 
     def _is_oldest_gateway(self) -> bool:
         catalog = self._role.catalog

@@ -29,6 +29,8 @@ _encode = msgspec.msgpack.Encoder().encode
 decode_group = msgspec.msgpack.Decoder(Group).decode
 # A map of three fields, of which the first is `group`. No other message to a producer begins so.
 GROUP_START = b"\x83\xa5group"
+# A key of a group's `served`: its instance has no need to get each request as a message of its own.
+PACKABLE = "packable"
 
 
 def encode_group(members: list[GroupMember], version: str, served: Body) -> bytes:

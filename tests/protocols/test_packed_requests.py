@@ -21,16 +21,24 @@ from inferfleet.schemas.errors import Code
 from inferfleet.schemas.wire.arrays import from_array, to_array
 from inferfleet.schemas.wire.messages import Answer, Request
 from support.callers import body_of
-from support.models import Puppet
+from support.models import X_TO_Y, Puppet, python_model
 from support.pipelines import chain, ensemble
 from support.waiting import until
 
 MINUTE = 60_000_000
+ADD_ONE = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", r.inputs()[0].as_numpy() + 1)]) for r in requests]
+"""
 
 
 @pytest.fixture(scope="module")
 def fleet(shared_cluster):
     shared_cluster.puppet = Puppet(shared_cluster.repository)
+    for name, policy in (("plain", ""), ("limited", "default_queue_policy { max_queue_size: 9 }")):
+        config = f"{X_TO_Y} max_batch_size: 8 dynamic_batching {{ {policy} }}"
+        python_model(shared_cluster.repository, name, config, ADD_ONE)
     ensemble(shared_cluster.repository, "pipeline", chain("puppet"), max_batch_size=8)
     shared_cluster.up()
     shared_cluster.wait_for("pipeline")
@@ -70,6 +78,24 @@ async def test_requests_share_a_message_only_with_those_of_about_their_timeout(s
     packs = [{call.packed_in for call in together} for together in (plain, patient, more_patient)]
     assert [len(pack) for pack in packs] == [1, 1, 1] and len(set.union(*packs) - {None}) == 3
     assert not any(call.packed_in for call in told)
+
+
+async def test_the_python_client_packs_like_requests_once_an_instance_allows_it(fleet, monkeypatch):
+    def ask(value, rows=1, model="plain", **options):
+        return client.infer(model, {"x": np.full((rows, 1), value, np.float32)}, request_id=str(value), **options)
+
+    async with fleet.client() as client:
+        await ask(0), await ask(0, model="limited")
+        assert list(client._packing._packers) == ["inferfleet.infer.plain"]
+        quick = Answer("1", [], {}, {"batch_size": 1, "compute_infer_us": 1}, 0)
+        client._packing._packers["inferfleet.infer.plain"].note(quick, inf)
+        packs, send_pack = [], (producer := client._link[1]).send_pack
+        monkeypatch.setattr(producer, "send_pack", lambda calls: (packs.append(calls), send_pack(calls)))
+        asked = [ask(1), ask(2, rows=2), ask(3, parameters={"a": 1}), ask(4), ask(5, rows=2), ask(6, outputs=["y"])]
+        results = await asyncio.gather(*asked, ask(7, rows=9), ask(8, rows=9), return_exceptions=True)
+    assert [[call.request.id for call in calls] for calls in packs] == [["1", "4"], ["2", "5"], ["6"], ["7", "8"]]
+    assert [(result.id, result["y"][0, 0]) for result in results[:6]] == [(str(n), n + 1) for n in range(1, 7)]
+    assert [error.code for error in results[6:]] == [Code.INVALID_ARGUMENT] * 2
 
 
 async def test_requests_in_a_pack_are_not_run_after_their_timeout(fleet, submit):

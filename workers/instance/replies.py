@@ -12,7 +12,7 @@ from ...runtime.telemetry import stats
 from ...runtime.telemetry.stats import ModelStats
 from ...runtime.telemetry.tracing import open_tracer
 from ...schemas.errors import Code, InferenceError, cancelled
-from ...schemas.wire.answers import GroupMember, encode_group, encode_plain
+from ...schemas.wire.answers import PACKABLE, GroupMember, encode_group, encode_plain
 from ...schemas.wire.messages import Body, pack
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Result
@@ -44,6 +44,8 @@ class Replies:
         table.on_finish.append(self._acknowledge)
         tracer = open_tracer(host.bus.settings, "instance")
         self.traces = RequestTraces(tracer, host.launch, table) if tracer else None
+        # A queue policy counts messages, and a trace begins with one.
+        self._packable = {} if tracer or host.launch.spec.has_queue_policy else {PACKABLE: True}
 
     def served_by(self, records: list[Record], execution: Execution) -> Body:
         return {
@@ -81,7 +83,7 @@ class Replies:
                 data = encode_plain(envelope.id, self._model_name, self._version, timings, outcome.outputs)
                 sent.append(record) if self._send(envelope.reply, data) else alone.append((record, outcome))
         for members in groups.values():
-            data = encode_group([member for _, member in members], self._version, served)
+            data = encode_group([member for _, member in members], self._version, served | self._packable)
             # Any of the replies reaches the producer, and each has been checked.
             if self._send(members[0][0].envelope.reply, data):
                 sent += [record for record, _ in members]
