@@ -11,6 +11,8 @@ end
 
 local requests, answers, gaps = {}, {}, {}
 local sent, answered = -1, 0
+-- In turn, a request is sent again only once it has been answered. These are their numbers, in the order of sending.
+local turns
 local seconds, is_alone, started, cpu_before, sent_at
 
 function init(args)
@@ -20,6 +22,7 @@ function init(args)
     file:close()
   end
   seconds, is_alone = tonumber(args[3]), args[4] == "1"
+  turns = args[5] and {}
 end
 
 function request()
@@ -32,6 +35,7 @@ function request()
   if sent == 0 then started, cpu_before = sent_at, os.clock() end
   if sent % #requests == 0 and sent_at - started > seconds then return "" end
   sent = sent + 1
+  if turns and sent > #requests then return requests[turns[sent - #requests]] end
   return requests[(sent - 1) % #requests + 1]
 end
 
@@ -41,6 +45,7 @@ function response(status, _, body)
     os.exit(1)
   end
   answered, answers[body] = answered + 1, true
+  if turns then turns[answered] = body:match('"id":"(%d+)"') + 1 end
   if is_alone then gaps[answered] = now() - sent_at end
   if answered == sent and sent % #requests == 0 and now() - started > seconds then
     print("finished", answered, now() - started, os.clock() - cpu_before)

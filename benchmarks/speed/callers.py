@@ -37,7 +37,7 @@ def _program(name, package):
     return name
 
 
-def over_http(server, work, connections, seconds):
+def over_http(server, work, connections, seconds, *, in_turn=False):
     count = math.lcm(len(work.inputs), len(work.models))
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
@@ -48,16 +48,24 @@ def over_http(server, work, connections, seconds):
             Path(folder, str(number + 1)).write_bytes("\r\n".join([*lines, "", ""]).encode() + body)
         command = [_program("wrk", "wrk"), "-t1", f"-c{connections}", f"-d{int(seconds) + _PATIENCE_SECONDS}"]
         command += ["-s", Path(__file__).with_suffix(".lua"), server.url, "--", folder, count, seconds, connections]
+        command += ["in turn"] * in_turn
         said = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if "finished\t" not in said.stdout:
         raise RuntimeError(f"requests failed or went unanswered:\n{said.stdout}{said.stderr}")
     totals, latencies, *answers = said.stdout.partition("finished\t")[2].splitlines()
     answers = [json.loads(answer) for answer in answers]
     assert len({answer["id"] for answer in answers}) == len(work.inputs), "an id was never answered"
-    for answer in answers:
+    for answer in sorted(answers, key=lambda answer: answer["outputs"][0]["data"]):
         work.check(answer["id"], answer["outputs"][0]["data"])
     requests, elapsed, cpu = totals.split()
     return Load(int(requests), float(elapsed), float(cpu), list(map(float, latencies.split())))
+
+
+def in_steps(server, work, connections, seconds):
+    """Over HTTP, with at most one step of each sequence in flight."""
+    if not work.have_started:
+        over_http(server, work, connections, 0)
+    return over_http(server, work, connections, seconds, in_turn=True)
 
 
 def over_grpc(server, work, connections, seconds):

@@ -37,6 +37,7 @@ def _configured(text, settings):
     batching = f"dynamic_batching {{ max_queue_delay_microseconds: {settings.window_us} }}"
     text = re.sub(r"max_batch_size: \d+", f"max_batch_size: {settings.batch}", text)
     text = text.replace("dynamic_batching { }", batching if settings.batch > 1 else "")
+    text = text.replace("oldest {", f"oldest {{ max_queue_delay_microseconds: {settings.window_us}")
     text = text.replace("count: 1", f"count: {settings.instances}")
     if settings.ragged:
         text = text.replace("dims: [ -1 ]", "dims: [ -1 ] allow_ragged_batch: true")

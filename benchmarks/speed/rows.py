@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from . import work
-from .callers import from_python, over_grpc, over_http, over_nats
+from .callers import from_python, in_steps, over_grpc, over_http, over_nats
 from .contenders import Settings, bare, in_a_loop, in_memory, inferfleet, mosec, triton
 
 OURS, MEMORY, TRITON, MOSEC = "inferfleet", "in memory", "Triton", "mosec"
@@ -56,6 +56,10 @@ def beside_rivals(title, work, connections, target, tries, **duration):
     return Row(title, sides, [Ratio(OURS, TRITON, target), Ratio(MEMORY, TRITON), Ratio(OURS, MOSEC)], **duration)
 
 
+def stepping(start, model, tries=None, live=64):
+    return Side(start, partial(work.sequences, model, live), 64, tries, in_steps)
+
+
 def with_more(row, sides, *ratios):
     return row._replace(sides=row.sides | sides, ratios=[*row.ratios, *ratios])
 
@@ -71,9 +75,12 @@ IMAGES = grid(batch=(1, 4, 8), instances=(1, 2))
 SENTENCES = [*grid(batch=(4, 8, 16), threads=(2,)), *grid(batch=(4, 8, 16), instances=(2,))]
 MIXED = [Settings(batch=1, threads=2), *grid(batch=(1, 8), instances=(2,)), Settings(2, instances=2, ragged=True)]
 BY_LENGTH = [settings._replace(by_length=True) for settings in reversed(SENTENCES)]
+STEPS = grid(batch=(64, 32, 16), window_us=(0, 1000))
 COUNTS = (1, 4, 32)
 
 _small = beside_rivals("Small JSON requests, 64 connections", work.small, 64, 1.5, SMALL)
+# Triton's Python backend keeps no implicit state, so there the model always keeps its own.
+_triton_steps = stepping(triton, "own_state", STEPS)
 ROWS = {
     "small": _small,
     "nats": Row(
@@ -113,6 +120,16 @@ ROWS = {
         Ratio(OURS, "padded", 2.5),
     ),
     "ensemble": beside_rivals("A three-step ensemble", work.three_steps, 64, 0.5, ONE_INSTANCE),
+    "sequences": Row(
+        "Sequences, state in the model's process",
+        {OURS: stepping(inferfleet, "own_state", STEPS), TRITON: _triton_steps},
+        [Ratio(OURS, TRITON, 0.7)],
+    ),
+    "saved-state": Row(
+        "Sequences, state saved in Redis",
+        {OURS: stepping(inferfleet, "implicit_state", STEPS), TRITON: _triton_steps},
+        [Ratio(OURS, TRITON, 0.6)],
+    ),
     "instances": Row(
         "Instances of a model that sleeps 50 ms, with two batches of callers for each",
         {f"{n} of them": Side(inferfleet, work.sleeper, 16 * n, [Settings(batch=8, instances=n)]) for n in COUNTS},
@@ -135,6 +152,10 @@ ROWS = {
         {"all 100 asked": Side(inferfleet, partial(work.small, 100), 8, [Settings()], rest_seconds=3)},
         Ratio("all 100 asked", "usual", at_most=1.2, figure="cpu_us"),
     )._replace(seconds=2, rounds=7),
+    "live": tenfold(
+        "10,000 live sequences against 1,000",
+        *(stepping(inferfleet, "implicit_state", [Settings()], live) for live in (1000, 10_000)),
+    )._replace(seconds=1, rounds=7),
     "payload": tenfold(
         "6 MB images against 602 KB",
         *(Side(inferfleet, partial(work.images, height), 16, [Settings(batch=8)]) for height in (224, 2240)),

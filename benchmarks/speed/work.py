@@ -32,18 +32,45 @@ class Work:
             return small(3).models
         return small(len(self.models) + self.bystanders).models if self.bystanders else self.models
 
+    def body(self, number, tensor):
+        return {"id": str(number), "inputs": [tensor]}
+
     def http_request(self, number):
         """Its body, and the headers that it needs."""
         x = self.inputs[number]
         tensor = {"name": "x", "datatype": "FP32" if x.dtype == np.float32 else "INT64", "shape": x.shape}
         tensor |= {"parameters": {"binary_data_size": x.nbytes}} if self.is_binary else {"data": x.ravel().tolist()}
-        text = json.dumps({"id": str(number), "inputs": [tensor]}, separators=(",", ":")).encode()
+        text = json.dumps(self.body(number, tensor), separators=(",", ":")).encode()
         if self.is_binary:
             return text + x.tobytes(), {"Inference-Header-Content-Length": len(text)}
         return text, {"Content-Type": "application/json"}
 
     def check(self, number, y):
         np.testing.assert_allclose(np.ravel(y), self.answers[int(number)].ravel(), atol=1e-4, rtol=1e-4)
+
+
+class Steps(Work):
+    """Each request is the next step of a sequence that sums its inputs, and `answers` are the sums so far."""
+
+    @property
+    def have_started(self):
+        return self.answers[0].any()
+
+    def body(self, number, tensor):
+        marks = {"sequence_id": number + 1, "sequence_start": not self.have_started}
+        return super().body(number, tensor) | {"parameters": marks}
+
+    def check(self, number, y):
+        """Takes a sequence's answers in order, so a step that was skipped or applied twice shows."""
+        total = self.answers[int(number)]
+        total += self.inputs[int(number)]
+        assert y == total.ravel().tolist(), f"sequence {number} has the sum {y}, not {total}"
+
+
+def sequences(model, count=64):
+    inputs = [np.full((1, 16), 1 + number % 7, np.float32) for number in range(count)]
+    # The name keeps sides with different counts from sharing a server, and so their sequences.
+    return Steps(model, [f"{model}{count}"], inputs, list(map(np.zeros_like, inputs)))
 
 
 def _rows():
