@@ -90,7 +90,7 @@ class Control:
             survey = self._tenant_surveys.setdefault(grant.tenant, TenantSurvey(self._role.bus, grant.tenant))
             own, nothing = await survey.take(self._core.view, model), (0, TenantCounts())
             return {"model_stats": [tenant_statistics(*key, *own.get(key, nothing)) for key in served]}
-        totals = (await self._role.survey.take(models=())).totals
+        totals = (await self._role.survey.take(models=(), is_shared=True)).totals
         return {"model_stats": [model_statistics(*key, totals[key]) for key in served]}
 
     async def usage(self, grant: Grant, query: str) -> UsageReport:

@@ -1,7 +1,7 @@
 """Keeps a `FleetView` current, and writes to the catalog.
 
 Models and completed configurations are stored in a stream, so they outlive the roles that wrote them. Members are
-only announced, once a second, so they do not. Every message is whole state: a repeated one does no harm.
+only announced (`members/`), so they do not. Every message is whole state: a repeated one does no harm.
 
 Only a new desired state, or a change in who the members are, costs work for every model.
 """
@@ -14,21 +14,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 from nats.aio.subscription import Subscription
 
 from ..schemas.config.model_config import Config
 from ..schemas.fleet.catalog import DesiredState, InstanceReport, Member, ModelSpec, StorageFault, from_fields
 from ..schemas.fleet.view import FleetView
 from ..schemas.wire.names import escape
+from .alarm import Alarm
 from .catalog_records import Records
+from .members.membership import SMALL_FLEET, Membership
 from .nats.bus import Bus
 from .nats.stream_setup import Storage
-from .nats.wire import Message
 from .process import spawn, wait_for_event
 
 HEARTBEAT_SECONDS = 1.0
-_MISSED_HEARTBEATS = 3
+# A view costs more with each member, and more members have more news. So news waits this long for each.
+_VIEW_GAP_SECONDS = 0.0005
 _ECHO_SECONDS = 2.0
 # A member's fields that change whenever it loads or evicts a model.
 _INSTANCE_FIELDS = dict.fromkeys(("instances", "bounds", "memory"))
@@ -52,23 +53,20 @@ def _differing_models(old: Member | None, new: Member | None) -> set[str] | None
 class Catalog:
     def __init__(self, bus: Bus, me: Member, *, only_watches: bool = False) -> None:
         """With `only_watches`, it follows the fleet without announcing itself."""
-        self._only_watches = only_watches
         self.view = FleetView()
         self.me = me
+        self.membership = Membership(bus, me, self._rebuild_soon, only_watches=only_watches)
+        self.announce = self.membership.announce
         self.records = Records(bus, self._note_record)
         self.on_change: list[Callable[[], None]] = []
         # For those callbacks: the models that may stand differently than in the view before. None if any may.
         self.changed: set[str] | None = None
         self.on_heartbeat: list[Callable[[], None]] = []
-        self.heard_at: dict[str, float] = {}
         self._bus = bus
-        self._beats = self._unheard_beats = 0
-        self._announcements: dict[str, bytes] = {}
-        self._members: dict[str, Member] = {}
-        self._silent_beats: dict[str, int] = {}
+        self._members = self.membership.members
         self._tasks: list[asyncio.Task[None]] = []
-        self._subscriptions: list[Subscription] = []
-        self._rebuild_is_due = False
+        self._subscription: Subscription | None = None
+        self._rebuild_is_due, self._rebuilt_at, self._next_rebuild = False, 0.0, Alarm(self._rebuild_soon)
         self._rebuilt = asyncio.Event()
         self._new_records: set[str] = set()
         # Of what serves: each version by its digest, and the ensembles that call each model.
@@ -76,12 +74,8 @@ class Catalog:
         self._ensembles: dict[str, list[str]] = {}
 
     async def start(self) -> None:
-        names = self._bus.names
-        self._subscriptions = [
-            await self._bus.subscribe(names.internal("catalog", ">"), self.records.hear),
-            await self._bus.subscribe(names.internal("member", "*"), self._hear_member),
-            await self._bus.subscribe(names.internal("hello"), lambda _: self.announce()),
-        ]
+        self._subscription = await self._bus.subscribe(self._bus.names.internal("catalog", ">"), self.records.hear)
+        await self.membership.start()
         self._bus.on_reconnect.append(self._load_again)
         self._tasks.append(spawn(self._beat()))
         await self._load()
@@ -93,18 +87,17 @@ class Catalog:
         for task in self._tasks:
             task.cancel()
         self._bus.on_reconnect[:] = [callback for callback in self._bus.on_reconnect if callback != self._load_again]
-        for subscription in self._subscriptions:
-            await self._bus.unsubscribe(subscription)
+        if self._subscription:
+            await self._bus.unsubscribe(self._subscription)
+        await self.membership.stop()
 
     @property
     def has_heard_everyone(self) -> bool:
-        """Whether every member has had time to announce itself. Until then, a missing one may only be slow."""
-        return self._beats > 2
+        return self.membership.has_heard_everyone
 
     @property
     def is_heard(self) -> bool:
-        """Whether the broker delivers this member's announcements. A connection can look up and pass nothing on."""
-        return self._unheard_beats <= _MISSED_HEARTBEATS
+        return self.membership.is_heard
 
     @property
     def announced_faults(self) -> list[StorageFault]:
@@ -117,11 +110,7 @@ class Catalog:
     def leave(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._bus.send(self._bus.names.internal("member", self.me.id))
-
-    def announce(self) -> None:
-        if not self._only_watches:
-            self._bus.send(self._bus.names.internal("member", self.me.id), msgspec.msgpack.encode(self.me))
+        self.membership.leave()
 
     def has_config(self, spec: ModelSpec, version: int) -> bool:
         return f"config.{spec.digest_for(version)}" in self.records.by_key
@@ -152,58 +141,33 @@ class Catalog:
         await self.records.store(footprint, "footprint", digest)
 
     async def _load(self) -> None:
-        self.heard_at = dict.fromkeys(self.heard_at, time.monotonic())
-        self._bus.send(self._bus.names.internal("hello"))
+        self.membership.greet()
         await self.records.load()
 
     def _note_record(self, key: str) -> None:
         if key.startswith(("config.", "capacity.")):
             self._new_records.add(key)
-            self._rebuild_soon()
+            self._rebuild_soon(is_urgent=key.startswith("config.") and key[7:] not in self.view.completed)
         elif (desired := self.records.desired) and desired is not self.view.desired:
             self._rebuild_soon()
 
-    def _hear_member(self, message: Message) -> None:
-        member_id = message.subject.rpartition(".")[2]
-        if not message.data:
-            self._forget(member_id)
-            return
-        if self._announcements.get(member_id) != message.data:
-            self._members[member_id] = msgspec.msgpack.decode(message.data, type=Member)
-            self._announcements[member_id] = message.data
-            self._rebuild_soon()
-        if member_id == self.me.id or self._only_watches:
-            self._unheard_beats = 0
-        self._silent_beats[member_id], self.heard_at[member_id] = 0, time.monotonic()
-
-    def _forget(self, member_id: str) -> None:
-        for table in (self._members, self._announcements, self._silent_beats, self.heard_at):
-            table.pop(member_id, None)
-        self._rebuild_soon()
-
     async def _beat(self) -> None:
         while True:
-            # Beats count only while this member hears its own, and seconds not at all, so that neither a paused
-            # broker nor a pause of this process makes its peers look dead.
-            hears_itself = not self._unheard_beats
-            self._beats += hears_itself
-            self._unheard_beats += 1
-            self.announce()
+            self.membership.beat()
             for callback in self.on_heartbeat:
                 callback()
-            for member_id in list(self._silent_beats) if hears_itself else ():
-                self._silent_beats[member_id] += 1
-                if self._silent_beats[member_id] > _MISSED_HEARTBEATS:
-                    self._forget(member_id)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    def _rebuild_soon(self) -> None:
-        if not self._rebuild_is_due:
+    def _rebuild_soon(self, is_urgent: bool = True) -> None:
+        if not is_urgent and len(self.view.members) > SMALL_FLEET:
+            self._next_rebuild.set(self._rebuilt_at + _VIEW_GAP_SECONDS * len(self.view.members))
+        elif not self._rebuild_is_due:
             self._rebuild_is_due = True
             asyncio.get_running_loop().call_soon(self._rebuild)
 
     def _rebuild(self) -> None:
-        self._rebuild_is_due = False
+        self._rebuild_is_due, self._rebuilt_at = False, time.monotonic()
+        self._next_rebuild.clear()
         old, desired = self.view, self.records.desired
         if desired and desired is not old.desired:
             view, changed = self._first_view_of(desired), None

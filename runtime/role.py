@@ -14,6 +14,7 @@ from .log_settings import follow_log_settings
 from .logs import log
 from .nats.bus import Bus
 from .nats.storage_watch import StorageWatch
+from .nats.wire import Message
 from .process import require_free_port
 from .settings import Settings
 from .telemetry.recorder import LiveStats as LiveStats
@@ -21,6 +22,7 @@ from .telemetry.recorder import Recorder
 from .telemetry.stats import ARRIVALS, BY_BATCH_SIZE, ModelStats, StatsBook
 from .telemetry.survey import Survey
 from .telemetry.usage_book import UsageBook
+from .telemetry.wanted import Wanted
 
 _RATE_BEATS = round(RATE_SECONDS / HEARTBEAT_SECONDS) + 1
 
@@ -48,6 +50,7 @@ class Role:
         self.instance_totals: Callable[[], Mapping[str, Mapping[str, float]]] = dict
         self.recorder = Recorder(self.bus, self.catalog, self.stats, self._live_rows)
         self.survey = Survey(self.bus, self.catalog)
+        self.wanted = Wanted(self.bus, self.catalog, self.survey)
         self._arrivals: deque[tuple[float, dict[tuple[str, int], int]]] = deque([(time.monotonic(), {})], _RATE_BEATS)
         self.catalog.on_heartbeat.append(self._sample_arrivals)
         if settings.metrics_port:
@@ -60,7 +63,8 @@ class Role:
         await self.bus.connect()
         if self.settings.metrics_port:
             await self.survey.listen()
-        await self.bus.subscribe(self.bus.names.internal("ask"), lambda message: self._report(message.data.decode()))
+        await self.bus.subscribe(self.bus.names.internal("ask"), self._hear_ask)
+        await self.wanted.start()
         await self.recorder.start()
         await self.usage.start()
         await self.catalog.start()
@@ -82,7 +86,10 @@ class Role:
     def _live_rows(self) -> list[LiveStats]:
         return [row for source in self.live_stats for row in source()]
 
-    def _report(self, token: str) -> None:
+    def _hear_ask(self, message: Message) -> None:
+        self._report(message.data.decode(), message.reply if self.bus.may_answer(message.reply) else "")
+
+    def _report(self, token: str, inbox: str = "") -> None:
         """Answers a survey. After its first word, `token` may name the only models that are asked about."""
         only = set(map(unescape, token.split()[1:]))
         since, before = self._arrivals[0]
@@ -99,14 +106,15 @@ class Role:
         me = self.catalog.me
         processes = [(name, "instance", totals) for name, totals in self.instance_totals().items()]
         processes.append((me.id, me.role, self.recorder.monitor.totals()))
-        self._send_report(list(by_model.values()), {"token": token} | ({} if only else {"processes": processes}))
+        rest = {"token": token} | ({} if only else {"processes": processes})
+        self._send_report(inbox or self.bus.names.internal("report"), list(by_model.values()), rest)
 
-    def _send_report(self, models: list[list[Any]], rest: dict[str, Any]) -> None:
+    def _send_report(self, subject: str, models: list[list[Any]], rest: dict[str, Any]) -> None:
         """Sends the rows of these models, in parts if they are too many. The last part has the `rest`."""
         rows = [row for rows in models for row in rows]
         data = pack({"member": self.catalog.me.id, "counters": BY_BATCH_SIZE, "rows": rows, **rest})
         if len(data) > self.bus.max_payload and len(models) > 1:
-            self._send_report(models[: len(models) // 2], {"token": ""})
-            self._send_report(models[len(models) // 2 :], rest)
+            self._send_report(subject, models[: len(models) // 2], {"token": ""})
+            self._send_report(subject, models[len(models) // 2 :], rest)
         else:
-            self.bus.send(self.bus.names.internal("report"), data)
+            self.bus.send(subject, data)

@@ -45,8 +45,9 @@ class Leadership:
 
     async def start(self) -> None:
         await self._routers.holder.start()
-        await self._bus.subscribe(self._bus.names.every("cancel"), self._hear_cancel)
-        await self._bus.subscribe(self._bus.names.internal("reconnected"), self._hear_reconnection)
+        subscribe = self._catalog.membership.subscribe_unless_following
+        await subscribe(self._bus.names.every("cancel"), self._hear_cancel)
+        await subscribe(self._bus.names.internal("reconnected"), self._hear_reconnection)
         self._is_running = True
         self._review()
 
@@ -73,10 +74,12 @@ class Leadership:
     def _review(self) -> None:
         now, catalog = time.monotonic(), self._catalog
         # A new worker gives the schedulers time to be heard.
-        is_candidate = catalog.me.role == "scheduler" or catalog.has_heard_everyone
+        is_candidate = catalog.me.role == "scheduler" or (catalog.has_heard_everyone and not catalog.membership.follows)
         if not (self._is_running and is_candidate and self._bus.is_connected):
             self._step_down()
-        elif now < (my_time := leads_from(catalog.me, catalog.view.members.values(), catalog.heard_at)):
+        elif now < (
+            my_time := leads_from(catalog.me, catalog.membership.members.values(), catalog.membership.heard_at)
+        ):
             self._step_down()
             self._next_review.set(my_time)
         else:

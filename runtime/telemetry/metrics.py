@@ -93,7 +93,7 @@ class MetricsServer:
         yield from self._of_models.families(of_models)
 
     async def _take(self) -> tuple[Snapshot, Readings, list[Series]]:
-        snapshot = await self._survey.take()
+        snapshot = await self._survey.take(is_shared=True)
         view = snapshot.view
         return snapshot, *await asyncio.gather(read_gpus(self._bus, view), self._of_models.take(view))
 

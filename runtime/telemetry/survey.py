@@ -57,16 +57,20 @@ class Survey:
         self._processes: dict[str, list[Any]] = {}
         self._of_the_gone = StatsBook()
         self._listeners: dict[str, Callable[[str], None]] = {}
-        self._is_listening = False
+        self._is_listening, self._inbox = False, bus.new_inbox()
 
     async def listen(self) -> None:
         if not self._is_listening:
             self._is_listening = True
             await self._bus.subscribe(self._bus.names.internal("report"), self._hear_report)
+            await self._bus.subscribe(self._inbox, self._hear_report)
 
-    async def take(self, models: Collection[str] | None = None) -> Snapshot:
-        """With `models`, it looks only at their queues; and unless there are none, only at their counters."""
-        live = await self._ask_members(models or ()) if self._bus.is_connected else set[str]()
+    async def take(self, models: Collection[str] | None = None, *, is_shared: bool = False) -> Snapshot:
+        """With `models`, it looks only at their queues; and unless there are none, only at their counters.
+
+        The reports of a shared survey go to all who keep counters, so that they agree on those of a member that dies.
+        """
+        live = await self._ask_members(models or (), is_shared) if self._bus.is_connected else set[str]()
         snapshot = Snapshot(self._catalog.view, answered=live)
         self._processes = {member: rows for member, rows in self._processes.items() if member in snapshot.view.members}
         snapshot.processes = {name: (role, own) for rows in self._processes.values() for name, role, own in rows}
@@ -111,6 +115,8 @@ class Survey:
         return state
 
     def _hear_report(self, message: Message) -> None:
+        if not message.data:  # The broker says that nobody listens.
+            return
         report = msgpack.unpackb(message.data)
         by_model, news = self._reports.get(report["member"], (0.0, {}))[1], dict[str, list[Any]]()
         counters = report.get("counters", LAST_INFERENCE_MS + 1)
@@ -123,12 +129,11 @@ class Survey:
         if listener := self._listeners.get(report["token"]):
             listener(report["member"])
 
-    async def _ask_members(self, models: Collection[str]) -> set[str]:
+    async def _ask_members(self, models: Collection[str], is_shared: bool) -> set[str]:
         await self.listen()
         token, heard, done = " ".join([secrets.token_hex(8), *map(escape, models)]), set[str](), asyncio.Event()
         # One that has missed a heartbeat is likely dead, and would only hold the others up.
-        recently = time.monotonic() - 1.5
-        expected = {member for member, heard_at in self._catalog.heard_at.items() if heard_at > recently}
+        expected = self._catalog.membership.heard_since(time.monotonic() - 1.5)
 
         def note(member: str) -> None:
             heard.add(member)
@@ -137,7 +142,7 @@ class Survey:
 
         self._listeners[token] = note
         try:
-            if self._bus.send(self._bus.names.internal("ask"), token.encode()):
+            if self._bus.send(self._bus.names.internal("ask"), token.encode(), "" if is_shared else self._inbox):
                 await wait_for_event(done, _ANSWER_SECONDS)
         finally:
             del self._listeners[token]

@@ -8,12 +8,7 @@ from ...schemas.fleet.catalog import Member
 SILENT_SECONDS = 2.2
 
 
-def _rank(member: Member) -> tuple[bool, float, str]:
-    """Orders members: schedulers before workers, then the older first, so that a newcomer displaces no equal."""
-    return member.role != "scheduler", member.started_at, member.id
-
-
 def leads_from(me: Member, members: Iterable[Member], heard_at: Mapping[str, float]) -> float:
     """When `me` takes over, unless it hears again from someone ahead of it."""
-    ahead = [member for member in members if member.role in ("scheduler", "worker") and _rank(member) < _rank(me)]
+    ahead = [member for member in members if member.may_lead and member.rank < me.rank]
     return max((heard_at[member.id] + SILENT_SECONDS for member in ahead if member.id in heard_at), default=0.0)

@@ -303,6 +303,17 @@ class Member:
     memory: dict[str, list[int]] = field(default_factory=dict)
     # By model, why a worker has lately restarted an instance that grew beyond the whole budget.
     outgrown: dict[str, str] = field(default_factory=dict)
+    # One of a gateway's further processes, which serves connections but runs no jobs and forwards nothing from NATS.
+    is_secondary: bool = False
+
+    @property
+    def may_lead(self) -> bool:
+        return self.role in ("scheduler", "worker")
+
+    @property
+    def rank(self) -> tuple[bool, float, str]:
+        """Orders members: schedulers before workers, then the older first, so that a newcomer displaces no equal."""
+        return self.role != "scheduler", self.started_at, self.id
 
     def offers(self, spec: ModelSpec, digest: str) -> bool:
         """Whether it would load this version when that is called."""

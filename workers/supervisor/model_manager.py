@@ -164,7 +164,7 @@ class ModelManager:
     async def _scale(self, least: int, most: int) -> None:
         was_quiet = False
         while True:
-            wanted = await self._wanted()
+            wanted = await self._role.wanted.instances_of(self.spec.name)
             # The survey can swallow the cancellation of a manager that is stopped.
             if self._scaling is not asyncio.current_task() or self._cannot_load():
                 return
@@ -203,10 +203,6 @@ class ModelManager:
         serving = [self.groups[digest] for digest in self.spec.digests]
         states = {report.state for group in serving if group.demand for report in group.reports}
         return states == {State.FAILED} and not any(group.config for group in serving)
-
-    async def _wanted(self) -> int | None:
-        signals = (await self._role.survey.take([self.spec.name])).signals
-        return signals[0].wanted_instances if signals else None
 
     def _share_of(self, wanted: int, least: int, most: int) -> int:
         catalog, name = self._role.catalog, self.spec.name

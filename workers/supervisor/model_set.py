@@ -184,9 +184,8 @@ class ModelSet:
 
     def yield_to_others(self) -> None:
         """Where two workers have loaded a model on demand, has the later in its order keep it only under load."""
-        others = [member for member in self._role.catalog.view.members.values() if member.id != self._me.id]
-        for member in others if self._is_on_demand else ():
-            for report in member.instances:
+        for member in self._role.catalog.view.members.values() if self._is_on_demand else ():
+            for report in member.instances if member.id != self._me.id else ():
                 name, manager = report.model, self.managers.get(report.model)
                 if manager and report.state == State.READY and report.digest == manager.spec.digests[-1]:
                     is_later = not member.loads_on_demand or rank_of(member.id, name) < rank_of(self._me.id, name)

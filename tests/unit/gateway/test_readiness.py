@@ -54,7 +54,7 @@ def test_a_gateway_is_ready_until_every_model_fails_or_cannot_store():
 
 
 async def test_the_models_that_the_catalog_calls_changed_are_all_that_differ():
-    catalog = Catalog(SimpleNamespace(names=Names(), used_streams={}), Member("me", "gateway"))
+    catalog = Catalog(SimpleNamespace(names=Names(), used_streams={}, new_inbox=str), Member("me", "gateway"))
     catalog.records = SimpleNamespace(desired=DesiredState(revision=1, serving=SPECS), by_key={})
     following, choices, sizes = Readiness(is_strict=True), random.Random(0), set()
     catalog.on_change.append(lambda: following.follow(catalog.view, catalog.changed))
@@ -62,7 +62,7 @@ async def test_the_models_that_the_catalog_calls_changed_are_all_that_differ():
     for _ in range(300):
         states[choices.choice(list(SPECS))] = choices.choice(["READY", "LOADING", "FAILED", "DRAINING"])
         announced = worker(states, loads_on_demand=choices.random() < 0.9)
-        catalog._hear_member(Message("member.w", "", msgspec.msgpack.encode(announced), None))
+        catalog.membership._hear_member(Message("member.w", "", msgspec.msgpack.encode(announced), None))
         await asyncio.sleep(0)
         (whole := Readiness(is_strict=True)).follow(catalog.view, None)
         assert following.objections([]) == whole.objections([])

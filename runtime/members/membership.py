@@ -1,0 +1,216 @@
+"""Announces this member once a second, and knows the others.
+
+In a small fleet everyone hears every heartbeat. In a large one only gateways and the front do: the schedulers and the
+oldest workers, among whom the leader is found. The first of them sends the roll, which the other workers follow.
+Where no roll comes, because the whole front has died or is of an earlier release, they hear the heartbeats again.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from operator import attrgetter
+
+import msgspec
+from nats.aio.subscription import Subscription
+
+from ...schemas.fleet.catalog import Member
+from ..nats.bus import Bus
+from ..nats.wire import Message
+from ..process import spawn
+from .roll import Roll, RollKeeper, RollReader, is_urgent
+
+SMALL_FLEET = 16
+_WORKERS_IN_FRONT = 4
+_MISSED_HEARTBEATS = 3
+# The next in the front sends the roll after this many, and followers wait for twice as long.
+_MISSED_BY_KEEPER = 2
+
+
+class Membership:
+    def __init__(self, bus: Bus, me: Member, on_change: Callable[[bool], None], *, only_watches: bool) -> None:
+        """`on_change` is told whether the change is urgent. With `only_watches`, this member is not announced."""
+        self.members: dict[str, Member] = {}
+        self.heard_at: dict[str, float] = {}
+        # The member whose roll this one follows. Empty while it hears the heartbeats.
+        self.follows = ""
+        self._bus, self._me, self._on_change, self._only_watches = bus, me, on_change, only_watches
+        self._beats = self._unheard_beats = self._beats_without_roll = 0
+        self._announcements: dict[str, bytes] = {}
+        self._silent_beats: dict[str, int] = {}
+        self._keeper: RollKeeper | None = None
+        self._reader, self._inbox = RollReader(), bus.new_inbox()
+        # The last roll that was heard, and whether the whole has been asked for since the last beat.
+        self._roll: Roll | None = None
+        self._has_asked = self._was_told = False
+        self._unless_following: dict[str, Callable[[Message], None]] = {
+            bus.names.internal("member", "*"): self._hear_member,
+            bus.names.internal("hello"): self._hear_hello,
+        }
+        self._subscriptions: dict[str, Subscription] = {}
+        self._subscribing, self._is_listening = asyncio.Lock(), False
+
+    @property
+    def has_heard_everyone(self) -> bool:
+        """Whether every member has had time to announce itself. Until then, a missing one may only be slow."""
+        return self._beats > 2
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether the broker delivers this member's announcements. A connection can look up and pass nothing on."""
+        return self._unheard_beats <= _MISSED_HEARTBEATS
+
+    def heard_since(self, moment: float) -> set[str]:
+        return {member for member, heard_at in self.heard_at.items() if self.follows or heard_at > moment}
+
+    async def start(self) -> None:
+        self._is_listening = True
+        await self._subscribe()
+
+    async def stop(self) -> None:
+        self._is_listening = False
+        await self._subscribe()
+
+    async def subscribe_unless_following(self, subject: str, handle: Callable[[Message], None]) -> None:
+        """Subscribes to what only a member that may soon lead has to hear."""
+        self._unless_following[subject] = handle
+        await self._subscribe()
+
+    def greet(self) -> None:
+        """Learns who is there, on each new connection. A follower sees from the next roll whether it has missed any."""
+        self.heard_at = dict.fromkeys(self.heard_at, time.monotonic())
+        if self.follows:
+            self.announce()
+        else:
+            self._ask()
+
+    def announce(self) -> None:
+        if not self._only_watches:
+            self._bus.send(self._bus.names.internal("member", self._me.id), msgspec.msgpack.encode(self._me))
+
+    def leave(self) -> None:
+        self._keep_roll(False)
+        self._bus.send(self._bus.names.internal("member", self._me.id))
+
+    def beat(self) -> None:
+        # Beats count only while this member hears its own, and seconds not at all, so that neither a paused
+        # broker nor a pause of this process makes its peers look dead.
+        hears_itself, self._has_asked = not self._unheard_beats, False
+        self._beats += hears_itself
+        self._unheard_beats += 1
+        self._beats_without_roll += hears_itself or self._only_watches
+        self.announce()
+        if self.follows:
+            if self._roll and self._has_lost_roll():
+                self._follow("")
+                self._silent_beats |= dict.fromkeys(self.members.keys() & self._roll.front, _MISSED_BY_KEEPER)
+        elif hears_itself:
+            self._review_keeper()
+            for member in list(self._silent_beats):
+                self._silent_beats[member] += 1
+                if self._silent_beats[member] > _MISSED_HEARTBEATS:
+                    self._note(member, b"")
+
+    def _line(self) -> list[Member]:
+        """Those who may lead, in the order in which they would."""
+        return sorted((one for one in self.members.values() if one.may_lead), key=attrgetter("rank"))
+
+    def _has_lost_roll(self) -> bool:
+        """The later in line wait longer, so that few hear every heartbeat before one of them sends the roll."""
+        if (overdue := self._beats_without_roll - 2 * _MISSED_BY_KEEPER) <= 0:
+            return False
+        ahead = sum(self._only_watches or one.rank < self._me.rank for one in self._line())
+        return overdue > (ahead // (2 * _WORKERS_IN_FRONT)).bit_length()
+
+    def _review_keeper(self) -> None:
+        is_needed = self._roll or len(self.members) > SMALL_FLEET
+        if not (is_needed and self._me.may_lead and (self.has_heard_everyone or self._was_told)):
+            return
+        line = [one for one in self._line() if self._silent_beats[one.id] < _MISSED_BY_KEEPER]
+        self._keep_roll(bool(line) and line[0].id == self._me.id)
+        if self._keeper:
+            schedulers = sum(one.role == "scheduler" for one in line)
+            self._keeper.beat([one.id for one in line[: schedulers + _WORKERS_IN_FRONT]])
+
+    def _keep_roll(self, keeps: bool) -> None:
+        if self._keeper and not keeps:
+            self._keeper.end()
+        self._keeper = (self._keeper or RollKeeper(self._bus, self._me.id, self._announcements)) if keeps else None
+
+    def _ask(self) -> None:
+        self._has_asked = True
+        self._bus.send(self._bus.names.internal("hello"), reply=self._inbox)
+
+    def _hear_hello(self, message: Message) -> None:
+        if self._keeper and self._bus.may_answer(message.reply):
+            self._keeper.tell_whole(message.reply)
+        # The front answers too, so that a new scheduler does not take itself for the leader while the keeper is away.
+        if not self._roll or self._beats_without_roll > _MISSED_BY_KEEPER or self._me.id in self._roll.front:
+            self.announce()
+
+    def _hear_member(self, message: Message) -> None:
+        member = message.subject.rpartition(".")[2]
+        if member == self._me.id or not self.follows:
+            self._note(member, message.data)
+        if message.data and (member == self._me.id or self._only_watches):
+            self._unheard_beats = 0
+
+    def _note(self, member: str, data: bytes, *, is_from_roll: bool = False) -> None:
+        if self._announcements.get(member, b"") != data:
+            old, new = self.members.get(member), msgspec.msgpack.decode(data, type=Member) if data else None
+            if new:
+                self.members[member], self._announcements[member] = new, data
+            else:
+                del self.members[member], self._announcements[member], self._silent_beats[member], self.heard_at[member]
+            if self._keeper:
+                self._keeper.note(member, old, new)
+            self._on_change(is_from_roll or member == self._me.id or is_urgent(old, new))
+        if data:
+            self._silent_beats[member], self.heard_at[member] = 0, time.monotonic()
+
+    def _hear_roll(self, message: Message) -> None:
+        # With no data, the broker says that nobody has heard the hello.
+        if not (roll := message.data and self._reader.read(message.data)):
+            return
+        last, self._roll, self._beats_without_roll = self._roll, roll, 0
+        if self._only_watches:
+            self._unheard_beats = 0
+        if self._keeper:
+            self._keeper.owes_whole |= roll.keeper != self._me.id
+            return
+        may_follow = self._me.role in ("worker", "instance") and self._me.id not in roll.front
+        is_next = last and (self.follows, last.number + 1) == (roll.keeper, roll.number)
+        if (may_follow or self.follows) and (roll.is_whole or (is_next and self._was_told)):
+            gone = dict.fromkeys(self.members.keys() - roll.announcements.keys(), b"") if roll.is_whole else {}
+            self._take(gone | roll.announcements)
+            self._follow(roll.keeper if may_follow else "")
+        elif may_follow or self.follows:
+            self._was_told = False
+            if not self._has_asked:
+                self._ask()
+        elif message.subject == self._inbox:
+            self._take({member: data for member, data in roll.announcements.items() if member not in self.members})
+
+    def _take(self, announcements: dict[str, bytes]) -> None:
+        self._was_told = True
+        for member, data in announcements.items():
+            if member != self._me.id:
+                self._note(member, data, is_from_roll=True)
+
+    def _follow(self, keeper: str) -> None:
+        if bool(keeper) != bool(self.follows):
+            self._silent_beats = dict.fromkeys(self.members, 0)
+            self.heard_at = dict.fromkeys(self.members, time.monotonic())
+            spawn(self._subscribe())
+        self.follows = keeper
+
+    async def _subscribe(self) -> None:
+        """Makes the subscriptions that this member needs now, and then ends the others."""
+        async with self._subscribing:
+            names, wanted = self._bus.names, self._unless_following
+            if self.follows:
+                wanted = {names.internal("member", self._me.id): self._hear_member}
+            wanted = wanted | dict.fromkeys((names.internal("roll"), self._inbox), self._hear_roll)
+            for subject in wanted.keys() - self._subscriptions.keys() if self._is_listening else ():
+                self._subscriptions[subject] = await self._bus.subscribe(subject, wanted[subject])
+            for subject in self._subscriptions.keys() - (wanted.keys() if self._is_listening else set[str]()):
+                await self._bus.unsubscribe(self._subscriptions.pop(subject))

@@ -1,0 +1,115 @@
+"""The roll: one member tells a large fleet's workers who has come, changed or gone, so that they hear no heartbeats.
+
+Rolls are numbered, and one goes out each second even with no news. A follower that misses one asks for the whole.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+import msgspec
+
+from ...schemas.fleet.catalog import Member
+from ..alarm import Alarm
+from ..nats.bus import Bus
+
+# News that is not urgent waits this long for each member, so that the broker delivers about 500 more rolls a second.
+_GAP_SECONDS = 0.002
+# Capacities waver under load, and so would make each roll grow with the fleet.
+_CAPACITIES_IN_A_ROLL = 8
+
+
+class Roll(msgspec.Struct):
+    keeper: str
+    number: int
+    # Those who hear every heartbeat, in the order in which they would lead.
+    front: list[str]
+    # Whether it names every member, and not only those with news.
+    is_whole: bool
+    # By member. That of one who has gone is empty.
+    announcements: dict[str, bytes]
+    part: int = 0
+    parts: int = 1
+
+
+def is_urgent(old: Member | None, new: Member | None) -> bool:
+    """Whether workers would go wrong for hearing of a change late: run a deadly request, or all load one model."""
+    return bool(old and new and (old.quarantined != new.quarantined or new.loads_on_demand))
+
+
+def _without_capacities(member: Member) -> Member:
+    return replace(member, instances=[replace(report, capacity=0.0) for report in member.instances])
+
+
+class RollKeeper:
+    """One term as the member that sends the roll."""
+
+    def __init__(self, bus: Bus, me: str, announcements: Mapping[str, bytes]) -> None:
+        # Set when followers may have heard another keeper.
+        self.owes_whole = True
+        self._bus, self._me, self._announcements = bus, me, announcements
+        self._number, self._sent_at, self._front = 0, 0.0, list[str]()
+        self._news: set[str] = set()
+        # Members with only new capacities, longest waiting first.
+        self._measured: dict[str, None] = {}
+        self._alarm = Alarm(self._send)
+
+    def note(self, member: str, old: Member | None, new: Member | None) -> None:
+        if old and new and _without_capacities(old) == _without_capacities(new):
+            self._measured[member] = None
+        else:
+            self._news.add(member)
+            self._alarm.set(self._sent_at + (0 if is_urgent(old, new) else _GAP_SECONDS * len(self._announcements)))
+
+    def beat(self, front: list[str]) -> None:
+        self._front = front
+        for member in list(islice(self._measured, _CAPACITIES_IN_A_ROLL)):
+            self._news.add(member)
+            del self._measured[member]
+        self._send()
+
+    def tell_whole(self, subject: str) -> None:
+        self._publish(subject, self._announcements, is_whole=True)
+
+    def end(self) -> None:
+        self._alarm.clear()
+
+    def _send(self) -> None:
+        self._alarm.clear()
+        news = {member: self._announcements.get(member, b"") for member in self._news}
+        self._number, self._sent_at, self._news = self._number + 1, time.monotonic(), set()
+        self._publish(
+            self._bus.names.internal("roll"), self._announcements if self.owes_whole else news, self.owes_whole
+        )
+        self.owes_whole = False
+
+    def _publish(self, subject: str, announcements: Mapping[str, bytes], is_whole: bool) -> None:
+        parts, size = [dict[str, bytes]()], 0
+        for member, data in announcements.items():
+            if size and size + len(data) > self._bus.max_payload // 2:
+                parts, size = [*parts, {}], 0
+            parts[-1][member], size = data, size + len(member) + len(data)
+        for place, part in enumerate(parts):
+            roll = Roll(self._me, self._number, self._front, is_whole, part, place, len(parts))
+            self._bus.send(subject, msgspec.msgpack.encode(roll))
+
+
+class RollReader:
+    """Joins a roll's parts."""
+
+    def __init__(self) -> None:
+        self._begun: Roll | None = None
+
+    def read(self, data: bytes) -> Roll | None:
+        """Returns a roll once all of it has come."""
+        roll, begun = msgspec.msgpack.decode(data, type=Roll), self._begun
+        self._begun = None
+        if roll.part:
+            if not begun or (begun.keeper, begun.number, begun.part + 1) != (roll.keeper, roll.number, roll.part):
+                return None
+            roll.announcements |= begun.announcements
+        if roll.part + 1 == roll.parts:
+            return roll
+        self._begun = roll
+        return None
