@@ -32,9 +32,19 @@ class InferenceError(Exception):
         self.message = message
         # Which instance failed it, and its timings, where one did.
         self.served: dict[str, Any] = {}
+        # An instance only passes it on, and no model has failed. It then names no instance, so a job is tried again.
+        self.is_the_fleets = False
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+    def within(self, context: str) -> "InferenceError":
+        """The error to pass on in place of this one, whose message follows `context`."""
+        # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
+        self.__traceback__ = None
+        error = InferenceError(self.code, context + self.message)
+        error.served, error.is_the_fleets = self.served, self.code is Code.UNAVAILABLE and not self.served
+        return error
 
 
 class QuotaExceeded(InferenceError):

@@ -14,7 +14,6 @@ from ...runtime.jobs.calls import StoreAway
 from ...runtime.jobs.queue import ACK_WAIT_SECONDS, JobLane
 from ...runtime.jobs.store import HOLDS, SUBMISSION_SECONDS
 from ...runtime.process import spawn
-from ...schemas.config.model_config import is_ensemble
 from ...schemas.errors import Code, InferenceError, QuotaExceeded
 from ...schemas.jobs import Job, JobState, JobStatus
 from ...schemas.wire.streams import stream_cut
@@ -183,9 +182,9 @@ class Attempt:
         return await self._finish(job, outcome)
 
     def _may_pass(self, outcome: JobState) -> bool:
-        """Whether a failure is the fleet's, and says nothing of the request. An ensemble passes its steps' on."""
+        """Whether a failure is the fleet's, and says nothing of the request."""
         spec = (self._core.view.specs or {}).get(self._lane.name)
-        is_the_models = "inferfleet-instance" in dict(outcome.headers) and not (spec and is_ensemble(spec.config))
+        is_the_models = "inferfleet-instance" in dict(outcome.headers)
         return not is_the_models and (outcome.code == 503 or (outcome.code == 404 and spec is None))
 
     async def _put_back(self, job: Job, refusal: str = "") -> float:

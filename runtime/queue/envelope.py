@@ -26,7 +26,9 @@ class Envelope(Struct, gc=False):
 
     def send_failure(self, bus: Bus, error: InferenceError, served: Body | None = None) -> bool:
         body = failure_body(self.id, error)
-        return bus.send(self.reply, encode({**body, "served": served} if served else body, self.is_json))
+        if served and not error.is_the_fleets:
+            body["served"] = served
+        return bus.send(self.reply, encode(body, self.is_json))
 
 
 def open_envelope(data: bytes, reply_prefix: str, limits: RequestLimits = UNLIMITED) -> tuple[Envelope, Body]:

@@ -86,7 +86,7 @@ def next_batch(loop: Loop, sizing: Sizing, rule: BatchRule, now: float) -> Start
 def learn_cost(loop: Loop, sizing: Sizing, batch: list[Record], executions: list[Execution]) -> None:
     """Only from a batch that shows all of its cost: none of its work was cut short, or goes on afterwards."""
     execution = executions[0]
-    if len(executions) > 1 or execution.has_raised or any(map(_is_abandoned, batch)):
+    if len(executions) > 1 or execution.has_raised or loop.model.only_forwards or any(map(_is_abandoned, batch)):
         return
     if loop.model.host.has_response_queues and not all(map(_is_complete, batch, execution.outcomes)):
         return

@@ -213,6 +213,8 @@ class Loop:
             part, rest = rest[: len(execution.outcomes)], rest[len(execution.outcomes) :]
             if self.model.host.has_response_queues and any(record.request.response_queue for record in part):
                 self._go_on_with(part, execution)
+            elif part and execution.outcomes[0] is Pending.LATER:
+                self.streams.keep_open(self.table.move(part, STREAMING))
             elif part:
                 self.replies.answer(part, execution)
         # The rest is done while the answers travel.

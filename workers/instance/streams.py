@@ -1,11 +1,10 @@
-"""Requests whose answers come through a response queue: streams, and single answers that outlive their batch."""
+"""Requests that outlive their batch: those whose answers come through a response queue, and an ensemble's."""
 
-import asyncio
 import itertools
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -28,7 +27,7 @@ from ..cuda.faults import exit_if_gpu_is_lost
 from ..model.loaded import Model
 from ..model.outcomes import Execution, Outcome, Result
 from ..model.response_queue import Piece, ResponseQueue
-from .record import Record
+from .record import STREAMING, Record
 from .replies import Replies
 from .table import RequestTable
 
@@ -46,7 +45,6 @@ class _Stream:
     # When its first batch started, and that batch's size.
     started: float
     batch_rows: int
-    input_bytes: int
     # While its batch runs or it waits for the next one, the model can still take its sender.
     is_in_model: bool = True
     run: str = ""
@@ -73,12 +71,13 @@ class Streams:
         self._is_decoupled, self._on_change, self._before_answer = is_decoupled(model.config), on_change, before_answer
         self._open: dict[ResponseQueue, _Stream] = {}
         self._by_run: dict[str, _Stream] = {}
-        # An ensemble's answers, by their start and rows, until they go out together.
-        self._finished: dict[tuple[float, int], list[tuple[Record, Outcome]]] = {}
+        # The bytes of each open request's inputs, and their sum.
+        self._sizes: dict[Record, int] = {}
+        self._input_bytes = 0
         self._acknowledgements = self._bus.new_inbox() + "."
         self._next_silence = Alarm(self._end_the_silent)
-        self._input_bytes = 0
         table.on_finish.append(self._close_all)
+        model.host.answer_forwarded = self._answer_forwarded
 
     @property
     def are_full(self) -> bool:
@@ -87,12 +86,12 @@ class Streams:
     @property
     def room(self) -> int:
         """How many more may open."""
-        return _MOST_OPEN - len(self._open)
+        return _MOST_OPEN - len(self._sizes)
 
     @property
     def fullness(self) -> float:
         """By their count or their inputs' bytes, where 1 is the limit. One alone always fits."""
-        count = len(self._open)
+        count = len(self._sizes)
         return max(count / _MOST_OPEN, self._input_bytes / _MOST_OPEN_BYTES) if count > 1 else 0.0
 
     async def start(self) -> None:
@@ -108,28 +107,34 @@ class Streams:
             self._bus.on_reconnect.append(lambda: spawn(keep_notes()))
             await keep_notes()
 
+    def keep_open(self, records: list[Record]) -> None:
+        """Counts them towards the instance's limits until they are closed."""
+        sizes = {record: total_bytes(record.request.inputs) for record in records}
+        self._sizes |= sizes
+        self._input_bytes += sum(sizes.values())
+
     def follow(self, record: Record, started: float, batch_rows: int, *, is_in_model: bool) -> None:
         """From now on, sends what the model puts into the request's response queue."""
         queue = record.request.response_queue
         if queue.is_closed:
             return
         if (stream := self._open.get(queue)) is None:
-            stream = self._open[queue] = _Stream(record, queue, started, batch_rows, total_bytes(record.request.inputs))
-            self._input_bytes += stream.input_bytes
+            stream = self._open[queue] = _Stream(record, queue, started, batch_rows)
+            self.keep_open([record])
         stream.is_in_model = is_in_model
         self.advance(queue)
 
     def close(self, record: Record) -> None:
         """Drops whatever else the model sends for this request."""
+        self._input_bytes -= self._sizes.pop(record, 0)
         if queue := record.request.response_queue:
             queue.close()
             if stream := self._open.pop(queue, None):
                 self._by_run.pop(stream.run, None)
-                self._input_bytes -= stream.input_bytes
                 self._on_change()
 
     def _close_all(self, records: list[Record], *_: object) -> None:
-        for record in records if self._model.host.has_response_queues else ():
+        for record in records if self._sizes or self._model.host.has_response_queues else ():
             self.close(record)
 
     def advance(self, queue: ResponseQueue) -> bool:
@@ -162,22 +167,19 @@ class Streams:
         message = f"model '{self._name}' let go of a request without sending TRITONSERVER_RESPONSE_COMPLETE_FINAL"
         return stream.response_queue.fault or InferenceError(Code.INTERNAL, message)
 
-    def _answer_the_finished(self) -> None:
-        """Those that started together share a message to their producer. Each still counts as a batch of its own."""
-        groups, self._finished, now = self._finished, {}, time.monotonic()
-        for (started, rows), members in groups.items():
-            records, outcomes = map(list, zip(*members, strict=True))
-            self._replies.answer(records, Execution(outcomes, started, started, now, now, batch_rows=rows))
-            self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=len(records))
+    def _answer_forwarded(self, records: list[Record], outcomes: Sequence[Outcome], started: float) -> None:
+        """They have equal rows, and share a message to their producer. Each still counts as a batch of its own."""
+        now, rows, count = time.monotonic(), records[0].rows, sum([record.state is STREAMING for record in records])
+        if not count:
+            return
+        for outcome in outcomes:
+            if isinstance(outcome, Result):
+                self._model.reshape_outputs(outcome)
+        self._replies.answer(records, Execution([*outcomes], started, started, now, now, batch_rows=rows))
+        self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=count)
 
     def _finish(self, stream: _Stream, outcome: Outcome | None) -> None:
         record = stream.record
-        if self._model.only_forwards and isinstance(outcome, Result) and not (self._is_decoupled or record.step):
-            if not self._finished:
-                asyncio.get_running_loop().call_soon(self._answer_the_finished)
-            self._finished.setdefault((stream.started, record.rows), []).append((record, outcome))
-            self.close(record)
-            return
         if isinstance(outcome, InferenceError):
             exit_if_gpu_is_lost()
         self._before_answer([stream.record], [outcome or Result([])])

@@ -9,7 +9,7 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +19,7 @@ from ...schemas.wire.messages import Request
 from ..instance.record import Record
 from ..launch import Launch
 from .forks import UnsharedLoop, keep_from_children
+from .outcomes import Outcome
 from .response_queue import ResponseQueue
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Host:
         self.on_output: Callable[[ResponseQueue], None] = lambda _: None
         self.open_records: Callable[[], list[Record]] = list
         self.running_records: Callable[[], list[Record]] = list
+        # Answers requests that an ensemble started together, at the time given, and that have no response queues.
+        self.answer_forwarded: Callable[[list[Record], Sequence[Outcome], float], None]
         self.has_response_queues = False
         self.link: NestedCalls | None = None
         self._lock = threading.Lock()

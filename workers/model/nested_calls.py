@@ -4,9 +4,14 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ...client.call import Call
+from msgspec import Struct
+
+from ...client.call import Call, OnEnd
 from ...client.packing import MOST_BYTES_EACH, Packer
 from ...client.producer import Producer
 from ...runtime.catalog import Catalog, new_member
@@ -18,10 +23,11 @@ from ...schemas.config.model_config import Config, is_decoupled, priority_levels
 from ...schemas.config.sequences import has_sequences
 from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, State
-from ...schemas.wire.messages import Request
+from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.names import Lane, escape
 from ...schemas.wire.tenants import SHARED_PREFIX
-from ...schemas.wire.traces import NOT_SAMPLED, first_sampled
+from ...schemas.wire.tensor import Tensor
+from ...schemas.wire.traces import NOT_SAMPLED, TraceFields, first_sampled
 from ..instance.record import Record
 from ..launch import Launch
 
@@ -31,6 +37,14 @@ _HELLO_SECONDS, _STOP_SECONDS = 1.0, 5.0
 _PACKED_SECONDS_LEFT = 10.0
 # A step's last answer is as old as a whole trip through the ensemble.
 _FRESH_SECONDS = 0.1
+# The attributes of a record that decide where its calls go, and on what terms.
+CALL_TERMS = (
+    *("priority", "step_priority", "max_priority", "chain"),
+    *("request.tenant", "request.parameters", "request.trace"),
+)
+_layout_of_tensor = attrgetter("name", "datatype", "shape")
+
+OnEnds = Callable[[dict[Record, Answer | InferenceError]], None]
 
 
 class Callee(NamedTuple):
@@ -46,6 +60,20 @@ class Callee(NamedTuple):
     packer: Packer | None
 
 
+class _Route(Struct):
+    """What the calls for alike requests share."""
+
+    model: str
+    subject: str
+    tenant: str
+    chain: list[str]
+    step_priority: int
+    max_priority: int
+    trace: TraceFields | None
+    # None where they go alone.
+    packer: Packer | None
+
+
 class NestedCalls:
     def __init__(self, bus: Bus, launch: Launch, tell_supervisor: Callable[[dict[str, Any]], None]) -> None:
         self.bus, self.producer = bus, Producer(bus)
@@ -53,7 +81,7 @@ class NestedCalls:
         self._launch, self._tell_supervisor = launch, tell_supervisor
         self._is_traced = open_tracer(bus.settings, "instance") is not None
         self._parents: dict[Call, list[Record]] = {}
-        self._begun: dict[Call, tuple[float, Packer | None]] = {}
+        self._begun: dict[Call, tuple[float, _Route]] = {}
         self._callees: dict[tuple[str, int | None], Callee] = {}
         self._packers: dict[str, Packer] = {}
         # By model: how many calls have ended since the sampler last took these, and the seconds that they took.
@@ -104,18 +132,56 @@ class NestedCalls:
         self, model: str, version: int | None, request: Request, parents: list[Record], *, is_stream: bool, blocks: bool
     ) -> Call:
         """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
+        if _are_abandoned(parents):
+            raise cancelled()
+        route = self._route(model, version, request, parents, blocks)
+        seconds = _seconds_left(request, parents, self.callee(model, version).spec.default_timeout)
+        call = self._open(route, request, parents, seconds, is_stream)
+        self._begun[call] = time.monotonic(), route
+        self._send(route, [call])
+        return call
+
+    def call_each(
+        self, model: str, version: int | None, requests: list[Request], parents: list[Record], on_ends: OnEnds
+    ) -> None:
+        """Makes one call for each of `parents`, which agree in `CALL_TERMS`. It lasts as long as its parent does.
+
+        `on_ends` is told later, and at once of all those whose outcomes have come together.
+        """
+        route, began_at = self._route(model, version, requests[0], parents[:1], False), time.monotonic()
+        calls, outcomes = dict[Record, Call](), dict[Record, Answer | InferenceError]()
+
+        def hear(parent: Record, outcome: Answer | InferenceError) -> None:
+            if not outcomes:
+                asyncio.get_running_loop().call_soon(tell)
+            outcomes[parent] = outcome
+
+        def tell() -> None:
+            ended = outcomes.copy()
+            outcomes.clear()
+            for parent in ended.keys() & calls.keys():
+                self._parents.pop(calls.pop(parent), None)
+            self._note_ends(route, began_at, len(ended), next(reversed(ended.values())))
+            on_ends(ended)
+
+        for request, parent in zip(requests, parents, strict=True):
+            if (seconds := parent.deadline - began_at) <= 0 or parent.request.is_abandoned:
+                hear(parent, expired() if seconds <= 0 else cancelled())
+            else:
+                calls[parent] = self._open(route, request, [parent], seconds, False, partial(hear, parent))
+        self._send(route, list(calls.values()))
+
+    def _route(self, model: str, version: int | None, request: Request, parents: list[Record], blocks: bool) -> _Route:
+        """Raises why the call cannot be made."""
         self.announce(model)
         if self._launch.is_limited:
             self._tell_supervisor({"waits_for": model})
         spec, resolved, _, _, levels, subject, packer = self.callee(model, version)
-        if _are_abandoned(parents):
-            raise cancelled()
-        request.tenant = _tenant_of(request, parents)
-        chain = self._chain(parents, blocks)
+        tenant, chain, trace = _tenant_of(request, parents), self._chain(parents, blocks), request.trace
         self._refuse_deadlock(model, resolved, chain)
-        seconds = self._seconds_left(request, parents, spec.default_timeout)
-        parameters = request.parameters = {**request.parameters, "timeout": max(1, int(seconds * 1e6))}
-        priority = int(parameters.pop("priority", 0)) or min(filter(None, map(_priority_of, parents)), default=0)
+        priority = int(request.parameters.get("priority", 0)) or min(
+            filter(None, map(_priority_of, parents)), default=0
+        )
         # A call for a batch may be as urgent as any of its requests may.
         if max_priority := min([record.max_priority for record in parents], default=0):
             asked = Lane(None, priority if 1 <= priority <= levels else None)
@@ -126,31 +192,56 @@ class NestedCalls:
             subject, packer = self.bus.names.infer(model, lane), None
         elif 1 <= priority <= levels:
             subject = self.bus.names.infer(model, Lane(version, priority))
-        if self._is_traced and request.trace is None:
-            request.trace = first_sampled(record.request.trace for record in parents)
-        call = self.producer.open(model, subject, request, seconds, is_stream)
-        call.chain, call.step_priority, call.max_priority = chain, 0 if levels else priority, max_priority
-        is_traced = request.trace is not None and request.trace is not NOT_SAMPLED
-        is_plain = len(parameters) == 1 and not (priority or max_priority or is_stream or blocks or is_traced)
-        form = _form_of(request, chain) if packer and is_plain and seconds > _PACKED_SECONDS_LEFT else None
-        self._parents[call], self._begun[call] = parents, (time.monotonic(), packer if form else None)
-        if packer and form:
-            packer.send(call, form)
-        else:
-            self.producer.send(call)
+        if self._is_traced and trace is None:
+            trace = first_sampled(record.request.trace for record in parents)
+        has_parameters = not request.parameters.keys() <= {"timeout", "priority"}
+        if has_parameters or priority or max_priority or blocks or not (trace is None or trace is NOT_SAMPLED):
+            packer = None
+        return _Route(model, subject, tenant, chain, 0 if levels else priority, max_priority, trace, packer)
+
+    def _open(
+        self,
+        route: _Route,
+        request: Request,
+        parents: list[Record],
+        seconds: float,
+        is_stream: bool,
+        on_end: OnEnd | None = None,
+    ) -> Call:
+        request.tenant, request.trace = route.tenant, route.trace
+        request.parameters = {**request.parameters, "timeout": int(seconds * 1e6) or 1}
+        request.parameters.pop("priority", None)
+        call = self.producer.open(route.model, route.subject, request, seconds, is_stream, on_end)
+        call.chain, call.step_priority, call.max_priority = route.chain, route.step_priority, route.max_priority
+        self._parents[call] = parents
         return call
+
+    def _send(self, route: _Route, calls: list[Call]) -> None:
+        packer, earliest = route.packer, time.monotonic() + _PACKED_SECONDS_LEFT
+        for layout, alike in groupby(calls, _layout_of):
+            first, *_ = group = list(alike)
+            is_packed = not first.stream_reader and _is_small(first.request.inputs)
+            form = route.tenant, first.request.outputs, *route.chain, *layout
+            for call in group:
+                if packer and is_packed and call.deadline > earliest:
+                    packer.send(call, form)
+                else:
+                    self.producer.send(call)
 
     def release(self, call: Call) -> None:
         """Cancels it, if it has not ended."""
         self._parents.pop(call, None)
-        now, (began_at, packer) = time.monotonic(), self._begun.pop(call, (None, None))
-        if began_at:
-            calls, seconds = self.time_in_calls.get(call.model, (0, 0.0))
-            self.time_in_calls[call.model] = (calls + 1, seconds + now - began_at)
         # An error that nobody has looked at would be reported as the instance's own.
-        if not (call.answer.cancel() or call.answer.cancelled() or call.answer.exception()) and packer:
-            packer.note(call.answer.result(), now)
+        has_failed = call.answer.cancel() or call.answer.cancelled() or call.answer.exception()
+        if begun := self._begun.pop(call, None):
+            self._note_ends(begun[1], begun[0], 1, None if has_failed else call.answer.result())
         self.producer.cancel(call)
+
+    def _note_ends(self, route: _Route, began_at: float, count: int, latest: object) -> None:
+        now, (calls, seconds) = time.monotonic(), self.time_in_calls.get(route.model, (0, 0.0))
+        self.time_in_calls[route.model] = (calls + count, seconds + count * (now - began_at))
+        if route.packer and isinstance(latest, Answer):
+            route.packer.note(latest, now)
 
     def stop(self, call: Call) -> None:
         """Cancels a stream. Once it has begun, a Python model is first only told so, and may end it itself."""
@@ -165,15 +256,6 @@ class NestedCalls:
         for call in [call for call, parents in self._parents.items() if _are_abandoned(parents)]:
             del self._parents[call]
             self.producer.cancel(call)
-
-    def _seconds_left(self, request: Request, parents: list[Record], default: float) -> float:
-        """A call that serves a whole batch lasts while any of it does."""
-        own = int(request.parameters.get("timeout", 0)) / 1e6
-        if not parents:
-            return own or default
-        if (left := max([record.deadline for record in parents]) - time.monotonic()) <= 0:
-            raise expired()
-        return min(left, own or left)
 
     def _chain(self, parents: list[Record], blocks: bool) -> list[str]:
         """An entry for each model above the call: its name and version if it is blocked, or else an empty one."""
@@ -193,6 +275,16 @@ class NestedCalls:
         if not may_grow and waiting >= sum(report.state in (State.READY, State.LOADING) for report in reports):
             message = f"every instance of model '{model}' is waiting for this call, so none could run it"
             raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
+
+
+def _seconds_left(request: Request, parents: list[Record], default: float) -> float:
+    """A call that serves a whole batch lasts while any of it does."""
+    own = int(request.parameters.get("timeout", 0)) / 1e6
+    if not parents:
+        return own or default
+    if (left := max([record.deadline for record in parents]) - time.monotonic()) <= 0:
+        raise expired()
+    return min(left, own or left)
 
 
 def _tenant_of(request: Request, parents: list[Record]) -> str:
@@ -215,12 +307,13 @@ def _are_abandoned(parents: list[Record]) -> bool:
     return bool(parents) and parents[0].request.is_abandoned and all(record.request.is_abandoned for record in parents)
 
 
-def _form_of(request: Request, chain: list[str]) -> Hashable:
-    """The same for calls that can share a pack, and None for one that cannot be in any."""
-    inputs = request.inputs
-    if not 0 < total_bytes(inputs) <= MOST_BYTES_EACH or "BYTES" in [tensor.datatype for tensor in inputs]:
-        return None
-    return request.tenant, request.outputs, *chain, *[(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs]
+def _layout_of(call: Call) -> list[Hashable]:
+    return [*map(_layout_of_tensor, call.request.inputs)]
+
+
+def _is_small(inputs: list[Tensor]) -> bool:
+    """Whether they can be in a pack."""
+    return 0 < total_bytes(inputs) <= MOST_BYTES_EACH and "BYTES" not in [tensor.datatype for tensor in inputs]
 
 
 def _priority_of(record: Record) -> int:

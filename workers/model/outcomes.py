@@ -28,7 +28,7 @@ Outcome = Result | InferenceError
 class Pending(Enum):
     """The batch is over, and the request is not."""
 
-    # Its answers come through its response queue.
+    # Its answers come through its response queue, or an ensemble's only one through its host.
     LATER = 1
     # It goes into another batch.
     AGAIN = 2

@@ -1,7 +1,11 @@
 """Ensembles. Each step is a request in its own model's queue, so it batches and scales with that model's other work."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from ....runtime.process import spawn, wait_for_event
@@ -12,13 +16,17 @@ from ....schemas.errors import InferenceError
 from ....schemas.fleet.catalog import State
 from ....schemas.wire.messages import Request, pack
 from ...instance.record import Record
-from ...model.nested_calls import NestedCalls
+from ...model.nested_calls import CALL_TERMS, NestedCalls
 from ...model.outcomes import Pending
 from ...model.response_queue import Piece
 from ..base import Backend, Context
 from .pipeline import Pipeline
+from .streaming import StreamedRequest
+from .values import Values
 
 _REMEMBERED_PLANS = 256
+# Equal for requests that can go through the steps together.
+_form_of = attrgetter("rows", "request.outputs", *CALL_TERMS)
 
 
 class EnsembleBackend(Backend):
@@ -51,23 +59,33 @@ class EnsembleBackend(Backend):
         return [records[id(request)] for request in requests]
 
     def run(self, batch: list[Record]) -> None:
-        for record in batch:
-            response_queue = self._host.response_queue(record.request)
-            response_queue.holds_sequence = record.step is not None
-            spawn(self._serve(record, response_queue.handle()))
+        if is_decoupled(self._config):
+            for record in batch:
+                response_queue = self._host.response_queue(record.request)
+                response_queue.holds_sequence = record.step is not None
+                spawn(self._stream(record, response_queue.handle()))
+            return
+        for _, alike in groupby(batch, _form_of):
+            values = Values.given(self._config, records := list(alike))
+            (steps,) = self._plan(records[0].request.outputs)
+            Pipeline(self._link, steps, values, partial(self._answer, values, time.monotonic())).start()
 
     def scatter(self, produced: Any, requests: list[Request]) -> Sequence[Pending]:
         return [Pending.LATER] * len(requests)
 
-    async def _serve(self, record: Record, _handle: object) -> None:
+    def _answer(self, values: Values, started: float, records: list[Record], error: InferenceError | None) -> None:
+        outcomes = [self._as_own(error)] * len(records) if error else values.take_results(self._config, records)
+        self._host.answer_forwarded(records, outcomes, started)
+
+    async def _stream(self, record: Record, _handle: object) -> None:
         try:
-            await Pipeline(self._link, self._config, record).run(self._plan(record.request.outputs))
+            await StreamedRequest(self._link, self._config, record).run(self._plan(record.request.outputs))
         except InferenceError as error:
-            # Its frames are in a cycle with it, and would keep the request's tensors until the collector runs.
-            error.__traceback__ = None
-            # The first words are Triton's.
-            message = f"in ensemble '{self._config['name']}', {error.message}"
-            record.request.response_queue.put(Piece(InferenceError(error.code, message), True))
+            record.request.response_queue.put(Piece(self._as_own(error), True))
+
+    def _as_own(self, error: InferenceError) -> InferenceError:
+        # The first words are Triton's.
+        return error.within(f"in ensemble '{self._config['name']}', ")
 
     def _plan(self, outputs: tuple[str, ...]) -> list[list[Step]]:
         if outputs not in self._plans:

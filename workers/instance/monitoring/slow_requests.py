@@ -14,7 +14,7 @@ from ....runtime.telemetry.vitals import Monitor, Vitals
 from ....schemas.errors import Code
 from ...model.host import Host
 from ...model.outcomes import Execution
-from ..record import Record
+from ..record import STREAMING, Record
 
 _ID_LENGTH = 128
 # Whose slowest request of each second is kept.
@@ -98,7 +98,7 @@ class SlowRequestSampler:
             ((now if code is Code.CANCELLED else record.deadline) - record.stored_at) * 1e6
         )
         # When a stream began is not known here.
-        if not record.request.response_queue and self._is_slowest(record, now):
+        if not (record.state is STREAMING or record.request.response_queue) and self._is_slowest(record, now):
             batch = self._host.running_records()
             started, rows = (self._started_at, sum([other.rows for other in batch])) if record in batch else (now, 0)
             self._note(record, now, rows, (started - record.stored_at, 0.0, now - started, 0.0), code.value)
