@@ -18,6 +18,10 @@ def too_large(core: Core) -> str:
     return f"the body is over the limit of {core.settings.max_request_bytes} bytes (--max-request-bytes)"
 
 
+def cut_short() -> InferenceError:
+    return InferenceError(Code.CANCELLED, "the connection closed before the body ended")
+
+
 def response_to(core: Core, http_request: HttpRequest, error: BaseException) -> Response:
     if isinstance(error, BodyTooLarge):
         return failure(413, too_large(core))
@@ -56,7 +60,7 @@ async def read_body(
     try:
         content = await http_request.read(allow) if http_request.body is None else http_request.body
     except CutShort:
-        raise InferenceError(Code.CANCELLED, "the connection closed before the body ended") from None
+        raise cut_short() from None
     if encoding:
         reserve = functools.partial(core.budget.grow, claim)
         return await compression.decompress(content, encoding, limit, inspection.feed, reserve)

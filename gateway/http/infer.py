@@ -1,9 +1,12 @@
 """KServe's `infer` route. It runs on callbacks, since a task would cost more than a small model does."""
 
+import asyncio
+from typing import Any
+
 from msgspec import Struct
 
 from ...runtime.process import spawn
-from ...runtime.queue.tickets import total_bytes
+from ...runtime.queue.tickets import INLINE_LIMIT, total_bytes
 from ...schemas.errors import InferenceError
 from ...schemas.wire.messages import Answer, Parameters
 from ...schemas.wire.requests import RequestBody, decode_json
@@ -13,12 +16,12 @@ from ..describing import wait_until_described
 from ..exchange import Exchange, find_target
 from ..grants import Grant
 from . import codec, compression
-from .bodies import forwarded_headers, read_body, response_to
+from .bodies import cut_short, forwarded_headers, read_body, response_to
 from .codec import JSON_LENGTH_HEADER, TIMEOUT_HEADER
 from .large_json import LARGE_TENSOR_BYTES, LARGE_TEXT_BYTES, detached, run_apart
 from .routes import Route
 from .server.heads import Head
-from .server.request import HttpRequest
+from .server.request import CutShort, HttpRequest
 
 
 class InferHead(Struct, frozen=True):
@@ -51,13 +54,42 @@ class HttpInference(Exchange):
         self._head, self._http_request, content = head, http_request, http_request.body
         is_unreadable = head.is_compressed or (head.json_length == "0" and not target.signature)
         if content is None or is_unreadable or len(content) > core.settings.max_request_bytes:
-            spawn(self._read_and_submit(), is_vital=False)
+            if is_unreadable or not self._receive_in_place():
+                spawn(self._read_and_submit(), is_vital=False)
             return
         try:
             core.budget.grow(self, BYTES_EACH + len(content))
             self._submit(content)
         except Exception as error:
             self._fail(error)
+
+    def _receive_in_place(self) -> bool:
+        """Has large binary tensors received into the shared file of their ticket, where one is at hand."""
+        core, head = self._core, self._http_request.head
+        length, json_length = head.length or 0, codec.json_length_in(head.headers)
+        if json_length is None or not json_length + INLINE_LIMIT < length <= core.settings.max_request_bytes:
+            return False
+        if (room := core.producer.tickets.lend(json_length, length - json_length)) is None:
+            return False
+
+        def submit(body: asyncio.Future[Any]) -> None:
+            try:
+                self._submit(body.result())
+            except Exception as error:
+                self._fail(cut_short() if isinstance(error, CutShort) else error)
+            finally:
+                core.producer.tickets.give_back(room)
+
+        try:
+            core.budget.grow(self, BYTES_EACH)
+        except InferenceError as error:
+            core.producer.tickets.give_back(room)
+            self._fail(error)
+        else:
+            self._http_request.read_into(room, lambda piece: core.budget.grow(self, len(piece))).add_done_callback(
+                submit
+            )
+        return True
 
     async def _read_and_submit(self) -> None:
         try:

@@ -10,6 +10,7 @@ import orjson
 
 from ...runtime.process import spawn
 from ...schemas.jobs import JobRequest, JobState, JobStatus
+from ...schemas.wire.tensor import Buffer
 from ..http.codec import failure
 from ..http.server.heads import Head, Headers
 from ..http.server.request import CutShort, HttpRequest
@@ -54,6 +55,9 @@ class Replay(HttpRequest):
             return self._content
 
         return spawn(feed(), is_vital=False)
+
+    def read_into(self, room: memoryview, allow: Callable[[Buffer], None]) -> asyncio.Future[Any]:
+        return self.read(allow)
 
     def respond_with(self, head: bytes, content: bytes) -> None:
         self.on_departure = None

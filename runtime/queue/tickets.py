@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...schemas.errors import Code, InferenceError, invalid
 from ...schemas.wire.messages import Body, decode, pack
@@ -19,12 +20,13 @@ from ...schemas.wire.tensor import Buffer, Tensor
 from ..alarm import Alarm
 from ..nats.bus import Bus
 from ..nats.wire import Message
-from .shared_files import SharedFile, SharedFiles, read_shared
+from .shared_files import SharedFile, SharedFileReader, SharedFiles
 
 # Beyond this, sharing the bytes is cheaper than copying them through the broker.
 INLINE_LIMIT = 128 << 10
 _UNREAD_SECONDS, _GRACE_SECONDS = 30.0, 1.0
 _TICKET_ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
+_readers = WeakKeyDictionary[Bus, SharedFileReader]()
 
 
 def total_bytes(tensors: list[Tensor]) -> int:
@@ -46,6 +48,8 @@ class TicketHolder:
         self._subject = bus.new_inbox()
         self._held: dict[str, _Held] = {}
         self._files, self._next_look = SharedFiles(), Alarm(self.drop_the_unfetched)
+        # Bytes that are received into lent room are held without a copy.
+        self.lend, self.give_back = self._files.lend, self._files.give_back
 
     def __len__(self) -> int:
         return len(self._held)
@@ -141,7 +145,8 @@ def map_ticket(bus: Bus, ticket: Body) -> memoryview | None:
     local = ticket.get("local")
     if not bus.settings.shared_memory or type(local) is not list or [type(part) for part in local] != [int, int]:
         return None
-    return read_shared(local[0], local[1], ticket["id"], ticket["size"])
+    reader = _readers.get(bus) or _readers.setdefault(bus, SharedFileReader())
+    return reader.read(local[0], local[1], ticket["id"], ticket["size"])
 
 
 def release_ticket(bus: Bus, ticket: Body) -> None:

@@ -5,6 +5,7 @@ import json
 import math
 import socket
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -117,6 +118,33 @@ def test_a_raw_binary_body_is_the_only_input(fleet):
     response = fleet.infer("puppet", np.float32([1, 2]).tobytes(), {"Inference-Header-Content-Length": "0"})
     tensors = response.content[int(response.headers["Inference-Header-Content-Length"]) :]
     assert np.frombuffer(tensors, np.float32).tolist() == [2, 3, -1, -2]
+
+
+def test_large_bodies_stay_apart_in_files_that_are_used_again_and_that_callers_leave_half_filled(fleet):
+    def ask(number):
+        first, second = np.full(70_000, number, np.int32), np.arange(number, number + 9000, dtype=np.int64)
+        inputs = [
+            {"name": kind, "datatype": kind, "shape": [1, x.size], "parameters": {"binary_data_size": x.nbytes}}
+            for kind, x in (("INT32", first), ("INT64", second))
+        ]
+        tensors = wanted = first.tobytes() + second.tobytes()
+        if number % 3 == 0:
+            inputs.append({"name": "UINT8", "datatype": "UINT8", "shape": [1, 1], "data": [number]})
+            wanted += bytes([number])
+        text = json.dumps({"id": "x" * number, "inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+        if number % 4 == 0:
+            head = (
+                f"POST /v2/models/echo/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text + tensors)}\r\n"
+            )
+            with socket.create_connection(("127.0.0.1", fleet.http_port)) as leaving:
+                leaving.sendall(f"{head}Inference-Header-Content-Length: {len(text)}\r\n\r\n".encode() + bytes(9999))
+        headers = {"Inference-Header-Content-Length": str(len(text))}
+        assert number % 5 or "belong to no tensor" in fleet.infer("echo", text + tensors + b"!", headers).json["error"]
+        response = fleet.infer("echo", text + tensors, headers)
+        return response.content[int(response.headers["Inference-Header-Content-Length"]) :] == wanted
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(ask, range(60)))
 
 
 def test_the_harmless_slips_that_triton_forgives_are_forgiven(fleet):

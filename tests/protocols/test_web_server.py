@@ -44,6 +44,9 @@ class Echo:
                     break
             return http_request.end_stream()
         try:
+            if http_request.head.path == "/room" and http_request.body is None:
+                room = await http_request.read_into(memoryview(bytearray(http_request.head.length)), len)
+                return http_request.respond(200, [], bytes(room))
             http_request.respond(
                 200, [], await http_request.read(len) if http_request.body is None else http_request.body
             )
@@ -99,14 +102,14 @@ CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 @pytest.mark.parametrize("seed", range(12))
 async def test_pipelined_requests_are_answered_in_order_however_their_bytes_are_cut(seed):
     chance = random.Random(seed)
-    paths = chance.choices(["/", "/later", "/refuse"], k=20)
-    bodies = [chance.randbytes(chance.choice([0, 5, 3000, 100_000])) for _ in paths]
+    paths = chance.choices(["/", "/later", "/refuse", "/room"], k=20)
+    bodies = [chance.randbytes(chance.choice([0, 5, 3000, 100_000, 700_000])) for _ in paths]
     data = b"".join(chance.choice([b"", b"\r\n"]) + post(*one) for one in zip(paths, bodies, strict=True)) + LAST
     async with serving() as web:
         reader, writer = await web.send()
         reading = spawn(reader.read())
         while data:
-            size = chance.choice([1, 2, 7, 40, 5000, 200_000])
+            size = chance.choice([1, 2, 7, 40, 5000, 200_000, 1_000_000])
             writer.write(data[:size])
             data = data[size:]
             await asyncio.sleep(0)

@@ -119,6 +119,10 @@ class Connection(asyncio.Protocol):
         if upload is None or (self.http_request and upload.must_wait):
             return False
         self._unread = upload.feed(self._unread)
+        if upload.room and (plain := self.socket) and not self.transport.get_extra_info("sslcontext"):
+            size = upload.receive(plain.fileno())
+            if self in self.server.due:
+                self.server.extend(self, size / _SLOWEST_BYTES_A_SECOND)
         # Between two parts, the time is not the caller's.
         if upload.is_whole or (self.http_request and upload.must_wait):
             self.server.due.pop(self, None)
@@ -143,15 +147,15 @@ class Connection(asyncio.Protocol):
         return self._upload is not None
 
     def read_body(
-        self, http_request: HttpRequest, allow: Callable[[bytes], None], enough: float
-    ) -> asyncio.Future[bytes]:
-        body: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self, http_request: HttpRequest, allow: Callable[[Any], None], enough: float, room: memoryview | None = None
+    ) -> asyncio.Future[Any]:
+        body: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         if http_request.has_left or self._upload is None:
             body.set_exception(CutShort())
             return body
         if http_request.head.expects_continue and not self._upload.is_read:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._upload.read_into(body, allow, enough)
+        self._upload.read_into(body, allow, enough, room)
         self.server.expect(self)
         self._advance()
         return body

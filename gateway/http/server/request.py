@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from math import inf
 from typing import Any, Protocol
 
+from ....schemas.wire.tensor import Buffer
 from .heads import Head, Headers, date_line, render_head
 
 Response = tuple[int, Headers, bytes]
@@ -31,8 +32,8 @@ class RequestHost(Protocol):
     @property
     def has_more_body(self) -> bool: ...
     def read_body(
-        self, http_request: "HttpRequest", allow: Callable[[bytes], None], enough: float
-    ) -> asyncio.Future[bytes]: ...
+        self, http_request: "HttpRequest", allow: Callable[[Any], None], enough: float, room: memoryview | None = None
+    ) -> asyncio.Future[Any]: ...
     def prepare_response(self, http_request: "HttpRequest") -> None: ...
     def end_request(self, http_request: "HttpRequest") -> None: ...
     def keep_little_unsent(self) -> None: ...
@@ -60,6 +61,10 @@ class HttpRequest:
     def read(self, allow: Callable[[bytes], None]) -> asyncio.Future[bytes]:
         """Reads the body. `allow` is shown each piece as it arrives, and what it raises ends the reading."""
         return self.connection.read_body(self, allow, inf)
+
+    def read_into(self, room: memoryview, allow: Callable[[Buffer], None]) -> asyncio.Future[Any]:
+        """The same for a body of known length, which goes into `room`, mostly straight from the socket."""
+        return self.connection.read_body(self, allow, inf, room)
 
     async def read_in_parts(self, size: int) -> AsyncIterator[bytes]:
         """Reads the body in parts of about this size. The caller is held back while a part is dealt with."""
