@@ -1,1 +1,1 @@
-"""Who is in the fleet: heartbeats, and the roll that spares most members of a large fleet from hearing them."""
+"""Who is in the fleet: heartbeats, and the bulletin that spares most members of a large fleet from hearing them."""

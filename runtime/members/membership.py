@@ -1,8 +1,8 @@
 """Announces this member once a second, and knows the others.
 
 In a small fleet everyone hears every heartbeat. In a large one only gateways and the front do: the schedulers and the
-oldest workers, among whom the leader is found. The first of them sends the roll, which the other workers follow.
-Where no roll comes, because the whole front has died or is of an earlier release, they hear the heartbeats again.
+oldest workers, among whom the leader is found. The first of them sends the bulletin, which the other workers follow.
+Where no bulletin comes, because the whole front has died or is of an earlier release, they hear the heartbeats again.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ from ...schemas.fleet.catalog import Member
 from ..nats.bus import Bus
 from ..nats.wire import Message
 from ..process import spawn
-from .roll import Roll, RollKeeper, RollReader, is_urgent
+from .bulletin import Bulletin, BulletinReader, Relay, is_urgent
 
 SMALL_FLEET = 16
 _WORKERS_IN_FRONT = 4
 _MISSED_HEARTBEATS = 3
-# The next in the front sends the roll after this many, and followers wait for twice as long.
-_MISSED_BY_KEEPER = 2
+# The next in the front sends the bulletin after this many, and followers wait for twice as long.
+_MISSED_BY_RELAY = 2
 
 
 class Membership:
@@ -31,16 +31,16 @@ class Membership:
         """`on_change` is told whether the change is urgent. With `only_watches`, this member is not announced."""
         self.members: dict[str, Member] = {}
         self.heard_at: dict[str, float] = {}
-        # The member whose roll this one follows. Empty while it hears the heartbeats.
+        # The member whose bulletin this one follows. Empty while it hears the heartbeats.
         self.follows = ""
         self._bus, self._me, self._on_change, self._only_watches = bus, me, on_change, only_watches
-        self._beats = self._unheard_beats = self._beats_without_roll = 0
+        self._beats = self._unheard_beats = self._beats_without_bulletin = 0
         self._announcements: dict[str, bytes] = {}
         self._silent_beats: dict[str, int] = {}
-        self._keeper: RollKeeper | None = None
-        self._reader, self._inbox = RollReader(), bus.new_inbox()
-        # The last roll that was heard, and whether the whole has been asked for since the last beat.
-        self._roll: Roll | None = None
+        self._relay: Relay | None = None
+        self._reader, self._inbox = BulletinReader(), bus.new_inbox()
+        # The last bulletin that was heard, and whether the whole has been asked for since the last beat.
+        self._bulletin: Bulletin | None = None
         self._has_asked = self._was_told = False
         self._unless_following: dict[str, Callable[[Message], None]] = {
             bus.names.internal("member", "*"): self._hear_member,
@@ -76,7 +76,7 @@ class Membership:
         await self._subscribe()
 
     def greet(self) -> None:
-        """Learns who is there, on each new connection. A follower sees from the next roll whether it has missed any."""
+        """Learns who is there, on each new connection. The next bulletin shows a follower what it has missed."""
         self.heard_at = dict.fromkeys(self.heard_at, time.monotonic())
         if self.follows:
             self.announce()
@@ -88,7 +88,8 @@ class Membership:
             self._bus.send(self._bus.names.internal("member", self._me.id), msgspec.msgpack.encode(self._me))
 
     def leave(self) -> None:
-        self._keep_roll(False)
+        self._is_listening = False
+        self._act_as_relay(False)
         self._bus.send(self._bus.names.internal("member", self._me.id))
 
     def beat(self) -> None:
@@ -97,14 +98,14 @@ class Membership:
         hears_itself, self._has_asked = not self._unheard_beats, False
         self._beats += hears_itself
         self._unheard_beats += 1
-        self._beats_without_roll += hears_itself or self._only_watches
+        self._beats_without_bulletin += hears_itself or self._only_watches
         self.announce()
         if self.follows:
-            if self._roll and self._has_lost_roll():
+            if self._bulletin and self._has_lost_bulletin():
                 self._follow("")
-                self._silent_beats |= dict.fromkeys(self.members.keys() & self._roll.front, _MISSED_BY_KEEPER)
+                self._silent_beats |= dict.fromkeys(self.members.keys() & self._bulletin.front, _MISSED_BY_RELAY - 1)
         elif hears_itself:
-            self._review_keeper()
+            self._review_relay()
             for member in list(self._silent_beats):
                 self._silent_beats[member] += 1
                 if self._silent_beats[member] > _MISSED_HEARTBEATS:
@@ -114,37 +115,37 @@ class Membership:
         """Those who may lead, in the order in which they would."""
         return sorted((one for one in self.members.values() if one.may_lead), key=attrgetter("rank"))
 
-    def _has_lost_roll(self) -> bool:
-        """The later in line wait longer, so that few hear every heartbeat before one of them sends the roll."""
-        if (overdue := self._beats_without_roll - 2 * _MISSED_BY_KEEPER) <= 0:
+    def _has_lost_bulletin(self) -> bool:
+        """The later in line wait longer, so that few hear every heartbeat before one of them sends the bulletin."""
+        if (overdue := self._beats_without_bulletin - 2 * _MISSED_BY_RELAY) <= 0:
             return False
         ahead = sum(self._only_watches or one.rank < self._me.rank for one in self._line())
         return overdue > (ahead // (2 * _WORKERS_IN_FRONT)).bit_length()
 
-    def _review_keeper(self) -> None:
-        is_needed = self._roll or len(self.members) > SMALL_FLEET
+    def _review_relay(self) -> None:
+        is_needed = self._bulletin or len(self.members) > SMALL_FLEET
         if not (is_needed and self._me.may_lead and (self.has_heard_everyone or self._was_told)):
             return
-        line = [one for one in self._line() if self._silent_beats[one.id] < _MISSED_BY_KEEPER]
-        self._keep_roll(bool(line) and line[0].id == self._me.id)
-        if self._keeper:
+        line = [one for one in self._line() if self._silent_beats[one.id] < _MISSED_BY_RELAY]
+        self._act_as_relay(bool(line) and line[0].id == self._me.id)
+        if self._relay:
             schedulers = sum(one.role == "scheduler" for one in line)
-            self._keeper.beat([one.id for one in line[: schedulers + _WORKERS_IN_FRONT]])
+            self._relay.beat([one.id for one in line[: schedulers + _WORKERS_IN_FRONT]])
 
-    def _keep_roll(self, keeps: bool) -> None:
-        if self._keeper and not keeps:
-            self._keeper.end()
-        self._keeper = (self._keeper or RollKeeper(self._bus, self._me.id, self._announcements)) if keeps else None
+    def _act_as_relay(self, is_relay: bool) -> None:
+        if self._relay and not is_relay:
+            self._relay.end()
+        self._relay = (self._relay or Relay(self._bus, self._me.id, self._announcements)) if is_relay else None
 
     def _ask(self) -> None:
         self._has_asked = True
         self._bus.send(self._bus.names.internal("hello"), reply=self._inbox)
 
     def _hear_hello(self, message: Message) -> None:
-        if self._keeper and self._bus.may_answer(message.reply):
-            self._keeper.tell_whole(message.reply)
-        # The front answers too, so that a new scheduler does not take itself for the leader while the keeper is away.
-        if not self._roll or self._beats_without_roll > _MISSED_BY_KEEPER or self._me.id in self._roll.front:
+        if self._relay and self._bus.may_answer(message.reply):
+            self._relay.tell_whole(message.reply)
+        # The front answers too, so that a new scheduler does not take itself for the leader while the relay is away.
+        if not self._bulletin or self._beats_without_bulletin > _MISSED_BY_RELAY or self._me.id in self._bulletin.front:
             self.announce()
 
     def _hear_member(self, message: Message) -> None:
@@ -154,54 +155,55 @@ class Membership:
         if message.data and (member == self._me.id or self._only_watches):
             self._unheard_beats = 0
 
-    def _note(self, member: str, data: bytes, *, is_from_roll: bool = False) -> None:
+    def _note(self, member: str, data: bytes, *, is_from_bulletin: bool = False) -> None:
         if self._announcements.get(member, b"") != data:
             old, new = self.members.get(member), msgspec.msgpack.decode(data, type=Member) if data else None
             if new:
                 self.members[member], self._announcements[member] = new, data
             else:
                 del self.members[member], self._announcements[member], self._silent_beats[member], self.heard_at[member]
-            if self._keeper:
-                self._keeper.note(member, old, new)
-            self._on_change(is_from_roll or member == self._me.id or is_urgent(old, new))
+            if self._relay:
+                self._relay.note(member, old, new)
+            self._on_change(is_from_bulletin or member == self._me.id or is_urgent(old, new))
         if data:
             self._silent_beats[member], self.heard_at[member] = 0, time.monotonic()
 
-    def _hear_roll(self, message: Message) -> None:
+    def _hear_bulletin(self, message: Message) -> None:
         # With no data, the broker says that nobody has heard the hello.
-        if not (roll := message.data and self._reader.read(message.data)):
+        if not (bulletin := message.data and self._reader.read(message.data)):
             return
-        last, self._roll, self._beats_without_roll = self._roll, roll, 0
+        last, self._bulletin, self._beats_without_bulletin = self._bulletin, bulletin, 0
         if self._only_watches:
             self._unheard_beats = 0
-        if self._keeper:
-            self._keeper.owes_whole |= roll.keeper != self._me.id
+        if self._relay:
+            self._relay.owes_whole |= bulletin.relay != self._me.id
             return
-        may_follow = self._me.role in ("worker", "instance") and self._me.id not in roll.front
-        is_next = last and (self.follows, last.number + 1) == (roll.keeper, roll.number)
-        if (may_follow or self.follows) and (roll.is_whole or (is_next and self._was_told)):
-            gone = dict.fromkeys(self.members.keys() - roll.announcements.keys(), b"") if roll.is_whole else {}
-            self._take(gone | roll.announcements)
-            self._follow(roll.keeper if may_follow else "")
+        may_follow = self._me.role in ("worker", "instance") and self._me.id not in bulletin.front
+        is_next = last and (self.follows, last.number + 1) == (bulletin.relay, bulletin.number)
+        if (may_follow or self.follows) and (bulletin.is_whole or (is_next and self._was_told)):
+            gone = dict.fromkeys(self.members.keys() - bulletin.announcements.keys(), b"") if bulletin.is_whole else {}
+            self._take(gone | bulletin.announcements)
+            self._follow(bulletin.relay if may_follow else "")
         elif may_follow or self.follows:
             self._was_told = False
             if not self._has_asked:
                 self._ask()
         elif message.subject == self._inbox:
-            self._take({member: data for member, data in roll.announcements.items() if member not in self.members})
+            self._take({member: data for member, data in bulletin.announcements.items() if member not in self.members})
 
     def _take(self, announcements: dict[str, bytes]) -> None:
         self._was_told = True
         for member, data in announcements.items():
             if member != self._me.id:
-                self._note(member, data, is_from_roll=True)
+                self._note(member, data, is_from_bulletin=True)
 
-    def _follow(self, keeper: str) -> None:
-        if bool(keeper) != bool(self.follows):
+    def _follow(self, relay: str) -> None:
+        if bool(relay) != bool(self.follows):
             self._silent_beats = dict.fromkeys(self.members, 0)
             self.heard_at = dict.fromkeys(self.members, time.monotonic())
-            spawn(self._subscribe())
-        self.follows = keeper
+            # Its last heartbeat may have come back on a subscription that has ended.
+            spawn(self._subscribe()).add_done_callback(lambda _: self._is_listening and self.announce())
+        self.follows = relay
 
     async def _subscribe(self) -> None:
         """Makes the subscriptions that this member needs now, and then ends the others."""
@@ -209,7 +211,7 @@ class Membership:
             names, wanted = self._bus.names, self._unless_following
             if self.follows:
                 wanted = {names.internal("member", self._me.id): self._hear_member}
-            wanted = wanted | dict.fromkeys((names.internal("roll"), self._inbox), self._hear_roll)
+            wanted = wanted | dict.fromkeys((names.internal("bulletin"), self._inbox), self._hear_bulletin)
             for subject in wanted.keys() - self._subscriptions.keys() if self._is_listening else ():
                 self._subscriptions[subject] = await self._bus.subscribe(subject, wanted[subject])
             for subject in self._subscriptions.keys() - (wanted.keys() if self._is_listening else set[str]()):

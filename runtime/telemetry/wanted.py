@@ -1,4 +1,4 @@
-"""How many instances a model's load needs. A follower asks the keeper of the roll, whose one survey serves them all."""
+"""How many instances a model's load needs. A follower asks the relay, whose one survey serves them all."""
 
 import asyncio
 import time
@@ -28,12 +28,10 @@ class Wanted:
 
     async def instances_of(self, model: str) -> int | None:
         """None where that cannot be told now."""
-        if not (keeper := self._catalog.membership.follows):
+        if not (relay := self._catalog.membership.follows):
             return await self._take_survey(model)
         try:
-            answer = await self._bus.request(
-                self._bus.names.internal("wanted", keeper), model.encode(), _ANSWER_SECONDS
-            )
+            answer = await self._bus.request(self._bus.names.internal("wanted", relay), model.encode(), _ANSWER_SECONDS)
         except BROKER_ERRORS:
             return None
         return msgpack.unpackb(answer.data)

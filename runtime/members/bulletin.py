@@ -1,6 +1,6 @@
-"""The roll: one member tells a large fleet's workers who has come, changed or gone, so that they hear no heartbeats.
+"""The bulletin, in which one member, the relay, tells a large fleet's workers who has come, changed or gone.
 
-Rolls are numbered, and one goes out each second even with no news. A follower that misses one asks for the whole.
+Bulletins are numbered, and one goes out each second even with no news. A follower that misses one asks for the whole.
 """
 
 import time
@@ -14,14 +14,14 @@ from ...schemas.fleet.catalog import Member
 from ..alarm import Alarm
 from ..nats.bus import Bus
 
-# News that is not urgent waits this long for each member, so that the broker delivers about 500 more rolls a second.
+# News that is not urgent waits this long for each member, so the broker delivers at most 500 of these a second.
 _GAP_SECONDS = 0.002
-# Capacities waver under load, and so would make each roll grow with the fleet.
-_CAPACITIES_IN_A_ROLL = 8
+# Capacities waver under load, and so would make each bulletin grow with the fleet.
+_CAPACITIES_IN_A_BULLETIN = 8
 
 
-class Roll(msgspec.Struct):
-    keeper: str
+class Bulletin(msgspec.Struct):
+    relay: str
     number: int
     # Those who hear every heartbeat, in the order in which they would lead.
     front: list[str]
@@ -42,11 +42,11 @@ def _without_capacities(member: Member) -> Member:
     return replace(member, instances=[replace(report, capacity=0.0) for report in member.instances])
 
 
-class RollKeeper:
-    """One term as the member that sends the roll."""
+class Relay:
+    """One term as the member that sends the bulletin."""
 
     def __init__(self, bus: Bus, me: str, announcements: Mapping[str, bytes]) -> None:
-        # Set when followers may have heard another keeper.
+        # Set when followers may have heard another relay.
         self.owes_whole = True
         self._bus, self._me, self._announcements = bus, me, announcements
         self._number, self._sent_at, self._front = 0, 0.0, list[str]()
@@ -64,7 +64,7 @@ class RollKeeper:
 
     def beat(self, front: list[str]) -> None:
         self._front = front
-        for member in list(islice(self._measured, _CAPACITIES_IN_A_ROLL)):
+        for member in list(islice(self._measured, _CAPACITIES_IN_A_BULLETIN)):
             self._news.add(member)
             del self._measured[member]
         self._send()
@@ -80,7 +80,7 @@ class RollKeeper:
         news = {member: self._announcements.get(member, b"") for member in self._news}
         self._number, self._sent_at, self._news = self._number + 1, time.monotonic(), set()
         self._publish(
-            self._bus.names.internal("roll"), self._announcements if self.owes_whole else news, self.owes_whole
+            self._bus.names.internal("bulletin"), self._announcements if self.owes_whole else news, self.owes_whole
         )
         self.owes_whole = False
 
@@ -91,25 +91,29 @@ class RollKeeper:
                 parts, size = [*parts, {}], 0
             parts[-1][member], size = data, size + len(member) + len(data)
         for place, part in enumerate(parts):
-            roll = Roll(self._me, self._number, self._front, is_whole, part, place, len(parts))
-            self._bus.send(subject, msgspec.msgpack.encode(roll))
+            bulletin = Bulletin(self._me, self._number, self._front, is_whole, part, place, len(parts))
+            self._bus.send(subject, msgspec.msgpack.encode(bulletin))
 
 
-class RollReader:
-    """Joins a roll's parts."""
+class BulletinReader:
+    """Joins a bulletin's parts."""
 
     def __init__(self) -> None:
-        self._begun: Roll | None = None
+        self._begun: Bulletin | None = None
 
-    def read(self, data: bytes) -> Roll | None:
-        """Returns a roll once all of it has come."""
-        roll, begun = msgspec.msgpack.decode(data, type=Roll), self._begun
+    def read(self, data: bytes) -> Bulletin | None:
+        """Returns a bulletin once all of it has come."""
+        bulletin, begun = msgspec.msgpack.decode(data, type=Bulletin), self._begun
         self._begun = None
-        if roll.part:
-            if not begun or (begun.keeper, begun.number, begun.part + 1) != (roll.keeper, roll.number, roll.part):
+        if bulletin.part:
+            if not begun or (begun.relay, begun.number, begun.part + 1) != (
+                bulletin.relay,
+                bulletin.number,
+                bulletin.part,
+            ):
                 return None
-            roll.announcements |= begun.announcements
-        if roll.part + 1 == roll.parts:
-            return roll
-        self._begun = roll
+            bulletin.announcements |= begun.announcements
+        if bulletin.part + 1 == bulletin.parts:
+            return bulletin
+        self._begun = bulletin
         return None
