@@ -119,7 +119,7 @@ ROWS = {
         },
         Ratio(OURS, "padded", 2.5),
     ),
-    "ensemble": beside_rivals("A three-step ensemble", work.three_steps, 64, 0.5, ONE_INSTANCE),
+    "ensemble": beside_rivals("A three-step ensemble", work.three_steps, 64, 0.9, ONE_INSTANCE),
     "sequences": Row(
         "Sequences, state in the model's process",
         {OURS: stepping(inferfleet, "own_state", STEPS), TRITON: _triton_steps},

@@ -16,7 +16,7 @@ from ...runtime.jobs.store import HOLDS, SUBMISSION_SECONDS
 from ...runtime.process import spawn
 from ...schemas.errors import Code, InferenceError, QuotaExceeded
 from ...schemas.jobs import Job, JobState, JobStatus
-from ...schemas.wire.streams import stream_cut
+from ...schemas.wire.streams import WAS_CUT
 from ..budget import BYTES_EACH, Budget, Claim
 from ..core import Core
 from ..grants import Grant, Right
@@ -174,8 +174,10 @@ class Attempt:
                 return await self._put_back(job)
             if outcome.code == 504 and time.time() > job.submission.expires_at - _RETRY_SECONDS:
                 return await self._finish(job, job.expiry())
-            job.state.cut_streams += stream_cut(self._lane.name).message in outcome.error
-            if self._may_pass(outcome) and job.state.cut_streams < MOST_CUT_STREAMS:
+            # The stream may be a step's, and it may be an instance that says so.
+            was_cut = outcome.code == 503 and WAS_CUT in outcome.error
+            job.state.cut_streams += was_cut
+            if (was_cut or self._may_pass(outcome)) and job.state.cut_streams < MOST_CUT_STREAMS:
                 self._window.pause(self._lane)
                 return await self._put_back(job, outcome.error)
         self._window.shares.note_cost(job.tenant, model_seconds(outcome, job.request.rows))

@@ -4,11 +4,11 @@ from ..errors import Code, InferenceError
 
 # Anything else means that the chunk has been read.
 STILL_READING, NOT_WANTED = b"wait", b"stop"
+WAS_CUT = "was cut: its instance died, or a connection to NATS was lost"
 
 
 def stream_cut(model: str) -> InferenceError:
-    message = f"the stream of model '{model}' was cut: its instance died, or a connection to NATS was lost"
-    return InferenceError(Code.UNAVAILABLE, message)
+    return InferenceError(Code.UNAVAILABLE, f"the stream of model '{model}' {WAS_CUT}")
 
 
 def needs_a_stream(model: str) -> InferenceError:

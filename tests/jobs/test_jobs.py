@@ -11,7 +11,7 @@ import pytest
 from support.callers import body_of, floats_in
 from support.jobs import JobCaller, job_streams
 from support.models import X_TO_Y, Puppet, python_model
-from support.pipelines import Streamer
+from support.pipelines import Streamer, chain, ensemble
 from support.ports import free_port
 from support.waiting import wait_until
 
@@ -76,6 +76,8 @@ def fleet(shared_cluster):
                 return [pb_utils.InferenceResponse(error=error) for _ in requests]
     """
     python_model(fleet.repository, "refuser", X_TO_Y + "max_batch_size: 8", source)
+    ensemble(fleet.repository, "refusing", chain("refuser"), max_batch_size=8)
+    ensemble(fleet.repository, "flow", chain("streamer"))
     python_model(fleet.repository, "inflater", X_TO_Y + "max_batch_size: 8", INFLATER)
     (fleet.folder / "app.py").write_text(FUNCTIONS)
     (fleet.folder / "keys").write_text(KEYS)
@@ -156,6 +158,7 @@ CALLS = {
     "wrong shape": (400, INFER, body_of(rows=9), {}),
     "raises": (500, INFER, body_of(**{"raise": "no"}), {}),
     "own refusal": (503, "/v2/models/refuser/infer", body_of(), {}),
+    "a step's own refusal": (503, "/v2/models/refusing/infer", body_of(), {}),
     "no generator": (400, "/v1/completions", {"model": "puppet", "prompt": "a"}, {}),
     "no reranker": (400, "/v1/rerank", {"model": "puppet"}, {}),
 }
@@ -328,8 +331,9 @@ def test_a_job_that_kills_its_instance_fails_alone(fleet):
     assert fleet.puppet.started.count("near-3") == 3
 
 
-def test_a_job_that_kills_its_instance_after_answering_is_not_tried_for_ever(fleet, ann):
-    job = ann.post("/v2/models/streamer/generate", {"id": "deadly", "x": [1], "count": 1, "die": True}).json["id"]
+@pytest.mark.parametrize("model", ["streamer", "flow"])
+def test_a_job_that_kills_its_instance_after_answering_is_not_tried_for_ever(fleet, ann, model):
+    job = ann.post(f"/v2/models/{model}/generate", {"id": model, "x": [1], "count": 1, "die": True}).json["id"]
     assert ann.end_of(job)["status"] == "failed"
     # A death that outran the answer is counted by the worker instead.
-    assert 3 <= fleet.streamer.notes("deadly").count("started") <= 9
+    assert 3 <= fleet.streamer.notes(model).count("started") <= 9

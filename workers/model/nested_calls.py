@@ -1,7 +1,6 @@
 """An instance's calls to other models. They go through the queues, with what is left of their parents' time."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -25,11 +24,11 @@ from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.messages import Answer, Request
 from ...schemas.wire.names import Lane, escape
-from ...schemas.wire.tenants import SHARED_PREFIX
 from ...schemas.wire.tensor import Tensor
 from ...schemas.wire.traces import NOT_SAMPLED, TraceFields, first_sampled
 from ..instance.record import Record
 from ..launch import Launch
+from .parents import are_abandoned, priority_of, seconds_left, tenant_of
 
 MAX_DEPTH = 32
 _HELLO_SECONDS, _STOP_SECONDS = 1.0, 5.0
@@ -37,11 +36,6 @@ _HELLO_SECONDS, _STOP_SECONDS = 1.0, 5.0
 _PACKED_SECONDS_LEFT = 10.0
 # A step's last answer is as old as a whole trip through the ensemble.
 _FRESH_SECONDS = 0.1
-# The attributes of a record that decide where its calls go, and on what terms.
-CALL_TERMS = (
-    *("priority", "step_priority", "max_priority", "chain"),
-    *("request.tenant", "request.parameters", "request.trace"),
-)
 _layout_of_tensor = attrgetter("name", "datatype", "shape")
 
 OnEnds = Callable[[dict[Record, Answer | InferenceError]], None]
@@ -132,10 +126,10 @@ class NestedCalls:
         self, model: str, version: int | None, request: Request, parents: list[Record], *, is_stream: bool, blocks: bool
     ) -> Call:
         """`blocks` says that this instance runs nothing else meanwhile. The caller must `release` the call."""
-        if _are_abandoned(parents):
+        if are_abandoned(parents):
             raise cancelled()
         route = self._route(model, version, request, parents, blocks)
-        seconds = _seconds_left(request, parents, self.callee(model, version).spec.default_timeout)
+        seconds = seconds_left(request, parents, self.callee(model, version).spec.default_timeout)
         call = self._open(route, request, parents, seconds, is_stream)
         self._begun[call] = time.monotonic(), route
         self._send(route, [call])
@@ -144,7 +138,7 @@ class NestedCalls:
     def call_each(
         self, model: str, version: int | None, requests: list[Request], parents: list[Record], on_ends: OnEnds
     ) -> None:
-        """Makes one call for each of `parents`, which agree in `CALL_TERMS`. It lasts as long as its parent does.
+        """Makes one call for each parent. They agree in `parents.CALL_TERMS`. Each call has its own parent's deadline.
 
         `on_ends` is told later, and at once of all those whose outcomes have come together.
         """
@@ -177,11 +171,9 @@ class NestedCalls:
         if self._launch.is_limited:
             self._tell_supervisor({"waits_for": model})
         spec, resolved, _, _, levels, subject, packer = self.callee(model, version)
-        tenant, chain, trace = _tenant_of(request, parents), self._chain(parents, blocks), request.trace
+        tenant, chain, trace = tenant_of(request, parents), self._chain(parents, blocks), request.trace
         self._refuse_deadlock(model, resolved, chain)
-        priority = int(request.parameters.get("priority", 0)) or min(
-            filter(None, map(_priority_of, parents)), default=0
-        )
+        priority = int(request.parameters.get("priority", 0)) or min(filter(None, map(priority_of, parents)), default=0)
         # A call for a batch may be as urgent as any of its requests may.
         if max_priority := min([record.max_priority for record in parents], default=0):
             asked = Lane(None, priority if 1 <= priority <= levels else None)
@@ -253,7 +245,7 @@ class NestedCalls:
             self.producer.cancel(call)
 
     def cancel_orphans(self) -> None:
-        for call in [call for call, parents in self._parents.items() if _are_abandoned(parents)]:
+        for call in [call for call, parents in self._parents.items() if are_abandoned(parents)]:
             del self._parents[call]
             self.producer.cancel(call)
 
@@ -277,36 +269,6 @@ class NestedCalls:
             raise InferenceError(Code.UNAVAILABLE, f"{message}; raise the count in its instance_group")
 
 
-def _seconds_left(request: Request, parents: list[Record], default: float) -> float:
-    """A call that serves a whole batch lasts while any of it does."""
-    own = int(request.parameters.get("timeout", 0)) / 1e6
-    if not parents:
-        return own or default
-    if (left := max([record.deadline for record in parents]) - time.monotonic()) <= 0:
-        raise expired()
-    return min(left, own or left)
-
-
-def _tenant_of(request: Request, parents: list[Record]) -> str:
-    """Whose a call is: the tenant of the requests that it serves, or of those whose sequence id it passes on."""
-    if sequence_id := request.parameters.get("sequence_id"):
-        parents = [
-            record for record in parents if record.request.parameters.get("sequence_id") == sequence_id
-        ] or parents
-    tenants = {record.request.tenant for record in parents}
-    if len(tenants) < 2:
-        return tenants.pop() if tenants else ""
-    if sequence_id:
-        # Not an InferenceError, which the model would get as an answer. Its batch fails, and runs again in parts.
-        raise RuntimeError("a nested call cannot continue a sequence of its own while it serves several tenants")
-    # It is nobody's, so it shares no cache with anyone.
-    return SHARED_PREFIX + secrets.token_hex(8)
-
-
-def _are_abandoned(parents: list[Record]) -> bool:
-    return bool(parents) and parents[0].request.is_abandoned and all(record.request.is_abandoned for record in parents)
-
-
 def _layout_of(call: Call) -> list[Hashable]:
     return [*map(_layout_of_tensor, call.request.inputs)]
 
@@ -314,7 +276,3 @@ def _layout_of(call: Call) -> list[Hashable]:
 def _is_small(inputs: list[Tensor]) -> bool:
     """Whether they can be in a pack."""
     return 0 < total_bytes(inputs) <= MOST_BYTES_EACH and "BYTES" not in [tensor.datatype for tensor in inputs]
-
-
-def _priority_of(record: Record) -> int:
-    return 0 if record.is_background else record.level or record.step_priority

@@ -16,8 +16,9 @@ from ....schemas.errors import InferenceError
 from ....schemas.fleet.catalog import State
 from ....schemas.wire.messages import Request, pack
 from ...instance.record import Record
-from ...model.nested_calls import CALL_TERMS, NestedCalls
+from ...model.nested_calls import NestedCalls
 from ...model.outcomes import Pending
+from ...model.parents import CALL_TERMS
 from ...model.response_queue import Piece
 from ..base import Backend, Context
 from .pipeline import Pipeline
