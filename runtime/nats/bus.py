@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from math import inf
 
 from nats import errors as nats_errors
@@ -16,7 +17,7 @@ from ...schemas.wire.names import is_reply_subject
 from ..logs import Throttle, log
 from ..settings import Settings
 from .access import connect_options, denied_subject, refusal_of
-from .wire import Message, Wire, as_message
+from .wire import Message, Wire, as_message, handle_each
 
 # What a request to the broker can raise when the broker, or the one asked, is away.
 BROKER_ERRORS = (nats_errors.Error, TimeoutError)
@@ -42,7 +43,7 @@ class Bus:
         self._quiet = quiet
         self._client = Wire()
         # Publishes without waiting, and returns False while the broker is away.
-        self.send = self._client.send
+        self.send, self.send_all = self._client.send, self._client.send_all
         # Writes what has been published, which otherwise waits for the next iteration of the loop.
         self.send_now = self._client.write_pending
         self.tap, self.untap = self._client.tap, self._client.untap
@@ -138,8 +139,15 @@ class Bus:
         return [replies[address] for address in addresses]
 
     async def subscribe(self, subject: str, handle: Callable[[Message], None], *, queue: str = "") -> Subscription:
+        return await self.subscribe_to_runs(subject, partial(handle_each, handle), queue=queue)
+
+    async def subscribe_to_runs(
+        self, subject: str, handle: Callable[[list[Message]], None], *, queue: str = ""
+    ) -> Subscription:
+        """Has `handle` called once for the messages that arrive together."""
+
         async def deliver(message: Msg) -> None:
-            handle(as_message(message))
+            handle([as_message(message)])
 
         subscription = await self._client.subscribe(subject, queue=queue, cb=deliver)
         self._client.hand_over(subscription, handle)

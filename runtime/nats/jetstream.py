@@ -74,8 +74,7 @@ class Delivery(Struct, gc=False):
     def parse(cls, ack_subject: str) -> "Delivery":
         tokens = ack_subject.split(".")
         # Later servers can put a domain and an account in front.
-        first = 4 if len(tokens) == 9 else 6
-        attempt, sequence, position, stored_ns, pending = map(int, tokens[first : first + 5])
+        attempt, sequence, position, stored_ns, pending = map(int, tokens[4:] if len(tokens) == 9 else tokens[6:11])
         return cls(attempt, sequence, stored_ns, pending, position)
 
     @property

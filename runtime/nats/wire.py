@@ -9,8 +9,8 @@ import asyncio
 import contextlib
 import re
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from nats import errors
@@ -23,11 +23,14 @@ from ..process import spawn
 
 # Where the broker says who sent a message from another account.
 SENDER_HEADER = "Nats-Request-Info"
+T = TypeVar("T")
 
 # Subject, subscription, reply, the size of the headers, and the size in all. A subject may hold any other byte.
 _match_plain = re.compile(rb"MSG ([^ ]+) (\d+) +(?:([^ \r]+) )?()(\d+)\r\n").match
 _match_with_headers = re.compile(rb"HMSG ([^ ]+) (\d+) +(?:([^ \r]+) )?(\d+) (\d+)\r\n").match
 _match_status = re.compile(rb"NATS/1\.0 (4\d\d) ([ -~]*)").match
+# A connection that has just broken is reported by its reader.
+_unless_broken = contextlib.suppress(RuntimeError, OSError)
 
 
 class Message(Struct, gc=False):
@@ -39,6 +42,18 @@ class Message(Struct, gc=False):
 
 def as_message(theirs: Msg) -> Message:
     return Message(theirs.subject, theirs.reply, theirs.data, theirs.headers)
+
+
+def handle_each(handle: Callable[[T], object], messages: Iterable[T]) -> None:
+    """Handles messages one by one. An exception costs only its own message, and is raised after the last."""
+    failure = None
+    for message in messages:
+        try:
+            handle(message)
+        except Exception as error:
+            failure = error
+    if failure:
+        raise failure
 
 
 def _at_once(work: Any) -> Any:
@@ -76,8 +91,8 @@ class Wire(Client):
         # By their numbers: a handler, and whether it hears only one message.
         self._taps: dict[int, tuple[Callable[[Message], None], bool]] = {}
 
-    def hand_over(self, subscription: Subscription, handle: Callable[[Message], None]) -> None:
-        """Has `handle` called straight from the socket's reads.
+    def hand_over(self, subscription: Subscription, handle: Callable[[list[Message]], None]) -> None:
+        """Has `handle` called straight from the socket's reads, with the messages that came one after another.
 
         The callback stays, for connections with no fast path.
         """
@@ -122,22 +137,31 @@ class Wire(Client):
             except (errors.OutboundBufferLimitError, errors.ConnectionClosedError):
                 return False
             return True
+        self._write_soon(b"PUB %b %b %d\r\n%b\r\n" % (subject.encode(), reply.encode(), len(data), data))
+        return True
+
+    def send_all(self, messages: list[tuple[str, bytes]]) -> None:
+        """Sends each subject its data, which must be within `max_payload`."""
+        if messages and self._is_direct and self._status == Client.CONNECTED:
+            self._write_soon(b"".join([b"PUB %b %d\r\n%b\r\n" % (to.encode(), len(d), d) for to, d in messages]))
+        else:
+            for subject, data in messages:
+                self.send(subject, data)
+
+    def _write_soon(self, commands: bytes) -> None:
         # nats-py's own buffer, so that subscriptions and messages keep their order.
-        command = b"PUB %b %b %d\r\n%b\r\n" % (subject.encode(), reply.encode(), len(data), data)
-        self._pending.append(command)
-        self._pending_data_size += len(command)
+        self._pending.append(commands)
+        self._pending_data_size += len(commands)
         if not self._write_is_due:
             self._write_is_due = True
             self._call_soon(self.write_pending)
-        return True
 
     def write_pending(self) -> None:
         self._write_is_due = False
         if self._pending and self._is_direct and self._status == Client.CONNECTED:
             pending, self._pending, self._pending_data_size = self._pending, [], 0
-            # The connection has just broken, which the reader reports.
-            with contextlib.suppress(RuntimeError, OSError):
-                self._write(pending[0] if len(pending) == 1 else b"".join(pending))
+            with _unless_broken:
+                self._write(b"".join(pending))
 
     async def _send_ping(self, future: Any = None) -> None:
         """Writes what is pending before the ping. If the ping overtook it, a flush would prove nothing."""
@@ -198,30 +222,37 @@ class _Sorter:
             if self._missing > 0:
                 return
             data, self._parts = b"".join(self._parts), []
-        wire, position, size = self._wire, 0, len(data)
+        position, size, run, run_of = 0, len(data), [], b""
+        handle = None
         while position < size:
             line = _match_plain(data, position) or _match_with_headers(data, position)
-            if line is None:
-                if not (end := data.find(b"\n", position) + 1):
-                    self._parts, self._missing = [data[position:]], 0
-                    return
-                self._pass_on(data[position:end])
-                position = end
-                continue
-            subject, sid, reply, header_size, whole_size = line.groups(b"")
-            start = line.end()
-            if (end := start + int(whole_size) + 2) > size:
+            if line:
+                subject, sid, reply, header_size, whole_size = line.groups(b"")
+                start = line.end()
+                end = start + int(whole_size) + 2
+            else:
+                subject = sid = reply = header_size = b""
+                start = end = data.find(b"\n", position) + 1 or size + 1
+            if end > size:
                 self._parts, self._missing = [data[position:]], end - size
-                return
-            if handle := getattr(wire._subs.get(int(sid)), "handle", None):
+                break
+            if sid != run_of:
+                self._deliver(handle, run)
+                run, run_of, handle = [], sid, getattr(self._wire._subs.get(int(sid or 0)), "handle", None)
+            if handle:
                 headers = None
                 if header_size:
-                    headers = _at_once(wire._process_headers(data[start : (start := start + int(header_size))]))
-                try:
-                    subject, reply = subject.decode("utf-8", "replace"), reply.decode("utf-8", "replace")
-                    handle(Message(subject, reply, data[start : end - 2], headers))
-                except Exception as error:
-                    spawn(wire._error_cb(error))  # pyright: ignore[reportArgumentType]
+                    headers = _at_once(self._wire._process_headers(data[start : (start := start + int(header_size))]))
+                subject, reply = subject.decode("utf-8", "replace"), reply.decode("utf-8", "replace")
+                run.append(Message(subject, reply, data[start : end - 2], headers))
             else:
                 self._pass_on(data[position:end])
             position = end
+        self._deliver(handle, run)
+
+    def _deliver(self, handle: Callable[[list[Message]], None] | None, run: list[Message]) -> None:
+        try:
+            if handle:
+                handle(run)
+        except Exception as error:
+            spawn(self._wire._error_cb(error))  # pyright: ignore[reportArgumentType]

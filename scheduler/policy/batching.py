@@ -179,18 +179,17 @@ def plan(waiting: Sequence[W], rule: BatchRule, now: float, closes_at: float = i
     first = waiting[0]
     if not rule.joins or (len(waiting) == 1 and not rule.window):
         return Start([first])
-    largest_preferred = max(rule.preferred)
+    largest_preferred, key = max(rule.preferred), first.key
     batch: list[W] = []
     rows = preferred_length = 0
     for request in waiting:
-        if request.key != first.key:
+        if request.key is not key and request.key != key:
             continue
-        if rows + request.rows > largest_preferred and not preferred_length:
-            preferred_length = len(batch)
-        if rows + request.rows > rule.max_rows and batch:
-            break
+        if (rows := rows + request.rows) > largest_preferred:
+            preferred_length = preferred_length or len(batch)
+            if rows > rule.max_rows and batch:
+                break
         batch.append(request)
-        rows += request.rows
         if rows in rule.preferred:
             preferred_length = len(batch)
     window_ends = min(min([request.stored_at for request in batch]) + rule.window, closes_at)

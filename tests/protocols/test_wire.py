@@ -72,7 +72,7 @@ PRIVATE_NAMES = {
 }
 # Those of asyncio's streams, and wire.py's own.
 OTHER_NAMES = "_buffer _protocol _over_ssl _is_direct _write_is_due _call_soon _write _wire _pass_on _parts _missing"
-OTHER_NAMES += " _taps _command"
+OTHER_NAMES += " _taps _command _write_soon _deliver"
 
 
 def test_nats_py_still_has_every_private_name_that_we_use():

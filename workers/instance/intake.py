@@ -13,7 +13,7 @@ from math import inf
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
 from ...runtime.nats.jetstream import Delivery
-from ...runtime.nats.wire import Message
+from ...runtime.nats.wire import Message, handle_each
 from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.envelope import Envelope, count_invalid, open_request, refuse_unopened
@@ -35,7 +35,7 @@ from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tenants import MAX_TENANT_BYTES
 from ...schemas.wire.tensor import Buffer, Tensor
 from .loop import Loop, Stage
-from .pull_consumer import PullConsumer
+from .pull_consumer import Delivered, PullConsumer
 from .record import Pack, Record
 from .sequences.owned import OrderedStep
 from .table import Ending
@@ -73,10 +73,8 @@ class Intake:
         self._fetches: dict[Record, asyncio.Task[None]] = {}
         # By tenant and tensors: how a plain request has fitted, once all its checks were passed.
         self._checked: dict[Hashable, Fit] = {}
-        self._plain = defaultdict[Fit, list[Record]](list)
         self._reconnected_at = -inf
         loop.bus.on_reconnect.append(self._note_reconnection)
-        loop.before_step.append(self.admit_plain)
         loop.table.on_finish.append(self._forget)
         loop.on_start.append(lambda: retry(self._clock.measure, "read the broker's clock"))
 
@@ -90,30 +88,46 @@ class Intake:
             if fetch := self._fetches.pop(record, None):
                 fetch.cancel()
 
-    def receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
-        is_usual = delivery.attempt == 1 and delivery.stored_ns > self._newest_repeated and consumer.is_plain
+    def receive(self, consumer: PullConsumer, delivered: list[Delivered]) -> None:
         is_settled = consumer.heard_at > self._reconnected_at + _PRODUCERS_RECONNECT_SECONDS
-        if not (is_usual and is_settled and self._takes_plain and self._receive_plain(consumer, message, delivery)):
-            self._receive_any(consumer, message, delivery)
+        if self._takes_plain and consumer.is_plain and is_settled:
+            delivered = self._receive_plain(consumer, delivered)
+        if delivered:
+            handle_each(lambda pair: self._receive_any(consumer, *pair), delivered)
 
-    def _receive_plain(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> bool:
-        """Takes a request that uses no feature. Each form is checked once, and those at hand are admitted together."""
-        plain = decode_plain(message.data, self._limits)
-        if plain is None or not is_reply_subject(plain.reply, self._bus.settings.reply_prefix):
-            return False
-        form = (plain.tenant, *[(t.name, t.datatype, t.shape, len(t.data)) for t in plain.inputs])
-        if (fit := self._checked.get(form) or self._check_form(form, message.data)) is None:
-            return False
-        if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:
-            return False
-        request = Request([Tensor(t.name, t.datatype, t.shape, t.data) for t in plain.inputs], plain.id)
-        request.tenant, stored_at = plain.tenant, self._clock.to_local(delivery.stored_ns / 1e9, consumer.heard_at)
-        self._model.prepare(request)
-        envelope, deadline = Envelope(plain.reply, plain.id, False), stored_at + self._spec.default_timeout
-        record = Record(envelope, request, message.reply, self._bus.epoch, consumer.priority, stored_at, deadline)
-        record.is_grouped, record.rows, record.key = plain.grouped, fit.rows, fit.key
-        self._plain[fit].append(record)
-        return True
+    def _receive_plain(self, consumer: PullConsumer, delivered: list[Delivered]) -> list[Delivered]:
+        """Takes the requests that use no feature, and returns the others. Each form is checked once."""
+        others, by_fit, now = [], defaultdict(list), consumer.heard_at
+        limits, prefix, epoch = self._limits, self._bus.settings.reply_prefix, self._bus.epoch
+        quarantined, timeout = self._loop.briefing.quarantined, self._spec.default_timeout
+        for pair in delivered:
+            message, delivery = pair
+            if delivery.attempt > 1:
+                self._newest_repeated = max(self._newest_repeated, delivery.stored_ns)
+            is_quarantined = quarantined and delivery.identity in quarantined
+            is_usual = delivery.stored_ns > self._newest_repeated and not is_quarantined
+            plain = is_usual and decode_plain(message.data, limits)
+            if not plain or not is_reply_subject(plain.reply, prefix):
+                others.append(pair)
+                continue
+            form, inputs = [plain.tenant], []
+            for t in plain.inputs:
+                form += t.name, t.datatype, t.shape, len(t.data)
+                inputs.append(Tensor(t.name, t.datatype, t.shape, t.data))
+            if (fit := self._checked.get(key := tuple(form)) or self._check_form(key, message.data)) is None:
+                others.append(pair)
+                continue
+            request = Request(inputs, plain.id)
+            request.tenant, stored_at = plain.tenant, self._clock.to_local(delivery.stored_ns / 1e9, now)
+            self._model.prepare(request)
+            envelope = Envelope(plain.reply, plain.id, False)
+            record = Record(envelope, request, message.reply, epoch, consumer.priority, stored_at, stored_at + timeout)
+            record.is_grouped, record.rows, record.key = plain.grouped, fit.rows, fit.key
+            by_fit[fit].append(record)
+        for records in by_fit.values():
+            self._table.add(records)
+            self._pass_on_uncancelled(records)
+        return others
 
     def _check_form(self, form: Hashable, data: bytes) -> Fit | None:
         """None where the request is at fault."""
@@ -126,12 +140,6 @@ class Intake:
             self._checked.clear()
         self._checked[form] = fit
         return fit
-
-    def admit_plain(self) -> None:
-        while self._plain:
-            records = self._plain.pop(next(iter(self._plain)))
-            self._table.add(records)
-            self._pass_on_uncancelled(records)
 
     def _pass_on_uncancelled(self, records: list[Record]) -> None:
         if self.cancellations:

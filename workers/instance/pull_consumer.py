@@ -31,6 +31,7 @@ _FIRST_RETRY_SECONDS = 0.002
 _JUST_NOW_SECONDS = 0.01
 # The server's max_request_batch, or the consumer's own max_batch.
 _match_batch_limit = re.compile(r"Exceeded MaxRequestBatch of (\d+)").match
+Delivered = tuple[Message, Delivery]
 
 
 class PullConsumer:
@@ -39,7 +40,7 @@ class PullConsumer:
         bus: Bus,
         spec: ModelSpec,
         lane: Lane,
-        on_message: Callable[["PullConsumer", Message, Delivery], None],
+        on_requests: Callable[["PullConsumer", list[Delivered]], None],
         on_change: Callable[[], None],
     ) -> None:
         self.lane = lane
@@ -53,7 +54,7 @@ class PullConsumer:
         self.has_pulled = False
         # Another instance's pull got in between two of this one's, so the rest of its batch goes there.
         self.was_overtaken = self._is_filling = False
-        self._bus, self._on_message, self._on_change = bus, on_message, on_change
+        self._bus, self._on_requests, self._on_change = bus, on_requests, on_change
         self._request_subject = f"$JS.API.CONSUMER.MSG.NEXT.{bus.names.stream(spec.name)}.{lane.consumer}"
         self._turn_subject = bus.names.turn(spec.name, lane) if takes_turns(spec) and not lane.is_on_demand else None
         self._inbox = bus.new_inbox()
@@ -73,7 +74,7 @@ class PullConsumer:
         return self._subscription is not None
 
     async def start(self) -> None:
-        self._subscription = await self._bus.subscribe(f"{self._inbox}.*", self._hear)
+        self._subscription = await self._bus.subscribe_to_runs(f"{self._inbox}.*", self._hear)
 
     async def stop(self) -> None:
         """Messages already on their way are still delivered."""
@@ -117,22 +118,31 @@ class PullConsumer:
             # After the unsubscription, so that the turn does not come back here.
             asyncio.get_running_loop().call_soon(self._bus.send, self._turn_subject)
 
-    def _hear(self, message: Message) -> None:
-        if message.reply:
-            delivery = Delivery.parse(message.reply)
-            # Requests that were handed back are not counted as pending, and seldom come alone.
-            self.backlog, self.heard_at = delivery.pending or int(delivery.attempt > 1), time.monotonic()
-            self._credit -= 1
-            self._is_filling = True
-            if self._credit == 0:
-                self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
-            if self._standby:
-                self._leave_standby()
-            self._on_message(self, message, delivery)
-        elif message.subject == f"{self._inbox}.{self._pulls}":
-            headers = message.headers or {}
-            self._hear_status(headers.get("Status"), headers.get("Description", ""))
+    def _hear(self, messages: list[Message]) -> None:
         self._on_change()
+        delivered: list[Delivered] = []
+        for message in messages:
+            if message.reply:
+                delivered.append((message, Delivery.parse(message.reply)))
+            elif message.subject == f"{self._inbox}.{self._pulls}":
+                self._hear_requests(delivered)
+                delivered, headers = [], message.headers or {}
+                self._hear_status(headers.get("Status"), headers.get("Description", ""))
+        self._hear_requests(delivered)
+
+    def _hear_requests(self, delivered: list[Delivered]) -> None:
+        if not delivered:
+            return
+        last, credit = delivered[-1][1], self._credit
+        # Requests that were handed back are not counted as pending, and seldom come alone.
+        self.backlog, self.heard_at = last.pending or int(last.attempt > 1), time.monotonic()
+        self._credit -= len(delivered)
+        self._is_filling = True
+        if self._credit <= 0 < credit:
+            self._closed_until, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        if self._standby:
+            self._leave_standby()
+        self._on_requests(self, delivered)
 
     def _hear_status(self, status: str | None, text: str) -> None:
         if limit := _match_batch_limit(text):

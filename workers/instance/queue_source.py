@@ -6,7 +6,6 @@ from math import ceil, inf
 from typing import Any
 
 from ...runtime.nats.bus import retry
-from ...runtime.nats.jetstream import Delivery
 from ...runtime.nats.wire import Message
 from ...runtime.process import spawn
 from ...runtime.queue.queues import HAND_BACK_FOR_50_MS, queue_again
@@ -20,7 +19,7 @@ from ..model.outcomes import Execution
 from .intake import Intake
 from .loop import Loop
 from .overtaking import Overtaking
-from .pull_consumer import PullConsumer
+from .pull_consumer import Delivered, PullConsumer
 from .record import ANSWERING, PREPARING, STREAMING, Record
 from .table import Ending
 
@@ -52,14 +51,15 @@ class QueueSource:
     def _consumer_for(self, lane: Lane) -> PullConsumer:
         return PullConsumer(self._bus, self._spec, lane, self._receive, self._loop.wake)
 
-    def _receive(self, consumer: PullConsumer, message: Message, delivery: Delivery) -> None:
-        if self._overtaking.moving and self._overtaking.is_moving(delivery.sequence):
-            self._bus.send(message.reply, HAND_BACK_FOR_50_MS)
-            return
+    def _receive(self, consumer: PullConsumer, delivered: list[Delivered]) -> None:
+        if self._overtaking.moving:
+            is_moving = {delivery.sequence: self._overtaking.is_moving(delivery.sequence) for _, delivery in delivered}
+            self._bus.send_all([(m.reply, HAND_BACK_FOR_50_MS) for m, d in delivered if is_moving[d.sequence]])
+            delivered = [(message, delivery) for message, delivery in delivered if not is_moving[delivery.sequence]]
         if consumer.lane.is_background:
             # The leader may never see requests that are served at once.
             self._overtaking.keep(consumer.lane, consumer.heard_at)
-        self.intake.receive(consumer, message, delivery)
+        self.intake.receive(consumer, delivered)
 
     async def start(self) -> dict[str, Any]:
         await self._bus.subscribe(self._bus.names.cancel(self._spec.name), self._hear_cancel)
@@ -123,7 +123,6 @@ class QueueSource:
             self._loop.replies.fail(held, cancelled())
 
     def _hear_drop(self, message: Message) -> None:
-        self.intake.admit_plain()
         self._table.finish(self._table.with_reply(message.data.decode(errors="replace")), Ending.DROPPED)
 
     def take_overdue(self, records: list[Record]) -> None:

@@ -61,9 +61,11 @@ class Replies:
         started, served = execution.started, self.served_by(records, execution)
         if self.traces:
             self.traces.note_batch(records, execution, served["batch_size"])
-        groups: dict[str, list[tuple[Record, GroupMember]]] = {}
+        groups: dict[str, tuple[list[Record], list[GroupMember]]] = {}
+        messages: list[tuple[str, bytes]] = []
         sent: list[Record] = []
         alone: list[tuple[Record, Result]] = []
+        on_result, most_bytes, timings = self.on_result, self._bus.max_payload, {"queue_us": 0, **served}
         for record, outcome in zip(records, execution.outcomes, strict=True):
             if record.state is ENDED:
                 continue
@@ -71,35 +73,36 @@ class Replies:
             if isinstance(outcome, InferenceError):
                 self._send_failure([record], outcome, {"queue_us": queue_us, **served}, from_model=True)
                 continue
-            if self.on_result:
-                self.on_result(record, outcome)
+            if on_result:
+                on_result(record, outcome)
             if outcome.parameters or outcome.marks or envelope.is_json or total_bytes(outcome.outputs) > INLINE_LIMIT:
                 alone.append((record, outcome))
             elif record.is_grouped:
                 inbox, _, token = envelope.reply.rpartition(".")
-                groups.setdefault(inbox, []).append((record, (token, queue_us, outcome.outputs)))
+                own, members = groups.get(inbox) or groups.setdefault(inbox, ([], []))
+                own.append(record)
+                members.append((token, queue_us, outcome.outputs))
             else:
-                timings = {"queue_us": queue_us, **served}
+                timings["queue_us"] = queue_us
                 data = encode_plain(envelope.id, self._model_name, self._version, timings, outcome.outputs)
-                sent.append(record) if self._send(envelope.reply, data) else alone.append((record, outcome))
-        for members in groups.values():
-            data = encode_group([member for _, member in members], self._version, served | self._packable)
+                if len(data) > most_bytes:
+                    alone.append((record, outcome))
+                    continue
+                messages.append((envelope.reply, data))
+                sent.append(record)
+        for own, members in groups.values():
+            if len(data := encode_group(members, self._version, served | self._packable)) > most_bytes:
+                alone += [(record, Result(outputs)) for record, (_, _, outputs) in zip(own, members, strict=True)]
+                continue
             # Any of the replies reaches the producer, and each has been checked.
-            if self._send(members[0][0].envelope.reply, data):
-                sent += [record for record, _ in members]
-            else:
-                alone += [(record, Result(outputs)) for record, (_, _, outputs) in members]
+            messages.append((own[0].envelope.reply, data))
+            sent += own
+        self._bus.send_all(messages)
         self._table.finish(sent, Ending.ANSWERED)
         for record, result in alone:
             if self.send_alone(record, result, {"queue_us": int((started - record.stored_at) * 1e6), **served}):
                 sent.append(record)
         self._count(sent, execution, served)
-
-    def _send(self, reply: str, data: bytes) -> bool:
-        """Returns False for a message that is too large."""
-        if fits := len(data) <= self._bus.max_payload:
-            self._bus.send(reply, data)
-        return fits
 
     def _count(self, successes: list[Record], execution: Execution, served: Body) -> None:
         totals = self.totals
@@ -184,7 +187,7 @@ class Replies:
         """Tells the queue how its requests have ended. It follows their answers, so a crash repeats one at worst."""
         if ending is Ending.HANDED_OVER:
             return
-        send, epoch, is_handed_back = self._bus.send, self._bus.epoch, ending is Ending.HANDED_BACK
+        messages, epoch, is_handed_back = [], self._bus.epoch, ending is Ending.HANDED_BACK
         last = None
         if ending is Ending.ANSWERED and not self._table:
             # Where the next request is unlikely to come in time, waiting would only cost a wake.
@@ -195,7 +198,7 @@ class Replies:
         for record in records:
             if whole := record.pack:
                 if is_handed_back:
-                    send(record.envelope.reply, _UNPACK)
+                    messages.append((record.envelope.reply, _UNPACK))
                 whole.unended -= 1
                 if whole.unended:
                     continue
@@ -205,7 +208,8 @@ class Replies:
             if record is last:
                 self.unacknowledged, self.acknowledge_at = record, self._idle_since + _ACKNOWLEDGE_SECONDS
             else:
-                send(record.ack_subject, HAND_BACK if is_handed_back and not whole else ACK)
+                messages.append((record.ack_subject, HAND_BACK if is_handed_back and not whole else ACK))
+        self._bus.send_all(messages)
 
     def send_last_acknowledgement(self) -> None:
         """Acknowledges the request that left the table empty, which waits a moment for the next to come.

@@ -9,6 +9,7 @@ The rules:
 from bisect import insort
 from collections.abc import Callable, Iterable
 from enum import Enum
+from itertools import groupby
 from math import inf
 from operator import attrgetter
 
@@ -28,6 +29,7 @@ _TRANSITIONS = {
     ANSWERING: {PREPARING, WAITING, RUNNING, STREAMING},
 }
 _rank, _deadline, _start_by = attrgetter("priority", "stored_at"), attrgetter("deadline"), attrgetter("start_by")
+_state, _progress, _ack_subject = attrgetter("state"), attrgetter("state", "has_streamed"), attrgetter("ack_subject")
 
 
 class Ending(Enum):
@@ -95,13 +97,14 @@ class RequestTable:
             listener(ended, ending, error)
 
     def _change(self, records: Iterable[Record], state: State, allowed: set[State] | None) -> list[Record]:
-        changed, counts = [], self.counts
-        for record in records:
-            if (before := record.state) is not ENDED:
-                assert allowed is None or before in allowed, f"a request cannot go from {before.name} to {state.name}"
-                counts[before] -= 1
-                record.state = state
-                changed.append(record)
+        changed, counts = list(dict.fromkeys(records)), self.counts
+        if ENDED in (states := list(map(_state, changed))):
+            changed = [record for record in changed if record.state is not ENDED]
+        for before in set(states) - {ENDED}:
+            assert allowed is None or before in allowed, f"a request cannot go from {before.name} to {state.name}"
+            counts[before] -= states.count(before)
+        for record in changed:
+            record.state = state
         if counts[WAITING] < len(self.waiting):
             self.waiting = [record for record in self.waiting if record.state is WAITING] if counts[WAITING] else []
         counts[state] += len(changed)
@@ -141,8 +144,8 @@ class RequestTable:
         running, waiting, answered, self.has_changed = set[str](), set[str](), set[str](), False
         started = running if can_crash else answered
         by_state = (waiting, waiting, started, started, answered)
-        for record in self._open:
-            (answered if record.has_streamed else by_state[record.state]).add(record.ack_subject)
+        for (state, has_streamed), alike in groupby(self._open, _progress):
+            (answered if has_streamed else by_state[state]).update(map(_ack_subject, alike))
         # A detached step has left the queue.
         answered.discard("")
         return Holdings(list(running), list(waiting), list(answered))

@@ -148,7 +148,7 @@ class PythonBackend(Backend):
         if len(returned) != len(requests):
             problem = "Number of InferenceResponse objects do not match the number of InferenceRequest objects"
             raise TypeError(f"{problem}: execute returned {len(returned)} for {len(requests)}")
-        return [self._outcome(response, request) for response, request in zip(returned, received, strict=True)]
+        return list(map(self._outcome, returned, received))
 
     def _require_none(self, returned: Any) -> None:
         if returned is not None:
