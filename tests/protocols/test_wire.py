@@ -63,6 +63,19 @@ async def test_a_handler_that_raises_costs_only_its_own_message(bus):
     await until(lambda: heard == [1, 3] and isinstance(bus.last_error, ValueError))
 
 
+async def test_messages_that_arrive_together_are_handled_together_and_never_overtake_another_subscription(bus):
+    heard = []
+    await bus.subscribe_to_runs("runs", lambda run: heard.append([message.data for message in run]))
+    await bus.subscribe("single", lambda message: heard.append(message.data))
+    reader, received = bus._client._transport._io_reader, bytearray()
+    feed, reader.feed_data = reader.feed_data, received.extend
+    bus.send_all([("runs", b"1"), ("runs", b""), ("single", b"3"), ("runs", b"last")])
+    await until(lambda: received.endswith(b"last\r\n"))
+    reader.feed_data = feed
+    feed(bytes(received))
+    assert heard == [[b"1", b""], b"3", [b"last"]]
+
+
 # By the expression in wire.py that holds them, the private names that it reads, replaces or overrides.
 PRIVATE_NAMES = {
     "self": "_nuid _status _max_payload _pending _pending_data_size _transport _subs _error_cb _process_op_err "

@@ -110,7 +110,8 @@ class Intake:
             if not plain or not is_reply_subject(plain.reply, prefix):
                 others.append(pair)
                 continue
-            form, inputs = [plain.tenant], []
+            form: list[Hashable] = [plain.tenant]
+            inputs = []
             for t in plain.inputs:
                 form += t.name, t.datatype, t.shape, len(t.data)
                 inputs.append(Tensor(t.name, t.datatype, t.shape, t.data))

@@ -90,7 +90,6 @@ class Loop:
         # For the parts that only some models have.
         self.on_start: list[Callable[[], Awaitable[None]]] = []
         self.on_briefing: list[Callable[[], None]] = []
-        self.before_step: list[Callable[[], None]] = []
         self.on_step: list[Callable[[float], None]] = []
         self.on_reschedule: Callable[[Record], None] = self._refuse_to_reschedule
         self.permit: Permit | None = None
@@ -147,8 +146,6 @@ class Loop:
             self._call_soon(self._step)
 
     def _step(self) -> None:
-        for listener in self.before_step:
-            listener()
         self._step_is_due, table, now = False, self.table, time.monotonic()
         if now >= table.next_due:
             late, overdue = table.take_due(now)

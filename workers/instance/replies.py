@@ -191,7 +191,8 @@ class Replies:
         last = None
         if ending is Ending.ANSWERED and not self._table:
             # Where the next request is unlikely to come in time, waiting would only cost a wake.
-            last = records[-1] if records[0].stored_at < self._idle_since + _BACK_TO_BACK_SECONDS else None
+            gap = _ACKNOWLEDGE_SECONDS if records[0].pack else _BACK_TO_BACK_SECONDS
+            last = records[-1] if records[0].stored_at < self._idle_since + gap else None
             self.send_last_acknowledgement()
             self._idle_since = time.monotonic()
         self.totals.row[stats.HANDED_BACK] += is_handed_back and len(records)
