@@ -108,6 +108,7 @@ services:
     command: [gateway, --http-port, "8000", --grpc-port, "8001"]
     environment:
       <<: *fleet
+      INFERFLEET_GATEWAY_PROCESSES: ${INFERFLEET_GATEWAY_PROCESSES:-}
       INFERFLEET_INFER_KEYS: ${INFERFLEET_INFER_KEYS:-}
       INFERFLEET_MANAGE_KEYS: ${INFERFLEET_MANAGE_KEYS:-}
       # It is published on loopback, where any site's page could reach it under a name of that site's.

@@ -108,7 +108,7 @@ def main():
         (gate := Path(repository, "gate")).touch()
         source = Path(repository, "small", "1", "model.py")
         source.write_text(source.read_text() + GATED % str(gate))
-        with servers.inferfleet(repository, "--api-keys", keys) as server:
+        with servers.inferfleet(repository, "--api-keys", keys, "--gateway-processes=1") as server:
             uvloop.run(measure(server, gate, options.jobs))
 
 

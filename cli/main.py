@@ -55,8 +55,13 @@ def _create(options: argparse.Namespace, settings: Settings) -> Service:
     if options.command == "gateway":
         from ..gateway.options import GatewayOptions
         from ..gateway.service import Gateway
+        from .gateway_processes import count_gateway_processes
 
-        return Gateway(settings, from_fields(GatewayOptions, vars(options)))
+        if (count := count_gateway_processes(options)) == 1:
+            return Gateway(settings, from_fields(GatewayOptions, vars(options)))
+        from ..gateway.processes.parent import GatewayParent
+
+        return GatewayParent(settings, from_fields(GatewayOptions, vars(options)), count)
     if options.command == "worker":
         from ..workers.supervisor.model_manager import WorkerOptions
         from ..workers.supervisor.service import Supervisor

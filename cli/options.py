@@ -130,6 +130,8 @@ class _Command:
     def gateway(self) -> None:
         self.flag("--http-port", values.port, 8000, "PORT", "the port for KServe v2 over HTTP")
         self.flag("--grpc-port", values.port_or_off, 8001, "PORT", "the port for KServe v2 over gRPC; 0 for none")
+        meaning = "processes that share these ports (default: half of the cores, or for `up` a quarter; 1 to 8)"
+        self.flag("--gateway-processes", values.count, None, "N", meaning)
         self.flag("--id", str, _GATEWAY.id, "NAME", "the name in the server's metadata")
         meaning = "let callers on this host pass tensors in system shared memory"
         self.flag("--allow-client-shm", values.boolean, False, "BOOL", meaning)

@@ -24,7 +24,7 @@ class Claim:
     is_background: bool = False
 
 
-def _pool_of(claim: Claim) -> str:
+def pool_of(claim: Claim) -> str:
     return claim.model + "\0background" if claim.is_background else claim.model
 
 
@@ -44,7 +44,7 @@ class Budget:
         return share + size <= left and total + size <= _TENANT_TIMES_FREE * left
 
     def grow(self, claim: Claim, size: int) -> None:
-        held = self._held[pool := _pool_of(claim)]
+        held = self._held[pool := pool_of(claim)]
         # A model's only request always fits, however large.
         if held > claim.size and not (self._fits(claim, size) if claim.tenant else held + size <= self._free - size):
             whose = f"model {quoted(claim.model)}" if claim.model else "management"
@@ -58,14 +58,14 @@ class Budget:
 
     def force(self, claim: Claim, size: int) -> None:
         """For what is in memory already, and cannot be refused."""
-        self._held[_pool_of(claim)] += size
+        self._held[pool_of(claim)] += size
         self._free -= size
         claim.size += size
         if claim.tenant:
             self._charge_tenant(claim, size)
 
     def release(self, claim: Claim) -> None:
-        self._held[_pool_of(claim)] -= claim.size
+        self._held[pool_of(claim)] -= claim.size
         self._free += claim.size
         if claim.tenant:
             self._charge_tenant(claim, -claim.size)
@@ -73,11 +73,11 @@ class Budget:
 
     def _fits(self, claim: Claim, size: int) -> bool:
         """A tenant's only request for a model may take all that is free, but no more: there may be many tenants."""
-        is_only = self._shares.get((claim.tenant, pool := _pool_of(claim)), 0) == claim.size
+        is_only = self._shares.get((claim.tenant, pool := pool_of(claim)), 0) == claim.size
         return size <= self._free if is_only else self.has_room(pool, claim.tenant, size)
 
     def _charge_tenant(self, claim: Claim, size: int) -> None:
-        tenant, share = claim.tenant, (claim.tenant, _pool_of(claim))
+        tenant, share = claim.tenant, (claim.tenant, pool_of(claim))
         if held := self._shares.pop(share, 0) + size:
             self._shares[share] = held
         if held := self._totals.pop(tenant, 0) + size:

@@ -75,6 +75,7 @@ class Control:
         self._core.require_broker()
         change = management.load_model if action == "load" else management.unload_model
         await change(self._role.bus, self._role.catalog, model, parameters)
+        await self._core.spread_changes()
 
     async def statistics(self, grant: Grant, model: str, version: int | None) -> Body:
         """One model's statistics, or with no model those of all that the key may use."""
@@ -119,6 +120,7 @@ class Control:
                     await log_settings.change(self._role.bus, changes)
             except BROKER_ERRORS:
                 raise InferenceError(Code.UNAVAILABLE, "NATS did not store the log settings") from None
+            await self._core.spread_changes()
         return log_settings.current(self._role.settings)
 
     def trace_settings(self, changes: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -35,7 +36,6 @@ from .grants import Grant
 from .http.server.keepalive import Keepalives
 from .jobs.webhooks.rules import WebhookRules
 from .keys import Keys
-from .keys_file import KeysFile
 from .options import GatewayOptions
 from .quotas import Quotas
 from .readiness import Readiness
@@ -77,14 +77,13 @@ class Target:
 
 
 class Core:
-    def __init__(self, role: Role, options: GatewayOptions) -> None:
+    def __init__(self, role: Role, options: GatewayOptions, grants: Mapping[str, Grant] | None = None) -> None:
         self.settings, self.producer, self.regions = (
             role.settings,
             Producer(role.bus),
             Regions(options.allow_client_shm),
         )
-        self.options, self.keys_file = options, KeysFile(options.api_keys)
-        self.keys = Keys(self.keys_file.grants)
+        self.options, self.keys = options, Keys(grants or {})
         self.quotas = Quotas(role.bus, self.keys)
         self.jobs = Jobs(role.bus, self._storage, from_fields(JobLimits, vars(options)))
         self.webhooks = WebhookRules(options)
@@ -128,6 +127,13 @@ class Core:
         self._packers = {key: packer for key, packer in self._packers.items() if key[:2] in served}
         for key in self.admissions.keys() - served:
             del self.admissions[key]
+
+    async def change_regions(self, verb: str, *arguments: Any) -> None:
+        """Registers or unregisters shared memory, for all of the gateway's processes."""
+        (self.regions.register if verb == "register" else self.regions.unregister)(*arguments)
+
+    async def spread_changes(self) -> None:
+        """Returns once the gateway's other processes, if it has any, know what this one knows of the fleet."""
 
     def require_broker(self) -> None:
         if not self.role.bus.is_connected or not self.role.catalog.is_heard:

@@ -83,10 +83,13 @@ class Quotas:
             self._bus.send(self._subject, pack([self._name, rows[start : start + _MOST_KEYS]]))
 
     def _hear(self, message: Message) -> None:
-        (gateway, rows), now = msgpack.unpackb(message.data), time.monotonic()
+        gateway, rows = msgpack.unpackb(message.data)
         for key, in_flight, started in rows if gateway != self._name else ():
             if grant := self._keys.by_id.get(key):
-                self._quota_of(grant, now).hear(gateway, QuotaReport(in_flight, started), now)
+                self._note_report(grant, gateway, QuotaReport(in_flight, started))
+
+    def _note_report(self, grant: Grant, gateway: str, report: QuotaReport) -> None:
+        self._quota_of(grant, now := time.monotonic()).hear(gateway, report, now)
 
     def _follow_keys(self) -> None:
         for key, quota in self._quotas.items():

@@ -11,7 +11,7 @@ class Readiness:
 
     def __init__(self, is_strict: bool) -> None:
         self._is_strict = is_strict
-        self._has_settled = self._callers_load_models = False
+        self.has_settled = self._callers_load_models = False
         # The models that have a version which serves; and by model, the statuses of the versions that do not.
         self._serving: set[str] = set()
         self._unready: dict[str, list[Status]] = {}
@@ -28,8 +28,8 @@ class Readiness:
                     self._serving.add(model)
                 else:
                     self._unready.setdefault(model, []).append(status)
-        if not self._has_settled and not self._is_any(State.LOADING):
-            self._has_settled = bool(self._serving) or (self._callers_load_models and not self._is_any(State.ABSENT))
+        if not self.has_settled and not self._is_any(State.LOADING):
+            self.has_settled = bool(self._serving) or (self._callers_load_models and not self._is_any(State.ABSENT))
 
     def _is_any(self, state: State) -> bool:
         return any(status.state is state for statuses in self._unready.values() for status in statuses)
@@ -41,7 +41,7 @@ class Readiness:
         }
         # A load balancer must not hide the gateway through which a model would be loaded.
         is_useless = self._serving <= by_model.keys() and not self._callers_load_models
-        if self._has_settled and not (self._is_strict or is_useless):
+        if self.has_settled and not (self._is_strict or is_useless):
             return []
         lines = [f"{model}: {fault}" for model, fault in by_model.items() if model in self._serving]
         for model, statuses in self._unready.items():

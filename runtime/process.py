@@ -36,6 +36,7 @@ _Result = TypeVar("_Result")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
+_STEADY_SECONDS = 10.0
 # An owner that waits through `gather` or `wait` needs several iterations of the loop to take a result.
 _OWNER_CHECKS, _OWNER_CHECK_SECONDS = 10, 0.005
 SPAWN_ERRORS = (OSError, MemoryError, subprocess.SubprocessError)
@@ -253,6 +254,11 @@ class Child:
 
 def describe_exit(status: int) -> str:
     return f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
+
+
+def restart_pause(last_pause: float, ran_seconds: float) -> float:
+    """How long to wait before a process that has ended is started again. It doubles while that keeps happening."""
+    return 0.1 if ran_seconds > _STEADY_SECONDS else min(2 * max(last_pause, 0.1), _STEADY_SECONDS)
 
 
 def host_and_port(host: str, port: int) -> str:

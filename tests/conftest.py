@@ -14,6 +14,8 @@ sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # OpenBLAS's idle threads would otherwise spin for 0.1 s in each process that imports numpy.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# The default follows the machine's cores, and a test's result must not. Set it to run the tests against several.
+os.environ.setdefault("INFERFLEET_GATEWAY_PROCESSES", "1")
 # A shell's background job ignores Ctrl-C, and nohup a hang-up. So would every command that a test sends them to,
 # since a child inherits what is ignored. It does not inherit a handler.
 for number in (signal.SIGINT, signal.SIGHUP):

@@ -133,7 +133,7 @@ def _role(command):
     names = {"nats-server": "NATS", "redis-server": "Redis", "tritonserver": "server", "mosec": "server"}
     if role := next((role for name, role in names.items() if program.startswith(name)), None):
         return role
-    if "inferfleet.cli" in command:
+    if "inferfleet.cli" in command or "inferfleet.gateway.processes" in command:
         # `up` itself only watches its children, as a worker does.
         return next((role for role in ("gateway", "scheduler") if role in command), "worker")
     return "worker" if program == "sh" else "instance"

@@ -34,6 +34,7 @@ from ...runtime.process import (
     first_of,
     host_and_port,
     require_free_port,
+    restart_pause,
 )
 from ...runtime.settings import Settings
 from ...runtime.storage.folders import local_folders
@@ -45,6 +46,7 @@ from ...schemas.urls import without_credentials
 from ...schemas.wire.names import Names
 from ...workers.placement import count_cores
 from ...workers.resources import read_limits
+from ..gateway_processes import count_gateway_processes
 from ..local_login import forget_login, save_login
 from ..options import variable_for
 from .brokers import Program, find_broker
@@ -55,7 +57,7 @@ from .stuck_nats import restart_when_stuck
 # Waits for this process to end, by whatever means, then kills the children's process group, itself included.
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
-_STEADY_SECONDS = 10.0
+_PURGE_SECONDS = 10.0
 _QUIET_SECONDS = 5.0
 # The pause between two looks at the index grows with it, so that they take a small part of the gateway's time.
 _LOOK_SECONDS_EACH = 1e-4
@@ -181,7 +183,8 @@ class Fleet:
         self._brokers = [self._nats_part(nats, scratch), self._redis_part(redis, scratch)]
         if self._login.is_generated:
             save_login(self._nats_url, self._login.user, self._login.password)
-        self._gateway = self._role("gateway", metrics_port=0, api_keys=options.api_keys and scratch / "keys")
+        keys, processes = options.api_keys and scratch / "keys", count_gateway_processes(options)
+        self._gateway = self._role("gateway", metrics_port=0, api_keys=keys, gateway_processes=processes)
         self._gateway.environment |= {name: os.environ.get(name, "") for name in _GATEWAY_VARIABLES}
         self._worker = self._role("worker", metrics_port=0, cpu_fallback=True)
         self._scheduler = self._role("scheduler", queue_replicas=1)
@@ -283,7 +286,7 @@ class Fleet:
         records = json.dumps({"filter": names.internal("catalog", ">")})
         # If NATS stays silent, the roles say why.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STEADY_SECONDS):
+            async with asyncio.timeout(_PURGE_SECONDS):
                 while await self._ask(f"$JS.API.STREAM.PURGE.{names.catalog_stream}", records) is None:
                     await asyncio.sleep(0.01)
 
@@ -327,7 +330,7 @@ class Fleet:
                 cause, said = f"an error ({error})", ""
             if not self._has_started:
                 raise StartError(f"{part.name} ended with {cause} while starting\n{said}".strip())
-            pause = 0.1 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause, _STEADY_SECONDS)
+            pause = restart_pause(pause, time.monotonic() - started)
             log.warning(f"{part.name} ended; restarting it", cause=cause, **({"output": said} if said else {}))
             await asyncio.sleep(pause)
 

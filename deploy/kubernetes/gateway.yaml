@@ -29,7 +29,8 @@ spec:
       containers:
         - name: gateway
           image: inferfleet
-          args: [gateway, --http-port, "8000", --grpc-port, "8001"]
+          # Without a CPU limit, the default would follow the node's cores. Raise the requests below with it.
+          args: [gateway, --http-port, "8000", --grpc-port, "8001", --gateway-processes, "1"]
           envFrom:
             - configMapRef: { name: fleet }
             - secretRef: { name: brokers }

@@ -8,6 +8,7 @@ import os
 import stat
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ _BYTES_AT_ONCE = 1 << 30
 
 
 @dataclass(eq=False)
-class _Region:
+class Region:
     name: str
     key: str
     offset: int
@@ -33,7 +34,7 @@ class _Region:
 class RegionSlice(NamedTuple):
     """A part of a region. It stays usable after the region is unregistered."""
 
-    region: _Region
+    region: Region
     # In the file.
     start: int
     size: int
@@ -82,9 +83,9 @@ class Regions:
 
     def __init__(self, are_allowed: bool) -> None:
         self.are_allowed = are_allowed
-        self._by_tenant: defaultdict[str, dict[str, _Region]] = defaultdict(dict)
+        self._by_tenant: defaultdict[str, dict[str, Region]] = defaultdict(dict)
 
-    def register(self, tenant: str, name: str, key: Any, offset: Any, byte_size: Any) -> None:
+    def register(self, tenant: str, name: str, key: Any, offset: Any, byte_size: Any) -> Region:
         self._require_allowed()
         if not 0 < len(name) <= _LONGEST_NAME:
             raise invalid(f"a 'region name' of 1 to {_LONGEST_NAME} characters is necessary to register shared memory")
@@ -108,16 +109,24 @@ class Regions:
         except OSError as error:
             message = f"Unable to open shared memory region: {quoted(key)}: {error.strerror}"
             raise InferenceError(Code.INTERNAL, message) from None
-        region = _Region(name, key, offset, byte_size, descriptor)
-        # Closed once it is neither registered nor used by a request.
-        weakref.finalize(region, os.close, descriptor)
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode) or not byte_size or end > found.st_size:
+            os.close(descriptor)
             raise invalid(
                 f"failed to register shared memory region {quoted(name)}: invalid args: "
                 f"{byte_size} bytes at offset {offset} are no part of a file of {found.st_size} bytes"
             )
-        own[name] = region
+        return self.add(descriptor, tenant, name, key, offset, byte_size)
+
+    def add(self, descriptor: int, tenant: str, name: str, key: str, offset: int, byte_size: int) -> Region:
+        """Keeps a region that has been checked and opened."""
+        region = self._by_tenant[tenant][name] = Region(name, key, offset, byte_size, descriptor)
+        # Closed once it is neither registered nor used by a request.
+        weakref.finalize(region, os.close, descriptor)
+        return region
+
+    def __iter__(self) -> Iterator[tuple[str, Region]]:
+        return ((tenant, region) for tenant, own in self._by_tenant.items() for region in own.values())
 
     def unregister(self, tenant: str, name: str) -> None:
         """Unregisters a region, or all with no name. It never fails, since clients call it before they start."""

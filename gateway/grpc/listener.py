@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import sys
 import time
 from collections.abc import Mapping
@@ -13,9 +12,8 @@ from ...schemas.errors import Code, InferenceError, invalid, quoted
 from ..core import Core
 from ..forwarding import Forwarding
 from ..grants import KEYLESS
-from ..http.server.listener import listening_socket
+from ..http.server.listening import Listening, listening_socket
 from ..keys import invalid_key, right_of_method
-from ..tls import server_context
 from .call import Method
 from .channel import LOOK_SECONDS, Channel
 from .http2.frames import LARGEST, Reason
@@ -27,38 +25,27 @@ _INFERENCE = ("/ModelInfer", "/ModelStreamInfer")
 _MOST_OPEN_BYTES = 1024
 
 
-class Listener:
+class Listener(Listening[Channel]):
     def __init__(self, core: Core, methods: Mapping[str, Method]) -> None:
         """`methods` are by path, as in /package.Service/Method."""
+        super().__init__(core.options, "h2", lambda: Channel(self))
         self.core, self.methods = core, methods
         self._most_message_bytes = min(core.settings.max_request_bytes, LARGEST)
-        self.channels: set[Channel] = set()
         self._watched: set[Channel] = set()
         self._is_looking = False
         self._throttle = Throttle()
         self._rights = {path.encode(): (path, right_of_method(path.rpartition("/")[2])) for path in methods}
         pattern = core.options.grpc_header_forward_pattern
         self._forwarding = Forwarding(pattern, "grpc", core.keys) if pattern else None
-        self._tls = server_context(core.options, "h2")
         self._next_look, self._may_evict_at = Alarm(self._look), 0.0
-        self._server: asyncio.Server | None = None
         core.keys.on_change.append(self._follow_keys)
 
     async def start(self, host: str, port: int) -> None:
-        listener = listening_socket(host, port, self.core.settings.stall_timeout)
-        # Connections inherit it. One that is idle is kept, but not for a host that has long gone.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: Channel(self),
-            sock=listener,
-            backlog=4096,
-            ssl=self._tls,
-            ssl_handshake_timeout=self.core.options.body_timeout if self._tls else None,
-        )
+        await self._listen(listening_socket(host, port, self.core.settings.stall_timeout, keeps_alive=True))
 
     def drain(self) -> None:
         """Asks every caller to leave. New connections are still taken, so that health checks can say why."""
-        for channel in self.channels:
+        for channel in self.connections:
             channel.ask_to_leave()
 
     async def stop(self, seconds: float) -> None:
@@ -67,8 +54,8 @@ class Listener:
             self._server.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.channels:
-                    for channel in [channel for channel in self.channels if not channel.calls]:
+                while self.connections:
+                    for channel in [channel for channel in self.connections if not channel.calls]:
                         channel.close(Reason.NO_ERROR, "the gateway is stopping")
                     await asyncio.sleep(0.005)
 
@@ -109,7 +96,7 @@ class Listener:
 
     def _follow_keys(self) -> None:
         """Gives open streams their keys' new limits, and ends those whose key is gone or is now another tenant's."""
-        for channel in list(self.channels):
+        for channel in list(self.connections):
             channel.connection.forget_heads()
             for call in channel.calls:
                 metadata = call.metadata
@@ -121,19 +108,16 @@ class Listener:
                     call.fail(invalid_key())
 
     def admit(self, channel: Channel) -> None:
-        most = self.core.options.max_connections
-        if len(self.channels) >= most:
-            self._evict_the_idle()
-        if len(self.channels) < most:
-            self.channels.add(channel)
+        if self._admit_if_room(channel):
             return
         # A client that is greeted and then told why connects again at once. One that is not backs off.
         channel.transport.abort()
         if self._throttle.allows("full"):
+            most = self._most_connections
             log.warning("gRPC connections are refused: the gateway is at --max-connections", connections=most)
 
     def forget(self, channel: Channel) -> None:
-        self.channels.discard(channel)
+        self.connections.discard(channel)
         self._watched.discard(channel)
 
     def watch(self, channel: Channel) -> None:
@@ -142,12 +126,14 @@ class Listener:
             self._is_looking = True
             self._next_look.set(time.monotonic() + LOOK_SECONDS)
 
-    def _evict_the_idle(self) -> None:
+    def evict_the_idle(self) -> None:
         if (now := time.monotonic()) < self._may_evict_at:
             return
         self._may_evict_at, idle_before = now + LOOK_SECONDS, now - self.core.options.body_timeout
-        for channel in [channel for channel in self.channels if channel.heard_at < idle_before and not channel.calls]:
-            self.channels.discard(channel)
+        for channel in [
+            channel for channel in self.connections if channel.heard_at < idle_before and not channel.calls
+        ]:
+            self.connections.discard(channel)
             channel.close(Reason.NO_ERROR, "the connection is idle, and the gateway is at --max-connections")
 
     def _look(self) -> None:

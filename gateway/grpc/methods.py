@@ -61,9 +61,9 @@ async def answer(core: Core, control: Control, method: str, request: Any, grant:
         case "SystemSharedMemoryStatus":
             return {"regions": {region["name"]: region for region in core.regions.status(tenant, request.name)}}
         case "SystemSharedMemoryRegister":
-            core.regions.register(tenant, request.name, request.key, request.offset, request.byte_size)
+            await core.change_regions("register", tenant, request.name, request.key, request.offset, request.byte_size)
         case "SystemSharedMemoryUnregister":
-            core.regions.unregister(tenant, request.name)
+            await core.change_regions("unregister", tenant, request.name)
         case "CudaSharedMemoryStatus" | "CudaSharedMemoryRegister" | "CudaSharedMemoryUnregister":
             control.cuda_memory(method.removeprefix("CudaSharedMemory").lower(), request.name)
         case "TraceSetting":

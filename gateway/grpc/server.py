@@ -5,7 +5,6 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from ...runtime.process import require_free_port
 from ...runtime.role import Role
 from ...schemas.errors import Code, InferenceError
 from ...schemas.wire.tensor import Buffer
@@ -31,7 +30,6 @@ class RpcServer:
     def __init__(self, role: Role, core: Core, control: Control, port: int) -> None:
         self._core, self._control = core, control
         self._host, self._port = role.settings.host, port
-        require_free_port(self._host, port, "--grpc-port")
         self._streams: set[InferStream] = set()
         self._reflections: set[Call] = set()
         self._forms: Forms = {}
@@ -45,14 +43,14 @@ class RpcServer:
         by_path = {f"/{_SERVICE.full_name}/{name}": method for name, method in by_name.items()}
         for version in "v1", "v1alpha":
             by_path[f"/grpc.reflection.{version}.{_REFLECTION}"] = Method(converse=self._reflect)
-        self._listener = Listener(core, by_path | self._health.methods())
+        self.listener = Listener(core, by_path | self._health.methods())
 
     @property
     def in_flight(self) -> int:
-        return sum(len(channel.calls) for channel in self._listener.channels)
+        return sum(len(channel.calls) for channel in self.listener.connections)
 
     async def start(self) -> None:
-        await self._listener.start(self._host, self._port)
+        await self.listener.start(self._host, self._port)
 
     def note_readiness(self) -> None:
         self._health.look_again()
@@ -60,7 +58,7 @@ class RpcServer:
     def drain(self) -> None:
         """Starts to shut down. Streams end once they have answered what they have read."""
         self._is_draining = True
-        self._listener.drain()
+        self.listener.drain()
         self._health.stop()
         for stream in self._streams:
             stream.drain()
@@ -69,7 +67,7 @@ class RpcServer:
             call.fail(InferenceError(Code.UNAVAILABLE, "the gateway is stopping"))
 
     async def stop(self, seconds: float) -> None:
-        await self._listener.stop(seconds)
+        await self.listener.stop(seconds)
 
     async def _stream(self, call: Call) -> None:
         self._streams.add(stream := InferStream(self._core, self._forms, call))

@@ -77,11 +77,10 @@ async def answer_control(core: Core, control: Control, route: Route, body: Body,
         case "system_memory", "status":
             found = core.regions.status(grant.tenant, route.name)
         case "system_memory", "register":
-            core.regions.register(
-                grant.tenant, route.name, body.get("key"), body.get("offset", 0), body.get("byte_size")
-            )
+            place = (body.get("key"), body.get("offset", 0), body.get("byte_size"))
+            await core.change_regions("register", grant.tenant, route.name, *place)
         case "system_memory", "unregister":
-            core.regions.unregister(grant.tenant, route.name)
+            await core.change_regions("unregister", grant.tenant, route.name)
         case "cuda_memory", verb:
             regions = control.cuda_memory(verb, route.name)
             found = regions if verb == "status" else None

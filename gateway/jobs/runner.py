@@ -1,4 +1,4 @@
-"""Runs stored jobs and tasks, in every gateway. It does nothing while the queue is empty."""
+"""Runs stored jobs and tasks, in every gateway's primary process. It does nothing while the queue is empty."""
 
 import asyncio
 import contextlib
@@ -101,7 +101,9 @@ class Runner:
             self._bus.send(held.ack_subject, HAND_BACK)
 
     def _follow_catalog(self) -> None:
-        members = sorted((m.started_at, m.id) for m in self.core.view.members.values() if m.role == "gateway")
+        members = sorted(
+            (m.started_at, m.id) for m in self.core.view.members.values() if m.role == "gateway" and not m.is_secondary
+        )
         if self._gateways != (gateways := [member for _, member in members]):
             self._gateways = gateways
             self._stir()

@@ -159,7 +159,7 @@ class ProducerForwarder:
 
     def _is_oldest_gateway(self) -> bool:
         catalog = self._role.catalog
-        gateways = [member for member in catalog.view.members.values() if member.role == "gateway"]
+        gateways = [one for one in catalog.view.members.values() if one.role == "gateway" and not one.is_secondary]
         return min([catalog.me, *gateways], key=lambda member: (member.started_at, member.id)).id == catalog.me.id
 
     def _hear_call(self, message: Message) -> None:

@@ -14,6 +14,7 @@ from ..nats import jetstream
 from ..nats.bus import Bus
 from ..nats.stream_setup import Storage
 from ..nats.wire import Message
+from ..tally import SharedTally
 from .calls import Calls, as_store_away, pull
 from .streams import OVERHEAD_BYTES, RETRY_AFTER_SECONDS, JobStream, as_token, from_token
 
@@ -71,10 +72,12 @@ async def backlog(bus: Bus) -> list[JobBacklog]:
 
 
 class JobQueue(JobStream):
-    def __init__(self, bus: Bus, calls: Calls, storage: Callable[[], Storage]) -> None:
+    def __init__(
+        self, bus: Bus, calls: Calls, storage: Callable[[], Storage], tally: SharedTally | None = None
+    ) -> None:
         self._prefix = bus.names.internal("job-queue", "")
         config = {"name": bus.names.job_queue_stream, "subjects": [self._prefix + ">"], "retention": "workqueue"}
-        super().__init__(bus, calls, storage, config, 2 * _QUEUE_BYTES)
+        super().__init__(bus, calls, storage, config, 2 * _QUEUE_BYTES, tally)
         # By a task's kind.
         self.handlers: dict[str, Handler] = {}
         # By tenant, as the broker last said, with what has been admitted since.
@@ -95,7 +98,7 @@ class JobQueue(JobStream):
         tenant = lane.tenant
 
         def waiting() -> int:
-            return self._waiting[tenant] + self._coming[tenant]
+            return self._waiting[tenant] + self._coming[tenant] + self.unseen.amount(f"jobs of {tenant}")
 
         def is_allowed() -> bool:
             return waiting() < min(limit, (_QUEUE_BYTES - self._used) // OVERHEAD_BYTES)
@@ -105,7 +108,8 @@ class JobQueue(JobStream):
             raise QuotaExceeded(f"this tenant has {waiting()} jobs waiting, which is {why}", RETRY_AFTER_SECONDS)
         self._coming[tenant] += 1
         try:
-            return await self.add(lane, QueueEntry(job_id))
+            with self.unseen.writing(1, f"jobs of {tenant}"):
+                return await self.add(lane, QueueEntry(job_id))
         finally:
             self._coming[tenant] -= 1
 

@@ -34,6 +34,7 @@ from ...schemas.wire.messages import dump_json
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.stream_setup import Storage
 from ..process import wait_for_event
+from ..tally import SharedTally
 from .blobs import Blobs
 from .calls import Calls, as_store_away
 from .queue import JOB, JobLane, JobQueue
@@ -76,11 +77,14 @@ def _state_key(job: Job) -> str:
 
 
 class JobStore:
-    def __init__(self, bus: Bus, storage: Callable[[], Storage], limits: JobLimits) -> None:
+    def __init__(
+        self, bus: Bus, storage: Callable[[], Storage], limits: JobLimits, tally: SharedTally | None = None
+    ) -> None:
+        """With a `tally`, its limits are shared with the gateway's other processes."""
         self.bus, self.limits = bus, limits
         self._storage, self._calls = storage, Calls(bus)
         self._streams: dict[str, TenantStream] = {}
-        self.queue = JobQueue(bus, self._calls, storage)
+        self.queue = JobQueue(bus, self._calls, storage, tally)
         self.blobs = Blobs(self.stream_of, self.queue.announce)
 
     def stream_of(self, tenant: str) -> TenantStream:

@@ -17,8 +17,10 @@ from ..nats import jetstream
 from ..nats.bus import Bus
 from ..nats.jetstream import JetStreamError, Stored
 from ..nats.stream_setup import Storage
+from ..tally import SharedTally
 from .calls import Calls, StoreAway, as_store_away, scan
 from .growing import enlarge
+from .unseen_writes import UnseenWrites
 
 # What the broker stores with each message, about.
 OVERHEAD_BYTES = 200
@@ -42,13 +44,20 @@ class JobStream:
     """A stream, and what the broker last said of it. It is kept at least half empty until it has `most_bytes`."""
 
     def __init__(
-        self, bus: Bus, calls: Calls, storage: Callable[[], Storage], config: dict[str, Any], most_bytes: int
+        self,
+        bus: Bus,
+        calls: Calls,
+        storage: Callable[[], Storage],
+        config: dict[str, Any],
+        most_bytes: int,
+        tally: SharedTally | None,
     ) -> None:
         self.name: str = config["name"]
         self.bus, self.calls, self._storage = bus, calls, storage
         self._config, self._most_bytes = {**config, "discard": "new"}, most_bytes
         # The size is 0 while it does not exist.
         self._size = self._used = self._unwritten = 0
+        self.unseen = UnseenWrites(tally, self.name)
         self._looked_at, self._made_in, self._used_in = 0.0, -1, -1
         self._looking, self._growing = asyncio.Lock(), asyncio.Lock()
         # Why the broker last refused to enlarge it, and when.
@@ -66,7 +75,7 @@ class JobStream:
             return
         async with self._looking:
             if self._looked_at < since:
-                with as_store_away():
+                with as_store_away(), self.unseen.looking():
                     await self._look()
 
     async def _look(self) -> None:
@@ -99,7 +108,7 @@ class JobStream:
                 raise
 
     def _needed(self, size: int) -> int:
-        return self._used + self._unwritten + size + OVERHEAD_BYTES
+        return self._used + self._unwritten + self.unseen.amount() + size + OVERHEAD_BYTES
 
     def _should_grow(self, size: int) -> bool:
         is_small = self._size < min(2 * self._needed(size), self._most_bytes)
@@ -143,8 +152,9 @@ class JobStream:
     async def write(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         self._unwritten += (size := len(data) + OVERHEAD_BYTES)
         try:
-            await self.make()
-            sequence = await self._put(subject, data, headers)
+            with self.unseen.writing(size):
+                await self.make()
+                sequence = await self._put(subject, data, headers)
         finally:
             self._unwritten -= size
         self._used, self._used_in = self._used + size, self.bus.epoch
@@ -178,7 +188,7 @@ class TenantStream(JobStream):
         bus, self._queue, self._limit = queue.bus, queue, limit
         self.prefix = bus.names.internal("jobs", as_token(tenant), "")
         config = {"name": bus.names.job_stream(tenant), "subjects": [self.prefix + ">"], "max_msgs_per_subject": 1}
-        super().__init__(bus, queue.calls, storage, config, limit + max(limit, _SPARE_BYTES))
+        super().__init__(bus, queue.calls, storage, config, limit + max(limit, _SPARE_BYTES), queue.unseen.tally)
         # What is sure to fit once the results before it have gone.
         self.largest_result = int(self._most_bytes * _SHARE_WITH_RESULTS) - limit
 

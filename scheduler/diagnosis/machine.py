@@ -108,7 +108,10 @@ def busy_gateway(case: Case) -> Suspicion | None:
                 f"{share(behind, lambda one: one.main_cpu):.0%} of a core, and its event loop ran {duration(lag)} "
                 f"behind. Instances were {spell.use:.0%} busy, with batches of {duration(spell.batch_time)}."
             )
-            remedy = "Send tensors as binary data or over gRPC instead of as JSON, or run more gateways."
+            remedy = (
+                "Send tensors as binary data or over gRPC instead of as JSON. Or raise --gateway-processes, or run "
+                "more gateways, and have callers use several connections."
+            )
             return Suspicion(Cause.STARVED_BY_GATEWAY, said, remedy, max(lag, outside), Tier.ROOT, gateway.name)
     return None
 

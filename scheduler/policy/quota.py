@@ -30,8 +30,8 @@ class Quota:
     def __init__(self, max_concurrent: int, rate: float, now: float) -> None:
         self.max_concurrent, self.rate = max_concurrent, rate
         self.in_flight = 0
-        # The tokens that the bucket lacks, as of `_refilled_at`.
-        self._spent, self._refilled_at = 0.0, now
+        # The tokens that the bucket lacks, as of `refilled_at`.
+        self.spent, self.refilled_at = 0.0, now
         self._started = self._reported = 0
         # By gateway: its requests in flight, and when that lapses.
         self._others: dict[str, tuple[int, float]] = {}
@@ -80,9 +80,9 @@ class Quota:
         return sum([count for count, lapses_at in self._others.values() if now < lapses_at])
 
     def _refill(self, now: float) -> float:
-        self._spent = max(0.0, self._spent - (now - self._refilled_at) * self.rate) if self.rate else 0.0
-        self._refilled_at = now
-        return self._spent
+        self.spent = max(0.0, self.spent - (now - self.refilled_at) * self.rate) if self.rate else 0.0
+        self.refilled_at = now
+        return self.spent
 
     def _spend(self, tokens: int, now: float) -> None:
-        self._spent = min(self._refill(now) + tokens, (1 + _MOST_DEBT) * self._burst)
+        self.spent = min(self._refill(now) + tokens, (1 + _MOST_DEBT) * self._burst)

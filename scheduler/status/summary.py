@@ -147,7 +147,7 @@ def summarise(
     with_jobs: Collection[str] = (),
 ) -> Summary:
     """Builds the fleet's summary. `kv_use` is by instance, and `with_jobs` names the models that have jobs open."""
-    roles = Counter(member.role for member in history.view.members.values())
+    roles = Counter(member.role for member in history.view.members.values() if not member.is_secondary)
     specs = sorted((history.view.specs or {}).items())
     silent = sorted({*history.silent, *(history.view.members.keys() - now.answered)})
     signals = {signal.model: signal for signal in now.signals}

@@ -41,6 +41,7 @@ def read_services():
 
     def read(*flags, **variables):
         environment = {n: v for n, v in os.environ.items() if not n.startswith(("INFERFLEET_", "COMPOSE_", "NATS_"))}
+        environment["INFERFLEET_GATEWAY_PROCESSES"] = os.environ["INFERFLEET_GATEWAY_PROCESSES"]
         files = ["--file", ROOT / "docker-compose.yml", "--env-file", os.devnull]
         arguments = [*command, *files, *flags, "config", "--format", "json"]
         project = json.loads(subprocess.check_output(arguments, env={**environment, **variables}))

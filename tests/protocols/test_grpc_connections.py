@@ -43,7 +43,7 @@ class Running(Service):
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        assert (self.faults, self.claimed_bytes, self.listener.channels) == ([], 0, set())
+        assert (self.faults, self.claimed_bytes, self.listener.connections) == ([], 0, set())
 
     def connect(self, data=b""):
         link = self._stack.enter_context(socket.create_connection(("127.0.0.1", self.port), PATIENCE))
@@ -134,20 +134,20 @@ def test_a_caller_who_has_finished_sending_and_never_reads_loses_the_connection(
         # More than the kernel takes, and too little for the transport to say that it is full.
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
         caller.connect(("127.0.0.1", service.port))
-        [link] = wait_until(lambda: list(service.listener.channels))
+        [link] = wait_until(lambda: list(service.listener.connections))
         link.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         caller.sendall(GREETING + whole_call(1, b"50000", "Fill"))
-        wait_until(lambda: link.transport.get_write_buffer_size() or not service.listener.channels)
+        wait_until(lambda: link.transport.get_write_buffer_size() or not service.listener.connections)
         with contextlib.suppress(OSError):
             caller.shutdown(socket.SHUT_WR)
-        wait_until(lambda: not service.listener.channels)
+        wait_until(lambda: not service.listener.connections)
 
 
 def test_a_caller_whose_socket_is_full_loses_the_connection():
     with Running(settings={"stall_timeout": 0.3}) as service:
         wide = setting("INITIAL_WINDOW_SIZE", LARGEST) + number(WINDOW_UPDATE, 0, 1 << 30)
         service.connect(GREETING + wide + whole_call(1, method="Wait") + whole_call(3, b"50000000", "Fill"))
-        wait_until(lambda: service.cancelled and not service.listener.channels)
+        wait_until(lambda: service.cancelled and not service.listener.connections)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TCP_INFO")
@@ -170,7 +170,7 @@ def test_a_connection_past_the_limit_is_closed_unless_an_idle_one_can_make_room(
     with Running(max_connections=1, body_timeout=10 * PATIENCE) as service:
         first = service.connect(GREETING + whole_call())
         assert ending(first, 1) == "0" and not is_greeted()
-        [link] = service.listener.channels
+        [link] = service.listener.connections
         link.heard_at -= service.core.options.body_timeout
         wait_until(is_greeted)
         assert "the connection is idle" in ending(first, 0)

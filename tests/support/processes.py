@@ -41,6 +41,8 @@ class Process:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("INFERFLEET_")}
         # Otherwise two gateways would want the same port.
         inherited["INFERFLEET_GRPC_PORT"] = "0"
+        # One on any machine, as conftest.py says.
+        inherited["INFERFLEET_GATEWAY_PROCESSES"] = os.environ.get("INFERFLEET_GATEWAY_PROCESSES", "1")
         # Where `up` keeps its queues.
         inherited["XDG_STATE_HOME"] = str(folder / "state")
         self._environment, self._folder = {**inherited, **(environment or {})}, folder

@@ -1,16 +1,14 @@
 """Listens, and keeps the limits that span connections: how many there are, and how long each may dawdle."""
 
 import asyncio
-import contextlib
-import socket
 import time
 from collections.abc import Callable
 
 from ....runtime.alarm import Alarm
 from ...options import GatewayOptions
-from ...tls import server_context
 from .connection import Connection
 from .heads import Headers
+from .listening import Listening, listening_socket
 from .request import HttpRequest
 
 _LINGER_SECONDS = 5.0
@@ -19,15 +17,7 @@ _LOOK_SECONDS = 0.1
 _MOST_TURNED_AWAY = 256
 
 
-def listening_socket(host: str, port: int, stall_seconds: float) -> socket.socket:
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    # A response stays in memory until it is read, even after a close. Connections inherit this, which only Linux has.
-    with contextlib.suppress(AttributeError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(stall_seconds * 1000), 1 << 30))
-    return listener
-
-
-class Server:
+class Server(Listening[Connection]):
     def __init__(
         self,
         options: GatewayOptions,
@@ -36,6 +26,7 @@ class Server:
         describe: Callable[[str], tuple[Headers, bytes]],
     ) -> None:
         """`serve` must not raise. `describe` gives the headers and body of a refusal."""
+        super().__init__(options, "http/1.1", lambda: Connection(self))
         self.serve, self.describe = serve, describe
         self.max_header_bytes, self.max_body_bytes = options.max_header_bytes, max_body_bytes
         self.patience = options.body_timeout
@@ -43,54 +34,41 @@ class Server:
         self.is_draining = False
         # When each connection that owes us bytes is given up.
         self.due: dict[Connection, float] = {}
-        self._most_connections, self._port = options.max_connections, options.http_port
-        self._tls = server_context(options, "http/1.1")
-        self._connections: set[Connection] = set()
+        self._port = options.http_port
         self._turned_away: set[Connection] = set()
         self._next_look, self._may_evict_at = Alarm(self._give_up_the_late), 0.0
-        self._listener: asyncio.Server | None = None
 
     async def start(self, host: str, stall_seconds: float) -> None:
-        self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self),
-            sock=listening_socket(host, self._port, stall_seconds),
-            backlog=4096,
-            ssl=self._tls,
-            ssl_handshake_timeout=self.patience if self._tls else None,
-        )
+        await self._listen(listening_socket(host, self._port, stall_seconds))
 
     async def stop(self, seconds: float) -> None:
         """Stops listening, and gives responses that have been written `seconds` to leave."""
-        if self._listener:
-            self._listener.close()
+        if self._server:
+            self._server.close()
         deadline = time.monotonic() + seconds
-        while self._connections and time.monotonic() < deadline:
-            for connection in [connection for connection in self._connections if not connection.http_request]:
+        while self.connections and time.monotonic() < deadline:
+            for connection in [connection for connection in self.connections if not connection.http_request]:
                 connection.transport.close()
             await asyncio.sleep(0.005)
 
     def admit(self, connection: Connection) -> None:
-        if len(self._connections) >= self._most_connections:
-            self._evict_the_idle()
-        if len(self._connections) < self._most_connections:
-            self._connections.add(connection)
+        if self._admit_if_room(connection):
             return
         self._turned_away.add(connection)
         connection.refuse(503, f"the gateway has its {self._most_connections} connections (--max-connections)")
         if len(self._turned_away) > _MOST_TURNED_AWAY:
             connection.transport.close()
 
-    def _evict_the_idle(self) -> None:
-        """Closes idle connections, only to make room: not every client retries when a kept connection closes."""
+    def evict_the_idle(self) -> None:
         if (now := time.monotonic()) < self._may_evict_at:
             return
         self._may_evict_at = now + _LOOK_SECONDS
-        for connection in [c for c in self._connections if not c.http_request and now - c.idle_since > self.patience]:
-            self._connections.discard(connection)
+        for connection in [c for c in self.connections if not c.http_request and now - c.idle_since > self.patience]:
+            self.connections.discard(connection)
             connection.transport.close()
 
     def forget(self, connection: Connection) -> None:
-        self._connections.discard(connection)
+        self.connections.discard(connection)
         self._turned_away.discard(connection)
         self.due.pop(connection, None)
 

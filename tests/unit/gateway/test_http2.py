@@ -54,7 +54,7 @@ LIMIT = 4 << 20
 async def service():
     service = Service(settings={"max_request_bytes": LIMIT})
     yield service
-    for link in list(service.listener.channels):
+    for link in list(service.listener.connections):
         link.connection_lost(None)
     assert (service.faults, service.claimed_bytes, service.waiting) == ([], 0, set())
 

@@ -135,6 +135,11 @@ def test_a_queue_before_idle_instances_is_not_for_want_of_more():
     assert Fleet().model(second_of(5, 0.02, queue=1.0, IDLE_WAIT_US=900_000)).causes() == []
 
 
+def test_a_gateway_that_is_never_idle_is_told_to_have_more_processes():
+    (finding,) = diagnose(Fleet().model(second_of(5, 0.002)).process("gateway", main_cpu=0.95, lag=0.6).history)
+    assert finding.cause == "starved_by_gateway" and "--gateway-processes" in finding.remedy
+
+
 def test_a_crowded_host_is_the_last_resort_for_timeouts_of_an_idle_model():
     fleet = Fleet().model(second_of(1, 0.02, queue=0.4, IDLE_WAIT_US=900_000, TIMEOUTS=30))
     assert fleet.causes() == []
