@@ -71,7 +71,7 @@ def tenfold(title, usual, larger, figure="cpu_us"):
 ONE_INSTANCE = grid(batch=(16, 8, 32, 64), window_us=(0, 1000))
 SMALL = [*ONE_INSTANCE, *grid(batch=(8, 16, 32), instances=(2,))]
 ALONE = grid(batch=(1, 64))
-IMAGES = grid(batch=(1, 4, 8), instances=(1, 2))
+IMAGES = grid(batch=(1, 4, 8, 16), instances=(1, 2))
 SENTENCES = [*grid(batch=(4, 8, 16), threads=(2,)), *grid(batch=(4, 8, 16), instances=(2,))]
 MIXED = [Settings(batch=1, threads=2), *grid(batch=(1, 8), instances=(2,)), Settings(2, instances=2, ragged=True)]
 BY_LENGTH = [settings._replace(by_length=True) for settings in reversed(SENTENCES)]
@@ -91,7 +91,7 @@ ROWS = {
             "Python client": Side(inferfleet, work.small, 64, load=from_python),
             TRITON: _small.sides[TRITON],
         },
-        [Ratio(OURS, TRITON, 1.7), Ratio(MEMORY, TRITON), Ratio("Python client", TRITON)],
+        [Ratio(OURS, TRITON, 1.7), Ratio(MEMORY, TRITON), Ratio("Python client", TRITON, 1.5)],
     ),
     "grpc": Row(
         "The same, over gRPC",
@@ -105,7 +105,7 @@ ROWS = {
     "one-caller": with_more(
         beside_rivals("One caller", work.small, 1, 0.6, ALONE), {}, Ratio(OURS, "", at_most=3, figure="p99_over_p50")
     ),
-    "images": beside_rivals("602 KB images, 16 connections", work.images, 16, 1, IMAGES),
+    "images": beside_rivals("602 KB images, 16 connections", work.images, 16, 1.3, IMAGES),
     "minilm": with_more(
         beside_rivals("MiniLM, 32 tokens", work.minilm, 32, 1, SENTENCES, seconds=2, rounds=9),
         {"bare": Side(bare, work.minilm, 0, SENTENCES, in_a_loop)},
