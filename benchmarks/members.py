@@ -1,13 +1,17 @@
 """What a fleet's own work costs as its members grow, and what callers see when a NATS node is killed.
 
-A scheduler, a gateway for every 50 members, and workers with an instance each of a model that sleeps for 50 ms.
+A scheduler, a gateway for every 50 members, and workers with an instance each of a model that sleeps for 50 ms. One
+worker in 25 has it under the name `hot`, and gets most requests; the others have it as `rare`. Two cores could not keep
+all of them busy.
 """
 
 import argparse
 import asyncio
+import gc
 import itertools
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -18,12 +22,13 @@ from statistics import median
 
 # The roles are forked from this process, so it must have no threads.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A collection would leave holes in the pages, which every role would then fill, and so copy.
+gc.disable()
 
 import aiohttp
 import psutil
 import uvloop
 from members_fleet import cpu_seconds, get, running
-from servers import repository_of
 
 # Longer than a process goes on measuring itself after work.
 _SETTLING_SECONDS = 4
@@ -45,7 +50,8 @@ class Load:
     async def _call(self, number):
         """Returns the outcome, and when it began and ended."""
         body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [number] * 16}]}
-        url, began = f"http://127.0.0.1:{next(self._ports)}/v2/models/sleeper/infer", time.monotonic()
+        model = "hot" if number % 25 else "rare"
+        url, began = f"http://127.0.0.1:{next(self._ports)}/v2/models/{model}/infer", time.monotonic()
         async with self._session.post(url, json=body) as response:
             answer = await response.json()
         outcome = answer.get("error") or ("right" if answer["outputs"][0]["data"] == [number + 1] * 16 else "wrong")
@@ -76,8 +82,10 @@ def deliveries(fleet):
 
 async def costs(fleet, seconds):
     """Describes CPU in thousandths of a core, and deliveries a second. Of several in one role, it takes the median."""
-    groups = {"scheduler": [fleet.scheduler], "gateway": fleet.gateways.values(), "worker": fleet.workers}
-    groups |= {"instance": fleet.instances(), "brokers": fleet.nodes.values()}
+    groups = {"scheduler": [fleet.scheduler], "gateway": fleet.gateways.values(), "brokers": fleet.nodes.values()}
+    for kind, processes in (("worker", fleet.workers), ("instance", fleet.instances)):
+        for pid, model in processes.items():
+            groups.setdefault(f"{model} {kind}", []).append(pid)
 
     def read():
         return time.monotonic(), {pid: cpu_seconds(pid) for pids in groups.values() for pid in pids}, deliveries(fleet)
@@ -135,6 +143,12 @@ async def measure(fleet, rate, seconds):
     print(f"  then: {status['roles']}, of which {len(status['silent'])} did not answer")
 
 
+def write_models(repository):
+    for name in ("hot", "rare"):
+        shutil.copytree(Path(__file__).parent / "models/sleeper", repository / name)
+    return repository
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, nargs="+", default=[50, 500])
@@ -148,8 +162,7 @@ def main():
         began, free = time.monotonic(), psutil.virtual_memory().available
         with (
             tempfile.TemporaryDirectory() as folder,
-            repository_of("sleeper") as repository,
-            running(Path(folder), repository, members, shlex.split(options.flags)) as fleet,
+            running(Path(folder), write_models(Path(folder, "models")), members, shlex.split(options.flags)) as fleet,
         ):
             taken = (free - psutil.virtual_memory().available) / (1 << 30)
             print(f"{members} members, ready in {time.monotonic() - began:.0f} s and {taken:.1f} GiB")

@@ -1,6 +1,7 @@
 """Hundreds of roles on one machine, on three NATS nodes. Each is a process of its own that runs the real command.
 
-Their imports would not fit in memory, so roles and the workers' templates are all forked from this process.
+Their imports would not fit in memory, so roles and the workers' templates are all forked from this process. To save
+more, workers have no guardians, and a template ends once it has forked its instance.
 """
 
 import contextlib
@@ -19,12 +20,13 @@ import psutil
 from servers import HTTP
 
 from inferfleet.cli.main import main as run_command
+from inferfleet.cli.options import build_parser
 from inferfleet.cli.up.brokers import find_broker
 from inferfleet.cli.up.fleet import free_port
 from inferfleet.runtime.process import Child, adopting_orphans, die_with_parent, prepare_role
 from inferfleet.workers.__main__ import main as run_template
 from inferfleet.workers.launch import PRELOADED
-from inferfleet.workers.supervisor import launcher
+from inferfleet.workers.supervisor import guardian, launcher
 
 _IMPORTED = ("gateway.service", "runtime.telemetry.metrics", "scheduler.service", "workers.supervisor.service")
 _IMPORTED += ("workers.instance.process", *(f"workers.backends.{name}" for name in PRELOADED["python"]))
@@ -71,6 +73,7 @@ def _fork_template():
 
     pid, launcher._Template._start = _fork(be_template), adopt
     theirs.close()
+    guardian.Guardian.start = lambda _: None
 
 
 class Fleet:
@@ -78,14 +81,18 @@ class Fleet:
         self._log, self._folder, self._repository = folder / "log", folder, repository
         # By the port on which each is watched, or called.
         self.nodes, self.gateways = {}, {}
-        self.workers, self.scheduler, self.metrics_port, self._urls = [], 0, free_port(), ""
+        # Their models, by their ids.
+        self.workers, self.instances = {}, {}
+        self.scheduler, self.metrics_port, self._urls = 0, 0, ""
 
     def start(self, members, worker_flags):
         prepare_role("nats://")
         for module in _IMPORTED:
             importlib.import_module(f"inferfleet.{module}")
         importlib.import_module("numpy.random")
+        build_parser()
         gc.freeze()
+        gc.enable()
         self._start_nodes()
         models = "--model-repository", self._repository
         self.scheduler = self._role("scheduler", *models, "--queue-replicas", 3, "--metrics-port", 0)
@@ -93,9 +100,14 @@ class Fleet:
             ports = "--http-port", (port := free_port()), "--metrics-port", free_port(), "--grpc-port", 0
             self.metrics_port, self.gateways[port] = ports[3], self._role("gateway", *ports)
         while missing := members - 1 - len(self.gateways) - len(self.workers):
-            for _ in range(min(missing, _STARTING_AT_ONCE)):
-                self.workers.append(self._role("worker", *models, *worker_flags))
+            for _ in range(count := min(missing, _STARTING_AT_ONCE)):
+                model = "hot" if len(self.workers) % 25 == 10 else "rare"
+                self.workers[self._role("worker", *models, "--models", model, *worker_flags)] = model
             self._wait_for(lambda: self._log.read_text().count("instance is ready") >= len(self.workers))
+            for worker in list(self.workers)[-count:]:
+                template, instance = sorted(psutil.Process(worker).children(), key=psutil.Process.num_threads)
+                template.kill()
+                self.instances[instance.pid] = self.workers[worker]
 
     def _wait_for(self, condition):
         give_up = time.monotonic() + 60
@@ -110,7 +122,7 @@ class Fleet:
         for port, route in zip(ports, routes, strict=True):
             flags = ["-js", "-sd", self._folder / str(port), "-a", "127.0.0.1", "-p", port, "-m", watch := free_port()]
             flags += ["--name", watch, "--cluster_name", "c", "--cluster", route, "--routes", ",".join(routes)]
-            command, environment = [program.path, *map(str, flags)], {**os.environ, **program.environment}
+            command, environment = [program.path, *map(str, flags)], {**program.environment, "GOMAXPROCS": "1"}
             self.nodes[watch] = subprocess.Popen(
                 command, env=environment, stderr=subprocess.DEVNULL, preexec_fn=lambda: die_with_parent(os.getppid())
             ).pid
@@ -129,20 +141,15 @@ class Fleet:
         self._log.touch()
         return _fork(be_role)
 
-    def instances(self):
-        """Each is the child of its worker that has threads."""
-        everyone = psutil.Process().children(recursive=True)
-        return [one.pid for one in everyone if one.ppid() in self.workers and one.num_threads() > 1]
-
     def kill_queue_leader(self):
         accounts = get(next(iter(self.nodes)), "/jsz?streams=true")["account_details"]
-        (queue,) = [one for account in accounts for one in account["stream_detail"] if one["name"].endswith("_sleeper")]
+        (queue,) = [one for account in accounts for one in account["stream_detail"] if one["name"].endswith("_hot")]
         os.kill(self.nodes.pop(int(queue["cluster"]["leader"])), signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def running(folder, repository, members, worker_flags):
-    """Ends every process on leaving. The workers' guardians leave their parents, and are adopted."""
+    """Ends every process on leaving."""
     with adopting_orphans():
         try:
             (fleet := Fleet(folder, repository)).start(members, worker_flags)
