@@ -54,10 +54,14 @@ class Counts(Counter[int]):
     def percentile(self, stage: str, share: float) -> float:
         """Estimates a stage's percentile within its bucket. Where that holds nearly all, the total narrows it down."""
         bounds, first, total = stats.STAGES[stage]
-        edges = zip((0, *bounds), (*bounds, max(bounds[-1], self[total])), strict=True)
-        buckets = [(self[slot], low, high) for slot, (low, high) in enumerate(edges, first) if self.get(slot)]
-        least, most = (sum(bucket[0] * bucket[side] for bucket in buckets) for side in (1, 2))
-        rank = share * self.count(stage)
+        buckets, count, least, most = list[tuple[int, int, int]](), 0, 0, 0
+        for place, here in enumerate(map(self.get, range(first, total))):
+            if here:
+                low = bounds[place - 1] if place else 0
+                high = bounds[place] if place < len(bounds) else max(low, self[total])
+                buckets.append((here, low, high))
+                count, least, most = count + here, least + here * low, most + here * high
+        rank = share * count
         for here, low, high in buckets:
             if rank <= here:
                 below, above = 2 * (self[total] - least) / here, 2 * (most - self[total]) / here
@@ -76,7 +80,7 @@ class Counts(Counter[int]):
 
     def batches(self) -> list[BatchCost]:
         """The cost of each batch size that has run, smallest first."""
-        sizes = [(rows, slot) for slot in sorted(self) if (rows := stats.batch_size_at(slot)) and self[slot]]
+        sizes = [(rows, slot) for slot in sorted(self) if slot >= stats.BY_BATCH_SIZE and (rows := stats.batch_size_at(slot)) and self[slot]]
         return [BatchCost(rows, self[s], sum(self[s + n] for n in (1, 2, 3)) / 1e6 / self[s]) for rows, s in sizes]
 
 

@@ -24,6 +24,7 @@ from .vitals import Vitals
 _ANSWER_SECONDS, _CATALOG_SECONDS = 2.0, 20.0
 # Of a thousand models, most have nothing in most seconds. Those share these two, which are never changed.
 _NO_COUNTS, _NO_GAUGES = Counts(), dict[str, float]()
+_MOMENTS = Vitals._fields.index("at"), Vitals._fields.index("stall_at")
 
 
 @dataclass
@@ -44,8 +45,13 @@ async def read_history(bus: Bus, seconds: float = KEPT_SECONDS, view: FleetView 
     view = await look_at_fleet(bus) if view is None else view
     answers = await _ask(bus, length, lambda heard: heard.keys() >= view.members.keys())
     history = History(view, length, time.time(), silent=sorted(view.members.keys() - answers.keys()))
-    for name in view.specs or ():
-        history.models[name] = ModelHistory(name, [_NO_COUNTS] * length, [_NO_GAUGES] * length)
+    # In a thread, so that a gateway's requests do not wait for the records of a large fleet.
+    return await asyncio.to_thread(_join, history, answers)
+
+
+def _join(history: History, answers: dict[str, _Answer]) -> History:
+    for name in history.view.specs or ():
+        history.models[name] = ModelHistory(name, [_NO_COUNTS] * history.seconds, [_NO_GAUGES] * history.seconds)
     for member, answer in answers.items():
         _add_answer(history, member, answer)
         history.faults += answer.faults
@@ -63,7 +69,7 @@ async def look_at_fleet(bus: Bus) -> FleetView:
         # It would keep trying for as long as JetStream is away.
         await asyncio.wait_for(catalog.start(), _CATALOG_SECONDS)
         # Members announce themselves to a newcomer before they answer this, and say how many there are.
-        await _ask(bus, 0, lambda heard: len(heard) >= max((answer.peers for answer in heard.values()), default=1))
+        await _ask(bus, 0, lambda heard: len(heard) >= max(answer.peers for answer in heard.values()))
         await asyncio.sleep(0)
         return catalog.view
     finally:
@@ -105,10 +111,13 @@ def _add_answer(history: History, member: str, answer: _Answer) -> None:
             _add_counts(history, history.seconds - 1 - round(answer.beat_at - fields[0]), *fields[1:])
             continue
         name, role, model, pid, values, notes = fields
+        for place in _MOMENTS:
+            values[place] += answer.offset
         vitals = Vitals(*values)
-        vitals = vitals._replace(at=vitals.at + answer.offset, stall_at=vitals.stall_at + answer.offset)
         if vitals.at > history.ended_at - history.seconds:
-            processes.setdefault((name, pid), ProcessHistory(name, role, member, model, pid)).samples.append(vitals)
+            if (name, pid) not in processes:
+                processes[name, pid] = ProcessHistory(name, role, member, model, pid)
+            processes[name, pid].samples.append(vitals)
             if model in history.models:
                 _add_notes(history.models[model], notes, answer.offset)
     history.processes += processes.values()
@@ -116,11 +125,13 @@ def _add_answer(history: History, member: str, answer: _Answer) -> None:
 
 def _add_counts(history: History, second: int, changes: dict[str, Any], gauges: dict[str, Any]) -> None:
     for name in history.models.keys() & changes.keys() if second >= 0 else ():
-        series = history.models[name].series
-        series[second] = Counts.of((series[second], changes[name]))
+        if (series := history.models[name].series)[second] is _NO_COUNTS:
+            series[second] = Counts()
+        series[second].update(changes[name])
     for name in history.models.keys() & gauges.keys() if second >= 0 else ():
-        own = history.models[name].gauges
-        own[second] = own[second] | {gauge: own[second].get(gauge, 0) + n for gauge, n in gauges[name].items()}
+        if (own := history.models[name].gauges)[second] is _NO_GAUGES:
+            own[second] = {}
+        own[second] |= {gauge: own[second].get(gauge, 0) + n for gauge, n in gauges[name].items()}
 
 
 def _add_notes(model: ModelHistory, notes: dict[str, Any], offset: float) -> None:

@@ -9,7 +9,7 @@ from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import History, ModelHistory
 from ...runtime.telemetry.recorder import has_work
 from . import batches, brokers, callers, loading, machine, pipelines, queueing, spikes
-from .case import Case
+from .case import Case, Processes
 from .finding import Cause, Finding, Suspicion
 from .pauses import pauses
 from .storage import storage_faults
@@ -60,7 +60,8 @@ def diagnose(history: History, slow: float = SLOW_SECONDS) -> list[Finding]:
     """Returns the causes of slow requests, likeliest first. A request that takes `slow` seconds is worth explaining."""
     specs = history.view.specs or {}
     used = [name for name, model in history.models.items() if specs[name].versions and _was_used(model)]
-    cases = {name: Case(history, name, slow) for name in used}
+    processes = Processes(history)
+    cases = {name: Case(history, processes, name, slow) for name in used}
     of_loads = loading.waits_for_loads(history, cases)
     found = {name: _examine(case, of_loads.get(name)) for name, case in cases.items()}
     _blame_callees(cases, found)

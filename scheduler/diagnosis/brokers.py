@@ -28,6 +28,9 @@ def _worst(case: Case, processes: list[ProcessHistory], trips: Trips) -> tuple[s
         # The time of a request from a producer on NATS holds only one of its crossings.
         return latency_of(counts) >= case.slow / 6 or longest_at_gateways(counts) >= case.slow or bool(counts.failures)
 
+    # Most processes have had no slow trip at all, which is far quicker to see.
+    if not (processes := [own for own in processes if any(trips(one)[1] >= case.slow / 6 for one in own.samples)]):
+        return None
     felt = case.spell(is_felt)
     seconds = felt.seconds | {case.second_of(Vitals(one.at)) for one in case.model.slowest if one.seconds >= case.slow}
     spell, found = Spell(case, seconds), list[tuple[str, float]]()
@@ -50,8 +53,8 @@ def _worst(case: Case, processes: list[ProcessHistory], trips: Trips) -> tuple[s
 
 def slow_nats(case: Case) -> Suspicion | None:
     # An instance reaches NATS as its worker does.
-    workers = {instance.member for instance in case.instances}
-    processes = [*case.on_the_way, *(process for process in case.history.processes if process.name in workers)]
+    workers = dict.fromkeys(instance.member for instance in case.instances)
+    processes = [*case.on_the_way, *(process for name in workers for process in case.processes.by_name[name])]
     if not (worst := _worst(case, processes, lambda one: (one.nats_least, one.nats_most))):
         return None
     remedy = "Point --nats-url at a broker nearby, and check that broker's CPU, network and log."

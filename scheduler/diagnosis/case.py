@@ -1,7 +1,10 @@
 """One model's history, arranged for the rules."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import accumulate
 
 from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import Counts, History, ProcessHistory, SlowRequest
@@ -44,6 +47,30 @@ def _is_background_only(counts: Counts, gauges: dict[str, float]) -> bool:
     return bool(has_some) and not counts.live and gauges.get("running", 0) <= in_background
 
 
+class Periods:
+    """Stretches of time, each with its start and end. Hundreds of instances have too many to search one by one."""
+
+    def __init__(self, periods: Iterable[tuple[float, float]]) -> None:
+        ordered = sorted(periods)
+        self._starts = [start for start, _ in ordered]
+        self._latest_ends = list(accumulate((end for _, end in ordered), max))
+
+    def overlap(self, start: float, end: float) -> bool:
+        begun = bisect_left(self._starts, end)
+        return begun > 0 and self._latest_ends[begun - 1] > start
+
+
+class Processes:
+    """A history's processes, as every model's case looks for them."""
+
+    def __init__(self, history: History) -> None:
+        self.by_model, self.by_role, self.by_name = (defaultdict[str, list[ProcessHistory]](list) for _ in range(3))
+        for process in history.processes:
+            self.by_model[process.model].append(process)
+            self.by_role[process.role].append(process)
+            self.by_name[process.name].append(process)
+
+
 class Spell:
     """Some of a model's seconds, taken together. So a bad half minute is not averaged away by four good ones."""
 
@@ -52,8 +79,14 @@ class Spell:
         self.counts = counts = Counts.of(case.model.series[second] for second in self.seconds)
         self.latency, self.losses = latency_of(counts), losses_in(counts)
         self.batches, self.answers = counts[stats.EXECUTIONS], _live_answers_in(counts)
-        self.running = sum(cost.times * cost.seconds for cost in counts.batches())
-        self.batch_time = self.running / max(1, self.batches)
+
+    @cached_property
+    def running(self) -> float:
+        return sum(cost.times * cost.seconds for cost in self.counts.batches())
+
+    @property
+    def batch_time(self) -> float:
+        return self.running / max(1, self.batches)
 
     def __len__(self) -> int:
         return len(self.seconds)
@@ -68,7 +101,8 @@ class Spell:
         return min(1.0, self.running / max(1.0, self.gauge("ready") * len(self)))
 
     def samples(self, processes: Iterable[ProcessHistory]) -> list[Vitals]:
-        return [one for process in processes for one in process.samples if self._case.second_of(one) in self.seconds]
+        start, seconds = self._case.began_at, self.seconds
+        return [one for process in processes if seconds for one in process.samples if int(one.at - start) in seconds]
 
     @cached_property
     def instances(self) -> list[Vitals]:
@@ -94,12 +128,13 @@ class Spell:
 
 
 class Case:
-    def __init__(self, history: History, name: str, slow: float) -> None:
+    def __init__(self, history: History, processes: Processes, name: str, slow: float) -> None:
         """A request that takes `slow` seconds is worth explaining."""
         self.history, self.name, self.model, self.slow = history, name, history.models[name], slow
         self.spec = (history.view.specs or {})[name]
         self.config: Config = history.view.config_of(self.spec, self.spec.versions[-1])
-        self.instances = [process for process in history.processes if process.model == name]
+        self.processes, self.instances = processes, processes.by_model[name]
+        self.began_at = history.ended_at - history.seconds
         # Its answers take as long as their callers like, and a caller who leaves has often just read enough.
         self.streams = is_decoupled(self.config) or generates_text(self.config)
         self.is_ensemble, self.has_sequences = is_ensemble(self.config), has_sequences(self.config)
@@ -112,7 +147,8 @@ class Case:
         ]
         # Whatever is slow in these seconds keeps no caller waiting.
         self.background_only = {n for n, _ in self._active if _is_background_only(*seconds[n][1])}
-        self.background_only -= {n for request in self.model.slowest for n in self._seconds_of(request)}
+        if self.background_only:
+            self.background_only -= {n for request in self.model.slowest for n in self._seconds_of(request)}
         self._active = [one for one in self._active if one[0] not in self.background_only]
         self.busy = self.spell(lambda _: True)
         self.troubled = self.spell(self._is_troubled)
@@ -134,7 +170,7 @@ class Case:
         return latency_of(counts) >= self.slow or losses_in(counts) > _live_answers_in(counts) / 100
 
     def second_of(self, sample: Vitals) -> int:
-        return int(sample.at - (self.history.ended_at - self.history.seconds))
+        return int(sample.at - self.began_at)
 
     def _seconds_of(self, request: SlowRequest) -> range:
         """The seconds in which a request was under way, if it was slow."""
@@ -145,12 +181,12 @@ class Case:
     def gateways(self) -> list[ProcessHistory]:
         """The gateways that its requests passed. Empty where they came by NATS."""
         is_used = self.busy.counts.count("gateway") or self.busy.losses or self.streams
-        return [process for process in self.history.processes if process.role == "gateway" and is_used]
+        return self.processes.by_role["gateway"] if is_used else []
 
     @cached_property
     def on_the_way(self) -> list[ProcessHistory]:
         """The processes that its requests pass through."""
-        routers = [p for p in self.history.processes if p.role == "scheduler" and self.has_sequences]
+        routers = self.processes.by_role["scheduler"] if self.has_sequences else []
         return [*self.instances, *self.gateways, *routers]
 
 

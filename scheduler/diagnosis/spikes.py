@@ -6,7 +6,7 @@ from ...runtime.telemetry import stats
 from ...runtime.telemetry.history import SlowBatch
 from ...runtime.telemetry.recorder import BATCH_AGE
 from ...schemas.errors import quoted
-from .case import LASTING, Case, Spell
+from .case import LASTING, Case, Periods, Spell
 from .finding import Cause, Suspicion, Tier, duration, several
 from .pauses import is_blockage, is_notable
 from .rhythm import Rhythm, rhythm_of
@@ -25,33 +25,24 @@ def _usual_time(case: Case, rows: int) -> float:
     return sum(counts.percentile(stage, 0.25) for stage in stages) * max(1, rows / usual_rows)
 
 
-def _held_up_callers(case: Case, batch: SlowBatch) -> bool:
-    """Whether a batch may have kept a live caller waiting. Beside background work, only a slow request shows that."""
-    if not (case.model.totals[stats.BACKGROUND_SUCCESSES] or case.background_only):
-        return True
-    return any(
-        one.seconds >= case.slow and one.at - one.seconds < batch.at and one.at > batch.at - batch.seconds
-        for one in case.model.slowest
-    )
-
-
 def outliers(case: Case) -> list[SlowBatch]:
     """Batches that took far longer than usual, for no reason outside the model. Slowest first."""
     if case.streams or case.busy.counts.successes < 3:
         return []
     samples = [one for process in case.instances for one in process.samples]
-    blocked = [one for one in samples if is_blockage(one, case.slow, runs_a_model=True)]
-    candidates = [
-        batch
-        for batch in case.model.slowest_batches
-        if batch.seconds - batch.cpu_wait - batch.gc >= case.slow and _held_up_callers(case, batch)
-    ]
+    blockages = [one for one in samples if is_blockage(one, case.slow, runs_a_model=True)]
+    blocked = Periods((one.stall_at - one.stall, one.stall_at) for one in blockages)
+    candidates = [one for one in case.model.slowest_batches if one.seconds - one.cpu_wait - one.gc >= case.slow]
+    # Beside background work, only a slow request shows that a batch kept a live caller waiting.
+    if case.model.totals[stats.BACKGROUND_SUCCESSES] or case.background_only:
+        waits = Periods((one.at - one.seconds, one.at) for one in case.model.slowest if one.seconds >= case.slow)
+        candidates = [batch for batch in candidates if waits.overlap(batch.at - batch.seconds, batch.at)]
     usual = {rows: _usual_time(case, rows) for rows in {batch.rows for batch in candidates}}
     return [
         batch
         for batch in candidates
         if batch.seconds - batch.cpu_wait - batch.gc >= _TIMES_THE_USUAL * usual[batch.rows]
-        and not any(one.stall_at - one.stall < batch.at and batch.at - batch.seconds < one.stall_at for one in blocked)
+        and not blocked.overlap(batch.at - batch.seconds, batch.at)
     ]
 
 
@@ -113,11 +104,12 @@ def cold_starts(case: Case) -> Suspicion | None:
     gauges = case.model.gauges
     loading = Spell(case, (n for n, own in enumerate(gauges) if own.get("loading") and not own.get("ready")))
     # Where others served meanwhile, a new instance only took over requests that were waiting anyway.
+    serving = Periods((one.at - one.span, one.at) for process in case.instances for one in process.samples)
     held = [
         request
         for request in case.model.slowest
         if request.loading >= 2 * case.slow
-        and not _was_serving(case, request.at - request.seconds + request.loading / 2)
+        and not serving.overlap(halfway := request.at - request.seconds + request.loading / 2, halfway)
     ]
     if held or loading.counts[stats.TIMEOUTS]:
         longest = max([request.loading for request in held], default=len(loading))
@@ -141,10 +133,6 @@ def cold_starts(case: Case) -> Suspicion | None:
     )
     remedy = "Add model_warmup, so that an instance runs a batch before it takes requests."
     return Suspicion(Cause.COLD_START, said, remedy, first[0].seconds, Tier.SIDE)
-
-
-def _was_serving(case: Case, at: float) -> bool:
-    return any(one.at - one.span <= at <= one.at for process in case.instances for one in process.samples)
 
 
 def period_of(case: Case) -> Rhythm | None:

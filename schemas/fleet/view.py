@@ -81,7 +81,7 @@ class FleetView:
         reports, spec = self._instances.get((model, version), []), (self.specs or {}).get(model)
         if spec and self._on_demand and not spec.error and (digest := spec.digest_for(version)):
             awake = self._awake.get(digest, ())
-            if any(worker.id not in awake for worker in self.on_demand_workers(spec, version)):
+            if any(worker.id not in awake and worker.offers(spec, digest) for worker in self._on_demand):
                 return [*reports, InstanceReport("", model, version, State.ASLEEP, digest=digest)]
         return reports
 
@@ -116,7 +116,15 @@ class FleetView:
     def draining_versions(self, model: str) -> list[int]:
         """The versions that are no longer served, and still have work to finish."""
         spec = (self.specs or {}).get(model)
-        return sorted(v for name, v in self._instances if name == model and not (spec and v in spec.versions))
+        return sorted(v for v in self._versions.get(model, ()) if not (spec and v in spec.versions))
+
+    @cached_property
+    def _versions(self) -> dict[str, list[int]]:
+        """By model, those that have instances."""
+        versions: dict[str, list[int]] = {}
+        for model, version in self._instances:
+            versions.setdefault(model, []).append(version)
+        return versions
 
     @property
     def workers_are_current(self) -> bool:
