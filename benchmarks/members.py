@@ -5,6 +5,7 @@ worker in 25 has it under the name `hot`, and gets most requests; the others hav
 all of them busy.
 """
 
+# ruff: noqa: E402
 import argparse
 import asyncio
 import gc

@@ -80,7 +80,11 @@ class Counts(Counter[int]):
 
     def batches(self) -> list[BatchCost]:
         """The cost of each batch size that has run, smallest first."""
-        sizes = [(rows, slot) for slot in sorted(self) if slot >= stats.BY_BATCH_SIZE and (rows := stats.batch_size_at(slot)) and self[slot]]
+        sizes = [
+            (rows, slot)
+            for slot in sorted(self)
+            if slot >= stats.BY_BATCH_SIZE and (rows := stats.batch_size_at(slot)) and self[slot]
+        ]
         return [BatchCost(rows, self[s], sum(self[s + n] for n in (1, 2, 3)) / 1e6 / self[s]) for rows, s in sizes]
 
 

@@ -29,7 +29,7 @@ def _worst(case: Case, processes: list[ProcessHistory], trips: Trips) -> tuple[s
         return latency_of(counts) >= case.slow / 6 or longest_at_gateways(counts) >= case.slow or bool(counts.failures)
 
     # Most processes have had no slow trip at all, which is far quicker to see.
-    if not (processes := [own for own in processes if any(trips(one)[1] >= case.slow / 6 for one in own.samples)]):
+    if not (processes := [own for own in processes if any(max(trips(one)) >= case.slow / 6 for one in own.samples)]):
         return None
     felt = case.spell(is_felt)
     seconds = felt.seconds | {case.second_of(Vitals(one.at)) for one in case.model.slowest if one.seconds >= case.slow}

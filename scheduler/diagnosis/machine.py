@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ...runtime.telemetry import stats
-from ...runtime.telemetry.history import History, ProcessHistory
+from ...runtime.telemetry.history import History
 from ...runtime.telemetry.vitals import LOOK_SECONDS, Vitals
 from ...schemas.wire.generation import generates_text
 from .case import LASTING, Case, longest_at_gateways, share, title_of
@@ -14,13 +14,12 @@ _WITHHELD = 0.2
 _NOTABLE_BYTES = 32 << 20
 
 
-def _with_slow_requests(case: Case, process: ProcessHistory) -> list[Vitals]:
-    """Its samples from seconds in which it computed, and some request was slow."""
+def _seconds_with_slow_requests(case: Case) -> set[int]:
     slow = [one.at for one in case.model.slowest if (one.queue if case.streams else one.seconds) >= case.slow]
     seconds = case.troubled.seconds | {case.second_of(Vitals(at)) for at in slow}
     if not case.streams:
         seconds |= case.spell(lambda counts: longest_at_gateways(counts) >= case.slow).seconds
-    return [one for one in process.samples if case.second_of(one) in seconds and one.cpu >= 0.05 * one.span]
+    return seconds
 
 
 def _slowest(case: Case) -> float:
@@ -29,9 +28,12 @@ def _slowest(case: Case) -> float:
 
 
 def withheld_cpu(case: Case) -> Suspicion | None:
+    if not any(one.throttled or one.host_stolen >= _WITHHELD for own in case.on_the_way for one in own.samples):
+        return None
+    seconds = _seconds_with_slow_requests(case)
+    effect = f"Requests took up to {duration(_slowest(case))}{case.troubled.said_losses}."
     for process in case.on_the_way:
-        samples = _with_slow_requests(case, process)
-        effect = f"Requests took up to {duration(_slowest(case))}{case.troubled.said_losses}."
+        samples = [one for one in process.samples if case.second_of(one) in seconds and one.cpu >= 0.05 * one.span]
         throttled = [one for one in samples if one.throttled >= _WITHHELD * one.span]
         if len(throttled) >= LASTING:
             said = (

@@ -215,28 +215,28 @@ def _model(
         max_batch_size=view.config_of(spec, spec.versions[-1]).get("max_batch_size", 0) if spec.versions else 0,
         mean_batch_size=round(totals.mean_batch_size, 2) if totals[stats.EXECUTIONS] else None,
         batch_sizes=_batch_sizes(totals),
-        stages={
-            stage: Percentiles(*(_percentile(totals, stage, share, longest) for share in (0.5, 0.95, 0.99)))
-            for stage in (stats.STAGES if totals else ())
-            if totals.count(stage)
-        },
+        stages=_stages(totals, longest) if totals else {},
         series=Series(
             [second.successes if second else 0 for second in past.series],
             [second.failures if second else 0 for second in past.series],
             [
-                _percentile(one, "request", 0.99, longest) if one and one.count("request") else None
+                round(min(one.percentile("request", 0.99), longest), 6) if one and one.count("request") else None
                 for one in past.series
             ],
         ),
     )
 
 
-def _percentile(counts: Counts, stage: str, share: float, longest: float) -> float:
-    """Estimates a percentile, capped at `longest`. Buckets are wide, and a stage must not exceed its request."""
-    seconds = counts.percentile(stage, share)
-    if stage != "gateway" and counts.count("request"):
-        seconds = min(seconds, counts.percentile("request", share), longest)
-    return round(seconds, 6)
+def _stages(totals: Counts, longest: float) -> dict[str, Percentiles]:
+    """Estimates percentiles, capped at `longest`. Buckets are wide, and a stage must not exceed its request."""
+    found = {
+        stage: [totals.percentile(stage, share) for share in (0.5, 0.95, 0.99)]
+        for stage in stats.STAGES
+        if totals.count(stage)
+    }
+    for stage in found.keys() - {"gateway"} if "request" in found else ():
+        found[stage] = [min(*pair, longest) for pair in zip(found[stage], found["request"], strict=True)]
+    return {stage: Percentiles(*(round(seconds, 6) for seconds in own)) for stage, own in found.items()}
 
 
 def _sequences(spec: ModelSpec, now: Snapshot, slots: int) -> Sequences | None:

@@ -1,5 +1,7 @@
 """The diagnosis on constructed histories: what cannot be caused here, near misses, and the order of findings."""
 
+import cProfile
+import pstats
 import re
 from pathlib import Path
 
@@ -427,3 +429,15 @@ def test_the_budget_leaves_out_models_that_were_called_once():
     for n in range(20):
         fleet.model(COLD, f"once{n}", [1])
     assert "`--memory-budget 563MiB`" in remedy_for(fleet)
+
+
+def test_ten_times_the_instances_take_ten_times_the_work_to_diagnose():
+    def calls_for(instances):
+        fleet = Fleet().model(second_of(100, 0.01, queue=0.2, BACKGROUND_SUCCESSES=1))
+        for _ in range(instances):
+            fleet.process("instance", model="m", cpu=0.5, throttled=0.01, stall=0.2).process("worker")
+            fleet.spikes([second + 0.9 for second in LATELY])
+        (profile := cProfile.Profile()).runcall(fleet.causes)
+        return pstats.Stats(profile).total_calls
+
+    assert calls_for(100) < 10 * calls_for(10)
