@@ -7,11 +7,8 @@ What it reads also goes to `Sharing`, which reorders a queue that several tenant
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Container
-from itertools import compress
-from math import inf
+from collections.abc import Callable
 
-from ...runtime.logs import Throttle, log
 from ...runtime.nats import jetstream
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -20,41 +17,34 @@ from ...runtime.nats.storage_probe import is_probe
 from ...runtime.process import wait_for_event
 from ...runtime.queue import queues
 from ...runtime.queue.arrivals import Arrivals
-from ...runtime.queue.callers import Absence, Caller
 from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
 from ...runtime.queue.held_requests import ask_workers
 from ...runtime.queue.overtaking import first_stored
 from ...runtime.queue.queues import QueueState
 from ...runtime.role import Role
-from ...runtime.telemetry import stats
 from ...schemas.config.queue_policy import Limits
-from ...schemas.errors import Code, InferenceError, bad_subject, cancelled, expired
-from ...schemas.fleet.catalog import ModelSpec, Rank, State
+from ...schemas.errors import Code, InferenceError, bad_subject, cancelled
+from ...schemas.fleet.catalog import ModelSpec, State
 from ...schemas.wire.names import Lane, split_subject
 from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tenants import MAX_TENANT_BYTES, account_of
-from ..policy.admission import Supply, background_is_full, queue_is_full, queue_is_nearly_full
 from ..policy.cancellations import Cancellations
 from .backlog import Backlog, Entry
 from .cut_streams import CutStreams
+from .ending import Ending
 from .gauge import Gauge, lengths_of, stats_of
+from .overload import Overload
+from .pace import PASS_SECONDS, READ_AGE_SECONDS, at_once
 from .queued_callers import QueuedCallers
 from .sharing import QUICK_PASS_SECONDS, Sharing
 from .skipped import LOOK_SECONDS, Skipped
 
-# An instance that holds a request ends it itself. Staying this far behind spares its caller a second answer.
-_PASS_SECONDS = 0.05
-# Most requests of a served model are gone by this age, and reading those too would double the broker's work.
-_READ_AGE_SECONDS = 0.2
-_READS_PER_PASS, _ENDS_AT_ONCE = 2000, 512
-# For one round trip. The broker cuts off a connection for which it has 64 MB waiting.
-_MOST_AT_ONCE, _MOST_BYTES_AT_ONCE = 64, 1 << 20
+_READS_PER_PASS = 2000
 # For this long after a refusal, requests are read as they come.
 _ALERT_SECONDS = 5.0
 _IDLE_SECONDS = 5.0
 # All the sweepers whose models keep up share this many looks a second, though none waits longer than this.
 _LOOKS_PER_SECOND, _LONGEST_REST_SECONDS = 100, 1.0
-_throttle = Throttle()
 
 
 class Sweeper:
@@ -81,6 +71,8 @@ class Sweeper:
         self._skipped, self._next_rescue = Skipped(self._bus, self._spec.name), 0.0
         self._cut_streams, self._next_sequence = CutStreams(self._role, self._spec), 1
         self._backlog, self._held = Backlog(), set[int]()
+        self._overload = Overload(self._role, self._spec, self._backlog, self._sharing, self._gauge)
+        self._ending = Ending(self._role, self._spec, self._backlog, self._sharing, self._orphans)
 
     def waiting_by_tenant(self) -> Counter[str]:
         """The requests that have been read and not yet seen to start."""
@@ -88,9 +80,9 @@ class Sweeper:
 
     def cancel(self, reply: str) -> None:
         now = time.monotonic()
-        self._alert_until = max(self._alert_until, now + _READ_AGE_SECONDS)
+        self._alert_until = max(self._alert_until, now + READ_AGE_SECONDS)
         if (sequence := self._backlog.find(reply)) is not None:
-            self._backlog.condemn(sequence, cancelled(), now + _PASS_SECONDS)
+            self._backlog.condemn(sequence, cancelled(), now + PASS_SECONDS)
 
     def hear_arrival(self, is_live: bool) -> None:
         """A background request waits until its lane is opened, so it is not left for long."""
@@ -108,7 +100,7 @@ class Sweeper:
                     self._expects_more = is_news
                     # With many models that keep up, looks at their empty queues are most of a scheduler's work.
                     share = min(count_sweepers() / _LOOKS_PER_SECOND, _LONGEST_REST_SECONDS) * self._may_rest_long
-                    await self._rest(time.monotonic() + max(_READ_AGE_SECONDS, share), max(_PASS_SECONDS, share / 3))
+                    await self._rest(time.monotonic() + max(READ_AGE_SECONDS, share), max(PASS_SECONDS, share / 3))
                 self._has_arrival.clear()
                 self._may_rest_long = self._spec.name in self._role.catalog.view.running_models
                 arrivals.watch(self._spec.name, looks_now=False)
@@ -134,7 +126,7 @@ class Sweeper:
             await self._sharing.open_lanes(state)
             now = time.monotonic()
             self._oldest_seconds = now - self._clock.to_local(state.oldest_stored_at, now)
-            self._may_rest_long &= self._oldest_seconds < _READ_AGE_SECONDS
+            self._may_rest_long &= self._oldest_seconds < READ_AGE_SECONDS
             read_at = await self._read_on(state)
             if self._view is not self._role.catalog.view:
                 self._view = self._role.catalog.view
@@ -144,8 +136,8 @@ class Sweeper:
                 for sequence in await self._cut_streams.among(stored_at):
                     self._backlog.condemn(sequence, stream_cut(self._spec.name))
             await self._condemn_the_orphans(state)
-            await self._apply_policies(state)
-            await self._end_what_is_due(state)
+            await self._overload.apply_policies(state, self._next_sequence)
+            await self._ending.end_what_is_due(state)
             await self._reorder(state)
             await self._rescue_the_skipped(state)
             if read_at > 0:
@@ -164,28 +156,28 @@ class Sweeper:
         self.last_stored = state.last
         return state
 
-    async def _rest(self, until: float, step: float = _PASS_SECONDS) -> None:
+    async def _rest(self, until: float, step: float = PASS_SECONDS) -> None:
         """For one pass at least, and no longer if there is something to do."""
-        await asyncio.sleep(QUICK_PASS_SECONDS if self._sharing.is_moving else _PASS_SECONDS)
+        await asyncio.sleep(QUICK_PASS_SECONDS if self._sharing.is_moving else PASS_SECONDS)
         while not (self._backlog.to_end or self._is_urgent() or time.monotonic() >= until):
             await asyncio.sleep(step)
 
     def _is_urgent(self) -> bool:
         """Whether even young requests are worth reading."""
         is_served = self._role.catalog.view.status(self._spec, self._spec.version_for(None)).state is State.READY
-        is_contested = self._sharing.wants_young_requests(self._oldest_seconds, _READ_AGE_SECONDS)
+        is_contested = self._sharing.wants_young_requests(self._oldest_seconds, READ_AGE_SECONDS)
         return not is_served or is_contested or self._spec.has_queue_policy or time.monotonic() < self._alert_until
 
     async def _read_on(self, state: QueueState) -> float:
         """Returns when the first unread request will be old enough to read; 0 if it is so now."""
-        age, now = 0.0 if self._is_urgent() else _READ_AGE_SECONDS, time.monotonic()
+        age, now = 0.0 if self._is_urgent() else READ_AGE_SECONDS, time.monotonic()
         if now < (ripe_at := self._clock.to_local(state.oldest_stored_at, now) + age):
             return ripe_at
         lengths = lengths_of(self._spec, state)
         read = 0
         while read < _READS_PER_PASS:
             # It starts with one, so that few are read in vain for being too young.
-            if not (batch := await self._read_next(min(read, _at_once(state)), state.last)):
+            if not (batch := await self._read_next(min(read, at_once(state)), state.last)):
                 return now
             now, read = time.monotonic(), read + len(batch)
             for stored in batch:
@@ -195,7 +187,8 @@ class Sweeper:
                 stored_at += first_stored(stored.headers, stored.stored_at) - stored.stored_at
                 if limits := await self._note(stored, stored_at):
                     left = Limits(limits.total + stored_at - now, limits.in_queue + stored_at - now)
-                    self._refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence)
+                    if self._overload.refuse_if_hopeless(stored.sequence, left, lengths, state.last - stored.sequence):
+                        self._alert_until = time.monotonic() + _ALERT_SECONDS
                 self._next_sequence = stored.sequence + 1
         return 0.0
 
@@ -229,15 +222,15 @@ class Sweeper:
         entry = Entry(envelope, lane or Lane(), stored.stored_at, stored_at + limits.total, is_grouped)
         entry.size = len(stored.data)
         entry.tenant = account_of(tenant[:MAX_TENANT_BYTES]) if type(tenant := body.get("tenant")) is str else ""
-        self._backlog.add(sequence, entry, entry.deadline + _PASS_SECONDS)
+        self._backlog.add(sequence, entry, entry.deadline + PASS_SECONDS)
         if policy.delays:
             limits = Limits(limits.total)
         elif limits.in_queue < limits.total:
-            self._backlog.to_start.add(stored_at + limits.in_queue + _PASS_SECONDS, sequence)
+            self._backlog.to_start.add(stored_at + limits.in_queue + PASS_SECONDS, sequence)
         if lane is None:
             self._backlog.condemn(sequence, bad_subject(stored.subject))
         elif envelope.reply in self._cancellations:
-            self._backlog.condemn(sequence, cancelled(), time.monotonic() + _PASS_SECONDS)
+            self._backlog.condemn(sequence, cancelled(), time.monotonic() + PASS_SECONDS)
         elif error := self._why_unservable(lane):
             self._backlog.condemn(sequence, error, is_unservable=True)
         if entry.error:
@@ -253,59 +246,12 @@ class Sweeper:
             envelope.send_failure(self._bus, InferenceError(Code.ABORTED, "send these requests one by one"))
             await jetstream.delete(self._bus, self._stream, pack.sequence)
 
-    def _refuse_if_hopeless(self, sequence: int, left: Limits, lengths: Counter[Rank], behind: int) -> None:
-        """Admission control, for producers that pass no gateway. One whose time is up is left to expire."""
-        entry, model = self._backlog.entries[sequence], self._spec.name
-        version, level = rank = self._spec.rank_of(entry.lane)
-        more_urgent = sum(n for (v, other), n in lengths.items() if v == version and other < level)
-        supply, ahead = Supply.of(self._role.catalog.view, model, version), lengths[rank] - behind - 1
-        error = supply.refusal(model, more_urgent + ahead, left) if min(left.total, left.in_queue) > 0 else None
-        if error and self._sharing.is_shared(rank):
-            error = supply.refusal(model, more_urgent + min(ahead, self._sharing.ahead_of(entry)), left)
-        if error:
-            self._refuse(sequence, error)
-            self._alert_until = time.monotonic() + _ALERT_SECONDS
-            lengths[rank] -= 1
-
-    def _refuse(self, sequence: int, error: InferenceError) -> None:
-        self._sharing.remove(sequence)
-        if sequence in self._backlog.entries:
-            self._backlog.condemn(sequence, error)
-
     async def _reorder(self, state: QueueState) -> None:
         moved = await self._sharing.reorder(state, self._oldest_seconds)
         self._gauge.discount(len(moved))
         for sequence in moved:
             # Its copy is read like any other request.
             self._backlog.entries.pop(sequence, None)
-
-    async def _apply_policies(self, state: QueueState) -> None:
-        """These limit only the wait, so they need to know what is running."""
-        for sequence in await self._sharing.background_overflow(state, self._backlog.entries):
-            self._refuse(sequence, background_is_full(self._spec.name))
-        for sequence in await self._sharing.overflow(state, self._backlog.entries):
-            self._refuse(sequence, queue_is_nearly_full(self._spec.name))
-        now, lengths = time.monotonic(), lengths_of(self._spec, state)
-        is_over = any(0 < self._spec.policy_at(level).max_size < n for (_, level), n in lengths.items())
-        if not is_over and not self._backlog.to_start.has_due(now):
-            return
-        if (held := await ask_workers(self._role, self._spec.name)) is None:
-            return
-        for sequence in self._backlog.to_start.take_due(now):
-            if sequence in self._backlog.entries and sequence not in held.running:
-                self._backlog.condemn(sequence, expired())
-        if is_over:
-            self._refuse_the_excess(await self._gauge.look(has_read_some=True), held.running)
-
-    def _refuse_the_excess(self, state: QueueState, running: set[int]) -> None:
-        unread, entries = max(0, state.last - self._next_sequence + 1), self._backlog.entries
-        for rank, stored in lengths_of(self._spec, state).items():
-            max_size = self._spec.policy_at(rank.level).max_size
-            numbers = [n for n, entry in entries.items() if n >= state.first and self._spec.rank_of(entry.lane) == rank]
-            waiting = {n: entries[n] for n in numbers if n not in running and not entries[n].error}
-            excess = stored - unread - (len(numbers) - len(waiting)) - (max_size or inf)
-            for sequence in self._sharing.excess(waiting, int(excess)) if excess > 0 else ():
-                self._refuse(sequence, queue_is_full(self._spec.name, max_size))
 
     def _why_unservable(self, lane: Lane) -> InferenceError | None:
         try:
@@ -331,42 +277,6 @@ class Sweeper:
                 entries[sequence].absence = absence
                 self._backlog.condemn(sequence, absence.error)
 
-    async def _still_running(self, now: float) -> Container[int]:
-        """Those of the unservable requests that a draining instance will answer."""
-        view, model = self._role.catalog.view, self._spec.name
-        if not self._backlog.to_end.has_due(now):
-            return ()
-        if not any(report.state == State.DRAINING for v in self._versions() for report in view.instances(model, v)):
-            return ()
-        if not any(entry.is_unservable for entry in self._backlog.entries.values()):
-            return ()
-        held = await ask_workers(self._role, model)
-        return self._backlog.entries if held is None else held.running
-
-    def _versions(self) -> list[int]:
-        return [*self._spec.versions, *self._role.catalog.view.draining_versions(self._spec.name)]
-
-    async def _end_what_is_due(self, state: QueueState) -> None:
-        now, entries, to_end = time.monotonic(), self._backlog.entries, self._backlog.to_end
-        running = await self._still_running(now)
-        while numbers := to_end.take_due(now, _ENDS_AT_ONCE):
-            due = {sequence: entries[sequence] for sequence in numbers if sequence in entries}
-            for sequence in [n for n, entry in due.items() if entry.is_unservable and n in running]:
-                if now < due[sequence].deadline:
-                    to_end.add(now + _READ_AGE_SECONDS, sequence)
-                    del due[sequence]
-                else:
-                    due[sequence].error = expired()
-            try:
-                await self._end(due, state)
-            except BaseException:
-                for sequence in due:
-                    to_end.add(now, sequence)
-                raise
-            for sequence in due:
-                del entries[sequence]
-                self._sharing.remove(sequence)
-
     async def _rescue_the_skipped(self, state: QueueState) -> None:
         if not self._backlog.entries or time.monotonic() < self._next_rescue:
             return
@@ -375,76 +285,3 @@ class Sweeper:
             del self._backlog.entries[sequence]
             self._sharing.remove(sequence, has_started=True)
         self._next_rescue = time.monotonic() + LOOK_SECONDS
-
-    async def _end(self, due: dict[int, Entry], state: QueueState) -> None:
-        """Answers and deletes those that are still stored."""
-        stored = await self._still_stored(due, state)
-        await self._spare_the_returned(due)
-        numbers = [sequence for sequence in stored if sequence in due]
-        if (task := asyncio.current_task()) and task.cancelling():
-            # nats-py has swallowed this sweeper's dismissal, and what it concluded since may not hold.
-            raise asyncio.CancelledError
-        # Answer first: a crash in between repeats an answer, where the other order would lose it.
-        errors = {sequence: self._answer(due[sequence]) for sequence in numbers}
-        try:
-            deleted = await jetstream.delete_all(self._bus, self._stream, numbers)
-        finally:
-            # Only now, since until a request is deleted an instance can still pull it.
-            for sequence, error in errors.items():
-                self._tell_instances(due[sequence], error)
-        for sequence in compress(numbers, deleted):
-            self._count(due[sequence], errors[sequence])
-            self._sharing.refund(due[sequence])
-
-    async def _still_stored(self, due: dict[int, Entry], state: QueueState) -> list[int]:
-        numbers, step = list(due), _at_once(state)
-        if len(numbers) > step:
-            # A queue without gaps holds everything from its oldest request on, which spares reading each.
-            state = await queues.counted_state_of(self._bus, self._spec.name)
-            oldest = self._backlog.entries.get(state.first)
-            if oldest and oldest.stored_at == state.oldest_stored_at and state.messages > state.last - state.first:
-                return [sequence for sequence in numbers if sequence >= state.first]
-        found: list[int] = []
-        for start in range(0, len(numbers), step):
-            batch = await jetstream.read_all(self._bus, self._stream, numbers[start : start + step])
-            found += [stored.sequence for stored in batch if stored.stored_at == due[stored.sequence].stored_at]
-        return found
-
-    async def _spare_the_returned(self, due: dict[int, Entry]) -> None:
-        """Takes the requests of our producers that have reconnected since their verdict out of `due`."""
-        gone = {sequence: Caller.of(entry) for sequence, entry in due.items() if entry.absence is Absence.GONE}
-        returned = await self._orphans.callers.returned(gone.values())
-        for sequence in [sequence for sequence, caller in gone.items() if caller in returned]:
-            entry = due.pop(sequence)
-            entry.error = entry.absence = None
-            self._backlog.to_end.add(entry.deadline + _PASS_SECONDS, sequence)
-
-    def _answer(self, entry: Entry) -> InferenceError:
-        error = entry.error or self._view.expiry(self._spec, entry.lane, expired())
-        entry.envelope.send_failure(self._bus, error)
-        if entry.absence and not entry.is_grouped:
-            self._orphans.callers.tell_on_return(entry.envelope)
-        return error
-
-    def _tell_instances(self, entry: Entry, error: InferenceError) -> None:
-        """Has an instance drop a request whose end it cannot know of."""
-        if error.code is Code.RESOURCE_EXHAUSTED or entry.absence:
-            self._bus.send(self._bus.names.drop(self._spec.name), entry.envelope.reply.encode())
-        if entry.absence is Absence.GONE and entry.is_grouped:
-            # Its producer may have come back during the deletion, and this drops the copy that it then sent.
-            entry.envelope.send_failure(self._bus, error)
-
-    def _count(self, entry: Entry, error: InferenceError) -> None:
-        totals = stats_of(self._role, self._spec, entry.lane)
-        totals.count_failure(error.code, entry.tenant, is_background=self._spec.is_background(entry.lane))
-        if error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND):
-            count_invalid(totals, self._spec.name, error, entry.envelope.id)
-        if entry.absence and self._orphans.is_strict:
-            totals.row[stats.ORPHANS["caller_gone"]] += 1
-        if entry.absence and _throttle.allows(self._spec.name):
-            log.info("ending requests whose callers have gone", model=self._spec.name, reason=entry.absence.value)
-
-
-def _at_once(state: QueueState) -> int:
-    """How many of a queue's requests to read in one round trip."""
-    return min(_MOST_AT_ONCE, _MOST_BYTES_AT_ONCE // max(1, state.mean_bytes) + 1)

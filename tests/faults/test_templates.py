@@ -134,15 +134,19 @@ async def starter():
     for child, control, _ in started:
         control.close()
         await child.wait()
-    for pid in made.template_pids:
+    for pid in template_pids(made):
         os.kill(pid, signal.SIGKILL)
     ledger.close()
+
+
+def template_pids(made):
+    return [template.process.pid for template in made._templates.values() if template.process]
 
 
 async def test_a_frozen_template_is_replaced_and_one_without_instances_is_ended(starter, monkeypatch):
     made, start = starter
     first = await start()
-    (frozen,) = made.template_pids
+    (frozen,) = template_pids(made)
     os.kill(frozen, signal.SIGSTOP)
     monkeypatch.setattr(launcher, "UNUSED_SECONDS", 0)
     with monkeypatch.context() as patch:
@@ -152,7 +156,7 @@ async def test_a_frozen_template_is_replaced_and_one_without_instances_is_ended(
             (await start()).kill()
     second = await start()
     made.check()
-    (template,) = made.template_pids
+    (template,) = template_pids(made)
     await until(lambda: not psutil.pid_exists(frozen))
     first.kill(), second.kill()
     await until(lambda: made.check() or not psutil.pid_exists(template))
@@ -173,7 +177,7 @@ async def test_a_template_whose_imports_make_forking_unsafe_is_the_instance_itse
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     made, start = starter
-    assert is_alive(psutil.Process((await start()).pid)) and not made.template_pids
+    assert is_alive(psutil.Process((await start()).pid)) and not template_pids(made)
 
 
 def test_the_hubs_library_is_not_imported_ahead_without_a_variable_that_it_would_read(monkeypatch):

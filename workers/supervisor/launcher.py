@@ -145,10 +145,6 @@ class Launcher:
         self.guardian, self.cores = Guardian(), CoreShares()
         self._templates: dict[str, _Template] = {}
 
-    @property
-    def template_pids(self) -> list[int]:
-        return [template.process.pid for template in self._templates.values() if template.process]
-
     async def start(self, launch: Launch, ledger: int) -> tuple[Child, socket.socket, str]:
         """Returns a process that waits for its launch, the socket to it, and its mark. Raises one of `SPAWN_ERRORS`."""
         self.guardian.start()

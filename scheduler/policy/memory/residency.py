@@ -9,13 +9,13 @@
 - Background work takes no memory from a model that live callers use.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2
 from typing import NamedTuple
 
 from .demand import Need, Phase, Pool, Resident, Sizes, Waiter
+from .residents import blocked_among, enough, total_size
 
 # A load that takes longer than this probably waits for something other than a core.
 QUICK_LOAD_SECONDS = 1.0
@@ -58,30 +58,12 @@ def plan(
     return _Planner(residents, waiters, pools, now).run(most_loads)
 
 
-def total_size(residents: Iterable[Resident]) -> Counter[str]:
-    total = Counter[str]()
-    for resident in residents:
-        for pool, size in resident.sizes.items():
-            total[pool] += size
-    return total
-
-
-def _blocked(residents: Sequence[Resident], waiters: Sequence[Waiter]) -> list[Resident]:
-    """The instances that may be waiting for a model that has no memory yet, directly or through one another."""
-    callers = [r for r in residents if r.calls and (r.is_working or r.phase is Phase.LOADING)]
-    missing, blocked = {waiter.model for waiter in waiters if waiter.need is not Need.SPARE}, list[Resident]()
-    while more := [r for r in callers if r not in blocked and not missing.isdisjoint(r.calls)]:
-        blocked += more
-        missing |= {resident.model for resident in more}
-    return blocked
-
-
 class _Planner:
     def __init__(
         self, residents: Sequence[Resident], waiters: Sequence[Waiter], pools: Mapping[str, Pool], now: float
     ) -> None:
         self._waiters, self._pools, self._now, self._plan = waiters, pools, now, MemoryPlan()
-        self._blocked = _blocked(residents, waiters)
+        self._blocked = blocked_among(residents, waiters)
         self._called = {model for resident in self._blocked for model in resident.calls}
         self._pinned = [r for r in residents if r.is_pinned and r.phase is not Phase.LEAVING]
         going = [r for r in residents if r.phase is Phase.LEAVING and not r.is_held and r not in self._blocked]
@@ -101,7 +83,9 @@ class _Planner:
         self._lenders = [r for r in residents if not present.isdisjoint(r.calls) and not r.is_idle(now)]
 
     def run(self, most_loads: int) -> MemoryPlan:
-        self._shed()
+        self._shed_the_oversized()
+        self._shed_pinned_latecomers()
+        self._shed_the_excess()
         loads = sum(self._now - resident.since < QUICK_LOAD_SECONDS for resident in self._loading)
         for waiter in sorted(self._waiters, key=self._urgency):
             if shortage := self._shortage(waiter, [] if waiter.need is Need.SPARE else self._pinned, "largest"):
@@ -137,39 +121,41 @@ class _Planner:
         held = total_size({*callers, *(resident for resident in self._held if resident.model in called)})
         return {name: max(0, min(held[name], pool.limit - pool.budget)) for name, pool in self._pools.items()}
 
-    def _shed(self) -> None:
-        """Evicts instances that have grown beyond the budget."""
+    def _shed_the_oversized(self) -> None:
+        """Evicts instances that would not fit even alone."""
         for resident in list(self._staying):
-            if self._is_too_large(resident, []) and not (
-                resident.is_held or (resident.owes_answer and resident.is_working)
-            ):
+            must_stay = resident.is_held or (resident.owes_answer and resident.is_working)
+            if not must_stay and self._is_too_large(resident, []):
                 self._remove(resident)
-        # A pinned one goes only as it loads, when it proves not to fit beside those that came before it.
-        for resident in [
-            r for r in self._pinned if r.phase is Phase.LOADING or self._now - r.since < QUICK_LOAD_SECONDS
-        ]:
-            earlier = [
-                r
-                for r in self._pinned
-                if r.phase is Phase.SERVING and (r.since < resident.since or r.phase > resident.phase)
-            ]
+
+    def _shed_pinned_latecomers(self) -> None:
+        """Evicts a pinned instance that proves, as it loads, not to fit beside those that came before it."""
+        new = [r for r in self._pinned if r.phase is Phase.LOADING or self._now - r.since < QUICK_LOAD_SECONDS]
+        for resident in new:
+            serving = [r for r in self._pinned if r.phase is Phase.SERVING]
+            earlier = [r for r in serving if r.since < resident.since or r.phase > resident.phase]
             if not resident.is_held and self._is_too_large(resident, earlier):
                 self._pinned.remove(resident)
                 self._staying.append(resident)
                 self._remove(resident)
-        if lack := self._lack(dict.fromkeys(self._pools, 0), self._lent_by(self._lenders)):
-            loads = sorted((r for r in self._loading if r in self._staying), key=lambda r: -r.since)
-            # Others make way for the one that has grown, although its size now makes it look the best to evict.
-            grown = max((r for r in self._staying if r.is_live(self._now)), key=lambda r: r.growth, default=None)
-            idle, busy = (
-                sorted(residents, key=lambda r: r is grown and r.growth > 0)
-                for residents in (self._idle(lack), [r for r in self._busy() if not r.owes_answer])
-            )
-            order = [*idle, *loads[:-1], *busy]
-            # The last one has the pool to itself.
-            for resident in (self._enough(order, lack) or order)[: max(0, len(self._staying) - 1)]:
-                if not lack.keys().isdisjoint(resident.sizes):
-                    self._remove(resident)
+
+    def _shed_the_excess(self) -> None:
+        """Evicts instances where together they have grown beyond the budget: idle, then loading, then busy ones."""
+        if not (lack := self._lack(dict.fromkeys(self._pools, 0), self._lent_by(self._lenders))):
+            return
+        # Others make way for the one that has grown, although its size now makes it look the best to evict.
+        grown = max((r for r in self._staying if r.is_live(self._now)), key=lambda r: r.growth, default=None)
+
+        def grown_last(residents: list[Resident]) -> list[Resident]:
+            return sorted(residents, key=lambda r: r is grown and r.growth > 0)
+
+        later_loads = sorted((r for r in self._loading if r in self._staying), key=lambda r: -r.since)[:-1]
+        busy = [r for r in self._busy() if not r.owes_answer]
+        order = [*grown_last(self._idle(lack)), *later_loads, *grown_last(busy)]
+        # The last one has the pool to itself.
+        for resident in (enough(order, lack) or order)[: max(0, len(self._staying) - 1)]:
+            if not lack.keys().isdisjoint(resident.sizes):
+                self._remove(resident)
 
     def _is_too_large(self, resident: Resident, beside: list[Resident]) -> bool:
         factor, sizes = _LOAD_OVERSHOOT if resident.phase is Phase.LOADING else 1, total_size([resident, *beside])
@@ -181,7 +167,29 @@ class _Planner:
 
     def _admit(self, waiter: Waiter) -> bool:
         """Loads an instance, or makes room for it. Returns whether its load is near."""
-        pinned, sizes, lent = total_size(self._pinned), Sizes(), Sizes()
+        sizes, must_wait = self._room_wanted_by(waiter)
+        if must_wait:
+            self._reserve(waiter, sizes)
+            return False
+        lack = self._lack(sizes, lent := self._lent_to(waiter, sizes))
+        if all(size <= self._free[name] + lent.get(name, 0) for name, size in sizes.items()):
+            self._plan.load[waiter] = sizes
+            self._unknown_loads += waiter.is_unknown
+            self._is_settled, self._is_starting = False, self._is_starting or waiter.need is Need.SPARE
+        elif waiter.need is Need.SPARE:
+            self._make_spare_room(waiter, lack)
+            return False
+        elif lack and not self._make_room(waiter, lack):
+            # What only the end of a sequence or a stream can free must not keep other models out meanwhile.
+            if enough(self._removable(), lack):
+                self._reserve(waiter, sizes)
+            return False
+        self._set_aside(sizes)
+        return True
+
+    def _room_wanted_by(self, waiter: Waiter) -> tuple[Sizes, bool]:
+        """The memory to set aside for a load, and whether other loads of unknown size must end first."""
+        pinned, sizes = total_size(self._pinned), Sizes()
         for name, peak in waiter.peaks.items():
             if pool := self._pools.get(name):
                 # Its peak or its estimate may be too much even so, and then it loads alone.
@@ -189,46 +197,43 @@ class _Planner:
                 sizes[name] = min(peak, max(0, room))
                 margin = (self._unknown_loads + 1) * min(pool.budget // _UNKNOWN_SHARE, _UNKNOWN_BYTES)
                 if waiter.is_unknown and self._unknown_loads and self._free[name] < margin:
-                    return self._reserve(waiter, sizes)
-        lack = self._lack(sizes, lent)
-        if self._is_called(waiter) and lack and not self._enough(self._removable(), lack):
-            # In the end any stream or sequence may be its callers', by way of a model that has since been evicted.
-            lent = self._lent_by([*self._blocked, *(self._held if self._now >= waiter.pressed_at else ())])
-            lack = self._lack(sizes, lent)
-        if all(size <= self._free[name] + lent.get(name, 0) for name, size in sizes.items()):
-            self._plan.load[waiter] = sizes
-            self._unknown_loads += waiter.is_unknown
-            self._is_settled, self._is_starting = False, self._is_starting or waiter.need is Need.SPARE
-        elif waiter.need is Need.SPARE:
-            unused = [r for r in self._idle(lack) if not r.is_live(self._now)]
-            if victims := waiter.backlog and self._enough(unused, lack):
-                for resident in victims:
-                    self._remove(resident)
-            elif lack and not self._is_starting:
-                self._plan.decline.append(waiter)
-            return False
-        elif lack and not self._make_room(waiter, lack):
-            # What only the end of a sequence or a stream can free must not keep other models out meanwhile.
-            return bool(self._enough(self._removable(), lack)) and self._reserve(waiter, sizes)
+                    return sizes, True
+        return sizes, False
+
+    def _lent_to(self, waiter: Waiter, sizes: Sizes) -> Sizes:
+        """How far a model may exceed the budget. Only one that others wait for may, where evicting is not enough."""
+        lack = self._lack(sizes, {})
+        if not (self._is_called(waiter) and lack) or enough(self._removable(), lack):
+            return {}
+        # In the end any stream or sequence may be its callers', by way of a model that has since been evicted.
+        return self._lent_by([*self._blocked, *(self._held if self._now >= waiter.pressed_at else ())])
+
+    def _set_aside(self, sizes: Sizes) -> None:
         for name, size in sizes.items():
             self._free[name] -= size
-        return True
 
-    def _reserve(self, waiter: Waiter, sizes: Sizes) -> bool:
+    def _reserve(self, waiter: Waiter, sizes: Sizes) -> None:
         """Keeps later models from taking the room of one that is due, and cannot have it yet."""
         if waiter.need <= Need.LIVE and self._now >= waiter.due_at:
-            for name, size in sizes.items():
-                self._free[name] -= size
-        return False
+            self._set_aside(sizes)
+
+    def _make_spare_room(self, waiter: Waiter, lack: Sizes) -> None:
+        """A spare instance with a backlog takes the place of unused ones, and is otherwise declined."""
+        unused = [r for r in self._idle(lack) if not r.is_live(self._now)]
+        if victims := waiter.backlog and enough(unused, lack):
+            for resident in victims:
+                self._remove(resident)
+        elif lack and not self._is_starting:
+            self._plan.decline.append(waiter)
 
     def _make_room(self, waiter: Waiter, lack: Sizes) -> bool:
         now, is_live = self._now, waiter.need <= Need.LIVE or self._is_called(waiter)
         order = self._idle(lack) + [r for r in self._busy() if not r.owes_answer and self._has_had_turn(r, waiter)]
-        if victims := self._enough([r for r in order if is_live or not r.is_live(now)], lack):
+        if victims := enough([r for r in order if is_live or not r.is_live(now)], lack):
             for resident in victims:
                 self._remove(resident)
             return True
-        if not self._enough(removable := [r for r in self._removable() if is_live or not r.is_live(now)], lack):
+        if not enough(removable := [r for r in self._removable() if is_live or not r.is_live(now)], lack):
             if self._is_called(waiter):
                 return self._unblock(waiter, removable, lack)
             if now >= waiter.due_at:
@@ -240,7 +245,7 @@ class _Planner:
         """Closes those that have to let go before there is room. Returns whether that can be enough."""
         held = sorted((r for r in among if r not in removable), key=lambda r: r.since)
         lingering = [r for r in self._lingering if r not in self._blocked]
-        needed, waited = self._enough([*removable, *lingering, *held], lack), self._now - waiter.since
+        needed, waited = enough([*removable, *lingering, *held], lack), self._now - waiter.since
         # What they hold may never end, so they open for a second at growing intervals, or their own callers starve.
         if waited < _FIRST_REOPENING_SECONDS or waited - 2 ** int(log2(waited)) > 1:
             self._plan.close += [r for r in needed if r in held and self._has_had_turn(r, waiter)]
@@ -250,7 +255,7 @@ class _Planner:
         """Finds room for a model whose callers fill the machine: all but the oldest start again later."""
         outermost = sorted((r for r in self._blocked if r.model not in self._called), key=lambda r: -r.since)
         others = [r for r in outermost[:-1] if r in self._staying and not r.is_held]
-        if victims := self._enough([*removable, *others], lack):
+        if victims := enough([*removable, *others], lack):
             for resident in victims:
                 if resident in others:
                     self._remove(resident)
@@ -291,22 +296,6 @@ class _Planner:
         is_pressed = waiter.pressed_at <= now < waiter.deadline - waiter.load_seconds
         turn = _SHORT_TURN_IN_LOADS * resident.load_seconds if is_pressed else resident.turn
         return now >= waiter.due_at and served >= turn
-
-    @staticmethod
-    def _enough(order: list[Resident], lack: Sizes) -> list[Resident]:
-        """The first of these that free what is lacking, without those that prove needless. Empty if all do not."""
-        left, chosen = dict(lack), list[Resident]()
-        for resident in order:
-            if any(size > 0 and resident.sizes.get(name) for name, size in left.items()):
-                chosen.append(resident)
-                left = {name: size - resident.sizes.get(name, 0) for name, size in left.items()}
-        if any(size > 0 for size in left.values()):
-            return []
-        for resident in chosen[-2::-1]:
-            if all(size + resident.sizes.get(name, 0) <= 0 for name, size in left.items()):
-                chosen.remove(resident)
-                left = {name: size + resident.sizes.get(name, 0) for name, size in left.items()}
-        return chosen
 
     def _remove(self, resident: Resident) -> None:
         self._staying.remove(resident)

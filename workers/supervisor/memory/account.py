@@ -16,7 +16,7 @@ from ....runtime.process import spawn
 from ....runtime.storage.stores import in_thread
 from ....runtime.telemetry.kernel import memory_bytes
 from ....scheduler.policy.memory.demand import Phase, Pool, Sizes
-from ....scheduler.policy.memory.residency import total_size
+from ....scheduler.policy.memory.residents import total_size
 from ....schemas.config.model_config import is_pinned
 from ....schemas.fleet.catalog import Member
 from ...placement import Slot
