@@ -1,8 +1,8 @@
 """OpenAI's completions and chat, and vLLM's routes for tokens."""
 
-from ...schemas.wire.chat import EFFORTS, MOST_TOOLS
+from ...schemas.wire.chat import CHAT_RULES, EFFORTS, MOST_TOOLS
 from ...schemas.wire.generation import Finish
-from ...schemas.wire.sampling import LONGEST_STOP, MOST_BAD_WORDS, MOST_BIASES, MOST_LOGPROBS, MOST_STOPS
+from ...schemas.wire.sampling import MOST_LOGPROBS, SAMPLING_RULES
 from ..openai.orders import GUIDED, MOST_CHOICES_EACH, ROLES
 from .notation import (
     COUNT,
@@ -26,7 +26,7 @@ from .notation import (
     whole,
 )
 
-_ANY_MAP, _IDS, _STOP = map_of({}), list_of(whole(0)), SOME_TEXT | {"maxLength": LONGEST_STOP}
+_ANY_MAP, _IDS = map_of({}), list_of(whole(0))
 _PROMPT = either(SOME_TEXT, _IDS | {"minItems": 1})
 _MESSAGES = list_of(ref("Message"), minItems=1)
 _STRUCTURES = {
@@ -39,39 +39,20 @@ _STRUCTURES = {
 TOOL_MODE = one_of("auto", "none", "required")
 FUNCTION_DETAILS = {"description": or_null(TEXT), "parameters": or_null(_ANY_MAP), "strict": or_null(FLAG)}
 SCHEMA_DETAILS = {"name": TEXT, "description": TEXT, "strict": or_null(FLAG)}
+# What the rules say, and then what they cannot. Each route has a `logprobs` of its own.
 SAMPLING = {
+    **{name: rule.schema for name, rule in SAMPLING_RULES.items() if rule.schema and name != "logprobs"},
     "max_tokens": said("0 only with `echo` or `prompt_logprobs`.", whole(0)),
-    "temperature": between(0, 100),
-    "top_k": whole(-1),
-    "top_p": between(0, 1),
-    "min_p": between(0, 1),
-    "repetition_penalty": between(0.01, 100),
-    "presence_penalty": between(-2, 2),
-    "frequency_penalty": between(-2, 2),
-    "seed": whole(-(2**63), 2**63 - 1),
-    "stop": either(_STOP, list_of(_STOP, maxItems=MOST_STOPS)),
-    "prompt_logprobs": whole(0, MOST_LOGPROBS),
-    "ignore_eos": FLAG,
-    "min_tokens": whole(0),
-    "stop_token_ids": _IDS | {"maxItems": MOST_BIASES},
-    "include_stop_str_in_output": FLAG,
-    "skip_special_tokens": FLAG,
     "logit_bias": said("By token id.", map_of(between(-100, 100))),
-    "allowed_token_ids": _IDS | {"minItems": 1},
-    "bad_words": list_of(_STOP, maxItems=MOST_BAD_WORDS),
     "response_format": record(
         {"type": one_of("text", "json_object", "json_schema")},
         {"json_schema": record({"schema": _ANY_MAP}, SCHEMA_DETAILS)},
     ),
     "structured_outputs": said("Exactly one of these.", record({}, _STRUCTURES)),
-    "add_special_tokens": FLAG,
     "truncate_prompt_tokens": said("How many of the prompt's last tokens to keep. -1 keeps what fits.", whole(-1)),
-    "return_token_ids": FLAG,
-    "cache_salt": TEXT | {"maxLength": 256},
-    "cache_priority": whole(0, 100),
-    "cache_seconds": between(0, 10**9),
 }
 CHAT_OPTIONS = {
+    **{name: rule.schema for name, rule in CHAT_RULES.items() if rule.schema},
     "tools": list_of(ref("Tool"), maxItems=MOST_TOOLS),
     "tool_choice": either(
         TOOL_MODE,
@@ -83,13 +64,7 @@ CHAT_OPTIONS = {
             }
         ),
     ),
-    "parallel_tool_calls": FLAG,
-    "chat_template_kwargs": _ANY_MAP,
-    "documents": list_of(_ANY_MAP),
-    "add_generation_prompt": FLAG,
-    "continue_final_message": FLAG,
     "reasoning_effort": one_of(*EFFORTS),
-    "include_reasoning": FLAG,
 }
 _GENERATING = {
     **SAMPLING,

@@ -18,31 +18,38 @@ class Rule(NamedTuple):
     wording: str
     # What a value that comes as text is converted to.
     kind: type = str
+    # The same in JSON Schema, for the API's description.
+    schema: Body | None = None
 
 
-FLAG = Rule(lambda value: type(value) is bool, "true or false", bool)
+FLAG = Rule(lambda value: type(value) is bool, "true or false", bool, {"type": "boolean"})
 TEXT = Rule(lambda value: type(value) is str, "a string")
 LIST = Rule(lambda value: type(value) is list, "a list")
-MAP = Rule(lambda value: type(value) is dict, "a map", dict)
+MAP = Rule(lambda value: type(value) is dict, "a map", dict, {"type": "object", "additionalProperties": {}})
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Rule:
-    return Rule(lambda v: type(v) is int and least <= v <= most, f"a whole number from {least} to {most}", int)
+    wording, schema = f"a whole number from {least} to {most}", {"type": "integer", "minimum": least, "maximum": most}
+    return Rule(lambda v: type(v) is int and least <= v <= most, wording, int, schema)
 
 
 def number(least: float, most: float) -> Rule:
-    return Rule(lambda v: type(v) in (int, float) and least <= v <= most, f"a number from {least} to {most}", float)
+    wording, schema = f"a number from {least} to {most}", {"type": "number", "minimum": least, "maximum": most}
+    return Rule(lambda v: type(v) in (int, float) and least <= v <= most, wording, float, schema)
 
 
 def text(least: int, most: int) -> Rule:
-    return Rule(lambda v: type(v) is str and least <= len(v) <= most, f"a string of {least} to {most} characters")
+    wording = f"a string of {least} to {most} characters" if least else f"a string of up to {most} characters"
+    schema = {"type": "string", "minLength": least, "maxLength": most}
+    return Rule(lambda v: type(v) is str and least <= len(v) <= most, wording, str, schema)
 
 
 def list_of(each: Rule, most: int, least: int = 0) -> Rule:
     def holds(value: Any) -> bool:
         return type(value) in (list, tuple) and least <= len(value) <= most and all(map(each.holds, value))
 
-    return Rule(holds, f"a list of {least} to {most} items, each {each.wording}", list)
+    schema = {"type": "array", "items": each.schema, "minItems": least, "maxItems": most}
+    return Rule(holds, f"a list of {least} to {most} items, each {each.wording}", list, schema)
 
 
 def require(value: Any, rule: Rule, path: str) -> Any:

@@ -99,6 +99,7 @@ SAMPLING_RULES = {
     "stop": Rule(
         lambda value: _STOP.holds(value) or _STOPS.holds(value),
         f"a string, or up to {MOST_STOPS} of them, of 1 to {LONGEST_STOP} characters",
+        schema={"anyOf": [_STOP.schema, _STOPS.schema]},
     ),
     "logprobs": whole(0, MOST_LOGPROBS),
     "prompt_logprobs": whole(0, MOST_LOGPROBS),
@@ -115,7 +116,7 @@ SAMPLING_RULES = {
     "add_special_tokens": FLAG,
     "truncate_prompt_tokens": Rule(lambda n: n != 0 and whole(-1).holds(n), "a whole number above 0, or -1", int),
     "return_token_ids": FLAG,
-    "cache_salt": Rule(text(0, 256).holds, "a string of up to 256 characters"),
+    "cache_salt": text(0, 256),
     "cache_priority": whole(0, 100),
     "cache_seconds": number(0, 10**9),
 }
