@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from inferfleet.workers.backends.llm.libraries import torch
+from inferfleet.workers.backends.huggingface.libraries import torch
 from inferfleet.workers.backends.llm.model.loading import load_model
 from inferfleet.workers.backends.llm.model.runner import Runner
 from inferfleet.workers.backends.llm.sequence import Layout, Sequence, TokenSpan

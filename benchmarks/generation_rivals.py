@@ -15,7 +15,7 @@ _CONTEXT = 512
 
 
 def load(name, threads=None):
-    from inferfleet.workers.backends.llm.libraries import torch, transformers
+    from inferfleet.workers.backends.huggingface.libraries import torch, transformers
 
     if threads:
         torch.set_num_threads(threads)

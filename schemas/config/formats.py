@@ -88,7 +88,7 @@ _FORMATS = (
         {},
         parameters=_GENERATING
         | _names("revision dtype max_model_len kv_cache_tokens block_size max_batch_tokens max_sequences")
-        | _names("precision prefix_cache use_generation_config"),
+        | _names("precision prefix_cache use_generation_config allow_pickle"),
     ),
     Format("hub", {}, parameters=_names("kind precision max_batch_size trust_remote_code allow_pickle")),
     Format("openai", {}, devices=Devices.CPU, parameters=_OUTSIDE_ENGINE),

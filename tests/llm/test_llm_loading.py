@@ -105,6 +105,31 @@ def test_the_model_is_the_version_folder_or_else_the_one_that_is_named(folder, t
     assert Bench(tmp_path, kind, **parameters).backend.identity == own.identity and asked == [("some/model", "v2")]
 
 
+def test_a_named_models_pickles_are_neither_fetched_nor_loaded_unless_allowed(
+    folder, tmp_path, kind, monkeypatch, torch
+):
+    from safetensors.torch import load_file
+
+    snapshot, asked = shutil.copytree(folder / "1", tmp_path / "snapshot"), []
+    torch.save(load_file(snapshot / "model.safetensors"), pickle := tmp_path / "pytorch_model.bin")
+    (snapshot / "model.safetensors").unlink()
+
+    def download(name, revision, allow_patterns, **_):
+        if any(map(pickle.match, allow_patterns)):
+            asked.append(shutil.copy(pickle, snapshot))
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    parameters = {"model": "some/model", **SMALL_POOL}
+    with pytest.raises(LoadError, match="set the parameter allow_pickle to true"):
+        Bench(tmp_path, kind, **parameters)
+    assert not asked
+    assert Bench(tmp_path, kind, allow_pickle="true", **parameters).generate("Hi", 1).finish and asked
+    # Nor once they are in the cache.
+    with pytest.raises(LoadError, match="allow_pickle"):
+        Bench(tmp_path, kind, **parameters)
+
+
 def test_a_model_that_cannot_run_fails_to_load(bench, intercept):
     intercept(lambda _, forward: forward() * math.nan)
     with pytest.raises(LoadError, match="first step gave logits that are NaN"):

@@ -13,7 +13,7 @@ from ....schemas.config.hub import Kind
 from ....schemas.config.model_config import Config
 from ..base import Context
 from ..function.backend import FunctionBackend
-from ..llm.libraries import transformers
+from ..huggingface.libraries import transformers
 from .describing import choose_batch_size
 from .loading import NO_LIMIT, Source, offsets_by, position_limit
 from .texts import most_characters, shorten_pair, too_long

@@ -13,7 +13,7 @@ import numpy as np
 
 from ....schemas.config.model_config import Config
 from ....schemas.wire.arrays import Array
-from ..llm.libraries import torch
+from ..huggingface.libraries import torch
 from .engine import Item, Row
 from .exported import FIELDS, MANIFEST, MODEL, TOKENIZER, Exported, Manifest
 from .original import Original

@@ -8,8 +8,8 @@ from ....schemas.config.hub import TRUST_REMOTE_CODE
 from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from ..base import Context
-from ..llm.libraries import choose_device, loading, require_weights, torch, transformers
-from ..llm.model.checkpoint import Checkpoint
+from ..huggingface.checkpoint import Checkpoint
+from ..huggingface.libraries import choose_device, loading, require_weights, torch, transformers
 from ..settings import switch
 from .texts import Offsets
 

@@ -12,7 +12,7 @@ from ....schemas.config.model_config import Config
 from ....schemas.errors import LoadError
 from ....schemas.wire.arrays import Array
 from ..base import Context
-from ..llm.libraries import torch
+from ..huggingface.libraries import torch
 from .engine import Facts, Item, Row
 from .loading import NO_LIMIT, Source, checked_tokenizer, offsets_by, position_limit
 from .texts import Offsets, group_by_length

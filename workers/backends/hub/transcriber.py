@@ -15,7 +15,7 @@ from ....schemas.wire.messages import Body, Parameters, Request
 from ....schemas.wire.tensor import Tensor, join_strings, split_strings
 from ...model.outcomes import Outcome, Result
 from ..base import Backend, Context
-from ..llm.libraries import torch, transformers
+from ..huggingface.libraries import torch, transformers
 from .audio import decode_audio
 from .describing import describe
 from .loading import Source, checked_tokenizer

@@ -11,19 +11,19 @@ from pathlib import Path
 
 from ....runtime.logs import log
 from ....scheduler.policy.batching import background_share
-from ....schemas.config.hub import SOURCE
+from ....schemas.config.hub import ALLOW_PICKLE, SOURCE
 from ....schemas.config.model_config import Config, parameter
 from ....schemas.errors import LoadError
 from ....schemas.wire.generation import Generation, Progress, check_length
 from ...cuda.faults import is_out_of_memory
 from ...generation.generator import Generator, Load, Run
 from ..base import Context
+from ..huggingface.libraries import choose_device, torch
 from ..settings import switch
 from .chat.template import ChatTemplate
 from .decoding import SWITCH
 from .encoding import Encoder
 from .engine import Engine
-from .libraries import choose_device, torch
 from .model.loading import load_model, read_dtype
 from .planning import Plan, Planner
 from .sizing import choose_sizes, read_wanted
@@ -36,12 +36,12 @@ class LlmBackend(Generator):
         # A mistake in these should not wait for a download.
         wanted, dtype = read_wanted(config), read_dtype(config)
         reuses, guards = switch(config, "prefix_cache", True), switch(config, "guard", False)
-        takes_defaults = switch(config, SWITCH, True)
+        takes_defaults, allows_pickles = switch(config, SWITCH, True), switch(config, ALLOW_PICKLE, False)
         # Its threads would take the model's cores.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         torch.set_num_threads(context.threads)
         source, revision = _source(config, context), parameter(config, "revision")
-        loaded = load_model(source, revision, choose_device(context), dtype, takes_defaults)
+        loaded = load_model(source, revision, choose_device(context), dtype, takes_defaults, allows_pickles)
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise LoadError(f"{type(loaded.tokenizer).__name__} cannot be served: the model needs a tokenizer.json")
         budget = context.gpu_memory_budget if loaded.device.type == "cuda" else context.memory_budget

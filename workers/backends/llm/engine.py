@@ -9,10 +9,10 @@ from ....schemas.wire.generation import Progress
 from ...cuda.faults import exit_if_gpu_is_lost, is_out_of_memory
 from ...generation.generator import Run
 from ...model.outcomes import raised
+from ..huggingface.libraries import torch
 from .completion import Completion
 from .decoding import Decoding
 from .guard import Guard
-from .libraries import torch
 from .model.loading import Loaded
 from .model.runner import Runner
 from .sampling import Choice, Draw, sample, score

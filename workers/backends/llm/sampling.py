@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..huggingface.libraries import torch
 from .decoding import Decoding
-from .libraries import torch
 from .sequence import Sequence
 
 # Below this a temperature is greedy, since dividing by it could overflow.

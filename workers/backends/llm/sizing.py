@@ -7,8 +7,8 @@ from ....runtime.telemetry.kernel import memory_bytes, memory_of
 from ....schemas.config.model_config import Config
 from ....schemas.errors import ConfigError
 from ....schemas.wire.generation import MAX_LENGTH
+from ..huggingface.libraries import torch
 from ..settings import whole_number
-from .libraries import torch
 from .model.graphs import KERNEL_BLOCK_SIZE, kernel_obstacle
 from .model.loading import Loaded
 from .sequence import Layout

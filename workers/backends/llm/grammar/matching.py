@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .....schemas.errors import InferenceError, invalid
-from ..libraries import llguidance
+from ...huggingface.libraries import llguidance
 from ..text import Vocabulary
 from .writing import refusal
 

@@ -10,8 +10,8 @@ from .....schemas.errors import InferenceError, invalid
 from .....schemas.wire.chat import Chat
 from .....schemas.wire.messages import Body
 from .....schemas.wire.sampling import Structure
+from ...huggingface.libraries import llguidance
 from ..chat.calls import CallFormat
-from ..libraries import llguidance
 from .schemas import enforceable
 from .trial import problems_in
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..libraries import torch
+from ...huggingface.libraries import torch
 from .tiles import Tile
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning)

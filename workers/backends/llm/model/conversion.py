@@ -9,7 +9,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..libraries import torch
+from ...huggingface.libraries import torch
 from .attention import Scoring
 from .decoder import Decoder, Mlp, RmsNorm, SelfAttention, Transform
 from .families import head_shape

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..libraries import torch
+from ...huggingface.libraries import torch
 from .attention import Paging, Scoring, attend
 from .linear import Linear
 

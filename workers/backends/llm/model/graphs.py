@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..libraries import torch
+from ...huggingface.libraries import torch
 from ..sequence import Layout, TokenSpan
 from .attention import Paging, Scoring
 from .families import head_shape

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..libraries import torch
+from ...huggingface.libraries import torch
 
 # From [rows, inputs] to a new tensor of [rows, outputs]. No row's result depends on another row's values.
 Linear = Callable[[Any], Any]

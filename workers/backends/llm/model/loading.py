@@ -6,10 +6,10 @@ from typing import Any
 
 from .....schemas.config.model_config import Config
 from .....schemas.errors import ConfigError, LoadError
+from ...huggingface.checkpoint import Checkpoint
+from ...huggingface.libraries import loading, require_weights, torch, transformers
 from ...settings import choice
 from ..decoding import Decoding, read_defaults
-from ..libraries import loading, require_weights, torch, transformers
-from .checkpoint import Checkpoint
 from .conversion import convert
 from .decoder import Decoder
 from .families import check_files, check_rope, head_shape, layer_windows
@@ -47,7 +47,12 @@ def read_dtype(config: Config) -> str:
 
 
 def load_model(
-    source: Path | str, revision: str | None, device: Any, dtype: str, takes_defaults: bool = True
+    source: Path | str,
+    revision: str | None,
+    device: Any,
+    dtype: str,
+    takes_defaults: bool = True,
+    allows_pickles: bool = False,
 ) -> Loaded:
     """Loads from a folder or a name on the hub. `takes_defaults` says whether its generation settings count."""
     if dtype == "auto" and device.type == "cpu":
@@ -55,10 +60,10 @@ def load_model(
     if dtype == "int8" and device.type != "cpu":
         raise ConfigError("parameters.precision", "int8 is for CPUs; give the model an instance_group of KIND_CPU")
     with loading(source):
-        return _load(Checkpoint(source, revision), device, dtype, takes_defaults)
+        return _load(Checkpoint(source, revision), device, dtype, takes_defaults, allows_pickles)
 
 
-def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool) -> Loaded:
+def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool, allows_pickles: bool) -> Loaded:
     check_files(checkpoint.read("config.json"), checkpoint.read("tokenizer_config.json"))
     # Older checkpoints keep these settings in config.json, where transformers and vLLM look for them too.
     file = "generation_config.json" if (checkpoint.folder / "generation_config.json").is_file() else "config.json"
@@ -69,7 +74,7 @@ def _load(checkpoint: Checkpoint, device: Any, dtype: str, takes_defaults: bool)
     windows = tuple(sorted(set(by_layer), key=lambda window: window or 0))
     checkpoint.check_tokenizer()
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **_LOCAL)
-    weights = checkpoint.weights()
+    weights = checkpoint.weights(allows_pickles)
     model = _read_weights(checkpoint.folder, config, "float32" if dtype == "int8" else dtype).to(device)
     decoder = convert(model, as_int8=dtype == "int8")
     heads, head_size = head_shape(config)

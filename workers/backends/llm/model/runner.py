@@ -7,7 +7,7 @@ import numpy as np
 
 from .....runtime.logs import log
 from ....cuda.faults import exit_if_gpu_is_lost
-from ..libraries import torch
+from ...huggingface.libraries import torch
 from ..sequence import Layout, Sequence, TokenSpan
 from .attention import Paging, tile_reader
 from .families import head_shape

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .....runtime.storage import hub
-from .....runtime.storage.hub_format import read_json
-from .....runtime.storage.stores import StoreError
-from .....schemas.errors import LoadError
-from .....schemas.text import EncodingError, decode_text
-from .....schemas.wire.messages import Body
+from ....runtime.storage import hub
+from ....runtime.storage.hub_format import read_json, safetensors_of
+from ....runtime.storage.stores import StoreError
+from ....schemas.config.hub import ALLOW_PICKLE
+from ....schemas.errors import LoadError
+from ....schemas.text import EncodingError, decode_text
+from ....schemas.wire.messages import Body
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
@@ -78,11 +79,17 @@ class Checkpoint:
         if not any((self.folder / name).is_file() for name in _VOCABULARIES):
             raise LoadError(f"the model has no tokenizer: it needs one of {', '.join(_VOCABULARIES)}")
 
-    def weights(self) -> list[Path]:
+    def weights(self, allows_pickles: bool) -> list[Path]:
+        """Those of a name on the hub are a stranger's, so pickles are not even fetched unless they are allowed."""
         for name, pattern in _WEIGHTS.items():
             if self._hub_name and not (self.folder / name).is_file():
                 # A snapshot's folder is named after its commit.
                 self._download(self.folder.name, pattern)
+            if self._hub_name and not (allows_pickles or safetensors_of(self.folder)):
+                raise LoadError(
+                    f"'{self._hub_name}' has no model.safetensors. If it has pickled weights (pytorch_model.bin), "
+                    f"which can hold code, and you trust their author, set the parameter {ALLOW_PICKLE} to true"
+                )
             if (self.folder / name).is_file():
                 return [self.folder / name]
             if shards := self.read(f"{name}.index.json").get("weight_map"):
