@@ -76,7 +76,7 @@ endef
 	$(BIN)/$(INSTALL) --requirement requirements-dev.txt --requirement requirements-all.txt
 	touch $@
 
-.venv/.fuzz: .venv/.dev
+.venv/.fuzz: .venv/.all
 	$(BIN)/$(INSTALL) atheris
 	touch $@
 

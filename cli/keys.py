@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> str | None:
     try:
         parse_options(words)
         if options.file:
-            _append(Path(options.file).expanduser(), line)
+            _append(Path(os.path.expanduser(options.file)), line)
             print(f"added the key with the id {key_id(key)} to {options.file}", file=sys.stderr)
     except (KeysError, EncodingError) as error:
         return f"inferfleet keys: {str(error).replace('--api-keys', '--file', 1)}"

@@ -1,6 +1,7 @@
 """The kinds of value that flags take. Each turns text into a value, or says what is wrong with it."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -117,4 +118,5 @@ def names(text: str) -> list[str]:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    # Path's own method raises for a user that does not exist.
+    return Path(os.path.expanduser(text))

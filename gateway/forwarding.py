@@ -64,7 +64,7 @@ class Forwarding:
     def parameters(self, headers: Iterable[tuple[str, bytes]], authorization: str) -> Parameters:
         """The parameters for a request's headers. The last of a repeated header counts."""
         # A proxy may have copied the caller's key into any other header, as it came or decoded.
-        secrets = (authorization.split()[-1], key_in(authorization)) if self._keys.is_on and authorization else ()
+        secrets = (*authorization.split()[-1:], key_in(authorization)) if self._keys.is_on and authorization else ()
         parameters: Parameters = {}
         for name, content in headers:
             if len(name) > _LONGEST_NAME or not self._pattern.search(name):

@@ -26,7 +26,7 @@ class KeysFile:
     """The last good keys of a file, together with those of the variables. Without a file they never change."""
 
     def __init__(self, path: Path | None, environment: Mapping[str, str] = os.environ) -> None:
-        self._path, self._environment = path and path.expanduser(), environment
+        self._path, self._environment = path and Path(os.path.expanduser(path)), environment
         self._stamp, self._changed_at = self._take_stamp(), inf
         self._fault = ""
         try:

@@ -1,5 +1,6 @@
 """Secrets that are given as files. No message names a file, since someone may have given the secret in its place."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ from .process import StartError
 
 def read_secret_file(file: str | Path, flag: str, errors: Literal["strict", "replace"] = "strict") -> str:
     try:
-        return decode_text(Path(file).expanduser().read_bytes(), flag, errors)
+        return decode_text(Path(os.path.expanduser(file)).read_bytes(), flag, errors)
     except OSError as error:
         raise StartError(f"{flag}: cannot read the file: {error.strerror}") from None
     except EncodingError:

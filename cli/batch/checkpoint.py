@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,10 +71,14 @@ class CheckpointFile:
                     self._header = entry
                     if entry.get("format") != FORMAT:
                         raise StartError(f"{self.path} has format {entry.get('format')}; this release reads {FORMAT}")
-                elif type(entry) is dict:
+                    if type(entry.get("run")) is not dict or not re.fullmatch("[0-9a-f]{16}", str(entry.get("token"))):
+                        raise StartError(f"the first line of {self.path} is damaged; delete the file to start again")
+                elif line.startswith(b"{"):
                     self._count(entry)
-                else:
+                elif line.startswith(b"["):
                     self.notes.update([entry])
+                else:
+                    break
             except (ValueError, TypeError):
                 # The writer was killed in this line, or its host lost power.
                 break

@@ -26,20 +26,28 @@ class Parquet(Table):
         with self._opened() as file:
             self.schema, self.rows = file.schema_arrow, file.metadata.num_rows
             size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+            # pandas stores an index that has no name as such a column.
+            self.columns = names = [name for name in self.schema.names if not name.startswith("__index_level_")]
         self._rows_a_part = max(1, min(_MOST_ROWS_READ, _PART_BYTES * self.rows // (size or 1)))
-        # pandas stores an index that has no name as such a column.
-        self.columns = names = [name for name in self.schema.names if not name.startswith("__index_level_")]
         if len(set(names)) < len(names):
             raise StartError(f"{path} has two columns named {quoted(max(names, key=names.count))}")
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _refusing_damage(self) -> Iterator[None]:
         try:
-            # Without a buffer's size it reads whole row groups, and one may be the whole file.
-            with self.path.open("rb") as raw, pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False) as file:
-                yield file
-        except pa.ArrowException as error:
+            yield
+        except (*_UNFIT, OSError) as error:
             raise StartError(f"{self.path} cannot be read as Parquet: {error}") from None
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        # Without a buffer's size it reads whole row groups, and one may be the whole file.
+        with (
+            self.path.open("rb") as raw,
+            self._refusing_damage(),
+            pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False) as file,
+        ):
+            yield file
 
     def parts(self, names: list[str]) -> Iterator[Any]:
         with self._opened() as file:
@@ -49,9 +57,14 @@ class Parquet(Table):
 
     def lines(self, wanted: Collection[str]) -> Iterator[Line]:
         names = [name for name in self.columns if name in wanted] or self.columns[:1]
-        for part in self.parts(names):
-            for cells in zip(*map(_plain, part.columns), strict=True):
-                yield dict(zip(names, cells, strict=True)), ""
+        count = 0
+        with self._refusing_damage():
+            for part in self.parts(names):
+                count += len(part)
+                for cells in zip(*map(_plain, part.columns), strict=True):
+                    yield dict(zip(names, cells, strict=True)), ""
+            if count != self.rows:
+                raise ValueError(f"it has {count} rows, and says that it has {self.rows}")
 
 
 def _plain(column: Any) -> list[Any]:

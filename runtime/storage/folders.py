@@ -23,7 +23,7 @@ def misnamed_versions(model_folder: Path) -> list[str]:
 
 def local_folders(repositories: list[str]) -> list[Path]:
     """The folders of the repositories that are not in object storage."""
-    return [Path(place).expanduser().absolute() for place in repositories if "://" not in place]
+    return [Path(os.path.expanduser(place)).absolute() for place in repositories if "://" not in place]
 
 
 def require_repositories(repositories: list[str]) -> None:

@@ -1,6 +1,8 @@
 """Reads a folder in the Hugging Face hub's format, without any framework: its kind, and whether it is safe to load."""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from ...schemas.text import EncodingError, decode_text
 # All that `kind_of` reads.
 TELLING_FILES = ("config.json", "modules.json", "config_sentence_transformers.json", "adapter_config.json")
 _WHOLE = "model.safetensors"
+_INSIDE = re.compile(r"(?!/|.*\.\.)[^\0\n]{0,200}")
 _BY_ENDING = {
     "ForSequenceClassification": Kind.TEXT_CLASSIFICATION,
     "ForTokenClassification": Kind.TOKEN_CLASSIFICATION,
@@ -26,13 +29,14 @@ def read_json(folder: Path, name: str, shape: type = dict) -> Any:
     """Reads a JSON file that holds a `shape`. Empty if there is no such file."""
     try:
         content = json.loads(decode_text((folder / name).read_bytes(), name))
+        json.dumps(content, ensure_ascii=False).encode()  # Raises on half of a surrogate pair.
     except FileNotFoundError:
         return shape()
     except OSError as error:
         raise LoadError(f"cannot read {name}: {error.strerror}") from None
     except EncodingError as error:
         raise LoadError(str(error)) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(content, shape):
         raise LoadError(f"{name} must hold a JSON {'object' if shape is dict else 'list'}")
@@ -52,9 +56,13 @@ def kind_of(folder: Path) -> Kind:
         raise LoadError("it has no config.json or modules.json, so it is not a model of transformers")
     if "pretrained_cfg" in config:
         raise _unsupported("a model of timm")
-    architectures = [str(name) for name in config.get("architectures") or ()]
+    architectures, labels = config.get("architectures") or [], config.get("id2label") or {}
+    if not (isinstance(architectures, list) and all(isinstance(name, str) for name in architectures)):
+        raise LoadError("config.json: 'architectures' must be a list of names")
+    if not isinstance(labels, dict | list):
+        raise LoadError("config.json: 'id2label' must map numbers to labels")
     for kind in (kind for name in architectures for ending, kind in _BY_ENDING.items() if name.endswith(ending)):
-        has_one_score = len(config.get("id2label") or ()) == 1 or config.get("num_labels") == 1
+        has_one_score = len(labels) == 1 or config.get("num_labels") == 1
         return Kind.RERANKING if kind is Kind.TEXT_CLASSIFICATION and has_one_score else kind
     hint = ". No modules.json says how to pool its tokens; the setting kind=embedding takes their mean"
     is_encoder = any(name.endswith(("Model", "ForMaskedLM")) for name in architectures) and "vocab_size" in config
@@ -69,7 +77,7 @@ def module_folders(folder: Path) -> list[Path]:
     """The folders of a sentence-transformers model's modules, in order. Any other model has only its own."""
     modules = read_json(folder, "modules.json", list)
     paths = [module.get("path") if isinstance(module, dict) else None for module in modules]
-    if not all(isinstance(path, str) and ".." not in path and not path.startswith("/") for path in paths):
+    if not all(isinstance(path, str) and _INSIDE.fullmatch(path) for path in paths):
         raise LoadError("each entry of modules.json must have a path inside the model's folder")
     return [folder / str(path) for path in paths] or [folder]
 
@@ -86,7 +94,7 @@ def safetensors_of(folder: Path) -> list[str]:
     """The safetensors that transformers would read. Empty where it would read another file, or find none."""
     if read_json(folder, "config.json").get("transformers_weights", _WHOLE) != _WHOLE:
         return []
-    if (folder / _WHOLE).is_file():
+    if os.path.isfile(folder / _WHOLE):
         return [_WHOLE]
     index = read_json(folder, f"{_WHOLE}.index.json").get("weight_map")
     shards = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []

@@ -123,7 +123,7 @@ class HubName(NamedModel):
 def _config_of(folder: Path, source: str, settings: dict[str, str]) -> bytes:
     kind = Kind(settings["kind"]) if "kind" in settings else kind_of(folder)
     backend = "llm" if kind is Kind.TEXT_GENERATION else "hub"
-    known = {"kind", ALLOW_PICKLE, *(FORMATS[backend].parameters or ())} - {"model", "revision"}
+    known = {"kind", *(FORMATS[backend].parameters or ())} - {"model", "revision"}
     if unknown := sorted(settings.keys() - known):
         raise LoadError(f"a model of the kind {kind} has no setting {unknown[0]!r}, only {', '.join(sorted(known))}")
     parameters = {name: value for name, value in settings.items() if name in (FORMATS[backend].parameters or ())}
@@ -167,7 +167,7 @@ def _open(source: str) -> NamedModel:
     place, settings = _split(source) if source.isprintable() else ("", {})
     file, _, function = place.rpartition(":")
     if file.endswith(".py") and function.isidentifier() and not settings:
-        if not (path := Path(file).expanduser().absolute()).is_file():
+        if not os.path.isfile(path := Path(os.path.expanduser(file)).absolute()):
             raise StartError(f"--model: {path} is not a file")
         return NamedFunction(path, function)
     if place and os.path.isdir(path := Path(os.path.abspath(os.path.expanduser(place)))):

@@ -17,7 +17,7 @@ ODD_TOKENS += [rb'"\U99999999"', rb'"\N{x}"', b"{", b"}", b"[", b"]", b"{}", b"[
 
 
 def mutated(data, dice):
-    """None where `data` is neither JSON nor msgpack."""
+    """None where `data` is neither JSON nor msgpack, and the line of it that is chosen is neither."""
     for load, dump, more in (
         (json.loads, lambda value: json.dumps(value).encode(), ONLY_IN_JSON),
         (msgpack.unpackb, msgpack.packb, ONLY_IN_MSGPACK),
@@ -26,6 +26,9 @@ def mutated(data, dice):
             return dump(_changed(load(data), dice, ODD_VALUES + more))
         except (ValueError, TypeError, RecursionError):
             continue
+    lines = data.split(b"\n")
+    if len(lines) > 1 and (line := mutated(lines[at := dice.randrange(len(lines))], dice)):
+        return b"\n".join([*lines[:at], line, *lines[at + 1 :]])
     return None
 
 

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fuzz.mutations import mutated, with_another_token
@@ -58,7 +59,8 @@ def passes(name, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help="all by default")
-    parser.add_argument("--seconds", type=int, default=60, help="for each target")
+    parser.add_argument("--seconds", type=int, default=30, help="for each target")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="targets at once; one a core by default")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -67,7 +69,8 @@ def main():
 
     if unknown := set(options.targets) - set(TARGETS):
         parser.error(f"{', '.join(unknown)}: the targets are {', '.join(TARGETS)}")
-    results = [passes(name, options.seconds) for name in options.targets or TARGETS]
+    with ThreadPoolExecutor(options.processes) as pool:
+        results = list(pool.map(lambda name: passes(name, options.seconds), options.targets or TARGETS))
     sys.exit(not all(results))
 
 

@@ -67,13 +67,13 @@ async def _create(core: Core, http_request: HttpRequest, grant: Grant, _: str) -
     batch.allowed_models, batch.max_priority = grant.models, grant.max_priority
     head = http_request.head
     batch.headers = [(name, value) for name, value in kept_headers(core, head) if name.lower() not in _OF_THE_CALL]
-    if WEBHOOK_HEADER in head.headers:
-        batch.webhook = core.webhooks.receiver_of(head.headers[WEBHOOK_HEADER]).url
+    key, webhook = head.headers.get("idempotency-key"), head.headers.get(WEBHOOK_HEADER)
+    check_options(core, key, webhook)
+    batch.webhook = webhook or ""
     # A batch counts once against its key's limits, as a job does when it is submitted.
     if grant.has_quota:
         core.quotas.take(grant)
         core.quotas.release(grant)
-    check_options(core, key := head.headers.get("idempotency-key"), None)
     if key:
         asked = [body, batch.webhook, grant.models and sorted(grant.models)]
         batch.id = await _id_for_key(jobs, grant.tenant, key, orjson.dumps(asked, option=orjson.OPT_SORT_KEYS), batch)

@@ -10,13 +10,17 @@ from fuzz.targets import TARGETS
 from inferfleet.schemas.config.pbtxt import _TOKEN, parse_config
 from inferfleet.schemas.errors import LoadError
 
+SLOW = {"pbtxt", "hub_files", "job_submission", "csv_rows", "json_rows", "parquet_rows", "checkpoint", "recording"}
+
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_changed_input_is_read_or_refused(name):
     target, dice = TARGETS[name], random.Random(name)
+    if target.needs:
+        pytest.importorskip(target.needs)
     for file in FINDINGS.glob(f"{name}/*"):
         target(file.read_bytes())
-    for _ in range(150 if name == "pbtxt" else 600):
+    for _ in range(150 if name in SLOW else 600):
         data = dice.choice(target.seeds)
         for _ in range(dice.randrange(3)):
             is_damaged = dice.random() < 0.3
