@@ -106,6 +106,13 @@ class Outbox:
         """Those that have ended are queued all the same, so that each ends its sequence in its turn."""
         return [call for line in self._steps.values() for call in line]
 
+    def reserve(self, step: Call) -> bool:
+        """Keeps later steps behind one that waits for a pack. False if it is not its turn, and it has to be sent."""
+        if (sequence := step.sequence) in self._steps or sequence in self._broken:
+            return False
+        self._steps[sequence] = deque((step,))
+        return True
+
     def send(self, call: Call) -> None:
         if call.request.parameters and (sequence := call.sequence):
             if call.request.parameters.get("sequence_start"):
@@ -116,9 +123,10 @@ class Outbox:
                 )
                 return
             line = self._steps.setdefault(sequence, deque())
-            line.append(call)
-            if len(line) > 1:
-                return
+            if not line or line[0] is not call:
+                line.append(call)
+                if len(line) > 1:
+                    return
         self._publish(call, time.monotonic())
 
     def send_pack(self, token: str, calls: list[Call], body: Body) -> bool:
@@ -187,7 +195,7 @@ class Outbox:
         if refusal is None:
             self.known_models.add(call.model)
             if self._steps:
-                self._send_next_step(call)
+                self._send_next_steps(unstored)
         elif token != call.token:
             self._unpack(token)
         elif refusal.code is Code.UNAVAILABLE or (refusal.code is Code.NOT_FOUND and call.model in self.known_models):
@@ -218,16 +226,17 @@ class Outbox:
 
     def note_answer(self, call: Call) -> None:
         """An answer stands for an acknowledgement that was lost."""
-        if (self._steps or call.stream_reader) and self._unstored.pop(call.token, None):
-            self._send_next_step(call)
+        if (self._steps or call.stream_reader) and (stored := self._unstored.pop(call.packed_in or call.token, None)):
+            self._send_next_steps(stored)
 
-    def _send_next_step(self, stored: Call) -> None:
-        if line := self._steps.get(stored.sequence):
-            line.popleft()
-            if line:
-                self._publish(line[0], time.monotonic(), is_late=True)
-            else:
-                del self._steps[stored.sequence]
+    def _send_next_steps(self, stored: _Unstored) -> None:
+        for call in stored.calls:
+            if (line := self._steps.get(sequence := call.sequence)) and line[0] is call:
+                line.popleft()
+                if line:
+                    self._publish(line[0], time.monotonic(), is_late=True)
+                else:
+                    del self._steps[sequence]
 
     def _retry_in(self, seconds: float, unstored: _Unstored) -> None:
         unstored.retry_at, unstored.is_in_transit = time.monotonic() + seconds, False

@@ -2,14 +2,17 @@
 
 Storing, delivering and acknowledging a message costs more than a small model does. Packing is only for such models,
 and only while they are answering at once. If anything unusual happens to a pack, its requests are sent again one by
-one, so that depth, hand-backs and crash isolation deal in single requests.
+one, so that depth, hand-backs and crash isolation deal in single requests. Steps would lose their order that way, so
+their router deals with each member by itself.
 """
 
 import asyncio
 import time
 from collections.abc import Hashable
 
+from ..schemas.wire.answers import PACKABLE
 from ..schemas.wire.messages import Answer, Body, Parameters
+from ..schemas.wire.packs import AS_STEPS
 from .call import Call
 from .producer import Producer
 
@@ -28,8 +31,13 @@ _TIMEOUT_GRAIN_US, _SHORTEST_TIMEOUT_US = 50_000, 500_000
 
 def patience_in(parameters: Parameters) -> int | None:
     """The same for requests that can share a pack's one timeout, and None for one whose parameters keep it out."""
-    timeout = int(parameters.get("timeout", 0)) if len(parameters) == 1 else 0
-    return timeout // _TIMEOUT_GRAIN_US if timeout >= _SHORTEST_TIMEOUT_US else None
+    get, is_step = parameters.get, bool(parameters.get("sequence_id"))
+    marks = 1 + (get("sequence_start") is False) + (get("sequence_end") is False) if is_step else 0
+    if is_step and len(parameters) == marks:
+        return -1
+    timeout = int(get("timeout", 0)) if len(parameters) == marks + 1 else 0
+    # Steps have packs of their own.
+    return timeout // _TIMEOUT_GRAIN_US * (-1 if is_step else 1) if timeout >= _SHORTEST_TIMEOUT_US else None
 
 
 class Packer:
@@ -37,7 +45,7 @@ class Packer:
 
     def __init__(self, producer: Producer, fresh_seconds: float = _FRESH_SECONDS) -> None:
         self._producer, self._fresh_seconds = producer, fresh_seconds
-        self.is_for_ensemble = False
+        self.is_for_ensemble = self._takes_steps = False
         self._open_until = 0.0
         self._calls: dict[Hashable, list[Call]] = {}
         self._last_sent: Call | None = None
@@ -48,7 +56,7 @@ class Packer:
         served = answer.served
         if served is self._last_served:
             return
-        self._last_served = served
+        self._last_served, self._takes_steps = served, served.get(PACKABLE) == AS_STEPS
         if self.is_for_ensemble:
             limit = _QUICK_ENSEMBLE_US
         else:
@@ -59,11 +67,14 @@ class Packer:
             self._flush()
 
     def send(self, call: Call, form: Hashable) -> None:
-        """Requests of one `form` differ only in their id and the content of their tensors."""
+        """Requests of one `form` differ only in their id, their sequence and the content of their tensors."""
+        is_open = self._calls or time.monotonic() <= self._open_until
+        if is_open and "sequence_id" in call.request.parameters:
+            is_open = self._takes_steps and self._producer.outbox.reserve(call)
+        if not is_open:
+            self._producer.send(call)
+            return
         if not self._calls:
-            if time.monotonic() > self._open_until:
-                self._producer.send(call)
-                return
             if self._last_sent and not self._last_sent.has_ended:
                 self._holding = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._flush)
             else:

@@ -85,6 +85,10 @@ class Producer:
 
     def send_pack(self, calls: list[Call]) -> None:
         token = "p" + next(self._tokens)
+        if is_of_steps := calls[0].sequence:
+            # An outage or a cancel may have come while they were held.
+            self._send_again([call for call in calls if call.has_ended and not call.body])
+            calls = [call for call in calls if not call.body]
         if len(calls) > 1:
             members = pack_members([call.token for call in calls], [call.request for call in calls])
             # A pack has one deadline, the latest. A member with an earlier one is cancelled when that comes.
@@ -93,6 +97,8 @@ class Producer:
                 "reply": self._answers + token,
                 "pack": members,
             }
+            if is_of_steps:
+                body["parameters"] = {"timeout": body["parameters"].get("timeout", 0)}
             if self.outbox.send_pack(token, calls, body):
                 for call in calls:
                     call.packed_in, call.was_published = token, True
@@ -189,9 +195,8 @@ class Producer:
 
     def _unpack(self, token: str) -> None:
         """`token` is a pack's, or that of one request in a pack."""
-        self._send_again(
-            [call for call in self._calls.values() if call.packed_in and token in (call.packed_in, call.token)]
-        )
+        calls = dict.fromkeys((*self._calls.values(), *self.outbox.unstored_steps()))
+        self._send_again([call for call in calls if call.packed_in and token in (call.packed_in, call.token)])
 
     def _end(self, call: Call, outcome: Answer | InferenceError | None) -> None:
         if self._calls.pop(call.token, None) is None:
@@ -298,7 +303,7 @@ class Producer:
         version, served, calls, outbox = answers.model_version, answers.served, self._calls, self.outbox
         for token, queue_us, outputs in answers.group:
             if call := calls.get(token):
-                if not call.packed_in:
+                if not call.packed_in or call.request.parameters:
                     outbox.note_answer(call)
                 self._end(call, Answer(version, outputs, {}, served, queue_us))
 

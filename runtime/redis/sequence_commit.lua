@@ -1,25 +1,20 @@
 -- An instance records a batch of steps before it answers them. Returns 1 for each step that counts.
 -- A step counts once, and only while its generation is current: a former owner changes nothing.
+-- Nor does any count in a Redis that lacks ARGV[2], a transaction that the router has seen.
+local call, records = redis.call, KEYS[1] .. ':id:'
+local has_lost_data = tonumber(call('HGET', KEYS[1], 'turn') or 0) < tonumber(ARGV[2])
 local counted = {}
 for index, step in ipairs(cmsgpack.unpack(ARGV[1])) do
-  local id, generation, queue, number, reply, producer, token, answer, state, ending = unpack(step)
-  local key = KEYS[1] .. ':id:' .. id
-  local current, last_queue, applied, steps = unpack(redis.call('HMGET', key, 'generation', 'queue', 'applied', 'steps'))
-  if current ~= generation then
+  -- `fields` are the names and values to store, beside those that are set here.
+  local key, generation, queue, number, fields = records .. step[1], step[2], step[3], step[4], step[5]
+  local stored = call('HMGET', key, 'generation', 'queue', 'applied', 'steps')
+  if has_lost_data or stored[1] ~= generation then
     counted[index] = 0
-  elseif last_queue == queue and number <= tonumber(applied) then
+  elseif stored[2] == queue and tonumber(number) <= tonumber(stored[3]) then
     -- The same commit again, after its reply was lost.
-    counted[index] = number == tonumber(applied) and 1 or 0
+    counted[index] = number == stored[3] and 1 or 0
   else
-    local fields = { 'queue', queue, 'applied', number, 'steps', steps + 1, 'reply', reply, 'answer', answer }
-    local function add(name, value)
-      fields[#fields + 1] = name
-      fields[#fields + 1] = value
-    end
-    if producer ~= '' then add('by:' .. producer, token) end
-    if state ~= '' then add('state', state) end
-    if ending ~= '' then add('ending', ending) end
-    redis.call('HSET', key, unpack(fields))
+    call('HSET', key, 'queue', queue, 'applied', number, 'steps', string.format('%d', stored[4] + 1), unpack(fields))
     counted[index] = 1
   end
 end

@@ -11,7 +11,7 @@ import msgpack
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from ...schemas.config.sequences import SequenceRule
+from ...schemas.config.sequences import SequenceRule, origin_of
 from ...schemas.wire.names import Names
 from ..telemetry.vitals import redis_trips
 
@@ -47,19 +47,31 @@ class TransactionResult(NamedTuple):
     open_streams: list[tuple[str, str]]
 
 
-class Commit(NamedTuple):
-    key: str
-    generation: str
-    queue: str
-    number: int
-    reply: str
-    producer: str
-    token: int
-    answer: bytes
-    # Empty leaves the state as it is.
-    state: bytes
-    # Why the sequence ends with this step, if it does.
-    ending: str
+# A step's key, generation, queue and number, and the fields to store.
+Commit = tuple[str, str, str, str, list[str | bytes]]
+
+
+def commit_of(
+    key: str,
+    generation: str,
+    queue: str,
+    number: int,
+    reply: str,
+    is_own: bool,
+    answer: bytes,
+    state: bytes,
+    ending: str,
+) -> Commit:
+    """`is_own` says that its producer is our own client. An empty `state` leaves the stored one as it is."""
+    fields: list[str | bytes] = ["reply", reply, "answer", answer]
+    producer, token = origin_of(reply) if is_own else ("", 0)
+    if producer:
+        fields += f"by:{producer}", str(token)
+    if state:
+        fields += "state", state
+    if ending:
+        fields += "ending", ending
+    return key, generation, queue, str(number), fields
 
 
 def milliseconds(seconds: float) -> int:
@@ -98,8 +110,9 @@ class SequenceTable:
         seconds, pairs = None if next_due is False else next_due / 1000, zip(streams[::2], streams[1::2], strict=True)
         return TransactionResult(number, has_lost_data, live, waiting, seconds, events, list(pairs))
 
-    async def commit(self, steps: Sequence[Commit]) -> list[int]:
-        return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps)])))
+    async def commit(self, steps: Sequence[Commit], turn: int) -> list[int]:
+        """Runs sequence_commit.lua. `turn` is the number of the router's latest transaction."""
+        return msgpack.unpackb(await _ask(self._commit([self.key], [_pack(steps), turn])))
 
     async def survey_unpinned(self) -> list[tuple[str, int, bool]]:
         """Lists the live sequences that named no version, once this one is not the newest. See sequence_survey.lua."""

@@ -196,6 +196,13 @@ local function decide(id, has_next, number, is_start, left, abort_reason, was_tr
     return true
   end
 
+  -- A pack stays queued until all its steps are done, so one that has failed can come again after a later START.
+  local opened_in, opened_at = string.match(opened_by or '', '^(.*)/(%d+)$')
+  if opened_in == args.queue and number < tonumber(opened_at) then
+    emit('unknown', id, '')
+    return true
+  end
+
   abort_reason = noted_abort or abort_reason
   if abort_reason ~= '' then
     redis.call('HDEL', key, 'doom:' .. reply)
@@ -237,6 +244,18 @@ local function decide(id, has_next, number, is_start, left, abort_reason, was_tr
   set_due(id, now + left + args.idle)
   if owner then emit('run', id, owner, tonumber(slot), generation) else emit('wait', id) end
   return false
+end
+
+-- Catches up with steps that ran without a transaction: up to `number` they were reported as applied, and one that is
+-- under way has `left` to run.
+local function note_progress(id, number, left)
+  local generation, queue, applied = unpack(redis.call('HMGET', record_of(id), 'generation', 'queue', 'applied'))
+  if not generation then return end
+  if number > 0 and (queue ~= args.queue or tonumber(applied) < number) then
+    close(id, 'lost')
+  else
+    set_due(id, now + left + args.idle)
+  end
 end
 
 -- With a `reply`, only a sequence whose last applied step had that reply is ended: never a newer one with its id.
@@ -293,6 +312,7 @@ end
 for _, change in ipairs(args.streams or {}) do
   if change[2] == '' then redis.call('HDEL', STREAMS, change[1]) else redis.call('HSET', STREAMS, unpack(change)) end
 end
+for _, progress in ipairs(args.progress) do note_progress(unpack(progress)) end
 for _, ending in ipairs(args.endings) do finish(unpack(ending)) end
 if args.evicts then evict_the_absent() end
 promote()

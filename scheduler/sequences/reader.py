@@ -29,6 +29,8 @@ class Reader:
         self._on_message, self._end_term = on_message, end_term
         self._deliveries = self._last_number = 0
         self._heard_at = 0.0
+        # From then on, a message is one that no earlier router has had.
+        self.has_caught_up = False
         self._progress = asyncio.Event()
 
     async def queue_identity(self) -> str:
@@ -90,6 +92,7 @@ class Reader:
         elif delivery.sequence > self._last_number:
             self._last_number = delivery.sequence
             self._on_message(message, delivery)
+        self.has_caught_up |= not delivery.pending
 
     def _hear_status(self, message: Message) -> None:
         headers = message.headers or {}

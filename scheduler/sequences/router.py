@@ -17,25 +17,28 @@ from ...runtime.nats.jetstream import Delivery
 from ...runtime.nats.wire import Message
 from ...runtime.process import first_of, spawn
 from ...runtime.queue.callers import ROUND_SECONDS, Caller, Callers
-from ...runtime.queue.envelope import count_invalid, open_envelope, refuse_unopened
+from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
+from ...runtime.queue.members import member_subjects
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import TicketHolder
 from ...runtime.redis.sequence_table import Deposed, RedisAway, SequenceTable
 from ...runtime.role import Role
+from ...runtime.telemetry.stats import ModelStats
 from ...schemas.config.queue_policy import NO_POLICY
-from ...schemas.config.sequences import Mark, Reason, SequenceRule, origin_of
+from ...schemas.config.sequences import Reason, SequenceRule, origin_of
 from ...schemas.errors import Code, InferenceError, bad_subject, unknown_model
 from ...schemas.fleet.catalog import CRASHES_ALLOWED, ModelSpec
 from ...schemas.wire.messages import pack
 from ...schemas.wire.names import Lane, split_subject
+from ...schemas.wire.packs import steps_in
 from ...schemas.wire.requests import check_envelope
 from ...schemas.wire.tenants import tenant_in
 from ..policy.cancellations import Cancellations
 from .checkpoint import Checkpoint
-from .dispatcher import Dispatcher, Parcel
+from .dispatcher import Bodies, Dispatcher, Parcel
 from .inquiries import answer_inquiry
 from .reader import Reader
-from .step_queues import Step
+from .steps import Step
 from .version_router import VersionRouter
 
 
@@ -60,7 +63,7 @@ class Router:
         self._on_older: dict[str, tuple[int, VersionRouter]] = {}
         # Sequences of format 1, which have no tenant in their keys, each with the tenant that has claimed it.
         self._inherited: dict[str, str] = {}
-        self._has_surveyed = False
+        self._has_surveyed, self._bodies = False, Bodies(role.bus)
         self._callers = Callers(role.bus, is_lenient=True)
 
     async def run(self, checkpoints: dict[int, Checkpoint]) -> None:
@@ -95,7 +98,9 @@ class Router:
         # A version that is draining has no instance to move a sequence to.
         rule = self._rule if version in self._spec.versions else dataclasses.replace(self._rule, saves_state=False)
         table = SequenceTable(self._redis, self._bus.names, rule, version)
-        dispatcher = Dispatcher(self._bus, self._holder, self._role.stats[self._spec.name, version], queue)
+        dispatcher = Dispatcher(
+            self._bus, self._bodies, self._holder, self._role.stats[self._spec.name, version], queue
+        )
         return VersionRouter(
             self._role, rule, version, table, dispatcher, checkpoint, {"queue": queue, "leader": self._term}
         )
@@ -121,16 +126,26 @@ class Router:
                 for router in self.version_routers.values()
                 for job in (router.run(), router.reap(self._reader.catch_up))
             ]
-            await first_of(self._is_over.wait(), *work)
+            try:
+                await first_of(self._is_over.wait(), *work)
+            finally:
+                self._is_over.set()
 
     @property
     def is_idle(self) -> bool:
         """Whether it has no step and no stream, and Redis has said that no sequence is live."""
         return bool(self.version_routers) and all(
             router.gauges
-            and not (any(router.gauges.values()) or len(router.queues) or any(router.open_streams.callers()))
+            and not (any(router.gauges.values()) or len(router.queues) or router.queues.applied)
+            and not any(router.open_streams.callers())
             for router in self.version_routers.values()
         )
+
+    def gauges_of(self, version: int) -> dict[str, int]:
+        """`steps` is for the depth: the broker counts a pack once, and applied steps for a moment more."""
+        router = self.version_routers[version]
+        is_reading = self._reader.has_caught_up and not self._is_over.is_set()
+        return router.gauges | {"steps": len(router.queues)} if is_reading else router.gauges
 
     def beat(self) -> None:
         self._reader.check_alive()
@@ -181,7 +196,7 @@ class Router:
             key for member in members for key, crashes in member.quarantined.items() if crashes >= CRASHES_ALLOWED
         }
         for step in router.queues.steps() if killers else ():
-            if Delivery.parse(step.parcel.ack_subject).identity in killers:
+            if Delivery.parse(member_subjects(step.parcel.ack_subject, [step.index])[0]).identity in killers:
                 message = f"model '{self._spec.name}' died {CRASHES_ALLOWED} times while running this request"
                 router.queues.abort(step, Reason.FAILED, InferenceError(Code.INTERNAL, message))
                 router.wake()
@@ -197,7 +212,7 @@ class Router:
             router.disown(reply, reason)
             # Its answer may have been on the way, and its caller does not know that it was applied.
             with contextlib.suppress(InferenceError):
-                router.end_later(self._mark(body, tenant_in(body.get("tenant"))).key, reason, reply)
+                router.end_later(self._key_for(body.get("sequence_id"), tenant_in(body.get("tenant"))), reason, reply)
 
     def _hear_inquiry(self, message: Message) -> None:
         spawn(answer_inquiry(self._role, self.version_routers, message), is_vital=False)
@@ -215,74 +230,93 @@ class Router:
     def _hear_step(self, message: Message, delivery: Delivery) -> None:
         if self._is_over.is_set():
             return
-        envelope, tenant = None, ""
         try:
             envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
+        except InferenceError as error:
+            refuse_unopened(self._bus, message.data, error)
+            self._bus.send(message.reply, ACK)
+            count_invalid(self._totals, self._spec.name, error)
+            return
+        is_grouped, parameters, tenant = envelope.is_grouped(body), body.get("parameters"), ""
+        parcel = Parcel(message.reply, [envelope.id], envelope.is_json, is_grouped, is_grouped and "pack" in body)
+        replies, sequence_ids, is_start = [envelope.reply], [], False
+        try:
+            if parcel.is_pack:
+                tokens, parcel.ids, sequence_ids = steps_in(body["pack"])
+                inbox = envelope.reply.rpartition(".")[0]
+                replies = [f"{inbox}.{token}" for token in tokens]
             tenant = tenant_in(body.get("tenant"))
-            parameters = body.get("parameters")
-            router, lane = self._router_for(message.subject)
+            usual, lane = self._router_for(message.subject)
             check_envelope(body, self._spec.name, lane)
-            mark = self._mark(parameters, tenant)
-            if lane.version is None:
-                router = self._router_of_unpinned(mark, delivery.sequence) if self._on_older else router
-            elif mark.is_start and lane.version not in self._spec.versions:
+            if not parcel.is_pack:
+                is_start, sequence_ids = self._rule.mark(parameters).is_start, [body["parameters"]["sequence_id"]]
+            if is_start and lane.version is not None and lane.version not in self._spec.versions:
                 raise unknown_model(self._spec.name, lane.version)
         except InferenceError as error:
-            totals = self._role.stats[self._spec.name, self._spec.versions[-1]]
-            if envelope is None:
-                refuse_unopened(self._bus, message.data, error)
-            elif envelope.send_failure(self._bus, error):
-                totals.count_failure(error.code, tenant)
+            for reply, request_id in zip(replies, parcel.ids, strict=True):
+                self._refuse(Envelope(reply, request_id, envelope.is_json), error, tenant)
             self._bus.send(message.reply, ACK)
-            count_invalid(totals, self._spec.name, error, envelope.id if envelope else "")
             return
-        if mark.key in self._inherited:
-            self._claim(mark, tenant)
         stored_at = self._clock.to_local(delivery.stored_ns / 1e9, time.monotonic())
         deadline = stored_at + NO_POLICY.limits(parameters, self._spec.default_timeout).total
-        is_grouped = envelope.is_grouped(body)
-        parcel = Parcel(envelope, message.reply, is_grouped, router.dispatcher.keep(message.data))
-        step = Step(
-            delivery.sequence, mark.key, mark.is_start, envelope.reply, stored_at, deadline, parcel, mark.is_end
-        )
-        step.is_unpinned = lane.version is None
-        if is_grouped:
-            step.origin, step.is_copy = origin_of(envelope.reply), body.get("again") is True
-        router.add(step)
-        if envelope.reply in self._cancellations:
-            router.disown(envelope.reply, Reason.CANCELLED)
+        number, is_unpinned = delivery.sequence, lane.version is None
+        is_copy = is_grouped and (body.get("again") is True or not self._reader.has_caught_up)
+        parcel.unfinished, has_cancels = len(replies), bool(self._cancellations)
+        self._bodies.keep(parcel, message.data)
+        for index, reply in enumerate(replies):
+            try:
+                key = self._key_for(sequence_ids[index], tenant)
+            except InferenceError as error:
+                self._refuse(Envelope(reply, parcel.ids[index], envelope.is_json), error, tenant)
+                self._bodies.release(parcel)
+                continue
+            router = self._router_of_unpinned(key, is_start, number) if self._on_older and is_unpinned else usual
+            if key in self._inherited:
+                self._claim(key, is_start, tenant)
+            origin = origin_of(reply) if is_grouped else ("", 0)
+            router.add(
+                Step(number, key, is_start, reply, stored_at, deadline, parcel, index, is_unpinned, origin, is_copy)
+            )
+            if has_cancels and reply in self._cancellations:
+                router.disown(reply, Reason.CANCELLED)
 
-    def _mark(self, parameters: Any, tenant: str) -> Mark:
-        """Reads a step's sequence and flags.
+    def _refuse(self, envelope: Envelope, error: InferenceError, tenant: str) -> None:
+        if envelope.send_failure(self._bus, error):
+            self._totals.count_failure(error.code, tenant)
+        count_invalid(self._totals, self._spec.name, error, envelope.id)
 
-        One that format 1 left keeps its key, for the tenant that names it first.
-        """
-        if self._inherited and self._inherited.get((plain := self._rule.mark(parameters)).key) in ("", tenant):
+    @property
+    def _totals(self) -> ModelStats:
+        return self._role.stats[self._spec.name, self._newest]
+
+    def _key_for(self, sequence_id: Any, tenant: str) -> str:
+        """A sequence that format 1 left keeps its key, for the tenant that names it first."""
+        if self._inherited and self._inherited.get(plain := self._rule.key_for(sequence_id)) in ("", tenant):
             return plain
-        return self._rule.mark(parameters, tenant)
+        return self._rule.key_for(sequence_id, tenant)
 
-    def _claim(self, mark: Mark, tenant: str) -> None:
+    def _claim(self, key: str, is_start: bool, tenant: str) -> None:
         """Records a tenant's claim on a format 1 sequence. A START repeats it, since Redis forgets an idle table."""
-        holder = self._inherited[mark.key]
-        if holder and not (holder == tenant and mark.is_start):
+        holder = self._inherited[key]
+        if holder and not (holder == tenant and is_start):
             return
         if tenant:
-            self._inherited[mark.key] = tenant
+            self._inherited[key] = tenant
         else:
-            del self._inherited[mark.key]
+            del self._inherited[key]
         for router in self.version_routers.values():
-            router.claims.append((mark.key, tenant))
+            router.claims.append((key, tenant))
             router.wake()
 
-    def _router_of_unpinned(self, mark: Mark, number: int) -> VersionRouter:
-        if mark.key in self._on_older:
-            started_by, router = self._on_older[mark.key]
-            if not mark.is_start or number <= started_by:
+    def _router_of_unpinned(self, key: str, is_start: bool, number: int) -> VersionRouter:
+        if key in self._on_older:
+            started_by, router = self._on_older[key]
+            if not is_start or number <= started_by:
                 return router
-            del self._on_older[mark.key]
+            del self._on_older[key]
             # Steps that are still in its queue were sent first. After them it ends, or else it idles out.
-            if not router.queues.queue(mark.key):
-                router.end_later(mark.key, Reason.RESTARTED)
+            if not router.queues.queue(key):
+                router.end_later(key, Reason.RESTARTED)
         return self.version_routers[self._newest]
 
     def end_term(self) -> None:

@@ -145,5 +145,5 @@ class Routers:
 
     def _live_stats(self) -> Iterator[LiveStats]:
         for model, router in self.by_model.items():
-            for version, version_router in router.version_routers.items():
-                yield model, version, version_router.gauges, ModelStats()
+            for version in router.version_routers:
+                yield model, version, router.gauges_of(version), ModelStats()

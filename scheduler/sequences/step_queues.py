@@ -1,78 +1,28 @@
 """The steps that a router holds: one queue for each sequence, in the order of the model's queue. It does no I/O.
 
 - Only the first step of a queue is ever with an instance, so steps apply in order and never share a batch.
-- Redis decides what becomes of that step. Whatever happens to it, the queue is marked and Redis is asked again.
-- A step leaves its queue only on Redis's word, or while Redis is away, with its sequence noted as broken.
+- A step that simply follows one that was applied goes straight to the same slot. If the sequence has ended or moved
+  meanwhile, Redis refuses its commit.
+- Redis decides what becomes of any other. Whatever happens to it, the queue is marked and Redis is asked again.
+- A step is acknowledged only after a transaction, or while Redis is away, with its sequence noted as broken.
 - A step that is cancelled or late is answered at once, and keeps its place so that it ends its sequence in order.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Container
 from itertools import islice, takewhile
 from math import ceil, inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...schemas.config.sequences import LONGEST_SECONDS, Reason, SequenceRule, id_in
 from ...schemas.errors import Code, InferenceError, cancelled, expired, quoted
+from .steps import Effects, Slot, Step
 
 # An order is repeated this often until its step is done, in case it or the report was lost.
 REMINDER_SECONDS = 1.0
 _MOST_TRIES = 3
 # The step that has just finished, and the next.
 _STEPS_PER_TRANSACTION = 2
-
-
-class Slot(NamedTuple):
-    owner: str
-    number: int
-    generation: str
-
-
-@dataclass(slots=True, eq=False)
-class Step:
-    # Its place in the model's queue.
-    number: int
-    key: str
-    is_start: bool
-    reply: str
-    stored_at: float
-    deadline: float
-    # Whatever the router needs to deliver, answer and acknowledge it.
-    parcel: Any = None
-    is_end: bool = False
-    # Its caller named no version.
-    is_unpinned: bool = False
-    # Its producer and number. An original needs them too: left on an old connection, it may be queued after its copy.
-    origin: tuple[str, int] = ("", 0)
-    # Its producer had sent it before.
-    is_copy: bool = False
-    slot: Slot | None = None
-    remind_at: float = inf
-    # When it stops waiting for a slot.
-    gives_up_at: float = inf
-    tries: int = 0
-    was_tried: bool = False
-    # Another step waits behind it, which a decoupled model's instance has to know.
-    is_followed: bool = False
-    is_answered: bool = False
-    # Why it ends its sequence, and what its caller is told unless it turns out to have been applied.
-    abort_reason: Reason | None = None
-    error: InferenceError | None = None
-    # Its caller takes it for failed, so its sequence ends even if it was applied.
-    is_disowned: bool = False
-
-
-@dataclass
-class Effects:
-    """The answers, acknowledgements and orders that the dispatcher is to send."""
-
-    failures: list[tuple[Step, InferenceError]] = field(default_factory=list)
-    # Steps that were applied and perhaps not answered, with the answer that Redis kept, if any.
-    repeats: list[tuple[Step, str]] = field(default_factory=list)
-    finished: list[Step] = field(default_factory=list)
-    # By owner, in order: a step to run, or the key, generation and reason of a sequence that it no longer holds.
-    orders: dict[str, list[Step | tuple[str, str, str]]] = field(default_factory=dict)
-    ended: list[tuple[str, str]] = field(default_factory=list)
 
 
 class SequenceQueues:
@@ -86,13 +36,22 @@ class SequenceQueues:
         self._by_reply: dict[str, Step] = {}
         # In the order of marking, which is the order of the backlog.
         self._marked: dict[str, None] = {}
-        # Queues whose only step is done. Their next step is usually near, and one transaction then deals with both.
-        self._deferred: dict[str, None] = {}
+        # Queues with a new first step, and those that the transaction under way asks about.
+        self._fresh: list[str] = []
+        self._asked: Container[str] = ()
+        # For sequences whose latest step was applied: its slot, and by producer the number of the last one applied.
+        self._going: dict[str, tuple[Slot, dict[str, int]]] = {}
+        # Steps that were applied and answered, of which the transaction under way confirms the first so many.
+        self.applied: list[Step] = []
+        self._confirming = 0
+        self._is_reaping = False
         self._unnoted: list[Step] = []
+        # Direct steps that take long, so that their sequences' deadlines in Redis have to be put off.
+        self._slow: list[Step] = []
 
     @property
     def has_questions(self) -> bool:
-        return bool(self._marked or self._unnoted)
+        return bool(self._marked or self._unnoted or self._slow)
 
     def __len__(self) -> int:
         return len(self._by_reply)
@@ -114,27 +73,49 @@ class SequenceQueues:
             if self.is_decoupled and (slot := queue[-1].slot) and not queue[-1].abort_reason:
                 self.effects.orders.setdefault(slot.owner, []).append(queue[-1])
             queue.append(step)
-            if step.key in self._deferred:
-                self._marked[step.key] = self._deferred.pop(step.key)
         else:
-            self._queues[step.key] = deque([step])
-            self._marked[step.key] = None
+            self._queues[step.key] = deque((step,))
+            self._fresh.append(step.key)
 
-    def hear_done(self, key: str, number: int, generation: str, is_answered: bool, problem: str) -> None:
+    def advance(self, now: float) -> None:
+        """Orders the new first steps that need no decision, and marks the others."""
+        fresh, self._fresh = self._fresh, []
+        for key in fresh:
+            if not (queue := self._queues.get(key)):
+                continue
+            step, going = queue[0], self._going.get(key)
+            is_usual = not (step.is_start or step.is_copy or step.abort_reason or self._is_reaping)
+            if going and is_usual and now < step.deadline and going[1].get(step.origin[0], inf) < step.origin[1]:
+                step.is_direct = True
+                self._order(step, going[0], now)
+            else:
+                self._marked[key] = None
+
+    def forget_slot(self, key: str) -> None:
+        """Leaves the sequence's next step to Redis."""
+        self._going.pop(key, None)
+
+    def hear_done(self, key: str, number: int, generation: str, is_answered: bool, problem: str, goes_on: bool) -> None:
+        """`goes_on` says that the step was committed, and has not ended its sequence."""
         queue = self._queues.get(key)
         if not queue or (step := queue[0]).number != number:
             return
         step.is_answered |= is_answered
-        if step.slot and step.slot.generation == generation:
-            step.slot, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
-            can_wait = is_answered and len(queue) == 1 and not step.is_end
-            (self._deferred if can_wait else self._marked)[key] = None
-            if problem and (step.tries >= _MOST_TRIES or not self._rule.saves_state):
-                self.abort(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
-
-    def stop_deferring(self) -> None:
-        self._marked |= self._deferred
-        self._deferred = {}
+        if not step.slot or step.slot.generation != generation:
+            return
+        if goes_on and not step.abort_reason and key not in self._asked:
+            if not (going := self._going.get(key)) or going[0] is not step.slot:
+                going = self._going[key] = (step.slot, going[1] if going else {})
+            going[1][step.origin[0]] = step.origin[1]
+            self.applied.append(self._pop(key))
+            if queue:
+                self._fresh.append(key)
+            return
+        self.forget_slot(key)
+        step.slot, step.remind_at, step.was_tried, step.tries = None, inf, True, step.tries + 1
+        self._marked[key] = None
+        if problem and (step.tries >= _MOST_TRIES or not self._rule.saves_state):
+            self.abort(step, Reason.LOST, InferenceError(Code.UNAVAILABLE, f"sequence lost: {problem}"))
 
     def abort(self, step: Step, reason: Reason, error: InferenceError) -> None:
         if step.abort_reason:
@@ -176,24 +157,39 @@ class SequenceQueues:
                 continue
             if step.slot and now >= step.remind_at:
                 self._order(step, step.slot, now)
+                self._slow += [step] * step.is_direct
             next_time = min(next_time, limit, step.remind_at)
         return next_time
 
     def ask_again(self) -> None:
         """Marks every queue for the next transaction, after one whose outcome is unknown."""
-        self._marked, self._deferred = dict.fromkeys(self._queues), {}
+        self._marked, self._going = dict.fromkeys(self._queues), {}
 
-    def questions(self, now: float) -> list[list[Any]]:
-        """The `queues` of the next transaction. Its events must go to `apply` before this is called again."""
-        marked, self._marked = self._marked, {}
-        return [
+    def questions(self, now: float, *, reaps: bool) -> dict[str, list[Any]]:
+        """Fields for the next transaction. Its events must go to `apply`, or else `ask_again` has to be called."""
+        # A sequence that it is about to reap must not get a step meanwhile.
+        self._is_reaping, self._confirming = reaps, len(self.applied)
+        self.advance(now)
+        self._asked = marked = self._marked
+        self._marked = {}
+        queues = [
             [key, *[self._question(step, now) for step in islice(queue, _STEPS_PER_TRANSACTION)]]
             for key in marked
             if (queue := self._queues.get(key))
         ]
+        return {"progress": self._progress(now), "queues": queues, "aborts": self._aborts()}
 
-    def aborts(self) -> list[tuple[str, str, str]]:
-        """The `aborts` of the next transaction: steps that failed before they reached the head of their queue."""
+    def _progress(self, now: float) -> list[tuple[str, int, int]]:
+        """For each sequence that has gone on without Redis: its last applied step, and the time that its next has."""
+        numbers, left = {step.key: step.number for step in self.applied}, dict[str, int]()
+        for step in [queue[0] for queue in self._queues.values()] if self._is_reaping else self._slow:
+            if step.is_direct and not step.is_answered:
+                step.is_direct, left[step.key] = False, _milliseconds_left(step, now)
+        self._slow = []
+        return [(key, numbers.get(key, 0), left.get(key, 0)) for key in numbers | left]
+
+    def _aborts(self) -> list[tuple[str, str, str]]:
+        """The steps that failed before they reached the head of their queue."""
         steps, self._unnoted = self._unnoted, []
         return [
             (step.key, step.reply, str(step.abort_reason)) for step in steps if self._by_reply.get(step.reply) is step
@@ -202,7 +198,7 @@ class SequenceQueues:
     def _question(self, step: Step, now: float) -> tuple[Any, ...]:
         if step.deadline <= now and not step.is_answered:
             self.abort(step, Reason.TIMED_OUT, self._too_late(step))
-        left = ceil(1000 * min(max(step.deadline - now, 0), LONGEST_SECONDS))
+        left = _milliseconds_left(step, now)
         return (
             *(step.number, step.is_start, left, step.abort_reason.value if step.abort_reason else "", step.was_tried),
             *(step.reply, step.is_disowned, not step.is_answered, *step.origin, step.is_unpinned),
@@ -210,6 +206,9 @@ class SequenceQueues:
 
     def apply(self, events: list[list[Any]], now: float) -> float:
         """Applies a transaction's events. Returns the earliest time at which `tick` has more to do than before."""
+        self.effects.finished += self.applied[: self._confirming]
+        del self.applied[: self._confirming]
+        self._asked, self._is_reaping, self._confirming = (), False, 0
         unsettled: dict[str, None] = {}
         next_time = inf
         for kind, key, *details in events:
@@ -235,6 +234,7 @@ class SequenceQueues:
         return next_time
 
     def _note_end(self, key: str, reason: str, owner: str, generation: str) -> None:
+        self.forget_slot(key)
         self.effects.ended.append((key, reason))
         if owner:
             self.effects.orders.setdefault(owner, []).append((key, generation, reason))
@@ -242,6 +242,8 @@ class SequenceQueues:
             queue[0].slot, queue[0].remind_at, queue[0].was_tried = None, inf, False
 
     def _settle(self, step: Step, kind: str, details: list[Any]) -> None:
+        self.forget_slot(step.key)
+        self.effects.finished.append(step)
         if kind == "applied":
             if not step.is_answered:
                 self.effects.repeats.append((step, details[0]))
@@ -263,8 +265,9 @@ class SequenceQueues:
                 continue
             broken.append(key)
             while key in self._queues:
-                self._fail(self._pop(key), error)
-        self._marked = {}
+                self.effects.finished.append(step := self._pop(key))
+                self._fail(step, error)
+        self._marked, self._going, self._slow = {}, {}, []
         return broken
 
     def _too_late(self, step: Step) -> InferenceError:
@@ -283,10 +286,13 @@ class SequenceQueues:
             self.effects.failures.append((step, error))
 
     def _pop(self, key: str) -> Step:
-        step = self._queues[key].popleft()
-        if not self._queues[key]:
+        step = (queue := self._queues[key]).popleft()
+        if not queue:
             del self._queues[key]
         if self._by_reply.get(step.reply) is step:
             del self._by_reply[step.reply]
-        self.effects.finished.append(step)
         return step
+
+
+def _milliseconds_left(step: Step, now: float) -> int:
+    return ceil(1000 * min(max(step.deadline - now, 0), LONGEST_SECONDS))

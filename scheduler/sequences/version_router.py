@@ -22,9 +22,12 @@ from ..weights import Weights
 from .checkpoint import Checkpoint
 from .dispatcher import Dispatcher
 from .open_streams import OpenStream, OpenStreams
-from .step_queues import SequenceQueues, Step
+from .step_queues import REMINDER_SECONDS, SequenceQueues
+from .steps import Step
 
-_REAP_GRAIN_SECONDS = _SETTLE_SECONDS = 0.01
+_REAP_GRAIN_SECONDS = 0.01
+# Steps that have been applied wait this long for a transaction to confirm them, and then leave the queue.
+_CONFIRM_SECONDS = 0.02
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 2.0
 _COUNTED: dict[str, int] = {Reason.EXPIRED: stats.REAPED, Reason.LOST: stats.LOST, Reason.MOVED: stats.MOVED}
 
@@ -50,7 +53,7 @@ class VersionRouter:
         self._log = log.bind(model=rule.model, version=version)
         self._work, self._reap_is_due = asyncio.Event(), asyncio.Event()
         self._next_tick, self._next_reap = Alarm(self._tick), Alarm(self._reap_is_due.set)
-        self._next_settling = Alarm(self._settle)
+        self._next_confirmation, self._arrivals = Alarm(self.wake), 0
         self._endings: list[tuple[str, ...]] = []
         # Sequences of format 1 with the tenants that have claimed them, until Redis has noted that.
         self.claims: list[tuple[str, str]] = []
@@ -58,7 +61,7 @@ class VersionRouter:
         self._instances: list[tuple[str, int]] = []
         self._to_check: set[str] = set()
         self._caught_up_at: float | None = None
-        self._has_taken_over = self._is_in_doubt = False
+        self._has_taken_over = self._is_in_doubt = self._has_ended = False
         self._forgets_loss_at = inf
 
     async def run(self) -> None:
@@ -72,7 +75,8 @@ class VersionRouter:
                 await self._transact()
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if self._is_in_doubt else _FIRST_RETRY_SECONDS
         finally:
-            for alarm in (self._next_tick, self._next_reap, self._next_settling):
+            self._has_ended = True
+            for alarm in (self._next_tick, self._next_reap, self._next_confirmation):
                 alarm.clear()
 
     async def reap(self, catch_up: Callable[[], Awaitable[None]]) -> None:
@@ -87,12 +91,17 @@ class VersionRouter:
 
     def add(self, step: Step) -> None:
         self.queues.add(step)
-        self._totals.row[stats.ARRIVALS] += 1
-        self._next_tick.set(step.deadline)
-        if self.queues.effects.orders:
-            self._flush()
-        elif self.queues.has_questions:
-            self.wake()
+        self._arrivals += 1
+        if step.deadline < self._next_tick.when:
+            self._next_tick.set(step.deadline)
+        if self._arrivals == 1:
+            asyncio.get_running_loop().call_soon(self._count_and_flush)
+
+    def _count_and_flush(self) -> None:
+        """Deals with all the steps that have come together."""
+        self._totals.row[stats.ARRIVALS] += self._arrivals
+        self._arrivals = 0
+        self._flush()
 
     def disown(self, reply: str, reason: Reason) -> None:
         """Ends a step or a stream whose caller has given up on it."""
@@ -105,19 +114,16 @@ class VersionRouter:
         self._cut(self.open_streams.hear(report))
         for key, generation, reason in report.get("broken", ()):
             self.end_later(key, Reason(reason), if_generation=generation)
-        for done in report["done"]:
-            self.queues.hear_done(*done)
-        self._next_settling.set(time.monotonic() + _SETTLE_SECONDS)
-        self._flush()
-
-    def _settle(self) -> None:
-        self.queues.stop_deferring()
+        going_on = set(report.get("going_on", ()))
+        for key, number, generation, is_answered, problem in report["done"]:
+            self.queues.hear_done(key, number, generation, is_answered, problem, key in going_on)
         self._flush()
 
     def wake(self) -> None:
         self._work.set()
 
     def end_later(self, key: str, reason: Reason, if_last_reply: str = "", if_generation: str = "") -> None:
+        self.queues.forget_slot(key)
         self._endings.append((key, reason.value, if_last_reply, if_generation))
         self.wake()
 
@@ -161,11 +167,20 @@ class VersionRouter:
         self._flush()
 
     def _flush(self) -> None:
-        self.dispatcher.carry_out(self.queues.take_effects(), self._checkpoint.turn)
+        if self._has_ended:
+            return
+        now = time.monotonic()
+        self.queues.advance(now)
+        if (effects := self.queues.take_effects()).orders:
+            self._next_tick.set(now + REMINDER_SECONDS)
+        self.dispatcher.carry_out(effects, self._checkpoint.turn)
         if self.queues.has_questions:
             self.wake()
+        elif self.queues.applied and not self._is_in_doubt:
+            self._next_confirmation.set(now + _CONFIRM_SECONDS)
 
     async def _transact(self) -> None:
+        self._next_confirmation.clear()
         waiters, self._waiting_for_transaction = self._waiting_for_transaction, []
         endings, self._endings, claimed = self._endings, [], len(self.claims)
         changed = len(self.open_streams.changes)
@@ -211,8 +226,7 @@ class VersionRouter:
             "streams": self.open_streams.changes,
             "instances": self._instances,
             "evicts": self._role.catalog.has_heard_everyone,
-            "queues": self.queues.questions(now),
-            "aborts": self.queues.aborts(),
+            **self.queues.questions(now, reaps=self._caught_up_at is not None),
         }
         starting = {split_key(key)[0] for key, (_, is_start, *_), *_ in fields["queues"] if is_start}
         fields["weights"] = {escape(tenant): self._weights.of(tenant) for tenant in starting}

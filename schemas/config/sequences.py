@@ -158,18 +158,22 @@ class SequenceRule:
         given = parameters if type(parameters) is dict else {}
         sequence_id = given.get("sequence_id")
         is_start, is_end = given.get("sequence_start", False), given.get("sequence_end", False)
+        if sequence_id and (type(is_start) is not bool or type(is_end) is not bool):
+            raise invalid("the parameters sequence_start and sequence_end must be true or false")
+        return Mark(self.key_for(sequence_id, tenant), is_start, is_end)
+
+    def key_for(self, sequence_id: Any, tenant: str = "") -> str:
+        """Raises for an id that the model does not take."""
         if not sequence_id:
             raise invalid(
                 f"inference request to model '{self.model}' must specify a non-zero or non-empty correlation ID, "
                 "as the parameter sequence_id"
             )
-        if type(is_start) is not bool or type(is_end) is not bool:
-            raise invalid("the parameters sequence_start and sequence_end must be true or false")
         if type(sequence_id) is int and 0 < sequence_id < ID_LIMITS.get(self.id_datatype, 1 << 64):
-            return Mark(key_of(sequence_id, tenant), is_start, is_end)
+            return key_of(sequence_id, tenant)
         takes_strings = self.id_datatype in ("", "BYTES")
         if type(sequence_id) is str and takes_strings and len(sequence_id.encode()) <= MAX_ID_BYTES:
-            return Mark(key_of(sequence_id, tenant), is_start, is_end)
+            return key_of(sequence_id, tenant)
         kinds = [f"a string of at most {MAX_ID_BYTES} bytes"] if takes_strings else []
         kinds += [] if self.id_datatype == "BYTES" else [f"a positive {self.id_datatype or 'UINT64'}"]
         raise invalid(

@@ -1,11 +1,17 @@
-"""Several requests of one form in one message: their reply tokens, their ids, and a column of data for each input."""
+"""Several requests of one form in one message: their reply tokens, their ids, and a column of data for each input.
+
+A pack of steps also has their sequence ids. It holds one step of each sequence, and none that starts or ends one.
+"""
 
 import re
 from typing import Any
 
+from ..errors import invalid
 from .messages import Request
 from .tensor import Tensor
 
+# What an answer has under `PACKABLE` where the requests are steps, which a router reads from packs.
+AS_STEPS = "steps"
 _MOST_MEMBERS = 256
 _TOKENS = re.compile(r"[0-9]{1,20}(?: [0-9]{1,20})*")
 _ID_TYPES = frozenset({str, int})
@@ -13,19 +19,33 @@ _ID_TYPES = frozenset({str, int})
 
 def pack_members(tokens: list[str], requests: list[Request]) -> list[Any]:
     columns = [b"".join([request.inputs[i].data for request in requests]) for i in range(len(requests[0].inputs))]
-    return [" ".join(tokens), [request.id for request in requests], columns]
+    members = [" ".join(tokens), [request.id for request in requests], columns]
+    if "sequence_id" in requests[0].parameters:
+        members.append([request.parameters["sequence_id"] for request in requests])
+    return members
+
+
+def _tokens_in(text: Any, ids: Any) -> list[str] | None:
+    if type(text) is str and type(ids) is list and _TOKENS.fullmatch(text) and _ID_TYPES.issuperset(map(type, ids)):
+        return tokens if len(tokens := text.split()) == len(ids) <= _MOST_MEMBERS else None
+    return None
+
+
+def steps_in(members: Any) -> tuple[list[str], list[str | int], list[Any]]:
+    """The tokens, ids and sequence ids in a pack of steps. Its tensors are not read."""
+    match members:
+        case [text, ids, _, list(sequences)] if (tokens := _tokens_in(text, ids)) and len(ids) == len(sequences):
+            return tokens, ids, sequences
+    raise invalid("'pack' is reserved")
 
 
 def parse_pack(members: Any, first: Request) -> list[tuple[str, Request]] | None:
     """Each member's token, and a request whose tensors are like those of `first`. None if it is not a pack."""
     match members:
-        case [str(text), list(ids), list(columns)] if _TOKENS.fullmatch(text) and _ID_TYPES.issuperset(map(type, ids)):
-            tokens = text.split()
+        case [text, ids, list(columns)] if (tokens := _tokens_in(text, ids)) and 0 < len(columns) == len(first.inputs):
+            tensors = []
         case _:
             return None
-    if not len(tokens) == len(ids) <= _MOST_MEMBERS or not 0 < len(columns) == len(first.inputs):
-        return None
-    tensors = []
     for like, column in zip(first.inputs, columns, strict=True):
         name, datatype, shape, size = like.name, like.datatype, like.shape, len(like.data)
         if datatype == "BYTES" or type(column) is not bytes or not 0 < len(column) == size * len(ids):

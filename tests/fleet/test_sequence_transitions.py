@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from inferfleet.runtime.redis.access import connect
-from inferfleet.runtime.redis.sequence_table import Commit, Deposed, SequenceTable
+from inferfleet.runtime.redis.sequence_table import Deposed, SequenceTable, commit_of
 from inferfleet.runtime.settings import Settings
-from inferfleet.scheduler.sequences.step_queues import SequenceQueues, Step
-from inferfleet.schemas.config.sequences import Reason, SequenceRule
+from inferfleet.scheduler.sequences.step_queues import SequenceQueues
+from inferfleet.scheduler.sequences.steps import Step
+from inferfleet.schemas.config.sequences import Reason, SequenceRule, origin_of
 from inferfleet.schemas.wire.names import Names
 
 SLOTS, BACKLOG, IDLE, TIMEOUT = 2, 2, 5, 20
@@ -36,6 +37,7 @@ def server(shared_cluster):
 class Sent:
     key: str
     number: int
+    reply: str
     is_start: bool
     is_end: bool
     stored_at: float
@@ -57,7 +59,9 @@ class Instance:
 
 
 class Fleet:
-    def __init__(self, server, saves_state):
+    def __init__(self, server, saves_state, is_own=False):
+        """`is_own` has the steps come from a gateway, which numbers them."""
+        self.is_own = is_own
         self.wait, connection, self.redis = server
         self.redis.flushall()
         self.rule = SequenceRule("m", IDLE, BACKLOG, 1e9, 600, saves_state)
@@ -71,12 +75,11 @@ class Fleet:
         self.endings = []
         for sent in self.sent:
             if sent.is_queued:
-                self.deliver(sent)
+                self.deliver(sent, is_again=True)
 
-    def deliver(self, sent):
-        step = Step(
-            sent.number, sent.key, sent.is_start, str(sent.number), sent.stored_at, sent.stored_at + TIMEOUT, sent
-        )
+    def deliver(self, sent, is_again=False):
+        step = Step(sent.number, sent.key, sent.is_start, sent.reply, sent.stored_at, sent.stored_at + TIMEOUT, sent)
+        step.origin, step.is_copy = origin_of(sent.reply), is_again and self.is_own
         self.queues.add(step)
         if sent.is_cancelled:
             self.queues.disown(step.reply, Reason.CANCELLED)
@@ -85,7 +88,17 @@ class Fleet:
         number = len(self.sent) + 1
         before = next((sent for sent in reversed(self.sent) if sent.key == key), None)
         history = [] if is_start else before.history if before and not before.is_end else [None]
-        self.sent.append(Sent(key, number, is_start, is_end, self.now, [*history, number]))
+        self.sent.append(
+            Sent(
+                key,
+                number,
+                f"gateway.{number}" if self.is_own else f"r{number}",
+                is_start,
+                is_end,
+                self.now,
+                [*history, number],
+            )
+        )
         self.deliver(self.sent[-1])
         return self.sent[-1]
 
@@ -93,18 +106,21 @@ class Fleet:
         listed = [(name, SLOTS) for name, instance in self.instances.items() if instance.is_listed]
         fields = {"now": round(self.now * 1000), "queue": "q", "leader": self.term, "takes_over": self.is_new}
         fields |= {"confirmed": self.confirmed, "endings": self.endings, "instances": listed, "evicts": True}
-        return {**fields, "queues": [], "aborts": [], "reaps_behind": 0, **changes}
+        return {**fields, "progress": [], "queues": [], "aborts": [], "reaps_behind": 0, **changes}
 
-    def transact(self):
-        self.queues.stop_deferring()
+    def transact(self, meanwhile=lambda: None):
+        self.advance()
         self.queues.tick(self.now)
-        self.result = self.wait(
-            self.table.transact(self.fields(queues=self.queues.questions(self.now), aborts=self.queues.aborts()))
-        )
+        self.sent_by_then = [sent for sent in self.sent if sent.is_queued]
+        self.result = self.wait(self.table.transact(self.fields(**self.queues.questions(self.now, reaps=True))))
+        meanwhile()
         self.confirmed, self.is_new, self.endings = self.result.number, False, []
-        self.sent_by_then = list(self.sent)
         self.ended += [tuple(event[1:]) for event in self.result.events if event[0] == "ended"]
         self.queues.apply(self.result.events, self.now)
+        self.advance()
+
+    def advance(self):
+        self.queues.advance(self.now)
         effects = self.queues.take_effects()
         for step, error in effects.failures:
             step.parcel.answers.append(error)
@@ -120,32 +136,35 @@ class Fleet:
         sent, slot = instance.orders.pop(0)
         generation, state, last = instance.memory.get(sent.key, (None, None, 0))
         if generation == slot.generation and sent.number <= last:
-            return self.queues.hear_done(sent.key, last, generation, False, "")
+            return self.queues.hear_done(sent.key, last, generation, False, "", False)
         if sent.is_start:
             state = []
         elif generation != slot.generation:
             ((current, saved),) = self.wait(self.table.read([sent.key], "generation", "state"))
             if current != slot.generation.encode() or not saved:
-                return self.queues.hear_done(sent.key, sent.number, slot.generation, False, "no state")
+                return self.queues.hear_done(sent.key, sent.number, slot.generation, False, "no state", False)
             state = json.loads(saved)
         state = [*state, sent.number]
         instance.memory[sent.key] = (slot.generation, state, sent.number)
         data = json.dumps(state).encode()
-        place = (sent.key, slot.generation, "q", sent.number, str(sent.number), "", 0)
-        commit = Commit(*place, data, data if self.rule.saves_state else b"", "ended" if sent.is_end else "")
-        (counts,) = self.wait(self.table.commit([commit]))
+        place = (sent.key, slot.generation, "q", sent.number, sent.reply, self.is_own)
+        commit = commit_of(*place, data, data if self.rule.saves_state else b"", "ended" if sent.is_end else "")
+        (counts,) = self.wait(self.table.commit([commit], self.confirmed))
         if dies_before_answering:
             instance.is_listed, instance.orders = False, []
             return None
         if counts:
             sent.answers.append(state)
-        return self.queues.hear_done(sent.key, sent.number, slot.generation, bool(counts), "")
+        self.queues.hear_done(sent.key, sent.number, slot.generation, bool(counts), "", counts and not sent.is_end)
+        return self.advance()
 
     def settle(self):
         self.transact()
         while (
-            busy := [name for name, instance in self.instances.items() if instance.orders]
-        ) or self.queues.has_questions:
+            (busy := [name for name, instance in self.instances.items() if instance.orders])
+            or self.queues.has_questions
+            or self.queues.applied
+        ):
             for name in busy:
                 self.run(name)
             self.transact()
@@ -159,9 +178,9 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.server, self.fleet = server, None
 
-    @initialize(saves_state=st.booleans())
-    def open(self, saves_state):
-        self.fleet = Fleet(self.server, saves_state)
+    @initialize(saves_state=st.booleans(), is_own=st.booleans())
+    def open(self, saves_state, is_own):
+        self.fleet = Fleet(self.server, saves_state, is_own)
         self.fleet.transact()
 
     @rule(key=ids, more=st.integers(0, 2), is_end=st.booleans())
@@ -179,7 +198,7 @@ class Machine(RuleBasedStateMachine):
     def cancel(self, pick):
         if queued := [sent for sent in self.fleet.sent if sent.is_queued]:
             (sent := queued[pick % len(queued)]).is_cancelled = True
-            self.fleet.queues.disown(str(sent.number), Reason.CANCELLED)
+            self.fleet.queues.disown(sent.reply, Reason.CANCELLED)
 
     @rule(seconds=st.sampled_from([1, IDLE - 1, IDLE + 1, TIMEOUT + 1]))
     def abandon_everything_for(self, seconds):
@@ -189,6 +208,18 @@ class Machine(RuleBasedStateMachine):
     def run_a_step(self, pick, dies):
         if busy := [name for name, instance in self.fleet.instances.items() if instance.orders]:
             self.fleet.run(busy[pick % len(busy)], dies)
+
+    @rule(picks=st.lists(picks, max_size=6), is_overtaken=st.booleans())
+    def go_on(self, picks, is_overtaken):
+        """Steps come and run between two transactions, or while the reply to one is on its way."""
+
+        def run_steps():
+            for pick in picks:
+                self.step(pick, is_end=False)
+                self.fleet.advance()
+                self.run_a_step(pick, dies=False)
+
+        self.fleet.transact(run_steps) if is_overtaken else run_steps()
 
     @rule()
     def run_everything(self):
@@ -330,7 +361,7 @@ def test_a_late_cancel_ends_its_own_sequence_and_never_a_newer_one(fleet):
     for key in ("i1", "i2", "i2"):
         fleet.send(key, is_start=True)
     fleet.settle()
-    fleet.endings = [("i1", "cancelled", "1"), ("i2", "cancelled", "2")]
+    fleet.endings = [("i1", "cancelled", "r1"), ("i2", "cancelled", "r2")]
     steps = [fleet.send("i1"), fleet.send("i2")]
     fleet.settle()
     assert "was cancelled" in steps[0].answers[0].message and steps[1].answers == [[3, 5]]
@@ -359,7 +390,7 @@ def test_a_step_that_its_producer_sends_again_is_not_applied_again(fleet):
 def test_late_copies_of_an_answered_step_leave_its_sequence_alone(fleet):
     fleet.send("i1", is_start=True)
     fleet.settle()
-    fleet.redis.hset(f"{fleet.table.key}:id:i1", mapping={"by:gateway": 7, "reply": "3"})
+    fleet.redis.hset(f"{fleet.table.key}:id:i1", mapping={"by:gateway": 7, "reply": "r3"})
     copies = [fleet.send("i1") for _ in range(2)]
     for step in fleet.queues.steps():
         step.origin, step.is_copy, step.deadline = ("gateway", 7), True, fleet.now

@@ -18,6 +18,7 @@ from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.envelope import Envelope, count_invalid, open_request, refuse_unopened
 from ...runtime.queue.fetching import TicketFetcher
+from ...runtime.queue.members import member_subjects
 from ...runtime.queue.overtaking import first_stored
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import check_ticket, map_ticket
@@ -26,7 +27,7 @@ from ...scheduler.policy.cancellations import Cancellations
 from ...schemas.config.model_config import is_decoupled
 from ...schemas.config.queue_policy import NO_POLICY, QueuePolicy
 from ...schemas.config.signature import Fit
-from ...schemas.errors import Code, InferenceError, cancelled, expired
+from ...schemas.errors import Code, InferenceError, cancelled, expired, invalid
 from ...schemas.wire.messages import Body, Request
 from ...schemas.wire.names import is_reply_subject
 from ...schemas.wire.packs import parse_pack
@@ -182,6 +183,41 @@ class Intake:
         record.step = step
         self._admit(record, queued, delivery, now, fault)
 
+    def receive_steps(
+        self, steps: dict[int, OrderedStep], data: bytes, ack_subject: str, delivery: Delivery, now: float
+    ) -> None:
+        """Takes steps by their places in a pack, whose envelope and members their router has checked."""
+        envelope, queued, fault = open_request(data, "")
+        whole = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
+        inbox, (text, ids, _, sequence_ids) = envelope.reply.rpartition(".")[0] + ".", queued.pack
+        shared, requests = (whole.epoch, 0, whole.stored_at, whole.deadline, True), None
+        try:
+            first = request_of(queued, None, self._limits, queued.tenant)
+            first.parameters = {**first.parameters, "sequence_id": sequence_ids[next(iter(steps))]}
+            fit = self._model.signature.check(first)
+            self._model.prepare(first)
+            requests, shared = parse_pack(queued.pack[:3], first), (*shared, inf, fit.rows, fit.key)
+        except InferenceError as error:
+            fault = fault or error
+        members = requests or [(token, Request([], tenant=whole.request.tenant)) for token in text.split()]
+        records = []
+        for (place, step), subject in zip(steps.items(), member_subjects(ack_subject, steps), strict=True):
+            token, request = members[place]
+            records.append(record := Record(Envelope(inbox + token, ids[place], False), request, subject, *shared))
+            record.step = step
+        self._table.add(records)
+        for record in records if self._loop.briefing.quarantined else ():
+            self._note_quarantine(record, Delivery.parse(record.ack_subject))
+        if requests and not fault:
+            self.next_stage(records)
+            return
+        for record in records:
+            self._refuse(record, fault or invalid("'pack' is reserved"))
+
+    def _note_quarantine(self, record: Record, delivery: Delivery) -> None:
+        if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:
+            record.key, record.is_quarantined = delivery.identity, True
+
     def _new_record(
         self,
         envelope: Envelope,
@@ -217,8 +253,7 @@ class Intake:
         self, record: Record, queued: QueuedRequest, delivery: Delivery, now: float, fault: InferenceError | None
     ) -> None:
         self._table.add([record])
-        if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:
-            record.key, record.is_quarantined = delivery.identity, True
+        self._note_quarantine(record, delivery)
         if self._traces:
             self._traces.begin(record, {"traceparent": queued.traceparent, "tracestate": queued.tracestate})
         if record.deadline <= now:

@@ -1,13 +1,12 @@
 """A sequence and its steps, as the instance that owns it knows them."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from ....schemas.config.sequences import SequenceId
 from ....schemas.wire.tensor import Tensor
 
 
-@dataclass(slots=True, eq=False)
-class Owned:
+class Owned(Struct, eq=False):
     key: str
     generation: str
     slot: int
@@ -19,8 +18,7 @@ class Owned:
     open_streams: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class OrderedStep:
+class OrderedStep(Struct, eq=False):
     sequence: Owned
     queue: str
     number: int
@@ -28,6 +26,8 @@ class OrderedStep:
     is_end: bool = False
     # What the caller asked for, which may leave out the state.
     outputs: tuple[str, ...] = ()
+    # It has been committed, and has not ended its sequence.
+    goes_on: bool = False
     is_reported: bool = False
     # The router has another step of its sequence.
     is_followed: bool = False

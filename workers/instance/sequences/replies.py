@@ -9,14 +9,16 @@ from typing import Any
 from ....runtime.process import spawn
 from ....runtime.queue import tickets
 from ....runtime.redis.access import connect
-from ....runtime.redis.sequence_table import Commit, RedisAway, SequenceTable
+from ....runtime.redis.sequence_table import Commit, RedisAway, SequenceTable, commit_of
 from ....runtime.telemetry.stats import ModelStats
-from ....schemas.config.sequences import Reason, SequenceRule, origin_of
+from ....schemas.config.sequences import Reason, SequenceRule
 from ....schemas.errors import Code, InferenceError, cancelled
+from ....schemas.wire.answers import PACKABLE, encode_plain
 from ....schemas.wire.messages import Body, failure_body, pack, tensors_as_bytes
+from ....schemas.wire.packs import AS_STEPS
 from ...model.loaded import Model
 from ...model.outcomes import Execution, Outcome, Result
-from ..record import ANSWERING, Record
+from ..record import ANSWERING, ENDED, Record
 from ..replies import Replies
 from ..table import Ending, RequestTable
 from .owned import OrderedStep
@@ -38,7 +40,7 @@ class StepReplies(Replies):
         self.stored = SequenceTable(connect(launch.settings, _REDIS_PATIENCE_SECONDS), names, rule, launch.version)
         self._tensors, self._model, self._saves_state = model.sequence_tensors, model, rule.saves_state
         self._router, self._version_number = names.router(launch.spec.name), launch.version
-        self._uncommitted: list[tuple[Record, Commit]] = []
+        self._uncommitted: list[tuple[Record, Commit, str]] = []
         self._after_commit: list[Callable[[], None]] = []
         # At which the router reaches this instance.
         self.address = secrets.token_hex(8)
@@ -46,6 +48,12 @@ class StepReplies(Replies):
         # The detached steps, as the router knows them.
         self._open: dict[Record, tuple[Any, ...]] = {}
         self._is_committing = False
+        # The number of the router's latest transaction.
+        self.turn = 0
+
+    def note_router(self, *, takes_packs: bool) -> None:
+        if self._packable:
+            self._packable[PACKABLE] = takes_packs and AS_STEPS
 
     def answer(self, records: list[Record], execution: Execution) -> None:
         if ANSWERING in [record.state for record in records]:
@@ -53,28 +61,29 @@ class StepReplies(Replies):
             kept = [pair for pair in zip(records, execution.outcomes, strict=True) if pair[0].state is not ANSWERING]
             records, execution = [pair[0] for pair in kept], execution._replace(outcomes=[pair[1] for pair in kept])
         served, outcomes = self.served_by(records, execution), execution.outcomes
+        # What a model did to its own state before it raised is unknown.
+        is_spoilt = execution.has_raised and not self._model.may_run_again
         for index, record in enumerate(records):
-            if record.is_ended or step_of(record).is_detached:
+            if record.state is ENDED or (step := step_of(record)).is_detached:
                 continue
-            outcome = outcomes[index] = self._keep_state(step_of(record), outcomes[index])
-            if isinstance(outcome, InferenceError):
-                body = failure_body(record.envelope.id, outcome)
-            else:
-                timings = {**served, "queue_us": int((execution.started - record.stored_at) * 1e6)}
-                body = self.answer_body(outcome, timings)
-                is_small = tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT
-                # The end of a stream is no answer by itself.
-                if not outcome.marks and (self._saves_state or is_small):
-                    body["outputs"] = tensors_as_bytes(outcome.outputs)
-                else:
-                    body = {}
-            # What a model did to its own state before it raised is unknown.
-            is_spoilt = execution.has_raised and not self._model.may_run_again
-            self._record(
-                record, body, Reason.FAILED if is_spoilt else Reason.ENDED if step_of(record).is_end else "", True
+            outcome = outcomes[index] = self._keep_state(step, outcomes[index])
+            kept = self._to_keep(
+                record, outcome, {**served, "queue_us": int((execution.started - record.stored_at) * 1e6)}
             )
+            self._record(record, kept, Reason.FAILED if is_spoilt else Reason.ENDED if step.is_end else "", True)
         self._table.move(records, ANSWERING)
         self._commit_then(partial(super().answer, records, execution))
+
+    def _to_keep(self, record: Record, outcome: Outcome, served: Body) -> bytes:
+        """The answer as Redis keeps it, for a step that is sent again."""
+        if isinstance(outcome, InferenceError):
+            return pack(failure_body(record.envelope.id, outcome))
+        # The end of a stream is no answer by itself.
+        if outcome.marks or not (self._saves_state or tickets.total_bytes(outcome.outputs) <= tickets.INLINE_LIMIT):
+            return b""
+        if outcome.parameters:
+            return pack({**self.answer_body(outcome, served), "outputs": tensors_as_bytes(outcome.outputs)})
+        return encode_plain("", self._model_name, self._version, served, outcome.outputs)
 
     def _keep_state(self, step: OrderedStep, outcome: Outcome) -> Outcome:
         if isinstance(outcome, InferenceError):
@@ -105,9 +114,7 @@ class StepReplies(Replies):
                     continue
                 # A sequence outlives an invalid step, as it does one that a gateway refuses, unless that was its start.
                 is_harmless = error.code is Code.INVALID_ARGUMENT and not step_of(record).is_start
-                self._record(
-                    record, failure_body(record.envelope.id, error), "" if is_harmless else Reason.FAILED, False
-                )
+                self._record(record, self._to_keep(record, error, {}), "" if is_harmless else Reason.FAILED, False)
             self._commit_then(partial(super().fail, failed, error))
 
     def fail_unrecorded(self, records: list[Record], error: InferenceError) -> None:
@@ -133,7 +140,7 @@ class StepReplies(Replies):
         step = step_of(record)
         step.is_detached = True
         step.sequence.open_streams += 1
-        self._record(record, {}, Reason.ENDED if step.is_end else "", True)
+        self._record(record, b"", Reason.ENDED if step.is_end else "", True)
         self._commit_then(tell_router)
 
     def report_all_streams(self) -> None:
@@ -150,6 +157,8 @@ class StepReplies(Replies):
     def report(self, step: OrderedStep, *, is_answered: bool = False, problem: str = "") -> None:
         step.is_reported = True
         self._report("done", (step.sequence.key, step.number, step.sequence.generation, is_answered, problem))
+        if step.goes_on and is_answered:
+            self._report("going_on", step.sequence.key)
 
     def _report(self, kind: str, entry: Any) -> None:
         if not self._reports:
@@ -174,16 +183,14 @@ class StepReplies(Replies):
             elif ending in (Ending.ANSWERED, Ending.FAILED):
                 self.report(step, is_answered=True)
 
-    def _record(self, record: Record, answer: Body, ending: str, has_run: bool) -> None:
-        step, reply = step_of(record), record.envelope.reply
-        # For a model with state of its own an empty list is saved, from which no other instance can go on.
-        tensors = (step.sequence.state or []) if self._model.saves_state else []
-        state = pack(tensors_as_bytes(tensors)) if has_run and self._saves_state and not ending else b""
-        origin = origin_of(reply) if record.is_grouped else ("", 0)
+    def _record(self, record: Record, answer: bytes, ending: str, has_run: bool) -> None:
+        step, state = step_of(record), b""
+        if self._saves_state and has_run and not ending:
+            # For a model with state of its own an empty list is saved, from which no other instance can go on.
+            state = pack(tensors_as_bytes((step.sequence.state or []) if self._model.saves_state else []))
         place = (step.sequence.key, step.sequence.generation, step.queue, step.number)
-        self._uncommitted.append(
-            (record, Commit(*place, reply, *origin, pack(answer) if answer else b"", state, str(ending)))
-        )
+        commit = commit_of(*place, record.envelope.reply, record.is_grouped, answer, state, str(ending))
+        self._uncommitted.append((record, commit, ending))
 
     def _commit_then(self, answer: Callable[[], None]) -> None:
         self._after_commit.append(answer)
@@ -197,12 +204,16 @@ class StepReplies(Replies):
                 (self._uncommitted, []),
                 (self._after_commit, []),
             )
-            counted, problem = await self._commit([commit for _, commit in steps]) if steps else ([], "")
-            for (record, _), does_count in zip(steps, counted, strict=True):
-                if not does_count:
+            counted, problem = await self._commit([commit for _, commit, _ in steps]) if steps else ([], "")
+            for (record, _, ending), does_count in zip(steps, counted, strict=True):
+                if does_count:
+                    step_of(record).goes_on = not ending
+                else:
                     self.give_up(record, problem)
             for answer in answers:
                 answer()
+            self._send_reports()
+            self._bus.send_now()
         self._is_committing = False
 
     async def _commit(self, commits: list[Commit]) -> tuple[list[int], str]:
@@ -210,7 +221,7 @@ class StepReplies(Replies):
         # A model that held the interpreter can make one try time out, and a repeat is safe.
         for _ in range(2):
             try:
-                return await self.stored.commit(commits), ""
+                return await self.stored.commit(commits, self.turn), ""
             except RedisAway as error:
                 problem = f"its instance cannot write to Redis: {error}"
         return [0] * len(commits), problem

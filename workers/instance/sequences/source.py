@@ -27,6 +27,9 @@ from .detaching import detach_followed_steps
 from .owned import OrderedStep, Owned
 from .replies import StepReplies, step_of
 
+# What a message brings: one step, or a pack's by their places.
+Steps = OrderedStep | dict[int, OrderedStep]
+
 
 class RouterSource:
     def __init__(self, loop: Loop, steps: StepReplies, next_stage: Stage) -> None:
@@ -39,7 +42,6 @@ class RouterSource:
         self._latest: dict[str, OrderedStep] = {}
         self._by_slot: dict[int, Owned] = {}
         self._ids_for_model: set[SequenceId] = set()
-        self._latest_turn = 0
         self._unrestored: list[Record] = []
         # Implicit state comes with a step's last response, so the next step has to wait for that.
         if is_decoupled(model.config) and not self._tensors.state_outputs:
@@ -83,43 +85,55 @@ class RouterSource:
             self._steps.fail(self._loop.table.with_reply(body["cancel"]), cancelled())
             return
         # A router that has been replaced may still be talking.
-        if body["turn"] < self._latest_turn:
+        if body["turn"] < self._steps.turn:
             return
-        self._latest_turn, now = body["turn"], time.monotonic()
-        for key, generation, *rest in body["orders"]:
-            if len(rest) > 1:
-                self._take_step(key, generation, body["queue"], now, *rest)
-            elif (owned := self._owned.get(key)) and generation in (owned.generation, ""):
-                self._let_go(owned, rest[0])
+        self._steps.turn, queue, packs = body["turn"], body["queue"], body.get("packs", {})
+        self._steps.note_router(takes_packs="packs" in body)
+        # By acknowledgement subject: the message's delivery, and its steps by their places.
+        taken = {subject: (Delivery.parse(subject), dict[int, OrderedStep]()) for subject in packs}
+        for order in body["orders"]:
+            if len(order) == 3:
+                if (owned := self._owned.get(order[0])) and order[1] in (owned.generation, ""):
+                    self._let_go(owned, order[2])
+                continue
+            key, generation, slot, is_start, ack_subject, content = order
+            delivery, members = taken.get(ack_subject) or (Delivery.parse(ack_subject), None)
+            if not (step := self._take_step(key, generation, slot, is_start, queue, delivery.sequence)):
+                continue
+            if members is None:
+                self._receive(step, content, ack_subject, delivery)
+            else:
+                members[content] = step
+        for ack_subject, (delivery, members) in taken.items():
+            self._receive(members, packs[ack_subject], ack_subject, delivery)
         for key, number in body.get("followed", ()):
             if (latest := self._latest.get(key)) and latest.number == number:
                 latest.is_followed = True
         self._loop.wake()
 
     def _take_step(
-        self,
-        key: str,
-        generation: str,
-        queue: str,
-        now: float,
-        slot: int,
-        is_start: bool,
-        ack_subject: str,
-        data: bytes | None,
-    ) -> None:
-        owned, delivery = self._owned.get(key), Delivery.parse(ack_subject)
+        self, key: str, generation: str, slot: int, is_start: bool, queue: str, number: int
+    ) -> OrderedStep | None:
+        """None for an order that it has had before."""
+        owned = self._owned.get(key)
         if owned is None or owned.generation != generation:
             owned = self._own(key, generation, slot)
-        elif (latest := self._latest[key]).queue == queue and delivery.sequence <= latest.number:
+        elif (latest := self._latest[key]).queue == queue and number <= latest.number:
             if latest.is_reported:
                 self._steps.report(latest, is_answered=latest.is_applied)
-            return
-        step = self._latest[key] = OrderedStep(owned, queue, delivery.sequence, is_start)
+            return None
+        step = self._latest[key] = OrderedStep(owned, queue, number, is_start)
         step.follows_open_stream = owned.open_streams > 0
+        return step
+
+    def _receive(self, steps: Steps, data: bytes | None, ack_subject: str, delivery: Delivery) -> None:
         if data is None:
-            spawn(self._read_step(step, ack_subject, delivery))
-        else:
-            self._intake.receive_step(step, data, ack_subject, delivery, now)
+            spawn(self._read_steps(steps, ack_subject, delivery))
+        elif isinstance(steps, OrderedStep):
+            if self._is_current(steps.sequence):
+                self._intake.receive_step(steps, data, ack_subject, delivery, time.monotonic())
+        elif current := {place: step for place, step in steps.items() if self._is_current(step.sequence)}:
+            self._intake.receive_steps(current, data, ack_subject, delivery, time.monotonic())
 
     def _own(self, key: str, generation: str, slot: int) -> Owned:
         for former in {self._owned.get(key), self._by_slot.get(slot)}:
@@ -151,39 +165,43 @@ class RouterSource:
     def _is_current(self, owned: Owned) -> bool:
         return self._owned.get(owned.key) is owned
 
-    async def _read_step(self, step: OrderedStep, ack_subject: str, delivery: Delivery) -> None:
+    async def _read_steps(self, steps: Steps, ack_subject: str, delivery: Delivery) -> None:
         try:
             stored = await jetstream.read(
                 self._bus, self._bus.names.stream(self._sequences.model), seq=delivery.sequence
             )
         except BROKER_ERRORS:
             stored = None
-        if stored is None:
-            self._steps.report(step, problem="its instance cannot read the step from the queue")
-        elif self._is_current(step.sequence):
-            self._intake.receive_step(step, stored.data, ack_subject, delivery, time.monotonic())
+        if stored:
+            self._receive(steps, stored.data, ack_subject, delivery)
             self._loop.wake()
+            return
+        for step in [steps] if isinstance(steps, OrderedStep) else steps.values():
+            self._steps.report(step, problem="its instance cannot read the step from the queue")
 
     def _add_state(self, records: list[Record]) -> None:
         """The stage that gives a step its controls and its implicit state."""
-        (record,) = records
-        step, request = step_of(record), record.request
-        owned = step.sequence
-        if step.is_start:
-            owned.state = self._tensors.initial_state
-        if owned.state is not None:
-            mark = self._sequences.mark(request.parameters)
-            request.parameters["sequence_id"] = owned.id_for_model
-            step.is_end, step.outputs = mark.is_end, request.outputs
-            self._tensors.dress(request, mark, owned.id_tensors, owned.state)
-            record.key = (record.key, *[tensor.shape for tensor in owned.state])
-            self._next_stage(records)
-        elif self._model.saves_state:
-            if not self._unrestored:
-                spawn(self._restore())
-            self._unrestored.append(record)
-        else:
-            self._steps.give_up(record, "its instance no longer has its state")
+        ready, dress = [], self._tensors.dress
+        for record in records:
+            step, request = step_of(record), record.request
+            owned = step.sequence
+            if step.is_start:
+                owned.state = self._tensors.initial_state
+            if (state := owned.state) is not None:
+                # A pack's members share theirs.
+                request.parameters = {**request.parameters, "sequence_id": owned.id_for_model}
+                step.is_end, step.outputs = request.parameters.get("sequence_end") is True, request.outputs
+                dress(request, step, owned.id_tensors, state)
+                if state:
+                    record.key = (record.key, *[tensor.shape for tensor in state])
+                ready.append(record)
+            elif self._model.saves_state:
+                if not self._unrestored:
+                    spawn(self._restore())
+                self._unrestored.append(record)
+            else:
+                self._steps.give_up(record, "its instance no longer has its state")
+        self._next_stage(ready)
 
     async def _restore(self) -> None:
         records, self._unrestored = self._unrestored, []

@@ -1,16 +1,16 @@
 """The tensors that a step gets from the server and not from its caller: control inputs and implicit state."""
 
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from ....schemas.config.model_config import Config, datatype_of, fits
 from ....schemas.config.sequences import Mark, controls_of, id_in
 from ....schemas.errors import Code, ConfigError, InferenceError
 from ....schemas.wire.messages import Request
 from ....schemas.wire.tensor import DATATYPES, Tensor, join_strings, make_tensor
+from .owned import OrderedStep
 
 
 def _zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
@@ -20,6 +20,11 @@ def _zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
 
 def _tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
     return make_tensor(name, datatype, shape, data)
+
+
+@lru_cache(64)
+def _joined(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(first + second))
 
 
 class SequenceTensors:
@@ -62,10 +67,10 @@ class SequenceTensors:
         control = self._id_control
         return [_tensor(control.name, control.datatype, (*self._batch, 1), [id_in(key)])] if control else []
 
-    def dress(self, request: Request, mark: Mark, id_tensors: list[Tensor], state: list[Tensor]) -> None:
+    def dress(self, request: Request, mark: Mark | OrderedStep, id_tensors: list[Tensor], state: list[Tensor]) -> None:
         request.inputs = [*request.inputs, *self._flags[mark.is_start, mark.is_end], *id_tensors, *state]
         if self.state_outputs:
-            request.outputs = tuple(dict.fromkeys((*request.outputs, *self.state_outputs)))
+            request.outputs = _joined(request.outputs, self.state_outputs)
 
     def filler(self, like: Request) -> Request:
         """Stands in a slot that has no step, so that the other slots keep their places in the batch."""
@@ -82,11 +87,12 @@ class SequenceTensors:
     def next_state(self, state: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """A state that the model leaves out stays as it was."""
         given = {tensor.name: tensor for tensor in outputs}
-        updated = [
-            replace(new, name=old.name) if (new := given.get(name)) else old
-            for old, name in zip(state, self.state_outputs, strict=True)
-        ]
-        if not self.fits(updated):
+        updated, is_alike = [], True
+        for old, name in zip(state, self.state_outputs, strict=True):
+            new = given.get(name, old)
+            updated.append(Tensor(old.name, new.datatype, new.shape, new.data))
+            is_alike = is_alike and new.shape == old.shape and new.datatype == old.datatype
+        if not is_alike and not self.fits(updated):
             found = [
                 f"{name} {t.datatype} {list(t.shape)}" for name, t in zip(self.state_outputs, updated, strict=True)
             ]
