@@ -13,7 +13,7 @@ from inferfleet.client import AsyncClient
 from support.ports import free_port
 from support.processes import is_listening
 from support.sequences import PATIENT, STATE, Tally, cause, controls, output, step
-from support.waiting import until, wait_until
+from support.waiting import PATIENCE, until, wait_until
 
 BATCHING = f"{PATIENT} oldest {{ max_candidate_sequences: 64 }}"
 MODELS = {"saved": f"{BATCHING} {STATE}", "own": BATCHING}
@@ -56,6 +56,13 @@ def second_worker(fleet):
 
 async def start_both(producer, sequence_id=1):
     return [await producer.ask(model, step(sequence_id, 5, start=True)) for model in ("saved", "own")]
+
+
+async def emptied(producer):
+    """Waits until every step has been acknowledged."""
+    async with asyncio.timeout(PATIENCE):
+        while await producer.stored("own") or await producer.stored("saved"):
+            await asyncio.sleep(0.01)
 
 
 async def sums_of_both(producer, sequence_id=1):
@@ -158,7 +165,7 @@ async def test_steps_apply_once_and_in_order_while_their_router_is_replaced(flee
     for steps in sent.values():
         assert list(map(output, await asyncio.gather(*steps))) == list(range(1, 61))
     assert fleet.own.runs_of(1) == 4 * 60
-    await until(lambda: fleet.depth("own") == fleet.depth("saved") == 0)
+    await emptied(producer)
 
 
 async def test_a_step_that_waited_in_the_queue_for_a_router_was_not_idle(cluster):
@@ -190,7 +197,7 @@ def test_steps_of_one_sequence_may_pass_through_different_gateways(fleet):
 
 async def test_without_redis_steps_fail_clearly_and_only_their_sequences_are_lost(fleet, producer):
     await start_both(producer, 1), await start_both(producer, 2)
-    await until(lambda: fleet.depth("own") == fleet.depth("saved") == 0)
+    await emptied(producer)
     with redis.Redis(port=fleet.redis_port) as store:
         store.save()
     fleet.store.kill()
@@ -212,7 +219,7 @@ async def test_a_redis_that_has_lost_writes_loses_sequences_and_never_answers_wr
         with redis.Redis(port=fleet.redis_port) as store:
             store.save()
     assert await sums_of_both(producer) == [6, 6]
-    await until(lambda: fleet.depth("own") == fleet.depth("saved") == 0)
+    await emptied(producer)
     fleet.store.kill()
     if others == "restart":
         fleet.planner.kill(), fleet.staff.kill()
