@@ -172,11 +172,14 @@ class Streams:
         now, rows, count = time.monotonic(), records[0].rows, sum([record.state is STREAMING for record in records])
         if not count:
             return
-        for outcome in outcomes:
+        for record, outcome in zip(records, outcomes, strict=True):
+            # One that is answered by ticket ends later, and must not keep others out meanwhile.
+            self.close(record)
             if isinstance(outcome, Result):
                 self._model.reshape_outputs(outcome)
         self._replies.answer(records, Execution([*outcomes], started, started, now, now, batch_rows=rows))
         self._totals.count_batch(rows, 0, int((now - started) * 1e6), 0, times=count)
+        self._on_change()
 
     def _finish(self, stream: _Stream, outcome: Outcome | None) -> None:
         record = stream.record

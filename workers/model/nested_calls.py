@@ -138,7 +138,7 @@ class NestedCalls:
     def call_each(
         self, model: str, version: int | None, requests: list[Request], parents: list[Record], on_ends: OnEnds
     ) -> None:
-        """Makes one call for each parent. They agree in `parents.CALL_TERMS`. Each call has its own parent's deadline.
+        """Makes one call for each parent, with its deadline. The parents agree in their `CALL_TERMS`.
 
         `on_ends` is told later, and at once of all those whose outcomes have come together.
         """
