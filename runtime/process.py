@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_TIMERSLACK, _PR_SET_CHILD_SUBREAPER = 1, 29, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANCEL_AGAIN_SECONDS = 0.05
 _STEADY_SECONDS = 10.0
@@ -207,12 +207,22 @@ class Child:
     Starting raises one of `SPAWN_ERRORS` when the host or this process is out of descriptors, memory or processes.
     """
 
-    def __init__(self, command: list[str] | int, **options: Any) -> None:
-        """In place of a command, it takes the id of a process that has been adopted."""
+    def __init__(self, command: list[str] | int, *, timer_slack_ns: int = 0, **options: Any) -> None:
+        """In place of a command, it takes the id of a process that has been adopted.
+
+        `timer_slack_ns` is how late Linux may end the child's sleeps.
+        """
+        parent = os.getpid()
+
+        def prepare() -> None:
+            die_with_parent(parent)
+            if timer_slack_ns and sys.platform == "linux":
+                _libc.prctl(_PR_SET_TIMERSLACK, timer_slack_ns)
+
         if isinstance(command, int):
             process, self.pid = None, command
         else:
-            process = subprocess.Popen(command, preexec_fn=functools.partial(die_with_parent, os.getpid()), **options)
+            process = subprocess.Popen(command, preexec_fn=prepare, **options)
             self.pid = process.pid
         self._status: int | None = None
         self._ended = asyncio.Event()

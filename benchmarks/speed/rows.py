@@ -72,7 +72,7 @@ ONE_INSTANCE = grid(batch=(16, 8, 32, 64), window_us=(0, 1000))
 SMALL = [*ONE_INSTANCE, *grid(batch=(8, 16, 32), instances=(2,))]
 ALONE = grid(batch=(1, 64))
 IMAGES = grid(batch=(1, 4, 8, 16), instances=(1, 2))
-SENTENCES = [*grid(batch=(4, 8, 16), threads=(2,)), *grid(batch=(4, 8, 16), instances=(2,))]
+SENTENCES = [*grid(batch=(4, 8, 16), threads=(2,)), *grid(batch=(4, 8, 16), window_us=(0, 3000), instances=(2,))]
 MIXED = [Settings(batch=1, threads=2), *grid(batch=(1, 8), instances=(2,)), Settings(2, instances=2, ragged=True)]
 BY_LENGTH = [settings._replace(by_length=True) for settings in reversed(SENTENCES)]
 STEPS = grid(batch=(64, 32, 16), window_us=(0, 1000))
@@ -100,7 +100,7 @@ ROWS = {
             MEMORY: Side(in_memory, work.small, 64, load=over_grpc),
             TRITON: Side(triton, work.small, 64, SMALL, over_grpc),
         },
-        [Ratio(OURS, TRITON, 0.7), Ratio(MEMORY, TRITON)],
+        [Ratio(OURS, TRITON, 1.8), Ratio(MEMORY, TRITON)],
     ),
     "one-caller": with_more(
         beside_rivals("One caller", work.small, 1, 0.6, ALONE), {}, Ratio(OURS, "", at_most=3, figure="p99_over_p50")

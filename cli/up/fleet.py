@@ -75,6 +75,7 @@ class _Part:
     environment: dict[str, str]
     # Brokers are chatty, so their output is kept and shown only if they fail.
     output: Path | None = None
+    timer_slack_ns: int = 0
     child: Child | None = None
 
 
@@ -222,7 +223,8 @@ class Fleet:
         flags = ["-c", f"{scratch}/nats.conf", "-a", options.nats_host, "-p", str(options.nats_port)]
         # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
         threads = {"GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2))}
-        return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log")
+        # Go's monitor thread asks to be woken every 20 us while there is work, at a quarter of the broker's CPU.
+        return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log", 500_000)
 
     def _redis_part(self, server: Program, scratch: Path) -> _Part:
         # Not a flag, which a process list would show.
@@ -311,6 +313,7 @@ class Fleet:
         with part.output.open("w") if part.output else contextlib.nullcontext() as output:
             part.child = Child(
                 part.command,
+                timer_slack_ns=part.timer_slack_ns,
                 env={**_inherited(), **part.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
