@@ -24,6 +24,8 @@ _SHORT_QUEUE_US = 10_000
 # An answer older than this says nothing about the queue.
 _FRESH_SECONDS = 0.01
 _HOLD_SECONDS = 0.001
+# An ensemble's pack becomes a message for each of its steps too, so a fuller one is worth a longer wait.
+_ENSEMBLE_HOLD_SECONDS = 0.002
 _MOST_REQUESTS = 64
 MOST_BYTES_EACH = 4096
 _TIMEOUT_GRAIN_US, _SHORTEST_TIMEOUT_US = 50_000, 500_000
@@ -76,7 +78,8 @@ class Packer:
             return
         if not self._calls:
             if self._last_sent and not self._last_sent.has_ended:
-                self._holding = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._flush)
+                seconds = _ENSEMBLE_HOLD_SECONDS if self.is_for_ensemble else _HOLD_SECONDS
+                self._holding = asyncio.get_running_loop().call_later(seconds, self._flush)
             else:
                 asyncio.get_running_loop().call_soon(self._flush)
         self._calls.setdefault(form, []).append(call)
