@@ -1,14 +1,12 @@
 """What a fleet's own work costs as its members grow, and what callers see when a NATS node is killed.
 
 A scheduler, a gateway for every 50 members, and workers with an instance each of a model that sleeps for 50 ms. One
-worker in 25 has it under the name `hot`, and gets most requests; the others have it as `rare`. Two cores could not keep
-all of them busy.
+worker in 25 has it under the name `hot`, and gets most requests; the others have it as `rare`, except for a third that
+are `spare` and have none. A small machine could neither hold an instance for each nor keep all of them busy.
 """
 
-# ruff: noqa: E402
 import argparse
 import asyncio
-import gc
 import itertools
 import os
 import shlex
@@ -23,8 +21,6 @@ from statistics import median
 
 # The roles are forked from this process, so it must have no threads.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-# A collection would leave holes in the pages, which every role would then fill, and so copy.
-gc.disable()
 
 import aiohttp
 import psutil
@@ -153,7 +149,7 @@ def write_models(repository):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, nargs="+", default=[50, 500])
-    parser.add_argument("--seconds", type=float, default=60, help="of load; the status covers a minute")
+    parser.add_argument("--seconds", type=float, default=30, help="of load")
     parser.add_argument("--rate", type=float, default=0.1, help="requests a second for each member")
     parser.add_argument("--flags", default="", help="for the workers")
     options = parser.parse_args()

@@ -20,7 +20,6 @@ import psutil
 from servers import HTTP
 
 from inferfleet.cli.main import main as run_command
-from inferfleet.cli.options import build_parser
 from inferfleet.cli.up.brokers import find_broker
 from inferfleet.cli.up.fleet import free_port
 from inferfleet.runtime.process import Child, adopting_orphans, die_with_parent, prepare_role
@@ -30,7 +29,7 @@ from inferfleet.workers.supervisor import guardian, launcher
 
 _IMPORTED = ("gateway.service", "runtime.telemetry.metrics", "scheduler.service", "workers.supervisor.service")
 _IMPORTED += ("workers.instance.process", *(f"workers.backends.{name}" for name in PRELOADED["python"]))
-_STARTING_AT_ONCE = 10
+_STARTING_AT_ONCE = 40
 
 
 def get(port, path):
@@ -90,9 +89,7 @@ class Fleet:
         for module in _IMPORTED:
             importlib.import_module(f"inferfleet.{module}")
         importlib.import_module("numpy.random")
-        build_parser()
         gc.freeze()
-        gc.enable()
         self._start_nodes()
         models = "--model-repository", self._repository
         self.scheduler = self._role("scheduler", *models, "--queue-replicas", 3, "--metrics-port", 0)
@@ -100,18 +97,23 @@ class Fleet:
             ports = "--http-port", (port := free_port()), "--metrics-port", free_port(), "--grpc-port", 0
             self.metrics_port, self.gateways[port] = ports[3], self._role("gateway", *ports)
         while missing := members - 1 - len(self.gateways) - len(self.workers):
-            for _ in range(count := min(missing, _STARTING_AT_ONCE)):
-                model = "hot" if len(self.workers) % 25 == 10 else "rare"
+            for _ in range(min(missing, _STARTING_AT_ONCE)):
+                model = "hot" if len(self.workers) % 25 == 10 else ("rare", "rare", "spare")[len(self.workers) % 3]
                 self.workers[self._role("worker", *models, "--models", model, *worker_flags)] = model
-            self._wait_for(lambda: self._log.read_text().count("instance is ready") >= len(self.workers))
-            for worker in list(self.workers)[-count:]:
-                template, instance = sorted(psutil.Process(worker).children(), key=psutil.Process.num_threads)
-                template.kill()
-                self.instances[instance.pid] = self.workers[worker]
+            self._wait_for_instances(sum(model != "spare" for model in self.workers.values()))
+            self._end_templates()
 
-    def _wait_for(self, condition):
+    def _end_templates(self):
+        """Of a worker's children, the instance is the one with threads."""
+        for one in psutil.process_iter(["ppid", "num_threads"]):
+            if (model := self.workers.get(one.info["ppid"])) and one.info["num_threads"] > 1:
+                self.instances[one.pid] = model
+            elif model:
+                os.kill(one.pid, signal.SIGKILL)
+
+    def _wait_for_instances(self, count):
         give_up = time.monotonic() + 60
-        while not condition():
+        while self._log.read_text().count("instance is ready") < count:
             if time.monotonic() > give_up:
                 sys.exit(f"the fleet did not start:\n{self._log.read_text()[-3000:]}")
             time.sleep(0.1)

@@ -14,8 +14,8 @@ from ...schemas.fleet.catalog import Member
 from ..alarm import Alarm
 from ..nats.bus import Bus
 
-# News that is not urgent waits this long for each member, so the broker delivers at most 500 of these a second.
-_GAP_SECONDS = 0.002
+# News costs each follower a new view of every member. So what is not urgent waits this long for each of them.
+_GAP_SECONDS = 0.005
 # Capacities waver under load, and so would make each bulletin grow with the fleet.
 _CAPACITIES_IN_A_BULLETIN = 8
 
@@ -49,25 +49,25 @@ class Relay:
         # Set when followers may have heard another relay.
         self.owes_whole = True
         self._bus, self._me, self._announcements = bus, me, announcements
-        self._number, self._sent_at, self._front = 0, 0.0, list[str]()
+        self._number, self._news_at, self._front = 0, 0.0, list[str]()
         self._news: set[str] = set()
         # Members with only new capacities, longest waiting first.
         self._measured: dict[str, None] = {}
-        self._alarm = Alarm(self._send)
+        self._alarm = Alarm(self._send_news)
 
     def note(self, member: str, old: Member | None, new: Member | None) -> None:
         if old and new and _without_capacities(old) == _without_capacities(new):
             self._measured[member] = None
         else:
             self._news.add(member)
-            self._alarm.set(self._sent_at + (0 if is_urgent(old, new) else _GAP_SECONDS * len(self._announcements)))
+            self._alarm.set(0 if is_urgent(old, new) else self._news_at)
 
     def beat(self, front: list[str]) -> None:
         self._front = front
-        for member in list(islice(self._measured, _CAPACITIES_IN_A_BULLETIN)):
-            self._news.add(member)
-            del self._measured[member]
-        self._send()
+        if time.monotonic() >= self._news_at:
+            self._send_news()
+        else:
+            self._send({})
 
     def tell_whole(self, subject: str) -> None:
         self._publish(subject, self._announcements, is_whole=True)
@@ -75,14 +75,19 @@ class Relay:
     def end(self) -> None:
         self._alarm.clear()
 
-    def _send(self) -> None:
+    def _send_news(self) -> None:
         self._alarm.clear()
-        news = {member: self._announcements.get(member, b"") for member in self._news}
-        self._number, self._sent_at, self._news = self._number + 1, time.monotonic(), set()
-        self._publish(
-            self._bus.names.internal("bulletin"), self._announcements if self.owes_whole else news, self.owes_whole
-        )
-        self.owes_whole = False
+        for member in list(islice(self._measured, _CAPACITIES_IN_A_BULLETIN)):
+            self._news.add(member)
+            del self._measured[member]
+        if self._news:
+            self._news_at = time.monotonic() + _GAP_SECONDS * len(self._announcements)
+        self._send({member: self._announcements.get(member, b"") for member in self._news})
+        self._news.clear()
+
+    def _send(self, news: Mapping[str, bytes]) -> None:
+        self._number, is_whole, self.owes_whole = self._number + 1, self.owes_whole, False
+        self._publish(self._bus.names.internal("bulletin"), self._announcements if is_whole else news, is_whole)
 
     def _publish(self, subject: str, announcements: Mapping[str, bytes], is_whole: bool) -> None:
         parts, size = [dict[str, bytes]()], 0

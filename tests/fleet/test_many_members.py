@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from inferfleet.runtime.members import bulletin
 from inferfleet.runtime.members.membership import Membership
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.settings import Settings
@@ -89,7 +90,8 @@ def broker(shared_cluster):
 
 
 @pytest.fixture
-async def fleet(broker, request):
+async def fleet(broker, request, monkeypatch):
+    monkeypatch.setattr(bulletin, "_GAP_SECONDS", 0)
     fleet = Fleet(broker.nats_url, request.node.name[:32])
     yield fleet
     await fleet.kill(fleet.parts)
@@ -137,13 +139,14 @@ async def test_followers_learn_of_deaths_and_of_what_they_have_missed(fleet):
 
 async def test_a_deadly_request_is_told_at_once_and_other_news_waits(fleet, monkeypatch):
     await fleet.grow_to(20)
-    monkeypatch.setattr("inferfleet.runtime.members.bulletin._GAP_SECONDS", 1000)
-    await fleet.beat()
+    monkeypatch.setattr(bulletin, "_GAP_SECONDS", 1000)
     teller, hearer = fleet.parts[-2:]
-    teller.me.revision = 7
+    teller.me.revision = 1
     teller.announce()
-    await fleet.settle()
-    assert hearer.members[teller.me.id].revision == 0
+    await until(fleet.agrees)
+    teller.me.revision = 2
+    await fleet.beat(2)
+    assert hearer.members[teller.me.id].revision == 1
     teller.me.quarantined["request"] = 1
     teller.announce()
     await until(fleet.agrees)
