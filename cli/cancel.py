@@ -1,30 +1,24 @@
 """`inferfleet cancel`: cancels jobs and batches through a gateway, so that a key's rights apply."""
 
 import argparse
-from typing import cast
 from urllib.parse import quote, urlencode
 
 from ..runtime.process import StartError
 from ..runtime.settings import Settings
-from .bench.connecting import connected
+from .bench.connecting import gateway_link
 from .bench.link import Failure
-from .bench.over_http import HttpLink
-from .bench.target import target_of
 from .tables import printable
 
 
 async def run(options: argparse.Namespace, settings: Settings) -> None:
-    target = target_of(argparse.Namespace(**vars(options), model="", model_version=None, timeout=None, protocol=None))
-    if target.protocol != "http":
-        raise StartError("--url must be http:// or https://")
     query = "" if options.tenant is None else "?" + urlencode({"tenant": options.tenant}, errors="surrogateescape")
     unknown = 0
-    async with connected(target, settings, options) as link:
+    async with gateway_link(settings, options) as link:
         for name in options.ids:
             kind = "/v1/batches" if name.startswith("batch_") else "/v2/jobs"
             route = f"{kind}/{quote(name, safe='', errors='surrogateescape')}/cancel{query}"
             try:
-                outcome = (await cast(HttpLink, link).ask("POST", route, "status"))["status"]
+                outcome = (await link.ask("POST", route, "status"))["status"]
             except Failure as failure:
                 if not str(failure).startswith("HTTP 404"):
                     raise

@@ -118,6 +118,10 @@ def _work_of(options: argparse.Namespace, settings: Settings) -> Coroutine[Any, 
         from . import cancel
 
         return cancel.run(options, settings)
+    if options.command == "status" and options.url:
+        from . import status
+
+        return status.ask_gateway(options, settings)
     return (_inquire if options.command in _INQUIRIES else _serve)(options, settings)
 
 

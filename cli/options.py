@@ -324,6 +324,8 @@ def build_parser() -> argparse.ArgumentParser:
     status.flag("--json", values.boolean, False, "BOOL", "print one JSON object")
     status.flag("--watch", values.boolean, False, "BOOL", "print again every two seconds")
     status.argument("--all", "list every model, however many there are", action="store_true")
+    status.flag("--url", str, None, "URL", "ask this gateway, as http:// or https://, instead of NATS")
+    bench_flags.add_gateway_flags(status)
     status.fleet_address()
 
     cancel = _Command(commands, "cancel", "Cancel jobs and OpenAI's batches.")

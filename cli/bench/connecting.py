@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import cast
 
 from ...runtime.process import StartError
 from ...runtime.settings import Settings
@@ -14,7 +15,7 @@ from ..local_login import with_local_login
 from .flags import KEY_VARIABLE
 from .link import Failure, Link
 from .over_http import HttpLink
-from .target import Target
+from .target import Target, target_of
 
 
 @contextlib.asynccontextmanager
@@ -48,6 +49,16 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
         raise StartError(f"{link.address}: {failure}{_advice(str(failure), target)}") from None
     finally:
         await link.close()
+
+
+@contextlib.asynccontextmanager
+async def gateway_link(settings: Settings, options: argparse.Namespace) -> AsyncIterator[HttpLink]:
+    """Opens a link to --url, for routes that are of no model."""
+    target = target_of(argparse.Namespace(**vars(options), model="", model_version=None, timeout=None, protocol=None))
+    if target.protocol != "http":
+        raise StartError("--url must be http:// or https://")
+    async with connected(target, settings, options) as link:
+        yield cast(HttpLink, link)
 
 
 def read_config(file: Path) -> Config:

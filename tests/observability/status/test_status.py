@@ -20,7 +20,18 @@ from support.processes import INFERFLEET
 from support.proxy import Proxy
 from support.waiting import wait_until
 
-from .fleet import CALLER, HOSTILE, HOSTILE_ID, MANAGER, model_in, send_slow_request, start_sequence, status
+from .fleet import (
+    CALLER,
+    HOSTILE,
+    HOSTILE_ID,
+    INFER_KEY,
+    MANAGE_KEY,
+    MANAGER,
+    model_in,
+    send_slow_request,
+    start_sequence,
+    status,
+)
 
 
 def run_status(fleet, *flags):
@@ -119,3 +130,15 @@ async def test_a_broker_that_hangs_gives_no_summary_of_zeros(fleet):
 def test_status_says_that_a_namespace_has_no_fleet(fleet):
     done = run_status(fleet, "--namespace", "other")
     assert (done.returncode, done.stdout) == (1, "") and "no fleet answers" in done.stderr
+
+
+def test_status_asks_a_gateway_with_a_key(fleet, monkeypatch):
+    command = [*INFERFLEET, "status", "--url", f"http://127.0.0.1:{fleet.http_port}"]
+    refused = subprocess.run([*command, "--watch"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "HTTP 401" in refused.stderr and "--api-key-file" in refused.stderr
+    send_slow_request(fleet)
+    monkeypatch.setenv("INFERFLEET_API_KEY", INFER_KEY)
+    assert "the right 'manage'" in subprocess.run(command, capture_output=True, text=True).stderr
+    monkeypatch.setenv("INFERFLEET_API_KEY", MANAGE_KEY)
+    assert model_in(json.loads(subprocess.check_output([*command, "--json"])), HOSTILE)["state"] == "READY"
+    assert "1 gateway, 1 scheduler, 1 worker" in subprocess.check_output(command, text=True)
