@@ -1,9 +1,9 @@
 FROM python:3.12-slim AS build
-# "cpu" or "gpu"; several go with commas, as in "cpu,torch".
+# "cpu" or "gpu"; several go with commas, as in "cpu,torch". Webhooks are always there.
 ARG EXTRA=cpu,s3
 RUN python -m venv /opt/inferfleet
 COPY . /source
-RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[${EXTRA}]"
+RUN /opt/inferfleet/bin/pip install --no-cache-dir "/source[webhooks,${EXTRA}]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/inferfleet /opt/inferfleet

@@ -284,3 +284,7 @@ async def test_the_services_own_commands_serve_with_three_workers(read_services,
     assert floats_in(cluster.infer("add_one", body_of(1.0)).json) == [2.0]
 
     assert [role.process.stop() for role in roles] == [0] * len(roles)
+
+
+def test_every_image_can_send_webhooks():
+    assert '"/source[webhooks,${EXTRA}]"' in DOCKERFILE
