@@ -4,7 +4,7 @@ import asyncio
 import time
 from functools import partial
 
-from ..runtime.jobs.store import WEBHOOK
+from ..runtime.jobs.queue import WEBHOOK
 from ..runtime.logs import log
 from ..runtime.process import StartError, require_free_port, spawn
 from ..runtime.role import Role
@@ -56,7 +56,7 @@ class Gateway:
         self._producers = ProducerForwarder(self._role, core.keys, limits, self._calls)
         app = HttpApp(core, control)
         self._runner, self._job_routes = Runner(core, app.replay), app.job_routes
-        self._webhooks = WebhookSender(core.webhooks)
+        self._webhooks = WebhookSender(core.webhooks, core.jobs)
         core.jobs.queue.handlers |= {WEBHOOK: self._webhooks.deliver, BATCH: partial(drive_batch, core)}
         self._job_subjects = JobSubjects(core, app.job_routes, self._producers.authorize)
         self._http = Server(options, core.settings.max_request_bytes, app.serve, app.describe_refusal)

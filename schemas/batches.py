@@ -92,6 +92,8 @@ class BatchPlan(JobRecord):
     refused: int
     # The model of every line that runs, if they have one.
     model: str | None
+    # What its jobs take in the store without their results, about.
+    request_bytes: int = 0
 
 
 class BatchRecord(JobRecord):
@@ -114,7 +116,7 @@ class BatchRecord(JobRecord):
     times: dict[BatchStatus, int] = msgspec.field(default_factory=dict)
     # Why it has failed, or cannot end yet.
     problem: BatchProblem | None = None
-    # Why its last lines could not be submitted.
+    # Why its last lines could not be submitted, or have no result.
     refusal: BatchProblem | None = None
     model: str | None = None
     total: int = 0
@@ -128,6 +130,7 @@ class BatchRecord(JobRecord):
     # The ids of its output and error files. They are chosen before either is written, and shown once it has ended.
     file_ids: tuple[str, str] | None = None
     tokens: BatchTokens | None = None
+    request_bytes: int = 0
 
     @property
     def possible_models(self) -> frozenset[str] | None:

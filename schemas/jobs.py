@@ -120,6 +120,11 @@ class JobState(JobRecord):
     headers: list[tuple[str, str]] = []
     body: bytes = b""
 
+    @property
+    def size(self) -> int:
+        """The bytes of its response."""
+        return self.blob.size if self.blob else len(self.body)
+
 
 class Document(JobRecord):
     """An object of another API that is stored beside a tenant's jobs, such as an uploaded file."""

@@ -45,15 +45,11 @@ def wants_job(headers: Mapping[str, str]) -> bool:
     return is_wanted
 
 
-def check_webhook(core: Core, url: str) -> None:
-    core.webhooks.receiver_of(url)
-
-
 def check_options(core: Core, key: str | None, webhook: str | None) -> None:
     if key is not None and not 0 < len(key) <= _LONGEST_KEY:
         raise invalid(f"Idempotency-Key must have 1 to {_LONGEST_KEY} characters")
     if webhook is not None:
-        check_webhook(core, webhook)
+        core.webhooks.receiver_of(webhook)
 
 
 def require_stateless(core: Core, model: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from ...schemas.jobs import Job, JobStatus
-from .store import STATUS_HEADER, JobStore
+from .store import SIZE_HEADER, STATUS_HEADER, JobStore
 from .streams import as_token
 
 _MOST_TALLIES = 1024
@@ -18,6 +18,7 @@ class _Tally:
     """The ends that are stored before number `next`. An end is never written again, so each is read once."""
 
     counts: Counter[JobStatus] = field(default_factory=Counter)
+    result_bytes: int = 0
     next: int = 1
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -31,8 +32,8 @@ class Groups:
         """A group's jobs, in the order in which they were stored."""
         return self._store.scan(tenant, group)
 
-    async def ended(self, tenant: str, group: str) -> Counter[JobStatus]:
-        """How many of a group's jobs have ended in each way."""
+    async def ended(self, tenant: str, group: str) -> tuple[Counter[JobStatus], int]:
+        """How many of a group's jobs have ended in each way, and the bytes of their results."""
         if len(self._tallies) > _MOST_TALLIES:
             del self._tallies[next(iter(self._tallies))]
         tally = self._tallies[tenant, group]
@@ -41,8 +42,9 @@ class Groups:
             async for part in states:
                 statuses = [JobStatus((stored.headers or {})[STATUS_HEADER]) for stored in part]
                 tally.counts.update(status for status in statuses if status.has_ended)
+                tally.result_bytes += sum(int((stored.headers or {}).get(SIZE_HEADER, 0)) for stored in part)
                 tally.next = part[-1].sequence + 1
-        return tally.counts.copy()
+        return tally.counts.copy(), tally.result_bytes
 
     async def cancel(self, tenant: str, group: str) -> None:
         await self._for_each(tenant, group, self._store.cancel)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...schemas.errors import QuotaExceeded
 from ...schemas.jobs import JobBacklog, QueueEntry, Task, encode
-from ...schemas.wire.messages import pack
+from ...schemas.wire.messages import Body, dump_json, pack
 from ..alarm import Alarm
 from ..nats import jetstream
 from ..nats.bus import Bus
@@ -16,9 +16,13 @@ from ..nats.stream_setup import Storage
 from ..nats.wire import Message
 from ..tally import SharedTally
 from .calls import Calls, as_store_away, pull
-from .streams import OVERHEAD_BYTES, RETRY_AFTER_SECONDS, JobStream, as_token, from_token
+from .streams import FRESH_SECONDS, OVERHEAD_BYTES, RETRY_AFTER_SECONDS, JobStream, as_token, from_token
 
 JOB, TASK = "job", "task"
+# The kind of the task that is added when a job or a batch with a webhook ends.
+WEBHOOK = "webhook"
+# So many of a tenant's waiting webhooks hold their event, which may be fifty times as large as a job's entry.
+WHOLE_WEBHOOKS = 1000
 # A runner vouches for what it holds, so this only passes when it has died.
 ACK_WAIT_SECONDS = 5
 _QUEUE_BYTES = 512 << 20
@@ -81,31 +85,42 @@ class JobQueue(JobStream):
         # By a task's kind.
         self.handlers: dict[str, Handler] = {}
         # By tenant, as the broker last said, with what has been admitted since.
-        self._waiting = Counter[str]()
+        self._waiting, self._webhooks = Counter[str](), Counter[str]()
         self._coming = Counter[str]()
         self._unannounced: set[JobLane] = set()
         self._next_notice, self._announced_at = Alarm(self._send_notice), 0.0
 
     async def _look(self) -> None:
-        lengths = await lane_lengths(self.bus, f"{JOB}.>")
+        lengths = await lane_lengths(self.bus)
         await super()._look()
         self._waiting.clear()
+        self._webhooks.clear()
         for lane, length in lengths.items():
-            self._waiting[lane.tenant] += length
+            self._count(lane, length)
 
-    async def add_job(self, lane: JobLane, job_id: str, limit: int) -> int:
-        """Adds a job's entry, unless its tenant has `limit` of them or more than the queue has left for others."""
-        tenant = lane.tenant
+    def _count(self, lane: JobLane, entries: int) -> None:
+        if lane.kind == JOB:
+            self._waiting[lane.tenant] += entries
+        elif lane[:2] == (TASK, WEBHOOK):
+            self._webhooks[lane.tenant] += entries
+
+    async def require_place(self, tenant: str, limit: int) -> None:
+        """Raises if a tenant has `limit` jobs and webhooks waiting, or more than the queue has left for others."""
 
         def waiting() -> int:
-            return self._waiting[tenant] + self._coming[tenant] + self.unseen.amount(f"jobs of {tenant}")
+            jobs = self._waiting[tenant] + self._coming[tenant] + self.unseen.amount(f"jobs of {tenant}")
+            return jobs + self._webhooks[tenant]
 
         def is_allowed() -> bool:
             return waiting() < min(limit, (_QUEUE_BYTES - self._used) // OVERHEAD_BYTES)
 
         if not await self._has_room(0, is_allowed, 0.5):
             why = "the limit (--max-waiting-jobs)" if waiting() >= limit else "its share of the queue"
-            raise QuotaExceeded(f"this tenant has {waiting()} jobs waiting, which is {why}", RETRY_AFTER_SECONDS)
+            what = "jobs and undelivered webhooks" if self._webhooks[tenant] else "jobs"
+            raise QuotaExceeded(f"this tenant has {waiting()} {what} waiting, which is {why}", RETRY_AFTER_SECONDS)
+
+    async def add_job(self, lane: JobLane, job_id: str, limit: int) -> int:
+        await self.require_place(tenant := lane.tenant, limit)
         self._coming[tenant] += 1
         try:
             with self.unseen.writing(1, f"jobs of {tenant}"):
@@ -115,13 +130,22 @@ class JobQueue(JobStream):
 
     async def add(self, lane: JobLane, entry: QueueEntry) -> int:
         sequence = await self.write(self._prefix + lane.key, encode(entry))
-        self._waiting[lane.tenant] += lane.kind == JOB
+        self._count(lane, 1)
         return sequence
 
     async def add_task(self, kind: str, tenant: str, data: bytes) -> None:
         """Has the handler of this kind called at least once, by one gateway at a time."""
         await self.add(lane := JobLane(TASK, kind, tenant), QueueEntry(data=data, created_at=time.time()))
         self.announce(lane)
+
+    async def add_webhook(self, tenant: str, url: str, kind: str, record: Body) -> None:
+        """Adds the call for a job or a batch that has ended.
+
+        Beyond the first that wait, it holds only the id, and so takes no more room than the entry that it follows.
+        """
+        await self.look(time.monotonic() - FRESH_SECONDS)
+        event = {"url": url, kind: record} if self._webhooks[tenant] < WHOLE_WEBHOOKS else {kind: record["id"]}
+        await self.add_task(WEBHOOK, tenant, dump_json(event))
 
     def announce(self, lane: JobLane | None = None) -> None:
         """Tells the gateways that a lane has grown, or just that something has been stored."""

@@ -30,7 +30,6 @@ from ...schemas.jobs import (
     decode,
     encode,
 )
-from ...schemas.wire.messages import dump_json
 from ..nats.bus import BROKER_ERRORS, Bus
 from ..nats.stream_setup import Storage
 from ..process import wait_for_event
@@ -40,10 +39,8 @@ from .calls import Calls, as_store_away
 from .queue import JOB, JobLane, JobQueue
 from .streams import TenantStream, as_token
 
-# The kind of the task that is added when a job with a webhook ends.
-WEBHOOK = "webhook"
 # On a state, so that a group is counted without reading its results.
-STATUS_HEADER = "Inferfleet-Status"
+STATUS_HEADER, SIZE_HEADER = "Inferfleet-Status", "Inferfleet-Size"
 # The questions that a runner answers.
 HOLDS, STOP = b"holds", b"stop"
 # A runner waits this long for the submission that belongs to an entry.
@@ -233,10 +230,8 @@ class JobStore:
         """Replaces the state that `job` has, unless that is an end. If another is stored by now, it reads that."""
         if job.status.has_ended:
             return False
-        stream = self.stream_of(job.tenant)
-        if revision := await stream.replace(
-            _state_key(job), job.revision, state, **{STATUS_HEADER: state.status.value}
-        ):
+        headers = {STATUS_HEADER: state.status.value, SIZE_HEADER: str(state.size)}
+        if revision := await self.stream_of(job.tenant).replace(_state_key(job), job.revision, state, **headers):
             job.revision, job.state = revision, state
         else:
             await self.read_state(job)
@@ -264,9 +259,7 @@ class JobStore:
     async def follow_up(self, job: Job) -> None:
         """Does what follows a job's end, after which its entry can go."""
         if job.request.webhook:
-            await self.queue.add_task(
-                WEBHOOK, job.tenant, dump_json({"url": job.request.webhook, "job": job.describe()})
-            )
+            await self.queue.add_webhook(job.tenant, job.request.webhook, JOB, job.describe())
         await self.blobs.delete(job.tenant, job.submission.blob)
 
     async def cancel(self, job: Job) -> Job:

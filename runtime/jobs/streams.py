@@ -25,7 +25,7 @@ from .unseen_writes import UnseenWrites
 # What the broker stores with each message, about.
 OVERHEAD_BYTES = 200
 RETRY_AFTER_SECONDS = 10.0
-_FRESH_SECONDS, _ASK_AGAIN_SECONDS = 0.5, 5.0
+FRESH_SECONDS, _ASK_AGAIN_SECONDS = 0.5, 5.0
 _FIRST_BYTES, _SPARE_BYTES = 2 << 20, 16 << 20
 _NAME_IN_USE = 10058
 # The rest is for the states of jobs, so that a tenant that is full can still cancel.
@@ -139,7 +139,7 @@ class JobStream:
         await self.make()
         now = time.monotonic()
         # A refusal must not rest on what has been deleted since the last look.
-        for since in (now - _FRESH_SECONDS, now):
+        for since in (now - FRESH_SECONDS, now):
             await self.look(since)
             while is_allowed() and self._should_grow(size):
                 await self._grow_for(size)
@@ -191,6 +191,7 @@ class TenantStream(JobStream):
         super().__init__(bus, queue.calls, storage, config, limit + max(limit, _SPARE_BYTES), queue.unseen.tally)
         # What is sure to fit once the results before it have gone.
         self.largest_result = int(self._most_bytes * _SHARE_WITH_RESULTS) - limit
+        self.most_with_results = limit + self.largest_result
 
     async def _grow_for(self, size: int) -> None:
         # The locks lie there.
@@ -198,7 +199,7 @@ class TenantStream(JobStream):
         await super()._grow_for(size)
 
     async def require_room(self, size: int, is_result: bool = False) -> None:
-        most, share = (self._limit + self.largest_result, _SHARE_WITH_RESULTS) if is_result else (self._limit, 0.5)
+        most, share = (self.most_with_results, _SHARE_WITH_RESULTS) if is_result else (self._limit, 0.5)
         if not await self._has_room(size, lambda: self._needed(size) <= most, share):
             held = f"this tenant's jobs, results and files take {self._used + self._unwritten} bytes"
             over = f"{size} more would be over the limit of {self._limit} (--max-job-storage)"

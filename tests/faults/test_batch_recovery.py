@@ -1,6 +1,7 @@
 """A batch on a real broker, whose gateway dies after each of its writes in turn. The test stands in for the runner."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import time
@@ -16,6 +17,7 @@ from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.batches import BATCH, FILE, BatchRecord, FileRecord
+from inferfleet.schemas.errors import QuotaExceeded
 from inferfleet.schemas.jobs import GROUP, Document, JobLimits, JobState, JobStatus, Task, encode
 from support.batch_files import EMBEDDINGS, embedding_lines
 
@@ -133,6 +135,26 @@ async def test_lines_for_which_the_storage_has_no_more_room_go_into_the_error_fi
     batch, output, errors = await outcome(jobs, "full")
     assert (batch.status, [line["custom_id"] for line in output + errors]) == ("completed", ["a", "b", "c"])
     assert [line["error"]["code"] for line in errors] == ["storage_limit_exceeded"] * 2
+
+
+@pytest.mark.parametrize("count", [12, 30], ids=["only their copy", "the results themselves"])
+async def test_a_batch_whose_results_do_not_fit_keeps_its_first_and_names_the_rest(bus, count):
+    gateway, tenant, texts = Gateway(bus), f"large {count}", list(map(str, range(count)))
+    await create(jobs := gateway.jobs, tenant, embedding_lines(texts))
+    result = JobState(JobStatus.SUCCEEDED, code=200, body=json.dumps({"data": "x" * (1 << 20)}).encode())
+    for _ in range(20):
+        if await drive_batch(gateway, Task(tenant, ID.encode(), 0)) is None:
+            break
+        # A runner would wait for room.
+        with contextlib.suppress(QuotaExceeded):
+            for job in [job async for part in jobs.groups.members(tenant, ID) for job in part]:
+                if not job.status.has_ended:
+                    await jobs.end(job, result)
+    batch, output, errors = await outcome(jobs, tenant)
+    assert (batch.status, batch.completed, batch.failed) == ("completed", len(output), len(errors))
+    assert len(output) >= 6 and [line["custom_id"] for line in output + errors] == texts
+    for problem in (*batch.describe()["errors"]["data"], *(line["error"] for line in errors)):
+        assert problem["code"] == "storage_limit_exceeded" and "--max-job-storage" in problem["message"]
 
 
 async def test_a_batch_that_is_cancelled_before_its_check_runs_nothing_and_lists_every_line(bus):

@@ -7,9 +7,12 @@ import time
 
 import pytest
 
+from inferfleet.gateway.jobs.webhooks.rules import WebhookRules
+from inferfleet.gateway.jobs.webhooks.sender import WebhookSender
+from inferfleet.gateway.options import GatewayOptions
 from inferfleet.runtime.jobs.blobs import ABANDONED_SECONDS
 from inferfleet.runtime.jobs.janitor import Janitor, tenants_with_jobs
-from inferfleet.runtime.jobs.queue import JOB, TASK, JobLane, backlog, lane_consumers, lane_lengths
+from inferfleet.runtime.jobs.queue import JOB, TASK, WEBHOOK, JobLane, backlog, lane_consumers, lane_lengths
 from inferfleet.runtime.jobs.service import Jobs
 from inferfleet.runtime.nats import jetstream
 from inferfleet.runtime.nats.bus import Bus
@@ -17,7 +20,17 @@ from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.batches import BATCH
 from inferfleet.schemas.errors import QuotaExceeded
-from inferfleet.schemas.jobs import GROUP, Document, JobLimits, JobRequest, JobState, JobStatus, QueueEntry, decode
+from inferfleet.schemas.jobs import (
+    GROUP,
+    Document,
+    JobLimits,
+    JobRequest,
+    JobState,
+    JobStatus,
+    QueueEntry,
+    Task,
+    decode,
+)
 
 HOUR = 3600.0
 LIMITS = JobLimits(max_job_storage=16 << 20, job_timeout=10 * HOUR, job_retention=HOUR)
@@ -99,9 +112,9 @@ async def test_a_group_is_counted_hidden_and_kept_with_its_document(broker):
         assert [part async for part in jobs.scan("t")] == []
         for count in 20, 50:
             await asyncio.gather(*[jobs.end(job, succeeded()) for job in members[:count]])
-            assert await jobs.groups.ended("t", "g") == {"succeeded": count}
+            assert (await jobs.groups.ended("t", "g"))[0] == {"succeeded": count}
         await jobs.groups.cancel("t", "g")
-        assert await jobs.groups.ended("t", "g") == {"succeeded": 50, "cancelled": 250}
+        assert await jobs.groups.ended("t", "g") == ({"succeeded": 50, "cancelled": 250}, 50 * len(succeeded().body))
         await (janitor := Janitor(jobs)).sweep(now + 2 * HOUR)
         assert (await jobs.find_by_key("t", "7", "g")).status == "succeeded"
         for hours in 6, 12:
@@ -202,3 +215,24 @@ async def test_a_broker_with_little_room_refuses_jobs_early_and_drops_none(clust
         assert accepted and [await jobs.body(job) for job in accepted] == [LARGE.body] * len(accepted)
         assert await jobs.end(accepted[0], succeeded(LARGE.body))
         assert await backlog(jobs.bus) == [("a.model", "t", "", len(accepted), 0)]
+
+
+async def test_undelivered_webhooks_take_only_their_tenants_share_of_the_queue(broker, monkeypatch):
+    monkeypatch.setattr("inferfleet.runtime.jobs.queue.WHOLE_WEBHOOKS", 2)
+    monkeypatch.setattr("inferfleet.runtime.jobs.queue._QUEUE_BYTES", 20_000)
+    request, ended = JobRequest("m", "/", webhook="http://receiver.test/" + "a" * 2000), []
+    async with store_on(broker) as jobs:
+        with pytest.raises(QuotaExceeded, match="undelivered webhooks waiting, which is its share of the queue"):
+            while len(ended) < 200:
+                ended.append(await jobs.cancel(await jobs.submit("dead", request)))
+        for _ in range(10):
+            await jobs.submit("other", SMALL)
+        entries, _ = await jobs.queue.take(JobLane(TASK, WEBHOOK, "dead"), 256, False)
+        tasks = [Task.of("dead", decode(entry.data, QueueEntry)) for entry in entries]
+        assert len(ended) > 10 and sum(len(task.data) > 100 for task in tasks) == 2
+        # Each still tells the same, for as long as its job is kept.
+        sender = WebhookSender(WebhookRules(GatewayOptions()), jobs)
+        expected = [{"url": request.webhook, "job": job.describe()} for job in ended]
+        assert [await sender._content_of(task) for task in tasks] == expected
+        await jobs.delete(ended[-1])
+        assert await sender.deliver(tasks[-1]) is None

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 
 import orjson
 
+from ....runtime.jobs.service import Jobs
 from ....runtime.logs import Throttle, log
 from ....runtime.process import StartError
+from ....schemas.batches import BATCH, BatchRecord
 from ....schemas.errors import InferenceError
-from ....schemas.jobs import Task
+from ....schemas.jobs import Task, decode
+from ....schemas.wire.messages import Body
 from .rules import Receiver, WebhookRules, next_pause
 
 if TYPE_CHECKING:
@@ -25,16 +28,17 @@ _GONE = 410
 
 
 class WebhookSender:
-    def __init__(self, rules: WebhookRules) -> None:
+    def __init__(self, rules: WebhookRules, jobs: Jobs) -> None:
         if rules.is_on and not importlib.util.find_spec("aiohttp"):
             raise StartError("--webhook-hosts needs the package aiohttp: pip install 'inferfleet[webhooks]'")
-        self._rules, self._throttle = rules, Throttle()
+        self._rules, self._jobs, self._throttle = rules, jobs, Throttle()
         self._calls = Counter[tuple[str, str, int]]()
         self._session: aiohttp.ClientSession | None = None
 
     async def deliver(self, task: Task) -> float | None:
         """Makes one try. Returns the seconds until the next, or None if there is to be none."""
-        content = orjson.loads(task.data)
+        if (content := await self._content_of(task)) is None:
+            return None
         url, ((kind, record),) = content.pop("url"), content.items()
         try:
             # The operator may have taken the host off the list since the job was accepted.
@@ -56,6 +60,22 @@ class WebhookSender:
         if isinstance(status, int) and (200 <= status < 300 or status == _GONE):
             return None
         return self._after_failure(task, record["id"], f"{receiver.host}:{receiver.port} gave {status}", asked)
+
+    async def _content_of(self, task: Task) -> Body | None:
+        """The URL and the record, from the task or else from the store. None if that no longer has them."""
+        if "url" in (content := orjson.loads(task.data)):
+            return content
+        ((kind, name),) = content.items()
+        if kind == BATCH and (document := await self._jobs.documents.get(task.tenant, BATCH, name)):
+            batch = decode(document.data, BatchRecord)
+            return {"url": batch.webhook, kind: batch.describe()}
+        if kind != BATCH and (job := await self._jobs.find(task.tenant, name)):
+            await self._jobs.read_state(job)
+            if job.status.has_ended:
+                return {"url": job.request.webhook, kind: job.describe()}
+        if self._throttle.allows((task.tenant, True)):
+            log.warning("a webhook has been given up", id=name, reason=f"its {kind} has been deleted, or is too old")
+        return None
 
     async def _post(self, receiver: Receiver, headers: dict[str, str], body: bytes) -> tuple[int | str, float]:
         """Returns the status or the kind of error, and the seconds that the receiver asks to wait."""

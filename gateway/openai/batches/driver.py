@@ -17,7 +17,6 @@ import msgspec
 
 from ....runtime.jobs.batches import change_batch, keep_for_readers, new_id, require_document
 from ....runtime.jobs.blobs import BlobGone, BlobWriter
-from ....runtime.jobs.store import WEBHOOK
 from ....schemas.batches import (
     BATCH,
     CREATION_SECONDS,
@@ -31,18 +30,15 @@ from ....schemas.batches import (
 )
 from ....schemas.errors import Code, InferenceError, QuotaExceeded, unknown_model
 from ....schemas.jobs import GROUP, Document, JobRequest, JobStatus, Task, decode, encode
-from ....schemas.wire.messages import dump_json
 from ...budget import Claim
 from ...core import Core
 from ...grants import Grant, Right
 from .lines import LONGEST_LINE, MOST_REQUESTS, LineChecker, PlannedLine, body_in, lines_in
 from .results import ResultWriter
+from .room import BYTES_A_JOB, NO_ROOM, TOO_LARGE, can_never_fit, drop_last_results
 
 _LINES_AT_ONCE, _BYTES_AT_ONCE = 128, 2 << 20
-# What a job takes in the store besides its body, about.
-_BYTES_A_JOB = 512
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _NO_ROOM_PAUSE = 0.1, 3.0, 30.0
-_NO_ROOM = "storage_limit_exceeded"
 # How many of a tenant's batches go through one stage at a time. Each takes its part of every turn of the event loop.
 _BATCHES_A_STAGE = 2
 _places = weakref.WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
@@ -64,7 +60,7 @@ async def drive_batch(core: Core, task: Task) -> float | None:
             return _NO_ROOM_PAUSE if batch.problem else pause
         await keep_for_readers(core.jobs, tenant, batch.input_file_id)
         if batch.webhook:
-            await core.jobs.queue.add_task(WEBHOOK, tenant, dump_json({"url": batch.webhook, BATCH: batch.describe()}))
+            await core.jobs.queue.add_webhook(tenant, batch.webhook, BATCH, batch.describe())
     elif age < CREATION_SECONDS:
         return pause
     if plan := await documents.get(tenant, GROUP, batch_id):
@@ -142,6 +138,7 @@ class _Driver:
 
         def begin(batch: BatchRecord) -> None:
             batch.total, batch.model, batch.refused = plan.total, plan.model, max(batch.refused, plan.refused)
+            batch.request_bytes = plan.request_bytes
             if batch.status is BatchStatus.VALIDATING:
                 batch.status = BatchStatus.IN_PROGRESS
 
@@ -163,7 +160,7 @@ class _Driver:
 
         longest = min(LONGEST_LINE, self._jobs.limits.max_job_bytes, self._core.settings.max_request_bytes)
         checker, plan = LineChecker(self._batch.endpoint, longest, require_model), BatchPlan(0, 0, None)
-        models, size = set[str](), 0
+        models = set[str]()
         async with self._input_lines() as lines:
             async for number, line in lines:
                 if plan.total == MOST_REQUESTS:
@@ -172,11 +169,11 @@ class _Driver:
                 plan.total, plan.refused = plan.total + 1, plan.refused + bool(planned.code)
                 if not planned.code:
                     models.add(planned.model)
-                    size += len(line) + _BYTES_A_JOB
+                    plan.request_bytes += len(line) + BYTES_A_JOB
                 await writer.write(msgspec.json.encode(planned) + b"\n")
         if not plan.total:
             raise _Unusable("empty_file", "the file has no requests")
-        await self._jobs.stream_of(self._tenant).require_room(size)
+        await self._jobs.stream_of(self._tenant).require_room(plan.request_bytes)
         plan.model = models.pop() if len(models) == 1 else None
         return plan
 
@@ -234,14 +231,15 @@ class _Driver:
         return True
 
     async def _save_progress(self, last_line: int = 0) -> None:
-        ended = await self._jobs.groups.ended(self._tenant, self._batch.id)
+        ended, result_bytes = await self._jobs.groups.ended(self._tenant, self._batch.id)
 
         def count(batch: BatchRecord) -> None:
             batch.last_line, batch.completed = max(batch.last_line, last_line), ended[JobStatus.SUCCEEDED]
             batch.failed = batch.refused + ended.total() - batch.completed
             is_done = not batch.reads_input and batch.completed + batch.failed >= batch.total
-            if is_done and batch.status is BatchStatus.IN_PROGRESS:
-                batch.status = BatchStatus.FINALIZING
+            is_full = can_never_fit(self._jobs, self._tenant, batch, ended.total(), result_bytes)
+            if (is_done or is_full) and batch.status is BatchStatus.IN_PROGRESS:
+                batch.status, batch.refusal = BatchStatus.FINALIZING, batch.refusal if is_done else TOO_LARGE
 
         await self._change(count)
 
@@ -260,10 +258,20 @@ class _Driver:
             await self._publish(results)
         except QuotaExceeded as error:
             await asyncio.gather(*(file.discard() for file in results.files))
-            problem = BatchProblem(_NO_ROOM, f"its output cannot be stored: {error.message}")
-            await self._change(lambda batch: setattr(batch, "problem", problem))
-            if time.time() > self._batch.expires_at + GRACE_SECONDS:
-                await self._change(lambda batch: batch.fail(problem))
+            if not await self._make_room(sum(file.size for file in results.files)):
+                problem = BatchProblem(NO_ROOM, f"its output cannot be stored: {error.message}")
+                await self._change(lambda batch: setattr(batch, "problem", problem))
+                if time.time() > self._batch.expires_at + GRACE_SECONDS:
+                    await self._change(lambda batch: batch.fail(problem))
+
+    async def _make_room(self, room: int) -> bool:
+        """Returns False where the batch is to wait for its tenant to delete something instead."""
+        jobs, tenant, batch = self._jobs, self._tenant, self._batch
+        ended, result_bytes = await jobs.groups.ended(tenant, batch.id)
+        if batch.refusal != TOO_LARGE and not can_never_fit(jobs, tenant, batch, ended.total(), result_bytes):
+            return False
+        await self._change(lambda batch: setattr(batch, "refusal", TOO_LARGE))
+        return bool(await drop_last_results(jobs, tenant, batch.id, room))
 
     async def _publish(self, results: ResultWriter) -> None:
         # If another gateway has ended the batch meanwhile, jobs may have been removed while they were read here.
@@ -294,7 +302,7 @@ def _as_unusable() -> Iterator[None]:
     except UnicodeDecodeError:
         raise _Unusable("invalid_encoding", "the file begins as UTF-16, and is not; save it as UTF-8") from None
     except QuotaExceeded as error:
-        raise _Unusable(_NO_ROOM, error.message) from None
+        raise _Unusable(NO_ROOM, error.message) from None
     except InferenceError as error:
         if error.code is Code.NOT_FOUND:
             raise _Unusable("file_not_found", "the input file was deleted before it was read") from None

@@ -12,6 +12,7 @@ from ....schemas.batches import FILE, BatchProblem, BatchRecord, BatchStatus, Ba
 from ....schemas.jobs import Job, JobStatus
 from ....schemas.wire.messages import Body
 from .lines import PlannedLine
+from .room import TOO_LARGE
 
 _READ_AT_ONCE = 64
 _EXPIRED = BatchProblem("batch_expired", "the completion window ended before this request did")
@@ -91,8 +92,8 @@ class ResultWriter:
         return {"response": None, "error": {"code": problem.code, "message": problem.message, "line": line.number}}
 
     def _why_unanswered(self, job: Job | None) -> BatchProblem:
-        if job is None and self._batch.refusal:
-            return self._batch.refusal
+        if (refusal := self._batch.refusal) and (job is None or refusal == TOO_LARGE):
+            return refusal
         return _CANCELLED if self._batch.status is BatchStatus.CANCELLING else _EXPIRED
 
     def _count(self, usage: _Usage) -> None:

@@ -111,6 +111,8 @@ async def _store(jobs: Jobs, tenant: str, batch: BatchRecord) -> None:
         open_batches = await lane_lengths(jobs.bus, JobLane(TASK, BATCH, tenant).key)
     if sum(open_batches.values()) >= MOST_OPEN:
         raise QuotaExceeded(f"this tenant has {MOST_OPEN} batches that have not ended", RETRY_AFTER_SECONDS)
+    if batch.webhook:
+        await jobs.queue.require_place(tenant, jobs.limits.max_waiting_jobs)
     document = Document(BATCH, batch.id, encode(batch), batch.expires_at + 2 * GRACE_SECONDS)
     await jobs.stream_of(tenant).require_room(len(document.data))
     # In this order, a batch that exists is sure to be run.
