@@ -34,6 +34,7 @@ class Start(NamedTuple):
     gateway: str
     tally_descriptor: int
     row: int
+    reports: dict[str, Any]
 
 
 class SharedCore(Core):
@@ -68,6 +69,7 @@ class GatewayProcess(Gateway):
         self._parent = Pipe(end, self, lambda: None)
         role = Role(start.settings, "gateway")
         role.catalog.me.is_secondary = True
+        role.survey.inherit(start.reports)
         self._assemble(SharedCore(role, start, tally, self._parent))
         self._listeners = {"http": self._http} | ({"grpc": self._rpc.listener} if self._rpc else {})
         for protocol, listener in self._listeners.items():

@@ -122,8 +122,8 @@ class GatewayParent:
 
     async def _watch_fleet(self) -> None:
         await self._bus.connect()
+        await self._survey.listen()
         if self._settings.metrics_port:
-            await self._survey.listen()
             await self._catalog.start()
         await follow_log_settings(self._bus)
         await asyncio.Future()
@@ -142,8 +142,8 @@ class GatewayParent:
             await asyncio.sleep(pause := restart_pause(pause, time.monotonic() - started))
 
     async def _run_once(self, row: int) -> int:
-        settings, options = replace(self._settings, metrics_port=0), self._options
-        start = Start(settings, options, self._keys.grants, self._name, self._tally.descriptor, row)
+        settings, reports = replace(self._settings, metrics_port=0), self._survey.last_reports()
+        start = Start(settings, self._options, self._keys.grants, self._name, self._tally.descriptor, row, reports)
         process, (ours, theirs) = _Process(self, self._tally, row), socket.socketpair()
         process.pipe = Pipe(ours, process, lambda: self._forget(process))
         self._processes.append(process)

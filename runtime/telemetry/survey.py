@@ -65,6 +65,14 @@ class Survey:
             await self._bus.subscribe(self._bus.names.internal("report"), self._hear_report)
             await self._bus.subscribe(self._inbox, self._hear_report)
 
+    def last_reports(self) -> dict[str, Any]:
+        """For another process on this host to `inherit`, so that it too counts the members that have left."""
+        gone = [[*key, {}, totals.used_slots()] for key, totals in self._of_the_gone.items()]
+        return self._reports | {"": (-inf, {"": gone})}
+
+    def inherit(self, reports: dict[str, Any]) -> None:
+        self._reports |= reports
+
     async def take(self, models: Collection[str] | None = None, *, is_shared: bool = False) -> Snapshot:
         """With `models`, it looks only at their queues; and unless there are none, only at their counters.
 

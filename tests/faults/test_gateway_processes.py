@@ -249,6 +249,8 @@ def test_processes_that_die_are_replaced_and_regions_keys_limits_and_counters_ou
         assert [floats_in(caller.infer(body=shared).json) for caller in callers] == [[42]] * PROCESSES
         assert [[one.infer(key).status for key in ("pair", "leaving")] for one in callers] == [[200, 401]] * PROCESSES
         assert refusals() == before + PROCESSES
+        statistics = [caller.ask("GET", "/v2/models/spare/stats").json["model_stats"][0] for caller in callers]
+        assert [one["inference_stats"]["fail"]["count"] for one in statistics] == [before + PROCESSES] * PROCESSES
         assert callers[0].ask("POST", f"{region}/unregister").status == 200
         assert {caller.infer(body=shared).status for caller in callers} == {404}
     # Another has become the primary.
