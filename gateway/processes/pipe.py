@@ -17,7 +17,7 @@ from ...schemas.errors import InferenceError
 
 # A message's length, and whether a descriptor comes with it.
 _HEADER = struct.Struct("=I?")
-_READ_BYTES = 1 << 16
+_READ_BYTES, _READS_AT_ONCE = 1 << 16, 64
 
 
 class Pipe:
@@ -80,15 +80,22 @@ class Pipe:
             self._loop.add_writer(descriptor, self._write) if self._is_full else self._loop.remove_writer(descriptor)
 
     def _read(self) -> None:
+        # A read never goes past a message that has a descriptor, and a busy loop comes back seldom.
+        for _ in range(_READS_AT_ONCE):
+            if not (self.is_open and self._read_once()):
+                break
+
+    def _read_once(self) -> bool:
+        """Returns whether there was anything."""
         try:
-            # A read never goes past a message that has a descriptor.
             data, descriptors, flags, _ = socket.recv_fds(self._end, _READ_BYTES, 1)
         except BlockingIOError:
-            return
+            return False
         except OSError:
-            return self.close()
+            data, descriptors, flags = b"", [], 0
         if not data:
-            return self.close()
+            self.close()
+            return False
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         # The kernel drops one for which this process has no room.
@@ -109,6 +116,7 @@ class Pipe:
                 spawn(self._answer(number, work))
             elif number:
                 self._send(("", None, number))
+        return True
 
     async def _answer(self, number: int, work: Awaitable[None]) -> None:
         outcome = None
