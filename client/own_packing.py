@@ -3,10 +3,11 @@
 import time
 from collections.abc import Hashable
 
+from ..runtime.queue.tickets import total_bytes
 from ..schemas.wire.answers import PACKABLE
 from ..schemas.wire.messages import MAX_ID_LENGTH, Answer
 from .call import Call
-from .packing import MOST_BYTES_EACH, Packer, patience_in
+from .packing import MOST_BYTES_EACH, TICKET_SIZES, Packer, patience_in
 from .producer import Producer
 
 _REMEMBERED_SUBJECTS = 1024
@@ -19,8 +20,12 @@ class ClientPacking:
         self._producer, self._packers = producer, dict[str, Packer]()
 
     def send(self, call: Call) -> None:
-        if (packer := self._packers.get(call.subject)) and (form := _form_of(call)):
+        packer = self._packers.get(call.subject)
+        size = total_bytes(call.request.inputs) if (form := packer and _form_of(call)) else 0
+        if packer and 0 < size <= MOST_BYTES_EACH:
             packer.send(call, form)
+        elif packer and size in TICKET_SIZES:
+            packer.send_by_ticket(call, form)
         else:
             self._producer.send(call)
 
@@ -40,10 +45,9 @@ def _form_of(call: Call) -> Hashable:
     patience = patience_in(request.parameters)
     if patience is None or request.trace or call.step_priority or len(str(request.id)) > MAX_ID_LENGTH:
         return None
-    form, size = [patience, request.outputs], 0
+    form = [patience, request.outputs]
     for tensor in request.inputs:
         if tensor.datatype == "BYTES" or not tensor.data:
             return None
         form += tensor.name, tensor.datatype, tensor.shape
-        size += len(tensor.data)
-    return tuple(form) if 0 < size <= MOST_BYTES_EACH else None
+    return tuple(form)

@@ -1,4 +1,4 @@
-"""Sends the requests that a gateway or an ensemble has at hand as one queued message. Private to the fleet.
+"""Sends the requests that a producer has at hand as one queued message. Private to the fleet.
 
 Storing, delivering and acknowledging a message costs more than a small model does. Packing is only for such models,
 and only while they are answering at once. If anything unusual happens to a pack, its requests are sent again one by
@@ -10,6 +10,7 @@ import asyncio
 import time
 from collections.abc import Hashable
 
+from ..runtime.queue.tickets import INLINE_LIMIT
 from ..schemas.wire.answers import PACKABLE
 from ..schemas.wire.messages import Answer, Body, Parameters
 from ..schemas.wire.packs import AS_STEPS
@@ -26,8 +27,12 @@ _FRESH_SECONDS = 0.01
 _HOLD_SECONDS = 0.001
 # An ensemble's pack becomes a message for each of its steps too, so a fuller one is worth a longer wait.
 _ENSEMBLE_HOLD_SECONDS = 0.002
+# Large requests arrive further apart.
+_TICKET_HOLD_SECONDS = 0.004
 _MOST_REQUESTS = 64
 MOST_BYTES_EACH = 4096
+# A pack can hold the tickets of these. Beside larger tensors, a message costs next to nothing.
+TICKET_SIZES = range(INLINE_LIMIT + 1, 2 << 20)
 _TIMEOUT_GRAIN_US, _SHORTEST_TIMEOUT_US = 50_000, 500_000
 
 
@@ -78,11 +83,17 @@ class Packer:
             return
         if not self._calls:
             if self._last_sent and not self._last_sent.has_ended:
-                seconds = _ENSEMBLE_HOLD_SECONDS if self.is_for_ensemble else _HOLD_SECONDS
+                usual = _ENSEMBLE_HOLD_SECONDS if self.is_for_ensemble else _HOLD_SECONDS
+                seconds = _TICKET_HOLD_SECONDS if call.body else usual
                 self._holding = asyncio.get_running_loop().call_later(seconds, self._flush)
             else:
                 asyncio.get_running_loop().call_soon(self._flush)
         self._calls.setdefault(form, []).append(call)
+
+    def send_by_ticket(self, call: Call, form: Hashable) -> None:
+        """The same for a request whose size is in `TICKET_SIZES`."""
+        self._producer.prepare(call)
+        self._producer.send(call) if call.sequence else self.send(call, form)
 
     def _flush(self) -> None:
         if self._holding:

@@ -20,7 +20,7 @@ from ..runtime.queue.fetching import TicketFetcher
 from ..schemas.errors import Code, InferenceError, cancelled, expired
 from ..schemas.wire.answers import GROUP_START, Group, decode_group
 from ..schemas.wire.messages import Answer, Body, Request, pack, parse_answer, tensor_as_attached, tensors_as_bytes
-from ..schemas.wire.packs import pack_members
+from ..schemas.wire.packs import pack_members, pack_tickets
 from ..schemas.wire.streams import NOT_WANTED, needs_a_stream, stream_cut
 from ..schemas.wire.tensor import Buffer
 from .call import Call, OnEnd
@@ -70,6 +70,10 @@ class Producer:
             self._expiry.set(deadline)
         return call
 
+    def prepare(self, call: Call) -> None:
+        """Takes a call's ticket now, while its tensors are still valid, although it is sent later."""
+        call.body = self._body(call)
+
     def send(self, call: Call) -> None:
         call.body = call.body or self._body(call)
         self.outbox.send(call)
@@ -90,13 +94,14 @@ class Producer:
             self._send_again([call for call in calls if call.has_ended and not call.body])
             calls = [call for call in calls if not call.body]
         if len(calls) > 1:
-            members = pack_members([call.token for call in calls], [call.request for call in calls])
             # A pack has one deadline, the latest. A member with an earlier one is cancelled when that comes.
-            body = {
-                **self._body(max(calls, key=attrgetter("deadline"))),
-                "reply": self._answers + token,
-                "pack": members,
-            }
+            latest = max(calls, key=attrgetter("deadline"))
+            body = {**(latest.body or self._body(latest)), "reply": self._answers + token}
+            tokens, requests = [call.token for call in calls], [call.request for call in calls]
+            if "ticket" in body:
+                body["pack"] = pack_tickets(tokens, requests, [call.body["ticket"] for call in calls if call.body])
+            else:
+                body["pack"] = pack_members(tokens, requests)
             if is_of_steps:
                 body["parameters"] = {"timeout": body["parameters"].get("timeout", 0)}
             if self.outbox.send_pack(token, calls, body):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..client.call import Call, Chunk, OnEnd
-from ..client.packing import MOST_BYTES_EACH, patience_in
+from ..client.packing import MOST_BYTES_EACH, TICKET_SIZES, patience_in
 from ..runtime.logs import log, shown_levels
 from ..runtime.role import Role
 from ..runtime.telemetry.stats import ARRIVALS, STAGES
@@ -226,6 +226,8 @@ class Exchange(Claim):
         is_alone = is_stream or terms.patience is None or (core.tracer and request.trace is not NOT_SAMPLED)
         if not is_alone and fit and fit.input_bytes and fit.input_bytes <= MOST_BYTES_EACH:
             target.packer.send(call, (fit, request.outputs, terms.patience, self.tenant))
+        elif not is_alone and fit and (fit.input_bytes or 0) in TICKET_SIZES:
+            target.packer.send_by_ticket(call, (fit, request.outputs, terms.patience, self.tenant))
         else:
             core.producer.send(call)
         return call

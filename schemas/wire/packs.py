@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from ..errors import invalid
-from .messages import Request
+from .messages import Body, Request
 from .tensor import Tensor
 
 # What an answer has under `PACKABLE` where the requests are steps, which a router reads from packs.
@@ -56,3 +56,18 @@ def parse_pack(members: Any, first: Request) -> list[tuple[str, Request]] | None
         (token, Request(inputs, request_id, outputs, parameters, tenant=tenant))
         for token, request_id, *inputs in zip(tokens, ids, *tensors, strict=True)
     ]
+
+
+def pack_tickets(tokens: list[str], requests: list[Request], tickets: list[Body]) -> list[Any]:
+    """The members of a pack of large requests, which share the holder and size of the message's own ticket."""
+    return [" ".join(tokens), [request.id for request in requests], [[t["id"], t.get("local")] for t in tickets]]
+
+
+def tickets_in(members: Any, like: Any) -> list[tuple[str, str | int, Body]] | None:
+    """Each member's token, id and unchecked ticket. None if it is not a pack."""
+    match members, like:
+        case [text, ids, list(places)], dict() if tokens := _tokens_in(text, ids):
+            tickets = [{**like, "id": p[0], "local": p[1]} for p in places if type(p) is list and len(p) == 2]
+            return list(zip(tokens, ids, tickets, strict=True)) if len(tickets) == len(ids) else None
+        case _:
+            return None

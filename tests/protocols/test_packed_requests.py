@@ -98,6 +98,28 @@ async def test_the_python_client_packs_like_requests_once_an_instance_allows_it(
     assert [error.code for error in results[6:]] == [Code.INVALID_ARGUMENT] * 2
 
 
+@pytest.mark.parametrize("is_local", [True, False])
+async def test_large_requests_share_a_message_and_keep_their_own_bytes(fleet, is_local):
+    async with fleet.client(shared_memory=is_local) as client:
+        await client.infer("plain", {"x": np.float32([[0]])})
+        x, packs = np.zeros((1, 40_000), np.float32), []
+        producer, quick = client._link[1], Answer("1", [], {}, {"batch_size": 1, "compute_infer_us": 1}, 0)
+        client._packing._packers["inferfleet.infer.plain"].note(quick, inf)
+        send_pack = producer.outbox.send_pack
+        producer.outbox.send_pack = lambda token, calls, body: packs.append(body) or send_pack(token, calls, body)
+
+        async def ask(value):
+            x[:] = value
+            return (await client.infer("plain", {"x": x}))["y"]
+
+        asked = [asyncio.create_task(ask(value)) for value in range(5)]
+        await until(lambda: packs)
+        asked.pop().cancel()
+        assert [set(y.ravel()) for y in await asyncio.gather(*asked)] == [{1}, {2}, {3}, {4}]
+        await until(lambda: not len(producer.tickets))
+    assert [len(body["pack"][1]) for body in packs] == [5] and ("local" in packs[0]["ticket"]) is is_local
+
+
 async def test_requests_in_a_pack_are_not_run_after_their_timeout(fleet, submit):
     async with fleet.producer() as producer:
         held = await producer.send("puppet", {"id": "held", **body_of(gate="go")})

@@ -9,6 +9,9 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable
 from math import inf
+from typing import Any
+
+from msgspec.structs import replace
 
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -30,7 +33,7 @@ from ...schemas.config.signature import Fit
 from ...schemas.errors import Code, InferenceError, cancelled, expired, invalid
 from ...schemas.wire.messages import Body, Request
 from ...schemas.wire.names import is_reply_subject
-from ...schemas.wire.packs import parse_pack
+from ...schemas.wire.packs import parse_pack, tickets_in
 from ...schemas.wire.requests import QueuedRequest, decode_msgpack, decode_plain, request_of
 from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tenants import MAX_TENANT_BYTES
@@ -171,7 +174,9 @@ class Intake:
             self._held[delivery.identity] = record
         if policy.delays:
             record.delayed = (consumer.lane.ordinary._replace(is_late=True), message.data)
-        if queued.pack is not None and record.is_grouped:
+        if queued.pack is not None and record.is_grouped and queued.ticket:
+            self._unpack_tickets(record, queued, delivery, now)
+        elif queued.pack is not None and record.is_grouped:
             self._unpack(record, queued, delivery)
         else:
             self._admit(record, queued, delivery, now, fault or queued.disagreement(self._spec.name, consumer.lane))
@@ -190,7 +195,8 @@ class Intake:
         envelope, queued, fault = open_request(data, "")
         whole = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
         inbox, (text, ids, _, sequence_ids) = envelope.reply.rpartition(".")[0] + ".", queued.pack
-        shared, requests = (whole.epoch, 0, whole.stored_at, whole.deadline, True), None
+        shared: tuple[Any, ...] = (whole.epoch, 0, whole.stored_at, whole.deadline, True)
+        requests = None
         try:
             first = request_of(queued, None, self._limits, queued.tenant)
             first.parameters = {**first.parameters, "sequence_id": sequence_ids[next(iter(steps))]}
@@ -356,22 +362,36 @@ class Intake:
             members = parse_pack(queued.pack, first)
         except InferenceError:
             members = fit = None
+        if (inbox := self._take_pack(whole, delivery, len(members or ()))) and members and fit:
+            shared = (whole.ack_subject, whole.epoch, whole.priority, whole.stored_at, whole.deadline, True)
+            shared += (whole.start_by, fit.rows, fit.key, whole.pack, whole.chain)
+            records = [Record(Envelope(inbox + token, one.id, False), one, *shared) for token, one in members]
+            self._table.add(records)
+            self._pass_on_uncancelled(records)
+
+    def _unpack_tickets(self, whole: Record, queued: QueuedRequest, delivery: Delivery, now: float) -> None:
+        """Each member goes on as a request of its own, since its bytes may have to be fetched."""
+        members = tickets_in(queued.pack, queued.ticket) or []
+        if inbox := self._take_pack(whole, delivery, len(members)):
+            for token, request_id, ticket in members:
+                envelope, request = Envelope(inbox + token, request_id, False), replace(whole.request)
+                record = replace(whole, envelope=envelope, request=request)
+                self._admit(record, replace(queued, id=request_id, ticket=ticket), delivery, now, None)
+
+    def _take_pack(self, whole: Record, delivery: Delivery, members: int) -> str:
+        """Returns the start of its members' reply subjects, or else nothing, and has them sent again one by one."""
         # One that comes again may have killed an instance, and the culprit has to be found. One that is older than
         # this instance may be such a double, and have members whose cancels it never heard.
-        if not members or not fit or delivery.attempt > 1 or whole.stored_at < self._born_at:
+        if not members or delivery.attempt > 1 or whole.stored_at < self._born_at:
             whole.pack = Pack(1)
             self._table.add([whole])
             self._table.finish([whole], Ending.HANDED_BACK)
-            return
+            return ""
         self._held.pop(delivery.identity, None)
-        inbox, stored_at = whole.envelope.reply.rpartition(".")[0] + ".", whole.stored_at
-        shared = (whole.ack_subject, whole.epoch, whole.priority, stored_at, whole.deadline, True)
-        shared += (stored_at + _PACK_WAIT_SECONDS, fit.rows, fit.key, Pack(len(members)), whole.chain)
-        records = [Record(Envelope(inbox + token, request.id, False), request, *shared) for token, request in members]
-        self._table.add(records)
+        whole.pack, whole.start_by = Pack(members), whole.stored_at + _PACK_WAIT_SECONDS
         # The queue has counted it as one.
-        self._totals.row[ARRIVALS] += len(records) - 1
-        self._pass_on_uncancelled(records)
+        self._totals.row[ARRIVALS] += members - 1
+        return whole.envelope.reply.rpartition(".")[0] + "."
 
     def _refuse(self, record: Record, error: InferenceError) -> None:
         if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):
