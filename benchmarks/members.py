@@ -1,7 +1,7 @@
 """What a fleet's own work costs as its members grow, and what callers see when a NATS node is killed.
 
-A scheduler, a gateway for every 50 members, and workers with an instance each of a model that sleeps for 50 ms. One
-worker in 25 has it under the name `hot`, and gets most requests; the others have it as `rare`, except for a third that
+A scheduler, a gateway for every 100 members, and workers with an instance each of a model that sleeps for 50 ms. One
+worker in 100 has it under the name `hot`, and gets most requests; the others have it as `rare`, except for a third that
 are `spare` and have none. A small machine could neither hold an instance for each nor keep all of them busy.
 """
 
@@ -47,7 +47,7 @@ class Load:
     async def _call(self, number):
         """Returns the outcome, and when it began and ended."""
         body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [number] * 16}]}
-        model = "hot" if number % 25 else "rare"
+        model = "hot" if number % 50 else "rare"
         url, began = f"http://127.0.0.1:{next(self._ports)}/v2/models/{model}/infer", time.monotonic()
         async with self._session.post(url, json=body) as response:
             answer = await response.json()
@@ -94,6 +94,7 @@ async def costs(fleet, seconds):
     rates = [
         (role, (messages - heard[key][1]) / (ended - began), (size - heard[key][2]) / (ended - began))
         for key, (role, messages, size) in heard_after.items()
+        if key in heard
     ]
     shares = [f"{role} {(sum if role == 'brokers' else median)(own):.1f}" for role, own in used.items()]
     each = [f"{role} {median(n for r, n, _ in rates if r == role):.1f}" for role in ("scheduler", "gateway", "worker")]
@@ -137,7 +138,7 @@ async def measure(fleet, rate, seconds):
         calling.cancel()
         await asyncio.gather(*load.calls)
     status = get(port, "/v2/fleet/status")
-    print(f"  then: {status['roles']}, of which {len(status['silent'])} did not answer")
+    print(f"  then: {status['roles']}, of which {len(status['silent'])} did not answer\n  logged: {fleet.logged()}")
 
 
 def write_models(repository):
@@ -149,8 +150,8 @@ def write_models(repository):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, nargs="+", default=[50, 500])
-    parser.add_argument("--seconds", type=float, default=30, help="of load")
-    parser.add_argument("--rate", type=float, default=0.1, help="requests a second for each member")
+    parser.add_argument("--seconds", type=float, default=20, help="of load")
+    parser.add_argument("--rate", type=float, default=0.05, help="requests a second for each member")
     parser.add_argument("--flags", default="", help="for the workers")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

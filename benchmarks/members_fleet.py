@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import Counter
 
 import psutil
 from servers import HTTP
@@ -93,12 +94,12 @@ class Fleet:
         self._start_nodes()
         models = "--model-repository", self._repository
         self.scheduler = self._role("scheduler", *models, "--queue-replicas", 3, "--metrics-port", 0)
-        for _ in range(max(1, members // 50)):
+        for _ in range(max(1, members // 100)):
             ports = "--http-port", (port := free_port()), "--metrics-port", free_port(), "--grpc-port", 0
             self.metrics_port, self.gateways[port] = ports[3], self._role("gateway", *ports)
         while missing := members - 1 - len(self.gateways) - len(self.workers):
             for _ in range(min(missing, _STARTING_AT_ONCE)):
-                model = "hot" if len(self.workers) % 25 == 10 else ("rare", "rare", "spare")[len(self.workers) % 3]
+                model = "hot" if len(self.workers) % 100 == 10 else ("rare", "rare", "spare")[len(self.workers) % 3]
                 self.workers[self._role("worker", *models, "--models", model, *worker_flags)] = model
             self._wait_for_instances(sum(model != "spare" for model in self.workers.values()))
             self._end_templates()
@@ -136,12 +137,18 @@ class Fleet:
             os.dup2(log, 1), os.dup2(log, 2)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if name == "worker":
+                # Otherwise the brokers, who would have hosts of their own, wait their turn among hundreds.
+                os.nice(10)
                 _fork_template()
             sys.argv[1:] = map(str, [name, "--nats-url", self._urls, *flags])
             run_command()
 
         self._log.touch()
         return _fork(be_role)
+
+    def logged(self):
+        lines = self._log.read_text().splitlines()
+        return dict(Counter(json.loads(line)["event"] if line.startswith("{") else line for line in lines))
 
     def kill_queue_leader(self):
         accounts = get(next(iter(self.nodes)), "/jsz?streams=true")["account_details"]

@@ -1,6 +1,6 @@
 """The bulletin, in which one member, the relay, tells a large fleet's workers who has come, changed or gone.
 
-Bulletins are numbered, and one goes out each second even with no news. A follower that misses one asks for the whole.
+One goes out each second, even with no news. Those with news are numbered, and a follower that misses one asks for all.
 """
 
 import time
@@ -86,7 +86,7 @@ class Relay:
         self._news.clear()
 
     def _send(self, news: Mapping[str, bytes]) -> None:
-        self._number, is_whole, self.owes_whole = self._number + 1, self.owes_whole, False
+        self._number, is_whole, self.owes_whole = self._number + bool(news), self.owes_whole, False
         self._publish(self._bus.names.internal("bulletin"), self._announcements if is_whole else news, is_whole)
 
     def _publish(self, subject: str, announcements: Mapping[str, bytes], is_whole: bool) -> None:

@@ -24,6 +24,8 @@ _WORKERS_IN_FRONT = 4
 _MISSED_HEARTBEATS = 3
 # The next in the front sends the bulletin after this many, and followers wait for twice as long.
 _MISSED_BY_RELAY = 2
+# Long enough for one of those who went before to begin sending it.
+_BEATS_PER_DOUBLING = 3
 
 
 class Membership:
@@ -104,9 +106,11 @@ class Membership:
             if self._bulletin and self._has_lost_bulletin():
                 self._follow("")
                 self._silent_beats |= dict.fromkeys(self.members.keys() & self._bulletin.front, _MISSED_BY_RELAY - 1)
-        elif hears_itself:
-            self._review_relay()
-            for member in list(self._silent_beats):
+        else:
+            # A relay that is behind goes on, or its followers would add to the load by hearing every heartbeat.
+            if hears_itself or self._relay:
+                self._review_relay()
+            for member in list(self._silent_beats) if hears_itself else ():
                 self._silent_beats[member] += 1
                 if self._silent_beats[member] > _MISSED_HEARTBEATS:
                     self._note(member, b"")
@@ -120,7 +124,7 @@ class Membership:
         if (overdue := self._beats_without_bulletin - 2 * _MISSED_BY_RELAY) <= 0:
             return False
         ahead = sum(self._only_watches or one.rank < self._me.rank for one in self._line())
-        return overdue > (ahead // (2 * _WORKERS_IN_FRONT)).bit_length()
+        return overdue > _BEATS_PER_DOUBLING * (ahead // (2 * _WORKERS_IN_FRONT)).bit_length()
 
     def _review_relay(self) -> None:
         is_needed = self._bulletin or len(self.members) > SMALL_FLEET
@@ -179,7 +183,8 @@ class Membership:
             self._relay.owes_whole |= bulletin.relay != self._me.id
             return
         may_follow = self._me.role in ("worker", "instance") and self._me.id not in bulletin.front
-        is_next = last and (self.follows, last.number + 1) == (bulletin.relay, bulletin.number)
+        previous = bulletin.relay, bulletin.number - bool(bulletin.announcements)
+        is_next = last and (self.follows, last.number) == previous
         if (may_follow or self.follows) and (bulletin.is_whole or (is_next and self._was_told)):
             gone = dict.fromkeys(self.members.keys() - bulletin.announcements.keys(), b"") if bulletin.is_whole else {}
             self._take(gone | bulletin.announcements)

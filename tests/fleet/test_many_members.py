@@ -167,9 +167,9 @@ async def test_the_next_in_line_sends_the_bulletin_when_its_relay_dies(fleet):
 async def test_few_hear_every_heartbeat_when_the_whole_front_dies(fleet):
     await fleet.grow_to(60)
     await fleet.kill([part for part in fleet.parts if not part.follows])
-    for _ in range(11):
+    for _ in range(13):
         await fleet.beat()
-        assert len(fleet.followers) >= 54 - 27
+        assert len(fleet.followers) >= 54 - 4
     assert fleet.agrees() and len(fleet.followers) == 50
 
 
@@ -178,7 +178,7 @@ async def test_all_hear_the_heartbeats_under_a_leader_that_sends_no_bulletin(fle
     # As one of an earlier release does.
     fleet.parts[0]._act_as_relay(False)
     fleet.parts[0]._review_relay = lambda: None
-    await fleet.beat(8)
+    await fleet.beat(13)
     await fleet.add()
     await fleet.beat()
     assert fleet.agrees() and not fleet.followers
