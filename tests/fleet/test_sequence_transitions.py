@@ -402,3 +402,46 @@ def test_a_table_of_a_later_format_is_left_alone(fleet):
     fleet.redis.hset(fleet.table.key, "format", 3)
     with pytest.raises(Exception, match="a later release wrote these sequences"):
         fleet.transact()
+
+
+@pytest.fixture
+def going(server):
+    """A gateway's sequence, whose second step has gone to its instance with no transaction."""
+    fleet = Fleet(server, saves_state=True, is_own=True)
+    fleet.send("i1", is_start=True)
+    fleet.settle()
+    fleet.send("i1")
+    fleet.advance()
+    assert fleet.instances["a"].orders and not fleet.queues.has_questions
+    return fleet
+
+
+def test_steps_go_on_without_redis_deciding_and_leave_the_queue_after_a_transaction(going):
+    steps = [going.sent[-1], going.send("i1")]
+    going.run("a"), going.run("a")
+    assert [(sent.answers, sent.is_queued) for sent in steps] == [([[1, 2]], True), ([[1, 2, 3]], True)]
+    going.transact()
+    assert not any(sent.is_queued for sent in steps)
+
+
+def test_a_sequence_whose_direct_step_is_running_is_not_idle(going):
+    going.now += IDLE + 1
+    going.transact()
+    going.settle()
+    assert going.sent[-1].answers == [[1, 2]] and not going.ended
+
+
+def test_a_commit_that_redis_has_lost_loses_its_sequence(going):
+    going.run("a")
+    going.redis.hset(f"{going.table.key}:id:i1", "applied", 1)
+    going.transact()
+    assert [reason for _, reason, *_ in going.ended] == ["lost"]
+
+
+def test_a_failed_step_that_comes_again_with_its_pack_does_not_join_a_later_sequence(fleet):
+    failed, start = fleet.send("i1"), fleet.send("i1", is_start=True)
+    fleet.transact()
+    failed.is_queued, fleet.instances["a"].orders = True, []
+    fleet.take_over()
+    fleet.settle()
+    assert all("START flag" in answer.message for answer in failed.answers) and start.answers == [[2]]

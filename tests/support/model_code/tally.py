@@ -27,7 +27,7 @@ class TritonPythonModel:
         orders = json.loads(request.parameters() or "{}")
         while "gate" in orders and not (self.folder / orders["gate"]).exists() and not request.is_cancelled():
             time.sleep(0.002)
-        if "die" in orders:
+        if "die" in orders or arrays["x"].flat[0] == -signal.SIGKILL:
             os.kill(os.getpid(), signal.SIGKILL)
         if "raise" in orders:
             raise ValueError(orders["raise"])

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 ORDER = ["schemas", "runtime", "client", "scheduler", "workers", "gateway", "cli"]
-POLICIES = {"scheduler.policy", "scheduler.sequences.step_queues"}
+POLICIES = {"scheduler.policy", "scheduler.sequences.step_queues", "scheduler.sequences.steps"}
 # What schemas and policies may import. A list of what they may not would miss the next way to do I/O.
 WITHOUT_IO = {
     *("bisect", "codecs", "collections", "contextlib", "dataclasses", "enum", "functools", "hashlib", "heapq"),
