@@ -131,11 +131,11 @@ class Catalog:
             if not await self.next_change(_ECHO_SECONDS):
                 raise TimeoutError("the catalog does not show what was written")
 
-    async def store_config(self, spec: ModelSpec, version: int, config: Config) -> None:
-        await self.records.store({"config": config}, "config", spec.digest_for(version))
+    async def store_config(self, spec: ModelSpec, version: int, config: Config, *, if_missing: bool = False) -> None:
+        await self.records.store({"config": config}, "config", spec.digest_for(version), if_missing=if_missing)
 
-    async def store_capacity(self, spec: ModelSpec, per_second: float) -> None:
-        await self.records.store({"per_second": per_second}, "capacity", spec.digests[-1])
+    async def store_capacity(self, spec: ModelSpec, per_second: float, *, if_missing: bool = False) -> None:
+        await self.records.store({"per_second": per_second}, "capacity", spec.digests[-1], if_missing=if_missing)
 
     async def store_footprint(self, digest: str, footprint: dict[str, Any]) -> None:
         await self.records.store(footprint, "footprint", digest)
@@ -147,7 +147,7 @@ class Catalog:
     def _note_record(self, key: str) -> None:
         if key.startswith(("config.", "capacity.")):
             self._new_records.add(key)
-            self._rebuild_soon(is_urgent=key.startswith("config.") and key[7:] not in self.view.completed)
+            self._rebuild_soon(is_urgent=key.startswith("config."))
         elif (desired := self.records.desired) and desired is not self.view.desired:
             self._rebuild_soon()
 

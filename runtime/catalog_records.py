@@ -122,8 +122,11 @@ class Records:
             index = {"format": _FORMAT_IN_PARTS, "parts": list(map(digest_of, parts)), **head}
         await self.store(index, "index")
 
-    async def store(self, record: Fields, *key: str) -> None:
-        await jetstream.store(self._bus, self._bus.names.internal("catalog", *key), pack({"format": FORMAT, **record}))
+    async def store(self, record: Fields, *key: str, if_missing: bool = False) -> None:
+        """Every member hears each attempt, even one that fails. So what many would repeat is stored `if_missing`."""
+        bus, subject = self._bus, self._bus.names.internal("catalog", *key)
+        if not (if_missing and await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=subject)):
+            await jetstream.store(bus, subject, pack({"format": FORMAT, **record}))
 
     async def load(self) -> None:
         await retry(self._read_stream, "read the catalog")
@@ -162,6 +165,8 @@ class Records:
             log.error("a later release wrote this catalog record; upgrade this role", subject=subject)
             return
         key = subject.split(".", 3)[3]
+        if key.partition(".")[0] in _FINDINGS and self.by_key.get(key) == record:
+            return
         self.by_key[key] = record
         if "spec" in record:
             spec = self._specs[key] = from_fields(ModelSpec, record.pop("spec"))

@@ -5,11 +5,13 @@ import contextlib
 
 import pytest
 
+from inferfleet.runtime.catalog_records import Records
 from inferfleet.runtime.members import bulletin
 from inferfleet.runtime.members.membership import Membership
 from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.fleet.catalog import InstanceReport, Member, State
+from inferfleet.schemas.fleet.catalog import DesiredState, InstanceReport, Member, State
 from support.waiting import until
 
 
@@ -182,3 +184,18 @@ async def test_all_hear_the_heartbeats_under_a_leader_that_sends_no_bulletin(fle
     await fleet.add()
     await fleet.beat()
     assert fleet.agrees() and not fleet.followers
+
+
+async def test_workers_that_restore_one_record_are_heard_once(fleet):
+    await fleet.grow_to(10)
+    listener, news = fleet.parts[0], []
+    await (records := Records(listener.bus, news.append)).make_room_for(Storage(), DesiredState())
+    await listener.bus.subscribe(listener.bus.names.internal("catalog", ">"), records.hear)
+    await fleet.settle()
+    async with fleet.counting():
+        for part in fleet.parts:
+            await Records(part.bus, print).store({"config": {}}, "config", "digest", if_missing=True)
+    assert listener.heard == 1
+    await records.store({"config": {}}, "config", "digest")
+    await fleet.settle()
+    assert listener.heard == 2 and news == ["config.digest"]

@@ -230,9 +230,9 @@ class InstanceGroup:
     def count_bytes(self) -> int:
         return self._sources.bytes_in(self.folder, self.model, self.version)
 
-    async def store_config(self) -> None:
+    async def store_config(self, *, if_missing: bool = False) -> None:
         if self.config:
-            await self._catalog.store_config(self._spec, self.version, self.config)
+            await self._catalog.store_config(self._spec, self.version, self.config, if_missing=if_missing)
 
     def check_config(self) -> None:
         """Stores the completed configuration again if the catalog dropped it at an unload that this worker missed."""

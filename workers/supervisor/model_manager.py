@@ -43,6 +43,10 @@ class WorkerOptions:
     gpu_memory_budget: int | None
 
 
+def _differs(stored: float, capacity: float) -> bool:
+    return not 1 / _NOTABLE_CHANGE < stored / capacity < _NOTABLE_CHANGE
+
+
 class ModelManager:
     def __init__(
         self,
@@ -219,15 +223,17 @@ class ModelManager:
         """Stores an instance's capacity in the catalog, for autoscalers to go by when no instance runs."""
         known = [capacity for i in self._newest.instances if (capacity := i.ledger.vitals[CAPACITY])]
         capacity = sum(known) / len(known) if known else 0.0
-        if capacity and not 1 / _NOTABLE_CHANGE < self._stored_capacity / capacity < _NOTABLE_CHANGE:
+        if capacity and _differs(self._stored_capacity, capacity):
             self._stored_capacity = capacity
-            spawn(retry(self._store_capacity, "write the catalog"))
+            # Another worker may have stored much the same.
+            if _differs(self._role.catalog.view.capacities.get(self.spec.name, 0.0), capacity):
+                spawn(retry(self._store_capacity, "write the catalog"))
 
     async def _store_capacity(self) -> None:
         await self._role.catalog.store_capacity(self.spec, self._stored_capacity)
 
     async def store_again(self) -> None:
         if self._stored_capacity:
-            await self._store_capacity()
+            await self._role.catalog.store_capacity(self.spec, self._stored_capacity, if_missing=True)
         for group in list(self.groups.values()):
-            await group.store_config()
+            await group.store_config(if_missing=True)
