@@ -4,7 +4,7 @@ from collections.abc import Container
 from math import prod
 from typing import Any
 
-from ...schemas.config.model_config import Config, caller_dims, datatype_of
+from ...schemas.config.model_config import Config, caller_dims, datatype_of, flat_shape
 from ...schemas.errors import invalid, quoted
 from ...schemas.wire.generation import generates_text
 from ...schemas.wire.messages import Answer, Body, tensor_as_list
@@ -42,15 +42,13 @@ def as_inference(given: Body, config: Config) -> Body:
 
 
 def _shape_of(name: str, data: list[Any], dims: list[int]) -> list[int]:
-    """Infers a flat list's shape. The last variable dimension takes the rest: 6 values in [-1, -1, 2] are [1, 3, 2]."""
+    """Infers the shape of a list, which may be flat."""
     nesting = [len(data)]
     while data and type(data := data[0]) is list:
         nesting.append(len(data))
     if len(nesting) == len(dims) > 1:
         return nesting
-    shape = [abs(dim) for dim in dims]
-    if variable := [axis for axis, dim in enumerate(dims) if dim == -1]:
-        shape[variable[-1]] = prod(nesting) // (prod(shape) or 1)
+    shape = flat_shape(prod(nesting), dims)
     if prod(shape) != prod(nesting):
         raise invalid(f"The schema can not convert input '{name}' to tensor with proper shape {dims}")
     return shape

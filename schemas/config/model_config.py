@@ -57,6 +57,14 @@ def fits(shape: Sequence[int], dims: Sequence[int]) -> bool:
     return len(shape) == len(dims) and all(dim in (-1, size) for size, dim in zip(shape, dims, strict=True))
 
 
+def flat_shape(count: int, dims: Sequence[int]) -> list[int]:
+    """The shape nearest to a flat list. The last variable dimension takes the rest: 6 in [-1, -1, 2] are [1, 3, 2]."""
+    shape = [abs(dim) for dim in dims]
+    if variable := [axis for axis, dim in enumerate(dims) if dim == -1]:
+        shape[variable[-1]] = count // (prod(shape) or 1)
+    return shape
+
+
 def dims_agree(one: Sequence[int], other: Sequence[int]) -> bool:
     """Whether some shape fits both."""
     return len(one) == len(other) and all(-1 in pair or pair[0] == pair[1] for pair in zip(one, other, strict=True))

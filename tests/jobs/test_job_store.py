@@ -18,7 +18,7 @@ from inferfleet.runtime.nats import jetstream
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
-from inferfleet.schemas.batches import BATCH
+from inferfleet.schemas.batches import BATCH, BatchRecord
 from inferfleet.schemas.errors import QuotaExceeded
 from inferfleet.schemas.jobs import (
     GROUP,
@@ -30,6 +30,7 @@ from inferfleet.schemas.jobs import (
     QueueEntry,
     Task,
     decode,
+    encode,
 )
 
 HOUR = 3600.0
@@ -236,3 +237,7 @@ async def test_undelivered_webhooks_take_only_their_tenants_share_of_the_queue(b
         assert [await sender._content_of(task) for task in tasks] == expected
         await jobs.delete(ended[-1])
         assert await sender.deliver(tasks[-1]) is None
+        batch = BatchRecord("batch_1", "/v1/embeddings", "file", "24h", 0, 0, 0, webhook=request.webhook)
+        await jobs.documents.put("dead", Document(BATCH, batch.id, encode(batch), time.time() + HOUR))
+        content = await sender._content_of(Task("dead", b'{"batch": "batch_1"}', 0))
+        assert content == {"url": batch.webhook, "batch": batch.describe()}

@@ -12,6 +12,7 @@ from ....schemas.config.model_config import (
     backend_of,
     datatype_of,
     fits,
+    flat_shape,
     is_decoupled,
 )
 from ....schemas.errors import quoted
@@ -120,15 +121,10 @@ def _flattened(value: Any) -> tuple[list[Any], list[int]]:
 
 
 def _shape(name: str, nesting: list[int], dims: list[int]) -> list[int]:
-    """A row's shape. A flat list fills the last variable dimension: 6 values in [-1, -1, 2] are [1, 3, 2]."""
+    """A row's shape, whose values may come as a flat list."""
     if nesting == dims:
         return dims
-    if len(nesting) > 1:
-        shape = [1] * (len(dims) - len(nesting)) + nesting
-    else:
-        shape = [abs(dim) for dim in dims]
-        if variable := [axis for axis, dim in enumerate(dims) if dim == -1]:
-            shape[variable[-1]] = prod(nesting) // (prod(shape) or 1)
+    shape = [1] * (len(dims) - len(nesting)) + nesting if len(nesting) > 1 else flat_shape(prod(nesting), dims)
     if prod(shape) != prod(nesting) or not fits(shape, dims):
         raise ValueError(f"input {quoted(name)} has dims {dims}, and the row has values of shape {nesting or [1]}")
     return shape

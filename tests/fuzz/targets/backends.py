@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Literal
+from unittest import mock
+from urllib.parse import urlsplit
 
 import msgspec
 import numpy as np
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 
 from fuzz.targets.base import LIMITS, as_json, in_pieces, refusals, target
 from inferfleet.gateway.http.predict import _as_tensor_data
-from inferfleet.schemas.wire.generation import Progress
+from inferfleet.schemas.wire.generation import Generation, Progress
 from inferfleet.schemas.wire.messages import load_json
 from inferfleet.schemas.wire.tensor import split_strings
 from inferfleet.workers.backends.function.signature import FunctionSignature
@@ -22,6 +24,7 @@ from inferfleet.workers.backends.llm.chat.parser import AnswerParser, Expected
 from inferfleet.workers.backends.llm.chat.plain_tools import PLAIN_FORMAT
 from inferfleet.workers.backends.llm.chat.template import ThinkingTags
 from inferfleet.workers.backends.llm.grammar.schemas import enforceable
+from inferfleet.workers.backends.openai.images import check_images
 
 
 @dataclass
@@ -113,3 +116,32 @@ def recording(data):
     with refusals():
         samples = decode_audio(data, 16_000)
         assert samples.ndim == 1 and np.abs(samples).max(initial=0) <= 1
+
+
+def _image(kind, mode):
+    from PIL import Image
+
+    Image.frombytes(mode, (4, 3), bytes(range(48))).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+_MODES = {"JPEG": "RGB", "PNG": "I;16", "WEBP": "RGBA", "GIF": "L", "BMP": "RGB", "TIFF": "CMYK"}
+
+
+@target(*(partial(_image, *kind) for kind in _MODES.items()), needs="PIL")
+def image(data):
+    from inferfleet.workers.backends.hub import images
+
+    # The real limit allows more memory than the fuzzer does. A ValueError is a 400.
+    with mock.patch.object(images, "_MOST_PIXELS", 10_000), contextlib.suppress(ValueError):
+        assert min(images.open_image(data).size) > 0
+
+
+@target(b"https://images.test/a.png?b=%40", b"data:image/png;base64,YQ==")
+def image_url(data):
+    """One that an engine may be given names the allowed host, or none. Nothing is fetched here."""
+    url = data.decode(errors="replace")
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    with refusals():
+        check_images(Generation([message]), frozenset(["images.test"]))
+        assert urlsplit(url).hostname == (None if url.startswith("data:") else "images.test")

@@ -7,12 +7,29 @@ from types import SimpleNamespace
 
 import msgpack
 
-from fuzz.targets.base import BODIES, LIMITS, REQUEST, X, as_json, in_both_forms, recording_bus, refusals, target, use
+from fuzz.targets.base import (
+    BODIES,
+    LIMITS,
+    MODEL,
+    REQUEST,
+    X,
+    as_json,
+    in_both_forms,
+    recording_bus,
+    refusals,
+    target,
+    use,
+)
+from inferfleet.gateway.grants import Grant, Right
+from inferfleet.gateway.nats.key_limits import KeyLimits
+from inferfleet.gateway.nats.producers import ProducerForwarder
+from inferfleet.runtime.nats.wire import SENDER_HEADER
 from inferfleet.runtime.queue import tickets
 from inferfleet.runtime.queue.envelope import open_request, refuse_unopened
 from inferfleet.runtime.settings import Settings
 from inferfleet.schemas.config.queue_policy import NO_POLICY
 from inferfleet.schemas.errors import InferenceError
+from inferfleet.schemas.fleet.catalog import ModelSpec
 from inferfleet.schemas.wire import messages, names
 from inferfleet.schemas.wire.json_limits import JsonLimitChecker
 from inferfleet.schemas.wire.limits import RequestLimits
@@ -166,3 +183,23 @@ def subject(data):
     assert names.split_subject(names.Names().infer(name, lane)) == (name, lane)
     _, lane = names.split_subject(f"inferfleet.infer.{name}")
     assert lane is None or name.endswith(lane.suffix)
+
+
+@target(*in_both_forms({**REQUEST, "reply": "_INBOX.producer.u.1", "tenant": "other", "parameters": {"priority": 1}}))
+def producer_message(data):
+    """What a gateway passes on for a user of the permission set is of that user's tenant, and answered to its inbox."""
+    bus, view = (
+        recording_bus(sent := []),
+        SimpleNamespace(specs={}, require_specs=lambda: {"m": ModelSpec("m", [1], MODEL)}),
+    )
+    bus.max_payload, bus.names = 4096, names.Names()
+    role = SimpleNamespace(bus=bus, view=view, catalog=SimpleNamespace(view=view))
+    keys = SimpleNamespace(grant_of_user=lambda user: Grant(Right.INFER, user, max_priority=2))
+    forwarder = ProducerForwarder(role, keys, KeyLimits(role), None)
+    for verb, hear in (("infer", forwarder._hear_infer), ("cancel", forwarder._hear_cancel)):
+        sender = {SENDER_HEADER: '{"user": "u"}'}
+        hear(SimpleNamespace(subject=f"inferfleet.unchecked.{verb}.m.p1", reply="", data=data, headers=sender))
+    for subject, content, *_ in sent:
+        body = messages.decode(content)[0]
+        if not subject.startswith("_INBOX.producer.u."):
+            assert body["tenant"] == "u" and (body.get("reply") or body["expired"]).startswith("_INBOX.producer.u.")

@@ -12,7 +12,7 @@ from fuzz.targets.base import (
     target,
     use,
 )
-from inferfleet.gateway.grpc import codec
+from inferfleet.gateway.grpc import codec, reflection
 from inferfleet.gateway.grpc.http2 import frames
 from inferfleet.gateway.grpc.http2.headers import HeaderReader
 from inferfleet.gateway.grpc.incoming import Incoming
@@ -125,3 +125,13 @@ def grpc_connection(data):
         assert len(asyncio.all_tasks()) == 1
 
     asyncio.run(converse())
+
+
+_QUESTIONS = {"list_services": "", "file_containing_symbol": "inference.GRPCInferenceService.ModelInfer"}
+_QUESTIONS |= {"file_by_filename": "grpc/health/v1/health.proto", "all_extension_numbers_of_type": "inference.a"}
+
+
+@target(*(reflection._Request(**{name: value}).SerializeToString() for name, value in _QUESTIONS.items()))
+def grpc_reflection(data):
+    with refusals():
+        reflection._Response(**reflection._answer(codec.parse(reflection._Request, data, LIMITS))).SerializeToString()

@@ -13,6 +13,7 @@ from inferfleet.schemas.errors import LoadError
 SLOW = {"pbtxt", "hub_files", "job_submission", "csv_rows", "json_rows", "parquet_rows", "checkpoint", "recording"}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_changed_input_is_read_or_refused(name):
     target, dice = TARGETS[name], random.Random(name)

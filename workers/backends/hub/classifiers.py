@@ -1,13 +1,10 @@
 """Classifiers of texts, tokens and images. Each is a plain function around transformers' pipeline."""
 
-import io
 from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal, TypedDict
 
-import numpy as np
 from msgspec import Meta, Struct
-from PIL import Image, UnidentifiedImageError
 
 from ....schemas.config.hub import Kind
 from ....schemas.config.model_config import Config
@@ -15,14 +12,10 @@ from ..base import Context
 from ..function.backend import FunctionBackend
 from ..huggingface.libraries import transformers
 from .describing import choose_batch_size
+from .images import open_image
 from .loading import NO_LIMIT, Source, offsets_by, position_limit
 from .texts import most_characters, shorten_pair, too_long
 
-# Pillow would hand some others to programs, such as Ghostscript.
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-_MOST_PIXELS = 64_000_000
-# Many models enlarge an image until its shorter side fits.
-_WIDEST_RATIO = 100
 _Count = Annotated[int, Meta(ge=1, description="How many labels to give, the likeliest first; null gives all")] | None
 _Truncate = Annotated[bool, Meta(description="Cut a text that is over the model's limit, and do not refuse it")]
 
@@ -114,24 +107,8 @@ class _TokenClassifier(_OfTexts):
 class _ImageClassifier(_Classifier):
     def __call__(self, requests: list[ImageRequest]) -> list[list[Label]]:
         # Decoded, since the pipeline would open a string as a URL or a path; and one by one, since each may be large.
-        results = self._run((_open_image(r.image) for r in requests), top_k=self._pipeline.model.config.num_labels)
+        results = self._run((open_image(r.image) for r in requests), top_k=self._pipeline.model.config.num_labels)
         return [labels[: request.top_k] for request, labels in zip(requests, results, strict=True)]
-
-
-def _open_image(data: bytes) -> Any:
-    try:
-        image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        if image.width * image.height > _MOST_PIXELS:
-            raise ValueError(f"'image' is {image.width} by {image.height}, and the limit is {_MOST_PIXELS} pixels")
-        if max(image.size) > _WIDEST_RATIO * min(image.size):
-            raise ValueError(f"'image' is {image.width} by {image.height}, and the limit is {_WIDEST_RATIO} to 1")
-        image.load()
-    except UnidentifiedImageError:
-        raise ValueError(f"'image' must be a file in one of the formats {', '.join(_IMAGE_FORMATS)}") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"'image' cannot be read: {error}") from None
-    # Pillow's own conversion clips 16-bit grey, which turns nearly every pixel white.
-    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I;16") else image
 
 
 class ClassifierBackend(FunctionBackend):
