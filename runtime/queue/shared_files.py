@@ -143,13 +143,15 @@ class SharedFiles:
         return loan.file
 
     def release(self, file: SharedFile) -> None:
-        spare_bytes = file.capacity + sum([spare.capacity for spare in self._spare])
-        if file.capacity > _LARGEST_SPARE_BYTES or spare_bytes > _MOST_SPARE_BYTES or len(self._spare) >= _MOST_SPARE:
+        if file.capacity > _LARGEST_SPARE_BYTES:
             file.close()
             return
         file.write(0, [bytes(_LABEL_BYTES)])
         file.closes_at = time.monotonic() + _SPARE_SECONDS
         self._spare.append(file)
+        # The oldest make room, or spare files of one size would keep out those that are in use now.
+        while len(self._spare) > _MOST_SPARE or sum([spare.capacity for spare in self._spare]) > _MOST_SPARE_BYTES:
+            self._spare.pop(0).close()
         self._next_closing.set(self._spare[0].closes_at)
 
     def close(self) -> None:

@@ -8,7 +8,6 @@ import pytest
 
 from inferfleet.client import AsyncClient, InferenceError
 from support.models import Puppet
-from support.processes import is_listening
 from support.waiting import PATIENCE, until
 
 PERMISSIONS = Path(__file__).parents[2] / "deploy" / "nats" / "permissions.conf"
@@ -22,8 +21,9 @@ async def test_a_model_without_a_queue_is_waited_for_and_a_missing_one_is_not(cl
     cluster.nats("-c", PERMISSIONS)
     (cluster.folder / "password").write_text("s3cret")
     login = ("--nats-user=fleet", "--nats-password-file", cluster.folder / "password")
-    leader, _ = cluster.scheduler("--max-idle-queues", 0, *login), cluster.gateway(*login)
-    await until(lambda: is_listening(cluster.http_port) and cluster.index())
+    leader, gateway = cluster.scheduler("--max-idle-queues", 0, *login), cluster.gateway(*login)
+    await until(lambda: leader.events("scheduler is ready") and gateway.events("gateway is ready"))
+    await until(lambda: cluster.get("/v2/models/puppet/config").status == 200)
     leader.kill()
     options = {"password": "s3cret", "connect_timeout": PATIENCE}
     async with (

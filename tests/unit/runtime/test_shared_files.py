@@ -100,3 +100,12 @@ async def test_bytes_in_lent_room_become_a_ticket_where_they_lie(read):
     files.give_back(later)
     assert files.write(FIRST, 6, [b"after!"]) is spare
     spare.close(), mixed.close()
+
+
+async def test_spare_files_of_one_size_make_room_for_another():
+    files = SharedFiles()
+    for file in [files.write(FIRST, 1, [b"1"]) for _ in range(40)]:
+        files.release(file)
+    files.release(larger := files.write(FIRST, 9000, [bytes(9000)]))
+    assert files.write(SECOND, 9000, [bytes(9000)]) is larger
+    larger.close(), files.close()
