@@ -135,10 +135,11 @@ async def measure(fleet, rate, seconds):
         await asyncio.sleep(1)
         await asyncio.to_thread(fleet.kill_queue_leader)
         print("  with the queue's node killed:", await around)
+        print("  logged:", fleet.logged())
         calling.cancel()
         await asyncio.gather(*load.calls)
     status = get(port, "/v2/fleet/status")
-    print(f"  then: {status['roles']}, of which {len(status['silent'])} did not answer\n  logged: {fleet.logged()}")
+    print(f"  then: {status['roles']}, of which {len(status['silent'])} did not answer")
 
 
 def write_models(repository):
