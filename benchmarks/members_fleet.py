@@ -16,6 +16,7 @@ import sys
 import time
 import traceback
 from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 from servers import HTTP
@@ -23,7 +24,7 @@ from servers import HTTP
 from inferfleet.cli.main import main as run_command
 from inferfleet.cli.up.brokers import find_broker
 from inferfleet.cli.up.fleet import free_port
-from inferfleet.runtime.process import Child, adopting_orphans, die_with_parent, prepare_role
+from inferfleet.runtime.process import adopting_orphans, die_with_parent, prepare_role
 from inferfleet.workers.__main__ import main as run_template
 from inferfleet.workers.launch import PRELOADED
 from inferfleet.workers.supervisor import guardian, launcher
@@ -68,7 +69,8 @@ def _fork_template():
 
     def adopt(template, _):
         ours.setblocking(False)
-        template.process, template._socket = Child(pid), ours
+        # No thread waits for it, since the worker collects it as an orphan. It ends when its socket closes.
+        template.process, template._socket = SimpleNamespace(pid=pid, kill=ours.close), ours
         return template.process
 
     pid, launcher._Template._start = _fork(be_template), adopt
