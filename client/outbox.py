@@ -90,7 +90,7 @@ class Outbox:
             if (call := unstored.calls[0]).subject.lower() == subject and token == call.token:
                 del self._unstored[token]
                 why = f"this NATS user may not publish to {call.subject}"
-                self._give_up(call, InferenceError(Code.PERMISSION_DENIED, why))
+                self.give_up(call, InferenceError(Code.PERMISSION_DENIED, why))
 
     def clear(self) -> None:
         while self._unstored:
@@ -155,21 +155,21 @@ class Outbox:
         try:
             data = pack(call.body)
         except _UNENCODABLE as error:
-            self._give_up(call, invalid(f"the request cannot be encoded: {error}"))
+            self.give_up(call, invalid(f"the request cannot be encoded: {error}"))
             return
         if len(data) > self._bus.max_payload:
-            self._give_up(call, invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes"))
+            self.give_up(call, invalid(f"apart from its tensors, a request must fit in {self._bus.max_payload} bytes"))
             return
         is_sent = self._bus.send(call.subject, data, self._acknowledgements + call.token)
         if not is_sent and not call.was_published and now - self._bus.down_since > _RECONNECT_SECONDS:
-            self._give_up(call, InferenceError(Code.UNAVAILABLE, "the connection to NATS is down"))
+            self.give_up(call, InferenceError(Code.UNAVAILABLE, "the connection to NATS is down"))
             return
         call.was_published |= is_sent
         retry_at = now + (_SILENCE_SECONDS if is_sent else _RETRY_SECONDS)
         self._unstored[call.token] = _Unstored([call], first_sent_at, retry_at, is_sent)
         self._next_retry.set(retry_at)
 
-    def _give_up(self, call: Call, error: InferenceError) -> None:
+    def give_up(self, call: Call, error: InferenceError) -> None:
         """The steps behind it fail too, since they must not apply without it."""
         if call.sequence and error.code in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
             self._broken[call.sequence] = error.message
@@ -207,7 +207,7 @@ class Outbox:
                 spawn(self._retry_if_found(call.model, self.has_model), is_vital=False)
             self._in_doubt.setdefault(call.model, []).append(unstored)
         else:
-            self._give_up(call, refusal)
+            self.give_up(call, refusal)
 
     async def _retry_if_found(self, model: str, has_model: Callable[[str], Awaitable[object]]) -> None:
         """A sleeping model may have no queue, and nobody makes one until a dead leader has been replaced."""
@@ -222,7 +222,7 @@ class Outbox:
                 self._retry_in(_RETRY_SECONDS, unstored)
             else:
                 del self._unstored[call.token]
-                self._give_up(call, unknown_model(model))
+                self.give_up(call, unknown_model(model))
 
     def note_answer(self, call: Call) -> None:
         """An answer stands for an acknowledgement that was lost."""
@@ -267,7 +267,7 @@ class Outbox:
                 continue
             elif now - unstored.first_sent_at > _PATIENCE_SECONDS and self._bus.is_connected:
                 why = f"the queue of model '{call.model}' does not answer: {UNACKNOWLEDGED}"
-                self._give_up(call, InferenceError(Code.UNAVAILABLE, why))
+                self.give_up(call, InferenceError(Code.UNAVAILABLE, why))
             else:
                 self._publish(call, unstored.first_sent_at, is_late=True)
         if in_transit:

@@ -201,7 +201,21 @@ class Producer:
     def _unpack(self, token: str) -> None:
         """`token` is a pack's, or that of one request in a pack."""
         calls = dict.fromkeys((*self._calls.values(), *self.outbox.unstored_steps()))
-        self._send_again([call for call in calls if call.packed_in and token in (call.packed_in, call.token)])
+        members = [call for call in calls if call.packed_in and token in (call.packed_in, call.token)]
+        for step in [call for call in members if call.sequence]:
+            later = [call for call in calls if int(call.token) > int(step.token) and call.sequence == step.sequence]
+            if any(call.was_published for call in later):
+                members.remove(step)
+                self._lose_sequence([step, *later])
+        self._send_again(members)
+
+    def _lose_sequence(self, steps: list[Call]) -> None:
+        """Fails a step whose stored pack was refused, and the later ones, which would be applied without it."""
+        why = "its router could not read a step's pack; a fleet's schedulers may be of different releases"
+        lost = InferenceError(Code.UNAVAILABLE, f"sequence lost: {why}")
+        self.outbox.give_up(steps[0], lost)
+        for step in steps:
+            self._give_up(step, lost)
 
     def _end(self, call: Call, outcome: Answer | InferenceError | None) -> None:
         if self._calls.pop(call.token, None) is None:

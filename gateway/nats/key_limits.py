@@ -62,9 +62,9 @@ class KeyLimits:
         """The lane and body that the key may queue. Raises if there are none."""
         grant.require_model(model)
         body = {**body, "tenant": grant.tenant}
-        if grant.has_quota and "pack" in body:
-            raise invalid("'pack' is reserved")
         if grant.has_quota or grant.max_priority:
+            if "pack" in body:
+                raise invalid("'pack' is reserved")
             # Grouped answers invite packs, which these limits do not see into. They also go to only one of their reply
             # subjects, to which another gateway may be listening.
             body["grouped"] = False

@@ -1,11 +1,14 @@
 """The outside of a queued request, which is enough to answer it with a failure."""
 
+import contextlib
+
 from msgspec import Struct
 
 from ...schemas.errors import InferenceError, invalid, quoted
 from ...schemas.wire.limits import UNLIMITED, RequestLimits
 from ...schemas.wire.messages import FORMAT, Body, address_in, decode, encode, failure_body, id_of, looks_like_json
 from ...schemas.wire.names import is_reply_subject
+from ...schemas.wire.packs import with_room_for_members
 from ...schemas.wire.requests import QueuedRequest, decode_json, decode_msgpack, later_format
 from ..logs import Throttle, log
 from ..nats.bus import Bus
@@ -38,6 +41,18 @@ def open_envelope(data: bytes, reply_prefix: str, limits: RequestLimits = UNLIMI
     return Envelope(body["reply"], id_of(body), is_json), body
 
 
+def open_steps(data: bytes, reply_prefix: str, limits: RequestLimits) -> tuple[Envelope, Body]:
+    """The same for a sequence model's message. Later steps may follow a pack, so it is not refused for being one."""
+    try:
+        return open_envelope(data, reply_prefix, limits)
+    except InferenceError:
+        with contextlib.suppress(InferenceError):
+            envelope, body = open_envelope(data, reply_prefix, with_room_for_members(limits))
+            if envelope.is_grouped(body) and "pack" in body:
+                return envelope, body
+        raise
+
+
 def open_request(
     data: bytes, reply_prefix: str, limits: RequestLimits = UNLIMITED
 ) -> tuple[Envelope, QueuedRequest, InferenceError | None]:
@@ -47,7 +62,9 @@ def open_request(
         queued = decode_json(data, QueuedRequest, limits) if is_json else decode_msgpack(data, limits)
     except InferenceError as error:
         envelope, body = open_envelope(data, reply_prefix, limits)
-        empty = QueuedRequest([], grouped=body.get("grouped"), traceparent=body.get("traceparent"))
+        empty = QueuedRequest(
+            [], grouped=body.get("grouped"), pack=body.get("pack"), traceparent=body.get("traceparent")
+        )
         return envelope, empty, later_format(body.get("format", FORMAT)) or error
     _require_reply(queued.reply, reply_prefix)
     request_id = queued.id if type(queued.id) is str else id_of({"id": queued.id})

@@ -17,7 +17,7 @@ from ...runtime.nats.jetstream import Delivery
 from ...runtime.nats.wire import Message
 from ...runtime.process import first_of, spawn
 from ...runtime.queue.callers import ROUND_SECONDS, Caller, Callers
-from ...runtime.queue.envelope import Envelope, count_invalid, open_envelope, refuse_unopened
+from ...runtime.queue.envelope import Envelope, count_invalid, open_steps, refuse_unopened
 from ...runtime.queue.members import member_subjects
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import TicketHolder
@@ -231,7 +231,7 @@ class Router:
         if self._is_over.is_set():
             return
         try:
-            envelope, body = open_envelope(message.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
+            envelope, body = open_steps(message.data, self._bus.settings.reply_prefix, self._bus.settings.limits)
         except InferenceError as error:
             refuse_unopened(self._bus, message.data, error)
             self._bus.send(message.reply, ACK)

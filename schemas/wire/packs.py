@@ -3,16 +3,20 @@
 A pack of steps also has their sequence ids. It holds one step of each sequence, and none that starts or ends one.
 """
 
+import dataclasses
 import re
 from typing import Any
 
 from ..errors import invalid
+from .limits import RequestLimits
 from .messages import Body, Request
 from .tensor import Tensor
 
 # What an answer has under `PACKABLE` where the requests are steps, which a router reads from packs.
 AS_STEPS = "steps"
-_MOST_MEMBERS = 256
+MOST_MEMBERS = 64
+# Beside larger tensors a message costs next to nothing, and one pull would bring an instance too much.
+MOST_TICKET_BYTES = 2 << 20
 _TOKENS = re.compile(r"[0-9]{1,20}(?: [0-9]{1,20})*")
 _ID_TYPES = frozenset({str, int})
 
@@ -27,8 +31,13 @@ def pack_members(tokens: list[str], requests: list[Request]) -> list[Any]:
 
 def _tokens_in(text: Any, ids: Any) -> list[str] | None:
     if type(text) is str and type(ids) is list and _TOKENS.fullmatch(text) and _ID_TYPES.issuperset(map(type, ids)):
-        return tokens if len(tokens := text.split()) == len(ids) <= _MOST_MEMBERS else None
+        return tokens if len(tokens := text.split()) == len(ids) <= MOST_MEMBERS else None
     return None
+
+
+def with_room_for_members(limits: RequestLimits) -> RequestLimits:
+    """Lets in a pack of steps that are each within `limits`. It adds a column for each tensor, and two lists of ids."""
+    return dataclasses.replace(limits, values=2 * (limits.values + MOST_MEMBERS), fields=limits.fields + 2)
 
 
 def steps_in(members: Any) -> tuple[list[str], list[str | int], list[Any]]:
@@ -66,8 +75,9 @@ def pack_tickets(tokens: list[str], requests: list[Request], tickets: list[Body]
 def tickets_in(members: Any, like: Any) -> list[tuple[str, str | int, Body]] | None:
     """Each member's token, id and unchecked ticket. None if it is not a pack."""
     match members, like:
-        case [text, ids, list(places)], dict() if tokens := _tokens_in(text, ids):
+        case [text, ids, list(places)], {"size": int(size)} if size <= MOST_TICKET_BYTES:
+            tokens = _tokens_in(text, ids)
             tickets = [{**like, "id": p[0], "local": p[1]} for p in places if type(p) is list and len(p) == 2]
-            return list(zip(tokens, ids, tickets, strict=True)) if len(tickets) == len(ids) else None
+            return list(zip(tokens, ids, tickets, strict=True)) if tokens and len(tickets) == len(ids) else None
         case _:
             return None

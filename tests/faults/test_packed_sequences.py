@@ -24,7 +24,7 @@ def fleet(shared_cluster):
     fleet.own = Tally(fleet.repository, "own", f"{PATIENT} oldest {{ max_candidate_sequences: 3 }}")
     fleet.saved = Tally(fleet.repository, "saved", f"{PATIENT} oldest {{ max_candidate_sequences: 64 }} {STATE}")
     fleet.broker, _ = fleet.nats(), fleet.redis()
-    fleet.planner, _, _ = fleet.scheduler(), fleet.worker(), fleet.gateway()
+    fleet.planner, _, _ = fleet.scheduler("--max-values", 60), fleet.worker(), fleet.gateway()
     fleet.wait_for("own"), fleet.wait_for("saved")
     return fleet
 
@@ -71,6 +71,45 @@ async def test_a_members_fault_is_its_own_and_tenants_stay_apart(caller):
     assert share_a_pack(calls) and share_a_pack(anns) and await sums(anns) == [21, 21]
     assert "not -5" in invalid and "START flag" in unknown and (first, second) == (11, 11)
     assert calls[1].answer.result().served[PACKABLE] == AS_STEPS
+
+
+def spoil_packs(monkeypatch, caller, tenant, **fields):
+    def send_spoilt(token, calls, body):
+        return send_pack(token, calls, body | fields if body.get("tenant") == tenant else body)
+
+    send_pack = caller.producer.outbox.send_pack
+    monkeypatch.setattr(caller.producer.outbox, "send_pack", send_spoilt)
+
+
+async def test_a_pack_with_malformed_tensors_is_refused_and_holds_up_nobody(caller, monkeypatch):
+    saved = caller("saved")
+    await saved.start(31, 32, tenant="bob"), await saved.start(31, 32)
+    spoil_packs(monkeypatch, saved, "bob", inputs=5)
+    *refused, first, second = await sums([saved.send(i, tenant=name) for name in ("bob", "") for i in (31, 32)])
+    assert all("malformed" in message for message in refused) and (first, second) == (2, 2)
+
+
+async def test_a_packs_ids_do_not_count_against_the_limits_of_one_request(caller):
+    saved, ids = caller("saved"), range(100, 140)
+    await saved.start(*ids)
+    calls = [saved.send(i, x) for x in (10, 100) for i in ids]
+    assert await sums(calls) == [11] * 40 + [111] * 40 and share_a_pack(calls[:40])
+
+
+async def test_no_step_is_answered_without_one_in_a_pack_that_its_router_cannot_read(fleet, caller, monkeypatch):
+    saved = caller("saved")
+    await saved.start(41, 42, tenant="eve")
+    spoil_packs(monkeypatch, saved, "eve", pack="of another release")
+    os.kill(fleet.planner.pid, signal.SIGSTOP)
+    try:
+        calls = [saved.send(i, x, "eve") for i, x in [(41, 10), (42, 10), (42, 100)]]
+        await until(lambda: calls[2].was_published)
+    finally:
+        os.kill(fleet.planner.pid, signal.SIGCONT)
+    unfollowed, *lost = await sums(calls)
+    lost += await sums([saved.send(42, tenant="eve")])
+    assert unfollowed == 11 and all("sequence lost" in str(message) for message in lost), lost
+    await saved.start(42, tenant="eve")
 
 
 async def test_a_partly_applied_pack_counts_its_waiting_steps_and_outlives_its_router(fleet, caller):

@@ -374,3 +374,10 @@ def test_the_count_of_a_gateway_that_has_died_lapses(fleet):
         wait_until(lambda: "dying" in fleet.puppet.started and refuses(fleet, "single-dying"))
         fleet.second.process.kill()
     wait_until(lambda: not refuses(fleet, "single-dying"))
+
+
+@pytest.mark.parametrize("name", ["meek", "rare", "single"])
+async def test_a_key_with_limits_queues_no_pack(fleet, name):
+    async with producer_with(fleet, name) as producer:
+        refused = await producer.send_refused("spare", body_of() | {"grouped": True, "pack": ["1", [""], [bytes(4)]]})
+        assert "'pack' is reserved" in (await refused)["error"]["message"]

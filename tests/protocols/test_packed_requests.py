@@ -120,6 +120,28 @@ async def test_large_requests_share_a_message_and_keep_their_own_bytes(fleet, is
     assert [len(body["pack"][1]) for body in packs] == [5] and ("local" in packs[0]["ticket"]) is is_local
 
 
+ROW = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": bytes(4)}
+SMALL = {"inputs": [ROW], "pack": ["1 2", ["a", "b"], [bytes(8)]]}
+HUGE = {
+    "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1 << 20], "parameters": {"binary_data_size": 4 << 20}}],
+    "ticket": {"id": "a" * 16, "holder": "_INBOX.nobody", "size": 4 << 20},
+    "pack": ["1 2", ["a", "b"], [["a" * 16, None], ["b" * 16, None]]],
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "said"),
+    [("plain", SMALL | {"format": 2}, "reads format 1"), ("limited", SMALL, "unpack"), ("plain", HUGE, "unpack")],
+    ids=["of a later format", "past a queue policy", "of huge tensors"],
+)
+async def test_a_pack_that_must_not_run_goes_back_to_its_producer(fleet, model, body, said):
+    async with fleet.producer() as producer:
+        answer = str(await producer.ask(model, {"grouped": True, **body}))
+        # The sweeper may get there first.
+        assert said in answer or "one by one" in answer
+    await until(lambda: fleet.depth(model) == 0)
+
+
 async def test_requests_in_a_pack_are_not_run_after_their_timeout(fleet, submit):
     async with fleet.producer() as producer:
         held = await producer.send("puppet", {"id": "held", **body_of(gate="go")})

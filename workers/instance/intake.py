@@ -174,12 +174,13 @@ class Intake:
             self._held[delivery.identity] = record
         if policy.delays:
             record.delayed = (consumer.lane.ordinary._replace(is_late=True), message.data)
-        if queued.pack is not None and record.is_grouped and queued.ticket:
+        fault = fault or queued.disagreement(self._spec.name, consumer.lane)
+        if fault or queued.pack is None or not record.is_grouped:
+            self._admit(record, queued, delivery, now, fault)
+        elif queued.ticket:
             self._unpack_tickets(record, queued, delivery, now)
-        elif queued.pack is not None and record.is_grouped:
-            self._unpack(record, queued, delivery)
         else:
-            self._admit(record, queued, delivery, now, fault or queued.disagreement(self._spec.name, consumer.lane))
+            self._unpack(record, queued, delivery)
 
     def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
         """Its router has checked its envelope."""
@@ -381,8 +382,9 @@ class Intake:
     def _take_pack(self, whole: Record, delivery: Delivery, members: int) -> str:
         """Returns the start of its members' reply subjects, or else nothing, and has them sent again one by one."""
         # One that comes again may have killed an instance, and the culprit has to be found. One that is older than
-        # this instance may be such a double, and have members whose cancels it never heard.
-        if not members or delivery.attempt > 1 or whole.stored_at < self._born_at:
+        # this instance may be such a double, and have members whose cancels it never heard. And a queue policy
+        # counts messages.
+        if not members or delivery.attempt > 1 or whole.stored_at < self._born_at or self._spec.has_queue_policy:
             whole.pack = Pack(1)
             self._table.add([whole])
             self._table.finish([whole], Ending.HANDED_BACK)
