@@ -68,7 +68,8 @@ class Packer:
             limit = _QUICK_ENSEMBLE_US
         else:
             limit = min(_QUICK_BATCH_US, _QUICK_REQUEST_US * (served["batch_size"] + 1))
-        if served["compute_infer_us"] < limit and answer.queue_us < _SHORT_QUEUE_US:
+        # A router counts the steps in a pack, so they may wait there.
+        if served["compute_infer_us"] < limit and (answer.queue_us < _SHORT_QUEUE_US or self._takes_steps):
             self._open_until = now + self._fresh_seconds
         if self._holding:
             self._flush()
