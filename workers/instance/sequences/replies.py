@@ -199,12 +199,16 @@ class StepReplies(Replies):
             spawn(self._commit_all())
 
     async def _commit_all(self) -> None:
+        problem = ""
         while self._after_commit:
             (steps, self._uncommitted), (answers, self._after_commit) = (
                 (self._uncommitted, []),
                 (self._after_commit, []),
             )
-            counted, problem = await self._commit([commit for _, commit, _ in steps]) if steps else ([], "")
+            counted = [0] * len(steps)
+            # Steps that have waited for a commit that failed do not wait as long again.
+            if steps and not problem:
+                counted, problem = await self._commit([commit for _, commit, _ in steps])
             for (record, _, ending), does_count in zip(steps, counted, strict=True):
                 if does_count:
                     step_of(record).goes_on = not ending
