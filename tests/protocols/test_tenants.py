@@ -1,5 +1,6 @@
 """One `up` with API keys: no tenant reaches another's work, by any protocol or through a broker."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -216,8 +217,13 @@ def test_a_sequence_of_format_1_goes_on_for_the_tenant_that_continues_it(cluster
     Tally(cluster.repository, "saved", f"{PATIENT} oldest {{}} {STATE}")
     up = cluster.up()
     assert output(cluster.infer("saved", step(42, 100, start=True)).json) == 100
-    # The router has dealt with that step once nothing is queued.
-    wait_until(lambda: json.loads(cluster.get("/v2/fleet/queues").content)["queues"][0]["depth"] == 0)
+
+    async def stored():
+        async with cluster.producer() as producer:
+            return await producer.stored("saved")
+
+    # The router has dealt with that step once it has left the stream.
+    wait_until(lambda: asyncio.run(stored()) == 0)
     with contextlib.closing(redis.Redis.from_url(re.findall(r"redis://\S+", up.log)[0])) as store:
         # Nothing else differs for a sequence without a tenant.
         for key in ("inferfleet:sequences:saved:1", "inferfleet:sequences:saved:1:id:i42"):
