@@ -54,7 +54,7 @@ class Counts(Counter[int]):
     def percentile(self, stage: str, share: float) -> float:
         """Estimates a stage's percentile within its bucket. Where that holds nearly all, the total narrows it down."""
         bounds, first, total = stats.STAGES[stage]
-        buckets, count, least, most = list[tuple[int, int, int]](), 0, 0, 0
+        buckets, count, least, most = list[tuple[int, float, float]](), 0, 0, 0
         for place, here in enumerate(map(self.get, range(first, total))):
             if here:
                 low = bounds[place - 1] if place else 0
