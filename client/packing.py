@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from ..runtime.queue.tickets import INLINE_LIMIT
 from ..schemas.wire.answers import PACKABLE
 from ..schemas.wire.messages import Answer, Body, Parameters
-from ..schemas.wire.packs import AS_STEPS
+from ..schemas.wire.packs import AS_STEPS, MOST_MEMBERS, MOST_TICKET_BYTES
 from .call import Call
 from .producer import Producer
 
@@ -29,22 +29,23 @@ _HOLD_SECONDS = 0.001
 _ENSEMBLE_HOLD_SECONDS = 0.002
 # Large requests arrive further apart.
 _TICKET_HOLD_SECONDS = 0.004
-_MOST_REQUESTS = 64
 MOST_BYTES_EACH = 4096
-# A pack can hold the tickets of these. Beside larger tensors, a message costs next to nothing.
-TICKET_SIZES = range(INLINE_LIMIT + 1, 2 << 20)
+# A pack can hold the tickets of these.
+TICKET_SIZES = range(INLINE_LIMIT + 1, MOST_TICKET_BYTES + 1)
 _TIMEOUT_GRAIN_US, _SHORTEST_TIMEOUT_US = 50_000, 500_000
+_REQUEST_PARAMETERS = frozenset({"timeout"})
+_STEP_PARAMETERS = _REQUEST_PARAMETERS | {"sequence_id", "sequence_start", "sequence_end"}
 
 
 def patience_in(parameters: Parameters) -> int | None:
-    """The same for requests that can share a pack's one timeout, and None for one whose parameters keep it out."""
-    get, is_step = parameters.get, bool(parameters.get("sequence_id"))
-    marks = 1 + (get("sequence_start") is False) + (get("sequence_end") is False) if is_step else 0
-    if is_step and len(parameters) == marks:
-        return -1
-    timeout = int(get("timeout", 0)) if len(parameters) == marks + 1 else 0
-    # Steps have packs of their own.
-    return timeout // _TIMEOUT_GRAIN_US * (-1 if is_step else 1) if timeout >= _SHORTEST_TIMEOUT_US else None
+    """A request's timeout in coarse grains, since a pack has only one. None where its parameters keep it out."""
+    get = parameters.get
+    if not parameters.keys() <= (_STEP_PARAMETERS if get("sequence_id") else _REQUEST_PARAMETERS):
+        return None
+    if get("sequence_start", False) is not False or get("sequence_end", False) is not False:
+        return None
+    timeout = int(get("timeout", 0))
+    return None if 0 < timeout < _SHORTEST_TIMEOUT_US else timeout // _TIMEOUT_GRAIN_US
 
 
 class Packer:
@@ -78,7 +79,8 @@ class Packer:
         """Requests of one `form` differ only in their id, their sequence and the content of their tensors."""
         is_open = self._calls or time.monotonic() <= self._open_until
         if is_open and "sequence_id" in call.request.parameters:
-            is_open = self._takes_steps and self._producer.outbox.reserve(call)
+            # Steps have packs of their own.
+            is_open, form = self._takes_steps and self._producer.outbox.reserve(call), (AS_STEPS, form)
         if not is_open:
             self._producer.send(call)
             return
@@ -102,6 +104,6 @@ class Packer:
         by_form, self._calls, self._holding = self._calls, {}, None
         for calls in by_form.values():
             self._last_sent = calls[0]
-            for start in range(0, len(calls), _MOST_REQUESTS):
-                self._producer.send_pack(calls[start : start + _MOST_REQUESTS])
+            for start in range(0, len(calls), MOST_MEMBERS):
+                self._producer.send_pack(calls[start : start + MOST_MEMBERS])
         self._producer.send_now()

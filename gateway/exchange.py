@@ -256,7 +256,7 @@ class Exchange(Claim):
             return Terms(subject, priority, policy, policy.limits(parameters, spec.default_timeout), 0, None)
         step_priority = 0 if levels else priority
         is_alone = step_priority or max_priority or spec.has_queue_policy
-        patience = None if is_alone else patience_in(parameters) if parameters else 0
+        patience = None if is_alone else patience_in(parameters)
         limits = usual.policy.limits(parameters, spec.default_timeout)
         return Terms(usual.subject, usual.level, usual.policy, limits, step_priority, patience)
 

@@ -164,8 +164,8 @@ class Survey:
         live = {lane: count for lane, count in state.by_lane.items() if not spec.is_background(lane)}
         for version in spec.versions:
             stored = sum(count for lane, count in live.items() if spec.version_for(lane.version) == version)
-            # A router knows better, though it does not tell background steps from live ones.
-            if stored and (spec.name, version, "steps") in gauges and len(live) == len(state.by_lane):
+            # A router knows better, since the broker counts a pack once.
+            if stored and (spec.name, version, "steps") in gauges:
                 stored = gauges[spec.name, version, "steps"]
             running = gauges[spec.name, version, "running"] - gauges[spec.name, version, "in_background"]
             snapshot.depths[spec.name, version] = max(0, stored - running)

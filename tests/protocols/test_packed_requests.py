@@ -9,6 +9,7 @@ from math import inf
 import numpy as np
 import pytest
 
+from inferfleet.client.packing import patience_in
 from inferfleet.gateway.core import Core
 from inferfleet.gateway.exchange import Exchange
 from inferfleet.gateway.grants import KEYLESS
@@ -66,6 +67,14 @@ async def submit(fleet):
         yield submit
     core.producer.cancel_all()
     await role.leave()
+
+
+def test_only_a_timeout_and_a_middle_steps_marks_let_a_request_into_a_pack():
+    step = {"sequence_id": 7, "sequence_start": False}
+    assert [patience_in(given) for given in ({}, {"timeout": 0}, step, step | {"timeout": MINUTE})] == [0, 0, 0, 1200]
+    alone = [{"timeout": 1000}, {"hint": 1}, {"sequence_id": 0}, {"sequence_end": False}]
+    alone += [step | more for more in ({"sequence_start": True}, {"sequence_end": True}, {"sequence_end": 0}, {"a": 1})]
+    assert {patience_in(given) for given in alone} == {None}
 
 
 async def test_requests_share_a_message_only_with_those_of_about_their_timeout(submit):
