@@ -111,14 +111,15 @@ class Replies:
             totals.count_batch(served["batch_size"], *stages)
         if not successes:
             return
-        count, started = len(successes), execution.started
+        # Until now, since a step's answer waits for Redis after its batch has ended.
+        count, started, now = len(successes), execution.started, time.monotonic()
         for is_background, records in by_lane(successes):
             for tenant, own in by_tenant(records).items():
                 self.sampler.answered(own[0], execution, served["batch_size"])
                 if tenant:
                     self.meter.count_answers(own, started, stages)
             waits = [int((started - record.stored_at) * 1e6) for record in records]
-            totals.count_waits(waits, int((execution.scattered - started) * 1e6), is_background=is_background)
+            totals.count_waits(waits, int((now - started) * 1e6), is_background=is_background)
         totals.count_successes(count, sum([record.rows for record in successes]), *stages)
         for record in successes if "debug" in shown_levels else ():
             log.debug("answered", request_id=record.envelope.id, **served)
