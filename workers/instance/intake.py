@@ -9,9 +9,6 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable
 from math import inf
-from typing import Any
-
-from msgspec.structs import replace
 
 from ...runtime.nats.bus import BROKER_ERRORS, retry
 from ...runtime.nats.clock import BrokerClock
@@ -21,36 +18,31 @@ from ...runtime.process import spawn
 from ...runtime.queue import stream_marks
 from ...runtime.queue.envelope import Envelope, count_invalid, open_request, refuse_unopened
 from ...runtime.queue.fetching import TicketFetcher
-from ...runtime.queue.members import member_subjects
 from ...runtime.queue.overtaking import first_stored
 from ...runtime.queue.queues import ACK
 from ...runtime.queue.tickets import check_ticket, map_ticket
-from ...runtime.telemetry.stats import ARRIVALS
 from ...scheduler.policy.cancellations import Cancellations
 from ...schemas.config.model_config import is_decoupled
-from ...schemas.config.queue_policy import NO_POLICY, QueuePolicy
+from ...schemas.config.queue_policy import QueuePolicy
 from ...schemas.config.signature import Fit
-from ...schemas.errors import Code, InferenceError, cancelled, expired, invalid
+from ...schemas.errors import Code, InferenceError, cancelled, expired
 from ...schemas.wire.messages import Body, Request
 from ...schemas.wire.names import is_reply_subject
-from ...schemas.wire.packs import parse_pack, tickets_in
 from ...schemas.wire.requests import QueuedRequest, decode_msgpack, decode_plain, request_of
 from ...schemas.wire.streams import stream_cut
 from ...schemas.wire.tenants import MAX_TENANT_BYTES
 from ...schemas.wire.tensor import Buffer, Tensor
 from .loop import Loop, Stage
 from .pull_consumer import Delivered, PullConsumer
-from .record import Pack, Record
-from .sequences.owned import OrderedStep
+from .record import Record
 from .table import Ending
+from .unpacking import Unpacking
 
 _HOLDER_PATIENCE_SECONDS = 10.0
 # After this a fetch no longer keeps the instance from pulling, so a silent holder holds up nobody else.
 _SLOW_FETCH_SECONDS = 0.5
 # A first attempt that is younger than this is taken at its word, which spares a stream's start a round trip.
 _FRESH_SECONDS = 0.1
-# The queue's depth counts a pack once, so one that waits for longer is sent again as single requests.
-_PACK_WAIT_SECONDS = 0.2
 # NATS's clients try to reconnect every 2 s by default, and an answer that is sent before its producer is back is lost.
 _PRODUCERS_RECONNECT_SECONDS = 2.5
 _LONGEST_CHAIN = 64
@@ -67,7 +59,7 @@ class Intake:
             TicketFetcher(loop.bus),
             loop.bus.settings.limits,
         )
-        self._is_decoupled, self._born_at = is_decoupled(loop.model.config), time.monotonic()
+        self._is_decoupled, self._unpacking = is_decoupled(loop.model.config), Unpacking(loop)
         # Streams and traces need more than a plain request's way does, and the strings of each request are counted.
         has_strings = any(tensor["data_type"] == "TYPE_STRING" for tensor in loop.model.config["input"])
         self._takes_plain = not (self._is_decoupled or self._traces or has_strings)
@@ -130,8 +122,7 @@ class Intake:
             record.is_grouped, record.rows, record.key = plain.grouped, fit.rows, fit.key
             by_fit[fit].append(record)
         for records in by_fit.values():
-            self._table.add(records)
-            self._pass_on_uncancelled(records)
+            self._take_checked(records)
         return others
 
     def _check_form(self, form: Hashable, data: bytes) -> Fit | None:
@@ -146,7 +137,8 @@ class Intake:
         self._checked[form] = fit
         return fit
 
-    def _pass_on_uncancelled(self, records: list[Record]) -> None:
+    def _take_checked(self, records: list[Record]) -> None:
+        self._table.add(records)
         if self.cancellations:
             self._loop.replies.fail([r for r in records if r.envelope.reply in self.cancellations], cancelled())
             records = [record for record in records if not record.is_ended]
@@ -177,49 +169,13 @@ class Intake:
         fault = fault or queued.disagreement(self._spec.name, consumer.lane)
         if fault or queued.pack is None or not record.is_grouped:
             self._admit(record, queued, delivery, now, fault)
-        elif queued.ticket:
-            self._unpack_tickets(record, queued, delivery, now)
-        else:
-            self._unpack(record, queued, delivery)
-
-    def receive_step(self, step: OrderedStep, data: bytes, ack_subject: str, delivery: Delivery, now: float) -> None:
-        """Its router has checked its envelope."""
-        envelope, queued, fault = open_request(data, "")
-        record = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
-        record.step = step
-        self._admit(record, queued, delivery, now, fault)
-
-    def receive_steps(
-        self, steps: dict[int, OrderedStep], data: bytes, ack_subject: str, delivery: Delivery, now: float
-    ) -> None:
-        """Takes steps by their places in a pack, whose envelope and members their router has checked."""
-        envelope, queued, fault = open_request(data, "")
-        whole = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
-        inbox, (text, ids, _, sequence_ids) = envelope.reply.rpartition(".")[0] + ".", queued.pack
-        shared: tuple[Any, ...] = (whole.epoch, 0, whole.stored_at, whole.deadline, True)
-        requests = None
-        try:
-            first = request_of(queued, None, self._limits, queued.tenant)
-            first.parameters = {**first.parameters, "sequence_id": sequence_ids[next(iter(steps))]}
-            fit = self._model.signature.check(first)
-            self._model.prepare(first)
-            requests, shared = parse_pack(queued.pack[:3], first), (*shared, inf, fit.rows, fit.key)
-        except InferenceError as error:
-            fault = fault or error
-        members = requests or [(token, Request([], tenant=whole.request.tenant)) for token in text.split()]
-        records = []
-        for (place, step), subject in zip(steps.items(), member_subjects(ack_subject, steps), strict=True):
-            token, request = members[place]
-            records.append(record := Record(Envelope(inbox + token, ids[place], False), request, subject, *shared))
-            record.step = step
-        self._table.add(records)
-        for record in records if self._loop.briefing.quarantined else ():
-            self._note_quarantine(record, Delivery.parse(record.ack_subject))
-        if requests and not fault:
-            self.next_stage(records)
             return
-        for record in records:
-            self._refuse(record, fault or invalid("'pack' is reserved"))
+        self._held.pop(delivery.identity, None)
+        if queued.ticket:
+            for member, its_request in self._unpacking.tickets_in(record, queued, delivery):
+                self._admit(member, its_request, delivery, now, None)
+        elif members := self._unpacking.requests_in(record, queued, delivery):
+            self._take_checked(members)
 
     def _note_quarantine(self, record: Record, delivery: Delivery) -> None:
         if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:
@@ -353,47 +309,6 @@ class Intake:
             record.key = (record.key, request.tenant)
         self._model.prepare(request)
         self.next_stage([record])
-
-    def _unpack(self, whole: Record, queued: QueuedRequest, delivery: Delivery) -> None:
-        """`queued` is one of the pack's requests, and the others differ only in reply, id and data."""
-        try:
-            first = request_of(queued, None, self._limits, queued.tenant)
-            fit = self._model.signature.check(first)
-            self._model.prepare(first)
-            members = parse_pack(queued.pack, first)
-        except InferenceError:
-            members = fit = None
-        if (inbox := self._take_pack(whole, delivery, len(members or ()))) and members and fit:
-            shared = (whole.ack_subject, whole.epoch, whole.priority, whole.stored_at, whole.deadline, True)
-            shared += (whole.start_by, fit.rows, fit.key, whole.pack, whole.chain)
-            records = [Record(Envelope(inbox + token, one.id, False), one, *shared) for token, one in members]
-            self._table.add(records)
-            self._pass_on_uncancelled(records)
-
-    def _unpack_tickets(self, whole: Record, queued: QueuedRequest, delivery: Delivery, now: float) -> None:
-        """Each member goes on as a request of its own, since its bytes may have to be fetched."""
-        members = tickets_in(queued.pack, queued.ticket) or []
-        if inbox := self._take_pack(whole, delivery, len(members)):
-            for token, request_id, ticket in members:
-                envelope, request = Envelope(inbox + token, request_id, False), replace(whole.request)
-                record = replace(whole, envelope=envelope, request=request)
-                self._admit(record, replace(queued, id=request_id, ticket=ticket), delivery, now, None)
-
-    def _take_pack(self, whole: Record, delivery: Delivery, members: int) -> str:
-        """Returns the start of its members' reply subjects, or else nothing, and has them sent again one by one."""
-        # One that comes again may have killed an instance, and the culprit has to be found. One that is older than
-        # this instance may be such a double, and have members whose cancels it never heard. And a queue policy
-        # counts messages.
-        if not members or delivery.attempt > 1 or whole.stored_at < self._born_at or self._spec.has_queue_policy:
-            whole.pack = Pack(1)
-            self._table.add([whole])
-            self._table.finish([whole], Ending.HANDED_BACK)
-            return ""
-        self._held.pop(delivery.identity, None)
-        whole.pack, whole.start_by = Pack(members), whole.stored_at + _PACK_WAIT_SECONDS
-        # The queue has counted it as one.
-        self._totals.row[ARRIVALS] += members - 1
-        return whole.envelope.reply.rpartition(".")[0] + "."
 
     def _refuse(self, record: Record, error: InferenceError) -> None:
         if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):

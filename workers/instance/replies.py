@@ -45,7 +45,7 @@ class Replies:
         tracer = open_tracer(host.bus.settings, "instance")
         self.traces = RequestTraces(tracer, host.launch, table) if tracer else None
         # A queue policy counts messages, and a trace begins with one.
-        self._packable = {} if tracer or host.launch.spec.has_queue_policy else {PACKABLE: True}
+        self._packable: Body = {} if tracer or host.launch.spec.has_queue_policy else {PACKABLE: True}
 
     def served_by(self, records: list[Record], execution: Execution) -> Body:
         return {

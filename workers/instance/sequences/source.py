@@ -19,11 +19,11 @@ from ....schemas.errors import Code, InferenceError, cancelled, expired
 from ....schemas.wire.tensor import parse_tensors
 from ...launch import Fate
 from ...ledger import OWN_SEQUENCES
-from ..intake import Intake
 from ..loop import Loop, Stage
 from ..record import STREAMING, Record
 from ..table import Ending
 from .detaching import detach_followed_steps
+from .intake import StepIntake
 from .owned import OrderedStep, Owned
 from .replies import StepReplies, step_of
 
@@ -37,7 +37,7 @@ class RouterSource:
         assert model.sequence_tensors
         self._model, self._tensors, self._sequences = model, model.sequence_tensors, SequenceRule.of(model.config)
         self._loop, self._bus, self._steps, self._next_stage = loop, loop.bus, steps, next_stage
-        self._intake, self._address = Intake(loop, self._add_state), steps.address
+        self._intake, self._address = StepIntake(loop, self._add_state), steps.address
         self._owned: dict[str, Owned] = {}
         self._latest: dict[str, OrderedStep] = {}
         self._by_slot: dict[int, Owned] = {}
