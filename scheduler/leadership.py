@@ -72,14 +72,12 @@ class Leadership:
             self._tending.remove_spare_queues()
 
     def _review(self) -> None:
-        now, catalog = time.monotonic(), self._catalog
+        now, catalog, membership = time.monotonic(), self._catalog, self._catalog.membership
         # A new worker gives the schedulers time to be heard.
-        is_candidate = catalog.me.role == "scheduler" or (catalog.has_heard_everyone and not catalog.membership.follows)
+        is_candidate = catalog.me.role == "scheduler" or (catalog.has_heard_everyone and not membership.follows)
         if not (self._is_running and is_candidate and self._bus.is_connected):
             self._step_down()
-        elif now < (
-            my_time := leads_from(catalog.me, catalog.membership.members.values(), catalog.membership.heard_at)
-        ):
+        elif now < (my_time := leads_from(catalog.me, membership.members.values(), membership.heard_at)):
             self._step_down()
             self._next_review.set(my_time)
         else:

@@ -32,10 +32,23 @@ class Bulletin(msgspec.Struct):
     part: int = 0
     parts: int = 1
 
+    def comes_after(self, relay: str, number: int) -> bool:
+        """Whether no news lies between that bulletin and this one."""
+        return (self.relay, self.number) == (relay, number + bool(self.announcements))
+
 
 def is_urgent(old: Member | None, new: Member | None) -> bool:
-    """Whether workers would go wrong for hearing of a change late: run a deadly request, or all load one model."""
-    return bool(old and new and (old.quarantined != new.quarantined or new.loads_on_demand))
+    """Whether workers would go wrong for hearing of a change late.
+
+    They would run a deadly request, all load one model, or serve two models under one name.
+    """
+    if not (old and new):
+        return False
+    return new.loads_on_demand or old.quarantined != new.quarantined or _identities(old) != _identities(new)
+
+
+def _identities(member: Member) -> set[tuple[str, str, str]]:
+    return {(report.name, report.identity, report.state) for report in member.instances if report.identity}
 
 
 def _without_capacities(member: Member) -> Member:
@@ -111,11 +124,8 @@ class BulletinReader:
         bulletin, begun = msgspec.msgpack.decode(data, type=Bulletin), self._begun
         self._begun = None
         if bulletin.part:
-            if not begun or (begun.relay, begun.number, begun.part + 1) != (
-                bulletin.relay,
-                bulletin.number,
-                bulletin.part,
-            ):
+            previous = bulletin.relay, bulletin.number, bulletin.part - 1
+            if not begun or (begun.relay, begun.number, begun.part) != previous:
                 return None
             bulletin.announcements |= begun.announcements
         if bulletin.part + 1 == bulletin.parts:

@@ -182,19 +182,25 @@ class Membership:
         if self._relay:
             self._relay.owes_whole |= bulletin.relay != self._me.id
             return
-        may_follow = self._me.role in ("worker", "instance") and self._me.id not in bulletin.front
-        previous = bulletin.relay, bulletin.number - bool(bulletin.announcements)
-        is_next = last and (self.follows, last.number) == previous
-        if (may_follow or self.follows) and (bulletin.is_whole or (is_next and self._was_told)):
-            gone = dict.fromkeys(self.members.keys() - bulletin.announcements.keys(), b"") if bulletin.is_whole else {}
-            self._take(gone | bulletin.announcements)
-            self._follow(bulletin.relay if may_follow else "")
-        elif may_follow or self.follows:
+        if not (self.follows or self._may_follow(bulletin)):
+            # The answer to its hello spares it the wait for the first heartbeats.
+            if message.subject == self._inbox:
+                self._take({name: data for name, data in bulletin.announcements.items() if name not in self.members})
+        elif bulletin.is_whole or (self._was_told and last and bulletin.comes_after(self.follows, last.number)):
+            gone = self.members.keys() - bulletin.announcements.keys() if bulletin.is_whole else ()
+            self._take(dict.fromkeys(gone, b"") | bulletin.announcements)
+            self._follow(bulletin.relay if self._may_follow(bulletin) else "")
+        else:
             self._was_told = False
             if not self._has_asked:
                 self._ask()
-        elif message.subject == self._inbox:
-            self._take({member: data for member, data in bulletin.announcements.items() if member not in self.members})
+
+    def _may_follow(self, bulletin: Bulletin) -> bool:
+        if self._me.role != "worker":
+            return self._me.role == "instance"
+        # A relay gives way to whoever is ahead of it, and so would never name that one as part of the front.
+        relay = self.members.get(bulletin.relay)
+        return self._me.id not in bulletin.front and not (relay and self._me.rank < relay.rank)
 
     def _take(self, announcements: dict[str, bytes]) -> None:
         self._was_told = True

@@ -1,7 +1,6 @@
 """How many instances a model's load needs. A follower asks the relay, whose one survey serves them all."""
 
 import asyncio
-import time
 
 import msgpack
 
@@ -20,8 +19,8 @@ _ANSWER_SECONDS = 3.0
 class Wanted:
     def __init__(self, bus: Bus, catalog: Catalog, survey: Survey) -> None:
         self._bus, self._catalog, self._survey = bus, catalog, survey
-        # By model, the latest survey that a follower asked for, and when it began.
-        self._latest: dict[str, tuple[asyncio.Task[int | None], float]] = {}
+        # By model, a survey for followers that is under way or has just ended.
+        self._shared: dict[str, asyncio.Task[int | None]] = {}
 
     async def start(self) -> None:
         await self._bus.subscribe(self._bus.names.internal("wanted", self._catalog.me.id), self._hear_question)
@@ -41,10 +40,10 @@ class Wanted:
         return signals[0].wanted_instances if signals else None
 
     def _hear_question(self, question: Message) -> None:
-        model, now = question.data.decode(errors="replace"), time.monotonic()
         if not self._bus.may_answer(question.reply):
             return
-        survey, began = self._latest.get(model, (None, 0.0))
-        if survey is None or (survey.done() and now > began + _SHARED_SECONDS):
-            self._latest[model] = (survey := spawn(self._take_survey(model)), now)
+        model = question.data.decode(errors="replace")
+        if (survey := self._shared.get(model)) is None:
+            survey = self._shared[model] = spawn(self._take_survey(model))
+            survey.add_done_callback(lambda _: survey.get_loop().call_later(_SHARED_SECONDS, self._shared.pop, model))
         survey.add_done_callback(lambda done: done.cancelled() or self._bus.send(question.reply, pack(done.result())))

@@ -40,5 +40,7 @@ class CutStreams:
         return cut
 
     def _live_instances(self) -> set[str]:
-        reports = self._role.catalog.view.reports()
+        # A large fleet's view waits for more news, and so may lack an instance that has begun to stream.
+        members = self._role.catalog.membership.members.values()
+        reports = (report for member in members for report in member.instances)
         return {report.name for report in reports if report.model == self._spec.name and report.state in _RUNNING}

@@ -35,11 +35,11 @@ class Fleet:
     def __init__(self, url, namespace):
         self._settings, self.parts, self._count = Settings(url, namespace=namespace), [], 0
 
-    async def add(self, role="worker"):
+    async def add(self, role="worker", started_at=None):
         name, self._count = f"{role}-{self._count:03}", self._count + 1
         instances = [InstanceReport(f"{name}/m/1/0", "m", 1, State.READY, digest="d" * 200)]
         await (bus := Bus(self._settings, name)).connect()
-        self.parts.append(part := Part(bus, Member(name, role, self._count, instances)))
+        self.parts.append(part := Part(bus, Member(name, role, started_at or self._count, instances)))
         await part.start()
         part.greet(), part.announce()
         return part
@@ -139,7 +139,7 @@ async def test_followers_learn_of_deaths_and_of_what_they_have_missed(fleet):
     assert fleet.agrees()
 
 
-async def test_a_deadly_request_is_told_at_once_and_other_news_waits(fleet, monkeypatch):
+async def test_a_deadly_request_and_a_models_identity_are_told_at_once_and_other_news_waits(fleet, monkeypatch):
     await fleet.grow_to(20)
     monkeypatch.setattr(bulletin, "_GAP_SECONDS", 1000)
     teller, hearer = fleet.parts[-2:]
@@ -150,6 +150,9 @@ async def test_a_deadly_request_is_told_at_once_and_other_news_waits(fleet, monk
     await fleet.beat(2)
     assert hearer.members[teller.me.id].revision == 1
     teller.me.quarantined["request"] = 1
+    teller.announce()
+    await until(fleet.agrees)
+    teller.me.instances[0].identity = "other weights"
     teller.announce()
     await until(fleet.agrees)
 
@@ -164,6 +167,18 @@ async def test_the_next_in_line_sends_the_bulletin_when_its_relay_dies(fleet):
     scheduler = await fleet.add("scheduler")
     await fleet.beat(2)
     assert fleet.agrees() and {part.follows for part in fleet.followers} == {scheduler.me.id}
+
+
+async def test_a_worker_that_is_ahead_of_the_relay_takes_over_and_does_not_follow(fleet):
+    await fleet.grow_to(20)
+    await fleet.kill(fleet.parts[:1])
+    await fleet.beat(5)
+    # Like one that was frozen, or whose clock is behind. The others leave it the lead, which no follower takes.
+    oldest = await fleet.add(started_at=0.5)
+    await fleet.settle()
+    assert not oldest.follows
+    await fleet.beat(2)
+    assert fleet.agrees() and {part.follows for part in fleet.followers} == {oldest.me.id}
 
 
 async def test_few_hear_every_heartbeat_when_the_whole_front_dies(fleet):
