@@ -101,7 +101,7 @@ async def _inquire(options: argparse.Namespace, settings: Settings) -> None:
 
     try:
         if not await bus.connect_within(_CONNECT_SECONDS):
-            raise StartError(bus.why_unreachable)
+            raise StartError(f"{bus.why_unreachable}; start the fleet, or give its --nats-url")
         await first_of(command.run(bus, options), end_when_denied())
     except BROKER_ERRORS as error:
         raise StartError(f"NATS does not answer: {str(error) or 'timed out'}") from None

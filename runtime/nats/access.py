@@ -98,9 +98,7 @@ def refusal_of(error: Exception, address: str) -> Refused | None:
         return Refused(Code.UNAVAILABLE, f"TLS was asked for, and NATS at {address} does not offer it")
     if "authorization violation" in said or ("authentication" in said and "timeout" not in said):
         why = f"NATS at {address} refused the credentials, or wants some and got none"
-        return Refused(
-            Code.UNAUTHENTICATED, f"{why}; give a command --nats-user and its password, or a client api_key="
-        )
+        return Refused(Code.UNAUTHENTICATED, f"{why}; give --nats-user and its password, or in Python an api_key")
     return None
 
 

@@ -15,6 +15,7 @@ from inferfleet.cli.options import build_parser, variable_for
 from inferfleet.cli.up.data_folder import default_folder
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, python_model
+from support.ports import free_port
 from support.processes import INFERFLEET, Cluster, is_alive
 from support.waiting import until, wait_until
 
@@ -227,3 +228,10 @@ def test_logs_are_readable_on_a_terminal(cluster):
         worker.terminate()
     os.close(theirs)
     assert b"waiting for NATS" in line and b"\x1b[" in line and not line.startswith(b"{")
+
+
+def test_a_command_that_finds_no_fleet_names_the_flag():
+    url = f"nats://127.0.0.1:{free_port()}"
+    status = subprocess.run([*INFERFLEET, "status", "--nats-url", url], capture_output=True, text=True)
+    assert status.returncode == 1 and f"cannot reach NATS at {url}" in status.stderr
+    assert "start the fleet, or give its --nats-url" in status.stderr

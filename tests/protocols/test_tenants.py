@@ -165,7 +165,7 @@ def test_shared_memory_regions_are_their_tenants_own(fleet):
 
 
 async def test_the_brokers_admit_nobody_without_credentials(fleet):
-    with pytest.raises(InferenceError, match="UNAUTHENTICATED"):
+    with pytest.raises(InferenceError, match=r"UNAUTHENTICATED.*; give 'user' and its password, or .* api_key"):
         await fleet.client().infer("puppet", {"x": np.float32([[1]])})
     with pytest.raises(redis.AuthenticationError):
         redis.Redis.from_url(re.findall(r"redis://\S+", fleet.process.log)[0]).ping()
@@ -206,7 +206,7 @@ def test_this_users_commands_log_in_by_themselves_and_bench_also_with_a_key(flee
     assert "--tenant names one" in run("sequences", "saved", "--end=listed")[1]
     assert run("sequences", "saved", "--end=listed", "--tenant=ann")[0] == 0
     stranger = {"XDG_STATE_HOME": str(fleet.folder / "elsewhere")}
-    assert "refused the credentials" in run("status", **stranger)[1]
+    assert "got none; give --nats-user and its password" in run("status", **stranger)[1]
     bench = ["bench", "puppet", "--protocol=nats", "--rate=50", "--seconds=0.2"]
     config = ["--config", fleet.puppet.folder / "config.pbtxt"]
     for _, said in (run(*bench), run(*bench, *config, **stranger, INFERFLEET_API_KEY=BEN)):
