@@ -43,7 +43,7 @@ def load_authority(context: ssl.SSLContext, file: Path, flags: str) -> None:
     try:
         context.load_verify_locations(file)
     except ssl.SSLError:
-        raise StartError(f"{flags}: {file} holds no certificate in PEM format") from None
+        raise StartError(f"{flags}: the file holds no certificate in PEM format") from None
 
 
 def _read(file: Path, flags: str) -> None:

@@ -20,10 +20,10 @@ async def _run(end: socket.socket) -> None:
 
     start = pickle.load(sys.stdin.buffer)
     configure_logs(start.settings, role="gateway", process=start.row)
-    stop, process = stop_signal(), GatewayProcess(start, end)
+    stop = stop_signal()
+    process = GatewayProcess(start, end, stop.set)
     try:
         await unless_stopped(process.run(), stop)
-        await stop.wait()
     finally:
         await process.stop()
         flush_traces()

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...runtime.jobs.service import Jobs
@@ -64,9 +64,11 @@ class SharedCore(Core):
 class GatewayProcess(Gateway):
     """Its public methods, apart from `run` and `stop`, are for its parent to call."""
 
-    def __init__(self, start: Start, end: socket.socket) -> None:
+    def __init__(self, start: Start, end: socket.socket, stop: Callable[[], object]) -> None:
+        """It calls `stop` if its pipe breaks, since it would miss changed keys and stay a second primary."""
         self._tally = tally = SharedTally(start.tally_descriptor, start.row)
-        self._parent = Pipe(end, self, lambda: None)
+        self._parent = Pipe(end, self, stop)
+        self._is_to_be_primary = asyncio.Queue[bool]()
         role = Role(start.settings, "gateway")
         role.catalog.me.is_secondary = True
         role.survey.inherit(start.reports)
@@ -79,6 +81,12 @@ class GatewayProcess(Gateway):
     async def run(self) -> None:
         await self._join()
         self._parent.tell("note_joined")
+        # Here, where a stop cancels it, so that it cannot begin to serve during a drain.
+        while True:
+            is_primary = await self._is_to_be_primary.get()
+            self._role.catalog.me.is_secondary = not is_primary
+            self._role.catalog.announce()
+            await self._serve(is_primary)
 
     async def stop(self) -> None:
         self._parent.tell("note_leaving")
@@ -87,11 +95,11 @@ class GatewayProcess(Gateway):
         self._parent.close()
         await self._close()
 
-    async def serve(self, is_primary: bool) -> None:
-        if not self._http.is_draining:
-            self._role.catalog.me.is_secondary = not is_primary
-            self._role.catalog.announce()
-            await self._serve(is_primary)
+    def serve(self, is_primary: bool) -> None:
+        self._is_to_be_primary.put_nowait(is_primary)
+
+    def ping(self) -> None:
+        """Shows, by being answered, that the event loop runs."""
 
     def take_connection(self, descriptor: int, protocol: str) -> None:
         self._tally.own[self._tally.slot("received")] += 1

@@ -8,9 +8,10 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...runtime.catalog import Catalog, new_member
 from ...runtime.log_settings import follow_log_settings
@@ -42,11 +43,12 @@ from .child import Start
 from .dealing import Recipient, deal
 from .pipe import Pipe
 
-_STOP_GRACE_SECONDS = 10.0
+_Given = TypeVar("_Given", Settings, GatewayOptions)
+_STOP_GRACE_SECONDS, _PING_SECONDS = 10.0, 30.0
 # A process that is stuck still gets every change, in order, when it goes on.
 _ANSWER_SECONDS = 3.0
-_READ_ONCE = ("tls_cert", "tls_key", "tls_client_ca", "webhook_secret_file")
-_READ_AT_EACH_CONNECTION = ("nats_password_file", "nats_token_file", "nats_nkey", "nats_creds")
+_GATEWAY_FILES = ("tls_cert", "tls_key", "tls_client_ca", "webhook_secret_file")
+_NATS_FILES = ("nats_password_file", "nats_token_file", "nats_nkey", "nats_creds", "nats_ca", "nats_cert", "nats_key")
 
 
 class _Process(Recipient):
@@ -75,12 +77,11 @@ class GatewayParent:
         self._keys, self._regions = KeysFile(options.api_keys), Regions(options.allow_client_shm)
         self._count, self._tally, self._name = count, SharedTally.create(count), secrets.token_hex(8)
         self._inherited = [self._tally.descriptor]
-        # A mistake is reported once, and under the file's own name.
-        server_context(options, "h2")
-        # A replacement must get what the others got, and a pipe can be read only once.
-        pipes = [name for name in _READ_AT_EACH_CONNECTION if Path(getattr(settings, name)).expanduser().is_fifo()]
-        self._settings = replace(settings, **self._copies(settings, pipes))
-        self._options = replace(options, **self._copies(options, _READ_ONCE))
+        # A replacement must serve as the others do. But it needs NATS's credentials of today, if they can be read.
+        self._options = self._with_copies(options, _GATEWAY_FILES)
+        self._settings = self._with_copies(settings, (n for n in _NATS_FILES if _is_private(getattr(settings, n))))
+        # So that a mistake is reported once, and not by every process.
+        server_context(self._options, "h2")
         WebhookRules(self._options)
         self._bus = Bus(self._settings, "inferfleet gateway's parent", quiet=True)
         self._catalog = Catalog(self._bus, new_member("reader"), only_watches=True)
@@ -95,30 +96,37 @@ class GatewayParent:
         self._dealers: list[asyncio.Task[None]] = []
         self._has_started = self._is_stopping = False
 
-    def _copies(self, given: object, names: Any) -> dict[str, Any]:
+    def _with_copies(self, given: _Given, names: Iterable[str]) -> _Given:
         """Copies the files that these settings name into memory. One that cannot be read is left for its reader."""
         copies: dict[str, Any] = {}
-        for name in (name for name in names if getattr(given, name)):
-            with contextlib.suppress(OSError):
-                self._inherited.append(copy := _in_memory(Path(path := getattr(given, name)).expanduser().read_bytes()))
-                copies[name] = type(path)(f"/proc/self/fd/{copy}")
-        return copies
+        for name in names:
+            if path := getattr(given, name):
+                with contextlib.suppress(OSError):
+                    self._inherited.append(copy := _in_memory(Path(os.path.expanduser(path)).read_bytes()))
+                    copies[name] = type(path)(f"/proc/self/fd/{copy}")
+        return replace(given, **copies)
 
     async def run(self) -> None:
         settings, most = self._settings, self._options.max_connections
         for protocol, port in self._ports.items():
             listener = listening_socket(settings.host, port, settings.stall_timeout, keeps_alive=protocol == "grpc")
-            self._dealers.append(spawn(deal(listener, protocol, self._processes, most)))
+            self._dealers.append(dealer := spawn(deal(listener, protocol, self._processes, most)))
+            dealer.add_done_callback(lambda _, listener=listener: listener.close())
         spawn(self._keys.follow(self._pass_keys_on))
         await first_of(self._watch_fleet(), *map(self._keep, range(self._count)))
 
     async def stop(self) -> None:
         self._is_stopping = True
+        self._stop_listening_if_all_left()
         patience = self._options.drain_timeout + _STOP_GRACE_SECONDS
         await asyncio.gather(*(child.stop(patience) for child in self._children.values()))
-        for dealer in self._dealers:
-            cancel(dealer)
         await self._bus.close()
+
+    def _stop_listening_if_all_left(self) -> None:
+        """They take a while to exit. A caller who is refused can safely try elsewhere, and one who is reset cannot."""
+        if self._is_stopping and not self._processes:
+            for dealer in self._dealers:
+                cancel(dealer)
 
     async def _watch_fleet(self) -> None:
         await self._bus.connect()
@@ -153,13 +161,14 @@ class GatewayParent:
             scheme = "ws" if settings.nats_url.startswith("ws") else "nats"
             command = [sys.executable, "-P", "-m", __package__, "gateway", scheme, str(theirs.fileno())]
             child = self._children[row] = Child(command, stdin=given, pass_fds=[theirs.fileno(), *self._inherited])
-        status = await child.wait()
+        await first_of(child.wait(), _kill_when_stuck(process, child))
         process.pipe.close()
         self._tally.clear(row)
-        return status
+        return await child.wait()
 
     def _forget(self, process: _Process) -> None:
         self._processes.remove(process)
+        self._stop_listening_if_all_left()
         self.assign_work()
 
     def assign_work(self) -> None:
@@ -196,6 +205,26 @@ class GatewayParent:
 
     async def spread_changes(self) -> None:
         await _wait_for([process.pipe.ask("catch_up") for process in list(self._processes) if process.is_serving])
+
+
+async def _kill_when_stuck(process: _Process, child: Child) -> None:
+    """Kills a process that hangs. Health checks reach the others, so nobody else would, and it may be the primary."""
+    while True:
+        answer = process.pipe.ask("ping")
+        # Two waits, since the whole gateway may be suspended through one.
+        await asyncio.sleep(_PING_SECONDS)
+        await asyncio.wait([answer], timeout=_PING_SECONDS)
+        if process.has_joined and not answer.done():
+            log.error("a gateway process does not answer; killing it", process=process.row)
+            child.kill()
+
+
+def _is_private(path: str) -> bool:
+    """Whether another process could not read the same there: it names a pipe, or one of this one's descriptors."""
+    try:
+        return path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/")) or Path(os.path.expanduser(path)).is_fifo()
+    except OSError:
+        return False
 
 
 def _send_region(process: _Process, tenant: str, region: Region) -> asyncio.Future[Any]:

@@ -76,8 +76,11 @@ class Pipe:
             if sent < len(data):
                 self._unsent.appendleft((data[sent:], []))
         if self._is_full != bool(self._unsent):
-            self._is_full, descriptor = bool(self._unsent), self._end.fileno()
-            self._loop.add_writer(descriptor, self._write) if self._is_full else self._loop.remove_writer(descriptor)
+            self._is_full = bool(self._unsent)
+            if self._is_full:
+                self._loop.add_writer(self._end.fileno(), self._write)
+            else:
+                self._loop.remove_writer(self._end.fileno())
 
     def _read(self) -> None:
         # A read never goes past a message that has a descriptor, and a busy loop comes back seldom.

@@ -91,8 +91,10 @@ class JobQueue(JobStream):
         self._next_notice, self._announced_at = Alarm(self._send_notice), 0.0
 
     async def _look(self) -> None:
+        asked_at = time.monotonic()
         lengths = await lane_lengths(self.bus)
         await super()._look()
+        self._looked_at = asked_at
         self._waiting.clear()
         self._webhooks.clear()
         for lane, length in lengths.items():
@@ -106,9 +108,10 @@ class JobQueue(JobStream):
 
     async def require_place(self, tenant: str, limit: int) -> None:
         """Raises if a tenant has `limit` jobs and webhooks waiting, or more than the queue has left for others."""
+        self.unseen.follow(name := f"jobs of {tenant}")
 
         def waiting() -> int:
-            jobs = self._waiting[tenant] + self._coming[tenant] + self.unseen.amount(f"jobs of {tenant}")
+            jobs = self._waiting[tenant] + self._coming[tenant] + self.unseen.amount(name)
             return jobs + self._webhooks[tenant]
 
         def is_allowed() -> bool:

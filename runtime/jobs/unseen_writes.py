@@ -12,11 +12,16 @@ class UnseenWrites:
     def __init__(self, tally: SharedTally | None, stream: str) -> None:
         self.tally, self._stream = tally, stream
         # How much the others had finished writing when the last look began.
-        self._seen: dict[str, int] = {}
+        self._seen = {"": 0}
+
+    def follow(self, name: str) -> None:
+        """Has looks take note of this name. Until one has, all that was ever written under it is unseen."""
+        if self.tally:
+            self._seen.setdefault(name, 0)
 
     def amount(self, name: str = "") -> int:
         """It may be too high by writes that a look has seen already, but never too low."""
-        return max(0, self._elsewhere("begun", name) - self._seen.setdefault(name, 0)) if self.tally else 0
+        return max(0, self._elsewhere("begun", name) - self._seen[name]) if self.tally else 0
 
     @contextlib.contextmanager
     def writing(self, amount: int, name: str = "") -> Iterator[None]:

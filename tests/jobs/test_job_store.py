@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import time
 
@@ -14,10 +15,12 @@ from inferfleet.runtime.jobs.blobs import ABANDONED_SECONDS
 from inferfleet.runtime.jobs.janitor import Janitor, tenants_with_jobs
 from inferfleet.runtime.jobs.queue import JOB, TASK, WEBHOOK, JobLane, backlog, lane_consumers, lane_lengths
 from inferfleet.runtime.jobs.service import Jobs
+from inferfleet.runtime.jobs.streams import FRESH_SECONDS
 from inferfleet.runtime.nats import jetstream
 from inferfleet.runtime.nats.bus import Bus
 from inferfleet.runtime.nats.stream_setup import Storage
 from inferfleet.runtime.settings import Settings
+from inferfleet.runtime.tally import SharedTally
 from inferfleet.schemas.batches import BATCH, BatchRecord
 from inferfleet.schemas.errors import QuotaExceeded
 from inferfleet.schemas.jobs import (
@@ -60,6 +63,21 @@ def succeeded(body=b"result"):
 
 async def is_empty(jobs):
     return not await tenants_with_jobs(jobs.bus) and not await lane_lengths(jobs.bus)
+
+
+async def test_jobs_that_another_process_stored_and_that_have_left_the_queue_count_no_longer(broker):
+    limits, descriptor = JobLimits(max_waiting_jobs=1), SharedTally.create(2).descriptor
+    async with store_on(broker) as jobs:
+        ours, theirs = (Jobs(jobs.bus, Storage, limits, SharedTally(descriptor, row)) for row in range(2))
+        await ours.submit("other", SMALL)
+        await theirs.submit("t", SMALL)
+        await jetstream.call(jobs.bus, f"STREAM.PURGE.{ours.queue.name}", {})
+        # The fault showed only where the last look was old.
+        await asyncio.sleep(FRESH_SECONDS)
+        await ours.submit("t", SMALL)
+        with pytest.raises(QuotaExceeded, match="has 1 jobs waiting"):
+            await theirs.submit("t", SMALL)
+    os.close(descriptor)
 
 
 async def test_racing_ends_give_a_job_one(broker):

@@ -29,7 +29,7 @@ class Listening(Generic[_Connection]):
         # Those that have been admitted.
         self.connections: set[_Connection] = set()
         self._most_connections, self._new_connection = options.max_connections, new_connection
-        self._count_elsewhere: Callable[[], int] = int
+        self._count_elsewhere: Callable[[], int] = lambda: 0
         self._tls = server_context(options, alpn)
         self._handshake_seconds = options.body_timeout if self._tls else None
         self._server: asyncio.Server | None = None
