@@ -1,7 +1,6 @@
 """The scheduler: keeps the desired state in step with the repositories, and tends the queues while it leads."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import threading
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.logs import log
-from ..runtime.nats.bus import BROKER_ERRORS
 from ..runtime.nats.stream_setup import Storage
 from ..runtime.process import StartError, first_of
 from ..runtime.role import Role
@@ -84,10 +82,6 @@ class Scheduler:
         await self._control.start()
         self._announce_models()
         is_explicit = self._mode == "explicit"
-        if is_explicit and self._catalog.view.specs is None:
-            # Those who follow a bulletin do not answer a newcomer, and may be the only ones who remember.
-            with contextlib.suppress(*BROKER_ERRORS):
-                await self._role.bus.request(self._role.bus.names.internal("restore"), timeout=_STORE_RETRY_SECONDS)
         if is_explicit or self._catalog.view.specs is not None:
             await asyncio.sleep(_LISTEN_SECONDS)
         if is_explicit:

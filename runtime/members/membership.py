@@ -84,6 +84,9 @@ class Membership:
             self.announce()
         else:
             self._ask()
+        # It soon judges which models are loaded and served, and the relay that would tell it may have died.
+        if self._me.role == "scheduler":
+            self._bus.send(self._bus.names.internal("roll-call"))
 
     def announce(self) -> None:
         if not self._only_watches:
@@ -221,7 +224,10 @@ class Membership:
         async with self._subscribing:
             names, wanted = self._bus.names, self._unless_following
             if self.follows:
-                wanted = {names.internal("member", self._me.id): self._hear_member}
+                wanted = {
+                    names.internal("member", self._me.id): self._hear_member,
+                    names.internal("roll-call"): lambda _: self.announce(),
+                }
             wanted = wanted | dict.fromkeys((names.internal("bulletin"), self._inbox), self._hear_bulletin)
             for subject in wanted.keys() - self._subscriptions.keys() if self._is_listening else ():
                 self._subscriptions[subject] = await self._bus.subscribe(subject, wanted[subject])

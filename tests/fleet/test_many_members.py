@@ -169,6 +169,14 @@ async def test_the_next_in_line_sends_the_bulletin_when_its_relay_dies(fleet):
     assert fleet.agrees() and {part.follows for part in fleet.followers} == {scheduler.me.id}
 
 
+async def test_a_scheduler_that_replaces_the_relay_at_once_hears_of_every_worker(fleet):
+    await fleet.grow_to(20)
+    await fleet.kill(fleet.parts[:1])
+    scheduler = await fleet.add("scheduler")
+    workers = {part.me.id for part in fleet.parts if part.me.role == "worker"}
+    await until(lambda: workers <= scheduler.members.keys())
+
+
 async def test_a_worker_that_is_ahead_of_the_relay_takes_over_and_does_not_follow(fleet):
     await fleet.grow_to(20)
     await fleet.kill(fleet.parts[:1])

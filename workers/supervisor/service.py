@@ -99,7 +99,6 @@ class Supervisor:
         self._bus.on_reconnect.append(lambda: spawn(retry(self._store_again, "restore the catalog")))
         await self._bus.subscribe(self._bus.names.holdings(me.id), self._say_what_is_held)
         await self._bus.subscribe(self._bus.names.internal("restore"), self._restore, queue="workers")
-        await self._bus.subscribe(self._bus.names.internal("restore"), self._make_known)
         await self._models.waker.start()
         await self._leadership.start()
         # A worker that was killed has left its copies.
@@ -107,12 +106,6 @@ class Supervisor:
 
     def _restore(self, _: Message) -> None:
         spawn(retry(lambda: restore(self._role), "restore the queues"))
-
-    def _make_known(self, message: Message) -> None:
-        """Announces this worker, since a scheduler waits for the catalog only if it knows of one that remembers."""
-        self._catalog.announce()
-        if self._bus.may_answer(message.reply):
-            self._bus.send(message.reply)
 
     async def stop(self) -> None:
         """Drains every instance. A model stays for as long as another one here may call it."""
