@@ -14,7 +14,6 @@ import tempfile
 import time
 import zlib
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +40,6 @@ from ...runtime.storage.folders import local_folders
 from ...runtime.storage.named import open_named
 from ...runtime.storage.stores import StoreError
 from ...schemas.fleet.catalog import from_fields
-from ...schemas.fleet.view import NO_GPU_WORKER, NO_WORKER, UNLOADED
-from ...schemas.urls import without_credentials
 from ...schemas.wire.names import Names
 from ...workers.placement import count_cores
 from ...workers.resources import read_limits
@@ -51,6 +48,7 @@ from ..local_login import forget_login, save_login
 from ..options import variable_for
 from .brokers import Program, find_broker
 from .data_folder import default_folder, has_room, lock_folder
+from .models import Index, describe_models, require_all_loaded, settled_index
 from .own_nats import Login, access_config, ask, move_streams, storage_config
 from .stuck_nats import restart_when_stuck
 
@@ -58,10 +56,6 @@ from .stuck_nats import restart_when_stuck
 _GUARDIAN = 'trap "" INT TERM HUP; read _; rm -rf "$1"; kill -9 0'
 _STOP_GRACE_SECONDS = 5.0
 _PURGE_SECONDS = 10.0
-_QUIET_SECONDS = 5.0
-# The pause between two looks at the index grows with it, so that they take a small part of the gateway's time.
-_LOOK_SECONDS_EACH = 1e-4
-_MOST_LISTED = 50
 # Of the lists whose variables do not have one value on each line.
 _SEPARATORS = {"models": ",", "allowed_hosts": ",", "webhook_hosts": ","}
 _GATEWAY_VARIABLES = (*KEY_VARIABLES.values(), variable_for("webhook_secret"))
@@ -106,16 +100,6 @@ def _replace_file(file: Path, text: str) -> None:
     (draft := file.with_suffix(".new")).touch(0o600)
     draft.write_text(text, "utf-8")
     draft.replace(file)
-
-
-def _is_wanted(entry: dict[str, str]) -> bool:
-    """Whether an entry of the index is for a model that someone has asked to load."""
-    return bool(entry.get("state")) and entry.get("reason") != UNLOADED
-
-
-def _has_failed(entry: dict[str, str]) -> bool:
-    """Whether a model failed to load. One that `--models` leaves to others has not, nor an ensemble that calls it."""
-    return _is_wanted(entry) and entry["state"] != "READY" and not entry.get("reason", "").endswith(NO_WORKER)
 
 
 def _checked_names(sources: list[str]) -> list[str]:
@@ -338,32 +322,15 @@ class Fleet:
             await asyncio.sleep(pause)
 
     async def _announce_when_ready(self) -> None:
-        def is_settled(entry: dict[str, str]) -> bool:
-            is_expected = not self._options.models or entry["name"] in self._options.models
-            # A worker that has no GPU for a model gives a reason of its own.
-            awaits_worker = is_expected and entry.get("reason") in (NO_WORKER, NO_GPU_WORKER)
-            return entry.get("state") != "LOADING" and not awaits_worker
-
-        speak_at = time.monotonic() + _QUIET_SECONDS
-        pause = 0.025
-        while (index := await self._read_index()) is None or not all(map(is_settled, index)):
-            self._has_started |= index is not None
-            if index and time.monotonic() > speak_at:
-                # In explicit mode each look lists the repositories.
-                speak_at, pause = inf, 0.25
-                loading = [entry["name"] for entry in index if not is_settled(entry)]
-                log.info("still loading; the other models serve", models=loading[:_MOST_LISTED], count=len(loading))
-            await asyncio.sleep(max(pause, _LOOK_SECONDS_EACH * len(index or ())))
-        self._has_started = True
-        failed = [entry for entry in index if _has_failed(entry)]
-        if failed and self._options.exit_on_error:
-            reasons = dict.fromkeys(f"  {entry['name']}: {entry.get('reason', '')}" for entry in failed)
-            raise StartError("\n".join(["failed to load all models, and --exit-on-error is set", *reasons]))
+        index = await settled_index(self._read_index, self._options.models)
+        if self._options.exit_on_error:
+            require_all_loaded(index)
         print(self._summary(index), flush=True)
 
-    async def _read_index(self) -> list[dict[str, str]] | None:
+    async def _read_index(self) -> Index | None:
         """Asks a gateway for the repository index over NATS, since HTTP may want a key. None while none knows it."""
         data = await self._ask(Names(self._options.namespace).internal("index"))
+        self._has_started |= bool(data)
         return json.loads(zlib.decompress(data)) if data else None
 
     async def _ask(self, subject: str, body: str = "") -> bytes | None:
@@ -371,23 +338,9 @@ class Fleet:
         host = _reachable(options.nats_host)
         return await ask(host, options.nats_port, self._login, options.reply_prefix, subject, body)
 
-    def _summary(self, index: list[dict[str, str]]) -> str:
-        options, wanted = self._options, list(filter(_is_wanted, index))
-        places = options.model_repository + options.model
-        repositories = ", ".join(without_credentials(r) if "://" in r else r for r in places)
-        ready = sum(entry["state"] == "READY" for entry in wanted)
-        width = max((len(entry["name"]) for entry in index), default=0)
-        lines = [
-            f"inferfleet is ready: serving {ready} of {len(wanted)} model versions in {repositories}",
-            "",
-        ]
-        listed = index if len(index) <= _MOST_LISTED else [entry for entry in wanted if entry["state"] != "READY"]
-        for entry in listed[:_MOST_LISTED]:
-            version = f"v{entry['version']}" if "version" in entry else ""
-            state = f"{entry['state']}  {entry.get('reason', '')}" if _is_wanted(entry) else "not loaded"
-            lines.append(f"  {entry['name']:{width}}  {version:4} {state}".rstrip())
-        if len(index) > _MOST_LISTED:
-            lines.append("  `inferfleet status` lists the models")
+    def _summary(self, index: Index) -> str:
+        options = self._options
+        lines = describe_models(index, options.model_repository + options.model)
         addresses = {
             "HTTP": f"{'https' if self._has_tls else 'http'}://{host_and_port(options.host, options.http_port)}",
             "gRPC": host_and_port(options.host, options.grpc_port) if options.grpc_port else "off",

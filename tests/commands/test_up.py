@@ -116,7 +116,7 @@ def test_a_slow_load_is_named_while_the_others_serve(cluster):
     slow.open("hold-loading")
     ports = ["--http-port", cluster.http_port, "--nats-port", cluster.nats_port, "--metrics-port", cluster.metrics_port]
     up = cluster.run([*INFERFLEET, "up", "--model-repository", cluster.repository, *ports])
-    (said,) = wait_until(lambda: up.events("still loading; the other models serve"))
+    (said,) = wait_until(lambda: up.events("still loading; each model serves once it is ready"))
     assert "slow" in said["models"] and "inferfleet is ready" not in up.log
     assert floats_in(cluster.infer("puppet", body_of()).json) == [2]
     (slow.folder / "hold-loading").unlink()
