@@ -34,7 +34,7 @@ from inferfleet.schemas.wire import messages, names
 from inferfleet.schemas.wire.json_limits import JsonLimitChecker
 from inferfleet.schemas.wire.limits import RequestLimits
 from inferfleet.schemas.wire.msgpack_limits import check_msgpack, load_checked
-from inferfleet.schemas.wire.packs import parse_pack
+from inferfleet.schemas.wire.packs import MOST_MEMBERS, parse_pack, steps_in, tickets_in
 from inferfleet.schemas.wire.requests import check_envelope, parse_request, request_of
 from inferfleet.schemas.wire.tensor import DATATYPES, join_strings, make_tensor, split_strings
 
@@ -75,6 +75,19 @@ def pack(data):
         for token, request in parse_pack(body.get("pack"), parse_request(body, None, LIMITS)) or ():
             assert names.is_reply_subject(f"_INBOX.{token}", "_INBOX.")
             use(request)
+
+
+@target(
+    msgpack.packb({"pack": ["1 22", ["a", 5], [bytes(16)], [7, "b"]]}),
+    msgpack.packb({"pack": ["1 22", ["a", 5], [[TICKET["id"], [1, 2]], [TICKET["id"], None]]], "ticket": TICKET}),
+)
+def pack_of_steps_or_tickets(data):
+    with refusals():
+        body = messages.decode(data, LIMITS)[0]
+        members = tickets_in(body.get("pack"), body.get("ticket"))
+        members = members or list(zip(*steps_in(body.get("pack")), strict=True))
+        assert 0 < len(members) <= MOST_MEMBERS
+        assert all(names.is_reply_subject(f"_INBOX.{token}", "_INBOX.") for token, *_ in members)
 
 
 @target(*in_both_forms(TICKET, {**TICKET, "release": True}))
