@@ -51,6 +51,14 @@ class Leadership:
         self._is_running = True
         self._review()
 
+    async def wait_until_requests_are_heard(self) -> None:
+        """Where queues are made on demand, nobody hears a model's requests until the leader stands in for its queue."""
+        catalog = self._catalog
+        while self._unopposed_since and catalog.storage.is_on_demand(catalog.view.desired):
+            if self._tending and self._tending.hears_every_model:
+                return await retry(self._bus.flush, "listen for requests")
+            await asyncio.sleep(_LISTEN_SECONDS / 10)
+
     def stop(self) -> None:
         self._is_running = False
         self._step_down()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..runtime.logs import log
 from ..runtime.nats.stream_setup import Storage
-from ..runtime.process import StartError, first_of
+from ..runtime.process import StartError, first_of, spawn
 from ..runtime.role import Role
 from ..runtime.settings import Settings
 from ..runtime.storage.named import open_named
@@ -88,10 +88,14 @@ class Scheduler:
             await self._recover_desired_state()
         wanted = [*self._options.load_model, *(model.name for model in self._named)]
         await self._registrar.start(await self._control.at_start(wanted) if is_explicit else None)
-        log.info("scheduler is ready", models=len(self._catalog.view.desired.serving))
+        spawn(self._say_when_ready())
         self._catalog.on_heartbeat.append(self._warn_of_a_rival)
         polling = [self._poll()] if self._mode == "poll" else []
         await first_of(self._registrar.run(), Tidier(self._role, self._registrar).run(), *polling)
+
+    async def _say_when_ready(self) -> None:
+        await self._leadership.wait_until_requests_are_heard()
+        log.info("scheduler is ready", models=len(self._catalog.view.desired.serving))
 
     async def stop(self) -> None:
         self._leadership.stop()

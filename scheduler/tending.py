@@ -41,6 +41,10 @@ class Tending:
         self._listing: asyncio.Task[None] | None = None
         self.follow(None)
 
+    @property
+    def hears_every_model(self) -> bool:
+        return self._terms.keys() >= self._specs.keys()
+
     def end(self) -> None:
         for task in filter(None, (self._measuring, self._listing)):
             cancel(task)
