@@ -13,7 +13,7 @@ import servers
 from image_callers import callers
 from load import describe
 
-from inferfleet.workers.placement import count_cores
+from inferfleet.runtime.telemetry.kernel import count_cores
 
 CONFIG = """
 backend: "{runtime}" max_batch_size: {batch}

@@ -16,7 +16,7 @@ import servers
 from load import describe, requests_per_second
 from speed.work import encoder, log_normal_lengths
 
-from inferfleet.workers.placement import count_cores
+from inferfleet.runtime.telemetry.kernel import count_cores
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = (Path(__file__).parents[1] / "examples/sentences.txt").read_text().splitlines()

@@ -20,7 +20,7 @@ import servers
 from against_bare import is_loaded
 from load import describe
 
-from inferfleet.workers.placement import count_cores
+from inferfleet.runtime.telemetry.kernel import count_cores
 
 CONFIG = """
 backend: "llm"

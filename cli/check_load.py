@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..runtime.process import describe_exit
 from ..runtime.settings import Settings
+from ..runtime.telemetry.kernel import count_cores
 from ..schemas.config.formats import FORMATS, Devices, choose_file, devices_of
 from ..schemas.config.model_config import (
     Config,
@@ -39,7 +40,7 @@ from ..workers.model.forks import exit_if_child
 from ..workers.model.host import Host
 from ..workers.model.loaded import Model
 from ..workers.model.outcomes import MODEL_FAULTS
-from ..workers.placement import Slot, count_cores
+from ..workers.placement import Slot
 
 _LOAD_SECONDS = 600
 _NO_FLEET = "it calls the fleet, which check does not start"

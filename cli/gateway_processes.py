@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from ..runtime.telemetry.kernel import memory_bytes
-from ..workers.placement import count_cores
+from ..runtime.telemetry.kernel import count_cores, memory_bytes
 
 # Beyond this, the broker is the limit, and each process is one more member for all the others to hear.
 _MOST_BY_DEFAULT = 8

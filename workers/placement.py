@@ -1,9 +1,5 @@
 """Which instances a worker runs for a model, on which device, and with how many threads."""
 
-import contextlib
-import os
-from math import ceil
-from pathlib import Path
 from typing import NamedTuple
 
 from ..schemas.config.formats import Devices, devices_of
@@ -90,12 +86,3 @@ def threads_each(cores: int, instances: int) -> int:
 def threads_beside(cores: int, others: float) -> int:
     """An instance's share of the cores, where `others` adds up the shares of the time in which the others want one."""
     return threads_each(cores, 1 + int(others + 0.7))
-
-
-def count_cores() -> int:
-    """Those that this process may use, within a container's CPU limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, ceil(int(quota) / int(period)))
-    return cores

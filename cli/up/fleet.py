@@ -39,9 +39,9 @@ from ...runtime.settings import Settings
 from ...runtime.storage.folders import local_folders
 from ...runtime.storage.named import open_named
 from ...runtime.storage.stores import StoreError
+from ...runtime.telemetry.kernel import count_cores
 from ...schemas.fleet.catalog import from_fields
 from ...schemas.wire.names import Names
-from ...workers.placement import count_cores
 from ...workers.resources import read_limits
 from ..gateway_processes import count_gateway_processes
 from ..local_login import forget_login, save_login
@@ -207,8 +207,9 @@ class Fleet:
         flags = ["-c", f"{scratch}/nats.conf", "-a", options.nats_host, "-p", str(options.nats_port)]
         # The broker shares this machine, and Go's spare threads would spin on the cores that the models need.
         threads = {"GOMAXPROCS": os.environ.get("GOMAXPROCS") or str(max(1, count_cores() // 2))}
+        command, environment = [server.path, *flags], threads | server.environment
         # Go's monitor thread asks to be woken every 20 us while there is work, at a quarter of the broker's CPU.
-        return _Part("nats-server", [server.path, *flags], threads | server.environment, scratch / "nats.log", 500_000)
+        return _Part("nats-server", command, environment, scratch / "nats.log", timer_slack_ns=500_000)
 
     def _redis_part(self, server: Program, scratch: Path) -> _Part:
         # Not a flag, which a process list would show.

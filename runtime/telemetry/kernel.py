@@ -5,6 +5,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 
@@ -55,6 +56,17 @@ def core_times() -> CoreTimes:
     # User, nice, system, idle, iowait, irq, softirq, steal.
     rows = [list(map(int, line[1:9])) for line in lines if line and line[0] in allowed and len(line) > 8]
     return CoreTimes(len(rows), sum(map(sum, rows)), sum(r[3] + r[4] for r in rows), sum(r[7] for r in rows))
+
+
+def count_cores() -> int:
+    """Those that this process may use, within the CPU quota of its control group and of those above it."""
+    cores = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _groups(_read("/proc/self/cgroup"), "cpu"):
+        # Version 2 has both numbers in one file, and version 1 a file for each.
+        limit = " ".join(_read(f"{group}/cpu.{name}") for name in ("max", "cfs_quota_us", "cfs_period_us")).split()
+        if len(limit) == 2 and limit[0].isdigit():
+            cores.append(ceil(int(limit[0]) / int(limit[1])))
+    return min(cores)
 
 
 def throttled_seconds() -> float:

@@ -13,10 +13,11 @@ import psutil
 import pytest
 
 from inferfleet.runtime.settings import Settings
+from inferfleet.runtime.telemetry.kernel import count_cores
 from inferfleet.schemas.fleet.catalog import ModelSpec
 from inferfleet.workers.launch import Launch
 from inferfleet.workers.ledger import Ledger
-from inferfleet.workers.placement import Slot, count_cores
+from inferfleet.workers.placement import Slot
 from inferfleet.workers.supervisor import launcher
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, onnx_model, python_model

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from inferfleet.workers.placement import count_cores
+from inferfleet.runtime.telemetry.kernel import count_cores
 from support.callers import body_of, floats_in
 from support.models import X_TO_Y, Puppet, onnx_model, python_model
 from support.waiting import wait_until

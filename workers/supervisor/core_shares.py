@@ -1,8 +1,9 @@
 """Divides a worker's cores among the instances that are using them now."""
 
+from ...runtime.telemetry.kernel import count_cores
 from ...runtime.telemetry.vitals import Vitals
 from ..ledger import MOST_THREADS, NEIGHBOURS, Ledger
-from ..placement import count_cores, threads_beside
+from ..placement import threads_beside
 
 
 class CoreShares:

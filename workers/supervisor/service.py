@@ -18,6 +18,7 @@ from ...runtime.queue.queues import STILL_WORKING
 from ...runtime.role import LiveStats, Role
 from ...runtime.settings import Settings
 from ...runtime.storage.stores import in_thread
+from ...runtime.telemetry.kernel import count_cores
 from ...runtime.telemetry.recorder import BATCH_AGE
 from ...runtime.telemetry.vitals import Vitals
 from ...scheduler.leadership import Leadership
@@ -31,7 +32,7 @@ from ...schemas.wire.messages import pack
 from ...schemas.wire.names import escape
 from ..launch import Fate, Launch
 from ..ledger import BUSY_SINCE, Holdings
-from ..placement import Slot, count_cores, threads_each
+from ..placement import Slot, threads_each
 from ..shared_weights import remove_unused_weights
 from . import crash_recovery
 from .gpu_meter import GpuMeter

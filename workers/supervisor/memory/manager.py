@@ -13,10 +13,11 @@ from ....runtime.alarm import Alarm
 from ....runtime.logs import Throttle, log
 from ....runtime.role import Role
 from ....runtime.telemetry import stats
+from ....runtime.telemetry.kernel import count_cores
 from ....scheduler.policy.memory.demand import Need, Phase, Pool, Resident, Waiter
 from ....scheduler.policy.memory.residency import QUICK_LOAD_SECONDS, MemoryPlan, Shortage, plan
 from ....schemas.config.sequences import has_sequences
-from ...placement import Slot, count_cores
+from ...placement import Slot
 from ..instance_group import InstanceGroup
 from ..instance_process import InstanceProcess
 from .account import MemoryAccount
