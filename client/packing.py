@@ -77,6 +77,14 @@ class Packer:
 
     def send(self, call: Call, form: Hashable) -> None:
         """Requests of one `form` differ only in their id, their sequence and the content of their tensors."""
+        self._add(call, form, _ENSEMBLE_HOLD_SECONDS if self.is_for_ensemble else _HOLD_SECONDS)
+
+    def send_by_ticket(self, call: Call, form: Hashable) -> None:
+        """The same for a request whose size is in `TICKET_SIZES`."""
+        self._producer.prepare(call)
+        self._producer.send(call) if call.sequence else self._add(call, form, _TICKET_HOLD_SECONDS)
+
+    def _add(self, call: Call, form: Hashable, hold_seconds: float) -> None:
         is_open = self._calls or time.monotonic() <= self._open_until
         if is_open and "sequence_id" in call.request.parameters:
             # Steps have packs of their own.
@@ -86,17 +94,10 @@ class Packer:
             return
         if not self._calls:
             if self._last_sent and not self._last_sent.has_ended:
-                usual = _ENSEMBLE_HOLD_SECONDS if self.is_for_ensemble else _HOLD_SECONDS
-                seconds = _TICKET_HOLD_SECONDS if call.body else usual
-                self._holding = asyncio.get_running_loop().call_later(seconds, self._flush)
+                self._holding = asyncio.get_running_loop().call_later(hold_seconds, self._flush)
             else:
                 asyncio.get_running_loop().call_soon(self._flush)
         self._calls.setdefault(form, []).append(call)
-
-    def send_by_ticket(self, call: Call, form: Hashable) -> None:
-        """The same for a request whose size is in `TICKET_SIZES`."""
-        self._producer.prepare(call)
-        self._producer.send(call) if call.sequence else self.send(call, form)
 
     def _flush(self) -> None:
         if self._holding:

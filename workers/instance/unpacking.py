@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from ...runtime.nats.jetstream import Delivery
 from ...runtime.queue.envelope import Envelope
 from ...runtime.telemetry.stats import ARRIVALS
-from ...schemas.errors import InferenceError
+from ...schemas.config.signature import Fit
+from ...schemas.errors import InferenceError, invalid
+from ...schemas.wire.messages import Parameters, Request
 from ...schemas.wire.packs import parse_pack, tickets_in
 from ...schemas.wire.requests import QueuedRequest, request_of
 from .loop import Loop
@@ -24,13 +27,24 @@ class Unpacking:
         self._table, self._model, self._limits = loop.table, loop.model, loop.bus.settings.limits
         self._spec, self._totals, self._born_at = loop.launch.spec, loop.ledger.stats, time.monotonic()
 
+    def check_members(
+        self, queued: QueuedRequest, pack: Any, parameters: Parameters
+    ) -> tuple[list[tuple[str, Request]], Fit]:
+        """Checks a pack's requests and returns them with their tokens. `parameters` are added to those of each.
+
+        `queued` is one of them, and the others differ only in reply, id and data.
+        """
+        first = request_of(queued, None, self._limits, queued.tenant)
+        first.parameters = {**first.parameters, **parameters}
+        fit = self._model.signature.check(first)
+        self._model.prepare(first)
+        if (members := parse_pack(pack, first)) is None:
+            raise invalid("'pack' is reserved")
+        return members, fit
+
     def requests_in(self, whole: Record, queued: QueuedRequest, delivery: Delivery) -> list[Record]:
-        """A pack's requests, checked. `queued` is one of them, and the others differ only in reply, id and data."""
         try:
-            first = request_of(queued, None, self._limits, queued.tenant)
-            fit = self._model.signature.check(first)
-            self._model.prepare(first)
-            members = parse_pack(queued.pack, first)
+            members, fit = self.check_members(queued, queued.pack, {})
         except InferenceError:
             members = fit = None
         if not ((inbox := self._take_pack(whole, delivery, len(members or ()))) and members and fit):

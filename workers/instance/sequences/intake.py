@@ -7,10 +7,8 @@ from ....runtime.nats.jetstream import Delivery
 from ....runtime.queue.envelope import Envelope, open_request
 from ....runtime.queue.members import member_subjects
 from ....schemas.config.queue_policy import NO_POLICY
-from ....schemas.errors import InferenceError, invalid
+from ....schemas.errors import InferenceError
 from ....schemas.wire.messages import Request
-from ....schemas.wire.packs import parse_pack
-from ....schemas.wire.requests import request_of
 from ..intake import Intake
 from ..record import Record
 from .owned import OrderedStep
@@ -32,16 +30,13 @@ class StepIntake(Intake):
         whole = self._new_record(envelope, queued, ack_subject, delivery.stored_ns / 1e9, now, 0, NO_POLICY)
         inbox, (text, ids, _, sequence_ids) = envelope.reply.rpartition(".")[0] + ".", queued.pack
         shared: tuple[Any, ...] = (whole.epoch, 0, whole.stored_at, whole.deadline, True)
-        requests = None
         try:
-            first = request_of(queued, None, self._limits, queued.tenant)
-            first.parameters = {**first.parameters, "sequence_id": sequence_ids[next(iter(steps))]}
-            fit = self._model.signature.check(first)
-            self._model.prepare(first)
-            requests, shared = parse_pack(queued.pack[:3], first), (*shared, inf, fit.rows, fit.key)
+            first_id = {"sequence_id": sequence_ids[next(iter(steps))]}
+            members, fit = self._unpacking.check_members(queued, queued.pack[:3], first_id)
+            shared += (inf, fit.rows, fit.key)
         except InferenceError as error:
             fault = fault or error
-        members = requests or [(token, Request([], tenant=whole.request.tenant)) for token in text.split()]
+            members = [(token, Request([], tenant=whole.request.tenant)) for token in text.split()]
         records = []
         for (place, step), subject in zip(steps.items(), member_subjects(ack_subject, steps), strict=True):
             token, request = members[place]
@@ -50,8 +45,8 @@ class StepIntake(Intake):
         self._table.add(records)
         for record in records if self._loop.briefing.quarantined else ():
             self._note_quarantine(record, Delivery.parse(record.ack_subject))
-        if requests and not fault:
+        if not fault:
             self.next_stage(records)
             return
         for record in records:
-            self._refuse(record, fault or invalid("'pack' is reserved"))
+            self._refuse(record, fault)
