@@ -148,4 +148,5 @@ class RequestTable:
             (answered if has_streamed else by_state[state]).update(map(_ack_subject, alike))
         # A detached step has left the queue.
         answered.discard("")
-        return Holdings(list(running), list(waiting), list(answered))
+        # A pack is one message, whatever its members' states.
+        return Holdings(list(running), list(waiting - running - answered), list(answered - running))

@@ -134,3 +134,14 @@ def test_an_instance_that_only_forwards_blames_no_request_for_its_crash():
     table.add([one])
     table.move(table.move([one], WAITING), RUNNING)
     assert [table.holdings(can_crash) for can_crash in (True, False)] == [(["a"], [], []), ([], [], ["a"])]
+
+
+def test_a_pack_is_held_once_whatever_its_members_states():
+    """The depth is what the queue stores, less what has started."""
+    table, members = RequestTable(), [record(name, ack="pack") for name in "abc"]
+    table.add(members)
+    table.move(table.move(members, WAITING)[:2], RUNNING)
+    table.move(members[:1], ANSWERING)
+    assert table.holdings(can_crash=True) == (["pack"], [], [])
+    table.finish(members[1:2], Ending.ANSWERED)
+    assert table.holdings(can_crash=True) == ([], [], ["pack"])
