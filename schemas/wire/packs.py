@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import invalid
 from .limits import RequestLimits
-from .messages import Body, Request
+from .messages import MAX_ID_LENGTH, Body, Request
 from .tensor import Tensor
 
 # What an answer has under `PACKABLE` where the requests are steps, which a router reads from packs.
@@ -18,7 +18,6 @@ MOST_MEMBERS = 64
 # Beside larger tensors a message costs next to nothing, and one pull would bring an instance too much.
 MOST_TICKET_BYTES = 2 << 20
 _TOKENS = re.compile(r"[0-9]{1,20}(?: [0-9]{1,20})*")
-_ID_TYPES = frozenset({str, int})
 
 
 def pack_members(tokens: list[str], requests: list[Request]) -> list[Any]:
@@ -30,9 +29,11 @@ def pack_members(tokens: list[str], requests: list[Request]) -> list[Any]:
 
 
 def _tokens_in(text: Any, ids: Any) -> list[str] | None:
-    if type(text) is str and type(ids) is list and _TOKENS.fullmatch(text) and _ID_TYPES.issuperset(map(type, ids)):
-        return tokens if len(tokens := text.split()) == len(ids) <= MOST_MEMBERS else None
-    return None
+    if type(text) is not str or type(ids) is not list or not _TOKENS.fullmatch(text):
+        return None
+    # A failure repeats its request's id, and has to fit in a message.
+    are_ids = all(len(one) <= MAX_ID_LENGTH if type(one) is str else type(one) is int for one in ids)
+    return tokens if are_ids and len(tokens := text.split()) == len(ids) <= MOST_MEMBERS else None
 
 
 def with_room_for_members(limits: RequestLimits) -> RequestLimits:

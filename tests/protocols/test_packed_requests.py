@@ -136,12 +136,18 @@ HUGE = {
     "ticket": {"id": "a" * 16, "holder": "_INBOX.nobody", "size": 4 << 20},
     "pack": ["1 2", ["a", "b"], [["a" * 16, None], ["b" * 16, None]]],
 }
+# It fits in a message, and its member's failure would not.
+LONG_ID = {"inputs": [ROW], "parameters": {"raise": "no"}, "pack": ["1", ["a" * ((1 << 20) - 160)], [bytes(4)]]}
 
 
 @pytest.mark.parametrize(
     ("model", "body", "said"),
-    [("plain", SMALL | {"format": 2}, "reads format 1"), ("limited", SMALL, "unpack"), ("plain", HUGE, "unpack")],
-    ids=["of a later format", "past a queue policy", "of huge tensors"],
+    [
+        pytest.param("plain", SMALL | {"format": 2}, "reads format 1", id="of a later format"),
+        pytest.param("limited", SMALL, "unpack", id="past a queue policy"),
+        pytest.param("plain", HUGE, "unpack", id="of huge tensors"),
+        pytest.param("puppet", LONG_ID, "unpack", id="with too long an id"),
+    ],
 )
 async def test_a_pack_that_must_not_run_goes_back_to_its_producer(fleet, model, body, said):
     async with fleet.producer() as producer:
@@ -149,6 +155,19 @@ async def test_a_pack_that_must_not_run_goes_back_to_its_producer(fleet, model, 
         # The sweeper may get there first.
         assert said in answer or "one by one" in answer
     await until(lambda: fleet.depth(model) == 0)
+    assert model not in [event["model"] for event in fleet.processes[0].events("instance died")]
+
+
+async def test_a_running_pack_stops_when_its_producer_has_gone(fleet):
+    pack = {"grouped": True, "inputs": [ROW], "pack": ["1", ["orphan"], [bytes(4)]]}
+    async with fleet.producer() as producer:
+        # On a busy machine it may have to wait, and is then handed back.
+        for _ in range(15):
+            await producer.send("puppet", pack | {"parameters": {"gate": "never", "timeout": 10 * MINUTE}})
+            with contextlib.suppress(AssertionError):
+                await until(lambda: "orphan" in fleet.puppet.started, 2)
+                break
+    await until(lambda: fleet.puppet.has("saw-cancel"))
 
 
 async def test_requests_in_a_pack_are_not_run_after_their_timeout(fleet, submit):

@@ -123,7 +123,8 @@ class QueueSource:
             self._loop.replies.fail(held, cancelled())
 
     def _hear_drop(self, message: Message) -> None:
-        self._table.finish(self._table.with_reply(message.data.decode(errors="replace")), Ending.DROPPED)
+        reply = message.data.decode(errors="replace")
+        self._table.finish(self._table.with_reply(reply) or self._table.in_pack(reply), Ending.DROPPED)
 
     def take_overdue(self, records: list[Record]) -> None:
         for record in records:

@@ -35,6 +35,8 @@ class Pack(Struct):
     """A message that holds several requests. It is acknowledged when the last of them ends."""
 
     unended: int
+    # The message's own, by which a sweeper names it.
+    reply: str = ""
 
 
 class Record(Struct, eq=False):

@@ -126,6 +126,9 @@ class RequestTable:
             self._by_reply.setdefault(record.envelope.reply, []).append(record)
         return self._by_reply.get(reply, []).copy()
 
+    def in_pack(self, reply: str) -> list[Record]:
+        return [record for record in self._open if record.pack and record.pack.reply == reply]
+
     def take_due(self, now: float) -> tuple[list[Record], list[Record]]:
         """Those past their deadline, and those that have waited too long. The caller must end or move them all."""
         late, overdue, self.next_due = [], [], inf
