@@ -81,7 +81,9 @@ def pytest_collection_modifyitems(items):
 
     def group_of(item):
         folder = item.path.parent.name
-        return folder if folder in ("differential", "status") else GROUPS.get(item.path.stem, item.path.stem)
+        return (
+            folder if folder in ("deferred", "differential", "status") else GROUPS.get(item.path.stem, item.path.stem)
+        )
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))

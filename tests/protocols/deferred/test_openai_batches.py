@@ -1,138 +1,19 @@
-"""OpenAI's Files and Batch APIs through the `openai` package, and webhooks to servers on loopback."""
+"""OpenAI's Files and Batch APIs, through the `openai` package."""
 
-import contextlib
 import json
 import os
-import threading
-import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import openai
 import pytest
-from standardwebhooks import Webhook, WebhookVerificationError
 
 from inferfleet.schemas.wire.names import Names
 from support.batch_files import EMBEDDINGS, batch_when, embedding_lines, line_for, outcome_of, start_batch
 from support.jobs import job_streams
-from support.models import python_model
 from support.observability.openapi import Described
-from support.waiting import PATIENCE, wait_until
+from support.waiting import wait_until
 
-KEYS = "".join(f"infer s3cret-{name} tenant={name}\n" for name in ("ann", "bob", "lists", "full", "brief"))
-KEYS += "infer s3cret-narrow models=embedder\ninfer s3cret-part tenant=ann models=embedder\n"
-LARGEST, STORAGE = 4 << 20, 8 << 20
-CONFIG = """max_batch_size: 1 input { name: "text" data_type: TYPE_STRING dims: [ 1 ] }
-    output { name: "vector" data_type: TYPE_FP32 dims: [ 1 ] }
-    output { name: "prompt_tokens" data_type: TYPE_INT32 dims: [ 1 ] }"""
-# It notes each text, and one that begins with "gate" waits for a file of its name.
-EMBEDDER = """
-    import pathlib, time
-
-    class TritonPythonModel:
-        def initialize(self, args):
-            self.folder = pathlib.Path(args["model_repository"])
-
-        def execute(self, requests):
-            text = requests[0].inputs()[0].as_numpy()[0, 0].decode()
-            with open(self.folder / "seen", "a", encoding="utf-8") as seen:
-                print(text[:50], file=seen)
-            while text.startswith("gate") and not (self.folder / text).exists():
-                time.sleep(0.01)
-            if text == "fail":
-                raise ValueError("no vector for that")
-            outputs = {"vector": np.float32([[len(text)]]), "prompt_tokens": np.int32([[2]])}
-            return [pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in outputs.items()])]
-"""
-
-
-class Receiver(ThreadingHTTPServer):
-    """Keeps each call by its path, and answers with what `answers` has for that path, or 204."""
-
-    request_queue_size = 128
-
-    def __init__(self):
-        self.calls, self.answers = defaultdict(list), {}
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(this):
-                body = this.rfile.read(int(this.headers["content-length"] or 0))
-                self.calls[this.path].append(SimpleNamespace(body=body, headers=dict(this.headers), at=time.time()))
-                status, headers = self.answers.get(this.path, lambda: (204, {}))()
-                with contextlib.suppress(OSError):
-                    this.send_response(status)
-                    for name, value in {"content-length": "0", **headers}.items():
-                        this.send_header(name, value)
-                    this.end_headers()
-
-            do_GET = do_POST
-
-            def log_message(self, *_):
-                pass
-
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.host = f"127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-
-    def url(self, path):
-        return f"http://{self.host}{path}"
-
-    def wait_for(self, path, count=1):
-        wait_until(lambda: len(self.calls[path]) >= count, 120)
-        return self.calls[path]
-
-
-@pytest.fixture(scope="module")
-def fleet(shared_cluster):
-    fleet = shared_cluster
-    fleet.model = python_model(fleet.repository, "embedder", CONFIG, EMBEDDER)
-    fleet.gated = python_model(fleet.repository, "gated", CONFIG, EMBEDDER)
-    fleet.receiver, fleet.slow, fleet.unlisted = receivers = Receiver(), Receiver(), Receiver()
-    (keys := fleet.folder / "keys").write_text(KEYS)
-    fleet.nats(), fleet.scheduler(), fleet.worker()
-    flags = ["--http-port", fleet.http_port, "--api-keys", keys, "--max-request-bytes", LARGEST]
-    flags += ["--max-job-storage", STORAGE, "--webhook-hosts", f"{fleet.receiver.host},{fleet.slow.host}"]
-    environment = dict.fromkeys(("http_proxy", "HTTP_PROXY"), fleet.unlisted.url("")) | {"no_proxy": "", "NO_PROXY": ""}
-    fleet.process = fleet.role("gateway", *flags, environment=environment | {"INFERFLEET_WEBHOOK_SECRET": "s" * 32})
-    wait_until_ready(fleet)
-    yield fleet
-    for receiver in receivers:
-        receiver.shutdown()
-        receiver.server_close()
-
-
-def wait_until_ready(fleet):
-    wait_until(fleet.is_ready)
-    for model in "embedder", "gated":
-        wait_until(lambda model=model: ask(fleet, "GET", f"/v2/models/{model}/ready").status == 200)
-
-
-def ask(fleet, method, path, body=None, name="ann", **headers):
-    return fleet.request(method, path, body, {"authorization": f"Bearer s3cret-{name}", **headers})
-
-
-def client_of(fleet, name="ann"):
-    url, direct = f"http://127.0.0.1:{fleet.http_port}/v1", openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=url, api_key=f"s3cret-{name}", max_retries=0, timeout=PATIENCE, http_client=direct)
-
-
-@pytest.fixture(scope="module")
-def client(fleet):
-    return client_of(fleet)
-
-
-def ids_in(lines):
-    return [line["custom_id"] for line in lines]
-
-
-def vectors_in(lines):
-    return [line["response"]["body"]["data"][0]["embedding"] for line in lines]
-
-
-def seen_by(folder):
-    return (folder / "seen").read_text("utf-8").splitlines() if (folder / "seen").exists() else []
+from .fleet import LARGEST, ask, client_of, ids_in, seen_by, submit, vectors_in, wait_until_ready
 
 
 def test_a_file_comes_back_byte_for_byte_until_it_is_deleted(client):
@@ -308,91 +189,6 @@ def test_lines_that_have_not_ended_with_the_window_expire(fleet, client):
     (fleet.gated / "gate expire").touch()
     assert batch.status == "expired" and batch.expired_at >= batch.created_at == batch.expires_at - 1
     assert [(line["custom_id"], line["error"]["code"]) for line in errors] == [("gate expire", "batch_expired")]
-
-
-def submit(fleet, webhook=None, name="ann", text="hook", model="embedder"):
-    headers = {"prefer": "respond-async"} | ({"inferfleet-webhook": webhook} if webhook else {})
-    return ask(fleet, "POST", EMBEDDINGS, {"model": model, "input": text}, name, **headers)
-
-
-def secret_of(fleet, name="ann"):
-    return ask(fleet, "GET", "/v2/webhooks/secret", name=name).json["secret"]
-
-
-def test_a_webhook_is_signed_for_its_tenant_alone(fleet, client):
-    fleet.receiver.answers["/done?a=%2F"] = lambda: (200, {"set-cookie": "of=ann"})
-    job = submit(fleet, fleet.receiver.url("/done?a=%2F")).json
-    (call,) = fleet.receiver.wait_for("/done?a=%2F")
-    event = Webhook(secret_of(fleet)).verify(call.body, call.headers)
-    assert (event["type"], event["data"]) == ("job.succeeded", ask(fleet, "GET", f"/v2/jobs/{job['id']}").json)
-    with pytest.raises(WebhookVerificationError):
-        Webhook(secret_of(fleet, "bob")).verify(call.body, call.headers)
-    submit(fleet, fleet.receiver.url("/failed"), "bob", "fail")
-    (call,) = fleet.receiver.wait_for("/failed")
-    assert json.loads(call.body)["type"] == "job.failed" and "cookie" not in map(str.lower, call.headers)
-    batch = start_batch(
-        client, embedding_lines(["a"]), extra_headers={"Inferfleet-Webhook": fleet.receiver.url("/batch")}
-    )
-    call = fleet.receiver.wait_for("/batch")[0]
-    event = client.webhooks.unwrap(call.body, call.headers, secret=secret_of(fleet))
-    assert (event.type, event.data.id) == ("batch.completed", batch.id)
-
-
-async def test_a_job_from_nats_calls_its_webhook(fleet):
-    async with fleet.client() as client:
-        job = await client.jobs.submit("embedder", {"text": [["nats"]]}, webhook=fleet.receiver.url("/nats"))
-    event = json.loads(fleet.receiver.wait_for("/nats")[0].body)
-    assert (event["type"], event["data"]["id"]) == ("job.succeeded", job.id)
-
-
-def test_no_other_server_is_called_by_a_url_a_redirect_or_a_proxy(fleet):
-    for url in fleet.unlisted.url("/"), f"http://{fleet.receiver.host}@{fleet.unlisted.host}/":
-        refusal = submit(fleet, url)
-        assert refusal.status == 400 and "Inferfleet-Webhook" in refusal.json["error"]["message"]
-    answers = iter([(307, {"location": fleet.unlisted.url("/")}), (410, {})])
-    fleet.receiver.answers["/moved"] = lambda: next(answers)
-    submit(fleet, fleet.receiver.url("/moved"))
-    first, second = fleet.receiver.wait_for("/moved", 2)
-    assert first.body == second.body and second.at - first.at >= 1 and not fleet.unlisted.calls
-
-
-def test_a_slow_receiver_holds_up_no_other(fleet):
-    release = threading.Event()
-    fleet.slow.answers["/slow"] = lambda: release.wait(120) and (200, {})
-    jobs = {submit(fleet, fleet.slow.url("/slow")).json["id"] for _ in range(70)}
-    fleet.slow.wait_for("/slow", 64)
-    submit(fleet, fleet.receiver.url("/quick")), submit(fleet, fleet.slow.url("/bobs"), "bob")
-    fleet.receiver.wait_for("/quick"), fleet.slow.wait_for("/bobs")
-    release.set()
-    wait_until(lambda: {json.loads(call.body)["data"]["id"] for call in fleet.slow.calls["/slow"]} == jobs, 90)
-
-
-def test_a_batch_and_webhooks_go_on_after_the_gateway_is_killed_but_not_to_a_host_that_is_no_longer_named(
-    fleet, client
-):
-    for receiver in fleet.receiver, fleet.slow:
-        receiver.answers["/later"] = lambda: (503, {})
-    jobs = [submit(fleet, receiver.url("/later")).json for receiver in (fleet.receiver, fleet.slow)]
-    texts = [f"survivor {'x' * n}" for n in range(150)]
-    batch = start_batch(client, embedding_lines(texts) + embedding_lines(["gate kill"], "gated"))
-    wait_until(
-        lambda: "gate kill" in seen_by(fleet.gated) and fleet.receiver.calls["/later"] and fleet.slow.calls["/later"]
-    )
-    fleet.process.kill()
-    (fleet.gated / "gate kill").touch()
-    fleet.process.command[-1] = fleet.receiver.host
-    fleet.process.start()
-    wait_until_ready(fleet)
-    tries, refused_tries = len(fleet.receiver.calls["/later"]), len(fleet.slow.calls["/later"])
-    calls = fleet.receiver.wait_for("/later", tries + 1)
-    assert {call.headers["webhook-id"] for call in calls} == {f"msg_{jobs[0]['id']}"}
-    assert Webhook(secret_of(fleet)).verify(calls[-1].body, calls[-1].headers)["data"]["id"] == jobs[0]["id"]
-    _, output, errors = outcome_of(client, batch)
-    assert (
-        ids_in(output) == [*texts, "gate kill"] and vectors_in(output[:-1]) == [[len(t)] for t in texts] and not errors
-    )
-    wait_until(lambda: "may not be called" in fleet.process.log, 60)
-    assert len(fleet.slow.calls["/later"]) == refused_tries
 
 
 def test_nothing_of_a_batch_is_stored_after_its_retention(fleet):
