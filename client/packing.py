@@ -56,7 +56,8 @@ class Packer:
         self.is_for_ensemble = self._takes_steps = False
         self._open_until = 0.0
         self._calls: dict[Hashable, list[Call]] = {}
-        self._last_sent: Call | None = None
+        # Only its token, since a call keeps its answer, which may be large.
+        self._last_sent = ""
         self._last_served: Body | None = None
         self._holding: asyncio.TimerHandle | None = None
 
@@ -93,7 +94,7 @@ class Packer:
             self._producer.send(call)
             return
         if not self._calls:
-            if self._last_sent and not self._last_sent.has_ended:
+            if self._producer.awaits(self._last_sent):
                 self._holding = asyncio.get_running_loop().call_later(hold_seconds, self._flush)
             else:
                 asyncio.get_running_loop().call_soon(self._flush)
@@ -104,7 +105,7 @@ class Packer:
             self._holding.cancel()
         by_form, self._calls, self._holding = self._calls, {}, None
         for calls in by_form.values():
-            self._last_sent = calls[0]
+            self._last_sent = calls[0].token
             for start in range(0, len(calls), MOST_MEMBERS):
                 self._producer.send_pack(calls[start : start + MOST_MEMBERS])
         self._producer.send_now()

@@ -70,6 +70,9 @@ class Producer:
             self._expiry.set(deadline)
         return call
 
+    def awaits(self, token: str) -> bool:
+        return token in self._calls
+
     def prepare(self, call: Call) -> None:
         """Takes a call's ticket now, while its tensors are still valid, although it is sent later."""
         call.body = self._body(call)

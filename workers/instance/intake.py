@@ -176,8 +176,6 @@ class Intake:
                 self._admit(member, its_request, delivery, now, None)
         elif members := self._unpacking.requests_in(record, queued, delivery):
             self._take_checked(members)
-        if record.pack:
-            record.pack.reply = envelope.reply
 
     def _note_quarantine(self, record: Record, delivery: Delivery) -> None:
         if (quarantined := self._loop.briefing.quarantined) and delivery.identity in quarantined:

@@ -73,7 +73,7 @@ class Unpacking:
             self._table.add([whole])
             self._table.finish([whole], Ending.HANDED_BACK)
             return ""
-        whole.pack, whole.start_by = Pack(members), whole.stored_at + _PACK_WAIT_SECONDS
+        whole.pack, whole.start_by = Pack(members, whole.envelope.reply), whole.stored_at + _PACK_WAIT_SECONDS
         # The queue has counted it as one.
         self._totals.row[ARRIVALS] += members - 1
         return whole.envelope.reply.rpartition(".")[0] + "."
