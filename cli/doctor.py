@@ -9,13 +9,14 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator
+from math import inf
 
 from ..runtime.catalog import HEARTBEAT_SECONDS
 from ..runtime.nats.bus import Bus
 from ..runtime.nats.storage_probe import probe_from_outside
 from ..runtime.process import StartError
 from ..runtime.telemetry import stats
-from ..runtime.telemetry.history import KEPT_SECONDS, History
+from ..runtime.telemetry.history import KEPT_SECONDS, History, ModelHistory
 from ..runtime.telemetry.history_reading import look_at_fleet, read_history
 from ..scheduler.diagnosis import Finding, diagnose
 from ..scheduler.diagnosis.finding import duration, several
@@ -55,17 +56,22 @@ async def _watch(bus: Bus, seconds: float | None) -> History:
     return await read_history(bus, seconds or KEPT_SECONDS)
 
 
+def _traffic_of(model: ModelHistory) -> str:
+    totals, longest = model.totals, model.slowest[0].seconds if model.slowest else inf
+    # A percentile is an estimate within its bucket, and the slowest request is measured.
+    median = totals.count("request") and min(totals.percentile("request", 0.5), longest)
+    return (
+        f"  {printable(model.name)}: {several(totals.successes, 'answer')}, {totals.failures:,} failed"
+        + (f", p50 {duration(median)}" if median else "")
+        + (f", {aside:,} in the background" if (aside := totals[stats.BACKGROUND_SUCCESSES]) else "")
+        + (f", slowest {duration(longest)}" if model.slowest else "")
+    )
+
+
 def report(history: History, findings: list[Finding]) -> str:
     called = [model for model in history.models.values() if model.totals.successes or model.totals.failures]
     busiest = heapq.nlargest(_MOST_MODELS, called, key=lambda model: model.totals.successes + model.totals.failures)
-    traffic = [
-        f"  {printable(model.name)}: {several(totals.successes, 'answer')}, {totals.failures:,} failed"
-        + (f", p50 {duration(totals.percentile('request', 0.5))}" if totals.count("request") else "")
-        + (f", {aside:,} in the background" if (aside := totals[stats.BACKGROUND_SUCCESSES]) else "")
-        + (f", slowest {duration(model.slowest[0].seconds)}" if model.slowest else "")
-        for model in sorted(busiest, key=lambda model: model.name)
-        for totals in [model.totals]
-    ]
+    traffic = [_traffic_of(model) for model in sorted(busiest, key=lambda model: model.name)]
     if others := len(called) - len(busiest):
         traffic.append(f"  and {several(others, 'model')} with fewer requests")
     window = f"the last {history.seconds} s"

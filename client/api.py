@@ -85,7 +85,7 @@ class AsyncClient:
         inbox_prefix = inbox_prefix.rstrip(".") + "." if inbox_prefix else reply_prefix
         if not is_reply_subject(inbox_prefix + "x", reply_prefix):
             raise ValueError(f"inbox_prefix must be the start of a literal subject under {reply_prefix}")
-        api_key = access.pop("api_key", None)
+        api_key = (access.pop("api_key", None) or "").strip()
         given: dict[str, Any] = {f"nats_{name}": str(value) for name, value in access.items() if value is not None}
         self._settings = Settings(
             url,

@@ -81,7 +81,7 @@ class Columns:
         return StartError(
             f"{self._table.path} has no column for the model's input {quoted(name)}{detail}. "
             f"{has} {listed(self._table.columns)}; "
-            f"choose with --column {name}=COLUMN"
+            f"choose with --column {name}=COLUMN, or {name}=FIRST..LAST for several"
         )
 
     def finish(self, inputs: list[str], takes_parameters: bool = False) -> dict[str, Any]:

@@ -116,7 +116,8 @@ class _Batch:
                 )
             )
         else:
-            print(f"{checkpoint.done:,} rows are in {options.output}, after {seconds:.1f} s")
+            rows = "1 row is" if checkpoint.done == 1 else f"{checkpoint.done:,} rows are"
+            print(f"{rows} in {options.output}, after {seconds:.1f} s")
         if checkpoint.failed:
             _say(f"{checkpoint.failed:,} failed, and have an 'error'. The first is {checkpoint.first_failure}")
         return ROWS_FAILED if checkpoint.failed else 0

@@ -28,10 +28,10 @@ async def connected(target: Target, settings: Settings, options: argparse.Namesp
         inbox = options.inbox or settings.reply_prefix
         if not inbox.startswith(settings.reply_prefix):
             raise StartError(f"--inbox must be under {settings.reply_prefix} (--reply-prefix), or no answer comes")
-        settings = with_local_login(dataclasses.replace(settings, inbox_prefix=inbox))
+        settings = dataclasses.replace(settings, inbox_prefix=inbox)
         if target.api_key and not settings.has_nats_credentials:
             settings = settings.as_producer(target.api_key)
-        link = NatsLink(target, settings)
+        link = NatsLink(target, with_local_login(settings))
         connect = link.connect
     elif target.protocol == "grpc":
         # Read as grpc is imported. Its errors reach us as statuses, and need no log beside that.
@@ -78,6 +78,8 @@ def _advice(said: str, target: Target) -> str:
         return f"; give a key in {KEY_VARIABLE} or --api-key-file"
     if "CERTIFICATE_VERIFY_FAILED" in said:
         return "; check --ca and the host"
+    if "closed at once" in said and not target.is_tls:
+        return "; is that the gateway's HTTP port?"
     if "closed before the answer" in said or "Socket closed" in said:
         return "; does it want --client-cert?" if target.is_tls else f"; does it want {target.protocol}s://?"
     return ""

@@ -69,8 +69,8 @@ def target_of(options: argparse.Namespace) -> Target:
             raise ValueError
     except (KeyError, ValueError):
         raise StartError(
-            f"--url: {without_credentials(given)!r} is not an http, https, grpc or grpcs URL; "
-            "for NATS give --protocol nats and --nats-url"
+            f"--url: {without_credentials(given)!r} is not a gateway's address, such as http://127.0.0.1:8000; "
+            "NATS's goes in --nats-url"
         ) from None
     if options.protocol not in (None, protocol):
         raise StartError(f"--url is for {protocol}, and --protocol says {options.protocol}")

@@ -82,7 +82,7 @@ def test_two_tenants_with_one_sequence_id_have_two_sequences(fleet, model, name)
 
 
 async def test_a_job_from_nats_belongs_to_its_keys_tenant_over_http_too(fleet):
-    async with fleet.client(api_key=ANN_TOO) as client:
+    async with fleet.client(api_key=ANN_TOO + "\n") as client:
         job = await client.jobs.submit("puppet", {"x": np.float32([[417]])})
         assert (await client.jobs.result(job.id, PATIENCE))["y"] == 418
     assert [fleet.request("GET", f"/v2/jobs/{job.id}", None, bearer(key)).status for key in (ANN, BEN)] == [200, 404]
@@ -211,6 +211,11 @@ def test_this_users_commands_log_in_by_themselves_and_bench_also_with_a_key(flee
     config = ["--config", fleet.puppet.folder / "config.pbtxt"]
     for _, said in (run(*bench), run(*bench, *config, **stranger, INFERFLEET_API_KEY=BEN)):
         assert ", 0 failed" in said, said
+    # A key that is given counts, although this user could log in as the fleet.
+    (rows := fleet.folder / "rows.csv").write_text("x\n1\n")
+    batch = ["batch", "puppet", rows, fleet.folder / "scores.csv", "--protocol=nats", *config]
+    assert "refused the credentials" in run(*batch, INFERFLEET_API_KEY="invented")[1]
+    assert "1 row is in" in run(*batch, INFERFLEET_API_KEY=BEN)[1]
 
 
 def test_a_sequence_of_format_1_goes_on_for_the_tenant_that_continues_it(cluster):
