@@ -23,8 +23,8 @@ from .queue_janitor import QueueJanitor
 from .service import Jobs
 from .streams import from_token
 
-# A broker that is killed can forget its latest removals.
-_SETTLING_SECONDS = 3.0
+# nats-server 2.9 may take a minute to write a removal to disk, and forgets it if it is killed meanwhile.
+_SETTLING_SECONDS = 90.0
 
 
 async def tenants_with_jobs(bus: Bus) -> dict[str, dict[str, Any]]:
@@ -49,6 +49,8 @@ class Janitor:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs, self._bus, self._limits = jobs, jobs.bus, jobs.limits
         self._progress: dict[str, _Progress] = {}
+        # By tenant: when the latest removal of a submission will be on disk.
+        self._settled_at: dict[str, float] = {}
         self.queue = QueueJanitor(jobs)
 
     async def sweep(self, now: float) -> float:
@@ -57,6 +59,7 @@ class Janitor:
             due = now if await self.queue.sweep(now) else inf
             states = await tenants_with_jobs(self._bus)
         self._progress = {t: p for t, p in self._progress.items() if t in states and now < p.restarts_at}
+        self._settled_at = {tenant: at for tenant, at in self._settled_at.items() if tenant in states}
         for tenant, state in states.items():
             due = min(due, await self._sweep_tenant(tenant, state["last_seq"], now))
         return due
@@ -122,16 +125,22 @@ class Janitor:
 
     async def _remove(self, tenant: str, states: list[Stored], now: float) -> float:
         """Removes ended jobs, and their states at a later sweep: a job that came back without one would be queued."""
+        settles_at = now + min(_SETTLING_SECONDS, self._limits.job_retention)
+        # At first it is not known what another gateway has just removed.
+        settled_at = self._settled_at.setdefault(tenant, settles_at)
 
         async def remove(stored: Stored, group: str, job_id: str) -> float:
             if (job := await self._jobs.find(tenant, job_id, group)) is None:
+                if now < settled_at:
+                    return settled_at
                 await self._jobs.stream_of(tenant).delete(stored.sequence)
                 return inf
             await self._jobs.read_state(job)
             if not job.status.has_ended or job.revision != stored.sequence:
                 return inf
+            self._settled_at[tenant] = settles_at
             await self._jobs.delete_submission(job)
-            return now + _SETTLING_SECONDS
+            return settles_at
 
         keys = [(one, from_token(one.subject.split(".")[-2]), one.subject.split(".")[-1]) for one in states]
         kept = {

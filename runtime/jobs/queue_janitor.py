@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ...schemas.jobs import QueueEntry, decode
+from ...schemas.jobs import JobStatus, QueueEntry, decode
 from ..nats import jetstream
 from ..nats.jetstream import Stored
 from .growing import LOCK, LOCK_SECONDS
 from .queue import JOB, JobLane, lane_consumers, lane_lengths
 from .store import SUBMISSION_SECONDS, JobStore
 
-_UNUSED_SECONDS = 10.0
+_UNUSED_SECONDS, _STUCK_SECONDS = 10.0, 20.0
 # An acknowledged entry leaves its stream a little later.
 _SETTLING_SECONDS = 0.5
 _READS_AT_ONCE = 128
@@ -22,6 +22,8 @@ class QueueJanitor:
         self._jobs, self._bus, self._queue = jobs, jobs.bus, jobs.queue
         # For each consumer that seems unused: how much it had delivered, and since when.
         self._unused: dict[JobLane, tuple[int, float]] = {}
+        # The queue's oldest entry, and since when its consumer is known to have been past it.
+        self._oldest = 0, 0.0
         self._requeueing = asyncio.Lock()
 
     async def sweep(self, now: float) -> bool:
@@ -37,15 +39,47 @@ class QueueJanitor:
             if lock and now > lock.stored_at + 4 * LOCK_SECONDS:
                 await self._queue.delete(lock.sequence)
         consumers, unused, self._unused = await lane_consumers(self._bus), self._unused, {}
+        if lengths and (stuck := await self._find_stuck(lengths, consumers, now)):
+            del consumers[stuck]
+            self._oldest = 0, now
+            await self._delete_consumer(stuck)
+            self._queue.announce(stuck)
         for lane, info in consumers.items():
             if lane in lengths and info["num_ack_pending"]:
                 continue
             delivered, (before, since) = info["delivered"]["consumer_seq"], unused.get(lane, (-1, now))
             if delivered == before and now - since >= _UNUSED_SECONDS:
-                await jetstream.find(self._bus, f"CONSUMER.DELETE.{self._queue.name}.{lane.consumer}")
+                await self._delete_consumer(lane)
             else:
                 self._unused[lane] = delivered, since if delivered == before else now
         return bool(lengths or consumers)
+
+    async def _delete_consumer(self, lane: JobLane) -> None:
+        """The next one begins again with the lane's oldest entry."""
+        await jetstream.find(self._bus, f"CONSUMER.DELETE.{self._queue.name}.{lane.consumer}")
+
+    async def _find_stuck(
+        self, lengths: dict[JobLane, int], consumers: dict[JobLane, dict[str, Any]], now: float
+    ) -> JobLane | None:
+        """The lane of the oldest entry, if its consumer has long been past it and nobody is working on it.
+
+        nats-server 2.9 awaits a deleted entry's acknowledgement for as long as an older entry is stored. Meanwhile
+        it does not say that it has finished with that older one, so `requeue_skipped` would never see it.
+        """
+        if (oldest := await jetstream.read_from(self._bus, self._queue.name, 1)) is None:
+            return None
+        info = consumers.get(lane := JobLane.of(oldest.subject))
+        if not info or info["delivered"]["stream_seq"] < oldest.sequence:
+            self._oldest = 0, now
+            return None
+        if self._oldest[0] != oldest.sequence:
+            self._oldest = oldest.sequence, now
+        if now < self._oldest[1] + _STUCK_SECONDS:
+            return None
+        if lane.kind != JOB:
+            return lane if lengths.get(lane, 0) > _known_to(info) else None
+        job = await self._jobs.find(lane.tenant, decode(oldest.data, QueueEntry).id, lane.group)
+        return None if job and (await self._jobs.refresh(job)).status is JobStatus.RUNNING else lane
 
     async def requeue_skipped(self, lengths: dict[JobLane, int]) -> None:
         """Stores again what a consumer has passed over, as happens before nats-server 2.10.25 after two cancels."""

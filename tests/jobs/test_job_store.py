@@ -149,11 +149,37 @@ async def test_a_job_whose_removal_the_broker_forgets_keeps_its_end_and_is_remov
         stored = await jetstream.read(jobs.bus, stream.name, seq=job.sequence)
         await janitor.sweep(later)
         assert await jobs.find("t", job.id) is None
+        # The broker writes removals to disk once a minute, and another gateway may take over meanwhile.
+        for its_janitor in janitor, (janitor := Janitor(jobs)):
+            await its_janitor.sweep(later + 60)
         await stream.write(stored.subject, stored.data)
         assert (await jobs.get("t", job.id)).status == "succeeded"
-        for seconds in 10, 20:
+        for seconds in 200, 400:
             await janitor.sweep(later + seconds)
         assert await is_empty(jobs)
+
+
+async def test_the_oldest_entry_is_delivered_again_if_its_consumer_is_past_it_and_nobody_runs_it(broker):
+    async with store_on(broker) as jobs:
+        lane, janitor, now = JobLane(JOB, "a.model", "t"), Janitor(jobs), time.time()
+        passed = await jobs.submit("t", SMALL)
+        # This consumer never delivers it again, and never says that it has finished with it.
+        config = {"durable_name": lane.consumer, "ack_policy": "explicit", "ack_wait": 10**12}
+        config["filter_subject"] = jobs.bus.names.internal("job-queue", lane.key)
+        create = f"CONSUMER.DURABLE.CREATE.{jobs.queue.name}.{lane.consumer}"
+        await jetstream.call(jobs.bus, create, {"stream_name": jobs.queue.name, "config": config})
+        assert len((await jobs.queue.take(lane, 2, True))[0]) == 1
+        await jobs.change(passed, JobState(JobStatus.RUNNING, runner="alive"))
+        runner = await jobs.bus.subscribe(
+            jobs.bus.names.internal("job-runner", "alive"), lambda question: jobs.bus.send(question.reply, b"yes")
+        )
+        for seconds in 0, 30:
+            await janitor.sweep(now + seconds)
+            assert (await jobs.queue.take(lane, 2, False))[0] == []
+        await jobs.bus.unsubscribe(runner)
+        await janitor.sweep(now + 60)
+        (entry,) = (await jobs.queue.take(lane, 2, False))[0]
+        assert decode(entry.data, QueueEntry).id == passed.id
 
 
 async def test_a_group_that_was_not_removed_goes_with_its_batch(broker):
@@ -162,8 +188,9 @@ async def test_a_group_that_was_not_removed_goes_with_its_batch(broker):
         await jobs.documents.put("t", Document(GROUP, "g", b"", now + 72 * HOUR))
         await jobs.documents.put("t", Document(BATCH, "g", b"", now + HOUR))
         await jobs.cancel(await jobs.submit("t", SMALL, "1", "g"))
+        janitor = Janitor(jobs)
         for hours in 2, 4:
-            await Janitor(jobs).sweep(now + hours * HOUR)
+            await janitor.sweep(now + hours * HOUR)
         assert await is_empty(jobs)
 
 
