@@ -4,7 +4,7 @@ import contextlib
 import uuid
 from math import isfinite
 
-import msgspec
+import orjson
 
 from ...schemas.config.hub import DOCUMENT, QUERY, SCORE
 from ...schemas.config.model_config import Config, is_decoupled
@@ -64,5 +64,4 @@ async def rerank(fanout: Fanout, config: Config, body: Body, body_size: int) -> 
     for result in results if returns_documents else ():
         given = body["documents"][result["index"]]
         result["document"] = given if type(given) is dict else {"text": given}
-    # A document's other fields are the caller's, and orjson refuses an integer of over 64 bits.
-    return 200, [JSON_TYPE, *headers], msgspec.json.encode({"id": str(uuid.uuid4()), "results": results})
+    return 200, [JSON_TYPE, *headers], orjson.dumps({"id": str(uuid.uuid4()), "results": results})

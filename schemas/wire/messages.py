@@ -67,20 +67,25 @@ def load_json(data: Buffer, limits: RequestLimits = UNLIMITED) -> Any:
         pass
     # The slower parser also takes NaN, Infinity and a byte-order mark.
     try:
-        value = json.loads(str(data, "utf-8-sig"))
+        value = json.loads(str(data, "utf-8-sig"), parse_int=_whole_number)
         json.dumps(value, ensure_ascii=False).encode()  # Raises on half of a surrogate pair.
     except UnicodeDecodeError as error:
         raise invalid(f"the body is not valid JSON: it must be UTF-8, and byte {error.start} is not") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise invalid(f"the body is not valid JSON: {str(error)[:200]}") from None
     return value
+
+
+def _whole_number(digits: str) -> int | float:
+    """Beyond 64 bits it is a float, as in orjson, so that a number reads alike whichever parser its body needs."""
+    return value if fits_64_bits(value := int(digits)) else float(value)
 
 
 def dump_json(value: Any) -> bytes:
     try:
         data = orjson.dumps(value)
     except orjson.JSONEncodeError as error:
-        # `load_json` reads whole numbers of any size.
+        # A model may return whole numbers of any size.
         if "64-bit" not in str(error):
             raise
         return json.dumps(value, separators=(",", ":")).encode()

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import orjson
-
 from ....schemas.errors import invalid, quoted
 from ....schemas.wire.chat import CHAT_RULES, MOST_TOOLS, Chat, parse_chat_options, parse_messages
 from ....schemas.wire.generation import Generation
@@ -119,9 +117,4 @@ def _options(body: Body, name: str, known: tuple[str, ...], neutral: Body) -> Bo
 
 def _repeated(body: Body) -> Body:
     mapping(body, "metadata")
-    for name, value in (given := picked(body, _REPEATED)).items():
-        try:
-            orjson.dumps(value)
-        except TypeError:
-            raise invalid(f"'{name}' has a whole number that does not fit in 64 bits") from None
-    return _REPEATED | given
+    return _REPEATED | picked(body, _REPEATED)

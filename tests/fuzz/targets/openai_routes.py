@@ -75,7 +75,7 @@ def assert_travels(generation):
         read = parse_generation(messages.Request(inputs := as_inputs(generation)))
     except InferenceError as error:
         raise AssertionError("only the instance refuses it") from error
-    assert as_inputs(read) == inputs
+    assert as_inputs(read) == inputs, (inputs, as_inputs(read))
 
 
 def answer(order, reply_type):

@@ -191,3 +191,13 @@ def test_garbage_in_any_field_gets_an_answer_and_no_other_exception(field, value
 def test_damaged_bytes_get_an_answer_and_no_other_exception(encoding, at, removed, inserted):
     data = ENCODINGS[encoding]({"id": "r", "inputs": [X], "parameters": {"timeout": 5}})
     assert decode(read_or_refuse(data[:at] + inserted + data[at + removed :]))[0].keys() & {"error", "outputs"}
+
+
+@pytest.mark.parametrize("number", [2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 10**30])
+def test_a_whole_number_reads_alike_with_a_byte_order_mark_and_without(number):
+    assert repr(messages.load_json(b"\xef\xbb\xbf[%d]" % number)) == repr(messages.load_json(b"[%d]" % number))
+
+
+def test_a_whole_number_that_no_float_holds_is_refused():
+    with pytest.raises(InferenceError, match="too large"):
+        messages.load_json(b"[%d]" % 10**400)
