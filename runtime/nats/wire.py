@@ -10,6 +10,7 @@ import contextlib
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -81,6 +82,11 @@ def _tell_stream_of_tls(transport: Any) -> None:
         transport._io_writer._protocol._over_ssl = True
 
     transport.connect_tls = connect_tls
+
+
+def _write_unless_broken(write: Callable[[Any, Any], object], transport: Any, payload: Any) -> None:
+    with _unless_broken:
+        write(transport, payload)
 
 
 class Wire(Client):
@@ -173,6 +179,9 @@ class Wire(Client):
         transport: Any = self._transport
         if is_tcp := isinstance(self._transport, TcpTransport):
             _tell_stream_of_tls(transport)
+            # uvloop raises on a write to a connection that has closed, where nats-py counts on asyncio's silence.
+            for write in (TcpTransport.write, TcpTransport.writelines):
+                setattr(transport, write.__name__, partial(_write_unless_broken, write, transport))
         await super()._process_connect_init()
         self._is_direct = is_tcp
         if self._is_direct:

@@ -1,6 +1,7 @@
 """The short way through nats-py, against a real broker."""
 
 import ast
+import asyncio
 import inspect
 import random
 import re
@@ -10,9 +11,10 @@ import nats.aio.client
 import nats.aio.transport
 import nats.protocol.parser
 import pytest
+import uvloop
 
 from inferfleet.runtime.nats import wire
-from inferfleet.runtime.nats.bus import Bus
+from inferfleet.runtime.nats.bus import BROKER_ERRORS, Bus
 from inferfleet.runtime.settings import Settings
 from support.waiting import until
 
@@ -113,3 +115,16 @@ def test_only_the_wire_reaches_into_nats_py():
     """The bus holds the only connection, so nothing else could."""
     source = Path(wire.__file__).with_name("bus.py").read_text()
     assert not re.findall(r"(?:_client|subscription|message)\._\w+", source)
+
+
+def test_a_flush_on_a_connection_that_has_just_closed_fails_as_the_broker_does(nats_url):
+    async def flush_after_closing():
+        await (bus := Bus(Settings(nats_url), "test")).connect()
+        bus._client._transport._io_writer.transport.abort()
+        # The transport has now closed, and nats-py's reader has yet to hear of it.
+        await asyncio.sleep(0)
+        with pytest.raises(BROKER_ERRORS):
+            await bus._client.flush(0.2)
+        await bus.close()
+
+    uvloop.run(flush_after_closing())
