@@ -31,6 +31,8 @@ from .stream_reader import Chunk, StreamReader
 _EXPIRY_GRAIN_SECONDS = 0.002
 # For chunks that arrived before a connection broke to be handled.
 _LAST_CHUNKS_SECONDS = 0.5
+# For a stream to show that it is alive, once another instance has begun the same request.
+_FIRST_RUN_SECONDS = 3.0
 
 
 class Producer:
@@ -301,10 +303,18 @@ class Producer:
             stream_reader.received += 1
             return True
         # Where the request was sent twice, the copy gives the whole stream.
-        has_copy = call.body and call.body.get("again") and not call.sequence and stream_reader.run != body["run"]
-        if not has_copy:
+        if stream_reader.run != body["run"] and call.body and call.body.get("again") and not call.sequence:
+            return False
+        if stream_reader.run in (None, body["run"]):
             self.cancel(call, stream_cut(call.model))
+        elif body["chunk"] == 0:
+            # nats-server 2.9 can deliver a request twice, so a second run is no proof that the first has died.
+            self._loop.call_later(_FIRST_RUN_SECONDS, self._cut_if_stalled, call, stream_reader.received)
         return False
+
+    def _cut_if_stalled(self, call: Call, received: int) -> None:
+        if call.stream_reader and call.stream_reader.received == received:
+            self.cancel(call, stream_cut(call.model))
 
     async def _fetch_chunk(self, call: Call, body: Body) -> Chunk:
         ticket = tickets.check_ticket(self.bus, body["ticket"])

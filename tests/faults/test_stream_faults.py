@@ -1,13 +1,18 @@
 """Streams while instances, workers and brokers die or stop."""
 
+import contextlib
 import os
 import signal
 
+import msgpack
+import numpy as np
 import pytest
 
 from inferfleet.client import InferenceError
 from support.pipelines import Streamer, X, numbers_in, read, read_all, stream_body
 from support.waiting import PATIENCE, until
+
+SERVED = "instance batch_size queue_us compute_input_us compute_infer_us compute_output_us"
 
 
 def start(cluster, config=""):
@@ -68,3 +73,25 @@ async def test_a_worker_that_stops_lets_its_streams_finish(cluster):
         streamer.open("go")
         assert await numbers_in(stream) == [1, 2]
     assert worker.popen.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+async def test_a_second_run_of_a_request_cuts_its_stream_only_if_the_first_has_stalled(cluster, monkeypatch, goes_on):
+    monkeypatch.setattr("inferfleet.client.producer._FIRST_RUN_SECONDS", 60 if goes_on else 0)
+    cluster.nats()
+
+    async def serve(message):
+        for run, chunk in [("first", 0), ("second", 0), ("second", 1)] + [("first", 1)] * goes_on:
+            y = {"name": "y", "datatype": "UINT8", "shape": [1], "data": bytes([chunk + 10 * (run == "second")])}
+            body = {"run": run, "chunk": chunk, "final": chunk == 1, "outputs": [y]}
+            body |= {"model_version": "1", "served": dict.fromkeys(SERVED.split(), 0)}
+            await instance.connection.publish(msgpack.unpackb(message.data)["reply"], msgpack.packb(body))
+
+    async with cluster.producer() as instance, cluster.client() as client:
+        await instance.connection.subscribe("inferfleet.infer.twice", cb=serve)
+        await instance.connection.flush()
+        read = []
+        with contextlib.nullcontext() if goes_on else pytest.raises(InferenceError, match="was cut"):
+            async for result in client.stream("twice", {"x": np.float32([1])}):
+                read.append(result["y"].item())
+    assert read == [0, 1][: 1 + goes_on]
