@@ -25,6 +25,13 @@ function init(args)
   turns = args[5] and {}
 end
 
+local function finish()
+  print("finished", answered, now() - started, os.clock() - cpu_before)
+  print(table.concat(gaps, " "))
+  for answer in pairs(answers) do print(answer) end
+  os.exit(0)
+end
+
 function request()
   -- wrk asks once only to see that the request is well formed.
   if sent < 0 then
@@ -33,7 +40,11 @@ function request()
   end
   sent_at = now()
   if sent == 0 then started, cpu_before = sent_at, os.clock() end
-  if sent % #requests == 0 and sent_at - started > seconds then return "" end
+  if sent % #requests == 0 and sent_at - started > seconds then
+    -- The time may have run out since the last answer.
+    if answered == sent then finish() end
+    return ""
+  end
   sent = sent + 1
   if turns and sent > #requests then return requests[turns[sent - #requests]] end
   return requests[(sent - 1) % #requests + 1]
@@ -47,10 +58,5 @@ function response(status, _, body)
   answered, answers[body] = answered + 1, true
   if turns then turns[answered] = body:match('"id":"(%d+)"') + 1 end
   if is_alone then gaps[answered] = now() - sent_at end
-  if answered == sent and sent % #requests == 0 and now() - started > seconds then
-    print("finished", answered, now() - started, os.clock() - cpu_before)
-    print(table.concat(gaps, " "))
-    for answer in pairs(answers) do print(answer) end
-    os.exit(0)
-  end
+  if answered == sent and sent % #requests == 0 and now() - started > seconds then finish() end
 end
