@@ -207,7 +207,10 @@ def test_cycles_leave_nothing_behind(fleet):
         return fleet.request("GET", path, port=fleet.monitor_port).json
 
     def holdings():
-        jetstream = monitor("/jsz")
+        jetstream = monitor("/jsz?streams=true")
+        # A member stores its usage some seconds after its first request, in one record a day.
+        streams = [stream for account in jetstream["account_details"] for stream in account["stream_detail"]]
+        jetstream["messages"] = sum(one["state"]["messages"] for one in streams if one["name"] != "inferfleet-usage")
         with redis.Redis(port=fleet.redis_port) as store:
             return {
                 **{kind: jetstream[kind] for kind in ("streams", "consumers", "messages")},

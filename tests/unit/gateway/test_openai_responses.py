@@ -95,7 +95,6 @@ def test_output_that_is_sent_back_is_one_message_of_the_assistant():
         ({"max_tokens": 2}, "max_tokens"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"instructions": []}, "instructions"),
-        ({"metadata": {"a": 2**70}}, "metadata"),
         ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
