@@ -107,7 +107,10 @@ class PullConsumer:
         self._credit, self._has_turn, self._is_no_wait = min(pull.requests, self._most_requests), True, pull.no_wait
         self._closed_until = now + pull.seconds + _SILENT_EXPIRY_SECONDS
         no_wait = b"true" if pull.no_wait else b"false"
-        request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (self._credit, pull.seconds * 1e9, no_wait)
+        # nats-server 2.9 offers a handed-back request to a pull that has just expired, and then forgets it until its
+        # acknowledgement is overdue. So a short pull has no expiry, unless it could keep the turn from the others.
+        seconds = 0 if pull.no_wait and not self._turn_subject else pull.seconds
+        request = b'{"batch":%d,"expires":%d,"no_wait":%b}' % (self._credit, seconds * 1e9, no_wait)
         self._bus.send(self._request_subject, request, f"{self._inbox}.{self._pulls}")
 
     def pass_turn(self) -> None:
