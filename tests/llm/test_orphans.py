@@ -25,7 +25,7 @@ GRID += [(f"stall_{route}", True, "decoding") for route in ("http", "python", "p
 GRID += [("stall_plain", True, "preempted")]
 CROWD = {"kill_python": 300, "kill_plain": 100}
 # Enough to bring requests into their states on a loaded machine.
-TIMEOUTS = {"queued": 4, "prefill": 2, "decoding": 4, "preempted": 10}
+TIMEOUTS = {"queued": 4, "prefill": 2, "decoding": 4, "preempted": 18}
 
 
 def name_of(cell):

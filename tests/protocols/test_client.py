@@ -101,11 +101,14 @@ async def test_cancelling_the_task_cancels_the_request(fleet):
 
 @pytest.mark.parametrize("is_same_host", [True, False])
 async def test_100_megabytes_go_in_and_come_out(fleet, hundred_megabytes, is_same_host):
+    # Other tests have run in this process.
+    earlier = len(tickets_held([psutil.Process()]))
     async with fleet.client(shared_memory=is_same_host) as client, fleet.producer() as producer:
         assert producer.connection.max_payload == 1 << 20
         result = await client.infer("echo", {"UINT32": hundred_megabytes})
         assert (result["UINT32_out"] == hundred_megabytes).all()
-        await until(lambda: not tickets_held([psutil.Process(), *fleet.process.descendants()]))
+        await until(lambda: not tickets_held(fleet.process.descendants()))
+        await until(lambda: len(tickets_held([psutil.Process()])) <= earlier)
 
 
 def echo_over_http(cluster, array):
