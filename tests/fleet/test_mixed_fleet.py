@@ -114,7 +114,7 @@ async def test_requests_and_changes_wait_for_a_gpu_worker_and_then_go_only_there
 def test_gpu_metrics_have_tritons_names_and_units_and_are_read_only_for_a_scrape(fleet, join_gpu_worker):
     join_gpu_worker()
     found = wait_until(lambda: gpu_metrics(fleet))
-    readings = found[WHOLE_GPU].pop("nv_energy_consumption")
+    del found[WHOLE_GPU]["nv_energy_consumption"]
     assert found == {
         WHOLE_GPU: {
             "nv_gpu_utilization": 0.25,
@@ -125,11 +125,17 @@ def test_gpu_metrics_have_tritons_names_and_units_and_are_read_only_for_a_scrape
         },
         MIG_SLICE: {"nv_gpu_memory_total_bytes": 10 << 30, "nv_gpu_memory_used_bytes": 1 << 30},
     }
-    assert fleet.get("/v2/models/stats").status == 200
-    text = fleet.request("GET", "/metrics", port=fleet.metrics_port).content.decode()
-    assert (
-        f'# TYPE nv_energy_consumption counter\nnv_energy_consumption{{gpu_uuid="{WHOLE_GPU}"}} {readings + 1}' in text
-    )
+
+    def only_a_scrape_reads():
+        # The pretend driver's energy counts its readings.
+        readings = gpu_metrics(fleet)[WHOLE_GPU]["nv_energy_consumption"]
+        assert fleet.get("/v2/models/stats").status == 200
+        text = fleet.request("GET", "/metrics", port=fleet.metrics_port).content.decode()
+        sample = f'nv_energy_consumption{{gpu_uuid="{WHOLE_GPU}"}} {readings + 1}'
+        return f"# TYPE nv_energy_consumption counter\n{sample}" in text
+
+    # A worker that has lately had work also reads them for its announcements.
+    wait_until(only_a_scrape_reads)
 
 
 def test_a_gpu_worker_that_scales_takes_the_whole_load_and_shares_a_series(fleet, driver, join_gpu_worker):
