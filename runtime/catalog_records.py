@@ -6,7 +6,7 @@ that is too large for a message is stored in parts in the same way, and then nam
 
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgpack
@@ -45,6 +45,13 @@ async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
         index = _joined([await read("part", digest) for digest in index["parts"]])
     record = index and model in index["serving"] and await read("model", index["serving"][model])
     return from_fields(ModelSpec, record["spec"]) if record else None
+
+
+async def _last_of_each(bus: Bus, subjects: list[str]) -> AsyncIterator[jetstream.Stored]:
+    for start in range(0, len(subjects), _READS_AT_ONCE):
+        batch = subjects[start : start + _READS_AT_ONCE]
+        for stored in await jetstream.read_last_of_each(bus, bus.names.catalog_stream, batch):
+            yield stored
 
 
 def _joined(parts: list[Fields]) -> Fields:
@@ -103,6 +110,22 @@ class Records:
         config = {"name": names.catalog_stream, "subjects": subjects, "max_msgs_per_subject": 1, "discard": "new"}
         await ensure_stream(self._bus, storage, config, _bytes_for(desired))
 
+    async def remove_hidden(self) -> None:
+        """Removes the records that no read by subject finds, each of which would cost every later one on its subject.
+
+        nats-server 2.9 can come back from a kill with a record and the one that it replaced. It then removes the later
+        one and hides the earlier, and does so again at each restart.
+        """
+        bus, stream = self._bus, self._bus.names.catalog_stream
+        if not (info := await jetstream.look_into(bus, stream, "STREAM.INFO", {"subjects_filter": ">"})):
+            return
+        counts: dict[str, int] = info["state"].get("subjects") or {}
+        found = {stored.subject: stored.sequence async for stored in _last_of_each(bus, list(counts))}
+        for subject, count in counts.items():
+            if count > (subject in found):
+                before = found.get(subject, info["state"]["last_seq"] + 1)
+                await jetstream.call(bus, f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before})
+
     async def store_desired_state(self, storage: Storage, desired: DesiredState, stored: DesiredState | None) -> None:
         """Specs that `stored` has are not written again."""
 
@@ -136,11 +159,9 @@ class Records:
         self._heard_while_loading.clear()
         # The index comes last, so that what it names is at hand.
         subjects = sorted(await jetstream.subjects_in(self._bus, stream, pattern), key=lambda s: s.endswith(".index"))
-        for start in range(0, len(subjects), _READS_AT_ONCE):
-            batch = subjects[start : start + _READS_AT_ONCE]
-            for stored in await jetstream.read_last_of_each(self._bus, stream, batch):
-                if stored.subject not in self._heard_while_loading:
-                    self._keep(stored.subject, stored.data)
+        async for stored in _last_of_each(self._bus, subjects):
+            if stored.subject not in self._heard_while_loading:
+                self._keep(stored.subject, stored.data)
 
     def hear(self, message: Message) -> None:
         self._heard_while_loading.add(message.subject)

@@ -45,7 +45,7 @@ class Documents:
     async def all(self, tenant: str, kind: str = "") -> list[Document]:
         """A tenant's documents of one kind, or of every kind."""
         parts = self._store.stream_of(tenant).scan(f"document.{as_token(kind) if kind else '*'}.*")
-        # One that is written meanwhile comes twice.
+        # One that is written meanwhile comes twice, as may one that was written at a fault.
         latest = {stored.subject: stored async for part in parts for stored in part}
         return [replace(decode(stored.data, Document), revision=stored.sequence) for stored in latest.values()]
 
@@ -54,4 +54,9 @@ class Documents:
         if document.kind == GROUP:
             await self._groups.delete(tenant, document.id)
         await self._store.blobs.delete(tenant, document.blob)
-        await self._store.stream_of(tenant).delete(document.revision)
+        stream = self._store.stream_of(tenant)
+        # Earlier revisions that a fault has left go first, or one of them would take its place.
+        parts = stream.scan(_key(document.kind, document.id), headers_only=True)
+        earlier = [stored.sequence async for part in parts for stored in part if stored.sequence < document.revision]
+        for revision in *earlier, document.revision:
+            await stream.delete(revision)

@@ -118,7 +118,11 @@ class Janitor:
             group = from_token(stored.subject.split(".")[-2])
             job = Job(tenant, group, decode(stored.data, Submission), stored.sequence)
             await self._jobs.read_state(job)
-            await self._jobs.expire(job)
+            if job.submission.digest and not await self._jobs.find(tenant, job.id, group):
+                # The broker has forgotten its removal, and a later job has had its key.
+                await self._jobs.delete_submission(job)
+            else:
+                await self._jobs.expire(job)
 
         await asyncio.gather(*map(expire, submissions))
         return inf
@@ -136,6 +140,8 @@ class Janitor:
                 await self._jobs.stream_of(tenant).delete(stored.sequence)
                 return inf
             await self._jobs.read_state(job)
+            if stored.sequence < job.revision:
+                await self._jobs.stream_of(tenant).delete(stored.sequence)
             if not job.status.has_ended or job.revision != stored.sequence:
                 return inf
             self._settled_at[tenant] = settles_at

@@ -187,7 +187,7 @@ class TenantStream(JobStream):
     def __init__(self, queue: JobStream, storage: Callable[[], Storage], tenant: str, limit: int) -> None:
         bus, self._queue, self._limit = queue.bus, queue, limit
         self.prefix = bus.names.internal("jobs", as_token(tenant), "")
-        config = {"name": bus.names.job_stream(tenant), "subjects": [self.prefix + ">"], "max_msgs_per_subject": 1}
+        config = {"name": bus.names.job_stream(tenant), "subjects": [self.prefix + ">"]}
         super().__init__(bus, queue.calls, storage, config, limit + max(limit, _SPARE_BYTES), queue.unseen.tally)
         # What is sure to fit once the results before it have gone.
         self.largest_result = int(self._most_bytes * _SHARE_WITH_RESULTS) - limit
@@ -209,8 +209,14 @@ class TenantStream(JobStream):
         return await self.write(self.prefix + key, data, headers)
 
     async def replace(self, key: str, revision: int, record: JobRecord, **headers: str) -> int:
-        """Stores a record if the one under its key has this number, or with 0 if there is none. Returns 0 if not."""
-        return await self.put(key, encode(record), {"Nats-Expected-Last-Subject-Sequence": str(revision), **headers})
+        """Stores a record if the one under its key has this number, or with 0 if there is none. Returns 0 if not.
+
+        After a fault the earlier record may still be there. A scan finds it, and a read by key does not.
+        """
+        headers["Nats-Expected-Last-Subject-Sequence"] = str(revision)
+        if (sequence := await self.put(key, encode(record), headers)) and revision:
+            jetstream.drop_replaced(self.bus, self.name, revision)
+        return sequence
 
     async def read(self, key: str, kind: type[R]) -> tuple[int, R | None]:
         if not await self.has_messages():

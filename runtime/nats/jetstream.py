@@ -131,8 +131,9 @@ async def list_all(bus: Bus, operation: str, field: str, request: dict[str, Any]
     return items
 
 
-async def store(bus: Bus, subject: str, data: bytes, timeout: float = 5.0) -> None:
-    _checked((await bus.request(subject, data, timeout)).data)
+async def store(bus: Bus, subject: str, data: bytes, timeout: float = 5.0) -> int:
+    """Returns the message's number."""
+    return _checked((await bus.request(subject, data, timeout)).data)["seq"]
 
 
 async def store_all(bus: Bus, subject: str, messages: list[bytes], headers: list[dict[str, str]]) -> list[bool]:
@@ -207,6 +208,14 @@ async def read_from(bus: Bus, stream: str, sequence: int) -> Stored | None:
 async def delete(bus: Bus, stream: str, sequence: int) -> bool:
     """Returns whether this call removed it."""
     return (await delete_all(bus, stream, [sequence]))[0]
+
+
+def drop_replaced(bus: Bus, stream: str, sequence: int) -> None:
+    """Asks for the removal of a message that a later one on its subject has replaced, and does not wait.
+
+    `max_msgs_per_subject` would do it, but nats-server 2.9 can come back from a kill with both and remove the later.
+    """
+    bus.send(f"$JS.API.STREAM.MSG.DELETE.{stream}", b'{"seq":%d,"no_erase":true}' % sequence, bus.new_inbox())
 
 
 async def delete_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[bool]:

@@ -1,7 +1,7 @@
 """The stream that keeps what tenants have used, by day in UTC.
 
 A page holds one member's totals of one day, for some tenants and models, under a subject of its own. Only that member
-writes it, and always whole, and the stream keeps the latest. So a write that is repeated counts nothing twice.
+writes it, and always whole, and only the latest is read. So a write that is repeated counts nothing twice.
 """
 
 import asyncio
@@ -38,7 +38,6 @@ async def ensure(bus: Bus, storage: Storage, share: float) -> None:
         "name": bus.names.usage_stream,
         "subjects": [bus.names.internal("usage", ">")],
         "discard": "old",
-        "max_msgs_per_subject": 1,
         "max_age": KEPT_DAYS * 86_400 * 10**9,
     }
     await ensure_stream(bus, storage, config, max(int(_MOST_BYTES * share), _FEWEST_BYTES))
@@ -50,8 +49,13 @@ class UsagePage:
         self.rows: UsageRows = {}
 
     async def store(self, bus: Bus) -> None:
+        stream, subject = bus.names.usage_stream, bus.names.internal("usage", self.day.isoformat(), self._id)
+        # It is not remembered, since in a stream that has been made again its number would be another page's.
+        earlier = await jetstream.read(bus, stream, last_by_subj=subject)
         data = pack({"format": FORMAT, "rows": [[*key, *row] for key, row in self.rows.items()]})
-        await jetstream.store(bus, bus.names.internal("usage", self.day.isoformat(), self._id), data, timeout=2.0)
+        await jetstream.store(bus, subject, data, timeout=2.0)
+        if earlier:
+            jetstream.drop_replaced(bus, stream, earlier.sequence)
 
 
 async def read_rows(bus: Bus, first: date, last: date) -> AsyncIterator[list[list[Any]]]:

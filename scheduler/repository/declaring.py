@@ -39,6 +39,7 @@ async def declare(role: Role, storage: Storage, desired: DesiredState, stored: D
         max_bytes = storage.share_of_queue(share)
         try:
             if stored is None:
+                await role.catalog.records.remove_hidden()
                 await dead_letters.ensure(role.bus, storage, share)
                 await usage_store.ensure(role.bus, storage, share)
                 if desired.mode == "explicit":

@@ -62,18 +62,20 @@ def test_a_wrong_query_says_what_is_wrong(query, words):
 
 
 class Broker:
-    """Keeps the latest message of each subject, as the stream does."""
+    """Keeps the latest message of each subject, and says that it has no earlier one to remove."""
 
-    names, is_connected = Names(), True
+    names, is_connected, epoch, used_streams = Names(), True, 0, {}
 
     def __init__(self):
         self.pages, self.writes, self.loses_answers = {}, 0, False
 
     async def request(self, subject, data, _timeout):
+        if subject.startswith("$JS.API."):
+            return SimpleNamespace(data=b'{"state": {"messages": 0}}')
         self.pages[subject], self.writes = msgpack.unpackb(data)["rows"], self.writes + 1
         if self.loses_answers:
             raise TimeoutError
-        return SimpleNamespace(data=b"{}")
+        return SimpleNamespace(data=b'{"seq": 1}')
 
     def rows_on(self, day):
         return [row for subject, rows in self.pages.items() if f".{day}." in subject for row in rows]
