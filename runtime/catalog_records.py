@@ -114,17 +114,14 @@ class Records:
         """Removes the records that no read by subject finds, each of which would cost every later one on its subject.
 
         nats-server 2.9 can come back from a kill with a record and the one that it replaced. It then removes the later
-        one and hides the earlier, and does so again at each restart.
+        one, hides the earlier, and takes each new one for the one too many.
         """
         bus, stream = self._bus, self._bus.names.catalog_stream
         if not (info := await jetstream.look_into(bus, stream, "STREAM.INFO", {"subjects_filter": ">"})):
             return
-        counts: dict[str, int] = info["state"].get("subjects") or {}
-        found = {stored.subject: stored.sequence async for stored in _last_of_each(bus, list(counts))}
-        for subject, count in counts.items():
-            if count > (subject in found):
-                before = found.get(subject, info["state"]["last_seq"] + 1)
-                await jetstream.call(bus, f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before})
+        subjects, before = list(info["state"].get("subjects") or ()), info["state"]["last_seq"] + 1
+        for subject in set(subjects) - {stored.subject async for stored in _last_of_each(bus, subjects)}:
+            await jetstream.call(bus, f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before})
 
     async def store_desired_state(self, storage: Storage, desired: DesiredState, stored: DesiredState | None) -> None:
         """Specs that `stored` has are not written again."""
@@ -148,8 +145,12 @@ class Records:
     async def store(self, record: Fields, *key: str, if_missing: bool = False) -> None:
         """Every member hears each attempt, even one that fails. So what many would repeat is stored `if_missing`."""
         bus, subject = self._bus, self._bus.names.internal("catalog", *key)
-        if not (if_missing and await jetstream.read(bus, bus.names.catalog_stream, last_by_subj=subject)):
-            await jetstream.store(bus, subject, pack({"format": FORMAT, **record}))
+        if if_missing:
+            if await jetstream.read(bus, stream := bus.names.catalog_stream, last_by_subj=subject):
+                return
+            # It may be hidden, and the scheduler may not have come to `remove_hidden` yet.
+            await jetstream.look_into(bus, stream, "STREAM.PURGE", {"filter": subject})
+        await jetstream.store(bus, subject, pack({"format": FORMAT, **record}))
 
     async def load(self) -> None:
         await retry(self._read_stream, "read the catalog")

@@ -98,9 +98,9 @@ async def test_the_latest_usage_is_kept(cluster):
 
 
 async def test_a_catalog_record_that_is_written_again_after_a_kill_is_kept_from_then_on(cluster):
-    async def store(bus, number, names=NAMES):
+    async def store(bus, number, names=NAMES, **options):
         for name in names:
-            await Records(bus, print).store({"per_second": number}, "capacity", name)
+            await Records(bus, print).store({"per_second": number}, "capacity", name, **options)
 
     broker = cluster.nats()
     async with bus_on(cluster) as bus:
@@ -113,14 +113,14 @@ async def test_a_catalog_record_that_is_written_again_after_a_kill_is_kept_from_
         broker.kill()
     broker = cluster.nats()
     async with bus_on(cluster) as bus:
-        # Some members are quicker than the scheduler, which does this whenever it has connected.
-        await store(bus, 11, NAMES[:4] * 2)
+        # What a worker does when it has connected again, and then what the scheduler does.
+        await store(bus, 10, NAMES[:4], if_missing=True)
         await Records(bus, print).remove_hidden()
-        await store(bus, 11, NAMES[4:])
+        await store(bus, 10, NAMES[4:])
     broker.stop()
     cluster.nats()
     async with bus_on(cluster) as bus:
         await (records := Records(bus, lambda _: None)).load()
         assert {key: record["per_second"] for key, record in records.by_key.items()} == {
-            f"capacity.{name}": 11 for name in NAMES
+            f"capacity.{name}": 10 for name in NAMES
         }
