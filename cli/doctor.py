@@ -9,7 +9,6 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator
-from math import inf
 
 from ..runtime.catalog import HEARTBEAT_SECONDS
 from ..runtime.nats.bus import Bus
@@ -57,8 +56,7 @@ async def _watch(bus: Bus, seconds: float | None) -> History:
 
 
 def _traffic_of(model: ModelHistory) -> str:
-    totals, longest = model.totals, model.slowest[0].seconds if model.slowest else inf
-    # A percentile is an estimate within its bucket, and the slowest request is measured.
+    totals, longest = model.totals, model.longest
     median = totals.count("request") and min(totals.percentile("request", 0.5), longest)
     return (
         f"  {printable(model.name)}: {several(totals.successes, 'answer')}, {totals.failures:,} failed"

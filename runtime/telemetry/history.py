@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from ...schemas.fleet.catalog import StorageFault
@@ -109,6 +110,11 @@ class ModelHistory:
     slowest_by_tenant: dict[str, list[SlowRequest]] = field(default_factory=dict)
     # Its steps or nested calls, by the model that they went to.
     calls: dict[str, CallTime] = field(default_factory=dict)
+
+    @property
+    def longest(self) -> float:
+        """The slowest request's time. It is measured, and so caps a percentile, which is estimated within a bucket."""
+        return self.slowest[0].seconds if self.slowest else inf
 
 
 @dataclass

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from math import inf
 from operator import attrgetter
 
 from ...runtime.telemetry import stats
@@ -191,7 +190,6 @@ def _model(
     versions = [*spec.versions, *view.draining_versions(spec.name)]
     reports = [report for version in versions for report in view.instances(spec.name, version)]
     slots = sum(report.slots for report in reports if report.state == State.READY)
-    longest = past.slowest[0].seconds if past.slowest else inf
     footprint = view.footprint(spec.digests[-1]) if spec.versions else None
     return Model(
         name=spec.name,
@@ -215,12 +213,12 @@ def _model(
         max_batch_size=view.config_of(spec, spec.versions[-1]).get("max_batch_size", 0) if spec.versions else 0,
         mean_batch_size=round(totals.mean_batch_size, 2) if totals[stats.EXECUTIONS] else None,
         batch_sizes=_batch_sizes(totals),
-        stages=_stages(totals, longest) if totals else {},
+        stages=_stages(totals, past.longest) if totals else {},
         series=Series(
             [second.successes if second else 0 for second in past.series],
             [second.failures if second else 0 for second in past.series],
             [
-                round(min(one.percentile("request", 0.99), longest), 6) if one and one.count("request") else None
+                round(min(one.percentile("request", 0.99), past.longest), 6) if one and one.count("request") else None
                 for one in past.series
             ],
         ),

@@ -18,6 +18,7 @@ from inferfleet.cli.bench.knee import find_knee, next_load
 from inferfleet.cli.bench.link import Served, served_in
 from inferfleet.cli.bench.plot import draw
 from inferfleet.cli.bench.search import Setting, Space, Trial, best_of, keeps, next_setting, rates_to_try
+from inferfleet.cli.bench.target import target_of
 from inferfleet.cli.bench.workload import Workload
 from inferfleet.cli.options import build_parser
 from inferfleet.runtime.process import StartError
@@ -92,6 +93,20 @@ def test_a_nats_address_alone_does_not_send_the_load_to_the_default_http_port(mo
     _check(build_parser().parse_args([*arguments, "--protocol=nats"]))
     with pytest.raises(StartError, match="--nats-url needs --protocol nats"):
         _check(build_parser().parse_args(arguments))
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("nats://me:secret@127.0.0.1:1", "NATS's goes in --nats-url"),
+        ("http://127.0.0.1:port", "is not a gateway's address"),
+        ("http://me:secret@127.0.0.1:1", "takes no credentials"),
+    ],
+)
+def test_a_url_that_is_not_a_gateways_is_refused_without_its_password(url, cause):
+    with pytest.raises(StartError, match=cause) as refusal:
+        target_of(build_parser().parse_args(["bench", "m", "--url", url]))
+    assert "secret" not in str(refusal.value)
 
 
 class ScriptedLink:

@@ -338,6 +338,11 @@ def test_the_text_says_that_all_is_well_and_shows_no_control_character():
     assert "\x1b" not in report(history, [Finding("slow_step", "a\x1b[2J", "'a\x1b[2J' is slow", "Mend it.")])
 
 
+def test_the_text_gives_no_median_above_the_slowest_request():
+    history = Fleet().model(second_of(1, 0.3), during=[59]).spikes([59], seconds=0.29).history
+    assert "m: 1 answer, 0 failed, p50 290 ms, slowest 290 ms" in report(history, [])
+
+
 def test_all_is_not_well_while_a_model_has_failed_to_load():
     history = Fleet().model(QUICK).model(QUICK, "broken", during=[]).history
     instance = history.view.members["w"].instances[-1]
