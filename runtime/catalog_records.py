@@ -119,7 +119,7 @@ class Records:
         bus, stream = self._bus, self._bus.names.catalog_stream
         if not (info := await jetstream.look_into(bus, stream, "STREAM.INFO", {"subjects_filter": ">"})):
             return
-        subjects, before = list(info["state"].get("subjects") or ()), info["state"]["last_seq"] + 1
+        subjects, before = list[str](info["state"].get("subjects") or ()), info["state"]["last_seq"] + 1
         for subject in set(subjects) - {stored.subject async for stored in _last_of_each(bus, subjects)}:
             await jetstream.call(bus, f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before})
 

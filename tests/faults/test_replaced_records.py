@@ -4,6 +4,7 @@ nats-server 2.9 writes removals to disk late, so it comes back with both records
 subject it then removes one. It reads its files in the order of their names, 10 before 2, and so may remove the newer.
 """
 
+import asyncio
 import contextlib
 import time
 
@@ -17,6 +18,7 @@ from inferfleet.runtime.settings import Settings
 from inferfleet.runtime.telemetry import usage_store
 from inferfleet.schemas.fleet.catalog import DesiredState
 from inferfleet.schemas.jobs import Document, JobLimits, JobRequest, JobState, JobStatus
+from support.waiting import PATIENCE
 
 HOUR = 3600.0
 LIMITS = JobLimits(job_timeout=10 * HOUR, job_retention=HOUR)
@@ -83,14 +85,17 @@ async def test_the_latest_usage_is_kept(cluster):
     broker, day = cluster.nats(), usage_store.today()
     async with bus_on(cluster) as bus:
         pages, filler = [usage_store.UsagePage(day) for _ in NAMES], bus.names.internal("usage", "no-day")
+        stream = bus.names.usage_stream
         await usage_store.ensure(bus, Storage(), 1)
         for number in 2, 10:
-            await write_until_file(number, cluster, bus, bus.names.usage_stream, filler)
+            await write_until_file(number, cluster, bus, stream, filler)
             for page in pages:
                 page.rows["t", "m"] = [number]
                 await page.store(bus)
-        info = await jetstream.call(bus, f"STREAM.INFO.{bus.names.usage_stream}")
-        assert info["state"]["messages"] == len(pages) + 2
+        # Nothing waits for the removal of the pages that these replace.
+        async with asyncio.timeout(PATIENCE):
+            while (await jetstream.call(bus, f"STREAM.INFO.{stream}"))["state"]["messages"] != len(pages) + 2:
+                pass
         broker.kill()
     cluster.nats()
     async with bus_on(cluster) as bus:
