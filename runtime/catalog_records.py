@@ -6,7 +6,7 @@ that is too large for a message is stored in parts in the same way, and then nam
 
 import dataclasses
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
@@ -45,13 +45,6 @@ async def read_spec(bus: Bus, model: str) -> ModelSpec | None:
         index = _joined([await read("part", digest) for digest in index["parts"]])
     record = index and model in index["serving"] and await read("model", index["serving"][model])
     return from_fields(ModelSpec, record["spec"]) if record else None
-
-
-async def _last_of_each(bus: Bus, subjects: list[str]) -> AsyncIterator[jetstream.Stored]:
-    for start in range(0, len(subjects), _READS_AT_ONCE):
-        batch = subjects[start : start + _READS_AT_ONCE]
-        for stored in await jetstream.read_last_of_each(bus, bus.names.catalog_stream, batch):
-            yield stored
 
 
 def _joined(parts: list[Fields]) -> Fields:
@@ -120,7 +113,8 @@ class Records:
         if not (info := await jetstream.look_into(bus, stream, "STREAM.INFO", {"subjects_filter": ">"})):
             return
         subjects, before = list[str](info["state"].get("subjects") or ()), info["state"]["last_seq"] + 1
-        for subject in set(subjects) - {stored.subject async for stored in _last_of_each(bus, subjects)}:
+        found = {stored.subject async for stored in jetstream.read_last_of_each(bus, stream, subjects, _READS_AT_ONCE)}
+        for subject in set(subjects) - found:
             await jetstream.call(bus, f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before})
 
     async def store_desired_state(self, storage: Storage, desired: DesiredState, stored: DesiredState | None) -> None:
@@ -160,7 +154,7 @@ class Records:
         self._heard_while_loading.clear()
         # The index comes last, so that what it names is at hand.
         subjects = sorted(await jetstream.subjects_in(self._bus, stream, pattern), key=lambda s: s.endswith(".index"))
-        async for stored in _last_of_each(self._bus, subjects):
+        async for stored in jetstream.read_last_of_each(self._bus, stream, subjects, _READS_AT_ONCE):
             if stored.subject not in self._heard_while_loading:
                 self._keep(stored.subject, stored.data)
 

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -174,9 +174,12 @@ async def read_all(bus: Bus, stream: str, sequences: Iterable[int]) -> list[Stor
     return await _read_each(bus, stream, [{"seq": sequence} for sequence in sequences])
 
 
-async def read_last_of_each(bus: Bus, stream: str, subjects: Iterable[str]) -> list[Stored]:
-    """As `read_all`, for the latest message on each subject."""
-    return await _read_each(bus, stream, [{"last_by_subj": subject} for subject in subjects])
+async def read_last_of_each(bus: Bus, stream: str, subjects: list[str], at_once: int) -> AsyncIterator[Stored]:
+    """Yields the latest message on each subject that has one. A round trip reads `at_once` of them."""
+    for start in range(0, len(subjects), at_once):
+        selectors = [{"last_by_subj": subject} for subject in subjects[start : start + at_once]]
+        for stored in await _read_each(bus, stream, selectors):
+            yield stored
 
 
 async def subjects_in(bus: Bus, stream: str, pattern: str) -> list[str]:

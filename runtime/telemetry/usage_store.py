@@ -65,9 +65,8 @@ async def read_rows(bus: Bus, first: date, last: date) -> AsyncIterator[list[lis
         bus, stream, bus.names.internal("usage", since if first == last else "*", "*")
     )
     subjects = [subject for subject in subjects if since <= subject.split(".")[-2] <= until]
-    for start in range(0, len(subjects), _PAGES_AT_ONCE):
-        for stored in await jetstream.read_last_of_each(bus, stream, subjects[start : start + _PAGES_AT_ONCE]):
-            if (page := msgpack.unpackb(stored.data))["format"] == FORMAT:
-                yield page["rows"]
-            # A gateway's requests must not wait for a long period's pages.
-            await asyncio.sleep(0)
+    async for stored in jetstream.read_last_of_each(bus, stream, subjects, _PAGES_AT_ONCE):
+        if (page := msgpack.unpackb(stored.data))["format"] == FORMAT:
+            yield page["rows"]
+        # A gateway's requests must not wait for a long period's pages.
+        await asyncio.sleep(0)
